@@ -1,0 +1,1 @@
+"""The actormesh SDK."""

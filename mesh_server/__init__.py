@@ -1,0 +1,1 @@
+"""The servers of actormesh: the coordinator, the host agent and the agent in each proc."""

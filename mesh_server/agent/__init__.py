@@ -1,0 +1,1 @@
+"""The agent: one per proc, holding its mailboxes, ports and routes."""

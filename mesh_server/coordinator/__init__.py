@@ -1,0 +1,1 @@
+"""The coordinator: one per job, holding its hosts, meshes, owners and failures."""

@@ -1,0 +1,1 @@
+"""Shapes, ids, errors and limits. Nothing here imports gRPC or torch."""

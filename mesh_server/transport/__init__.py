@@ -1,0 +1,1 @@
+"""How bytes move: links, the codec and shared memory."""
