@@ -1,0 +1,88 @@
+"""Raw memory: mapping files without holding a descriptor, and copying without holding the GIL."""
+
+import ctypes
+import mmap
+import os
+import sys
+
+HUGE_PAGE = 2 << 20
+"""The size of a transparent huge page, in bytes."""
+
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
+_MIN_UNLOCKED_COPY = 256 << 10
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class _PyBuffer(ctypes.Structure):
+    """Room for a `Py_buffer`, whose layout is part of Python's stable ABI."""
+
+    _fields_ = (("buf", ctypes.c_void_p), ("rest", ctypes.c_void_p * 10))
+
+
+_get_buffer = ctypes.PYFUNCTYPE(
+    ctypes.c_int, ctypes.py_object, ctypes.POINTER(_PyBuffer), ctypes.c_int
+)(("PyObject_GetBuffer", ctypes.pythonapi))
+_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.POINTER(_PyBuffer))(
+    ("PyBuffer_Release", ctypes.pythonapi)
+)
+
+# One type for every length: ctypes would otherwise build a class for each.
+_Window = ctypes.c_char * sys.maxsize
+
+
+def round_up(size: int, unit: int) -> int:
+    """Return the least multiple of `unit` that is at least `size`."""
+    return -(-size // unit) * unit
+
+
+def address_of(view: memoryview) -> int:
+    """Return where a contiguous view starts, even a read-only one. Valid while the view lives."""
+    buffer = _PyBuffer()
+    _get_buffer(view, buffer, 0)
+    address: int = buffer.buf
+    _release_buffer(buffer)
+    return address
+
+
+def view_at(address: int, size: int, owner: object) -> memoryview:
+    """Return a view of `size` bytes at `address` that keeps their `owner` alive."""
+    window = _Window.from_address(address)
+    vars(window)["owner"] = owner
+    return memoryview(window)[:size].cast("B")
+
+
+def map_file(fd: int, size: int, *, shared: bool) -> memoryview:
+    """Map a file's first `size` bytes, writable, until the last view of them dies.
+
+    Python's own file mappings each keep a descriptor. Its anonymous ones do not, so the file is
+    laid over one of those, which then unmaps both. The file starts on a huge page's boundary, so
+    that the kernel can map 2 MiB at a time.
+    """
+    unit = HUGE_PAGE if size > HUGE_PAGE // 2 else mmap.PAGESIZE
+    length = round_up(size, unit)
+    region = memoryview(mmap.mmap(-1, length + unit - mmap.PAGESIZE, mmap.MAP_PRIVATE))
+    base = address_of(region)
+    start = round_up(base, unit)
+    flags = _MAP_FIXED | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
+    if _libc.mmap(start, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0) != start:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return region[start - base : start - base + size]
+
+
+def make_huge(view: memoryview) -> bool:
+    """Ask Linux (6.1 or later) to back part of a shared mapping with huge pages; say if it did."""
+    return bool(_libc.madvise(address_of(view), len(view), _MADV_COLLAPSE) == 0)
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    """Copy between byte views of equal length. Other threads run meanwhile if they are long."""
+    if len(source) < _MIN_UNLOCKED_COPY or len(source) != len(target):
+        target[:] = source
+    else:
+        ctypes.memmove(address_of(target), address_of(source), len(source))
