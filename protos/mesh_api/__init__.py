@@ -1,0 +1,1 @@
+"""The gRPC contract between the SDK, the servers and other clients."""
