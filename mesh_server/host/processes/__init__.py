@@ -1,0 +1,1 @@
+"""How a host agent starts and ends real processes."""

@@ -1,0 +1,124 @@
+"""What a host agent and its template say to each other, on descriptors that only they hold.
+
+Requests go down a pipe, since an environment has no size limit. Reports come back as packets,
+which can carry descriptors and which a forked child can send without tearing its parent's.
+"""
+
+import os
+import pickle
+import socket
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mesh_server.host.processes.recipe import Recipe
+
+TEMPLATE_FLAG = "--template"
+
+_LENGTH = struct.Struct("!Q")
+_REPORT_BYTES = 1 << 15
+_REASON_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Start a proc, known from now on by `mark`."""
+
+    mark: str
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
+class Kill:
+    """Kill a proc, unless it has ended."""
+
+    mark: str
+
+
+@dataclass(frozen=True)
+class Configure:
+    """The first request: what the host agent started the template with."""
+
+    env: Mapping[str, str]
+    roots: tuple[str, ...]
+    """The directories that the runtime is imported from."""
+
+
+@dataclass(frozen=True)
+class Quit:
+    """Kill everything and exit, but leave the scratch directory to the host agent."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The template has finished its imports. No request is sent before this."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """A proc was forked. The read ends of its stdout and stderr come with this report."""
+
+    mark: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Why a proc could not start. `Exited` follows."""
+
+    mark: str
+    reason: str
+
+    @classmethod
+    def because(cls, mark: str, error: Exception) -> "Failed":
+        """The report of `error`, cut to fit a packet."""
+        return cls(mark, str(error)[:_REASON_CHARACTERS])
+
+
+@dataclass(frozen=True)
+class Exited:
+    """The last report about a proc, sent once it has been reaped."""
+
+    mark: str
+    summary: str
+
+
+Request = Configure | Fork | Kill | Quit
+Report = Ready | Started | Failed | Exited
+
+
+def encode_request(request: Request) -> bytes:
+    """The bytes that `read_request` turns back into `request`."""
+    body = pickle.dumps(request)
+    return _LENGTH.pack(len(body)) + body
+
+
+def read_request(pipe: int) -> Request:
+    """Wait for one request. Raises EOFError once the host agent has gone."""
+    (length,) = _LENGTH.unpack(_read_exactly(pipe, _LENGTH.size))
+    request: Request = pickle.loads(_read_exactly(pipe, length))
+    return request
+
+
+def _read_exactly(pipe: int, length: int) -> bytearray:
+    data = bytearray()
+    while len(data) < length:
+        if not (chunk := os.read(pipe, length - len(data))):
+            raise EOFError
+        data += chunk
+    return data
+
+
+def send_report(channel: socket.socket, report: Report, descriptors: Sequence[int] = ()) -> None:
+    """Send one report, with copies of `descriptors`."""
+    socket.send_fds(channel, [pickle.dumps(report)], descriptors)
+
+
+def receive_report(channel: socket.socket) -> tuple[Report, list[int]]:
+    """One report, and those of its descriptors that fitted. Raises EOFError after the last."""
+    data, descriptors, _, _ = socket.recv_fds(channel, _REPORT_BYTES, 2)
+    if not data:
+        raise EOFError
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return pickle.loads(data), descriptors

@@ -1,0 +1,114 @@
+"""Finds and kills what procs leave behind.
+
+A process belongs to a proc if it is in the proc's session or has the proc's mark in its
+environment. The first survives a cleared environment, the second survives `setsid`.
+"""
+
+import os
+import secrets
+import signal
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+
+MARK_VARIABLE = "MESH_PROC_MARK"
+NO_MARK = "0" * 16
+"""A template's mark: as long as a proc's, which overwrites it in place."""
+
+_KILL_SECONDS = 1.0
+_TRACKER_SECONDS = 0.5
+_POLL_SECONDS = 0.002
+
+
+def new_mark() -> str:
+    """A mark that no other proc has."""
+    return secrets.token_hex(len(NO_MARK) // 2)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """Reap the children that have ended, giving each pid and exit code."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def kill_orphans(live: Mapping[int, str]) -> set[int]:
+    """Kill and return the children that belong to none of the `live` procs (pid to mark).
+
+    Their own children are adopted as they die, so call this again when one has been reaped.
+    """
+    marks = set(live.values())
+    orphans = {pid for pid in _children() if pid not in live and not _belongs(pid, live, marks)}
+    return {pid for pid in orphans if not _is_resource_tracker(pid) and _kill(pid)}
+
+
+def kill_descendants() -> Iterator[tuple[int, int]]:
+    """Kill and reap all of a subreaper's descendants, for a bounded time. Yields as `reap`."""
+    start = time.monotonic()
+    while (children := _children()) and (spent := time.monotonic() - start) < _KILL_SECONDS:
+        for pid in children:
+            if spent > _TRACKER_SECONDS or not _is_resource_tracker(pid):
+                _kill(pid)
+        time.sleep(_POLL_SECONDS)
+        yield from reap()
+
+
+def kill_strays(sessions: Collection[int], marks: Collection[str]) -> None:
+    """Kill all that belongs to procs whose template has died. Blocks for a bounded time."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    while time.monotonic() < deadline:
+        strays = [pid for pid in _pids() if _belongs(pid, sessions, marks) and _is_running(pid)]
+        if not [pid for pid in strays if not _is_resource_tracker(pid) and _kill(pid)]:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def _belongs(pid: int, sessions: Collection[int], marks: Collection[str]) -> bool:
+    with suppress(OSError):
+        if os.getsid(pid) in sessions:
+            return True
+    _, _, rest = (b"\0" + _read(pid, "environ")).partition(f"\0{MARK_VARIABLE}=".encode())
+    return os.fsdecode(rest[: len(NO_MARK)]) in marks
+
+
+def _is_resource_tracker(pid: int) -> bool:
+    # It exits by itself after its last client, once it has unlinked what they left in /dev/shm.
+    return b"\0from multiprocessing.resource_tracker import main;" in _read(pid, "cmdline")
+
+
+def _children() -> list[int]:
+    me = os.getpid()
+    try:
+        with open(f"/proc/{me}/task/{me}/children", "rb") as listing:
+            return [int(pid) for pid in listing.read().split()]
+    except FileNotFoundError:  # The file is an option of the kernel's build.
+        return [pid for pid in _pids() if _status(pid)[1:2] == [b"%d" % me]]
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _is_running(pid: int) -> bool:
+    return _status(pid)[:1] not in ([], [b"Z"])
+
+
+def _status(pid: int) -> list[bytes]:
+    """The fields after the command's name: state, parent and so on."""
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _kill(pid: int) -> bool:
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True

@@ -1,0 +1,156 @@
+"""A proc's first and last steps, which make it behave as a fresh interpreter does."""
+
+import atexit
+import faulthandler
+import gc
+import importlib
+import io
+import json
+import multiprocessing.process
+import os
+import site
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn, TextIO
+
+from mesh_server.host.processes import by_value, linux, threads
+from mesh_server.host.processes.reaping import MARK_VARIABLE
+from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
+
+_HANDOVER_VARIABLE = "MESH_PROC_SETTLING"
+
+
+@dataclass
+class _ThreadSetting:
+    """Values of OMP_NUM_THREADS in this process."""
+
+    followed: str | None = None
+    """The one that the loaded libraries have been sized by."""
+    share: str | None = None
+    """The one that the host agent chose, if the user chose none."""
+
+
+_thread_setting = _ThreadSetting()
+
+
+def settle_forked(recipe: Recipe, env: Mapping[str, str]) -> None:
+    """Shed what a child inherited from its template, and take on `env` and `recipe`."""
+    _thread_setting.followed = os.environ.get(THREADS_VARIABLE)
+    _replace_environment(env)
+    follow_thread_setting()
+    time.tzset()
+    tempfile.tempdir = None
+    vars(multiprocessing.process)["ORIGINAL_DIR"] = os.getcwd()
+    del sys.argv[1:]
+    _reseed()
+    _settle(recipe.sys_path, recipe.extra_path, _share(recipe, env))
+
+
+def environment_for_exec(
+    recipe: Recipe, env: Mapping[str, str], roots: Sequence[str]
+) -> dict[str, str]:
+    """`env`, with what a command needs to find the runtime in `roots` and to `settle_execed`."""
+    given = env.get("PYTHONPATH")
+    # Another interpreter must not see this one's installed packages ahead of its own.
+    installed = {*site.getsitepackages(), site.getusersitepackages()}
+    search = os.pathsep.join(path for path in (given, *roots) if path and path not in installed)
+    handover = [recipe.sys_path, recipe.extra_path, _share(recipe, env), given, search]
+    return {**env, "PYTHONPATH": search, _HANDOVER_VARIABLE: json.dumps(handover)}
+
+
+def settle_execed() -> None:
+    """Settle a proc that a command has started."""
+    if _HANDOVER_VARIABLE not in os.environ:
+        raise SystemExit(f"only a host agent can start a proc: {_HANDOVER_VARIABLE} is not set")
+    sys_path, extra_path, share, given, search = json.loads(os.environ.pop(_HANDOVER_VARIABLE))
+    if os.environ.get("PYTHONPATH") == search:
+        del os.environ["PYTHONPATH"]
+        os.environ.update({} if given is None else {"PYTHONPATH": given})
+    _thread_setting.followed = os.environ.get(THREADS_VARIABLE)
+    _settle(sys_path, extra_path, share)
+
+
+def follow_thread_setting() -> None:
+    """Make a loaded torch follow OMP_NUM_THREADS, if that has changed since it last did."""
+    setting = os.environ.get(THREADS_VARIABLE, "")
+    outermost = setting.partition(",")[0].strip()
+    if setting != _thread_setting.followed and outermost.isdecimal() and int(outermost):
+        threads.resize_pools(int(outermost))
+        _thread_setting.followed = setting
+
+
+def inheritable_environment() -> dict[str, str]:
+    """The environment for the procs that this process spawns, which get their own thread share."""
+    env = dict(os.environ)
+    env.pop(MARK_VARIABLE, None)
+    if env.get(THREADS_VARIABLE) == _thread_setting.share:
+        env.pop(THREADS_VARIABLE, None)
+    return env
+
+
+def exit_proc(status: int) -> NoReturn:
+    """Run the atexit handlers, flush open files and end, whatever other threads are doing."""
+    try:
+        atexit._run_exitfuncs()
+        _flush_files()
+        linux.flush_c_streams()
+    finally:
+        os._exit(status)
+
+
+def _flush_files() -> None:
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if io.IOBase in kind.__mro__}
+    kinds |= {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+    for file in (item for item in objects if type(item) in kinds):
+        with suppress(Exception):
+            if file.writable():
+                file.flush()
+
+
+def _share(recipe: Recipe, env: Mapping[str, str]) -> str | None:
+    return None if THREADS_VARIABLE in recipe.env else env[THREADS_VARIABLE]
+
+
+def _settle(sys_path: Sequence[str] | None, extra_path: Sequence[str], share: str | None) -> None:
+    _thread_setting.share = share
+    sys.path[:] = [*extra_path, *(sys.path if sys_path is None else sys_path)]
+    sys.path_importer_cache.clear()
+    importlib.invalidate_caches()
+    for name in ("stdout", "stderr"):
+        stream = _write_through(getattr(sys, f"__{name}__"))
+        vars(sys).update({name: stream, f"__{name}__": stream})
+    faulthandler.enable(all_threads=False)
+    by_value.install()
+    # Given either of these, a child that multiprocessing spawns would run the entry module.
+    vars(sys.modules["__main__"]).update(__spec__=None)
+    vars(sys.modules["__main__"]).pop("__file__", None)
+
+
+def _write_through(stream: TextIO) -> TextIO:
+    stream.flush()
+    raw = io.FileIO(stream.fileno(), "w", closefd=False)
+    raw.name = stream.name
+    text = io.TextIOWrapper(raw, stream.encoding, stream.errors, write_through=True)
+    vars(text)["mode"] = "w"
+    return text
+
+
+def _replace_environment(env: Mapping[str, str]) -> None:
+    current = dict(os.environ)
+    for name in current.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env.items() - current.items())
+
+
+def _reseed() -> None:
+    # `random` reseeds itself after a fork.
+    multiprocessing.current_process().authkey = os.urandom(32)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()

@@ -1,0 +1,240 @@
+"""The template: a process that has done the slow imports once, and forks and reaps procs."""
+
+import gc
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from mesh_server.host.processes import exits, linux, protocol, reaping, settling, threads
+from mesh_server.host.processes.binding import apply_bind
+from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
+
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_SHELL_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_")
+_COULD_NOT_START = 127
+
+
+def serve() -> None:
+    """Return in a process that is ready to be a proc. A template itself never returns.
+
+    A template's arguments are `--template REQUESTS REPORTS SCRATCH [MODULE...]`: two descriptors,
+    the directory to remove if the host agent dies, and the modules to preload.
+    """
+    if sys.argv[1:2] != [protocol.TEMPLATE_FLAG]:
+        settling.settle_execed()
+        return
+    requests, reports, scratch, *modules = sys.argv[2:]
+    _reset_signals()
+    template = _Template(int(requests), socket.socket(fileno=int(reports)), scratch)
+    template.preload(modules)
+    template.run()
+
+
+@dataclass(frozen=True)
+class _Proc:
+    mark: str
+    oom_kills_at_start: int
+
+
+class _Template:
+    """Runs on one thread, so that no lock is held across a fork."""
+
+    def __init__(self, requests: int, reports: socket.socket, scratch: str) -> None:
+        self._requests = requests
+        self._reports = reports
+        self._scratch = scratch
+        self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._poller = select.poll()
+        self._poller.register(requests, select.POLLIN)
+        self._poller.register(self._woken, select.POLLIN)
+        self._given = protocol.Configure({}, ())
+        self._set_while_loading: dict[str, str] = {}
+        self._procs: dict[int, _Proc] = {}
+        self._dying_orphans: set[int] = set()
+        os.set_inheritable(requests, False)
+        reports.set_inheritable(False)
+
+    def preload(self, modules: Sequence[str]) -> None:
+        """Import `modules`. That takes seconds, and the host agent may die meanwhile."""
+        signal.signal(signal.SIGHUP, lambda *_: self._abandon())
+        linux.signal_on_parent_death(signal.SIGHUP)
+        if self._poller.poll(0):
+            self._abandon()
+        for name in modules:
+            # Another interpreter than the controller's need not have the module.
+            with suppress(ModuleNotFoundError):
+                importlib.import_module(name)
+        linux.signal_on_parent_death(0)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        threads.find_blas()
+        gc.freeze()
+
+    def run(self) -> None:
+        """Serve the host agent. Returns only in a forked child."""
+        linux.adopt_orphans()
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        self._report(protocol.Ready())
+        while True:
+            ready = dict(self._poller.poll())
+            if self._woken in ready:
+                os.read(self._woken, 1 << 16)
+                self._reap()
+            if self._requests in ready and self._serve_request():
+                return
+
+    def _serve_request(self) -> bool:
+        """Act on one request, and say whether this process is now a proc."""
+        try:
+            request = protocol.read_request(self._requests)
+        except EOFError:
+            self._abandon()
+        match request:
+            case protocol.Configure():
+                self._configure(request)
+            case protocol.Fork(mark, recipe):
+                return self._fork(mark, recipe)
+            case protocol.Kill(mark):
+                self._kill(mark)
+            case protocol.Quit():
+                self._report_exits(reaping.kill_descendants())
+                os._exit(0)
+        return False
+
+    def _configure(self, given: protocol.Configure) -> None:
+        self._given = given
+        changed = os.environ.items() - given.env.items()
+        self._set_while_loading = {name: v for name, v in changed if name not in _SHELL_VARIABLES}
+
+    def _abandon(self) -> NoReturn:
+        self._report_exits(reaping.kill_descendants())
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        os._exit(0)
+
+    def _kill(self, mark: str) -> None:
+        for pid, proc in self._procs.items():
+            if proc.mark == mark:
+                os.kill(pid, signal.SIGKILL)
+
+    def _reap(self) -> None:
+        ended = dict(reaping.reap())
+        if any(pid in self._procs or pid in self._dying_orphans for pid in ended):
+            live = {pid: proc.mark for pid, proc in self._procs.items() if pid not in ended}
+            self._dying_orphans = reaping.kill_orphans(live)
+        self._report_exits(ended.items())
+
+    def _report_exits(self, ended: Iterable[tuple[int, int]]) -> None:
+        for pid, code in ended:
+            if proc := self._procs.pop(pid, None):
+                summary = exits.summarize(code, proc.oom_kills_at_start)
+                self._report(protocol.Exited(proc.mark, summary))
+
+    def _report(self, report: protocol.Report, descriptors: Sequence[int] = ()) -> None:
+        # The end of the requests tells of a host agent's death.
+        with suppress(ConnectionError):
+            protocol.send_report(self._reports, report, descriptors)
+
+    def _fork(self, mark: str, recipe: Recipe) -> bool:
+        proc, template = _Proc(mark, exits.oom_kills()), os.getpid()
+        with ExitStack() as pipes:
+            try:
+                readers, writers = zip(_pipe(pipes), _pipe(pipes), strict=True)
+                pid = os.fork()
+            except OSError as error:
+                self._report(protocol.Failed(mark, f"the template could not fork: {error}"))
+                self._report(protocol.Exited(mark, ""))
+                return False
+            if pid:
+                self._procs[pid] = proc
+                self._announce(mark, pid, readers)
+            else:
+                self._become_proc(mark, recipe, template, writers)
+        return not pid
+
+    def _announce(self, mark: str, pid: int, readers: Sequence[int]) -> None:
+        try:
+            self._report(protocol.Started(mark, pid), readers)
+        except OSError as error:
+            self._kill(mark)
+            self._report(protocol.Failed(mark, f"its output could not be connected: {error}"))
+
+    def _become_proc(self, mark: str, recipe: Recipe, parent: int, output: Sequence[int]) -> None:
+        try:
+            _detach(mark, parent, output)
+            _enter(recipe.cwd)
+            apply_bind(recipe.bind)
+            env = {THREADS_VARIABLE: _thread_share(recipe), **recipe.env}
+            env[reaping.MARK_VARIABLE] = mark
+            if recipe.command:
+                _exec(recipe.command, settling.environment_for_exec(recipe, env, self._given.roots))
+            settling.settle_forked(recipe, env | self._kept_variables(recipe))
+        except Exception as error:
+            self._report(protocol.Failed.because(mark, error))
+            os._exit(_COULD_NOT_START)
+        self._reports.close()
+        for descriptor in (self._requests, self._woken, self._wake):
+            os.close(descriptor)
+
+    def _kept_variables(self, recipe: Recipe) -> dict[str, str]:
+        """What imports, or a script that wraps the interpreter, would set in a fresh start too."""
+        return {
+            name: value
+            for name, value in self._set_while_loading.items()
+            if recipe.env.get(name) == self._given.env.get(name)
+        }
+
+
+def _reset_signals() -> None:
+    """Undo what the host agent ignores or blocks, as both outlast an exec."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals().difference(_IGNORED_BY_PYTHON):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _pipe(stack: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        stack.callback(os.close, end)
+    return ends
+
+
+def _detach(mark: str, parent: int, output: Sequence[int]) -> None:
+    linux.signal_on_parent_death(signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(_COULD_NOT_START)
+    os.setsid()
+    linux.overwrite_variable(reaping.MARK_VARIABLE, mark)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for stream, writer in enumerate(output, start=1):
+        os.dup2(writer, stream)
+
+
+def _enter(directory: str) -> None:
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise OSError(f"can't enter the directory {directory!r}: {error.strerror}") from None
+
+
+def _thread_share(recipe: Recipe) -> str:
+    return str(max(1, min(recipe.threads, len(os.sched_getaffinity(0)))))
+
+
+def _exec(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), env)
+    except OSError as error:
+        raise OSError(f"can't run the command {command[0]!r}: {error.strerror}") from None

@@ -1,0 +1,194 @@
+"""The host agent's side of one template."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from mesh_server.host.processes import exits, protocol, reaping
+from mesh_server.host.processes.process import Observer, Process
+from mesh_server.host.processes.recipe import Recipe
+
+_START_SECONDS = 600
+_QUIT_SECONDS = 2
+_POLL_SECONDS = 0.001
+_NEVER_STARTED = "was killed before it started"
+
+
+class TemplateHandle:
+    """Starts a template, has it fork procs, and ends them all when it ends."""
+
+    def __init__(
+        self,
+        command: Callable[[int, int], Sequence[str]],
+        given: protocol.Configure,
+        on_idle: Callable[[], None],
+    ) -> None:
+        """Run `command(requests, reports)`. Raises OSError or ValueError if that is impossible."""
+        self._loop = asyncio.get_running_loop()
+        self._given = given
+        self._on_idle = on_idle
+        self._procs: dict[str, Process] = {}
+        self._waiting: dict[str, Recipe] = {}
+        self._unsent = bytearray()
+        self._ready = False
+        self._hung_up = asyncio.Event()
+        self._spawn(command, given.env)
+        self._deadline = self._loop.call_later(_START_SECONDS, self._give_up)
+        self._loop.add_reader(self._reports.fileno(), self._receive)
+        self.usable = True
+        """Whether it still takes launches."""
+        self.finished = self._loop.create_task(self._outlive())
+        """Done once the template and its procs are gone."""
+
+    @property
+    def idle(self) -> bool:
+        """Whether it has no procs, running or asked for."""
+        return not self._procs
+
+    def launch(self, recipe: Recipe, observer: Observer) -> Process:
+        """Have a proc forked, as soon as the template is ready."""
+        mark = reaping.new_mark()
+        process = self._procs[mark] = Process(observer, partial(self._kill, mark))
+        if self._ready:
+            self._send(protocol.Fork(mark, recipe))
+        else:
+            self._waiting[mark] = recipe
+        return process
+
+    def quit(self) -> None:
+        """Begin to end the template and its procs."""
+        if not self.usable:
+            return
+        self.usable = False
+        for mark in list(self._waiting):
+            self._kill(mark)
+        if self._ready:
+            self._send(protocol.Quit())
+            self._deadline = self._loop.call_later(_QUIT_SECONDS, self._kill_template)
+        else:
+            self._kill_template()
+
+    def _spawn(self, command: Callable[[int, int], Sequence[str]], env: Mapping[str, str]) -> None:
+        with ExitStack() as ours, ExitStack() as theirs:
+            requests, self._requests = os.pipe()
+            theirs.callback(os.close, requests)
+            ours.callback(os.close, self._requests)
+            self._reports, reports = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            theirs.enter_context(reports)
+            ours.enter_context(self._reports)
+            self._stderr = os.memfd_create("template-stderr")
+            ours.callback(os.close, self._stderr)
+            self._child = subprocess.Popen(
+                command(requests, reports.fileno()),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._stderr,
+                pass_fds=(requests, reports.fileno()),
+                cwd="/",
+                env=env,
+                start_new_session=True,
+            )
+            self._descriptors = ours.pop_all()
+        os.set_blocking(self._requests, False)
+        self._reports.setblocking(False)
+
+    def _send(self, request: protocol.Request) -> None:
+        if not self._hung_up.is_set():
+            self._unsent += protocol.encode_request(request)
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            del self._unsent[: os.write(self._requests, self._unsent)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # The end of the reports tells of the template's death.
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._requests, self._flush)
+        else:
+            self._loop.remove_writer(self._requests)
+
+    def _receive(self) -> None:
+        try:
+            while True:
+                self._handle(*protocol.receive_report(self._reports))
+        except BlockingIOError:
+            pass
+        except EOFError:
+            self.usable = False
+            self._loop.remove_reader(self._reports.fileno())
+            self._loop.remove_writer(self._requests)
+            self._hung_up.set()
+
+    def _handle(self, report: protocol.Report, pipes: list[int]) -> None:
+        match report:
+            case protocol.Ready():
+                self._begin()
+            case protocol.Started(mark, pid):
+                self._procs[mark].started(pid, pipes)
+                if len(pipes) < 2:
+                    self._procs[mark].failed("the host agent has too many open files (ulimit -n)")
+                    self._kill(mark)
+            case protocol.Failed(mark, reason):
+                self._procs[mark].failed(reason)
+            case protocol.Exited(mark, summary):
+                self._end(mark, summary)
+
+    def _begin(self) -> None:
+        self._ready = True
+        self._deadline.cancel()
+        self._send(self._given)
+        for mark, recipe in self._waiting.items():
+            self._send(protocol.Fork(mark, recipe))
+        self._waiting.clear()
+
+    def _kill(self, mark: str) -> None:
+        if self._waiting.pop(mark, None):
+            self._end(mark, _NEVER_STARTED)
+        elif mark in self._procs:
+            # Only the template knows whether the pid is still this proc's.
+            self._send(protocol.Kill(mark))
+
+    def _end(self, mark: str, summary: str) -> None:
+        self._procs.pop(mark).ended(summary)
+        if self.idle:
+            self._on_idle()
+
+    def _give_up(self) -> None:
+        for process in self._procs.values():
+            process.failed(f"its template was not ready after {_START_SECONDS} s")
+        self._kill_template()
+
+    def _kill_template(self) -> None:
+        if self._child.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+
+    async def _outlive(self) -> None:
+        with self._descriptors:
+            await self._hung_up.wait()
+            self._deadline.cancel()
+            self._deadline = self._loop.call_later(_QUIT_SECONDS, self._kill_template)
+            while (code := self._child.poll()) is None:
+                await asyncio.sleep(_POLL_SECONDS)
+            self._deadline.cancel()
+            try:
+                if self._ready and self._procs:
+                    sessions = {process.pid for process in self._procs.values()} - {0}
+                    await asyncio.to_thread(reaping.kill_strays, sessions, set(self._procs))
+            finally:
+                self._end_all(exits.describe_exit(code))
+
+    def _end_all(self, fate: str) -> None:
+        start = max(os.fstat(self._stderr).st_size - exits.TAIL_BYTES, 0)
+        stderr = os.pread(self._stderr, exits.TAIL_BYTES, start)
+        procs, self._procs, self._waiting = self._procs, {}, {}
+        for process in procs.values():
+            verb = "was killed because" if process.pid else "could not start:"
+            process.ended(f"{verb} its template (pid {self._child.pid}) {fate}", stderr)
