@@ -14,7 +14,7 @@ import cloudpickle
 
 def install() -> None:
     """Make `multiprocessing` fall back on cloudpickle for such functions and classes."""
-    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
+    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
 
 
 def _reduce(pickler: pickle.Pickler, value: object) -> Any:

@@ -51,8 +51,8 @@ class Process:
 
     def ended(self, summary: str, template_stderr: bytes = b"") -> None:
         """For the launcher: deliver the rest of the output, and then the end."""
-        for pipe in self._pipes:
-            pipe.drain_and_close()
+        while self._pipes:
+            self._pipes.pop(0).drain_and_close()
         words = exits.last_words(self._stderr + template_stderr)
         asyncio.get_running_loop().call_soon(
             self._observer.on_exit, self._failure or summary, words

@@ -17,7 +17,10 @@ NO_MARK = "0" * 16
 
 _KILL_SECONDS = 1.0
 _TRACKER_SECONDS = 0.5
+_EXEC_SECONDS = 0.1
 _POLL_SECONDS = 0.002
+_PF_EXITING = 0x4
+_PF_KTHREAD = 0x200000
 
 
 def new_mark() -> str:
@@ -67,8 +70,23 @@ def _belongs(pid: int, sessions: Collection[int], marks: Collection[str]) -> boo
     with suppress(OSError):
         if os.getsid(pid) in sessions:
             return True
-    _, _, rest = (b"\0" + _read(pid, "environ")).partition(f"\0{MARK_VARIABLE}=".encode())
+    _, _, rest = (b"\0" + _environment(pid)).partition(f"\0{MARK_VARIABLE}=".encode())
     return os.fsdecode(rest[: len(NO_MARK)]) in marks
+
+
+def _environment(pid: int) -> bytes:
+    deadline = time.monotonic() + _EXEC_SECONDS
+    while not (data := _read(pid, "environ")) and _is_in_exec(pid) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return data or _read(pid, "environ")
+
+
+def _is_in_exec(pid: int) -> bool:
+    """Whether it is between two programs, when it shows neither arguments nor environment."""
+    status = _status(pid)
+    if not status or status[0] == b"Z" or int(status[6]) & (_PF_EXITING | _PF_KTHREAD):
+        return False
+    return not _read(pid, "cmdline")
 
 
 def _is_resource_tracker(pid: int) -> bool:
