@@ -44,7 +44,7 @@ check-protos: .venv-protos/ready ## Fail if the stubs do not match the .proto fi
 		|| { echo "The stubs are stale: run 'make protos' and commit the result." >&2; exit 1; }
 
 bench: .venv/ready .venv-peers/ready ## Compare speed with Monarch and Ray (takes ARGS)
-	$(BIN)/python -m benchmarks --peers-python .venv-peers/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks --peers-python "$(CURDIR)/.venv-peers/bin/python" $(ARGS)
 
 clean: ## Remove the environments, tools and caches
 	rm -rf .venv .venv-protos .venv-peers .tools build dist
