@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+import threading
 
 HUGE_PAGE = 2 << 20
 """The size of a transparent huge page, in bytes."""
@@ -11,6 +12,7 @@ HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
 _MIN_UNLOCKED_COPY = 256 << 10
+_MIN_SHARED_COPY = 32 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -80,9 +82,31 @@ def make_huge(view: memoryview) -> bool:
     return bool(_libc.madvise(address_of(view), len(view), _MADV_COLLAPSE) == 0)
 
 
-def copy(target: memoryview, source: memoryview) -> None:
-    """Copy between byte views of equal length. Other threads run meanwhile if they are long."""
+def copy(target: memoryview, source: memoryview, keep: object = None) -> None:
+    """Copy between byte views of equal length. Other threads run meanwhile if they are long.
+
+    A second thread shares the longest copies. If an interrupt ends the call first, that thread
+    holds `keep` until it has stopped writing.
+    """
     if len(source) < _MIN_UNLOCKED_COPY or len(source) != len(target):
         target[:] = source
+    elif len(source) < _MIN_SHARED_COPY or len(os.sched_getaffinity(0)) < 2:
+        _move(target, source)
     else:
-        ctypes.memmove(address_of(target), address_of(source), len(source))
+        _move_in_halves(target, source, keep)
+
+
+def _move(target: memoryview, source: memoryview, keep: object = None) -> None:
+    ctypes.memmove(address_of(target), address_of(source), len(source))
+
+
+def _move_in_halves(target: memoryview, source: memoryview, keep: object) -> None:
+    half = len(source) // 2
+    helper = threading.Thread(target=_move, args=(target[half:], source[half:], keep), name="copy")
+    try:
+        helper.start()
+    except RuntimeError:  # Out of threads, or the interpreter is exiting.
+        _move(target, source)
+        return
+    _move(target[:half], source[:half])
+    helper.join()

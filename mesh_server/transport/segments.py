@@ -8,12 +8,13 @@ again exactly when an exclusive lock can be had, whoever has forked or died in b
 
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import select
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mesh_server.transport import memory
 from mesh_server.transport.memory import HUGE_PAGE, round_up
@@ -38,13 +39,14 @@ def _failure(action: str, size: int, cause: OSError) -> OSError:
     return OSError(cause.errno, f"cannot {action} {size:,} bytes of shared memory: {reason}")
 
 
-def _owner_of(fd: int) -> object:
-    """Return an object that closes `fd` when it is collected.
+# An epoll object closes any descriptor when it is collected, silently and in C. A file object would
+# warn, and a finalizer written in Python would swallow a Ctrl-C that arrives while it runs.
+_Owner = select.epoll
 
-    An epoll object does that for any descriptor, silently and in C. A file object would warn, and
-    a finalizer written in Python would swallow a Ctrl-C that arrives while it runs.
-    """
-    return select.epoll.fromfd(fd)
+
+def _open_owned(opener: Callable[..., int], *args: object) -> _Owner:
+    """Open a descriptor and give it an owner, with no bytecode in between for a Ctrl-C to hit."""
+    return next(map(_Owner.fromfd, itertools.starmap(opener, [args])))
 
 
 class Segment:
@@ -55,9 +57,9 @@ class Segment:
 
     __slots__ = ("__weakref__", "_owner", "fd", "size")
 
-    def __init__(self, fd: int, size: int) -> None:
-        self._owner = _owner_of(fd)
-        self.fd = fd
+    def __init__(self, fd: int | _Owner, size: int) -> None:
+        self._owner = _Owner.fromfd(fd) if isinstance(fd, int) else fd
+        self.fd = self._owner.fileno()
         self.size = size
 
     def map(self) -> memoryview:
@@ -92,8 +94,8 @@ class _Memfd:
     """A sparse file in memory, with a mapping to write through."""
 
     def __init__(self, capacity: int) -> None:
-        self._fd = os.memfd_create("actormesh")
-        self._owner = _owner_of(self._fd)
+        self._owner = _open_owned(os.memfd_create, "actormesh")
+        self._fd = self._owner.fileno()
         os.ftruncate(self._fd, capacity)
         self._view = memory.map_file(self._fd, capacity, shared=True)
         self._backed = 0
@@ -103,7 +105,7 @@ class _Memfd:
 
     def lease(self, size: int) -> Segment | None:
         """Return a segment that keeps this file busy, or None if it is busy already."""
-        segment = Segment(os.open(f"/proc/self/fd/{self._fd}", os.O_RDONLY), size)
+        segment = Segment(_open_owned(os.open, f"/proc/self/fd/{self._fd}", os.O_RDONLY), size)
         if not _try_exclusive(segment.fd):
             return None
         fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -117,13 +119,13 @@ class _Memfd:
         finally:
             fcntl.flock(self._fd, fcntl.LOCK_UN)
 
-    def write(self, offset: int, data: memoryview) -> None:
+    def write(self, lease: Segment, offset: int, data: memoryview) -> None:
         """Store `data`. Only the holder of a new lease may, and it writes from front to back."""
         end = offset + len(data)
         if end > self._backed and self._huge:
             self._back_with_huge_pages(round_up(end, HUGE_PAGE))
         if end <= self._backed:
-            memory.copy(self._view[offset:end], data)
+            memory.copy(self._view[offset:end], data, keep=lease)
             return
         # New small pages come faster from a write than from faults, and can fail without a signal.
         while offset < end:
@@ -184,14 +186,9 @@ class _Pool:
                 file = _Memfd(capacity)
                 segment = file.lease(size)
                 assert segment is not None
-            self._files = [*self._room_for(file), file]
+            others = [other for other in self._files if other is not file]
+            self._files = [*others, file][-POOL_SIZE:]
         return file, segment
-
-    def _room_for(self, newest: _Memfd) -> list[_Memfd]:
-        others = [file for file in self._files if file is not newest]
-        if len(others) >= POOL_SIZE:
-            others.remove(next((file for file in others if not file.busy()), others[0]))
-        return others
 
     def trim(self, idle_seconds: float) -> None:
         """Forget the files that have not been seen busy for `idle_seconds`."""
@@ -238,12 +235,12 @@ class SegmentWriter:
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         """Append a contiguous buffer."""
-        file, _ = self._open_lease()
+        file, segment = self._open_lease()
         view = memoryview(data).cast("B")
         if len(view) > self.remaining:
             raise ValueError(f"cannot write {len(view):,} bytes: {self.remaining:,} remain")
         try:
-            file.write(self._offset, view)
+            file.write(segment, self._offset, view)
         except OSError as error:
             raise _failure("allocate", self._size, error) from None
         self._offset += len(view)

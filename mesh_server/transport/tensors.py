@@ -4,6 +4,9 @@ Nothing here imports torch until it meets a tensor, and nothing needs NumPy. Pic
 `_rebuild` functions, so both ends need the same version of this module.
 """
 
+# Much of torch has no annotations.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 import copyreg
@@ -55,11 +58,10 @@ class TensorReducer:
                 return NotImplemented
             if tensor.is_quantized:
                 return _reduce_quantized(tensor)
-            if tensor.layout is torch.strided:
-                build, args = _rebuild_strided, self._describe(tensor)
-            else:
-                build, args = _rebuild_sparse, _describe_sparse(tensor)
-            args = (build, args, None if kind is torch.Tensor else kind, tensor.requires_grad)
+            dense = tensor.layout is torch.strided
+            build = _rebuild_strided if dense else _rebuild_sparse
+            parts = self._describe(tensor) if dense else _describe_sparse(tensor)
+            args = (build, parts, None if kind is torch.Tensor else kind, tensor.requires_grad)
         state = tensor.__getstate__()
         if not state:
             return _rebuild_tensor, args
