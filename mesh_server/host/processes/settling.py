@@ -74,6 +74,12 @@ def settle_execed() -> None:
     _settle(sys_path, extra_path, share)
 
 
+def forget_directories() -> None:
+    """Drop what the import system remembers about the contents of directories."""
+    sys.path_importer_cache.clear()
+    importlib.invalidate_caches()
+
+
 def follow_thread_setting() -> None:
     """Make a loaded torch follow OMP_NUM_THREADS, if that has changed since it last did."""
     setting = os.environ.get(THREADS_VARIABLE, "")
@@ -119,8 +125,7 @@ def _share(recipe: Recipe, env: Mapping[str, str]) -> str | None:
 def _settle(sys_path: Sequence[str] | None, extra_path: Sequence[str], share: str | None) -> None:
     _thread_setting.share = share
     sys.path[:] = [*extra_path, *(sys.path if sys_path is None else sys_path)]
-    sys.path_importer_cache.clear()
-    importlib.invalidate_caches()
+    forget_directories()
     for name in ("stdout", "stderr"):
         stream = _write_through(getattr(sys, f"__{name}__"))
         vars(sys).update({name: stream, f"__{name}__": stream})

@@ -75,6 +75,8 @@ class _Template:
         linux.signal_on_parent_death(0)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         threads.find_blas()
+        # Freeing these caches in each proc instead would copy every page that they lie on.
+        settling.forget_directories()
         gc.freeze()
 
     def run(self) -> None:
