@@ -307,7 +307,7 @@ def test_misuse_of_a_writer_is_named():
 
 
 def test_a_size_past_the_end_of_the_file_is_refused():
-    segment = Segment(os.memfd_create("empty"), 10)
+    segment = Segment(memory.create_memfd(), 10)
     with pytest.raises(ValueError, match="10 bytes is in a file of 0"):
         segment.map()
     with pytest.raises(ValueError, match="10 bytes is in a file of 0"):

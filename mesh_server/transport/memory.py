@@ -10,6 +10,7 @@ HUGE_PAGE = 2 << 20
 """The size of a transparent huge page, in bytes."""
 
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
 _MADV_COLLAPSE = 25
 _MIN_UNLOCKED_COPY = 256 << 10
 _MIN_SHARED_COPY = 32 << 20
@@ -58,6 +59,19 @@ def view_at(address: int, size: int, owner: object) -> memoryview:
     return memoryview(window)[:size].cast("B")
 
 
+def _last_error() -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, os.strerror(code))
+
+
+def create_memfd() -> int:
+    """Return the descriptor of a new, empty memfd. conda's Python lacks `os.memfd_create`."""
+    fd: int = _libc.memfd_create(b"actormesh", _MFD_CLOEXEC)
+    if fd < 0:
+        raise _last_error()
+    return fd
+
+
 def map_file(fd: int, size: int, *, shared: bool) -> memoryview:
     """Map a file's first `size` bytes, writable, until the last view of them dies.
 
@@ -72,8 +86,7 @@ def map_file(fd: int, size: int, *, shared: bool) -> memoryview:
     start = round_up(base, unit)
     flags = _MAP_FIXED | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
     if _libc.mmap(start, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0) != start:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+        raise _last_error()
     return region[start - base : start - base + size]
 
 

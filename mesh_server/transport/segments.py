@@ -45,7 +45,7 @@ _Owner = select.epoll
 
 
 def _open_owned(opener: Callable[..., int], *args: object) -> _Owner:
-    """Open a descriptor and give it an owner, with no bytecode in between for a Ctrl-C to hit."""
+    """Give what `opener` returns an owner, with no bytecode in between for a Ctrl-C to hit."""
     return next(map(_Owner.fromfd, itertools.starmap(opener, [args])))
 
 
@@ -94,7 +94,7 @@ class _Memfd:
     """A sparse file in memory, with a mapping to write through."""
 
     def __init__(self, capacity: int) -> None:
-        self._owner = _open_owned(os.memfd_create, "actormesh")
+        self._owner = _open_owned(memory.create_memfd)
         self._fd = self._owner.fileno()
         os.ftruncate(self._fd, capacity)
         self._view = memory.map_file(self._fd, capacity, shared=True)
