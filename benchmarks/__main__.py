@@ -1,0 +1,110 @@
+"""Measures actormesh beside Monarch and Ray, and prints a Markdown table of medians.
+
+The exit status is 1 if a trial of actormesh failed or hung. A missed target is only reported.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.cases import CASES, TRIALS
+from benchmarks.report import table
+from benchmarks.sandbox import Outcome, isolated, run_trial
+from benchmarks.systems import SYSTEMS
+
+Outcomes = dict[str, dict[str, list[Outcome]]]
+"""By case and then by system, an outcome for each round."""
+
+
+def _program(name: str) -> str:
+    if not (path := shutil.which(name)):
+        raise argparse.ArgumentTypeError(f"{name} is not an executable")
+    return os.path.abspath(path)  # Resolving the link would leave the virtual environment.
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
+    return int(text)
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--peers-python", type=_program, metavar="PATH", help="has requirements.txt installed")
+    add("--only", nargs="+", choices=CASES, default=CASES, metavar="CASE", help="of %(choices)s")
+    add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help="default: all")
+    add("--rounds", type=_positive, default=3, metavar="N", help="default: %(default)s")
+    add("--limit", type=_positive, default=180, metavar="SECONDS", help="when a trial has hung")
+    add("--json", type=Path, metavar="FILE", help="also write every round's figures there")
+    options = parser.parse_args()
+    if not options.peers_python and any(SYSTEMS[name].is_peer for name in options.systems):
+        parser.error("give --peers-python, or leave the peers out with --systems actormesh")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"cannot write {options.json}: {options.json.parent} is not a directory")
+    return options
+
+
+def _require_isolation() -> None:
+    try:
+        subprocess.run(isolated(["timeout", "10", "true"]), check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"trials need unshare, ip and timeout, and root or user namespaces: {error}")
+
+
+def _schedule(options: argparse.Namespace) -> Iterator[tuple[int, str, list[str]]]:
+    """Yield each trial's round, system and cases. Systems alternate, and take turns to lead."""
+    systems = list(dict.fromkeys(options.systems))
+    for number, cases in itertools.product(range(options.rounds), TRIALS.values()):
+        lead = number % len(systems)
+        for system in systems[lead:] + systems[:lead]:
+            names = [each.name for each in cases if each.runs_on(system)]
+            if wanted := [name for name in names if name in options.only]:
+                yield number + 1, system, wanted
+
+
+def _measure(options: argparse.Namespace) -> Outcomes:
+    outcomes: Outcomes = {name: {} for name in CASES if name in options.only}
+    for number, name, cases in _schedule(options):
+        system, start = SYSTEMS[name], time.monotonic()
+        python = options.peers_python if system.is_peer else sys.executable
+        for case, each in zip(cases, run_trial(system, python, cases, options.limit), strict=True):
+            outcomes[case].setdefault(name, []).append(each)
+        seconds = time.monotonic() - start
+        print(f"round {number}, {name}, {seconds:.0f} s: {' '.join(cases)}", file=sys.stderr)
+    return outcomes
+
+
+def _ours_all_ran(outcomes: Outcomes) -> bool:
+    return not any(
+        isinstance(outcome, str)
+        for name, by_system in outcomes.items()
+        for system in CASES[name].targets
+        for outcome in by_system.get(system, [])
+    )
+
+
+def main() -> int:
+    """Run the benchmarks that the command line asks for, and return the exit status."""
+    options = _parse_options()
+    _require_isolation()
+    outcomes = _measure(options)
+    machine = f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"
+    print(f"{table(outcomes)}\n\nRounds: {options.rounds}. Machine: {machine}.")
+    if options.json:
+        units = {name: CASES[name].unit for name in outcomes}
+        document = {"machine": machine, "units": units, "outcomes": outcomes}
+        options.json.write_text(json.dumps(document, indent=2) + "\n")
+    return 0 if _ours_all_ran(outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

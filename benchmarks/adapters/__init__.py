@@ -1,0 +1,29 @@
+"""What the measurements need of a system. Each module here provides `spawn(count) -> Workers`.
+
+Importing an adapter imports its system and starts whatever that system starts explicitly.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Protocol, Self
+
+
+class Workers(Protocol):
+    """A `Worker` in each of several processes. Calls wait for their replies."""
+
+    def call_one(self, method: str, *args: object) -> Any:
+        """Call the only worker."""
+
+    def call(self, method: str, *args: object) -> list[Any]:
+        """Call every worker, and return the replies in rank order."""
+
+    def pipeline(self, method: str, arguments: Iterable[object]) -> list[Any]:
+        """Send the only worker a call for each argument, and only then wait for the replies."""
+
+    def share(self, value: object) -> object:
+        """Return the system's cheapest way to pass one large value to all the workers."""
+
+    def first(self, count: int) -> Self:
+        """Return a view of the first `count` workers."""
+
+    def stop(self) -> None:
+        """Ask the processes to end."""

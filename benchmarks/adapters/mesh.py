@@ -1,0 +1,46 @@
+"""actormesh and Monarch, which share an API. `BENCH_MESH_API` names the module to use."""
+
+import importlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from benchmarks.adapters import Workers
+from benchmarks.worker import Worker
+
+api = importlib.import_module(os.environ["BENCH_MESH_API"])
+
+_ENDPOINTS = {name: api.endpoint(each) for name, each in vars(Worker).items() if name[0] != "_"}
+WorkerActor = type("WorkerActor", (Worker, api.Actor), {"__module__": __name__, **_ENDPOINTS})
+
+
+@dataclass(frozen=True)
+class _Mesh:
+    procs: Any
+    actors: Any
+
+    def call_one(self, method: str, *args: object) -> Any:
+        return getattr(self.actors, method).call_one(*args).get()
+
+    def call(self, method: str, *args: object) -> list[Any]:
+        return list(getattr(self.actors, method).call(*args).get().values())
+
+    def pipeline(self, method: str, arguments: Iterable[object]) -> list[Any]:
+        futures = list(map(getattr(self.actors, method).call_one, arguments))
+        return [future.get() for future in futures]
+
+    def share(self, value: object) -> object:
+        return value
+
+    def first(self, count: int) -> Self:
+        return replace(self, actors=self.actors.slice(procs=slice(count)))
+
+    def stop(self) -> None:
+        self.procs.stop().get()
+
+
+def spawn(count: int) -> Workers:
+    """Start `count` procs with a worker on each."""
+    procs = api.this_host().spawn_procs({"procs": count})
+    return _Mesh(procs, procs.spawn("workers", WorkerActor))

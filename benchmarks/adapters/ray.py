@@ -1,0 +1,44 @@
+"""Ray, with no dashboard, and with actors that reserve no CPU so that any number of them fit."""
+
+import importlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from benchmarks.adapters import Workers
+from benchmarks.worker import Worker
+
+# Ray is only in the peers' environment, where the type checker does not look.
+ray = importlib.import_module("ray")
+ray.init(address="local", include_dashboard=False)
+
+WorkerActor = ray.remote(num_cpus=0)(Worker)
+
+
+@dataclass(frozen=True)
+class _Actors:
+    actors: list[Any]
+
+    def call_one(self, method: str, *args: object) -> Any:
+        return ray.get(getattr(self.actors[0], method).remote(*args))
+
+    def call(self, method: str, *args: object) -> list[Any]:
+        return list(ray.get([getattr(actor, method).remote(*args) for actor in self.actors]))
+
+    def pipeline(self, method: str, arguments: Iterable[object]) -> list[Any]:
+        return list(ray.get(list(map(getattr(self.actors[0], method).remote, arguments))))
+
+    def share(self, value: object) -> object:
+        return ray.put(value)
+
+    def first(self, count: int) -> Self:
+        return replace(self, actors=self.actors[:count])
+
+    def stop(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)
+
+
+def spawn(count: int) -> Workers:
+    """Start `count` actors, each in a process of its own."""
+    return _Actors([WorkerActor.remote() for _ in range(count)])

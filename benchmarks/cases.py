@@ -1,0 +1,117 @@
+"""The rows of the table: what is measured, on which systems, and against what target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from benchmarks import measurements
+from benchmarks.job import Job
+
+
+@dataclass(frozen=True)
+class Case:
+    """One measurement, of which less is better.
+
+    `targets` maps each of our systems that runs it to the least ratio of the better peer's
+    figure to ours, or to `None` where the figure is only reported.
+    """
+
+    name: str
+    title: str
+    measure: Callable[[Job], float]
+    targets: dict[str, float | None]
+    peers: tuple[str, ...] = ("monarch", "ray")
+    unit: Literal["seconds", "bytes"] = "seconds"
+
+    def runs_on(self, system: str) -> bool:
+        """Return whether `system` has a figure for this case."""
+        return system in self.targets or system in self.peers
+
+
+def _tensor_cases(verb: str, target: float | None) -> list[Case]:
+    write = verb == "write"
+    ways = {
+        "argument": ("as argument", partial(measurements.tensor_argument, procs=1, write=write)),
+        "result": ("as result", partial(measurements.tensor_result, write=write)),
+        "broadcast": ("to 4 procs", partial(measurements.tensor_argument, procs=4, write=write)),
+    }
+    return [
+        Case(
+            f"tensor-{way}-{verb}",
+            f"64 MB tensor {how}, receiver {verb}s every page",
+            measure,
+            {"actormesh": target},
+        )
+        for way, (how, measure) in ways.items()
+    ]
+
+
+# The cases of a trial run in this order, in one fresh process.
+TRIALS = {
+    "calls": [
+        Case(
+            "first-reply",
+            "from `import` to the first reply",
+            measurements.import_to_first_reply,
+            {"actormesh": 1},
+        ),
+        Case(
+            "round-trip",
+            "`call_one` round trip",
+            measurements.round_trip,
+            {"actormesh": 4, "actormesh-grpc": 1.2},
+        ),
+        Case(
+            "pipelined",
+            "5,000 pipelined calls",
+            partial(measurements.pipelined, calls=5000),
+            {"actormesh": 10, "actormesh-grpc": None},
+        ),
+        Case(
+            "call-8",
+            "`call` on 8 procs",
+            partial(measurements.mesh_call, procs=8),
+            {"actormesh": 5},
+        ),
+    ],
+    "wide": [
+        Case(
+            "start-32",
+            "start 32 procs, until all have replied",
+            partial(measurements.start, procs=32),
+            {"actormesh": 10},
+        ),
+        Case(
+            "call-32",
+            "`call` on 32 procs",
+            partial(measurements.mesh_call, procs=32),
+            {"actormesh": 5},
+        ),
+    ],
+    "torch": [
+        Case(
+            "start-torch-first",
+            "start 8 procs that use torch, first mesh",
+            partial(measurements.start, procs=measurements.TORCH_PROCS, use_torch=True),
+            {"actormesh": 3},
+        ),
+        Case(
+            "start-torch-later",
+            "start 8 procs that use torch, later mesh",
+            measurements.start_torch_again,
+            {"actormesh": 15},
+        ),
+        Case(
+            "memory",
+            "memory (PSS) of such a proc",
+            measurements.torch_proc_memory,
+            {"actormesh": 4},
+            unit="bytes",
+        ),
+        *_tensor_cases("read", target=6),
+        *_tensor_cases("write", target=None),
+    ],
+}
+
+CASES = {case.name: case for cases in TRIALS.values() for case in cases}

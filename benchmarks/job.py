@@ -1,0 +1,53 @@
+"""The workers of one trial, which its measurements share because peers start them slowly."""
+
+import importlib
+import os
+import time
+from pathlib import Path
+
+from benchmarks.adapters import Workers
+
+
+def check(actual: object, expected: object) -> None:
+    """Fail the measurement unless the work gave the right result."""
+    if actual != expected:
+        raise RuntimeError(f"wrong result: expected {expected!r:.200}, got {actual!r:.200}")
+
+
+class Job:
+    """Keeps at most one set of workers alive. The system is imported on first use."""
+
+    def __init__(self, adapter: str) -> None:
+        self._adapter = f"benchmarks.adapters.{adapter}"
+        self._workers: Workers | None = None
+        self._pids: set[int] = set()
+        self._use_torch = False
+
+    def workers(self, count: int, *, use_torch: bool = False) -> Workers:
+        """Return workers that have all replied once: the present ones if they match."""
+        if self._workers and (len(self._pids), self._use_torch) == (count, use_torch):
+            return self._workers
+        self.stop_workers()
+        if use_torch:
+            importlib.import_module("torch")
+        workers: Workers = importlib.import_module(self._adapter).spawn(count)
+        pids = set(workers.call("pid", use_torch)) - {os.getpid()}
+        check(len(pids), count)
+        self._workers, self._pids, self._use_torch = workers, pids, use_torch
+        return workers
+
+    def stop_workers(self) -> None:
+        """Return once the workers' processes are gone. The trial's time limit bounds the wait."""
+        if self._workers:
+            self._workers.stop()
+            self._workers = None
+        while any(map(_is_running, self._pids)):
+            time.sleep(0.01)
+        self._pids = set()
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

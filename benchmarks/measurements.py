@@ -1,0 +1,113 @@
+"""The work of each case, written once for all systems. Results are in seconds or bytes."""
+
+import importlib
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+
+from benchmarks.job import Job, check
+from benchmarks.worker import PAGES, checksum, new_tensor, stamp
+
+SAMPLING_SECONDS = 0.5
+TORCH_PROCS = 8
+
+
+def _seconds(action: Callable[..., object], *args: object) -> float:
+    start = time.perf_counter()
+    action(*args)
+    return time.perf_counter() - start
+
+
+def _median_seconds(action: Callable[[int], None], *, warm_ups: int, at_least: int) -> float:
+    """Time `action(serial)` for `SAMPLING_SECONDS`, or longer until there are enough samples."""
+    serials = itertools.count()
+    for serial in itertools.islice(serials, warm_ups):
+        action(serial)
+    samples: list[float] = []
+    deadline = time.monotonic() + SAMPLING_SECONDS
+    while len(samples) < at_least or time.monotonic() < deadline:
+        samples.append(_seconds(action, next(serials)))
+    return statistics.median(samples)
+
+
+def import_to_first_reply(job: Job) -> float:
+    """Everything a script waits for, `ray.init` and its like included. Must lead its trial."""
+    return _seconds(job.workers, 1)
+
+
+def round_trip(job: Job) -> float:
+    """One small call to one worker."""
+    worker = job.workers(1)
+
+    def action(serial: int) -> None:
+        check(worker.call_one("echo", serial), serial)
+
+    return _median_seconds(action, warm_ups=300, at_least=500)
+
+
+def pipelined(job: Job, calls: int) -> float:
+    """Many small calls to one worker, all sent before any reply is awaited."""
+    worker, arguments = job.workers(1), list(range(calls))
+    worker.pipeline("echo", arguments[: calls // 10])
+
+    def action(_: int) -> None:
+        check(worker.pipeline("echo", arguments), arguments)
+
+    return _median_seconds(action, warm_ups=0, at_least=1)
+
+
+def mesh_call(job: Job, procs: int) -> float:
+    """One small call to every worker."""
+    workers = job.workers(procs)
+
+    def action(serial: int) -> None:
+        check(workers.call("echo", serial), [serial] * procs)
+
+    return _median_seconds(action, warm_ups=30, at_least=50)
+
+
+def start(job: Job, procs: int, use_torch: bool = False) -> float:
+    """From asking for the procs until each has replied. Must lead its trial.
+
+    Every system has its servers up, and has run and stopped one worker without torch. The
+    controller imports torch after that, so no system has had a chance to load it for a worker.
+    """
+    job.workers(1)
+    job.stop_workers()
+    if use_torch:
+        importlib.import_module("torch")
+    return _seconds(lambda: job.workers(procs, use_torch=use_torch))
+
+
+def start_torch_again(job: Job) -> float:
+    """Like `start` with torch, once an earlier such mesh has come and gone."""
+    job.workers(TORCH_PROCS, use_torch=True)
+    job.stop_workers()
+    return _seconds(lambda: job.workers(TORCH_PROCS, use_torch=True))
+
+
+def torch_proc_memory(job: Job) -> float:
+    """The mean PSS of the procs. Must come before they handle large tensors."""
+    return statistics.fmean(job.workers(TORCH_PROCS, use_torch=True).call("pss"))
+
+
+def tensor_argument(job: Job, procs: int, write: bool) -> float:
+    """A large tensor sent to `procs` workers, each of which touches every page."""
+    workers, tensor = job.workers(TORCH_PROCS, use_torch=True).first(procs), new_tensor()
+
+    def action(serial: int) -> None:
+        argument = workers.share(stamp(tensor, serial))
+        check(workers.call("consume", argument, write), [PAGES + serial] * procs)
+
+    return _median_seconds(action, warm_ups=2, at_least=3)
+
+
+def tensor_result(job: Job, write: bool) -> float:
+    """A large tensor returned to the controller, which touches every page."""
+    worker = job.workers(TORCH_PROCS, use_torch=True).first(1)
+
+    def action(serial: int) -> None:
+        check(checksum(worker.call_one("produce", serial), write), PAGES + serial)
+
+    return _median_seconds(action, warm_ups=2, at_least=3)

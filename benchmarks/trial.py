@@ -1,0 +1,26 @@
+"""A trial's process: `python -m benchmarks.trial ADAPTER FIGURES_FILE CASE...`."""
+
+import os
+import sys
+import traceback
+
+from benchmarks.cases import CASES
+from benchmarks.job import Job
+
+
+def main(adapter: str, figures_file: str, *cases: str) -> None:
+    """Write each figure on a line as soon as it is known, so that a later hang does not lose it."""
+    job = Job(adapter)
+    with open(figures_file, "w") as figures:
+        for name in cases:
+            print(CASES[name].measure(job), file=figures, flush=True)
+
+
+if __name__ == "__main__":
+    # No system's shutdown is measured or waited for: the pid namespace ends its processes.
+    try:
+        main(*sys.argv[1:])
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,64 @@
+"""What a worker does, on any system. Only the methods that use torch import it."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TENSOR_BYTES = 64 * 2**20
+PAGE_BYTES = 4096
+PAGES = TENSOR_BYTES // PAGE_BYTES
+
+
+def new_tensor() -> "Tensor":
+    """Return `TENSOR_BYTES` of ones, with a row for each page."""
+    import torch
+
+    return torch.ones(PAGES, PAGE_BYTES // torch.float32.itemsize, dtype=torch.float32)
+
+
+def stamp(tensor: "Tensor", serial: int) -> "Tensor":
+    """Make the tensor's checksum `PAGES + serial`, so that a stale copy is noticed."""
+    tensor[-1, 0] = 1 + serial
+    return tensor
+
+
+def checksum(tensor: "Tensor", write: bool) -> int:
+    """Read every page. With `write`, change every page too."""
+    column = tensor[:, 0]
+    return int(column.neg_().sum().neg() if write else column.sum())
+
+
+class Worker:
+    """Each adapter makes an actor of this class, with an endpoint for each public method."""
+
+    _tensor: "Tensor | None" = None
+
+    def echo(self, value: int) -> int:
+        """Return the argument."""
+        return value
+
+    def pid(self, use_torch: bool) -> int:
+        """Return the process id; with `use_torch`, by way of a torch operator."""
+        if not use_torch:
+            return os.getpid()
+        import torch
+
+        return int(torch.tensor([os.getpid(), 0]).sum())
+
+    def pss(self) -> int:
+        """Return the process's proportional share of resident memory, in bytes."""
+        fields = Path("/proc/self/smaps_rollup").read_text().split()
+        return int(fields[fields.index("Pss:") + 1]) * 1024
+
+    def consume(self, tensor: "Tensor", write: bool) -> int:
+        """Return the tensor's `checksum`."""
+        return checksum(tensor, write)
+
+    def produce(self, serial: int) -> "Tensor":
+        """Return a stamped tensor. It is allocated only once."""
+        if self._tensor is None:
+            self._tensor = new_tensor()
+        return stamp(self._tensor, serial)
