@@ -1,1 +1,83 @@
-"""The actormesh SDK."""
+"""actormesh: start processes, put actors on them, and call whole meshes of actors at once."""
+
+import mesh_server.transport  # noqa: F401 (it must set gRPC's variables before gRPC is imported)
+
+# isort: split
+from mesh_client.actor import Actor, concurrent_endpoint, endpoint
+from mesh_client.actor_mesh import ActorMesh, as_endpoint
+from mesh_client.adverbs import Endpoint
+from mesh_client.channel import Accumulator, Channel, send
+from mesh_client.controller import shutdown_context
+from mesh_client.errors import (
+    ActorError,
+    MeshFailure,
+    StoppedError,
+    SupervisionError,
+    UnpicklableError,
+)
+from mesh_client.faults import unhandled_fault_hook
+from mesh_client.future import Future
+from mesh_client.host_mesh import HostMesh
+from mesh_client.launching import BootstrapCommand, Restart, default_bootstrap_cmd
+from mesh_client.monitor import MeshEvent, Monitor
+from mesh_client.port import Port, PortReceiver
+from mesh_client.proc_mesh import ProcMesh
+from mesh_client.scatter import per_rank
+from mesh_client.value_mesh import ValueMesh
+from mesh_client.whereabouts import (
+    ActorInstance,
+    Context,
+    context,
+    current_actor_name,
+    current_rank,
+    current_size,
+    get_or_spawn_controller,
+    this_host,
+    this_proc,
+)
+from mesh_server.model.extent import Extent, Point
+from mesh_server.model.shape import Shape, Slice
+
+__all__ = [
+    "Accumulator",
+    "Actor",
+    "ActorError",
+    "ActorInstance",
+    "ActorMesh",
+    "BootstrapCommand",
+    "Channel",
+    "Context",
+    "Endpoint",
+    "Extent",
+    "Future",
+    "HostMesh",
+    "MeshEvent",
+    "MeshFailure",
+    "Monitor",
+    "Point",
+    "Port",
+    "PortReceiver",
+    "ProcMesh",
+    "Restart",
+    "Shape",
+    "Slice",
+    "StoppedError",
+    "SupervisionError",
+    "UnpicklableError",
+    "ValueMesh",
+    "as_endpoint",
+    "concurrent_endpoint",
+    "context",
+    "current_actor_name",
+    "current_rank",
+    "current_size",
+    "default_bootstrap_cmd",
+    "endpoint",
+    "get_or_spawn_controller",
+    "per_rank",
+    "send",
+    "shutdown_context",
+    "this_host",
+    "this_proc",
+    "unhandled_fault_hook",
+]

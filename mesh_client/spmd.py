@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from mesh_client import Actor, ActorMesh, Point, ProcMesh, context, endpoint
+from mesh_client import Actor, Point, ProcMesh, context, endpoint
 
 __all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
 
@@ -97,7 +97,7 @@ async def setup_torch_elastic_env_async(
 
 def _spawn_helpers(
     proc_mesh: ProcMesh, master_port: int | None, use_ipaddr: AddrType | None
-) -> "ActorMesh[SPMDActor]":
+) -> SPMDActor:
     if master_port is not None and not 0 <= master_port < 2**16:
         raise ValueError(f"master_port must be from 0 to 65535, not {master_port}")
     if not isinstance(use_ipaddr, AddrType | None):
@@ -105,7 +105,7 @@ def _spawn_helpers(
     return proc_mesh.spawn(f"torch_env_{uuid.uuid4().hex[:8]}", SPMDActor)
 
 
-def _first(actors: "ActorMesh[SPMDActor]") -> "ActorMesh[SPMDActor]":
+def _first(actors: SPMDActor) -> SPMDActor:
     return actors.slice(**dict.fromkeys(actors.sizes, 0))
 
 

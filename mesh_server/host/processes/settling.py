@@ -102,13 +102,13 @@ def exit_proc(status: int) -> NoReturn:
     """Run the atexit handlers, flush open files and end, whatever other threads are doing."""
     try:
         atexit._run_exitfuncs()
-        _flush_files()
+        flush_files()
         linux.flush_c_streams()
     finally:
         os._exit(status)
 
 
-def _flush_files() -> None:
+def flush_files() -> None:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase in kind.__mro__}
     kinds |= {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}

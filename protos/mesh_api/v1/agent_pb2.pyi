@@ -190,6 +190,8 @@ class Start(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     HOST_NAME_FIELD_NUMBER: builtins.int
     HOST_ADDRESS_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
     mesh_name: builtins.str
     """The name of its proc mesh."""
     host: builtins.int
@@ -198,9 +200,15 @@ class Start(google.protobuf.message.Message):
     """The name of its host."""
     host_address: builtins.str
     """The IP address at which other hosts of the job reach its host."""
+    restarts: builtins.int
+    """How many lives its rank has had before this one."""
     @property
     def shape(self) -> mesh_api.v1.common_pb2.Shape:
         """The dimensions of that mesh."""
+
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ids of all the mesh's hosts, in rank order."""
 
     def __init__(
         self,
@@ -210,9 +218,11 @@ class Start(google.protobuf.message.Message):
         host: builtins.int = ...,
         host_name: builtins.str = ...,
         host_address: builtins.str = ...,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+        restarts: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "host_address", b"host_address", "host_name", b"host_name", "mesh_name", b"mesh_name", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "host_address", b"host_address", "host_name", b"host_name", "hosts", b"hosts", "mesh_name", b"mesh_name", "restarts", b"restarts", "shape", b"shape"]) -> None: ...
 
 Global___Start: typing_extensions.TypeAlias = Start
 

@@ -208,7 +208,7 @@ class AllocateRequest(google.protobuf.message.Message):
     STAGED_FIELD_NUMBER: builtins.int
     BOOTSTRAP_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """A name for reports and logs. Need not be unique."""
+    """A name for reports and logs. If empty, the mesh takes that of its first actor mesh."""
     staged: builtins.int
     """The key under which `Spawn.Stage` holds the first pieces of `bootstrap`. Zero for none."""
     @property

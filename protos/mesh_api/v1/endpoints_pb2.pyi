@@ -102,7 +102,7 @@ class Frame(google.protobuf.message.Message):
     CREDIT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     JSON_FIELD_NUMBER: builtins.int
-    PORT_IN_ARGUMENTS_FIELD_NUMBER: builtins.int
+    RESPONSE_PORT_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What it asks."""
     sequence: builtins.int
@@ -129,8 +129,8 @@ class Frame(google.protobuf.message.Message):
     """Bytes of credit returned by a CREDIT."""
     json: builtins.bool
     """Whether the payload of this CALL, and that of its answer, is JSON in place of a pickle."""
-    port_in_arguments: builtins.bool
-    """Whether the arguments of this CALL already begin with the endpoint's response port."""
+    response_port: builtins.bool
+    """Whether the endpoint of this CALL takes a port as its first argument, and answers through it."""
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The receivers' ranks in it, with the dimensions that the caller sees."""
@@ -167,10 +167,10 @@ class Frame(google.protobuf.message.Message):
         credit: builtins.int = ...,
         failure: mesh_api.v1.common_pb2.Failure | None = ...,
         json: builtins.bool = ...,
-        port_in_arguments: builtins.bool = ...,
+        response_port: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "ranks", b"ranks", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "payload", b"payload", "port_in_arguments", b"port_in_arguments", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "segment_size", b"segment_size", "sequence", b"sequence", "source", b"source", "source_host", b"source_host"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "source", b"source", "source_host", b"source_host"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 

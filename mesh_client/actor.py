@@ -1,0 +1,217 @@
+"""How users declare actors: the base class, the decorators, and what a handle knows of them."""
+
+import functools
+import inspect
+import logging
+import pickle
+from collections.abc import Awaitable, Callable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    overload,
+)
+
+if TYPE_CHECKING:
+    from collections.abc import Generator, Sequence
+
+    from mesh_client.adverbs import Endpoint
+    from mesh_client.future import Future
+    from mesh_client.port import Port
+    from mesh_server.model.extent import Extent
+    from mesh_server.model.shape import Selection, SplitArgument
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+CLASS_KEY = "actor class"
+"""Holds the class among a constructor's keyword arguments, so that all share one pickle."""
+
+_MARK = "__mesh_endpoint__"
+
+
+class Actor:
+    """The base class of actors. Mark the methods that others may call with `@endpoint`.
+
+    An actor may define `__supervise__(failure)` and `__cleanup__(error)`, sync or async.
+    """
+
+    @functools.cached_property
+    def logger(self) -> logging.Logger:
+        """A logger named after the actor's class."""
+        return logging.getLogger(type(self).__name__)
+
+    if TYPE_CHECKING:
+        # `spawn` is typed as returning the class, which is how a checker finds the endpoints.
+        # So the class must appear to have the methods of the `ActorMesh` that really comes back.
+        def slice(self, /, **selections: Selection) -> Self: ...
+        def split(self, /, **arguments: SplitArgument) -> Self: ...
+        def flatten(self, name: str) -> Self: ...
+        def rename(self, /, **labels: str) -> Self: ...
+        def size(self, dim: str | Sequence[str] | None = None) -> int: ...
+        def stop(self, reason: str = ..., *, timeout: float = ...) -> Future[None]: ...
+        def __len__(self) -> int: ...
+        def __await__(self) -> Generator[Any, None, Self]: ...
+        @property
+        def sizes(self) -> dict[str, int]: ...
+        @property
+        def extent(self) -> Extent: ...
+        @property
+        def initialized(self) -> Future[None]: ...
+
+
+class Mark(NamedTuple):
+    """What a decorator says about a method."""
+
+    concurrent: bool = False
+    response_port: bool = False
+
+
+def mark_of(method: object) -> Mark | None:
+    """Return the mark of an endpoint, or None for any other object."""
+    mark = getattr(method, _MARK, None)
+    return mark if isinstance(mark, Mark) else None
+
+
+class _Plain(Protocol):
+    @overload
+    def __call__(
+        self, method: Callable[Concatenate[Any, P], Awaitable[R]], /
+    ) -> "Endpoint[P, R, Awaitable[R]]": ...
+    @overload
+    def __call__(self, method: Callable[Concatenate[Any, P], R], /) -> "Endpoint[P, R, R]": ...
+
+
+class _WithPort(Protocol):
+    def __call__(
+        self, method: Callable[Concatenate[Any, "Port[R]", P], Any], /
+    ) -> "Endpoint[P, R, Any]": ...
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, method: Callable[Concatenate[Any, P], Awaitable[R]], /
+    ) -> "Endpoint[P, R, Awaitable[R]]": ...
+    @overload
+    def __call__(self, method: Callable[Concatenate[Any, P], R], /) -> "Endpoint[P, R, R]": ...
+    @overload
+    def __call__(
+        self, *, explicit_response_port: Literal[True], instrument: bool = ...
+    ) -> _WithPort: ...
+    @overload
+    def __call__(
+        self, *, explicit_response_port: Literal[False] = ..., instrument: bool = ...
+    ) -> _Plain: ...
+
+
+def _decorator(declared: Callable[..., Any]) -> _Decorator:
+    return declared
+
+
+@_decorator
+def endpoint(
+    method: Any = None, *, explicit_response_port: bool = False, instrument: bool = True
+) -> Any:
+    """Let other code call a method through the actor's handle. It stays a plain method too.
+
+    Each call runs to its end before the actor starts the next. With `explicit_response_port`,
+    the method takes a `Port` first and answers through it, now or later. `instrument` is accepted
+    for Monarch's sake and has no effect.
+    """
+    return _marked(method, Mark(response_port=explicit_response_port))
+
+
+@_decorator
+def concurrent_endpoint(
+    method: Any = None, *, explicit_response_port: bool = False, instrument: bool = True
+) -> Any:
+    """Like `endpoint`, for an async method that later messages need not wait for."""
+    return _marked(method, Mark(concurrent=True, response_port=explicit_response_port))
+
+
+def _marked(method: Any, mark: Mark) -> Any:
+    if method is None:
+        return functools.partial(_marked, mark=mark)
+    if not inspect.isfunction(method):
+        raise TypeError(f"only a plain method can be an endpoint, not {method!r}")
+    if mark.concurrent and not _is_async(method):
+        raise ValueError(f"{method.__qualname__} must be async to be a concurrent endpoint")
+    setattr(method, _MARK, mark)
+    return method
+
+
+def _is_async(method: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(
+        inspect.unwrap(method)
+    )
+
+
+class Method(NamedTuple):
+    """A method as its callers see it. The signature has no annotations and no real defaults."""
+
+    signature: inspect.Signature
+    mark: Mark | None
+
+
+class Interface:
+    """The methods of an actor class, with none of its code, so that a handle travels anywhere."""
+
+    def __init__(self, class_name: str, methods: dict[str, Method], *, is_async: bool) -> None:
+        self.class_name = class_name
+        self.methods = methods
+        self.is_async = is_async
+        self.checked: dict[tuple[str, bool], set[object]] = {}
+        """For each method, with or without a port, the forms of call that were found to fit."""
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps((self.class_name, self.methods, self.is_async))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restore, (self._pickled,)
+
+
+@functools.lru_cache(maxsize=256)
+def _restore(pickled: bytes) -> Interface:
+    class_name, methods, is_async = pickle.loads(pickled)
+    return Interface(class_name, methods, is_async=is_async)
+
+
+def interface_of(cls: type) -> Interface:
+    """Describe an actor class. `ValueError` if it is none, or mixes sync and async endpoints."""
+    if not (isinstance(cls, type) and issubclass(cls, Actor)):
+        raise ValueError(f"{cls!r} cannot be spawned, because it is not a subclass of Actor")
+    members = {name: member for base in cls.__mro__[::-1] for name, member in vars(base).items()}
+    functions = {
+        name: member
+        for name, member in members.items()
+        if inspect.isfunction(member) and (mark_of(member) or not name.startswith("__"))
+    }
+    kinds = {_is_async(member): name for name, member in functions.items() if mark_of(member)}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"{cls.__name__} has the async endpoint {kinds[True]} and the sync endpoint "
+            f"{kinds[False]}; an actor's endpoints must be all async or all sync"
+        )
+    methods = {name: Method(_outline(each), mark_of(each)) for name, each in functions.items()}
+    return Interface(cls.__name__, methods, is_async=True in kinds)
+
+
+def _outline(function: Callable[..., Any]) -> inspect.Signature:
+    # A wrapper may supply arguments itself, so only its own signature is sure to hold.
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return inspect.Signature(
+        [
+            inspect.Parameter(
+                each.name, each.kind, default=each.empty if each.default is each.empty else ...
+            )
+            for each in parameters
+        ]
+    )

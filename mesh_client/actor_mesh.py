@@ -1,0 +1,188 @@
+"""The handle to a mesh of actors."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from mesh_api.v1.common_pb2 import Patience
+from mesh_api.v1.spawn_pb2 import SpawnActorsRequest, StopActorsRequest
+from mesh_client import lifetime, scatter
+from mesh_client.actor import CLASS_KEY, interface_of
+from mesh_client.adverbs import Address, Endpoint, Reach
+from mesh_client.future import Future, following
+from mesh_client.mesh import Mesh
+from mesh_client.scope import scope_in
+from mesh_server.model import failures
+from mesh_server.model.limits import STOP_SECONDS
+from mesh_server.model.shape import Shape
+from mesh_server.model.wire import shape_to_proto
+from mesh_server.transport import codec
+
+
+class ActorMesh(Mesh, lifetime.Startable):
+    """Actors of one class, one on each proc of a mesh. Each endpoint is an attribute.
+
+    An endpoint hides a method of the same name, which `ActorMesh.stop(mesh)` and the like still
+    reach. Dropping a handle stops nothing, and a handle can be sent to any proc.
+    """
+
+    def __init__(self, address: Address, shape: Shape) -> None:
+        self._shape = shape
+        self._reach = Reach(address, shape)
+        for name in _METHODS.intersection(address.interface.methods):
+            if address.interface.methods[name].mark:
+                self.__getattr__(name)
+
+    def _with_shape(self, shape: Shape) -> Self:
+        return type(self)(self._reach.address, shape)
+
+    @property
+    def initialized(self) -> Future[None]:
+        """Finishes when the constructors have returned, or raises `SupervisionError`."""
+        address = self._reach.address
+        return lifetime.ready(scope_in(address.job).home, address.mesh, self._shape, None)
+
+    def stop(
+        self, reason: str = "stop() was called", *, timeout: float = STOP_SECONDS
+    ) -> Future[None]:
+        """Let the actors finish their mailboxes, stop what they own, and run their `__cleanup__`.
+
+        An actor gets `timeout` seconds for each message and for its cleanup. Only a whole mesh
+        can be stopped, or `RuntimeError`.
+        """
+        address, patience = self._reach.address, lifetime.patience_for(timeout)
+        if len(self._shape) != address.size:
+            raise RuntimeError(f"only the whole of {address.name!r} can be stopped, not a slice")
+        home, reason = scope_in(address.job).home, failures.printable(reason)
+        target, ending = self._reach.target(home), failures.stopped(address.name, reason)
+        home.router.retire(target, ending)
+
+        async def ask(patience: Patience) -> None:
+            request = StopActorsRequest(mesh=address.mesh, reason=reason, patience=patience)
+            await home.proc.services.spawn.StopActors(request)
+            home.router.on_stopped(target, ending)
+
+        work = home.proc.services.start(
+            lambda: lifetime.stop_in_order(home, [address.proc_mesh], patience, ask)
+        )
+        return following(work, lambda _: None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_reach":
+            raise AttributeError(name)
+        interface = self._reach.address.interface
+        method = interface.methods.get(name)
+        if method is None:
+            raise AttributeError(f"{interface.class_name} has no endpoint {name!r}")
+        if method.mark is None:
+            return PlainMethod(self._reach, name)
+        return self.__dict__.setdefault(
+            name, Endpoint(self._reach, name, method.mark.response_port)
+        )
+
+    def __dir__(self) -> list[str]:
+        methods = self._reach.address.interface.methods
+        return sorted({*super().__dir__(), *(name for name in methods if methods[name].mark)})
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, ActorMesh) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[str, int, Shape]:
+        return self._reach.address.job, self._reach.address.mesh, self._shape
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ActorMesh, (self._reach.address, self._shape)
+
+    def __repr__(self) -> str:
+        address = self._reach.address
+        return f"ActorMesh({address.name!r}, {address.interface.class_name}, {self._shape.extent})"
+
+
+_PROPERTIES = frozenset(
+    {"initialized", "sizes", "extent", "_reach", "_shape", "_with_shape", "_key"}
+)
+_METHODS = frozenset(name for name in dir(ActorMesh) if not name.startswith("_")) - _PROPERTIES
+
+
+class PlainMethod:
+    """A method of an actor that is not marked as an endpoint."""
+
+    def __init__(self, reach: Reach, name: str) -> None:
+        self._reach = reach
+        self._name = name
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        """Refuse, since the method lives in another proc."""
+        raise RuntimeError(self._advice())
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name if name.startswith("_") else self._advice())
+
+    def _advice(self) -> str:
+        method = f"{self._reach.address.interface.class_name}.{self._name}"
+        return f"{method} is not an endpoint; mark it with @endpoint, or use as_endpoint"
+
+
+def as_endpoint(
+    method: Callable[..., Any], *, explicit_response_port: bool = False
+) -> Endpoint[..., Any, Any]:
+    """Return an endpoint for a method that is not marked as one, as in `as_endpoint(mesh.peek)`."""
+    if isinstance(method, Endpoint):
+        return method
+    if not isinstance(method, PlainMethod):
+        raise ValueError(f"as_endpoint takes a method of an actor mesh, not {method!r}")
+    return Endpoint(method._reach, method._name, explicit_response_port)
+
+
+def spawn_actors(
+    job: str,
+    proc_mesh: int,
+    shape: Shape,
+    name: str,
+    cls: type,
+    arguments: scatter.Arguments,
+    *,
+    shared: bool = False,
+) -> ActorMesh:
+    """Check a spawn, register it with the coordinator, and return without waiting for it."""
+    interface, here = interface_of(cls), scope_in(job)
+    if hidden := [
+        each for each in _PROPERTIES if each in interface.methods and interface.methods[each].mark
+    ]:
+        raise ValueError(
+            f"{cls.__name__}.{hidden[0]} cannot be an endpoint: a mesh needs that name"
+        )
+    _check_constructor(cls, arguments)
+    request = SpawnActorsRequest(
+        owner=here.owner,
+        name=lifetime.check_name(name),
+        proc_mesh=proc_mesh,
+        ranks=shape_to_proto(shape),
+        is_async=interface.is_async,
+        shared=shared,
+    )
+    (args, kwargs), items = scatter.split(*arguments, len(shape))
+    pieces = lifetime.pieces_of(codec.encode_call(args, {**kwargs, CLASS_KEY: cls}))
+    for rank, item in zip(shape.ndslice, items, strict=False):
+        pieces += lifetime.pieces_of(item, rank)
+    services = here.home.proc.services
+
+    async def register() -> int:
+        request.staged, rest = await services.stage(pieces)
+        request.constructor.extend(rest)
+        return (await services.spawn.SpawnActors(request)).mesh
+
+    mesh = services.start(register).result()
+    here.estate.proc_meshes.add(proc_mesh)
+    return ActorMesh(Address(job, proc_mesh, mesh, name, len(shape), interface), shape)
+
+
+def _check_constructor(cls: type, arguments: scatter.Arguments) -> None:
+    args, kwargs = arguments
+    try:
+        inspect.signature(cls).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{cls.__name__}(): {error}") from None

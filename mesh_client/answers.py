@@ -1,0 +1,39 @@
+"""Turns the frames that come back into values and errors, in the thread that asks for them."""
+
+import functools
+from typing import Any
+
+from mesh_api.v1 import endpoints_pb2 as frames
+from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_client.future import Producer, raising
+from mesh_client.raised import Raised, actor_error
+from mesh_client.scope import Home
+from mesh_server.transport.codec import decode
+from mesh_server.transport.segments import Segment
+
+
+def body_of(frame: Frame, segment: Segment | None) -> Producer[Any]:
+    """Return a producer of a frame's payload. It holds no descriptor, however long it is kept."""
+    try:
+        return functools.partial(decode, frame.payload, segment and segment.map())
+    except OSError as error:
+        return raising(error)
+
+
+def outcome_of(
+    home: Home, what: str, rank: int, frame: Frame, segment: Segment | None
+) -> Producer[Any]:
+    """Return a producer that gives the value of an answer, or raises what it stands for."""
+    kind = frame.kind
+    if kind == frames.FRAME_KIND_ENDED:
+        return raising(home.failures.error(frame.failure))
+    body = body_of(frame, segment)
+    if kind == frames.FRAME_KIND_RESULT:
+        return body
+
+    def fail() -> Any:
+        if kind == frames.FRAME_KIND_ERROR:
+            raise actor_error(what, [(rank, Raised(*body()))])
+        raise body()
+
+    return fail

@@ -1,0 +1,281 @@
+"""One running actor: what sync and async actors have in common."""
+
+import collections
+import functools
+import inspect
+import json
+import logging
+import os
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from mesh_api.v1 import endpoints_pb2 as frames
+from mesh_api.v1.agent_pb2 import Breakdown, Construct, ProcEvent, Supervise
+from mesh_api.v1.common_pb2 import Casualty, Failure
+from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_client import scatter, scope
+from mesh_client.actor import CLASS_KEY, mark_of
+from mesh_client.port import Port, encode_json
+from mesh_client.raised import Raised
+from mesh_server.agent.executor import Executor
+from mesh_server.agent.mailbox import Mailbox, Message
+from mesh_server.agent.proc import Pickles
+from mesh_server.model import failures
+from mesh_server.model.limits import MAX_DETAIL, STOP_SECONDS
+from mesh_server.model.wire import shape_from_proto
+from mesh_server.transport import codec
+
+if TYPE_CHECKING:
+    from mesh_client.future import Future
+
+_log = logging.getLogger("actormesh")
+
+_RESULT = frames.FRAME_KIND_RESULT
+_PROGRESS_SECONDS = 0.05
+
+Handler = Callable[[Any], Any]
+
+
+class Cell(ABC):
+    """Holds an actor. `start` and the methods of `Resident` run on the I/O loop, and the rest on
+    the actor's own thread."""
+
+    def __init__(
+        self, home: scope.Home, mailbox: Mailbox, command: Construct, pickles: Pickles
+    ) -> None:
+        self.home = home
+        self.mesh = command.mesh
+        self.name = command.name
+        self.shape = shape_from_proto(command.ranks)
+        self.generation = command.generation
+        self.estate = scope.Estate()
+        self._mailbox = mailbox
+        self._pickles = pickles
+        self._rank = home.proc.id.rank
+        self._instance: Any = None
+        self._error: BaseException | None = None
+        self._thread = 0
+        self._reports: collections.deque[Supervise] = collections.deque()
+        self._supervising = False
+        self._sleeper: queue.SimpleQueue[None] | None = None
+        self._drained = False
+        self._last_progress = 0.0
+
+    @property
+    def title(self) -> str:
+        """Names the actor in messages."""
+        return f"rank {self.shape.ndslice.index(self._rank)} of {self.name!r}"
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the actor will take no more messages."""
+        return self._mailbox.sealed
+
+    @abstractmethod
+    def start(self, executor: Executor) -> None:
+        """Find the actor a thread, and construct it there."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Have the actor look at its mailbox and its reports."""
+
+    @abstractmethod
+    def is_held_up(self, *, blocking: bool) -> bool:
+        """Whether the actor could take no message while the running code waits."""
+
+    @abstractmethod
+    def _supervise_while_blocked(self) -> None:
+        """Handle the reports that can be handled inside a blocked `get`."""
+
+    def supervise(self, command: Supervise) -> None:
+        """Queue the failure of something that the actor owns."""
+        self._reports.append(command)
+        if sleeper := self._sleeper:
+            sleeper.put(None)
+        self.wake()
+
+    def is_on_its_thread(self) -> bool:
+        """Whether the running code is on the actor's thread."""
+        return threading.get_ident() == self._thread
+
+    def block(self, future: "Future[Any]", timeout: float | None) -> None:
+        """Wait for `future` on the actor's thread, handling failures in the meantime."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        outer, self._sleeper = self._sleeper, queue.SimpleQueue()
+        sleeper = self._sleeper
+        wake = functools.partial(sleeper.put, None)
+        future._on_done(wake)
+        try:
+            while True:
+                done = future.done()
+                if self._reports:
+                    self._supervise_while_blocked()
+                if self._error:
+                    raise self._error
+                if done:
+                    return
+                sleeper.get(timeout=None if deadline is None else _left_until(deadline))
+        except queue.Empty:
+            pass
+        finally:
+            self._sleeper = outer
+            future._forget(wake)
+
+    def fail(self, error: BaseException, when: str, cause: Failure | None = None) -> None:
+        """End the actor because its code raised `error`."""
+        self._break_down(error, Raised.of(error).as_casualty(when), cause)
+
+    def _enter(self, message: Message | None = None) -> None:
+        scope.current.set(scope.Scope(self.home, self.estate, self, message))
+
+    def _construct(self) -> None:
+        self._thread = threading.get_ident()
+        self._enter()
+        pickles, self._pickles = self._pickles, Pickles([], [])
+        try:
+            args, kwargs = codec.load_flat(pickles.shared)
+            if pickles.own:
+                args, kwargs = scatter.join((args, kwargs), codec.load_flat(pickles.own))
+            del pickles
+            self._instance = kwargs.pop(CLASS_KEY)(*args, **kwargs)
+        except BaseException as error:
+            self.fail(error, "in its constructor")
+        else:
+            self.home.proc.emit(ProcEvent(started=self.mesh))
+
+    def _invoke(self, message: Message) -> tuple[Any, bool]:
+        """Call the method. Return what it gave, and whether that is the answer."""
+        frame = message.frame
+        method = getattr(self._instance, frame.endpoint, None)
+        takes_port = frame.response_port
+        if frame.json:
+            if (mark := mark_of(method)) is None:
+                raise AttributeError(f"{self.name!r} has no endpoint {frame.endpoint!r}")
+            takes_port, (args, kwargs) = mark.response_port, json.loads(message.body[0])
+        else:
+            args, kwargs = codec.decode(*message.body)
+            if message.item:
+                args, kwargs = scatter.join((args, kwargs), codec.decode(*message.item))
+        if not callable(method):
+            raise AttributeError(f"{self.name!r} has no method {frame.endpoint!r}")
+        if takes_port:
+            return method(self._port_for(message), *args, **kwargs), False
+        return method(*args, **kwargs), True
+
+    def _port_for(self, message: Message) -> Port[Any]:
+        peer = message.customer.peer
+        port: Port[Any] = Port(
+            self.home.job, peer.id, message.call_id, self._rank, message.frame.json
+        )
+        port._way_back = peer
+        return port
+
+    def _reply(self, message: Message, value: object) -> None:
+        if message.call_id and not self._error:
+            data, segment = (
+                encode_json(value) if message.frame.json else codec.encode(value, "the result")
+            )
+            size = segment.size if segment else 0
+            frame = Frame(
+                kind=_RESULT,
+                call_id=message.call_id,
+                rank=self._rank,
+                payload=data,
+                segment_size=size,
+            )
+            message.customer.peer.send(frame, segment)
+
+    def _reply_error(self, message: Message, error: BaseException) -> None:
+        if self._error:
+            return
+        if not message.call_id:
+            self.fail(error, f"in {message.frame.endpoint}(), whose caller wanted no answer")
+            return
+        point, host = self.shape.point_of(self._rank), self.home.proc.place.host_name
+        raised = Raised.of(
+            error, failures.name_place(str(point) if len(point) else "", host, os.getpid())
+        )
+        if message.frame.json:
+            data, segment = raised.traceback[-MAX_DETAIL:].encode(), None
+        else:
+            data, segment = codec.encode(tuple(raised))
+        frame = Frame(
+            kind=frames.FRAME_KIND_ERROR, call_id=message.call_id, rank=self._rank, payload=data
+        )
+        frame.segment_size = segment.size if segment else 0
+        message.customer.peer.send(frame, segment)
+
+    def _handlers(self, report: Supervise) -> list[Handler]:
+        """Return those who may handle a failure, in the order that they are asked."""
+        supervise = getattr(self._instance, "__supervise__", None)
+        return list(filter(None, [self.estate.on_failure(report.proc_mesh), supervise]))
+
+    def _has_reports(self) -> bool:
+        return bool(self._reports) and not self._supervising and not self._mailbox.sealed
+
+    def _needs_loop(self, report: Supervise) -> bool:
+        return any(map(inspect.iscoroutinefunction, self._handlers(report)))
+
+    def _supervise_in_turn(self, resolve: Callable[[Any], Any]) -> None:
+        """Handle the next report on this thread. `resolve` turns a handler's result into a value."""
+        report, self._supervising = self._reports.popleft(), True
+        failure, outer = self.home.failures.get(report.failure), scope.current.get()
+        self._enter()
+        try:
+            if not any(resolve(handler(failure)) for handler in self._handlers(report)):
+                self._leave_unhandled(report)
+        except BaseException as error:
+            self.fail(error, "while handling that failure", report.failure)
+        finally:
+            self._supervising = False
+            scope.current.set(outer)
+
+    def _leave_unhandled(self, report: Supervise) -> None:
+        casualty = Casualty(summary="owned it, and did not handle the failure")
+        self._break_down(self.home.failures.error(report.failure), casualty, report.failure)
+
+    def _break_down(self, error: BaseException, casualty: Casualty, cause: Failure | None) -> None:
+        if not self._error:
+            self._error = error
+            self._mailbox.seal()
+            breakdown = Breakdown(actor_mesh=self.mesh, casualty=casualty, cause=cause)
+            self.home.proc.emit(ProcEvent(failed=breakdown))
+
+    def _report_progress(self) -> None:
+        if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
+            self._last_progress = time.monotonic()
+            self.home.proc.emit(ProcEvent(progress=self.mesh))
+
+    def _report_drained(self) -> None:
+        """What the actor has sent to its own meshes must arrive before their stop does."""
+        if self._drained:
+            return
+        self._drained, proc, meshes = True, self.home.proc, list(self.estate.proc_meshes)
+
+        async def flush() -> None:
+            await proc.router.flush(meshes, STOP_SECONDS)
+            proc.emit(ProcEvent(drained=self.mesh))
+
+        proc.services.start(flush)
+
+    def _begin_cleanup(self) -> Any:
+        """Call `__cleanup__`, if there is one, and return what it gave."""
+        self._enter()
+        self.home.proc.emit(ProcEvent(progress=self.mesh))
+        cleanup = getattr(self._instance, "__cleanup__", None)
+        return cleanup(self._error) if cleanup else None
+
+    def _report_cleanup_error(self, error: BaseException) -> None:
+        _log.error("the cleanup of %s failed:\n%s", self.title, Raised.of(error).traceback.rstrip())
+
+    def _report_ended(self) -> None:
+        self._instance = None
+        self.home.proc.emit(ProcEvent(ended=self.mesh))
+
+
+def _left_until(deadline: float) -> float:
+    return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)

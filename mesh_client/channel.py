@@ -1,0 +1,79 @@
+"""Channels, and the ways of calling that build on ports and replies."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_RESULT, Frame
+from mesh_client.adverbs import Endpoint
+from mesh_client.collect import Forward
+from mesh_client.controller import here
+from mesh_client.future import Future, mapped
+from mesh_client.port import Inbox, Port, PortReceiver
+from mesh_client.scope import scope_in
+from mesh_server.transport.segments import Segment
+
+P = ParamSpec("P")
+R = TypeVar("R")
+A = TypeVar("A")
+
+
+class Channel(Generic[R]):
+    """A queue that any proc can send to."""
+
+    @staticmethod
+    def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
+        """Return the two ends of a new channel. With `once`, it takes a single value."""
+        home = here().home
+        inbox = Inbox(home, once=once)
+        return Port(home.job, home.proc.id, inbox.port), PortReceiver(inbox)
+
+
+def send(
+    endpoint: Endpoint[..., R, Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    port: Port[R] | None = None,
+    selection: Literal["all", "choose"] = "all",
+) -> None:
+    """Call every actor, or one at random, with each answer going to `port` if there is one."""
+    if selection not in ("all", "choose"):
+        raise ValueError(f"selection must be 'all' or 'choose', not {selection!r}")
+    scope = scope_in(endpoint._job)
+    home = scope.home
+    target = endpoint._reach.target(home) if selection == "all" else endpoint._pick(home)
+    if port is None:
+        endpoint._send(scope, target, None, tuple(args), dict(kwargs))
+        return
+    takes_port = endpoint._response_port
+    if takes_port:  # It gets the caller's own port, so that it can answer any number of times.
+        endpoint = Endpoint(endpoint._reach, endpoint._name, False, endpoint._timeout)
+        args = (port, *args)
+    deliver = functools.partial(contextvars.copy_context().run, _pass_on, port, takes_port)
+    endpoint._send(
+        scope, target, Forward(home, target, endpoint._what, deliver), tuple(args), dict(kwargs)
+    )
+
+
+def _pass_on(port: Port[Any], errors_only: bool, frame: Frame, segment: Segment | None) -> None:
+    if not (errors_only and frame.kind == FRAME_KIND_RESULT):
+        port._forward(frame, segment)
+
+
+class Accumulator(Generic[P, R, A]):
+    """Calls an endpoint and folds its answers, in rank order, starting from `identity`."""
+
+    def __init__(
+        self, endpoint: Endpoint[P, R, Any], identity: A, combine: Callable[[A, R], A]
+    ) -> None:
+        self._endpoint = endpoint
+        self._identity = identity
+        self._combine = combine
+
+    def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[A]:
+        """Call every actor, and return the fold of what they answer."""
+        return mapped(
+            self._endpoint.call(*args, **kwargs),
+            lambda answers: functools.reduce(self._combine, answers.values(), self._identity),
+        )

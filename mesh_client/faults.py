@@ -1,0 +1,76 @@
+"""What happens to a failure that reaches the controller and that nothing handles."""
+
+import contextlib
+import signal
+import sys
+import threading
+import traceback
+from types import FrameType
+
+from mesh_client.errors import MeshFailure
+from mesh_client.sync_cell import resolve
+
+_SIGNAL = signal.SIGRTMIN + 7
+
+
+def unhandled_fault_hook(failure: MeshFailure) -> None:
+    """Print the report and end the script with status 1. A notebook or a REPL is spared.
+
+    Assign another function to `mesh_client.unhandled_fault_hook` to change this. It runs on a
+    thread of the runtime. If it returns the job goes on, and if it raises the script ends.
+    """
+    print(f"actormesh: unhandled failure\n{failure.report()}", file=sys.stderr, flush=True)
+    if not _is_interactive():
+        raise SystemExit(1)
+
+
+def _is_interactive() -> bool:
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    return hasattr(sys, "ps1") or get_ipython() is not None
+
+
+class Fate:
+    """Runs the hook, and ends the script from another thread when the hook says so."""
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+        """The status that the script must end with, if a hook has raised."""
+        self.delivered = False
+        """Whether the main thread was given `SystemExit(status)`."""
+        self.exiting = threading.Event()
+        self._can_interrupt = False
+
+    def prepare(self) -> None:
+        """Install the handler through which the main thread is ended, if this is that thread."""
+        with contextlib.suppress(ValueError):
+            signal.signal(_SIGNAL, self._on_signal)
+            self._can_interrupt = True
+
+    def run_hook(self, failure: MeshFailure) -> bool:
+        """Call the hook that is assigned now. Return False if the script must end."""
+        try:
+            resolve(sys.modules["mesh_client"].unhandled_fault_hook(failure))
+        except SystemExit as exit:
+            self.status = exit.code if isinstance(exit.code, int) else 1
+        except BaseException:
+            traceback.print_exc()
+            print(f"actormesh: that was while handling\n{failure.report()}", file=sys.stderr)
+            self.status = None if _is_interactive() else 1
+        return self.status is None
+
+    def interrupt(self, patience: float) -> bool:
+        """Raise `SystemExit` in the main thread. Return whether the script then began to exit."""
+        main = threading.main_thread().ident
+        if not self._can_interrupt or main is None:
+            return self.exiting.is_set()
+        signal.pthread_kill(main, _SIGNAL)
+        return self.exiting.wait(patience)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if (
+            self.status is not None
+            and threading.main_thread().is_alive()
+            and not self.exiting.is_set()
+        ):
+            self.delivered = True
+            raise SystemExit(self.status)

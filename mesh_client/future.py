@@ -1,0 +1,212 @@
+"""The result of something that is under way."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
+
+from mesh_client import scope
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+Producer = Callable[[], T]
+
+
+class Source(Protocol):
+    """What a future that is not done yet is waiting for."""
+
+    def describe_wait(self) -> str:
+        """Say what has not happened, to follow "no answer within 5 s"."""
+
+    def before_wait(self, *, blocking: bool) -> None:
+        """Raise if the running code could wait for ever."""
+
+    def abandon(self) -> None:
+        """Give the work up."""
+
+
+class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
+    """A result that any thread can wait for with `get`, and any event loop with `await`.
+
+    The work goes on whether or not anyone waits, and a wait that times out or is cancelled leaves
+    it running. Only `cancel` gives it up.
+    """
+
+    __slots__ = ("_callbacks", "_outcomes", "_results", "_source")
+
+    def __init__(self, source: Source | None = None) -> None:
+        # Threads race to append to these lists, and the first entry counts. So there is no lock.
+        self._outcomes: list[Producer[T_co] | None] = []
+        self._results: list[tuple[Any, BaseException | None]] = []
+        self._callbacks: list[Callable[[], object]] = []
+        self._source = source
+
+    def get(self, timeout: float | None = None) -> T_co:
+        """Return the result or raise the error. `TimeoutError` after `timeout` seconds."""
+        if not self._outcomes:
+            self._wait(timeout)
+        value, error = self._results[0] if self._results else self._produce()
+        if error is not None:
+            raise error.with_traceback(None)
+        result: T_co = value
+        return result
+
+    result = get
+
+    def exception(self, timeout: float | None = None) -> Exception | None:
+        """Return what `get` would raise, a `TimeoutError` included, or None."""
+        try:
+            self.get(timeout)
+        except Exception as error:
+            return error
+        return None
+
+    def done(self) -> bool:
+        """Whether `get` would return or raise without waiting."""
+        return bool(self._outcomes)
+
+    def cancel(self) -> bool:
+        """Drop a call where it is queued, and cancel it where it is running and async.
+
+        `get` then raises `concurrent.futures.CancelledError`. Returns False if the future is
+        done, or stands for something that cannot be taken back, such as a stop.
+        """
+        source = self._source
+        if source is None or not self._settle(raising(concurrent.futures.CancelledError())):
+            return False
+        source.abandon()
+        return True
+
+    def as_asyncio(self) -> asyncio.Future[T_co]:
+        """Return a future of the running loop with the same outcome."""
+        return asyncio.ensure_future(self)
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        if not self._outcomes:
+            yield from self._signal()
+        return self.get()
+
+    def send(self, value: None) -> Any:
+        """Take a step as a coroutine, so that `asyncio.run` and `create_task` accept a future."""
+        if self._outcomes:
+            raise StopIteration(self.get())
+        return next(iter(self._signal()))
+
+    def throw(self, error: Any, *_: Any) -> NoReturn:  # type: ignore[override]
+        """End a wait as a coroutine would. The work goes on."""
+        raise error
+
+    def close(self) -> None:
+        """Do nothing. It is part of the coroutine protocol."""
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Future cannot be sent; send its result, from get() or await")
+
+    def _settle(self, produce: Producer[T_co]) -> bool:
+        """Finish the future, unless it is done. `produce` runs later, in a thread that waits."""
+        self._outcomes.append(produce)
+        if self._outcomes[0] is not produce:
+            return False
+        self._source = None
+        if self._callbacks:
+            self._run_callbacks()
+        return True
+
+    def _on_done(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once, from any thread, when the future is done."""
+        self._callbacks.append(callback)
+        if self._outcomes:
+            self._run_callbacks()
+
+    def _run_callbacks(self) -> None:
+        while True:
+            try:
+                callback = self._callbacks.pop()
+            except IndexError:
+                return
+            callback()
+
+    def _forget(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(ValueError):
+            self._callbacks.remove(callback)
+
+    def _produce(self) -> tuple[Any, BaseException | None]:
+        if produce := self._outcomes[0]:
+            try:
+                self._results.append((produce(), None))
+            except Exception as error:
+                self._results.append((None, error))
+            self._outcomes[0] = None
+        return self._results[0]
+
+    def _wait(self, timeout: float | None) -> None:
+        scope.refuse_forked()
+        source, here = self._source, scope.current.get()
+        if source:
+            source.before_wait(blocking=True)
+        if here and here.cell and here.cell.is_on_its_thread():
+            here.cell.block(self, timeout)
+        else:
+            self._sleep(timeout)
+        if not self._outcomes:
+            detail = source.describe_wait() if source else ""
+            raise TimeoutError(f"no answer within {timeout} s{detail}")
+
+    def _sleep(self, timeout: float | None) -> None:
+        gate = threading.Lock()
+        gate.acquire()
+        self._on_done(gate.release)
+        limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        if not gate.acquire(True, limit):
+            self._forget(gate.release)
+
+    def _signal(self) -> asyncio.Future[None]:
+        """Return a future of the running loop that finishes when this one does."""
+        scope.refuse_forked()
+        if source := self._source:
+            source.before_wait(blocking=False)
+        loop = asyncio.get_running_loop()
+        signal = loop.create_future()
+        wake = functools.partial(_wake, loop, signal)
+        signal.add_done_callback(lambda _: self._forget(wake) if signal.cancelled() else None)
+        self._on_done(wake)
+        return signal
+
+
+def _wake(loop: asyncio.AbstractEventLoop, signal: asyncio.Future[None]) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop that waited has been closed.
+        loop.call_soon_threadsafe(lambda: signal.done() or signal.set_result(None))
+
+
+def raising(error: BaseException) -> Producer[Any]:
+    """Return a producer that raises `error`."""
+
+    def produce() -> NoReturn:
+        raise error
+
+    return produce
+
+
+def finished(value: T) -> Future[T]:
+    """Return a future that is already done."""
+    future: Future[T] = Future()
+    future._settle(lambda: value)
+    return future
+
+
+def following(work: concurrent.futures.Future[Any], finish: Callable[[Any], T]) -> Future[T]:
+    """Return a future for `finish(work.result())`."""
+    future: Future[T] = Future()
+    work.add_done_callback(lambda _: future._settle(lambda: finish(work.result())))
+    return future
+
+
+def mapped(first: Future[Any], finish: Callable[[Any], T]) -> Future[T]:
+    """Return a future for `finish(first.get())`. Cancelling it gives up the work of `first`."""
+    future: Future[T] = Future(first._source)
+    first._on_done(lambda: future._settle(lambda: finish(first.get())))
+    return future

@@ -1,0 +1,95 @@
+"""What proc meshes and actor meshes share: being registered, becoming ready and being stopped."""
+
+import math
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from typing import Any, Self, TypeVar
+
+from mesh_api.v1.common_pb2 import Failure, Patience, Piece
+from mesh_api.v1.supervision_pb2 import WaitReadyRequest
+from mesh_client.future import Future, following, mapped
+from mesh_client.raised import Raised, actor_error
+from mesh_client.scope import Home
+from mesh_server.agent.router import Payload
+from mesh_server.model import failures
+from mesh_server.model.shape import Shape
+from mesh_server.model.wire import shape_to_proto
+from mesh_server.transport import codec
+
+T = TypeVar("T")
+
+
+class Startable:
+    """Lets `await handle` and `handle.get()` wait until the handle is ready, and give it back."""
+
+    @property
+    def initialized(self) -> Future[Any]:
+        """Finishes when the handle is ready."""
+        raise NotImplementedError
+
+    def get(self, timeout: float | None = None) -> Self:
+        """Wait until this is ready, and return it."""
+        self.initialized.get(timeout)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return mapped(self.initialized, lambda _: self).__await__()
+
+
+def check_name(name: object) -> str:
+    """Return a mesh's name, or raise if it is no short, printable string."""
+    if not isinstance(name, str):
+        raise TypeError(f"a mesh's name must be a string, not {name!r}")
+    if not (0 < len(name) <= 256 and name.isprintable()):
+        raise ValueError(f"a mesh's name must be 1 to 256 printable characters, not {name[:300]!r}")
+    return name
+
+
+def pieces_of(payload: Payload, rank: int | None = None) -> list[Piece]:
+    """Return a pickle in the form that the coordinator keeps."""
+    return [Piece(data=data, rank=rank) for data in codec.flatten(*payload)]
+
+
+def ready(home: Home, mesh: int, shape: Shape, value: T) -> Future[T]:
+    """Return a future that gives `value` once these ranks of a mesh have started."""
+    request = WaitReadyRequest(mesh=mesh, ranks=shape_to_proto(shape))
+    services = home.proc.services
+    work = services.start(lambda: services.supervision.WaitReady(request))
+    return following(work, lambda response: unless_failed(home, response, value))
+
+
+def unless_failed(home: Home, response: Any, value: T) -> T:
+    """Return `value`, or raise the `failure` of a response."""
+    if not response.HasField("failure"):
+        return value
+    failure: Failure = response.failure
+    for each in failure.casualties:
+        if each.error:
+            place = failures.name_place(each.coordinates, each.host, each.pid)
+            raised = Raised(each.summary, each.detail, each.error, place)
+            raise actor_error(f"the bootstrap of {failure.mesh_name!r}", [(each.rank, raised)])
+    raise home.failures.error(failure)
+
+
+def patience_for(timeout: float) -> Patience:
+    """Return the patience of a stop that the user asked for."""
+    if not 0 <= timeout < math.inf:
+        raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
+    return Patience(drain_seconds=timeout, while_progressing=True, cleanup_seconds=timeout)
+
+
+async def stop_in_order(
+    home: Home,
+    proc_meshes: Iterable[int] | None,
+    patience: Patience,
+    ask: Callable[[Patience], Awaitable[object]],
+) -> None:
+    """Ask for a stop once this proc's earlier messages have arrived, since it travels apart."""
+    if not await home.router.flush(proc_meshes, patience.drain_seconds):
+        hurried = min(patience.drain_seconds, 0.25)  # Some proc is frozen, and has had its time.
+        patience = Patience(
+            drain_seconds=hurried,
+            while_progressing=patience.while_progressing,
+            cleanup_seconds=patience.cleanup_seconds,
+        )
+    if not home.proc.closed:
+        await ask(patience)

@@ -1,0 +1,145 @@
+"""The handle to a mesh of procs."""
+
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+
+from mesh_api.v1.allocation_pb2 import ReleaseRequest, RespawnRequest
+from mesh_api.v1.common_pb2 import Patience
+from mesh_client import lifetime
+from mesh_client.actor import Actor
+from mesh_client.actor_mesh import spawn_actors
+from mesh_client.future import Future, following
+from mesh_client.mesh import Mesh
+from mesh_client.monitor import Monitor, open_monitor
+from mesh_client.scope import scope_in
+from mesh_server.model import failures
+from mesh_server.model.ids import CONTROLLER
+from mesh_server.model.limits import STOP_SECONDS
+from mesh_server.model.shape import Shape
+from mesh_server.model.wire import shape_to_proto
+
+if TYPE_CHECKING:
+    from mesh_client.host_mesh import HostMesh
+
+A = TypeVar("A", bound=Actor)
+
+
+class Whole:
+    """What all the slices of a proc mesh share."""
+
+    def __init__(self, job: str, mesh: int, size: int, hosts: "HostMesh") -> None:
+        self.job = job
+        self.mesh = mesh
+        self.size = size
+        self.hosts = hosts
+        self.stop_reason: str | None = None
+
+
+class ProcMesh(Mesh, lifetime.Startable):
+    """Processes that can hold actors. Leaving a `with` or `async with` block stops them.
+
+    Dropping a handle stops nothing, and a handle can be sent to any proc.
+    """
+
+    def __init__(self, whole: Whole, shape: Shape) -> None:
+        self._whole = whole
+        self._shape = shape
+
+    def _with_shape(self, shape: Shape) -> Self:
+        return type(self)(self._whole, shape)
+
+    @property
+    def host_mesh(self) -> "HostMesh":
+        """The hosts that the whole mesh was spawned on."""
+        return self._whole.hosts
+
+    @property
+    def initialized(self) -> Future[bool]:
+        """Gives True when the procs are up. Raises `ActorError` if a bootstrap raised."""
+        return lifetime.ready(scope_in(self._whole.job).home, self._whole.mesh, self._shape, True)
+
+    def spawn(self, name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> A:
+        """Put an instance of `Class` on each proc, and return their `ActorMesh` at once.
+
+        The mesh belongs to the caller, and is typed as the class so that endpoints are checked.
+        """
+        self._refuse_if_stopped()
+        whole = self._whole
+        return cast(
+            A, spawn_actors(whole.job, whole.mesh, self._shape, name, Class, (args, kwargs))
+        )
+
+    def stop(
+        self, reason: str = "stop() was called", *, timeout: float = STOP_SECONDS
+    ) -> Future[None]:
+        """Stop the actors, newest mesh first, and then the procs. Finishes when they are gone.
+
+        An actor gets `timeout` seconds for each message and for its cleanup, and a proc that
+        does not exit is killed. Only a whole mesh can be stopped, or `RuntimeError`.
+        """
+        whole, patience = self._whole, lifetime.patience_for(timeout)
+        if len(self._shape) != whole.size:
+            raise RuntimeError("only a whole proc mesh can be stopped, not a slice")
+        if whole.mesh == CONTROLLER.mesh:
+            raise RuntimeError("the controller's proc cannot be stopped; use shutdown_context()")
+        here, reason = scope_in(whole.job), failures.printable(reason)
+        whole.stop_reason = whole.stop_reason or reason
+        services = here.home.proc.services
+
+        async def ask(patience: Patience) -> None:
+            request = ReleaseRequest(mesh=whole.mesh, reason=reason, patience=patience)
+            await services.allocation.Release(request)
+            here.estate.forget(whole.mesh)
+
+        work = services.start(
+            lambda: lifetime.stop_in_order(here.home, [whole.mesh], patience, ask)
+        )
+        return following(work, lambda _: None)
+
+    def respawn(self, *, all: bool = False) -> Future[None]:
+        """Replace the procs of this mesh or slice that have failed, or with `all` every one.
+
+        The bootstrap and the actors' constructors run again. When the future finishes, every
+        handle in the job reaches the new actors. Live procs are killed, with no cleanup.
+        """
+        self._refuse_if_stopped()
+        home = scope_in(self._whole.job).home
+        request = RespawnRequest(mesh=self._whole.mesh, ranks=shape_to_proto(self._shape), all=all)
+        services = home.proc.services
+        work = services.start(lambda: services.allocation.Respawn(request))
+        return following(work, lambda response: lifetime.unless_failed(home, response, None))
+
+    def monitor(self) -> Future[Monitor]:
+        """Give an iterator, async or not, of the events of these procs and their actors."""
+        return open_monitor(scope_in(self._whole.job).home, self._whole.mesh)
+
+    def __enter__(self) -> Self:
+        self._refuse_if_stopped()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop("its with block ended").get()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop("its with block ended")
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, ProcMesh) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"ProcMesh({self._shape.extent})"
+
+    def _key(self) -> tuple[str, int, Shape]:
+        return self._whole.job, self._whole.mesh, self._shape
+
+    def _refuse_if_stopped(self) -> None:
+        home, reason = scope_in(self._whole.job).home, self._whole.stop_reason
+        if reason is not None:
+            raise home.failures.error(failures.stopped("", reason))
+        if ending := home.router.route(self._whole.mesh).ended:
+            raise home.failures.error(ending)

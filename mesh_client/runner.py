@@ -1,0 +1,111 @@
+"""Runs the user's code in a proc: its bootstrap, and then its actors."""
+
+from abc import ABC, abstractmethod
+
+from mesh_api.v1.agent_pb2 import Breakdown, Construct, ProcEvent, Supervise
+from mesh_api.v1.common_pb2 import Casualty, Failure
+from mesh_client import scope
+from mesh_client.async_cell import AsyncCell
+from mesh_client.cell import Cell
+from mesh_client.cuda import warn_of_late_cuda_settings
+from mesh_client.raised import Raised
+from mesh_client.sync_cell import SyncCell, resolve
+from mesh_server.agent.executor import Executor, Job, Strand
+from mesh_server.agent.mailbox import Mailbox
+from mesh_server.agent.proc import Pickles, Proc
+from mesh_server.host.processes.settling import follow_thread_setting
+from mesh_server.transport import codec
+
+
+class Runner(ABC):
+    """The SDK's implementation of the agent's `Runner`, but for how the proc ends."""
+
+    scope: scope.Scope
+    """That of code outside any actor."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self._held: list[Cell] | None = []
+        self._supervisor: Strand | None = None
+
+    @abstractmethod
+    def exit(self) -> None:
+        """End the proc, as the coordinator asked."""
+
+    @abstractmethod
+    def abandon(self, failure: Failure) -> None:
+        """Learn that the proc has lost its job."""
+
+    def start(self, proc: Proc, bootstrap: Pickles) -> None:
+        """Run the bootstrap, if there is one. The first proc of a process serves its threads too."""
+        self.scope = scope.Scope(scope.Home(proc), scope.Estate())
+        scope.process_scopes.setdefault(proc.job, self.scope)
+        if bootstrap.shared:
+            strand = self.executor.strand("bootstrap")
+            strand.submit(lambda: self._bootstrap(strand, bootstrap))
+        else:
+            self._release()
+
+    def construct(self, mailbox: Mailbox, command: Construct, pickles: Pickles) -> Cell:
+        """Make an actor, which starts once the bootstrap has returned."""
+        kind = AsyncCell if command.is_async else SyncCell
+        cell = kind(self.scope.home, mailbox, command, pickles)
+        if self._held is None:
+            self._start(cell)
+        else:
+            self._held.append(cell)
+        return cell
+
+    def supervise(self, command: Supervise) -> None:
+        """Handle, on a thread of its own, a failure of something made outside any actor."""
+        self._on_supervisor(lambda: self._supervise(command))
+
+    def _on_supervisor(self, job: Job) -> None:
+        self._supervisor = self._supervisor or self.executor.strand("mesh-supervisor")
+        self._supervisor.submit(job)
+
+    def _supervise(self, command: Supervise) -> None:
+        scope.current.set(self.scope)
+        callback = self.scope.estate.on_failure(command.proc_mesh)
+        try:
+            if callback and resolve(callback(self.scope.home.failures.get(command.failure))):
+                return
+        except BaseException as error:
+            self._on_unhandled(command.failure, error)
+        else:
+            self._on_unhandled(command.failure, None)
+
+    def _on_unhandled(self, failure: Failure, error: BaseException | None) -> None:
+        """Fail this proc in turn. `error` is what its `on_failure` raised, if anything."""
+        casualty = Casualty(summary="owned it, and did not handle the failure")
+        if error:
+            casualty = Raised.of(error).as_casualty("while handling that failure")
+        self.scope.home.proc.emit(ProcEvent(failed=Breakdown(casualty=casualty, cause=failure)))
+
+    def _bootstrap(self, strand: Strand, pickles: Pickles) -> None:
+        proc = self.scope.home.proc
+        scope.current.set(self.scope)
+        try:
+            function = codec.load_flat(pickles.shared)
+            with warn_of_late_cuda_settings():
+                resolve(function())
+            follow_thread_setting()
+        except BaseException as error:
+            casualty = Raised.of(error).as_bootstrap_casualty()
+            proc.emit(ProcEvent(failed=Breakdown(casualty=casualty)))
+        else:
+            strand.close()
+            proc.loop.call_soon_threadsafe(self._release)
+
+    def _release(self) -> None:
+        held, self._held = self._held or [], None
+        self.scope.home.proc.emit(ProcEvent(started=0))
+        for cell in held:
+            self._start(cell)
+
+    def _start(self, cell: Cell) -> None:
+        try:
+            if not cell.has_ended:
+                cell.start(self.executor)
+        except RuntimeError as error:
+            cell.fail(error, "to get a thread")

@@ -1,0 +1,118 @@
+"""Finds the proc, the actor and the message that the running code belongs to."""
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from mesh_api.v1.common_pb2 import Owner
+from mesh_client.errors import KnownFailures, MeshFailure
+from mesh_server.agent.mailbox import Message
+from mesh_server.agent.proc import Proc
+from mesh_server.agent.router import Sender
+
+if TYPE_CHECKING:
+    from mesh_client.cell import Cell
+
+FailureCallback = Callable[[MeshFailure], object]
+
+
+class Home:
+    """The SDK's side of one proc."""
+
+    def __init__(self, proc: Proc) -> None:
+        self.proc = proc
+        self.router = proc.router
+        self.job = proc.job
+        self.failures = KnownFailures()
+
+
+class Estate:
+    """What an owner keeps about the meshes that it has made."""
+
+    def __init__(self) -> None:
+        self.proc_meshes: set[int] = set()
+        """The proc meshes that it owns, or owns actors on."""
+        self.registering = threading.RLock()
+        """Held from an allocation until `adopt`, since a failure may be quicker than the id."""
+        self._on_failure: dict[int, FailureCallback] = {}
+
+    def adopt(self, proc_mesh: int, on_failure: FailureCallback | None) -> None:
+        """Keep what the owner wants done when a proc mesh fails."""
+        self.proc_meshes.add(proc_mesh)
+        if on_failure:
+            self._on_failure[proc_mesh] = on_failure
+
+    def on_failure(self, proc_mesh: int) -> FailureCallback | None:
+        """Return the callback of a proc mesh, if it has one."""
+        with self.registering:
+            return self._on_failure.get(proc_mesh)
+
+    def forget(self, proc_mesh: int) -> None:
+        """Drop what is kept about a proc mesh that has ended."""
+        self.proc_meshes.discard(proc_mesh)
+        self._on_failure.pop(proc_mesh, None)
+
+
+class Scope:
+    """Code outside any actor has no `cell`, and code outside any endpoint has no `message`."""
+
+    __slots__ = ("cell", "estate", "home", "message")
+
+    def __init__(
+        self, home: Home, estate: Estate, cell: "Cell | None" = None, message: Message | None = None
+    ) -> None:
+        self.home = home
+        self.estate = estate
+        self.cell = cell
+        self.message = message
+
+    @property
+    def owner(self) -> Owner:
+        """Who owns a mesh that is made now."""
+        actor_mesh = self.cell.mesh if self.cell else 0
+        return Owner(proc=self.home.proc.id.to_proto(), actor_mesh=actor_mesh)
+
+    @property
+    def sender(self) -> Sender:
+        """Who sends a message that is sent now."""
+        if self.cell is None:
+            return Sender(f"proc {self.home.proc.id.rank} of {self.home.proc.place.mesh_name!r}")
+        proc = self.home.proc.id
+        return Sender(self.cell.title, proc.mesh, proc.rank, self.cell.mesh)
+
+
+current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("actormesh", default=None)
+
+process_scopes: dict[str, Scope] = {}
+"""For each job that this process has joined, the scope of threads that the user started."""
+
+_forked = threading.Event()
+
+
+def scope_in(job: str) -> Scope:
+    """Return the scope from which the running code uses a handle of `job`."""
+    scope = current.get()
+    if scope is None or scope.home.job != job:
+        scope = process_scopes.get(job)
+    if scope is None or _forked.is_set():
+        refuse_forked()
+        raise RuntimeError(f"this handle belongs to job {job}, which has ended or is not this one")
+    return scope
+
+
+def refuse_forked() -> None:
+    """Raise `RuntimeError` in a process that was forked from a proc."""
+    if _forked.is_set():
+        raise RuntimeError(
+            "meshes cannot be used in a forked child: their threads and links stay with the parent"
+        )
+
+
+def _after_fork() -> None:
+    if process_scopes:
+        _forked.set()
+
+
+os.register_at_fork(after_in_child=_after_fork)

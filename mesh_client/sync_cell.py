@@ -1,0 +1,94 @@
+"""An actor whose endpoints are plain functions."""
+
+import asyncio
+import threading
+import types
+from typing import Any
+
+from mesh_client import scope
+from mesh_client.cell import Cell
+from mesh_server.agent.executor import Executor, Strand
+from mesh_server.agent.mailbox import Customer, Message
+
+
+def resolve(result: Any) -> Any:
+    """Run a coroutine to its end on a loop of its own. Return anything else as it is."""
+    return asyncio.run(result) if type(result) is types.CoroutineType else result
+
+
+class SyncCell(Cell):
+    """Runs the constructor, then one message after another, on a strand."""
+
+    _strand: Strand | None = None
+
+    def start(self, executor: Executor) -> None:
+        """Find the actor a strand, and construct it there."""
+        self._strand = executor.strand(self.name)
+        self._strand.submit(self._construct)
+        self.wake()
+
+    def wake(self) -> None:
+        """Have the strand take a turn."""
+        if self._strand:
+            self._strand.submit(self._take_turn)
+
+    def cancel(self, customer: Customer, call_id: int) -> None:
+        """Let the call run on, since nothing can safely interrupt a thread."""
+
+    def clean_up(self) -> None:
+        """Run the cleanup as soon as the current message is done."""
+        self._mailbox.seal()
+        if strand := self._strand:
+            strand.submit(lambda: self._clean_up(strand))
+        else:
+            self._report_ended()
+
+    def is_held_up(self, *, blocking: bool) -> bool:
+        """Whether the running code is on the actor's thread."""
+        return self.is_on_its_thread()
+
+    def _take_turn(self) -> None:
+        mailbox = self._mailbox
+        while mailbox.queue or self._reports or mailbox.refusal:
+            self._thread = threading.get_ident()
+            while self._reports and self._has_reports():
+                self._supervise_in_turn(resolve)
+            stopping = mailbox.refusal  # Read first: once it is set, nothing more comes in.
+            message = mailbox.take()
+            if message is None:
+                if stopping and not mailbox.sealed:
+                    self._report_drained()
+                break
+            self._run(message)
+            del message  # Its shared memory is free for the next one, unless the actor kept it.
+            if mailbox.refusal:
+                self._report_progress()
+
+    def _run(self, message: Message) -> None:
+        self._enter(message)
+        try:
+            value, is_answer = self._invoke(message)
+            if type(value) is types.CoroutineType:
+                value = resolve(value)
+            if is_answer:
+                self._reply(message, value)
+        except BaseException as error:
+            self._reply_error(message, error)
+        finally:
+            scope.current.set(None)
+
+    def _supervise_while_blocked(self) -> None:
+        in_loop = asyncio._get_running_loop() is not None
+        while self._has_reports() and not (in_loop and self._needs_loop(self._reports[0])):
+            self._supervise_in_turn(resolve)
+
+    def _clean_up(self, strand: Strand) -> None:
+        self._thread = threading.get_ident()
+        try:
+            resolve(self._begin_cleanup())
+        except BaseException as error:
+            self._report_cleanup_error(error)
+        self._instance = None
+        scope.current.set(None)
+        strand.close()
+        self._report_ended()

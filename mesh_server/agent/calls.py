@@ -1,0 +1,78 @@
+"""Calls that wait for answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+from mesh_api.v1.common_pb2 import Failure
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_ENDED, Frame
+from mesh_server.agent.routes import Target
+from mesh_server.transport.segments import Segment
+
+PortListener = Callable[[Frame, Segment | None], None]
+
+
+class Call(ABC):
+    """Gets exactly one answer from each rank of its target, unless it is abandoned first."""
+
+    __slots__ = ("id", "target", "waiting")
+
+    needs_all = True
+    """Whether one rank that is known to be lost keeps the message from all the others."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.waiting = set(target.ranks)
+        self.id = 0
+
+    @abstractmethod
+    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+        """Take a rank's answer, on the I/O loop. `waiting` no longer holds that rank."""
+
+
+class Calls:
+    """The calls and ports of one proc. Only the I/O loop takes anything out."""
+
+    def __init__(self) -> None:
+        self.pending: dict[int, Call] = {}
+        self.ports: dict[int, PortListener] = {}
+
+    def answer(self, frame: Frame, segment: Segment | None) -> None:
+        """Pass an answer to its call or port. One that nobody waits for is dropped."""
+        call_id = frame.call_id
+        if call := self.pending.get(call_id):
+            self._settle(call, frame.rank, frame, segment)
+        elif port := self.ports.get(call_id):
+            port(frame, segment)
+
+    def fail(self, call: Call, failures: Iterable[tuple[int, Failure]]) -> None:
+        """Answer for the given ranks, where they have not."""
+        for rank, failure in failures:
+            if rank in call.waiting:
+                self._settle(call, rank, Frame(kind=FRAME_KIND_ENDED, failure=failure), None)
+
+    def close_ports(self, failure: Failure) -> None:
+        """Tell every port that nothing more will come."""
+        for port in list(self.ports.values()):
+            port(Frame(kind=FRAME_KIND_ENDED, failure=failure), None)
+
+    def fail_all(self, calls: Iterable[Call], failure: Failure) -> None:
+        """Answer for every rank that these calls still wait for."""
+        for call in calls:
+            self.fail(call, [(rank, failure) for rank in sorted(call.waiting)])
+
+    def to_mesh(self, proc_mesh: int) -> list[Call]:
+        """Return the calls that wait for procs of a mesh."""
+        return [call for call in list(self.pending.values()) if call.target.route.mesh == proc_mesh]
+
+    def abandon(self, call: Call) -> None:
+        """Stop waiting for a call's answers."""
+        self.pending.pop(call.id, None)
+        call.waiting.clear()
+
+    def _settle(self, call: Call, rank: int, frame: Frame, segment: Segment | None) -> None:
+        waiting = call.waiting
+        if rank in waiting:
+            waiting.remove(rank)
+            if not waiting:
+                self.pending.pop(call.id, None)
+            call.on_answer(rank, frame, segment)

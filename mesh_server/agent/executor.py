@@ -1,0 +1,90 @@
+"""Where user code runs."""
+
+import asyncio
+import contextvars
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn, Protocol
+
+Job = Callable[[], object]
+Main = Callable[[], Coroutine[Any, Any, None]]
+Done = Callable[[BaseException | None], None]
+
+
+class Strand(Protocol):
+    """Runs jobs one at a time, in order. Any thread may submit; a job must not raise."""
+
+    def submit(self, job: Job, /) -> None:
+        """Add a job."""
+
+    def close(self) -> None:
+        """Give up the strand's thread after the current job. Only that job may call this."""
+
+
+class Executor(Protocol):
+    """Finds threads and loops for the actors of a proc."""
+
+    def strand(self, name: str) -> Strand:
+        """Return a new strand."""
+
+    def run_async(self, name: str, main: Main, done: Done) -> None:
+        """Run `main()` on an event loop. Then call `done`, with what ended it if that was an error."""
+
+
+class _ThreadStrand:
+    def __init__(self, on_close: Callable[[], None] = lambda: None) -> None:
+        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._open = True
+        self._on_close = on_close
+        self.submit: Callable[[Job], None] = self._jobs.put
+
+    def close(self) -> None:
+        self._open = False
+        self._on_close()
+
+    def work(self) -> None:
+        take = self._jobs.get
+        while self._open:
+            take()()
+
+
+class ThreadExecutor:
+    """Gives each strand a thread: the main thread, where it is lent and free."""
+
+    def __init__(self, *, lend_main_thread: bool = False) -> None:
+        self._for_main: queue.SimpleQueue[_ThreadStrand] = queue.SimpleQueue()
+        self._main_is_taken = threading.Lock()
+        if not lend_main_thread:
+            self._main_is_taken.acquire()
+
+    def strand(self, name: str) -> Strand:
+        """Return a strand with a thread to itself."""
+        if self._main_is_taken.acquire(blocking=False):
+            strand = _ThreadStrand(self._main_is_taken.release)
+            self._for_main.put(strand)
+        else:
+            strand = _ThreadStrand()
+            threading.Thread(target=strand.work, name=name, daemon=True).start()
+        return strand
+
+    def run_async(self, name: str, main: Main, done: Done) -> None:
+        """Run `main()` on a thread and a loop of its own."""
+        strand = self.strand(name)
+
+        def run() -> None:
+            failure = None
+            try:
+                with asyncio.Runner() as runner:
+                    runner.run(main())
+            except BaseException as error:
+                failure = error
+            strand.close()
+            done(failure)
+
+        strand.submit(run)
+
+    def work_on_main_thread(self) -> NoReturn:
+        """Run the strands that are given the main thread, one after another."""
+        while True:
+            contextvars.Context().run(self._for_main.get().work)

@@ -1,0 +1,161 @@
+"""The messages that wait for one actor."""
+
+import collections
+from typing import Protocol
+
+from mesh_api.v1.agent_pb2 import Supervise
+from mesh_api.v1.common_pb2 import Failure
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CREDIT, FRAME_KIND_ENDED, Frame
+from mesh_server.agent.peers import Peer
+from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import CREDIT_STEP, MESSAGE_OVERHEAD
+from mesh_server.transport.segments import Segment
+
+Body = tuple[bytes, memoryview | None]
+"""A received payload, with its segment mapped."""
+
+
+class Customer:
+    """A proc that sends to this mailbox."""
+
+    __slots__ = ("cancelled", "item", "last_taken", "peer", "taken")
+
+    def __init__(self, peer: Peer) -> None:
+        self.peer = peer
+        self.taken = 0
+        """Credit that has not been returned yet."""
+        self.last_taken = 0
+        self.cancelled: set[int] = set()
+        self.item: tuple[int, Body, int] | None = None
+
+
+class Message:
+    """One request to run an endpoint."""
+
+    __slots__ = ("body", "call_id", "cost", "customer", "frame", "item")
+
+    def __init__(self, customer: Customer, frame: Frame, segment: Segment | None) -> None:
+        self.customer = customer
+        self.frame = frame
+        self.call_id = frame.call_id
+        self.body, size = _receive(frame, segment)
+        self.cost = size + MESSAGE_OVERHEAD
+        self.item: Body | None = None
+
+
+def _receive(frame: Frame, segment: Segment | None) -> tuple[Body, int]:
+    data = frame.payload
+    if segment is None:
+        return (data, None), len(data)
+    return (data, segment.map()), len(data) + segment.size
+
+
+class Resident(Protocol):
+    """Runs an actor. Called on the I/O loop, so each method only passes the word on."""
+
+    def wake(self) -> None:
+        """There is one more thing to take from the mailbox."""
+
+    def supervise(self, command: Supervise) -> None:
+        """Something that the actor owns has failed."""
+
+    def cancel(self, customer: Customer, call_id: int) -> None:
+        """Cancel this call if it is running and can be."""
+
+    def clean_up(self) -> None:
+        """Give up the remaining work, run the cleanup and report `ended`."""
+
+
+class Mailbox:
+    """The I/O loop puts messages in, and the actor's thread takes them out.
+
+    It exists from the first message for the actor, which may come before the actor does.
+    """
+
+    def __init__(self, actor_mesh: int, rank: int) -> None:
+        self.actor_mesh = actor_mesh
+        self.rank = rank
+        self.resident: Resident | None = None
+        self.queue: collections.deque[Message] = collections.deque()
+        self.refusal: Failure | None = None
+        """Set once the actor is stopping: nothing more comes in."""
+        self.sealed = False
+        """Set once the actor will take nothing more out."""
+        self.customers: dict[ProcId, Customer] = {}
+
+    def put(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Queue a CALL."""
+        customer = self.customers.get(peer.id) or self._enrol(peer)
+        if self.refusal or self.sealed:
+            self._refuse(peer, frame)
+            return
+        message = Message(customer, frame, segment)
+        if customer.item:
+            (sequence, item, cost), customer.item = customer.item, None
+            message.cost += cost
+            if sequence == frame.sequence:
+                message.item = item
+        self.queue.append(message)
+        if self.resident:
+            self.resident.wake()
+
+    def put_item(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Keep this rank's own arguments for the CALL that follows."""
+        customer = self.customers.get(peer.id) or self._enrol(peer)
+        customer.item = (frame.sequence, *_receive(frame, segment))
+
+    def take(self) -> Message | None:
+        """Return the next message that still matters, and give back its credit."""
+        while not self.sealed:
+            try:
+                message = self.queue.popleft()
+            except IndexError:
+                break
+            customer = message.customer
+            customer.taken += message.cost
+            if customer.taken >= CREDIT_STEP:
+                credit = Frame(
+                    kind=FRAME_KIND_CREDIT, actor_mesh=self.actor_mesh, credit=customer.taken
+                )
+                customer.taken = 0
+                customer.peer.send(credit)
+            customer.last_taken = message.call_id or customer.last_taken
+            if message.call_id not in customer.cancelled:
+                return message
+            customer.cancelled.discard(message.call_id)
+        return None
+
+    def cancel(self, peer: Peer, call_id: int) -> None:
+        """Drop a queued call, or cancel a running one."""
+        if customer := self.customers.get(peer.id):
+            customer.cancelled.add(call_id)  # First, in case `take` is at this very call.
+            if call_id <= customer.last_taken:
+                customer.cancelled.discard(call_id)
+                if self.resident:
+                    self.resident.cancel(customer, call_id)
+
+    def seal(self) -> None:
+        """Drop what is queued and all that comes later. Any thread may call."""
+        self.sealed = True
+        self.queue.clear()
+
+    def condemn(self, failure: Failure) -> None:
+        """Tell everyone who ever sent here that no answer will come."""
+        self.seal()
+        for customer in self.customers.values():
+            customer.peer.send(farewell(self.actor_mesh, failure))
+
+    def _enrol(self, peer: Peer) -> Customer:
+        self.customers[peer.id] = customer = Customer(peer)
+        return customer
+
+    def _refuse(self, peer: Peer, frame: Frame) -> None:
+        if frame.call_id and self.refusal:
+            ended = Frame(kind=FRAME_KIND_ENDED, call_id=frame.call_id, rank=self.rank)
+            ended.failure.CopyFrom(self.refusal)
+            peer.send(ended)
+
+
+def farewell(actor_mesh: int, failure: Failure) -> Frame:
+    """Return the frame which says that an actor has ended."""
+    return Frame(kind=FRAME_KIND_ENDED, actor_mesh=actor_mesh, failure=failure)

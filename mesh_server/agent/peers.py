@@ -1,0 +1,191 @@
+"""The links of one proc, and the procs at their other ends."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from mesh_api.v1 import common_pb2
+from mesh_api.v1.agent_pb2 import Contact, ProcEvent
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_HELLO, Frame
+from mesh_server.model.ids import ProcId
+from mesh_server.transport.link import Link, Network
+from mesh_server.transport.loopback import Loopback
+from mesh_server.transport.segments import Segment
+
+
+class Peer:
+    """Another proc, as the place that answers go to."""
+
+    __slots__ = ("address", "id", "link")
+
+    def __init__(self, proc: ProcId, link: Link, address: bytes = b"") -> None:
+        self.id = proc
+        self.link = link
+        self.address = address
+        """The encoded fields that take a frame through the host agents. Empty on a direct link."""
+
+    def send(self, frame: Frame, segment: Segment | None = None) -> None:
+        """Send an answer. Any thread may call."""
+        self.link.send(self.address + frame.SerializeToString(), segment)
+
+
+class Listener(Protocol):
+    """Hears what arrives on any link, on the I/O loop."""
+
+    def on_frame(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Take a frame from `peer`."""
+
+    def on_link_lost(self, peer: Peer, reason: str) -> None:
+        """Learn that a direct link has ended."""
+
+    def on_host_lost(self, reason: str) -> None:
+        """Learn that the link to the host agent has ended."""
+
+
+class Peers:
+    """Keeps one link for sending to each proc of this host, and one to the host agent.
+
+    Two procs that dial each other at once end up with two links. Each still sends its messages
+    over just one, and answers go back the way that the message came, so order holds.
+    """
+
+    network: Network
+
+    def __init__(
+        self,
+        me: ProcId,
+        host_address: str,
+        listener: Listener,
+        emit: Callable[[ProcEvent], None],
+    ) -> None:
+        self.me = me
+        self.source = b""
+        """The encoded fields that name this proc in a relayed frame."""
+        self._loop = asyncio.get_running_loop()
+        self._host_address = host_address
+        self._listener = listener
+        self._emit = emit
+        self._hello = Frame(kind=FRAME_KIND_HELLO, source=me.to_proto()).SerializeToString()
+        self._lock = threading.RLock()
+        self._links: set[Link] = set()
+        self._direct: dict[ProcId, Link] = {}
+        self._relayed: dict[ProcId, Peer] = {}
+        self._host_link: Link | None = None
+        self._direct[me] = self._open(Loopback(self._loop), me)
+
+    def settle_on(self, host: int) -> None:
+        """Learn the id of this proc's host."""
+        self.source = Frame(source=self.me.to_proto(), source_host=host).SerializeToString()
+
+    def link_to(self, proc: ProcId) -> Link:
+        """Return the link to a proc of this host. It connects when that proc is listening."""
+        with self._lock:
+            if proc not in self._direct:
+                self._direct[proc] = link = self._open(self.network.new_link(), proc)
+                link.send(self._hello)
+                self._emit(ProcEvent(locate=proc.to_proto()))
+            return self._direct[proc]
+
+    def host_link(self) -> Link:
+        """Return the link to the host agent, through which other hosts are reached."""
+        with self._lock:
+            if self._host_link is None:
+                self._host_link = link = self._open(self.network.new_link(), None)
+                link.send(self._hello)
+                self._loop.call_soon_threadsafe(link.connect, self._host_address)
+            return self._host_link
+
+    def on_located(self, contact: Contact) -> None:
+        """Connect the link that waits for this proc."""
+        if link := self._direct.get(ProcId.from_proto(contact.proc)):
+            link.connect(contact.address)
+
+    def accept(self, link: Link) -> None:
+        """Take a link that another end dialled."""
+        self._links.add(link)
+        link.receiver = _Greeter(self, link)
+
+    def existing_link(self, proc: ProcId) -> Link | None:
+        """Return the link for sending to `proc`, if there is one."""
+        return self._direct.get(proc)
+
+    def forget(self, proc: ProcId) -> None:
+        """Drop the link to a proc that is gone, after reading what it had sent."""
+        self._relayed.pop(proc, None)
+        if link := self._direct.pop(proc, None):
+            link.catch_up()
+            link.close("its proc has ended")
+
+    @property
+    def flushed(self) -> bool:
+        """Whether everything that was sent has left this process."""
+        return all(link.flushed for link in list(self._links))
+
+    def close(self) -> None:
+        """End every link."""
+        for link in list(self._links):
+            link.close("this proc has ended")
+
+    def _open(self, link: Link, proc: ProcId | None) -> Link:
+        self._links.add(link)
+        link.receiver = _FromHost(self, link) if proc is None else _FromProc(self, Peer(proc, link))
+        return link
+
+    def _greet(self, link: Link, hello: Frame) -> None:
+        if hello.kind != FRAME_KIND_HELLO:
+            raise ValueError("a link must begin with a HELLO")
+        with self._lock:
+            if hello.HasField("source"):
+                proc = ProcId.from_proto(hello.source)
+                self._direct.setdefault(proc, self._open(link, proc))
+            else:
+                self._open(link, None)
+                self._host_link = self._host_link or link
+
+    def _sender_of(self, frame: Frame) -> Peer:
+        proc = ProcId.from_proto(frame.source)
+        if proc not in self._relayed:
+            address = Frame(
+                proc_mesh=proc.mesh,
+                generation=proc.generation,
+                ranks=common_pb2.Shape(offset=proc.rank),
+                hosts=[frame.source_host],
+            ).SerializeToString()
+            self._relayed[proc] = Peer(proc, self.host_link(), address + self.source)
+        return self._relayed[proc]
+
+
+class _Greeter:
+    def __init__(self, peers: Peers, link: Link) -> None:
+        self._peers, self._link = peers, link
+
+    def on_frame(self, frame: Frame, segment: Segment | None) -> None:
+        self._peers._greet(self._link, frame)
+
+    def on_close(self, reason: str) -> None:
+        self._peers._links.discard(self._link)
+
+
+class _FromProc:
+    def __init__(self, peers: Peers, peer: Peer) -> None:
+        self._peers, self._peer, self._deliver = peers, peer, peers._listener.on_frame
+
+    def on_frame(self, frame: Frame, segment: Segment | None) -> None:
+        self._deliver(self._peer, frame, segment)
+
+    def on_close(self, reason: str) -> None:
+        self._peers._links.discard(self._peer.link)
+        self._peers._listener.on_link_lost(self._peer, reason)
+
+
+class _FromHost:
+    def __init__(self, peers: Peers, link: Link) -> None:
+        self._peers, self._link = peers, link
+
+    def on_frame(self, frame: Frame, segment: Segment | None) -> None:
+        self._peers._listener.on_frame(self._peers._sender_of(frame), frame, segment)
+
+    def on_close(self, reason: str) -> None:
+        self._peers._links.discard(self._link)
+        self._peers._listener.on_host_lost(reason)

@@ -1,0 +1,75 @@
+"""Puts a proc on the wire: its gRPC server, its lane socket and its control stream."""
+
+import asyncio
+import contextlib
+import os
+
+from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc
+from mesh_api.v1.agent_pb2 import AttachRequest, AttachResponse, Contact, ProcEvent
+from mesh_api.v1.common_pb2 import Failure
+from mesh_server.agent.proc import Proc, Runner
+from mesh_server.agent.services import Services
+from mesh_server.model.ids import ProcId
+from mesh_server.model.site import Site
+from mesh_server.transport import rpc
+from mesh_server.transport.duplex import Pipe
+from mesh_server.transport.lane import LaneNetwork
+from mesh_server.transport.stream import StreamNetwork
+from mesh_server.transport.tasks import Tasks
+
+_POLL_SECONDS = 0.001
+
+
+class AgentServer:
+    """Made, started and stopped on the I/O loop."""
+
+    def __init__(self, site: Site, me: ProcId, runner: Runner) -> None:
+        self._site = site
+        self._tasks = Tasks()
+        self._channel = rpc.local_channel(site.grpc_socket())
+        self._control: Pipe[AttachResponse, AttachRequest, ProcEvent] = Pipe(
+            lambda events: AttachRequest(events=events), self._obey
+        )
+        services = Services(me, self._channel)
+        self.proc = Proc(me, site.job, site.link_socket(), runner, services, self._control.send)
+        self._server = rpc.local_server(site.grpc_socket(me), ["Endpoints"])
+        self._lanes: LaneNetwork | None = None
+
+    async def start(self) -> None:
+        """Listen, and attach to the host agent."""
+        peers, address = self.proc.peers, self._site.link_socket(self.proc.id)
+        peers.network = streams = StreamNetwork(peers.accept)
+        endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, self._server)
+        await self._server.start()
+        if self._site.lanes:
+            peers.network = self._lanes = LaneNetwork(address, peers.accept)
+        contact = Contact(proc=self.proc.id.to_proto(), address=address, pid=os.getpid())
+        self._control.send(ProcEvent(hello=contact))
+        self._tasks.start(self._attach())
+
+    async def flush(self) -> None:
+        """Wait until everything that the proc has sent has left the process."""
+        while not (self.proc.router.settled and self.proc.peers.flushed):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def stop(self, ending: Failure) -> None:
+        """End the proc's calls with `ending`, and close everything."""
+        self.proc.close(ending)
+        await self._tasks.close()
+        if self._lanes:
+            self._lanes.close()
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._site.link_socket(self.proc.id))
+        await self._channel.close()
+        await self._server.stop(None)
+
+    async def _attach(self) -> None:
+        call = agent_pb2_grpc.AgentStub(self._channel).Attach()
+        try:
+            await self._control.run(call, call.write)
+        finally:
+            self.proc.on_host_lost("the control stream ended")
+
+    def _obey(self, response: AttachResponse) -> None:
+        for command in response.commands:
+            self.proc.obey(command)

@@ -1,0 +1,51 @@
+"""The coordinator's services, as a proc calls them."""
+
+import asyncio
+import concurrent.futures
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import grpc
+
+from mesh_api.v1 import allocation_pb2_grpc, spawn_pb2_grpc, supervision_pb2_grpc
+from mesh_api.v1.common_pb2 import Piece
+from mesh_api.v1.spawn_pb2 import StageRequest
+from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import CHUNK
+from mesh_server.transport import rpc
+
+T = TypeVar("T")
+
+
+class Services:
+    """Stubs on the channel to the proc's host agent, which belongs to the I/O loop."""
+
+    def __init__(self, me: ProcId, channel: grpc.aio.Channel) -> None:
+        self.allocation = allocation_pb2_grpc.AllocationStub(channel)
+        self.spawn = spawn_pb2_grpc.SpawnStub(channel)
+        self.supervision = supervision_pb2_grpc.SupervisionStub(channel)
+        self._me = me
+        self._loop = asyncio.get_running_loop()
+        self._keys = itertools.count(1)
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
+        """Run `work` on the I/O loop. A gRPC status comes out as the error that it stands for."""
+
+        async def run() -> T:
+            return await rpc.answer(work())
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    async def stage(self, pieces: Sequence[Piece]) -> tuple[int, list[Piece]]:
+        """Upload all of `pieces` but the last chunk or so. Return the key, and what is left."""
+        key, batch, size = next(self._keys), [], 0
+        for piece in pieces:
+            batch.append(piece)
+            size += piece.ByteSize()
+            if size >= CHUNK:
+                await self.spawn.Stage(
+                    StageRequest(proc=self._me.to_proto(), key=key, pieces=batch)
+                )
+                batch, size = [], 0
+        return key, batch

@@ -1,0 +1,86 @@
+"""Keeps senders up to date with the proc meshes that they send to."""
+
+import asyncio
+import contextlib
+
+from mesh_api.v1.agent_pb2 import Fate, ProcCommand, View
+from mesh_api.v1.common_pb2 import Failure
+from mesh_server.coordinator.hosts import Hosts
+from mesh_server.coordinator.teardown import ending_of
+from mesh_server.coordinator.tree import Proc, ProcMesh
+from mesh_server.model.ids import LOCAL_HOST
+
+_CONFIRM_SECONDS = 2.0  # A follower that is frozen must not hold up a respawn.
+
+
+class Directory:
+    """Knows who follows each proc mesh, and the latest generation that each has confirmed."""
+
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+        self._followers: dict[int, dict[Proc, int]] = {}
+        self._followed: dict[Proc, set[int]] = {}
+        self._news = asyncio.Event()
+
+    def follow(self, follower: Proc, mesh: ProcMesh) -> None:
+        """Send `follower` the mesh's view, now and whenever it changes."""
+        self._followers.setdefault(mesh.id, {})[follower] = 0
+        self._followed.setdefault(follower, set()).add(mesh.id)
+        self._hosts.tell([follower], ProcCommand(view=view_of(mesh)))
+
+    def publish(self, mesh: ProcMesh) -> None:
+        """Send a mesh's view to its followers."""
+        if followers := list(self._followers.get(mesh.id, ())):
+            self._hosts.tell(followers, ProcCommand(view=view_of(mesh)))
+        if mesh.ended:
+            for follower in self._followers.pop(mesh.id, ()):
+                self._followed[follower].discard(mesh.id)
+
+    def on_seen(self, follower: Proc, view: View) -> None:
+        """Record that a follower routes by a view."""
+        if follower in self._followers.get(view.mesh, ()):
+            self._followers[view.mesh][follower] = view.generation
+            self._news.set()
+
+    def on_exited(self, follower: Proc) -> None:
+        """Forget a follower."""
+        for mesh in self._followed.pop(follower, ()):
+            del self._followers[mesh][follower]
+        self._news.set()
+
+    async def confirmed(self, mesh: ProcMesh) -> None:
+        """Wait until every follower knows the mesh's present generation."""
+        generation = mesh.generation
+        behind = list(self._followers.get(mesh.id, ()))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                while behind:
+                    if self._followers.get(mesh.id, {}).get(behind[-1], generation) >= generation:
+                        behind.pop()
+                    else:
+                        self._news.clear()
+                        await self._news.wait()
+
+
+def view_of(mesh: ProcMesh) -> View:
+    """Return all that a sender must know about a mesh."""
+    if mesh.ended:
+        return View(mesh=mesh.id, ended=ending_of(mesh))
+    view = View(mesh=mesh.id, generation=mesh.generation, size=len(mesh.members))
+    if mesh.placement:
+        view.hosts.extend(mesh.placement.hosts)
+    elif mesh.last_failures:  # It will never be placed, and senders must not wait for that.
+        view.hosts.append(LOCAL_HOST)
+    indexes: dict[int, int] = {}
+    for rank, failure in mesh.last_failures.items():
+        proc = mesh.members[rank]
+        dead, index = proc.failure is not None, _index(view, indexes, failure)
+        view.fates.append(Fate(rank=rank, generation=proc.id.generation, dead=dead, failure=index))
+    return view
+
+
+def _index(view: View, indexes: dict[int, int], failure: Failure) -> int:
+    if id(failure) not in indexes:
+        indexes[id(failure)] = len(view.failures)
+        view.failures.append(failure)
+    return indexes[id(failure)]

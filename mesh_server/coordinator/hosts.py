@@ -1,0 +1,104 @@
+"""The hosts of a job, and the commands that go to them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from mesh_api.v1.agent_pb2 import ProcCommand, Start
+from mesh_api.v1.allocation_pb2 import Placement
+from mesh_api.v1.host_pb2 import Expect, HostCommand, Launch, Tell
+from mesh_server.coordinator.tree import Proc, ProcMesh
+from mesh_server.model.ids import ProcId
+from mesh_server.model.wire import shape_to_proto
+
+
+@dataclass(eq=False)
+class Host:
+    """One host agent, as the coordinator sees it."""
+
+    id: int
+    name: str
+    address: str
+    send: Callable[[HostCommand], None]
+    procs: dict[ProcId, Proc] = field(default_factory=dict)
+    """Every life that is expected there and has not exited."""
+
+
+class Hosts:
+    """Turns actions on procs into commands, one for each host."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Host] = {}
+
+    def check(self, placement: Placement) -> None:
+        """Raise `ValueError` unless the job has all the hosts of a placement."""
+        if unknown := sorted(set(placement.hosts) - self.by_id.keys()):
+            raise ValueError(f"the job has no hosts with the ids {unknown}")
+
+    def host_name(self, host: int) -> str:
+        """Return the name by which reports call a host."""
+        return self.by_id[host].name
+
+    def expect(self, mesh: ProcMesh, procs: Sequence[Proc]) -> None:
+        """Tell all the mesh's hosts of its generation, and of the lives that begin in it."""
+        groups = self._by_host(procs)
+        for host in self._of(mesh):
+            here = groups.get(host, [])
+            host.procs.update({proc.id: proc for proc in here})
+            ranks = [proc.id.rank for proc in here]
+            host.send(
+                HostCommand(expect=Expect(mesh=mesh.id, generation=mesh.generation, ranks=ranks))
+            )
+
+    def launch(self, mesh: ProcMesh, procs: Sequence[Proc]) -> None:
+        """Start processes for these procs, and tell each where it is."""
+        for host, here in self._by_host(procs).items():
+            if mesh.placement and mesh.placement.programs:
+                host.send(HostCommand(launch=_order(mesh, mesh.placement, host, here)))
+            start = Start(
+                mesh_name=mesh.name,
+                shape=shape_to_proto(mesh.shape),
+                host=host.id,
+                host_name=host.name,
+                host_address=host.address,
+                hosts=mesh.placement.hosts if mesh.placement else (),
+            )
+            for start.restarts, alike in itertools.groupby(here, lambda proc: proc.restarts):
+                self.tell(list(alike), ProcCommand(start=start))
+
+    def tell(self, procs: Sequence[Proc], command: ProcCommand) -> None:
+        """Send a command to procs. It crosses the network once for each host."""
+        for host, here in self._by_host(procs).items():
+            ids = [proc.id.to_proto() for proc in here]
+            host.send(HostCommand(tell=Tell(procs=ids, command=command)))
+
+    def kill(self, proc: Proc) -> None:
+        """End a proc's process."""
+        self.by_id[proc.host].send(HostCommand(kill=proc.id.to_proto()))
+
+    def forget(self, mesh: ProcMesh) -> None:
+        """Tell a mesh's hosts that it has ended."""
+        for host in self._of(mesh):
+            host.send(HostCommand(forget=mesh.id))
+
+    def _of(self, mesh: ProcMesh) -> list[Host]:
+        ids = dict.fromkeys(mesh.placement.hosts) if mesh.placement else ()
+        return [self.by_id[host] for host in ids]
+
+    def _by_host(self, procs: Sequence[Proc]) -> dict[Host, list[Proc]]:
+        groups: dict[Host, list[Proc]] = {}
+        for proc in procs:
+            groups.setdefault(self.by_id[proc.host], []).append(proc)
+        return groups
+
+
+def _order(mesh: ProcMesh, placement: Placement, host: Host, procs: Sequence[Proc]) -> Launch:
+    programs = placement.programs
+    is_spawners = placement.HasField("surroundings") and placement.surroundings.host == host.id
+    return Launch(
+        procs=[proc.id.to_proto() for proc in procs],
+        programs=[programs[proc.id.rank] for proc in procs] if len(programs) > 1 else programs,
+        surroundings=placement.surroundings if is_spawners else None,
+        preload_torch=placement.preload_torch,
+        per_host=len(mesh.members) // len(placement.hosts),
+    )

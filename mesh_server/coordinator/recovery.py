@@ -1,0 +1,221 @@
+"""Failures, as a state machine: who is told, and when procs are replaced instead."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+
+from mesh_api.v1 import supervision_pb2 as events
+from mesh_api.v1.agent_pb2 import Notice, ProcCommand, Supervise
+from mesh_api.v1.common_pb2 import Casualty, Failure
+from mesh_server.coordinator import startup
+from mesh_server.coordinator.effects import Effects
+from mesh_server.coordinator.teardown import PATIENT, Teardown, when_ended
+from mesh_server.coordinator.tree import Actor, ActorMesh, AnyMesh, Phase, Proc, ProcMesh, Stop
+from mesh_server.model.clock import Clock
+from mesh_server.model.errors import RefusedError
+from mesh_server.model.ids import ProcId
+
+FOLD_SECONDS = 0.1
+"""How long an actor's failure waits for those of its peers, to be reported as one."""
+
+
+class Recovery:
+    """Each owner that a failure concerns hears of it once, unless a restart policy absorbs it."""
+
+    def __init__(self, clock: Clock, effects: Effects, teardown: Teardown) -> None:
+        self._clock = clock
+        self._effects = effects
+        self._teardown = teardown
+        self._ids = itertools.count(1)
+
+    def fail_procs(
+        self,
+        mesh: ProcMesh,
+        causes: Mapping[Proc, Casualty],
+        unhandled: Failure | None = None,
+        *,
+        restartable: bool = True,
+    ) -> None:
+        """Record that procs failed together. Those that were meant to end are passed over."""
+        procs = [proc for proc in causes if proc.failure is None and proc.phase < Phase.RELEASING]
+        if not procs:
+            return
+        casualties = [self._casualty(proc, causes[proc]) for proc in procs]
+        failure = self._new_failure(mesh, casualties, unhandled)
+        owners = [actor.mesh for proc in procs for actor in proc.actors.values() if actor.can_own]
+        for proc in procs:
+            self._condemn(proc, failure)
+        self._effects.announce(mesh, events.EVENT_KIND_FAILED, [p.id.rank for p in procs], failure)
+        if restartable and self._spend_restart(mesh):
+            self._restart(mesh, procs, failure)
+            return
+        self._report([mesh, *owners], failure)
+        self._publish(mesh)
+
+    def fail_actor(self, actor: Actor, cause: Casualty, unhandled: Failure | None) -> None:
+        """Record an actor's failure. It is reported once the actor has cleaned up."""
+        if not actor.can_own:
+            return
+        mesh, casualty = actor.mesh, self._casualty(actor, cause)
+        actor.failure = failure = self._new_failure(mesh, [casualty], unhandled)
+        will_restart = is_tied_to_its_procs(mesh) and self._spend_restart(mesh.procs)
+        if not will_restart:
+            self._gather(actor, failure)
+            self._effects.tell(
+                [actor.proc], ProcCommand(condemn=Notice(mesh=mesh.id, failure=failure))
+            )
+        self._effects.announce(mesh, events.EVENT_KIND_FAILED, [casualty.rank], failure)
+        self._teardown.release(actor, Stop(f"its owner, {mesh.name!r}, failed", PATIENT))
+        if will_restart:
+            self._restart(mesh.procs, [actor.proc], failure)
+        self._effects.changed(mesh)
+
+    def respawn(self, mesh: ProcMesh, procs: Sequence[Proc], *, everything: bool) -> None:
+        """Replace those of `procs` that are broken, or all of them."""
+        if mesh.stop or mesh.placement is None:
+            raise RefusedError(f"proc mesh {mesh.name!r} is stopping, or was never placed on hosts")
+        broken = {proc: failure for proc in procs if (failure := _what_broke(proc))}
+        healthy = [proc for proc in procs if proc not in broken] if everything else []
+        if healthy:
+            replaced = Casualty(summary="was replaced by respawn(all=True)")
+            failure = self._new_failure(mesh, [self._casualty(proc, replaced) for proc in healthy])
+            broken |= dict.fromkeys(healthy, failure)
+        if broken:
+            self._replace(mesh, broken)
+
+    def report_now(self, mesh: ActorMesh) -> None:
+        """Report the failures that are being gathered, if any."""
+        failure, mesh.unreported = mesh.unreported, None
+        if failure:
+            self._report([mesh], failure)
+
+    def _gather(self, actor: Actor, failure: Failure) -> None:
+        mesh = actor.mesh
+        if mesh.unreported:
+            failure.id = mesh.unreported.id
+            mesh.unreported.casualties.extend(failure.casualties)
+        else:
+            mesh.unreported = Failure()
+            mesh.unreported.CopyFrom(failure)
+            report = functools.partial(self.report_now, mesh)
+            actor.on_ended.append(lambda: self._clock.call_later(FOLD_SECONDS, report))
+
+    def _report(self, meshes: Sequence[AnyMesh], failure: Failure) -> None:
+        told = set()
+        for mesh in meshes:
+            owner = mesh.owner
+            if owner is None or owner in told or getattr(mesh, "shared", False):
+                continue
+            told.add(owner)
+            if owner.can_own or _is_root(owner):
+                procs = mesh if isinstance(mesh, ProcMesh) else mesh.procs
+                command = Supervise(
+                    owner=owner.mesh.id if isinstance(owner, Actor) else 0,
+                    proc_mesh=procs.id if procs.owner is owner else 0,
+                    failure=failure,
+                )
+                self._effects.tell([owner.proc], ProcCommand(supervise=command))
+
+    def _spend_restart(self, mesh: ProcMesh) -> bool:
+        if mesh.restart is None or mesh.stop:
+            return False
+        now = self._clock.time()
+        while mesh.restarts and mesh.restarts[0] <= now - mesh.restart.within_seconds:
+            mesh.restarts.popleft()
+        if len(mesh.restarts) >= mesh.restart.max_restarts:
+            return False
+        mesh.restarts.append(now)
+        return True
+
+    def _restart(self, mesh: ProcMesh, failed: Sequence[Proc], failure: Failure) -> None:
+        whole = mesh.restart is not None and mesh.restart.whole_mesh
+        self._replace(mesh, dict.fromkeys(mesh.members.values() if whole else failed, failure))
+
+    def _replace(self, mesh: ProcMesh, olds: Mapping[Proc, Failure]) -> None:
+        """Senders are told at once. The new lives start when the old and all they owned are over."""
+        mesh.generation += 1
+        for old, failure in olds.items():
+            self._condemn(old, failure)
+        news = [_succeed(old) for old in olds]
+        self._effects.expect(mesh, news)
+        self._effects.announce(mesh, events.EVENT_KIND_RESTARTING, [new.id.rank for new in news])
+        self._publish(mesh)
+        for old in olds:
+            mesh.outgoing.add(old)
+            when_ended([old], functools.partial(mesh.outgoing.remove, old))
+        when_ended(mesh.outgoing.copy(), lambda: startup.launch(self._effects, mesh, news))
+
+    def _condemn(self, proc: Proc, failure: Failure) -> None:
+        """Mark a life as lost, and kill it once its failed actors have had their cleanup."""
+        proc.mesh.last_failures[proc.id.rank] = proc.failure or failure
+        if proc.failure is None:
+            proc.failure = failure
+            cleaning = [actor for actor in proc.actors.values() if actor.failure]
+            for actor in proc.actors.values():
+                actor.failure = actor.failure or failure
+            when_ended(cleaning, lambda: self._kill(proc))
+
+    def _kill(self, proc: Proc) -> None:
+        if proc.phase < Phase.GONE:
+            self._effects.kill(proc)
+
+    def _publish(self, mesh: ProcMesh) -> None:
+        self._effects.publish(mesh)
+        for each in (mesh, *mesh.actor_meshes.values()):
+            self._effects.changed(each)
+
+    def _new_failure(
+        self, mesh: AnyMesh, casualties: Sequence[Casualty], cause: Failure | None = None
+    ) -> Failure:
+        return Failure(
+            id=next(self._ids),
+            mesh_name=mesh.name,
+            of_procs=isinstance(mesh, ProcMesh),
+            casualties=casualties,
+            cause=cause,
+        )
+
+    def _casualty(self, member: Proc | Actor, cause: Casualty) -> Casualty:
+        proc = member.proc
+        point = member.mesh.shape.point_of(proc.id.rank)
+        residents = proc.actors.values() if member is proc else ()
+        casualty = Casualty(
+            rank=point.rank,
+            coordinates=str(point) if len(point) else "",
+            host=self._effects.host_name(proc.host) if proc.mesh.placement else "",
+            pid=proc.pid,
+            actors=[actor.mesh.name for actor in residents],
+        )
+        casualty.MergeFrom(cause)
+        return casualty
+
+
+def is_tied_to_its_procs(mesh: ActorMesh) -> bool:
+    """Whether replacing a proc is a fair way to mend this mesh: both have the same owner."""
+    return mesh.owner is mesh.procs.owner and not mesh.stop and not mesh.shared
+
+
+def _what_broke(proc: Proc) -> Failure | None:
+    actors = (mesh.members.get(proc.id.rank) for mesh in proc.mesh.actor_meshes.values())
+    failures = (actor.failure for actor in actors if actor and is_tied_to_its_procs(actor.mesh))
+    return proc.failure or next(filter(None, failures), None)
+
+
+def _succeed(old: Proc) -> Proc:
+    """Put a new life in the place of `old`, with a new life for each actor that it held."""
+    mesh, rank = old.mesh, old.id.rank
+    new = Proc(mesh=mesh, id=ProcId(mesh.id, rank, mesh.generation), host=old.host)
+    new.restarts = old.restarts + 1
+    mesh.members[rank] = new
+    mesh.starting.add(rank)
+    for actors in mesh.actor_meshes.values():
+        if rank in actors.members and not actors.stop:
+            generation = actors.members[rank].generation + 1
+            actor = Actor(mesh=actors, proc=new, generation=generation)
+            actors.members[rank] = new.actors[actors.id] = actor
+            actors.starting.add(rank)
+    return new
+
+
+def _is_root(owner: Proc | Actor) -> bool:
+    return owner.mesh.owner is None

@@ -1,0 +1,169 @@
+"""The coordinator's servicers. They only translate."""
+
+from collections.abc import AsyncIterator
+
+import grpc
+
+from mesh_api.v1 import (
+    allocation_pb2,
+    allocation_pb2_grpc,
+    logs_pb2,
+    logs_pb2_grpc,
+    spawn_pb2,
+    spawn_pb2_grpc,
+    supervision_pb2,
+    supervision_pb2_grpc,
+)
+from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.ownership import check_placement
+from mesh_server.coordinator.teardown import PATIENT
+from mesh_server.coordinator.tree import ActorMesh, ProcMesh, Stop
+from mesh_server.model.ids import ProcId
+from mesh_server.model.wire import shape_from_proto
+from mesh_server.transport import rpc
+
+NAMES = ["Allocation", "Spawn", "Supervision", "Logs"]
+
+
+def add_services(job: Job, server: grpc.aio.Server) -> None:
+    """Serve the services in `NAMES` for `job`."""
+    allocation_pb2_grpc.add_AllocationServicer_to_server(AllocationService(job), server)
+    spawn_pb2_grpc.add_SpawnServicer_to_server(SpawnService(job), server)
+    supervision_pb2_grpc.add_SupervisionServicer_to_server(SupervisionService(job), server)
+    logs_pb2_grpc.add_LogsServicer_to_server(LogsService(job), server)
+
+
+def _stop_of(request: allocation_pb2.ReleaseRequest | spawn_pb2.StopActorsRequest) -> Stop:
+    return Stop(request.reason, request.patience if request.HasField("patience") else PATIENT)
+
+
+class _Service:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ownership = job.ownership
+
+
+class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
+    """See `allocation.proto`."""
+
+    @rpc.handler
+    async def Allocate(
+        self, request: allocation_pb2.AllocateRequest, context: rpc.Context
+    ) -> allocation_pb2.AllocateResponse:
+        shape, uploader = shape_from_proto(request.shape), ProcId.from_proto(request.owner.proc)
+        bootstrap = self._job.unstage(uploader, request.staged, request.bootstrap)
+        if is_placed := request.HasField("placement"):
+            check_placement(shape, request.placement)
+            self._job.check(request.placement)
+        restart = request.restart if request.HasField("restart") else None
+        mesh = self._ownership.add_procs(request.owner, request.name, shape, bootstrap, restart)
+        if is_placed:
+            self._ownership.place(mesh, request.placement)
+        return allocation_pb2.AllocateResponse(mesh=mesh.id)
+
+    @rpc.handler
+    async def Place(
+        self, request: allocation_pb2.PlaceRequest, context: rpc.Context
+    ) -> allocation_pb2.PlaceResponse:
+        mesh = self._ownership.procs(request.mesh)
+        if request.HasField("placement"):
+            self._job.check(request.placement)
+            self._ownership.place(mesh, request.placement)
+        else:
+            self._ownership.fail_to_place(mesh, request.error)
+        return allocation_pb2.PlaceResponse()
+
+    @rpc.handler
+    async def Release(
+        self, request: allocation_pb2.ReleaseRequest, context: rpc.Context
+    ) -> allocation_pb2.ReleaseResponse:
+        if isinstance(mesh := self._ownership.meshes.get(request.mesh), ProcMesh):
+            await self._job.stop(mesh, _stop_of(request))
+        return allocation_pb2.ReleaseResponse()
+
+    @rpc.handler
+    async def Respawn(
+        self, request: allocation_pb2.RespawnRequest, context: rpc.Context
+    ) -> allocation_pb2.RespawnResponse:
+        mesh, ranks = self._ownership.procs(request.mesh), shape_from_proto(request.ranks)
+        if mesh.owner is None:
+            raise ValueError(f"the proc of the {mesh.name} cannot be respawned")
+        procs = self._ownership.select(mesh, ranks)
+        self._ownership.recovery.respawn(mesh, procs, everything=request.all)
+        failure = await self._job.ready_again(mesh, ranks.ranks())
+        return allocation_pb2.RespawnResponse(failure=failure)
+
+
+class SpawnService(_Service, spawn_pb2_grpc.SpawnServicer):
+    """See `spawn.proto`."""
+
+    @rpc.handler
+    async def Stage(
+        self, request: spawn_pb2.StageRequest, context: rpc.Context
+    ) -> spawn_pb2.StageResponse:
+        self._job.stage(ProcId.from_proto(request.proc), request.key, request.pieces)
+        return spawn_pb2.StageResponse()
+
+    @rpc.handler
+    async def SpawnActors(
+        self, request: spawn_pb2.SpawnActorsRequest, context: rpc.Context
+    ) -> spawn_pb2.SpawnActorsResponse:
+        uploader = ProcId.from_proto(request.owner.proc)
+        constructor = self._job.unstage(uploader, request.staged, request.constructor)
+        procs = self._ownership.procs(request.proc_mesh)
+        for known in procs.actor_meshes.values() if request.shared else ():
+            if known.shared and known.name == request.name and not known.stop:
+                return spawn_pb2.SpawnActorsResponse(mesh=known.id)
+        mesh = self._ownership.add_actors(
+            *(request.owner, request.name, procs, shape_from_proto(request.ranks), constructor),
+            is_async=request.is_async,
+            shared=request.shared,
+        )
+        return spawn_pb2.SpawnActorsResponse(mesh=mesh.id)
+
+    @rpc.handler
+    async def StopActors(
+        self, request: spawn_pb2.StopActorsRequest, context: rpc.Context
+    ) -> spawn_pb2.StopActorsResponse:
+        if isinstance(mesh := self._ownership.meshes.get(request.mesh), ActorMesh):
+            await self._job.stop(mesh, _stop_of(request))
+        return spawn_pb2.StopActorsResponse()
+
+
+class SupervisionService(_Service, supervision_pb2_grpc.SupervisionServicer):
+    """See `supervision.proto`."""
+
+    @rpc.handler
+    async def WaitReady(
+        self, request: supervision_pb2.WaitReadyRequest, context: rpc.Context
+    ) -> supervision_pb2.WaitReadyResponse:
+        mesh = self._ownership.meshes.get(request.mesh)
+        if mesh is None:
+            return supervision_pb2.WaitReadyResponse(failure=self._ownership.ending(request.mesh))
+        ranks = shape_from_proto(request.ranks) if request.HasField("ranks") else mesh.shape
+        return supervision_pb2.WaitReadyResponse(failure=await self._job.ready(mesh, ranks.ndslice))
+
+    async def Watch(
+        self, request: supervision_pb2.WatchRequest, context: rpc.Context
+    ) -> AsyncIterator[supervision_pb2.WatchResponse]:
+        position, mesh = self._job.events.end, request.mesh
+        has_ended = mesh and mesh not in self._ownership.meshes
+        yield supervision_pb2.WatchResponse()
+        if has_ended:
+            return
+        async for batch, skipped in self._job.events.read(position):
+            events = [event for event in batch if mesh in (0, event.proc_mesh)]
+            if events or skipped:
+                yield supervision_pb2.WatchResponse(events=events, skipped=skipped)
+            if any(e.mesh == mesh and e.kind == supervision_pb2.EVENT_KIND_STOPPED for e in events):
+                return
+
+
+class LogsService(_Service, logs_pb2_grpc.LogsServicer):
+    """See `logs.proto`."""
+
+    async def Stream(
+        self, request: logs_pb2.StreamRequest, context: rpc.Context
+    ) -> AsyncIterator[logs_pb2.StreamResponse]:
+        async for writings, skipped in self._job.output.read(0):
+            yield logs_pb2.StreamResponse(writings=writings, skipped=skipped)

@@ -1,0 +1,243 @@
+"""Stopping, as a state machine: drain, stop what is owned, clean up, exit, confirm."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+from mesh_api.v1.agent_pb2 import Notice, ProcCommand
+from mesh_api.v1.common_pb2 import Failure, Patience
+from mesh_server.coordinator.effects import Effects
+from mesh_server.coordinator.tree import (
+    Actor,
+    ActorMesh,
+    AnyMesh,
+    Callback,
+    Member,
+    Phase,
+    Proc,
+    ProcMesh,
+    Stop,
+)
+from mesh_server.model import failures
+from mesh_server.model.clock import Clock
+from mesh_server.model.ids import CONTROLLER
+from mesh_server.model.limits import STOP_SECONDS
+
+PATIENT = Patience(drain_seconds=STOP_SECONDS, while_progressing=True, cleanup_seconds=STOP_SECONDS)
+HURRIED = Patience(drain_seconds=0.25, cleanup_seconds=1.0)
+"""For what a dead proc owned: all of it is gone within two seconds."""
+
+_SIGN_OF_LIFE_SECONDS = 0.5  # What a member that has already missed a deadline gets for the next.
+
+
+def ending_of(mesh: AnyMesh) -> Failure:
+    """Return what callers of a stopped mesh are told."""
+    reason = mesh.stop.reason if mesh.stop else "its proc has ended"
+    return failures.stopped(mesh.name, reason, of_procs=isinstance(mesh, ProcMesh))
+
+
+def when_ended(things: Iterable[Member | AnyMesh], then: Callback) -> None:
+    """Call `then` once all the members and meshes have ended; now, if they already have."""
+    left = {thing for thing in things if not _has_ended(thing)}
+
+    def cross_off(thing: Member | AnyMesh) -> None:
+        left.remove(thing)
+        if not left:
+            then()
+
+    if not left:
+        then()
+    for thing in left:
+        thing.on_ended.append(functools.partial(cross_off, thing))
+
+
+def _has_ended(thing: Member | AnyMesh) -> bool:
+    return thing.phase is Phase.ENDED if isinstance(thing, Member) else thing.ended
+
+
+def _run(callbacks: list[Callback]) -> None:
+    while callbacks:
+        callbacks.pop(0)()
+
+
+class Teardown:
+    """Every wait here has a deadline, but for the exit of a process that has been killed."""
+
+    def __init__(self, clock: Clock, effects: Effects, forget: Callable[[AnyMesh], None]) -> None:
+        self._clock = clock
+        self._effects = effects
+        self._forget = forget
+
+    def stop_mesh(self, mesh: AnyMesh, stop: Stop) -> None:
+        """Begin to stop a mesh, unless that has begun."""
+        if mesh.stop:
+            return
+        mesh.stop = stop
+        if isinstance(mesh, ActorMesh):
+            self._drain(mesh, stop)
+            when_ended(mesh.members.values(), lambda: self._end_mesh(mesh))
+        elif mesh.owner is None:  # The controller's actors are among what the controller owns.
+            self._stop_procs(mesh, stop)
+        else:
+            # Actors that others here own are left to their owners, which must drain first.
+            tops = [each for each in mesh.actor_meshes.values() if not _is_owned_within(each, mesh)]
+            self._stop_in_turn(tops, stop, lambda: self._stop_procs(mesh, stop))
+
+    def release(self, member: Proc | Actor, stop: Stop) -> None:
+        """Stop what a member owns, and then have it clean up or exit."""
+        if member.phase < Phase.RELEASING:
+            member.stop = stop
+            self._enter(member, Phase.RELEASING)
+            self._stop_in_turn(member.owned.values(), stop, lambda: self._clean(member, stop))
+
+    def on_drained(self, actor: Actor) -> None:
+        """Move on, now that the actor's mailbox is empty."""
+        if actor.phase is Phase.DRAINING and actor.stop:
+            self.release(actor, actor.stop)
+
+    def on_progress(self, actor: Actor) -> None:
+        """Give more time to an actor that shows signs of life."""
+        if actor.stop is None:
+            return
+        if actor.phase is Phase.DRAINING and actor.stop.patience.while_progressing:
+            self._await_drain(actor, actor.stop)
+        elif actor.phase is Phase.CLEANING and actor.unresponsive:
+            actor.unresponsive = False
+            self._await_cleanup(actor, actor.stop)
+
+    def on_cleaned(self, actor: Actor) -> None:
+        """End an actor whose cleanup is over, or has run out of time."""
+        if actor.phase is Phase.CLEANING:
+            if actor.failure is None:
+                notice = Notice(mesh=actor.mesh.id, failure=ending_of(actor.mesh))
+                self._effects.tell([actor.proc], ProcCommand(condemn=notice))
+            self._end(actor)
+
+    def on_gone(self, proc: Proc) -> None:
+        """End a proc whose process has exited, once all that it and its actors owned has."""
+        if proc.phase >= Phase.GONE:
+            return
+        members: list[Proc | Actor] = [*proc.actors.values(), proc]
+        for member in members:
+            self._enter(member, Phase.GONE)
+        stop = Stop(f"its owner, in proc mesh {proc.mesh.name!r}, has ended", HURRIED)
+        for member in members:
+            owned = list(member.owned.values())
+            for mesh in owned:
+                self.stop_mesh(mesh, stop)
+            residents = members[:-1] if member is proc else []
+            when_ended([*owned, *residents], functools.partial(self._end, member))
+
+    def _stop_in_turn(self, meshes: Iterable[AnyMesh], stop: Stop, then: Callback) -> None:
+        """Stop meshes newest first, so that a cleanup can still call what was there before it.
+
+        If that takes longer than one drain may, the rest are stopped together.
+        """
+        everything = sorted(meshes, key=lambda mesh: (not getattr(mesh, "shared", False), mesh.id))
+        left = everything.copy()
+
+        def stop_next() -> None:
+            while left:
+                mesh = left.pop()
+                self.stop_mesh(mesh, stop)
+                if not mesh.ended:
+                    mesh.on_ended.append(stop_next)
+                    return
+
+        def stop_the_rest() -> None:
+            while left:
+                self.stop_mesh(left.pop(), stop)
+
+        stop_next()
+        if left:
+            timer = self._clock.call_later(stop.patience.drain_seconds, stop_the_rest)
+            when_ended(everything, timer.cancel)
+        when_ended(everything, then)
+
+    def _drain(self, mesh: ActorMesh, stop: Stop) -> None:
+        actors = list(mesh.members.values())
+        running = [actor for actor in actors if Phase.WAITING < actor.phase < Phase.DRAINING]
+        notice = Notice(mesh=mesh.id, failure=ending_of(mesh))
+        self._effects.tell([actor.proc for actor in running], ProcCommand(drain=notice))
+        for actor in running:
+            actor.stop = stop
+            self._enter(actor, Phase.DRAINING)
+            self._await_drain(actor, stop)
+        for actor in actors:
+            if actor.phase is Phase.WAITING:
+                self._end(actor)
+
+    def _await_drain(self, actor: Actor, stop: Stop) -> None:
+        def give_up() -> None:
+            actor.unresponsive = True
+            self.release(actor, stop)
+
+        self._set_deadline(actor, stop.patience.drain_seconds, give_up)
+
+    def _clean(self, member: Proc | Actor, stop: Stop) -> None:
+        if member.phase is not Phase.RELEASING:
+            return
+        self._enter(member, Phase.CLEANING)
+        if isinstance(member, Actor):
+            self._effects.tell([member.proc], ProcCommand(clean_up=member.mesh.id))
+            self._await_cleanup(member, stop)
+        elif member.id == CONTROLLER:  # The script ends its own process.
+            self.on_gone(member)
+        else:
+            self._effects.tell([member], ProcCommand(exit=True))
+            self._set_deadline(member, _time_for(member, stop), lambda: self._effects.kill(member))
+
+    def _await_cleanup(self, actor: Actor, stop: Stop) -> None:
+        def give_up() -> None:
+            actor.proc.unresponsive = True
+            self.on_cleaned(actor)
+
+        self._set_deadline(actor, _time_for(actor, stop), give_up)
+
+    def _stop_procs(self, mesh: ProcMesh, stop: Stop) -> None:
+        procs = list(mesh.members.values())
+        for proc in procs:
+            if proc.phase is not Phase.WAITING:
+                self.release(proc, stop)
+            elif mesh.placement:
+                self._enter(proc, Phase.CLEANING)
+                self._effects.kill(proc)
+            else:
+                self.on_gone(proc)
+        when_ended([*procs, *mesh.outgoing], lambda: self._end_procs(mesh, stop))
+
+    def _end_procs(self, mesh: ProcMesh, stop: Stop) -> None:
+        residents: Sequence[AnyMesh] = list(mesh.actor_meshes.values())
+        for resident in residents:
+            self.stop_mesh(resident, stop)
+        when_ended(residents, lambda: self._end_mesh(mesh))
+
+    def _end(self, member: Proc | Actor) -> None:
+        self._enter(member, Phase.ENDED)
+        if isinstance(member, Actor):
+            member.proc.actors.pop(member.mesh.id, None)
+        _run(member.on_ended)
+
+    def _end_mesh(self, mesh: AnyMesh) -> None:
+        mesh.ended = True
+        self._forget(mesh)
+        _run(mesh.on_ended)
+
+    def _enter(self, member: Member, phase: Phase) -> None:
+        member.phase = phase
+        if member.timer:
+            member.timer.cancel()
+            member.timer = None
+
+    def _set_deadline(self, member: Member, seconds: float, expired: Callback) -> None:
+        if member.timer:
+            member.timer.cancel()
+        member.timer = self._clock.call_later(seconds, expired)
+
+
+def _time_for(member: Member, stop: Stop) -> float:
+    seconds = stop.patience.cleanup_seconds
+    return min(seconds, _SIGN_OF_LIFE_SECONDS) if member.unresponsive else seconds
+
+
+def _is_owned_within(actors: ActorMesh, procs: ProcMesh) -> bool:
+    return isinstance(actors.owner, Actor) and actors.owner.proc.mesh is procs

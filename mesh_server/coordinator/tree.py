@@ -1,0 +1,131 @@
+"""The records of a job: meshes, their members, and who owns what."""
+
+import collections
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
+from mesh_api.v1.common_pb2 import Failure, Patience, Piece
+from mesh_server.model.clock import Timer
+from mesh_server.model.ids import ProcId
+from mesh_server.model.shape import Shape
+
+Callback = Callable[[], object]
+
+
+class Phase(enum.IntEnum):
+    """A member only moves forward through these, and may skip any but the last."""
+
+    WAITING = enum.auto()  # Not launched yet.
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    DRAINING = enum.auto()  # Finishing its mailbox.
+    RELEASING = enum.auto()  # What it owns is being stopped.
+    CLEANING = enum.auto()  # An actor runs `__cleanup__`; a proc exits.
+    GONE = enum.auto()  # Its code no longer runs, but what it owns is still being stopped.
+    ENDED = enum.auto()
+
+
+class Stop(NamedTuple):
+    """Why something is being stopped, and how long that may take."""
+
+    reason: str
+    patience: Patience
+
+
+@dataclass(eq=False, kw_only=True)
+class Member:
+    """One life of a proc or an actor: the things that can own meshes."""
+
+    phase: Phase = Phase.WAITING
+    owned: dict[int, "ProcMesh | ActorMesh"] = field(default_factory=dict)
+    failure: Failure | None = None
+    stop: Stop | None = None
+    timer: Timer | None = None
+    unresponsive: bool = False
+    on_ended: list[Callback] = field(default_factory=list)
+
+    @property
+    def can_own(self) -> bool:
+        """Whether it may still make meshes and hear of their failures."""
+        return self.failure is None and Phase.WAITING < self.phase < Phase.RELEASING
+
+
+@dataclass(eq=False, kw_only=True)
+class Proc(Member):
+    """One life of a proc."""
+
+    mesh: "ProcMesh"
+    id: ProcId
+    host: int = 0
+    pid: int = 0
+    restarts: int = 0
+    actors: dict[int, "Actor"] = field(default_factory=dict)
+
+    @property
+    def proc(self) -> "Proc":
+        """The proc that this member runs in: itself."""
+        return self
+
+
+@dataclass(eq=False, kw_only=True)
+class Actor(Member):
+    """One life of an actor."""
+
+    mesh: "ActorMesh"
+    proc: Proc
+    generation: int = 0
+
+
+M = TypeVar("M", Proc, Actor)
+
+
+@dataclass(eq=False, kw_only=True)
+class Mesh(Generic[M]):
+    """What the two kinds of mesh share. `members` holds the latest lives, by proc rank."""
+
+    id: int
+    name: str
+    owner: Proc | Actor | None
+    shape: Shape
+    pieces: list[Piece] = field(default_factory=list)
+    members: dict[int, M] = field(default_factory=dict)
+    stop: Stop | None = None
+    ended: bool = False
+    on_ended: list[Callback] = field(default_factory=list)
+    starting: set[int] = field(default_factory=set)
+    """The ranks whose latest life has not reported that it runs."""
+
+
+@dataclass(eq=False, kw_only=True)
+class ProcMesh(Mesh[Proc]):
+    """A mesh of procs."""
+
+    is_named: bool = True
+    placement: Placement | None = None
+    restart: RestartPolicy | None = None
+    restarts: collections.deque[float] = field(default_factory=collections.deque)
+    generation: int = 0
+    actor_meshes: dict[int, "ActorMesh"] = field(default_factory=dict)
+    last_actor_mesh: int = 0
+    last_failures: dict[int, Failure] = field(default_factory=dict)
+    """For each rank that has lost a life, what ended the latest one that is over."""
+    outgoing: set[Proc] = field(default_factory=set)
+    """Lives that have been replaced and have not ended yet."""
+
+
+@dataclass(eq=False, kw_only=True)
+class ActorMesh(Mesh[Actor]):
+    """A mesh of actors."""
+
+    procs: ProcMesh
+    is_async: bool = False
+    shared: bool = False
+    """Whether it belongs to the job, so that its failure is reported to nobody."""
+    unreported: Failure | None = None
+    """Failures of members that are being gathered into one report."""
+
+
+AnyMesh = ProcMesh | ActorMesh

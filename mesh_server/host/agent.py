@@ -1,0 +1,135 @@
+"""The host agent's part in one job: it starts procs, and stands between them and the coordinator."""
+
+import functools
+from collections.abc import Callable
+
+from mesh_api.v1 import common_pb2
+from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
+from mesh_api.v1.common_pb2 import Casualty
+from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Output, Tell
+from mesh_server.host.starter import Launcher, Started
+from mesh_server.model.errors import RefusedError
+from mesh_server.model.failures import printable
+from mesh_server.model.ids import ProcId
+
+Speaker = Callable[[ProcCommand], None]
+
+
+class Slot:
+    """One life of one proc, from when it is expected until it has exited."""
+
+    def __init__(self, proc: ProcId) -> None:
+        self.id = proc
+        self.process: Started | None = None
+        self.contact: Contact | None = None
+        self._speak: Speaker | None = None
+        self._held: list[ProcCommand] = []
+        self._seekers: list[Callable[[Contact], None]] = []
+
+    def tell(self, command: ProcCommand) -> None:
+        """Send a command, as soon as the proc has attached."""
+        if self._speak:
+            self._speak(command)
+        else:
+            self._held.append(command)
+
+    def locate(self, found: Callable[[Contact], None]) -> None:
+        """Call `found` as soon as the proc is listening."""
+        if self.contact:
+            found(self.contact)
+        else:
+            self._seekers.append(found)
+
+    def attach(self, contact: Contact, speak: Speaker) -> None:
+        """Release all that waited for the proc."""
+        self.contact, self._speak = contact, speak
+        held, seekers, self._held, self._seekers = self._held, self._seekers, [], []
+        for command in held:
+            speak(command)
+        for found in seekers:
+            found(contact)
+
+
+class HostAgent:
+    """Runs on one loop. It knows neither how procs are started nor what carries its messages."""
+
+    def __init__(self, launcher: Launcher, report: Callable[[HostEvent], None]) -> None:
+        self.slots: dict[ProcId, Slot] = {}
+        self._launcher = launcher
+        self._report = report
+
+    def obey(self, command: HostCommand) -> None:
+        """Carry out a command of the coordinator."""
+        if kind := command.WhichOneof("kind"):
+            getattr(self, f"_on_{kind}")(getattr(command, kind))
+
+    def attach(self, contact: Contact, speak: Speaker) -> Slot:
+        """Take the control stream of a proc that was expected."""
+        proc = ProcId.from_proto(contact.proc)
+        slot = self.slots.get(proc)
+        if slot is None or slot.contact:
+            raise RefusedError(f"proc {proc} is not expected on this host")
+        slot.attach(contact, speak)
+        self._report(HostEvent(proc=contact.proc, said=ProcEvent(hello=contact)))
+        return slot
+
+    def hear(self, slot: Slot, event: ProcEvent) -> None:
+        """Answer a proc's question about its neighbours, or pass its event to the coordinator."""
+        if not event.HasField("locate"):
+            self._report(HostEvent(proc=slot.id.to_proto(), said=event))
+        elif sought := self.slots.get(ProcId.from_proto(event.locate)):
+            sought.locate(lambda contact: slot.tell(ProcCommand(located=contact)))
+
+    async def close(self) -> None:
+        """End every proc."""
+        await self._launcher.close()
+
+    def _on_expect(self, expect: Expect) -> None:
+        for rank in expect.ranks:
+            proc = ProcId(expect.mesh, rank, expect.generation)
+            self.slots[proc] = Slot(proc)
+
+    def _on_launch(self, order: Launch) -> None:
+        for index, message in enumerate(order.procs):
+            if slot := self.slots.get(ProcId.from_proto(message)):
+                program = order.programs[index % len(order.programs)]
+                watcher = _Watcher(message, self._report, functools.partial(self._exited, slot))
+                slot.process = self._launcher.launch(slot.id, program, order, watcher)
+
+    def _on_tell(self, tell: Tell) -> None:
+        command = tell.command
+        for message in tell.procs:
+            if slot := self.slots.get(ProcId.from_proto(message)):
+                slot.tell(command)
+
+    def _on_kill(self, message: common_pb2.ProcId) -> None:
+        if slot := self.slots.get(ProcId.from_proto(message)):
+            if slot.process:
+                slot.process.kill()
+            else:
+                self._exited(slot, "was never started", "")
+
+    def _on_forget(self, mesh: int) -> None:
+        pass
+
+    def _exited(self, slot: Slot, summary: str, last_words: str) -> None:
+        del self.slots[slot.id]
+        pid = slot.process.pid if slot.process else 0
+        casualty = Casualty(pid=pid, summary=printable(summary), detail=printable(last_words))
+        self._report(HostEvent(proc=slot.id.to_proto(), exited=casualty))
+
+
+class _Watcher:
+    def __init__(
+        self,
+        proc: common_pb2.ProcId,
+        report: Callable[[HostEvent], None],
+        exited: Callable[[str, str], None],
+    ) -> None:
+        self._proc, self._report, self._exited = proc, report, exited
+
+    def on_output(self, stream: int, data: bytes) -> None:
+        self._report(HostEvent(proc=self._proc, output=Output(descriptor=stream, data=data)))
+
+    def on_exit(self, summary: str, last_words: str) -> None:
+        self._exited(summary, last_words)

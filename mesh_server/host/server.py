@@ -1,0 +1,42 @@
+"""The services that a host agent offers to its own procs."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+
+from mesh_api.v1 import agent_pb2_grpc
+from mesh_api.v1.agent_pb2 import AttachRequest, AttachResponse, ProcCommand
+from mesh_server.host.agent import HostAgent, Slot
+from mesh_server.model.site import Site
+from mesh_server.transport import rpc
+from mesh_server.transport.duplex import Pipe
+
+
+class AgentService(agent_pb2_grpc.AgentServicer):
+    """Serves the control streams of procs."""
+
+    def __init__(self, host: HostAgent, site: Site) -> None:
+        self._host = host
+        self._site = site
+
+    @rpc.handler
+    async def Attach(self, requests: AsyncIterator[AttachRequest], context: rpc.Context) -> None:
+        """Serve one proc until its stream ends. That alone is never taken for its death."""
+        slot: Slot | None = None
+
+        def hear(request: AttachRequest) -> None:
+            nonlocal slot
+            for event in request.events:
+                if slot:
+                    self._host.hear(slot, event)
+                else:
+                    slot = self._host.attach(event.hello, pipe.send)
+
+        pipe: Pipe[AttachRequest, AttachResponse, ProcCommand] = Pipe(
+            lambda commands: AttachResponse(commands=commands), hear
+        )
+        await rpc.until_cancelled(pipe.run(requests, context.write))
+        if slot:
+            for path in (self._site.grpc_socket(slot.id), self._site.link_socket(slot.id)):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)

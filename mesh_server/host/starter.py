@@ -1,0 +1,78 @@
+"""How a host agent has procs started: the interface, and real processes behind it."""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+from mesh_api.v1.allocation_pb2 import Program
+from mesh_api.v1.host_pb2 import Launch
+from mesh_server.host.processes.launcher import Observer, ProcessLauncher
+from mesh_server.host.processes.recipe import Recipe
+from mesh_server.model.ids import ProcId
+from mesh_server.model.site import Site
+
+PROC_VARIABLE = "MESH_PROC"
+"""Tells a new process which proc it is."""
+
+
+class Started(Protocol):
+    """A proc that was launched."""
+
+    @property
+    def pid(self) -> int:
+        """Its process id, or zero while that is unknown."""
+
+    def kill(self) -> None:
+        """End it now. Its observer hears of the exit."""
+
+
+class Launcher(Protocol):
+    """Starts the procs of one host."""
+
+    def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> Started:
+        """Start `proc` and return at once. Any failure goes to the observer, never from here."""
+
+    async def close(self) -> None:
+        """End every proc, and wait for that."""
+
+
+class ProcessStarter:
+    """A `Launcher` of real processes, which run the module `entry`."""
+
+    def __init__(self, site: Site, entry: str) -> None:
+        self._site = site
+        self._processes = ProcessLauncher(entry, site.directory)
+
+    def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> Started:
+        """Start `proc` with the spawner's settings if the order has them, or else with ours."""
+        given = order.surroundings
+        if order.HasField("surroundings"):
+            env = dict(os.fsdecode(entry).partition("=")[::2] for entry in given.env)
+            python, cwd = os.fsdecode(given.python), os.fsdecode(given.cwd)
+            path, user_path = _decoded(given.sys_path), _decoded(given.user_path)
+        else:
+            env, python, cwd = dict(os.environ), sys.executable, str(Path.cwd())
+            path, user_path = tuple(sys.path), ()
+        is_foreign = bool(program.command) or program.python not in ("", python)
+        recipe = Recipe(
+            python=program.python or python,
+            command=tuple(program.command),
+            env=env | dict(program.env) | self._site.to_environ() | {PROC_VARIABLE: str(proc)},
+            cwd=cwd,
+            sys_path=None if is_foreign or "PYTHONPATH" in program.env else path,
+            extra_path=user_path if is_foreign or "PYTHONPATH" in program.env else (),
+            preload_torch=order.preload_torch,
+            bind=dict(program.bind),
+            threads=max(1, len(os.sched_getaffinity(0)) // order.per_host),
+        )
+        return self._processes.launch(recipe, observer)
+
+    async def close(self) -> None:
+        """Kill every proc and template."""
+        await self._processes.close()
+
+
+def _decoded(paths: Iterable[bytes]) -> tuple[str, ...]:
+    return tuple(map(os.fsdecode, paths))

@@ -1,0 +1,36 @@
+"""Sizes and times that more than one part of the runtime must agree on."""
+
+MIB = 1 << 20
+
+CREDIT_WINDOW = 64 * MIB
+"""Bytes that one proc may have in one actor's mailbox before its next send blocks."""
+
+CREDIT_STEP = CREDIT_WINDOW // 8
+"""Credit is returned in amounts of at least this, so that small messages need no answer each."""
+
+MESSAGE_OVERHEAD = 512
+"""What a message costs beyond its payload, which bounds the count of tiny ones."""
+
+CHUNK = MIB
+"""The size that gRPC messages are filled to."""
+
+MAX_FRAME = 32 * MIB
+"""A larger frame ends its link. Real ones hold at most 1 MiB of payload."""
+
+MAX_RPC_MESSAGE = 256 * MIB
+"""Far above any chunk: the largest real message describes a failure on thousands of ranks."""
+
+MAX_DETAIL = 64 * 1024
+"""Characters of a traceback that a failure report keeps, counted from its end."""
+
+MAX_PROCS_PER_HOST = 1024
+"""In one mesh."""
+
+STOP_SECONDS = 10.0
+"""How long a stop waits for one message, and for `__cleanup__`, unless it is told otherwise."""
+
+REMEMBERED_ENDINGS = 1024
+"""How many ended meshes can still tell a late caller why they ended."""
+
+MAX_JSON = 4 * MIB
+"""The arguments of an `Endpoints.Call`, and each rank's answer."""

@@ -1,0 +1,107 @@
+"""Two-way gRPC streams that batch whatever is queued while a write is under way."""
+
+import asyncio
+import collections
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Awaitable, Callable
+from typing import Generic, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from mesh_server.model.limits import CHUNK
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+Item = TypeVar("Item", bound=Message)
+
+
+class Duplex(ABC, Generic[In, Out]):
+    """One end of a stream: a subclass supplies what to write, and handles what is read."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._more = asyncio.Event()
+        self.idle = True
+        """False from the moment that something is queued until all of it is written."""
+
+    @abstractmethod
+    def take(self) -> Out | None:
+        """Return the next message to write, if any."""
+
+    @abstractmethod
+    def handle(self, message: In) -> None:
+        """Act on a message that was read."""
+
+    def wake(self) -> None:
+        """Say that `take` has something. Any thread may call."""
+        if self.idle:
+            self.idle = False
+            self._loop.call_soon_threadsafe(self._more.set)
+
+    async def run(
+        self, messages: AsyncIterable[In], write: Callable[[Out], Awaitable[None]]
+    ) -> None:
+        """Read and write until the other end finishes or the stream breaks."""
+        writer = asyncio.create_task(self._write_all(write))
+        try:
+            async for message in messages:
+                self.handle(message)
+        except grpc.RpcError:
+            pass
+        finally:
+            writer.cancel()
+
+    async def _write_all(self, write: Callable[[Out], Awaitable[None]]) -> None:
+        while True:
+            self._more.clear()
+            self.idle = True  # Before `take`, so that nothing queued after it goes unnoticed.
+            message = self.take()
+            if message is None:
+                await self._more.wait()
+                continue
+            self.idle = False
+            try:
+                await write(message)
+            except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+                return  # The stream has ended, and the reader is about to see that.
+
+
+class Outbox(Generic[Item]):
+    """Messages that wait for a stream, taken about a chunk at a time."""
+
+    def __init__(self) -> None:
+        self._items: collections.deque[Item] = collections.deque()
+        self.put = self._items.append
+
+    def take(self) -> list[Item]:
+        """Remove and return the oldest messages."""
+        batch, size = [], 0
+        while self._items and size < CHUNK:
+            batch.append(self._items.popleft())
+            size += batch[-1].ByteSize()
+        return batch
+
+
+class Pipe(Duplex[In, Out], Generic[In, Out, Item]):
+    """A `Duplex` whose outgoing messages are lists of items, which `wrap` packs."""
+
+    def __init__(self, wrap: Callable[[list[Item]], Out], handle: Callable[[In], None]) -> None:
+        super().__init__(asyncio.get_running_loop())
+        self._outbox: Outbox[Item] = Outbox()
+        self._wrap = wrap
+        self._handle = handle
+
+    def send(self, item: Item) -> None:
+        """Queue an item. Any thread may call."""
+        self._outbox.put(item)
+        self.wake()
+
+    def take(self) -> Out | None:
+        """Pack what is queued."""
+        items = self._outbox.take()
+        return self._wrap(items) if items else None
+
+    def handle(self, message: In) -> None:
+        """Pass the message on."""
+        self._handle(message)

@@ -1,0 +1,251 @@
+"""The lane: a link between two processes of one machine, over a plain Unix socket.
+
+The sending thread writes to the socket itself, so a message costs no hand-off to the I/O loop.
+Only when the socket is full do frames queue, and the loop then writes them in batches.
+"""
+
+import array
+import asyncio
+import collections
+import errno
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable
+
+from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_server.model.limits import MAX_FRAME
+from mesh_server.transport.link import Link
+from mesh_server.transport.segments import Segment
+
+_LENGTH = struct.Struct("<I")
+_READ_SIZE = 256 * 1024
+_ONE_DESCRIPTOR = socket.CMSG_SPACE(4)
+_RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
+_SEND_FLAGS = int(socket.MSG_NOSIGNAL)
+_TRUNCATED = int(socket.MSG_CTRUNC)
+_RETRY_SECONDS = 0.05
+
+# Linux takes a write of this size whole or not at all. So a KeyboardInterrupt in the sending
+# thread cannot leave half a frame in the socket; larger frames are left to the loop.
+_ATOMIC_WRITE = 32 * 1024
+
+
+class Splitter:
+    """Cuts a byte stream into length-prefixed frames."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+        self._needed = 0
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Return the frames that `data` completes. `ValueError` if one is too large."""
+        if self._partial:
+            self._partial += data
+            if len(self._partial) < self._needed:
+                return []
+            data = bytes(self._partial)
+            self._partial.clear()
+        frames, start, size = [], 0, len(data)
+        while size - start >= 4:
+            end = start + 4 + _LENGTH.unpack_from(data, start)[0]
+            if end > size:
+                self._expect(end - start)
+                break
+            frames.append(data[start + 4 : end])
+            start = end
+        else:
+            self._needed = 4
+        if start < size:
+            self._partial += data[start:]
+        return frames
+
+    def _expect(self, size: int) -> None:
+        if size - 4 > MAX_FRAME:
+            raise ValueError(f"a frame of {size - 4} bytes is past the limit of {MAX_FRAME}")
+        self._needed = size
+
+
+class Lane(Link):
+    """One end of a lane."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, buffer: memoryview) -> None:
+        super().__init__()
+        self._loop = loop
+        self._buffers = [buffer]
+        self._splitter = Splitter()
+        self._descriptors: collections.deque[int] = collections.deque()
+        self._lock = threading.RLock()
+        self._socket: socket.socket | None = None
+        self._outbox: collections.deque[tuple[bytes, Segment | None]] = collections.deque()
+
+    def send(self, frame: bytes, segment: Segment | None = None) -> None:
+        """Write the frame now if the socket has room, and otherwise queue it."""
+        data = _LENGTH.pack(len(frame)) + frame
+        with self._lock:
+            if self.closed:
+                return
+            if self._socket and not self._outbox:
+                if len(data) <= _ATOMIC_WRITE and (sent := _write(self._socket, data, segment)) > 0:
+                    if sent == len(data):
+                        return
+                    data, segment = data[sent:], None
+                self._loop.call_soon_threadsafe(self._flush)
+            self._outbox.append((data, segment))
+
+    @property
+    def flushed(self) -> bool:
+        """Whether the kernel has every frame."""
+        return not self._outbox
+
+    def connect(self, address: str) -> None:
+        """Dial a lane socket. The kernel accepts at once, even if its owner is frozen."""
+        if self.closed:
+            return
+        try:
+            self.adopt(_dial(address))
+        except BlockingIOError:
+            self._loop.call_later(_RETRY_SECONDS, self.connect, address)
+        except OSError as error:
+            self.close(f"could not connect: {error}")
+
+    def adopt(self, connection: socket.socket) -> None:
+        """Carry the lane over a connected socket."""
+        connection.setblocking(False)
+        self._loop.add_reader(connection.fileno(), self._read)
+        with self._lock:
+            self._socket = connection
+            self._flush()
+
+    def catch_up(self) -> None:
+        """Read until the socket is empty."""
+        while self._read():
+            pass
+
+    def _flush(self) -> None:
+        with self._lock:
+            if self._socket is None:
+                return
+            sent = 1
+            while self._outbox and sent > 0:
+                data, segment = self._next_write()
+                sent = _write(self._socket, data, segment)
+                if sent < len(data):
+                    self._outbox.appendleft((data[sent:], None) if sent > 0 else (data, segment))
+            if sent == 0:
+                self._loop.add_writer(self._socket.fileno(), self._flush)
+                return
+            self._loop.remove_writer(self._socket.fileno())
+            if sent < 0:
+                self._loop.call_later(_RETRY_SECONDS, self._flush)
+
+    def _next_write(self) -> tuple[bytes, Segment | None]:
+        first, segment = self._outbox.popleft()
+        parts, size = [first], len(first)
+        while self._outbox and size < _READ_SIZE and self._outbox[0][1] is None:
+            parts.append(self._outbox.popleft()[0])
+            size += len(parts[-1])
+        return b"".join(parts), segment
+
+    def _read(self) -> bool:
+        if self._socket is None:
+            return False
+        try:
+            size, rights, flags, _ = self._socket.recvmsg_into(
+                self._buffers, _ONE_DESCRIPTOR, _RECEIVE_FLAGS
+            )
+            for _, _, descriptors in rights:
+                self._descriptors.extend(array.array("i", descriptors))
+            if flags & _TRUNCATED:
+                raise OSError(errno.EMFILE, "no descriptor is free to receive shared memory")
+            if size == 0:
+                raise ConnectionError("the other end closed it")
+            self._deliver(self._buffers[0][:size].tobytes())
+        except BlockingIOError:
+            return False
+        except Exception as error:
+            self.close(str(error) or repr(error))
+        return True
+
+    def _deliver(self, data: bytes) -> None:
+        for encoded in self._splitter.feed(data):
+            frame = Frame.FromString(encoded)
+            size = frame.segment_size
+            segment = Segment(self._descriptors.popleft(), size) if size else None
+            self.receiver.on_frame(frame, segment)
+
+    def _release(self) -> None:
+        with self._lock:
+            connection, self._socket = self._socket, None
+            self._outbox.clear()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+        if connection:
+            self._loop.remove_reader(connection.fileno())
+            self._loop.remove_writer(connection.fileno())
+            connection.close()
+
+
+def _write(connection: socket.socket, data: bytes, segment: Segment | None) -> int:
+    """Return the bytes taken: 0 if the socket is full, and -1 if the kernel is short of room.
+
+    Bytes for a peer that has gone count as taken. The reading side notices, and ends the link.
+    """
+    try:
+        if segment is None:
+            return connection.send(data, _SEND_FLAGS)
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [segment.fd]))
+        return connection.sendmsg([data], [rights], _SEND_FLAGS)
+    except BlockingIOError:
+        return 0
+    except ConnectionError:
+        return len(data)
+    except OSError:
+        return -1
+
+
+def _dial(address: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+class LaneNetwork:
+    """Listens for lanes at `path`, and makes lanes to others."""
+
+    def __init__(self, path: str, accept: Callable[[Link], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._accept = accept
+        self._buffer = memoryview(bytearray(_READ_SIZE))  # Shared: lanes are read one at a time.
+        self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=4096)
+        self._listener.setblocking(False)
+        self._listen()
+
+    def new_link(self) -> Lane:
+        """Return a lane that is not connected yet."""
+        return Lane(self._loop, self._buffer)
+
+    def close(self) -> None:
+        """Stop listening. Open lanes are left to their owners."""
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener.fileno(), self._on_connection)
+
+    def _on_connection(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:  # Out of descriptors, most likely. The dialler waits in the backlog.
+            self._loop.remove_reader(self._listener.fileno())
+            self._loop.call_later(_RETRY_SECONDS, self._listen)
+            return
+        lane = self.new_link()
+        self._accept(lane)
+        lane.adopt(connection)

@@ -1,0 +1,147 @@
+"""Every gRPC channel and server is made here, and errors cross the wire by one table."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import urllib.parse
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from mesh_server.model.errors import NotFoundError, RefusedError, UnreachableError
+from mesh_server.model.failures import printable
+from mesh_server.model.limits import MAX_RPC_MESSAGE
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Servicer = TypeVar("Servicer")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+_MAX_STATUS_TEXT = 2000  # Characters. gRPC drops a status whose metadata passes 8 KB.
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_RPC_MESSAGE),
+    ("grpc.enable_channelz", 0),
+]
+_CHANNEL_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
+# A process on this machine may be frozen for any time, so nothing that waits for it times out.
+_FOREVER_MS = 2**31 - 1
+_LOCAL_CHANNEL_OPTIONS = [
+    *_CHANNEL_OPTIONS,
+    ("grpc.min_reconnect_backoff_ms", _FOREVER_MS),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.settings_timeout", _FOREVER_MS),
+    ("grpc.default_authority", "localhost"),
+]
+_LOCAL_SERVER_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.server_handshake_timeout_ms", _FOREVER_MS),
+    ("grpc.server_max_unrequested_time_in_server", _FOREVER_MS // 1000),
+    ("grpc.keepalive_time_ms", _FOREVER_MS),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.settings_timeout", _FOREVER_MS),
+]
+
+_STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
+    ValueError: grpc.StatusCode.INVALID_ARGUMENT,
+    NotFoundError: grpc.StatusCode.NOT_FOUND,
+    RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
+    PermissionError: grpc.StatusCode.UNAUTHENTICATED,
+    UnreachableError: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Reject what asyncio logs when two loops use `grpc.aio` and both wake for one event."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, BlockingIOError) and "PollerCompletionQueue" in str(record.msg))
+
+
+logging.getLogger("asyncio").addFilter(_is_news)
+
+
+def unix_target(path: str) -> str:
+    """Return gRPC's name for the socket at `path`."""
+    return "unix:" + urllib.parse.quote(os.fsencode(path))
+
+
+def local_channel(path: str) -> grpc.aio.Channel:
+    """Return a channel to the Unix socket at `path`, for the running loop."""
+    return grpc.aio.insecure_channel(unix_target(path), _LOCAL_CHANNEL_OPTIONS)
+
+
+def blocking_channel(path: str) -> grpc.Channel:
+    """Return a channel to the Unix socket at `path`, for a thread that has no loop."""
+    return grpc.insecure_channel(unix_target(path), _LOCAL_CHANNEL_OPTIONS)
+
+
+def local_server(path: str, services: Iterable[str]) -> grpc.aio.Server:
+    """Return a server, not yet started, on the Unix socket at `path`."""
+    server = grpc.aio.server(options=_LOCAL_SERVER_OPTIONS)
+    server.add_insecure_port(unix_target(path))
+    describe(server, services)
+    return server
+
+
+def describe(server: grpc.aio.Server, services: Iterable[str]) -> None:
+    """Add the health service, and reflection for the named services of `mesh_api.v1`."""
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    names = [f"mesh_api.v1.{name}" for name in services]
+    reflection.enable_server_reflection(
+        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+
+
+def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
+    """Return the status that carries `error` to a client."""
+    codes = (code for kind, code in _STATUS_CODES.items() if isinstance(error, kind))
+    return next(codes, grpc.StatusCode.INTERNAL), printable(str(error))[:_MAX_STATUS_TEXT]
+
+
+def error_of(code: grpc.StatusCode, text: str) -> Exception:
+    """Return the exception that a status stands for."""
+    kinds = (kind for kind, known in _STATUS_CODES.items() if known == code)
+    return next(kinds, UnreachableError)(text)
+
+
+def handler(
+    method: Callable[[Servicer, Request, Context], Awaitable[Response]],
+) -> Callable[[Servicer, Request, Context], Coroutine[Any, Any, Response]]:
+    """Make a servicer's method answer with a status when it raises an error of the table."""
+
+    @functools.wraps(method)
+    async def translating(self: Servicer, request: Request, context: Context) -> Response:
+        try:
+            return await method(self, request, context)
+        except tuple(_STATUS_CODES) as error:
+            await context.abort(*status_of(error))
+
+    return translating
+
+
+async def answer(call: Awaitable[Response]) -> Response:
+    """Await a unary call, and raise its status as an error of the table."""
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        raise error_of(error.code(), error.details() or error.code().name) from None
+
+
+async def until_cancelled(work: Awaitable[None]) -> None:
+    """Await a streaming handler's work. gRPC logs a cancellation that it did not make itself."""
+    with contextlib.suppress(asyncio.CancelledError):
+        await work

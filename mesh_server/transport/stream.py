@@ -1,0 +1,148 @@
+"""A link over gRPC: the `Endpoints.Deliver` stream."""
+
+import asyncio
+import collections
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import grpc
+
+from mesh_api.v1 import endpoints_pb2_grpc
+from mesh_api.v1.endpoints_pb2 import Batch, DeliverRequest, DeliverResponse, Frame
+from mesh_server.model.limits import CHUNK, MAX_FRAME
+from mesh_server.transport import rpc
+from mesh_server.transport.duplex import Duplex
+from mesh_server.transport.link import Link
+from mesh_server.transport.segments import Segment, SegmentWriter
+
+Envelope = DeliverRequest | DeliverResponse
+
+
+class Packer:
+    """Packs frames into batches, and cuts their segments into chunks."""
+
+    def __init__(self) -> None:
+        self.queue: collections.deque[tuple[bytes, Segment | None]] = collections.deque()
+        self._chunks: Iterator[bytes] = iter(())
+
+    def fill(self, batch: Batch) -> bool:
+        """Put what comes next into `batch`. False if there is nothing."""
+        if chunk := next(self._chunks, None):
+            batch.chunk = chunk
+            return True
+        frames, size, segment = [], 0, None
+        while self.queue and size < CHUNK and segment is None:
+            frame, segment = self.queue.popleft()
+            frames.append(frame)
+            size += len(frame)
+        if segment is not None:
+            self._chunks = segment.chunks(CHUNK)
+        batch.frames.extend(frames)
+        return bool(frames)
+
+
+class Unpacker:
+    """Undoes a `Packer`. Raises `ValueError` for what no packer would send."""
+
+    def __init__(self) -> None:
+        self._open: tuple[Frame, SegmentWriter] | None = None
+
+    def feed(self, batch: Batch) -> Iterator[tuple[Frame, Segment | None]]:
+        """Yield the frames that `batch` completes."""
+        for encoded in batch.frames:
+            if self._open or len(encoded) > MAX_FRAME:
+                raise ValueError("a frame was too large, or came in the middle of a segment")
+            frame = Frame.FromString(encoded)
+            if frame.segment_size:
+                self._open = frame, SegmentWriter(frame.segment_size)
+            else:
+                yield frame, None
+        if chunk := batch.chunk:
+            if self._open is None or len(chunk) > self._open[1].remaining:
+                raise ValueError("a chunk came that belongs to no segment")
+            frame, writer = self._open
+            writer.write(chunk)
+            if not writer.remaining:
+                self._open = None
+                yield frame, writer.finish()
+
+
+class StreamLink(Link, Duplex[Envelope, Any]):
+    """One end of a `Deliver` stream. `envelope` is the type of message that this end writes."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, envelope: type[Envelope]) -> None:
+        Link.__init__(self)
+        Duplex.__init__(self, loop)
+        self._envelope = envelope
+        self._packer = Packer()
+        self._unpacker = Unpacker()
+        self._task: asyncio.Task[Any] | None = None
+
+    def send(self, frame: bytes, segment: Segment | None = None) -> None:
+        """Queue the frame for the next batch."""
+        if not self.closed:
+            self._packer.queue.append((frame, segment))
+            self.wake()
+
+    @property
+    def flushed(self) -> bool:
+        """Whether gRPC has written every frame."""
+        return self.closed or self.idle
+
+    def take(self) -> Envelope | None:
+        """Return the next batch."""
+        message = self._envelope()
+        return message if self._packer.fill(message.batch) else None
+
+    def handle(self, message: Envelope) -> None:
+        """Deliver the frames of a batch."""
+        for frame, segment in self._unpacker.feed(message.batch):
+            self.receiver.on_frame(frame, segment)
+
+    def connect(self, address: str) -> None:
+        """Dial the gRPC socket at `address`."""
+        if not self.closed:
+            self._task = self._loop.create_task(self._dial(address))
+
+    async def _dial(self, address: str) -> None:
+        async with rpc.local_channel(address) as channel:
+            call = endpoints_pb2_grpc.EndpointsStub(channel).Deliver()
+            await self.carry(call, call.write)
+
+    async def carry(self, messages: Any, write: Any) -> None:
+        """Run the link over a stream, and close it when that ends."""
+        self._task, reason = asyncio.current_task(), "the other end closed it"
+        try:
+            await self.run(messages, write)
+        except Exception as error:
+            reason = str(error) or repr(error)
+        finally:
+            self._task = None
+            self.close(reason)
+
+    def _release(self) -> None:
+        self._packer = Packer()
+        if self._task:
+            self._task.cancel()
+
+
+class StreamNetwork(endpoints_pb2_grpc.EndpointsServicer):
+    """Accepts `Deliver` streams, and makes links that dial them."""
+
+    def __init__(self, accept: Callable[[Link], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._accept = accept
+
+    def new_link(self) -> StreamLink:
+        """Return a link that is not connected yet."""
+        return StreamLink(self._loop, DeliverRequest)
+
+    async def Deliver(self, requests: AsyncIterator[DeliverRequest], context: rpc.Context) -> None:
+        """Serve one link."""
+        link = StreamLink(self._loop, DeliverResponse)
+        self._accept(link)
+        await rpc.until_cancelled(link.carry(requests, context.write))
+
+    async def Call(self, request: Any, context: rpc.Context) -> Any:
+        """Refuse: only the coordinator knows actors by name."""
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "send Call to the job's coordinator")
