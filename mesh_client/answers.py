@@ -15,7 +15,7 @@ from mesh_server.transport.segments import Segment
 def body_of(frame: Frame, segment: Segment | None) -> Producer[Any]:
     """Return a producer of a frame's payload. It holds no descriptor, however long it is kept."""
     try:
-        return functools.partial(decode, frame.payload, segment and segment.map())
+        return functools.partial(decode, frame.payload, segment.map() if segment else None)
     except OSError as error:
         return raising(error)
 

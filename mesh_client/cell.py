@@ -22,7 +22,7 @@ from mesh_client.actor import CLASS_KEY, mark_of
 from mesh_client.port import Port, encode_json
 from mesh_client.raised import Raised
 from mesh_server.agent.executor import Executor
-from mesh_server.agent.mailbox import Mailbox, Message
+from mesh_server.agent.mailbox import Customer, Mailbox, Message
 from mesh_server.agent.proc import Pickles
 from mesh_server.model import failures
 from mesh_server.model.limits import MAX_DETAIL, STOP_SECONDS
@@ -82,6 +82,14 @@ class Cell(ABC):
     @abstractmethod
     def wake(self) -> None:
         """Have the actor look at its mailbox and its reports."""
+
+    @abstractmethod
+    def cancel(self, customer: Customer, call_id: int) -> None:
+        """Cancel a call that is running, if that can be done."""
+
+    @abstractmethod
+    def clean_up(self) -> None:
+        """Give up the remaining work, run the cleanup and report the end."""
 
     @abstractmethod
     def is_held_up(self, *, blocking: bool) -> bool:
@@ -221,7 +229,7 @@ class Cell(ABC):
         return any(map(inspect.iscoroutinefunction, self._handlers(report)))
 
     def _supervise_in_turn(self, resolve: Callable[[Any], Any]) -> None:
-        """Handle the next report on this thread. `resolve` turns a handler's result into a value."""
+        """Handle the next report on this thread. `resolve` makes a handler's result a value."""
         report, self._supervising = self._reports.popleft(), True
         failure, outer = self.home.failures.get(report.failure), scope.current.get()
         self._enter()

@@ -50,15 +50,15 @@ def send(
     if takes_port:  # It gets the caller's own port, so that it can answer any number of times.
         endpoint = Endpoint(endpoint._reach, endpoint._name, False, endpoint._timeout)
         args = (port, *args)
-    deliver = functools.partial(contextvars.copy_context().run, _pass_on, port, takes_port)
+    context = contextvars.copy_context()
+
+    def deliver(frame: Frame, segment: Segment | None) -> None:
+        if not (takes_port and frame.kind == FRAME_KIND_RESULT):
+            context.run(port._forward, frame, segment)
+
     endpoint._send(
         scope, target, Forward(home, target, endpoint._what, deliver), tuple(args), dict(kwargs)
     )
-
-
-def _pass_on(port: Port[Any], errors_only: bool, frame: Frame, segment: Segment | None) -> None:
-    if not (errors_only and frame.kind == FRAME_KIND_RESULT):
-        port._forward(frame, segment)
 
 
 class Accumulator(Generic[P, R, A]):

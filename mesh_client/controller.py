@@ -124,7 +124,12 @@ class Controller(Runner):
     def _finish_supervising(self) -> None:
         supervisor, done = self._supervisor, threading.Event()
         if supervisor and threading.current_thread().name != "mesh-supervisor":
-            supervisor.submit(lambda: (supervisor.close(), done.set()))
+
+            def finish() -> None:
+                supervisor.close()
+                done.set()
+
+            supervisor.submit(finish)
             done.wait(_LAST_WORDS_SECONDS)
 
     def _end_coordinator(self) -> None:
@@ -144,10 +149,10 @@ class Controller(Runner):
         fate = self._fate
         if fate.status is not None or (fate.exiting.is_set() and _script_raised()):
             return  # The script is already ending, and has said why.
-        if not fate.run_hook(self.scope.home.failures.get(failure)):
-            if not fate.interrupt(_UNWIND_SECONDS):
-                _end_job(_AFTER_ERROR)
-                _exit_now(fate)
+        goes_on = fate.run_hook(self.scope.home.failures.get(failure))
+        if not (goes_on or fate.interrupt(_UNWIND_SECONDS)):
+            _end_job(_AFTER_ERROR)
+            _exit_now(fate)
 
 
 _lock = threading.RLock()

@@ -96,7 +96,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             raise StopIteration(self.get())
         return next(iter(self._signal()))
 
-    def throw(self, error: Any, *_: Any) -> NoReturn:  # type: ignore[override]
+    def throw(self, error: Any, *_: Any) -> NoReturn:
         """End a wait as a coroutine would. The work goes on."""
         raise error
 
@@ -179,7 +179,12 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
 
 def _wake(loop: asyncio.AbstractEventLoop, signal: asyncio.Future[None]) -> None:
     with contextlib.suppress(RuntimeError):  # The loop that waited has been closed.
-        loop.call_soon_threadsafe(lambda: signal.done() or signal.set_result(None))
+        loop.call_soon_threadsafe(_finish, signal)
+
+
+def _finish(signal: asyncio.Future[None]) -> None:
+    if not signal.done():
+        signal.set_result(None)
 
 
 def raising(error: BaseException) -> Producer[Any]:

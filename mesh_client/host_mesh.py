@@ -77,7 +77,7 @@ class HostMesh(Mesh, lifetime.Startable):
             owner=here.owner,
             name="" if name is None else lifetime.check_name(name),
             shape=shape_to_proto(shape),
-            restart=restart and restart._to_proto(),
+            restart=restart._to_proto() if restart else None,
             placement=Placement(
                 hosts=[self._ids[index] for index in self._shape.ndslice],
                 programs=self._programs(shape, len(each), proc_bind, bootstrap_command),

@@ -57,23 +57,19 @@ class Port(Generic[T]):
         if not isinstance(error, Exception):
             raise TypeError(f"a port takes an Exception, not {error!r}")
         if self._as_json:
-            payload = Raised.of(error).traceback.encode(), None
+            self._post(frames.FRAME_KIND_RAISE, (Raised.of(error).traceback.encode(), None))
         else:
-            payload = codec.encode(error, "the exception")
-        self._post(frames.FRAME_KIND_RAISE, payload)
+            self._post(frames.FRAME_KIND_RAISE, codec.encode(error, "the exception"))
 
     def _post(self, kind: "frames.FrameKind.ValueType", payload: Payload) -> None:
         data, segment = payload
         size = segment.size if segment else 0
-        self._deliver(Frame(kind=kind, payload=data, segment_size=size, rank=self._rank), segment)
+        self._forward(Frame(kind=kind, payload=data, segment_size=size), segment)
 
     def _forward(self, frame: Frame, segment: Segment | None) -> None:
-        """Send an answer that another actor gave. A call's port answers for its own rank."""
+        """Send an answer as it is, but that a call's port always answers for its own rank."""
         if self._rank is not None:
             frame.rank = self._rank
-        self._deliver(frame, segment)
-
-    def _deliver(self, frame: Frame, segment: Segment | None) -> None:
         router = scope.scope_in(self._job).home.router
         frame.call_id = self._port
         if self._port and self._way_back:

@@ -37,7 +37,7 @@ class Runner(ABC):
         """Learn that the proc has lost its job."""
 
     def start(self, proc: Proc, bootstrap: Pickles) -> None:
-        """Run the bootstrap, if there is one. The first proc of a process serves its threads too."""
+        """Run the bootstrap, if any. The first proc of a process also serves the user's threads."""
         self.scope = scope.Scope(scope.Home(proc), scope.Estate())
         scope.process_scopes.setdefault(proc.job, self.scope)
         if bootstrap.shared:

@@ -81,7 +81,8 @@ class Context:
 
 def _whole(home: Home) -> Whole:
     place = home.proc.place
-    shape, hosts = shape_from_proto(place.shape), {}
+    shape = shape_from_proto(place.shape)
+    hosts: dict[str, int] = {}
     for label, size in shape.extent.items():
         if math.prod(hosts.values()) >= len(place.hosts) and label != "hosts":
             break

@@ -29,7 +29,7 @@ class Executor(Protocol):
         """Return a new strand."""
 
     def run_async(self, name: str, main: Main, done: Done) -> None:
-        """Run `main()` on an event loop. Then call `done`, with what ended it if that was an error."""
+        """Run `main()` on an event loop. Then call `done`, with the error if there was one."""
 
 
 class _ThreadStrand:

@@ -57,7 +57,7 @@ class Route:
         self.born: dict[int, int] = {}
         self.dead: dict[int, Failure] = {}
         self.ended: Failure | None = None
-        self.backlog: list[Callable[[], None]] = []
+        self.backlog: list[Callable[[], object]] = []
         """Sends that wait for the mesh to be placed."""
         self.sent = 0
         """The sequence number of the last message."""

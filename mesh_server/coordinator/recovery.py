@@ -132,7 +132,7 @@ class Recovery:
         self._replace(mesh, dict.fromkeys(mesh.members.values() if whole else failed, failure))
 
     def _replace(self, mesh: ProcMesh, olds: Mapping[Proc, Failure]) -> None:
-        """Senders are told at once. The new lives start when the old and all they owned are over."""
+        """Senders are told at once. New lives start when the old, and all they owned, are over."""
         mesh.generation += 1
         for old, failure in olds.items():
             self._condemn(old, failure)
@@ -161,8 +161,9 @@ class Recovery:
 
     def _publish(self, mesh: ProcMesh) -> None:
         self._effects.publish(mesh)
-        for each in (mesh, *mesh.actor_meshes.values()):
-            self._effects.changed(each)
+        self._effects.changed(mesh)
+        for actors in mesh.actor_meshes.values():
+            self._effects.changed(actors)
 
     def _new_failure(
         self, mesh: AnyMesh, casualties: Sequence[Casualty], cause: Failure | None = None

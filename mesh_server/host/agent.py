@@ -1,4 +1,4 @@
-"""The host agent's part in one job: it starts procs, and stands between them and the coordinator."""
+"""The host agent's part in one job: it starts procs, and links them to the coordinator."""
 
 import functools
 from collections.abc import Callable

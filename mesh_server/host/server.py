@@ -20,7 +20,9 @@ class AgentService(agent_pb2_grpc.AgentServicer):
         self._site = site
 
     @rpc.handler
-    async def Attach(self, requests: AsyncIterator[AttachRequest], context: rpc.Context) -> None:
+    async def Attach(  # type: ignore[override]
+        self, requests: AsyncIterator[AttachRequest], context: rpc.Context
+    ) -> None:
         """Serve one proc until its stream ends. That alone is never taken for its death."""
         slot: Slot | None = None
 

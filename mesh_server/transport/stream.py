@@ -2,7 +2,7 @@
 
 import asyncio
 import collections
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -137,7 +137,7 @@ class StreamNetwork(endpoints_pb2_grpc.EndpointsServicer):
         """Return a link that is not connected yet."""
         return StreamLink(self._loop, DeliverRequest)
 
-    async def Deliver(self, requests: AsyncIterator[DeliverRequest], context: rpc.Context) -> None:
+    async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
         """Serve one link."""
         link = StreamLink(self._loop, DeliverResponse)
         self._accept(link)

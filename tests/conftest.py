@@ -1,0 +1,76 @@
+"""Fixtures for tests that start procs. Each file gets a job of its own, which must leak nothing."""
+
+import gc
+import os
+import threading
+
+import psutil
+import pytest
+from support import WAIT, eventually
+
+import mesh_client
+from mesh_server.transport import segments
+
+_PROCESS_THREADS = ("mesh-io",)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"job", "run"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.procs)
+
+
+def _holdings():
+    gc.collect()
+    segments.trim(0)
+    me = psutil.Process()
+    threads = {each for each in threading.enumerate() if each.name not in _PROCESS_THREADS}
+    return {"children": set(me.children(recursive=True)), "threads": threads}, me.num_fds()
+
+
+@pytest.fixture(scope="session")
+def _warmed_up():
+    """The I/O loop and gRPC keep a few threads and descriptors for as long as the process lives."""
+    mesh_client.this_host()
+    mesh_client.shutdown_context().get(WAIT)
+
+
+@pytest.fixture(scope="module")
+def job(_warmed_up):
+    """The unhandled failures of this file's job, which would otherwise end the run."""
+    before, descriptors = _holdings()
+    unhandled = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mesh_client, "unhandled_fault_hook", unhandled.append)
+        patch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
+        yield unhandled
+        mesh_client.shutdown_context().get(WAIT)
+    for kind, allowed in before.items():
+        eventually(lambda kind=kind, allowed=allowed: _holdings()[0][kind] <= allowed, 10)
+    eventually(lambda: _holdings()[1] <= descriptors, 10)
+
+
+@pytest.fixture
+def faults(job):
+    """The list of this test's unhandled failures. A test that has any must ask for it."""
+    job.clear()
+    yield job
+    job.clear()
+
+
+@pytest.fixture
+def new_procs(job, request):
+    """`this_host().spawn_procs`, with each mesh stopped when the test ends."""
+    made = []
+
+    def new_procs(*args, **kwargs):
+        made.append(mesh_client.this_host().spawn_procs(*args, **kwargs))
+        return made[-1]
+
+    if "faults" in request.fixturenames:
+        request.getfixturevalue("faults")
+    yield new_procs
+    while made:
+        made.pop().stop(timeout=2).get(WAIT)
+    if "faults" not in request.fixturenames:
+        assert [failure.report() for failure in job] == []
