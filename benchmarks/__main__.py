@@ -4,6 +4,8 @@ The exit status is 1 if a trial of actormesh failed or hung. A missed target is 
 """
 
 import argparse
+import compileall
+import importlib.util
 import itertools
 import json
 import os
@@ -92,10 +94,19 @@ def _ours_all_ran(outcomes: Outcomes) -> bool:
     )
 
 
+def _compile_ours() -> None:
+    """pip compiled the peers as it installed them, and does not do that for a checkout."""
+    for name in ("mesh_client", "mesh_server", "mesh_api"):
+        spec = importlib.util.find_spec(name)
+        for directory in spec.submodule_search_locations or () if spec else ():
+            compileall.compile_dir(directory, quiet=1)
+
+
 def main() -> int:
     """Run the benchmarks that the command line asks for, and return the exit status."""
     options = _parse_options()
     _require_isolation()
+    _compile_ours()
     outcomes = _measure(options)
     machine = f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}"
     print(f"{table(outcomes)}\n\nRounds: {options.rounds}. Machine: {machine}.")

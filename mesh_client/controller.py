@@ -36,8 +36,8 @@ _UNWIND_SECONDS = 5.0  # What the script gets to act on its SystemExit, before i
 _LAST_WORDS_SECONDS = 5.0
 
 _RUN_COORDINATOR = (
-    "import sys; entry, *sys.path[:] = sys.argv[1:]; "
-    "from mesh_server.coordinator.main import main; main(entry)"
+    "import sys; entry, torch, *sys.path[:] = sys.argv[1:]; "
+    "from mesh_server.coordinator.boot import main; main(entry, bool(torch))"
 )
 
 
@@ -49,8 +49,9 @@ class Controller(Runner):
         self._fate = fate
         self._supervisor = self.executor.strand("mesh-supervisor")  # None can start at exit.
         self._site = Site.create(secrets.token_hex(4))
+        arguments = [WORKER_MODULE, "torch" if "torch" in sys.modules else "", *_library_path()]
         self._coordinator = subprocess.Popen(
-            [sys.executable, "-P", "-c", _RUN_COORDINATOR, WORKER_MODULE, *_library_path()],
+            [sys.executable, "-P", "-c", _RUN_COORDINATOR, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | self._site.to_environ(),

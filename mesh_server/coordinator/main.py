@@ -7,13 +7,10 @@ listens, and ends the job when stdin closes.
 import asyncio
 import contextlib
 import os
-import resource
 import shutil
 import signal
 import socket
 import sys
-
-import uvloop
 
 from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc
 from mesh_api.v1.endpoints_pb2 import CallRequest, CallResponse
@@ -23,8 +20,9 @@ from mesh_server.coordinator.gateway import Gateway
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.host.agent import HostAgent
+from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.server import AgentService
-from mesh_server.host.starter import ProcessStarter
+from mesh_server.host.starter import Launcher, ProcessStarter
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.site import Site
 from mesh_server.transport import rpc
@@ -43,7 +41,7 @@ class _Endpoints(StreamNetwork):
         return await self._gateway.call(request)
 
 
-def _join_local_host(job: Job, site: Site, entry: str) -> HostAgent:
+def _join_local_host(job: Job, launcher: Launcher) -> HostAgent:
     loop = asyncio.get_running_loop()
 
     def report(event: HostEvent) -> None:
@@ -52,7 +50,7 @@ def _join_local_host(job: Job, site: Site, entry: str) -> HostAgent:
     def send(command: HostCommand) -> None:
         agent.obey(command)
 
-    agent = HostAgent(ProcessStarter(site, entry), report)
+    agent = HostAgent(launcher, report)
     host = Host(LOCAL_HOST, socket.gethostname(), "127.0.0.1", send)
     job.begin(host)
     return agent
@@ -69,9 +67,10 @@ async def _until_the_controller_ends() -> None:
     loop.remove_reader(sys.stdin.fileno())
 
 
-async def _serve(site: Site, entry: str) -> None:
+async def serve(site: Site, processes: ProcessLauncher) -> None:
+    """Serve one job until its controller ends, and then exit."""
     job = Job()
-    agent = _join_local_host(job, site, entry)
+    agent = _join_local_host(job, ProcessStarter(site, processes))
     server = rpc.local_server(site.grpc_socket(), [*services.NAMES, "Agent", "Endpoints"])
     services.add_services(job, server)
     agent_pb2_grpc.add_AgentServicer_to_server(AgentService(agent, site), server)
@@ -86,10 +85,3 @@ async def _serve(site: Site, entry: str) -> None:
     finally:
         shutil.rmtree(site.directory, ignore_errors=True)
     os._exit(0)  # Nothing is left to flush, and the controller waits for this exit.
-
-
-def main(entry: str) -> None:
-    """Serve one job, whose procs run the module `entry`."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    uvloop.run(_serve(Site.from_environ(os.environ), entry))

@@ -39,11 +39,11 @@ class Launcher(Protocol):
 
 
 class ProcessStarter:
-    """A `Launcher` of real processes, which run the module `entry`."""
+    """A `Launcher` of real processes."""
 
-    def __init__(self, site: Site, entry: str) -> None:
+    def __init__(self, site: Site, processes: ProcessLauncher) -> None:
         self._site = site
-        self._processes = ProcessLauncher(entry, site.directory)
+        self._processes = processes
 
     def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> Started:
         """Start `proc` with the spawner's settings if the order has them, or else with ours."""

@@ -7,6 +7,7 @@ Only when the socket is full do frames queue, and the loop then writes them in b
 import array
 import asyncio
 import collections
+import ctypes
 import errno
 import os
 import socket
@@ -30,6 +31,9 @@ _RETRY_SECONDS = 0.05
 # Linux takes a write of this size whole or not at all. So a KeyboardInterrupt in the sending
 # thread cannot leave half a frame in the socket; larger frames are left to the loop.
 _ATOMIC_WRITE = 32 * 1024
+
+# `socket.send` lets go of the GIL, and winning it back from the I/O loop costs more than the write.
+_send_holding_gil = ctypes.PyDLL(None).send
 
 
 class Splitter:
@@ -87,9 +91,15 @@ class Lane(Link):
             if self.closed:
                 return
             if self._socket and not self._outbox:
-                if len(data) <= _ATOMIC_WRITE and (sent := _write(self._socket, data, segment)) > 0:
-                    if sent == len(data):
-                        return
+                size, sent = len(data), 0
+                if size <= _ATOMIC_WRITE:
+                    if segment is None:
+                        sent = _send_holding_gil(self._socket.fileno(), data, size, _SEND_FLAGS)
+                    else:
+                        sent = _write(self._socket, data, segment)
+                if sent == size:
+                    return
+                if sent > 0:
                     data, segment = data[sent:], None
                 self._loop.call_soon_threadsafe(self._flush)
             self._outbox.append((data, segment))

@@ -3,6 +3,8 @@
 import asyncio
 import importlib.util
 import json
+import os
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,6 +45,11 @@ class ProcessLauncher:
         except (OSError, ValueError) as error:
             return _stillborn(observer, f"can't run the interpreter {recipe.python!r}: {error}")
         return template.launch(recipe, observer)
+
+    def prepare(self, *, preload_torch: bool) -> None:
+        """Start now the template that procs with this process's own settings would need."""
+        recipe = Recipe(sys.executable, (), os.environ, os.getcwd(), None, (), preload_torch, {}, 1)
+        self._template_for(recipe)
 
     async def close(self) -> None:
         """Kill all procs and templates, and wait for their end. `scratch` is left to the caller."""
