@@ -89,8 +89,6 @@ class Collector(Call):
         return self.target.shape.ndslice.index(rank)
 
     def _outcome(self, rank: int, frame: Frame, segment: Segment | None) -> Producer[Any]:
-        if frame.kind == _RESULT:
-            return body_of(frame, segment)
         return outcome_of(self.home, self.what, self._position(rank), frame, segment)
 
 
@@ -107,7 +105,10 @@ class One(Collector):
         """Finish the future."""
         if self.timer:
             self._stop_timer()
-        self.future._settle(self._outcome(rank, frame, segment))
+        is_value = frame.kind == _RESULT
+        self.future._settle(
+            body_of(frame, segment) if is_value else self._outcome(rank, frame, segment)
+        )
 
     def give_up(self, error: Exception) -> None:
         """Fail the future."""

@@ -123,10 +123,10 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             self._run_callbacks()
 
     def _run_callbacks(self) -> None:
-        while True:
+        while self._callbacks:
             try:
                 callback = self._callbacks.pop()
-            except IndexError:
+            except IndexError:  # Another thread took the last one.
                 return
             callback()
 
@@ -144,11 +144,12 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         return self._results[0]
 
     def _wait(self, timeout: float | None) -> None:
-        scope.refuse_forked()
+        if scope.forked:
+            scope.refuse_forked()
         source, here = self._source, scope.current.get()
-        if source:
-            source.before_wait(blocking=True)
         if here and here.cell and here.cell.is_on_its_thread():
+            if source:
+                source.before_wait(blocking=True)
             here.cell.block(self, timeout)
         else:
             self._sleep(timeout)

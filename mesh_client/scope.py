@@ -88,7 +88,8 @@ current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("actormes
 process_scopes: dict[str, Scope] = {}
 """For each job that this process has joined, the scope of threads that the user started."""
 
-_forked = threading.Event()
+forked = False
+"""Whether this process is a child that was forked from a proc."""
 
 
 def scope_in(job: str) -> Scope:
@@ -96,7 +97,7 @@ def scope_in(job: str) -> Scope:
     scope = current.get()
     if scope is None or scope.home.job != job:
         scope = process_scopes.get(job)
-    if scope is None or _forked.is_set():
+    if scope is None or forked:
         refuse_forked()
         raise RuntimeError(f"this handle belongs to job {job}, which has ended or is not this one")
     return scope
@@ -104,15 +105,15 @@ def scope_in(job: str) -> Scope:
 
 def refuse_forked() -> None:
     """Raise `RuntimeError` in a process that was forked from a proc."""
-    if _forked.is_set():
+    if forked:
         raise RuntimeError(
             "meshes cannot be used in a forked child: their threads and links stay with the parent"
         )
 
 
 def _after_fork() -> None:
-    if process_scopes:
-        _forked.set()
+    global forked
+    forked = bool(process_scopes)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -19,7 +19,10 @@ def resolve(result: Any) -> Any:
 class SyncCell(Cell):
     """Runs the constructor, then one message after another, on a strand."""
 
-    _strand: Strand | None = None
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._strand: Strand | None = None
+        self._scope = scope.Scope(self.home, self.estate, self)
 
     def start(self, executor: Executor) -> None:
         """Find the actor a strand, and construct it there."""
@@ -48,9 +51,9 @@ class SyncCell(Cell):
         return self.is_on_its_thread()
 
     def _take_turn(self) -> None:
-        mailbox = self._mailbox
+        mailbox, self._thread = self._mailbox, threading.get_ident()
+        scope.current.set(self._scope)
         while mailbox.queue or self._reports or mailbox.refusal:
-            self._thread = threading.get_ident()
             while self._reports and self._has_reports():
                 self._supervise_in_turn(resolve)
             stopping = mailbox.refusal  # Read first: once it is set, nothing more comes in.
@@ -65,7 +68,7 @@ class SyncCell(Cell):
                 self._report_progress()
 
     def _run(self, message: Message) -> None:
-        self._enter(message)
+        self._scope.message = message
         try:
             value, is_answer = self._invoke(message)
             if type(value) is types.CoroutineType:
@@ -74,8 +77,7 @@ class SyncCell(Cell):
                 self._reply(message, value)
         except BaseException as error:
             self._reply_error(message, error)
-        finally:
-            scope.current.set(None)
+        self._scope.message = None
 
     def _supervise_while_blocked(self) -> None:
         in_loop = asyncio._get_running_loop() is not None

@@ -13,6 +13,7 @@ from mesh_server.host.processes.settling import exit_proc
 from mesh_server.host.starter import PROC_VARIABLE
 from mesh_server.model.ids import ProcId
 from mesh_server.model.site import Site
+from mesh_server.transport.lane_network import Lookout
 from mesh_server.transport.loop import io_loop
 
 
@@ -31,9 +32,9 @@ class WorkerRunner(Runner):
         os._exit(1)
 
 
-async def _join(runner: WorkerRunner, site: Site, me: ProcId) -> None:
+async def _join(runner: WorkerRunner, site: Site, me: ProcId, lookout: Lookout) -> None:
     runner.server = AgentServer(site, me, runner)
-    await runner.server.start()
+    await runner.server.start(lookout)
 
 
 def main() -> None:
@@ -42,8 +43,11 @@ def main() -> None:
     if PROC_VARIABLE not in os.environ:
         sys.exit("mesh_client.worker is started by a host agent, not by hand")
     me, site = ProcId.parse(os.environ.pop(PROC_VARIABLE)), Site.from_environ(os.environ)
-    executor = ThreadExecutor(lend_main_thread=True)
-    asyncio.run_coroutine_threadsafe(_join(WorkerRunner(executor), site, me), io_loop()).result()
+    lookout = Lookout()
+    executor = ThreadExecutor(lookout)
+    asyncio.run_coroutine_threadsafe(
+        _join(WorkerRunner(executor), site, me, lookout), io_loop()
+    ).result()
     executor.work_on_main_thread()
 
 

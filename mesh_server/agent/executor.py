@@ -1,11 +1,14 @@
 """Where user code runs."""
 
 import asyncio
+import collections
 import contextvars
 import queue
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
+
+from mesh_server.transport.lane_network import Lookout
 
 Job = Callable[[], object]
 Main = Callable[[], Coroutine[Any, Any, None]]
@@ -33,15 +36,13 @@ class Executor(Protocol):
 
 
 class _ThreadStrand:
-    def __init__(self, on_close: Callable[[], None] = lambda: None) -> None:
+    def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._open = True
-        self._on_close = on_close
         self.submit: Callable[[Job], None] = self._jobs.put
 
     def close(self) -> None:
         self._open = False
-        self._on_close()
 
     def work(self) -> None:
         take = self._jobs.get
@@ -49,23 +50,55 @@ class _ThreadStrand:
             take()()
 
 
-class ThreadExecutor:
-    """Gives each strand a thread: the main thread, where it is lent and free."""
+class _MainStrand:
+    """Between jobs, it reads the lanes."""
 
-    def __init__(self, *, lend_main_thread: bool = False) -> None:
-        self._for_main: queue.SimpleQueue[_ThreadStrand] = queue.SimpleQueue()
+    def __init__(self, lookout: Lookout, on_close: Callable[[], None]) -> None:
+        self._lookout = lookout
+        self._on_close = on_close
+        self._jobs: collections.deque[Job] = collections.deque()
+        self._open = True
+        self._asleep = False
+
+    def submit(self, job: Job, /) -> None:
+        self._jobs.append(job)
+        if self._asleep:
+            self._asleep = False
+            self._lookout.rouse()
+
+    def close(self) -> None:
+        self._open = False
+        self._on_close()
+
+    def work(self) -> None:
+        jobs, lookout = self._jobs, self._lookout
+        while self._open:
+            self._asleep = True  # Before the look at `jobs`, so that no submission is missed.
+            if jobs:
+                self._asleep = False
+                jobs.popleft()()
+            else:
+                ready = lookout.wait()
+                self._asleep = False
+                lookout.read(ready)
+
+
+class ThreadExecutor:
+    """Gives each strand a thread: the main thread, if it is free and was lent with a `lookout`."""
+
+    def __init__(self, lookout: Lookout | None = None) -> None:
+        self._lookout = lookout
+        self._for_main: queue.SimpleQueue[_MainStrand] = queue.SimpleQueue()
         self._main_is_taken = threading.Lock()
-        if not lend_main_thread:
-            self._main_is_taken.acquire()
 
     def strand(self, name: str) -> Strand:
         """Return a strand with a thread to itself."""
-        if self._main_is_taken.acquire(blocking=False):
-            strand = _ThreadStrand(self._main_is_taken.release)
-            self._for_main.put(strand)
-        else:
-            strand = _ThreadStrand()
-            threading.Thread(target=strand.work, name=name, daemon=True).start()
+        if self._lookout and self._main_is_taken.acquire(blocking=False):
+            main = _MainStrand(self._lookout, self._main_is_taken.release)
+            self._for_main.put(main)
+            return main
+        strand = _ThreadStrand()
+        threading.Thread(target=strand.work, name=name, daemon=True).start()
         return strand
 
     def run_async(self, name: str, main: Main, done: Done) -> None:

@@ -26,7 +26,7 @@ class Customer:
         """Credit that has not been returned yet."""
         self.last_taken = 0
         self.cancelled: set[int] = set()
-        self.item: tuple[int, Body, int] | None = None
+        self.item: Message | None = None
 
 
 class Message:
@@ -38,23 +38,17 @@ class Message:
         self.customer = customer
         self.frame = frame
         self.call_id = frame.call_id
-        self.body, size = _receive(frame, segment)
-        self.cost = size + MESSAGE_OVERHEAD
+        data = frame.payload
+        self.body: Body = data, segment.map() if segment else None
+        self.cost = len(data) + (segment.size if segment else 0) + MESSAGE_OVERHEAD
         self.item: Body | None = None
-
-
-def _receive(frame: Frame, segment: Segment | None) -> tuple[Body, int]:
-    data = frame.payload
-    if segment is None:
-        return (data, None), len(data)
-    return (data, segment.map()), len(data) + segment.size
 
 
 class Resident(Protocol):
     """Runs an actor. Called on the I/O loop, so each method only passes the word on."""
 
     def wake(self) -> None:
-        """There is one more thing to take from the mailbox."""
+        """The mailbox is no longer empty, or is being drained."""
 
     def supervise(self, command: Supervise) -> None:
         """Something that the actor owns has failed."""
@@ -90,19 +84,19 @@ class Mailbox:
             self._refuse(peer, frame)
             return
         message = Message(customer, frame, segment)
-        if customer.item:
-            (sequence, item, cost), customer.item = customer.item, None
-            message.cost += cost
-            if sequence == frame.sequence:
-                message.item = item
+        if item := customer.item:
+            customer.item = None
+            message.cost += item.cost
+            if item.frame.sequence == frame.sequence:
+                message.item = item.body
         self.queue.append(message)
-        if self.resident:
+        if len(self.queue) == 1 and self.resident:  # With more, it is still busy taking them.
             self.resident.wake()
 
     def put_item(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Keep this rank's own arguments for the CALL that follows."""
         customer = self.customers.get(peer.id) or self._enrol(peer)
-        customer.item = (frame.sequence, *_receive(frame, segment))
+        customer.item = Message(customer, frame, segment)
 
     def take(self) -> Message | None:
         """Return the next message that still matters, and give back its credit."""

@@ -1,6 +1,7 @@
 """The links of one proc, and the procs at their other ends."""
 
 import asyncio
+import functools
 import threading
 from collections.abc import Callable
 from typing import Protocol
@@ -169,10 +170,8 @@ class _Greeter:
 
 class _FromProc:
     def __init__(self, peers: Peers, peer: Peer) -> None:
-        self._peers, self._peer, self._deliver = peers, peer, peers._listener.on_frame
-
-    def on_frame(self, frame: Frame, segment: Segment | None) -> None:
-        self._deliver(self._peer, frame, segment)
+        self._peers, self._peer = peers, peer
+        self.on_frame = functools.partial(peers._listener.on_frame, peer)
 
     def on_close(self, reason: str) -> None:
         self._peers._links.discard(self._peer.link)

@@ -123,7 +123,7 @@ class Proc:
             self.closed = failure
             self.router.close(failure)
             self.peers.close()
-            for mailbox in self.mailroom.mailboxes.values():
+            for mailbox in list(self.mailroom.mailboxes.values()):
                 mailbox.seal()
 
     def obey(self, command: ProcCommand) -> None:
@@ -173,10 +173,7 @@ class Proc:
             resident.supervise(command)
 
     def _on_drain(self, notice: Notice) -> None:
-        mailbox = self.mailroom.mailboxes.get(notice.mesh)
-        if mailbox and mailbox.resident:
-            mailbox.refusal = notice.failure
-            mailbox.resident.wake()
+        self.mailroom.drain(notice.mesh, notice.failure)
 
     def _on_clean_up(self, actor_mesh: int) -> None:
         if resident := self.residents.pop(actor_mesh, None):

@@ -320,7 +320,7 @@ class Router:
                 item = Frame(
                     kind=FRAME_KIND_ITEM, sequence=sequence, payload=data, segment_size=size
                 )
-                target.account.charge([rank], len(data) + size)
+                target.account.charge([rank], len(data) + size + MESSAGE_OVERHEAD)
                 one = Target(target.route, target.actor_mesh, Shape.single(rank))
                 self._post(one, item.SerializeToString(), segment)
 

@@ -13,7 +13,7 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.site import Site
 from mesh_server.transport import rpc
 from mesh_server.transport.duplex import Pipe
-from mesh_server.transport.lane import LaneNetwork
+from mesh_server.transport.lane_network import LaneNetwork, Lookout
 from mesh_server.transport.stream import StreamNetwork
 from mesh_server.transport.tasks import Tasks
 
@@ -35,14 +35,14 @@ class AgentServer:
         self._server = rpc.local_server(site.grpc_socket(me), ["Endpoints"])
         self._lanes: LaneNetwork | None = None
 
-    async def start(self) -> None:
-        """Listen, and attach to the host agent."""
+    async def start(self, lookout: Lookout | None = None) -> None:
+        """Listen, and attach to the host agent. `lookout` is that of an idle main thread."""
         peers, address = self.proc.peers, self._site.link_socket(self.proc.id)
         peers.network = streams = StreamNetwork(peers.accept)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, self._server)
         await self._server.start()
         if self._site.lanes:
-            peers.network = self._lanes = LaneNetwork(address, peers.accept)
+            peers.network = self._lanes = LaneNetwork(address, peers.accept, lookout)
         contact = Contact(proc=self.proc.id.to_proto(), address=address, pid=os.getpid())
         self._control.send(ProcEvent(hello=contact))
         self._tasks.start(self._attach())

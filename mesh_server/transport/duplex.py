@@ -21,7 +21,7 @@ class Duplex(ABC, Generic[In, Out]):
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._more = asyncio.Event()
+        self._more: asyncio.Future[None] | None = None
         self.idle = True
         """False from the moment that something is queued until all of it is written."""
 
@@ -37,7 +37,11 @@ class Duplex(ABC, Generic[In, Out]):
         """Say that `take` has something. Any thread may call."""
         if self.idle:
             self.idle = False
-            self._loop.call_soon_threadsafe(self._more.set)
+            self._loop.call_soon_threadsafe(self._rouse_writer)
+
+    def _rouse_writer(self) -> None:
+        if self._more and not self._more.done():
+            self._more.set_result(None)
 
     async def run(
         self, messages: AsyncIterable[In], write: Callable[[Out], Awaitable[None]]
@@ -54,11 +58,11 @@ class Duplex(ABC, Generic[In, Out]):
 
     async def _write_all(self, write: Callable[[Out], Awaitable[None]]) -> None:
         while True:
-            self._more.clear()
             self.idle = True  # Before `take`, so that nothing queued after it goes unnoticed.
             message = self.take()
             if message is None:
-                await self._more.wait()
+                self._more = self._loop.create_future()
+                await self._more
                 continue
             self.idle = False
             try:

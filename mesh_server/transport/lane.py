@@ -13,20 +13,20 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Callable
+from typing import Protocol
 
-from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, Frame
 from mesh_server.model.limits import MAX_FRAME
 from mesh_server.transport.link import Link
 from mesh_server.transport.segments import Segment
 
 _LENGTH = struct.Struct("<I")
-_READ_SIZE = 256 * 1024
+READ_SIZE = 256 * 1024
 _ONE_DESCRIPTOR = socket.CMSG_SPACE(4)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 _TRUNCATED = int(socket.MSG_CTRUNC)
-_RETRY_SECONDS = 0.05
+RETRY_SECONDS = 0.05
 
 # Linux takes a write of this size whole or not at all. So a KeyboardInterrupt in the sending
 # thread cannot leave half a frame in the socket; larger frames are left to the loop.
@@ -71,13 +71,30 @@ class Splitter:
         self._needed = size
 
 
+class Readers(Protocol):
+    """Calls a lane's `read` or `read_calls` when its socket has something."""
+
+    lock: threading.RLock
+    """Held while any lane of the process is read."""
+    buffers: list[memoryview]
+    """What lanes read into, under that lock."""
+
+    def add(self, descriptor: int, lane: "Lane") -> None:
+        """Watch a lane's socket."""
+
+    def remove(self, descriptor: int) -> None:
+        """Stop watching."""
+
+
 class Lane(Link):
     """One end of a lane."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, buffer: memoryview) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, readers: Readers) -> None:
         super().__init__()
         self._loop = loop
-        self._buffers = [buffer]
+        self._readers = readers
+        self._arrived: collections.deque[tuple[Frame, Segment | None]] = collections.deque()
+        self._broken: Exception | None = None
         self._splitter = Splitter()
         self._descriptors: collections.deque[int] = collections.deque()
         self._lock = threading.RLock()
@@ -116,22 +133,24 @@ class Lane(Link):
         try:
             self.adopt(_dial(address))
         except BlockingIOError:
-            self._loop.call_later(_RETRY_SECONDS, self.connect, address)
+            self._loop.call_later(RETRY_SECONDS, self.connect, address)
         except OSError as error:
             self.close(f"could not connect: {error}")
 
     def adopt(self, connection: socket.socket) -> None:
         """Carry the lane over a connected socket."""
         connection.setblocking(False)
-        self._loop.add_reader(connection.fileno(), self._read)
         with self._lock:
             self._socket = connection
             self._flush()
+        self._readers.add(connection.fileno(), self)
 
     def catch_up(self) -> None:
         """Read until the socket is empty."""
-        while self._read():
-            pass
+        with self._readers.lock:
+            while self._receive():
+                pass
+        self.read()
 
     def _flush(self) -> None:
         with self._lock:
@@ -148,22 +167,49 @@ class Lane(Link):
                 return
             self._loop.remove_writer(self._socket.fileno())
             if sent < 0:
-                self._loop.call_later(_RETRY_SECONDS, self._flush)
+                self._loop.call_later(RETRY_SECONDS, self._flush)
 
     def _next_write(self) -> tuple[bytes, Segment | None]:
         first, segment = self._outbox.popleft()
         parts, size = [first], len(first)
-        while self._outbox and size < _READ_SIZE and self._outbox[0][1] is None:
+        while self._outbox and size < READ_SIZE and self._outbox[0][1] is None:
             parts.append(self._outbox.popleft()[0])
             size += len(parts[-1])
         return b"".join(parts), segment
 
-    def _read(self) -> bool:
-        if self._socket is None:
+    def read(self) -> None:
+        """Deliver what has arrived. On the I/O loop."""
+        with self._readers.lock:
+            self._receive()
+            try:
+                arrived = self._arrived
+                while arrived:
+                    self.receiver.on_frame(*arrived.popleft())
+            except Exception as error:
+                self._broken = error
+        if self._broken:
+            self.close(str(self._broken) or repr(self._broken))
+
+    def read_calls(self) -> None:
+        """On an idle actor's thread: deliver CALLs, and leave the rest to the loop, in order."""
+        with self._readers.lock:
+            more, arrived = self._receive(), self._arrived
+            try:
+                while arrived and arrived[0][0].kind == FRAME_KIND_CALL:
+                    self.receiver.on_frame(*arrived.popleft())
+            except Exception as error:
+                self._broken = error
+            if more or arrived or self._broken:
+                self._loop.call_soon_threadsafe(self.catch_up)
+
+    def _receive(self) -> bool:
+        """Read once. Return whether the socket may hold more."""
+        if self._socket is None or self._broken:
             return False
+        buffers = self._readers.buffers
         try:
             size, rights, flags, _ = self._socket.recvmsg_into(
-                self._buffers, _ONE_DESCRIPTOR, _RECEIVE_FLAGS
+                buffers, _ONE_DESCRIPTOR, _RECEIVE_FLAGS
             )
             for _, _, descriptors in rights:
                 self._descriptors.extend(array.array("i", descriptors))
@@ -171,28 +217,28 @@ class Lane(Link):
                 raise OSError(errno.EMFILE, "no descriptor is free to receive shared memory")
             if size == 0:
                 raise ConnectionError("the other end closed it")
-            self._deliver(self._buffers[0][:size].tobytes())
+            for encoded in self._splitter.feed(buffers[0][:size].tobytes()):
+                frame = Frame.FromString(encoded)
+                length = frame.segment_size
+                self._arrived.append(
+                    (frame, Segment(self._descriptors.popleft(), length) if length else None)
+                )
         except BlockingIOError:
             return False
         except Exception as error:
-            self.close(str(error) or repr(error))
-        return True
-
-    def _deliver(self, data: bytes) -> None:
-        for encoded in self._splitter.feed(data):
-            frame = Frame.FromString(encoded)
-            size = frame.segment_size
-            segment = Segment(self._descriptors.popleft(), size) if size else None
-            self.receiver.on_frame(frame, segment)
+            self._broken = error
+            return False
+        return size == READ_SIZE or bool(rights)  # A read stops at each descriptor.
 
     def _release(self) -> None:
-        with self._lock:
+        with self._readers.lock, self._lock:
             connection, self._socket = self._socket, None
             self._outbox.clear()
+            self._arrived.clear()
         while self._descriptors:
             os.close(self._descriptors.pop())
         if connection:
-            self._loop.remove_reader(connection.fileno())
+            self._readers.remove(connection.fileno())
             self._loop.remove_writer(connection.fileno())
             connection.close()
 
@@ -223,39 +269,3 @@ def _dial(address: str) -> socket.socket:
         connection.close()
         raise
     return connection
-
-
-class LaneNetwork:
-    """Listens for lanes at `path`, and makes lanes to others."""
-
-    def __init__(self, path: str, accept: Callable[[Link], None]) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._accept = accept
-        self._buffer = memoryview(bytearray(_READ_SIZE))  # Shared: lanes are read one at a time.
-        self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=4096)
-        self._listener.setblocking(False)
-        self._listen()
-
-    def new_link(self) -> Lane:
-        """Return a lane that is not connected yet."""
-        return Lane(self._loop, self._buffer)
-
-    def close(self) -> None:
-        """Stop listening. Open lanes are left to their owners."""
-        self._loop.remove_reader(self._listener.fileno())
-        self._listener.close()
-
-    def _listen(self) -> None:
-        if self._listener.fileno() >= 0:
-            self._loop.add_reader(self._listener.fileno(), self._on_connection)
-
-    def _on_connection(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:  # Out of descriptors, most likely. The dialler waits in the backlog.
-            self._loop.remove_reader(self._listener.fileno())
-            self._loop.call_later(_RETRY_SECONDS, self._listen)
-            return
-        lane = self.new_link()
-        self._accept(lane)
-        lane.adopt(connection)
