@@ -41,7 +41,8 @@ class Lookout:
 
         While calls follow each other closely it polls, as a thread that has slept runs slowly.
         """
-        start, ready = time.perf_counter(), []
+        ready: list[tuple[int, int]] = []
+        start = time.perf_counter()
         while self._is_brisk and not ready and time.perf_counter() - start < _SPIN_SECONDS:
             ready = self.poll.poll(0, _AT_ONCE)
             if not ready:
