@@ -7,7 +7,6 @@ import logging
 import os
 import secrets
 import shutil
-import subprocess
 import sys
 import threading
 import traceback
@@ -15,30 +14,22 @@ import traceback
 from mesh_api.v1.allocation_pb2 import ReleaseRequest
 from mesh_api.v1.common_pb2 import Failure, Patience
 from mesh_client import lifetime, scope
+from mesh_client.coordinator_process import CoordinatorProcess
 from mesh_client.faults import Fate
 from mesh_client.future import Future, finished
-from mesh_client.launching import WORKER_MODULE
-from mesh_client.printer import Printer
 from mesh_client.runner import Runner
 from mesh_server.agent.executor import ThreadExecutor
-from mesh_server.agent.server import AgentServer
 from mesh_server.host.processes.settling import flush_files
 from mesh_server.model import failures
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.model.site import Site
-from mesh_server.transport.loop import io_loop
 
 _AFTER_SUCCESS = Patience(drain_seconds=3, while_progressing=True, cleanup_seconds=STOP_SECONDS)
 _AFTER_ERROR = Patience(drain_seconds=0.5, cleanup_seconds=STOP_SECONDS)
 _UNWIND_SECONDS = 5.0  # What the script gets to act on its SystemExit, before it is ended anyway.
 _LAST_WORDS_SECONDS = 5.0
-
-_RUN_COORDINATOR = (
-    "import sys; entry, torch, *sys.path[:] = sys.argv[1:]; "
-    "from mesh_server.coordinator.boot import main; main(entry, bool(torch))"
-)
 
 
 class Controller(Runner):
@@ -49,20 +40,15 @@ class Controller(Runner):
         self._fate = fate
         self._supervisor = self.executor.strand("mesh-supervisor")  # None can start at exit.
         self._site = Site.create(secrets.token_hex(4))
-        arguments = [WORKER_MODULE, "torch" if "torch" in sys.modules else "", *_library_path()]
-        self._coordinator = subprocess.Popen(
-            [sys.executable, "-P", "-c", _RUN_COORDINATOR, *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | self._site.to_environ(),
-            start_new_session=True,  # Ctrl-C is for the script alone.
-        )
+        self._coordinator = CoordinatorProcess(self._site)
         try:
-            self._server = self._join()
+            # Imported here so that gRPC loads while the coordinator starts, and not before.
+            from mesh_client.joining import join
+
+            self._server, self._printer = join(self._site, self._coordinator, self)
         except BaseException:
-            self._end_coordinator()
+            self._coordinator.end()
             raise
-        self._printer = Printer(self._site.grpc_socket())
 
     def close(self, patience: Patience) -> None:
         """Stop every mesh, report the failures that are left, and end the coordinator."""
@@ -76,7 +62,7 @@ class Controller(Runner):
             ending = failures.stopped("", "the job has ended")
             services.start(lambda: self._server.stop(ending)).result()
             scope.process_scopes.pop(self._site.job, None)
-            self._end_coordinator()
+            self._coordinator.end()
 
     def exit(self) -> None:
         """Do nothing: only the script ends its process."""
@@ -87,26 +73,8 @@ class Controller(Runner):
         self._on_supervisor(lambda: self._on_unhandled(failure, None))
 
     def disown(self) -> None:
-        """In a forked child, let go of the pipe whose end tells the coordinator of our death."""
-        if self._coordinator.stdin:
-            self._coordinator.stdin.close()
-        self._coordinator.returncode = 0
-
-    def _join(self) -> AgentServer:
-        async def attach() -> AgentServer:
-            server = AgentServer(self._site, CONTROLLER, self)
-            await server.start()
-            return server
-
-        loop = io_loop()
-        with self._coordinator.stdout or contextlib.nullcontext() as listening:
-            if not (listening and listening.read(1)):
-                raise RuntimeError(f"the coordinator exited with code {self._coordinator.wait()}")
-        server = asyncio.run_coroutine_threadsafe(attach(), loop).result()
-        while not server.proc.placed.wait(0.1):
-            if server.proc.closed:
-                raise RuntimeError(failures.report(server.proc.closed))
-        return server
+        """In a forked child, leave the job to the parent."""
+        self._coordinator.disown()
 
     async def _stop_everything(self, patience: Patience) -> None:
         home = self.scope.home
@@ -132,17 +100,6 @@ class Controller(Runner):
 
             supervisor.submit(finish)
             done.wait(_LAST_WORDS_SECONDS)
-
-    def _end_coordinator(self) -> None:
-        if self._coordinator.stdin:
-            with contextlib.suppress(BrokenPipeError):
-                self._coordinator.stdin.close()
-        try:
-            self._coordinator.wait(STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._coordinator.kill()
-            self._coordinator.wait()
-        shutil.rmtree(self._site.directory, ignore_errors=True)
 
     def _on_unhandled(self, failure: Failure, error: BaseException | None) -> None:
         if error:
@@ -180,11 +137,6 @@ def shutdown_context() -> Future[None]:
         raise RuntimeError("only the controller can end the job")
     _end_job(_AFTER_SUCCESS)
     return finished(None)
-
-
-def _library_path() -> list[str]:
-    """Our import path, with the script's directory last so that it shadows nothing there."""
-    return [os.path.abspath(entry) for entry in [*sys.path[1:], *sys.path[:1]]]
 
 
 def _end_job(patience: Patience) -> None:

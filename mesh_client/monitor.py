@@ -4,9 +4,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Self
 
-import grpc
-
-from mesh_api.v1.supervision_pb2 import Event, EventKind, WatchRequest
+from mesh_api.v1.supervision_pb2 import Event, EventKind, WatchRequest, WatchResponse
 from mesh_client.errors import MeshFailure
 from mesh_client.future import Future, following
 from mesh_client.scope import Home
@@ -62,7 +60,7 @@ class Monitor:
         """The read outlives a wait that is cancelled, so that no event is lost."""
         if self._reading is None:
             work = self._home.proc.services.start(self._call.read)
-            self._reading = following(work, lambda r: None if r is grpc.aio.EOF else list(r.events))
+            self._reading = following(work, _events_of)
         return self._reading
 
     def _keep(self, batch: list[Event] | None) -> bool:
@@ -81,6 +79,11 @@ class Monitor:
             failure=self._home.failures.get(event.failure) if kind == "failed" else None,
             time=event.time,
         )
+
+
+def _events_of(read: object) -> list[Event] | None:
+    """Return None for the end of the stream."""
+    return list(read.events) if isinstance(read, WatchResponse) else None
 
 
 def open_monitor(home: Home, proc_mesh: int) -> Future[Monitor]:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.agent_pb2 import (
@@ -22,9 +22,11 @@ from mesh_server.agent.mailbox import Mailbox, Resident
 from mesh_server.agent.mailroom import Mailroom
 from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.router import Router
-from mesh_server.agent.services import Services
 from mesh_server.model.ids import ProcId
 from mesh_server.transport.segments import Segment
+
+if TYPE_CHECKING:  # It loads gRPC, which a script does not need until it starts a job.
+    from mesh_server.agent.services import Services
 
 FrameHandler = Callable[[Peer, Frame, Segment | None], None]
 
@@ -67,7 +69,7 @@ class Proc:
         job: str,
         host_address: str,
         runner: Runner,
-        services: Services,
+        services: "Services",
         emit: Callable[[ProcEvent], None],
     ) -> None:
         self.id = me

@@ -1,19 +1,23 @@
-"""The coordinator's first code, which imports little so that a template can start beside it."""
+"""The coordinator's first code. Its arguments are `ENTRY [torch]`; procs run the module ENTRY.
+
+It imports what it shares with procs, forks the first template, and only then imports the rest.
+"""
 
 import importlib
 import os
 import resource
+import sys
+from collections.abc import Callable
 
 import uvloop
 
+import mesh_server.agent.server  # noqa: F401 (the template inherits it)
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.model.site import Site
 
 
-async def _start(entry: str, preload_torch: bool) -> None:
-    site = Site.from_environ(os.environ)
-    processes = ProcessLauncher(entry, site.directory)
-    processes.prepare(preload_torch=preload_torch)
+async def _serve(site: Site, processes: ProcessLauncher, adopt: Callable[[], object]) -> None:
+    adopt()
     await importlib.import_module("mesh_server.coordinator.main").serve(site, processes)
 
 
@@ -21,4 +25,11 @@ def main(entry: str, preload_torch: bool) -> None:
     """Serve the job that the environment names. Its procs run the module `entry`."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    uvloop.run(_start(entry, preload_torch))
+    site = Site.from_environ(os.environ)
+    processes = ProcessLauncher(entry, site.directory)
+    adopt = processes.fork_template(preload_torch=preload_torch)
+    uvloop.run(_serve(site, processes, adopt))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], "torch" in sys.argv[2:])

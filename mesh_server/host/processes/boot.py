@@ -1,6 +1,6 @@
-"""A template's first code, run by path: `boot.py ROOTS ENTRY ARGUMENTS...`.
+"""The first code of a template or coordinator, run by path: `boot.py ROOTS ENTRY ARGUMENTS...`.
 
-It runs the module ENTRY with the host agent's own copy of the runtime, installed or not. ROOTS
+It runs the module ENTRY with its parent's own copy of the runtime, installed or not. ROOTS
 is a JSON map from each of the runtime's packages to the directory that holds it. A user's
 modules may lie there too, so those directories are searched last for anything else.
 """

@@ -1,26 +1,23 @@
 """Starts procs from templates, and keeps the few templates that are worth their memory."""
 
 import asyncio
-import importlib.util
-import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from mesh_server.host.processes import protocol, reaping
 from mesh_server.host.processes.process import Observer, Process
 from mesh_server.host.processes.recipe import Recipe, TemplateKey, template_key
+from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.host.processes.template_handle import TemplateHandle
+from mesh_server.host.processes.template_process import TemplateProcess
 
 __all__ = ["IDLE_TEMPLATES", "Observer", "Process", "ProcessLauncher"]
 
 IDLE_TEMPLATES = 3
 """How many templates without procs are kept."""
-
-_RUNTIME_PACKAGES = ("mesh_server", "mesh_api", "debugger")
-_BOOT = str(Path(__file__).with_name("boot.py"))
 
 
 class ProcessLauncher:
@@ -30,7 +27,7 @@ class ProcessLauncher:
         """Procs run the module `entry`. If this process dies, its templates remove `scratch`."""
         self._entry = entry
         self._scratch = scratch.absolute()
-        self._roots = _find_roots(entry.partition(".")[0], *_RUNTIME_PACKAGES)
+        self._roots = find_roots(entry)
         self._by_last_use: dict[TemplateKey, TemplateHandle] = {}
         self._unfinished: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -46,10 +43,17 @@ class ProcessLauncher:
             return _stillborn(observer, f"can't run the interpreter {recipe.python!r}: {error}")
         return template.launch(recipe, observer)
 
-    def prepare(self, *, preload_torch: bool) -> None:
-        """Start now the template that procs with this process's own settings would need."""
+    def fork_template(self, *, preload_torch: bool) -> Callable[[], object]:
+        """Fork the template for procs with this process's settings, which saves it our imports.
+
+        Call this before any thread, loop or gRPC has started, in a process that `boot_command`
+        started with `NO_MARK`. Then call the result on the loop, before the first `launch`.
+        """
         recipe = Recipe(sys.executable, (), os.environ, os.getcwd(), None, (), preload_torch, {}, 1)
-        self._template_for(recipe)
+        key = template_key(recipe)
+        child, given = self._new_process(key), self._configuration(key, recipe)
+        child.fork(self._entry, given.env)
+        return lambda: self._by_last_use.setdefault(key, self._adopt(child, given))
 
     async def close(self) -> None:
         """Kill all procs and templates, and wait for their end. `scratch` is left to the caller."""
@@ -67,18 +71,23 @@ class ProcessLauncher:
         return template
 
     def _start_template(self, key: TemplateKey, recipe: Recipe) -> TemplateHandle:
+        child, given = self._new_process(key), self._configuration(key, recipe)
+        child.execute(boot_command(key.python, self._roots, self._entry), given.env)
+        return self._adopt(child, given)
+
+    def _new_process(self, key: TemplateKey) -> TemplateProcess:
+        return TemplateProcess([str(self._scratch), *(["torch"] if key.preload_torch else [])])
+
+    def _configuration(self, key: TemplateKey, recipe: Recipe) -> protocol.Configure:
         env = {name: value for name, value in recipe.env.items() if not name.startswith("MESH_")}
         env |= {**dict(key.variables), reaping.MARK_VARIABLE: reaping.NO_MARK}
-        given = protocol.Configure(env, tuple(dict.fromkeys(self._roots.values())))
-        template = TemplateHandle(partial(self._command, key), given, self._retire_idle)
+        return protocol.Configure(env, tuple(dict.fromkeys(self._roots.values())))
+
+    def _adopt(self, child: TemplateProcess, given: protocol.Configure) -> TemplateHandle:
+        template = TemplateHandle(child, given, self._retire_idle)
         self._unfinished.add(template.finished)
         template.finished.add_done_callback(self._unfinished.discard)
         return template
-
-    def _command(self, key: TemplateKey, requests: int, reports: int) -> list[str]:
-        boot = [key.python, "-P", "-u", _BOOT, json.dumps(self._roots), self._entry]
-        arguments = [protocol.TEMPLATE_FLAG, str(requests), str(reports), str(self._scratch)]
-        return boot + arguments + (["torch"] if key.preload_torch else [])
 
     def _retire_idle(self) -> None:
         idle = [key for key, template in self._by_last_use.items() if template.idle]
@@ -91,14 +100,3 @@ def _stillborn(observer: Observer, reason: str) -> Process:
     process.failed(reason)
     process.ended("")
     return process
-
-
-def _find_roots(*names: str) -> dict[str, str]:
-    """The directory from which this process would import each top-level module."""
-    roots = {}
-    for name in names:
-        spec = importlib.util.find_spec(name)
-        if spec and spec.origin:
-            depth = 0 if spec.submodule_search_locations is None else 1
-            roots[name] = str(Path(spec.origin).absolute().parents[depth])
-    return roots

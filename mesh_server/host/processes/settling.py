@@ -40,7 +40,7 @@ _thread_setting = _ThreadSetting()
 def settle_forked(recipe: Recipe, env: Mapping[str, str]) -> None:
     """Shed what a child inherited from its template, and take on `env` and `recipe`."""
     _thread_setting.followed = os.environ.get(THREADS_VARIABLE)
-    _replace_environment(env)
+    replace_environment(env)
     follow_thread_setting()
     time.tzset()
     tempfile.tempdir = None
@@ -145,7 +145,8 @@ def _write_through(stream: TextIO) -> TextIO:
     return text
 
 
-def _replace_environment(env: Mapping[str, str]) -> None:
+def replace_environment(env: Mapping[str, str]) -> None:
+    """Make `env` the whole environment. A variable that keeps its value stays where it lies."""
     current = dict(os.environ)
     for name in current.keys() - env.keys():
         del os.environ[name]

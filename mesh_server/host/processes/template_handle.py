@@ -3,15 +3,14 @@
 import asyncio
 import os
 import signal
-import socket
-import subprocess
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from mesh_server.host.processes import exits, protocol, reaping
 from mesh_server.host.processes.process import Observer, Process
 from mesh_server.host.processes.recipe import Recipe
+from mesh_server.host.processes.template_process import TemplateProcess
 
 _START_SECONDS = 600
 _QUIT_SECONDS = 2
@@ -20,15 +19,15 @@ _NEVER_STARTED = "was killed before it started"
 
 
 class TemplateHandle:
-    """Starts a template, has it fork procs, and ends them all when it ends."""
+    """Has a template fork procs, and ends them all when it ends."""
 
     def __init__(
         self,
-        command: Callable[[int, int], Sequence[str]],
+        child: TemplateProcess,
         given: protocol.Configure,
         on_idle: Callable[[], None],
     ) -> None:
-        """Run `command(requests, reports)`. Raises OSError or ValueError if that is impossible."""
+        """Take charge of `child`, which was started with `given`."""
         self._loop = asyncio.get_running_loop()
         self._given = given
         self._on_idle = on_idle
@@ -37,7 +36,9 @@ class TemplateHandle:
         self._unsent = bytearray()
         self._ready = False
         self._hung_up = asyncio.Event()
-        self._spawn(command, given.env)
+        self._child, self._requests, self._reports = child, child.requests, child.reports
+        os.set_blocking(self._requests, False)
+        self._reports.setblocking(False)
         self._deadline = self._loop.call_later(_START_SECONDS, self._give_up)
         self._loop.add_reader(self._reports.fileno(), self._receive)
         self.usable = True
@@ -72,30 +73,6 @@ class TemplateHandle:
             self._deadline = self._loop.call_later(_QUIT_SECONDS, self._kill_template)
         else:
             self._kill_template()
-
-    def _spawn(self, command: Callable[[int, int], Sequence[str]], env: Mapping[str, str]) -> None:
-        with ExitStack() as ours, ExitStack() as theirs:
-            requests, self._requests = os.pipe()
-            theirs.callback(os.close, requests)
-            ours.callback(os.close, self._requests)
-            self._reports, reports = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            theirs.enter_context(reports)
-            ours.enter_context(self._reports)
-            self._stderr = os.memfd_create("template-stderr")
-            ours.callback(os.close, self._stderr)
-            self._child = subprocess.Popen(
-                command(requests, reports.fileno()),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self._stderr,
-                pass_fds=(requests, reports.fileno()),
-                cwd="/",
-                env=env,
-                start_new_session=True,
-            )
-            self._descriptors = ours.pop_all()
-        os.set_blocking(self._requests, False)
-        self._reports.setblocking(False)
 
     def _send(self, request: protocol.Request) -> None:
         if not self._hung_up.is_set():
@@ -168,10 +145,11 @@ class TemplateHandle:
     def _kill_template(self) -> None:
         if self._child.returncode is None:
             with suppress(ProcessLookupError):
+                os.kill(self._child.pid, signal.SIGKILL)  # A new fork has no group yet.
                 os.killpg(self._child.pid, signal.SIGKILL)
 
     async def _outlive(self) -> None:
-        with self._descriptors:
+        with self._child.descriptors:
             await self._hung_up.wait()
             self._deadline.cancel()
             self._deadline = self._loop.call_later(_QUIT_SECONDS, self._kill_template)
@@ -186,8 +164,8 @@ class TemplateHandle:
                 self._end_all(exits.describe_exit(code))
 
     def _end_all(self, fate: str) -> None:
-        start = max(os.fstat(self._stderr).st_size - exits.TAIL_BYTES, 0)
-        stderr = os.pread(self._stderr, exits.TAIL_BYTES, start)
+        start = max(os.fstat(self._child.stderr).st_size - exits.TAIL_BYTES, 0)
+        stderr = os.pread(self._child.stderr, exits.TAIL_BYTES, start)
         procs, self._procs, self._waiting = self._procs, {}, {}
         for process in procs.values():
             verb = "was killed because" if process.pid else "could not start:"
