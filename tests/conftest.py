@@ -6,6 +6,7 @@ import threading
 
 import psutil
 import pytest
+from scripts import run  # noqa: F401 (a fixture)
 from support import WAIT, eventually
 
 import mesh_client
