@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import logging
 import os
-import secrets
 import shutil
 import sys
 import threading
@@ -39,7 +38,7 @@ class Controller(Runner):
         super().__init__(ThreadExecutor())
         self._fate = fate
         self._supervisor = self.executor.strand("mesh-supervisor")  # None can start at exit.
-        self._site = Site.create(secrets.token_hex(4))
+        self._site = Site.create(os.urandom(4).hex())
         self._coordinator = CoordinatorProcess(self._site)
         try:
             # Imported here so that gRPC loads while the coordinator starts, and not before.

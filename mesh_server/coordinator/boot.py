@@ -3,6 +3,7 @@
 It imports what it shares with procs, forks the first template, and only then imports the rest.
 """
 
+import gc
 import importlib
 import os
 import resource
@@ -18,7 +19,10 @@ from mesh_server.model.site import Site
 
 async def _serve(site: Site, processes: ProcessLauncher, adopt: Callable[[], object]) -> None:
     adopt()
-    await importlib.import_module("mesh_server.coordinator.main").serve(site, processes)
+    rest = importlib.import_module("mesh_server.coordinator.main")
+    gc.freeze()  # A collection would copy every page that is shared with the template.
+    gc.enable()
+    await rest.serve(site, processes)
 
 
 def main(entry: str, preload_torch: bool) -> None:

@@ -3,8 +3,11 @@
 It runs the module ENTRY with its parent's own copy of the runtime, installed or not. ROOTS
 is a JSON map from each of the runtime's packages to the directory that holds it. A user's
 modules may lie there too, so those directories are searched last for anything else.
+
+Imports make little garbage, so the collector is off. ENTRY turns it on once it has loaded.
 """
 
+import gc
 import json
 import runpy
 import sys
@@ -20,6 +23,7 @@ class _RuntimeFinder:
 
 
 def _main() -> None:
+    gc.disable()
     roots, entry = json.loads(sys.argv.pop(1)), sys.argv.pop(1)
     sys.meta_path.insert(0, _RuntimeFinder(roots))
     sys.path += [root for root in dict.fromkeys(roots.values()) if root not in sys.path]

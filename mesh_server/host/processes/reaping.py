@@ -5,7 +5,6 @@ environment. The first survives a cleared environment, the second survives `sets
 """
 
 import os
-import secrets
 import signal
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -25,7 +24,7 @@ _PF_KTHREAD = 0x200000
 
 def new_mark() -> str:
     """A mark that no other proc has."""
-    return secrets.token_hex(len(NO_MARK) // 2)
+    return os.urandom(len(NO_MARK) // 2).hex()
 
 
 def reap() -> Iterator[tuple[int, int]]:

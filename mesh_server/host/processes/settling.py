@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import NoReturn, TextIO
 
 from mesh_server.host.processes import by_value, linux, threads
+from mesh_server.host.processes.environment import replace_environment
 from mesh_server.host.processes.reaping import MARK_VARIABLE
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
@@ -143,14 +144,6 @@ def _write_through(stream: TextIO) -> TextIO:
     text = io.TextIOWrapper(raw, stream.encoding, stream.errors, write_through=True)
     vars(text)["mode"] = "w"
     return text
-
-
-def replace_environment(env: Mapping[str, str]) -> None:
-    """Make `env` the whole environment. A variable that keeps its value stays where it lies."""
-    current = dict(os.environ)
-    for name in current.keys() - env.keys():
-        del os.environ[name]
-    os.environ.update(env.items() - current.items())
 
 
 def _reseed() -> None:

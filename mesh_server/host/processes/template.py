@@ -68,6 +68,8 @@ class _Template:
         linux.signal_on_parent_death(signal.SIGHUP)
         if self._poller.poll(0):
             self._abandon()
+        gc.freeze()
+        gc.enable()
         for name in modules:
             # Another interpreter than the controller's need not have the module.
             with suppress(ModuleNotFoundError):

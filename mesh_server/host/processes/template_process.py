@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import NoReturn
 
-from mesh_server.host.processes import protocol, settling
+from mesh_server.host.processes import protocol
+from mesh_server.host.processes.environment import replace_environment
 
 
 class TemplateProcess:
@@ -77,7 +78,7 @@ class TemplateProcess:
         os.close(null)
         self.descriptors.close()
         self._their_reports.detach()
-        settling.replace_environment(env)
+        replace_environment(env)
         sys.argv[1:] = self._arguments
         runpy.run_module(entry, run_name="__main__", alter_sys=True)
         sys.exit()
