@@ -63,7 +63,7 @@ class ActorMesh(Mesh, lifetime.Startable):
             home.router.on_stopped(target, ending)
 
         work = home.proc.services.start(
-            lambda: lifetime.stop_in_order(home, [address.proc_mesh], patience, ask)
+            lambda: lifetime.stop_in_order(home, {address.proc_mesh: self._shape}, patience, ask)
         )
         return following(work, lambda _: None)
 

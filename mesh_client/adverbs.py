@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import time
 from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
@@ -176,14 +177,24 @@ class Endpoint(Generic[P, R, Direct]):
                 (args, kwargs), items = scatter.split(args, kwargs, len(target.ranks))
                 break
         payload, router = encode_call(args, kwargs), here.home.router
+        timeout = self._timeout
         if target.account.full:
-            router.wait_for_credit(target, here.sender, self._reach.address.name)
+            deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+            if not router.wait_for_credit(target, here.sender, self._reach.address.name, deadline):
+                self._expire_unsent(call)
+                return
+            timeout = None if timeout is None else deadline - time.monotonic()
         failure = router.send(target, self._head, payload, call, items)
         if call is None:
             if failure:
                 raise here.home.failures.error(failure)
-        elif self._timeout is not None:
-            call.expire_in(self._timeout)
+        elif timeout is not None:
+            call.expire_in(timeout, self._timeout)
+
+    def _expire_unsent(self, call: Collector | None) -> None:
+        if call is None:
+            raise TimeoutError(f"{self._what} had no room for a message within {self._timeout} s")
+        call.expire_in(0, self._timeout)
 
     def _check(self, form: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         interface = self._reach.address.interface

@@ -111,6 +111,7 @@ class AsyncCell(Cell):
             mark = mark_of(getattr(type(self._instance), message.frame.endpoint, None))
             if not (mark and mark.concurrent):
                 self._serial = task
+                self._mailbox.repay(message)
 
     async def _run(self, message: Message) -> None:
         self._enter(message)
@@ -124,10 +125,12 @@ class AsyncCell(Cell):
                 self._reply_error(message, error)
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
-        del self._running[task]
+        message = self._running.pop(task)
         self._cancelled.discard(task)
         if task is self._serial:
             self._serial = None
+        else:  # Or a sender could start any number of concurrent calls.
+            self._mailbox.repay(message)
         if self._mailbox.refusal:
             self._report_progress()
         self._pump()

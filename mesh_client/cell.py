@@ -19,7 +19,7 @@ from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_client import scatter, scope
 from mesh_client.actor import CLASS_KEY, mark_of
-from mesh_client.port import Port, encode_json
+from mesh_client.port import ResponsePort, encode_json
 from mesh_client.raised import Raised
 from mesh_server.agent.executor import Executor
 from mesh_server.agent.mailbox import Customer, Mailbox, Message
@@ -63,6 +63,7 @@ class Cell(ABC):
         self._supervising = False
         self._sleeper: queue.SimpleQueue[None] | None = None
         self._drained = False
+        self._cleaning = False
         self._last_progress = 0.0
 
     @property
@@ -122,7 +123,7 @@ class Cell(ABC):
                 done = future.done()
                 if self._reports:
                     self._supervise_while_blocked()
-                if self._error:
+                if self._error and not self._cleaning:
                     raise self._error
                 if done:
                     return
@@ -171,16 +172,8 @@ class Cell(ABC):
         if not callable(method):
             raise AttributeError(f"{self.name!r} has no method {frame.endpoint!r}")
         if takes_port:
-            return method(self._port_for(message), *args, **kwargs), False
+            return method(ResponsePort(self.home, message, self._mailbox), *args, **kwargs), False
         return method(*args, **kwargs), True
-
-    def _port_for(self, message: Message) -> Port[Any]:
-        peer = message.customer.peer
-        port: Port[Any] = Port(
-            self.home.job, peer.id, message.call_id, self._rank, message.frame.json
-        )
-        port._way_back = peer
-        return port
 
     def _reply(self, message: Message, value: object) -> None:
         if message.call_id and not self._error:
@@ -265,7 +258,7 @@ class Cell(ABC):
         self._drained, proc, meshes = True, self.home.proc, list(self.estate.proc_meshes)
 
         async def flush() -> None:
-            await proc.router.flush(meshes, STOP_SECONDS)
+            await proc.router.flush(dict.fromkeys(meshes), STOP_SECONDS)
             proc.emit(ProcEvent(drained=self.mesh))
 
         proc.services.start(flush)
@@ -273,6 +266,7 @@ class Cell(ABC):
     def _begin_cleanup(self) -> Any:
         """Call `__cleanup__`, if there is one, and return what it gave."""
         self._enter()
+        self._cleaning = True
         self.home.proc.emit(ProcEvent(progress=self.mesh))
         cleanup = getattr(self._instance, "__cleanup__", None)
         return cleanup(self._error) if cleanup else None

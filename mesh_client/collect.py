@@ -64,21 +64,21 @@ class Collector(Call):
         """Have the actors drop the call. Any thread may call."""
         self.home.proc.loop.call_soon_threadsafe(self._cancel)
 
-    def expire_in(self, seconds: float) -> None:
-        """Give the call a deadline. Any thread may call."""
-        self.home.proc.loop.call_soon_threadsafe(self._start_timer, seconds)
+    def expire_in(self, seconds: float, timeout: float | None) -> None:
+        """End the call in `seconds`, which is what is left of `timeout`. Any thread may call."""
+        self.home.proc.loop.call_soon_threadsafe(self._start_timer, seconds, timeout)
 
-    def _start_timer(self, seconds: float) -> None:
+    def _start_timer(self, seconds: float, timeout: float | None) -> None:
         if self.waiting:
-            self.timer = self.home.proc.loop.call_later(seconds, self._expire, seconds)
+            self.timer = self.home.proc.loop.call_later(seconds, self._expire, timeout)
 
     def _stop_timer(self) -> None:
         if self.timer:
             self.timer.cancel()
             self.timer = None
 
-    def _expire(self, seconds: float) -> None:
-        self.give_up(TimeoutError(f"no answer within {seconds} s{self.describe_wait()}"))
+    def _expire(self, timeout: float | None) -> None:
+        self.give_up(TimeoutError(f"no answer within {timeout} s{self.describe_wait()}"))
         self._cancel()
 
     def _cancel(self) -> None:

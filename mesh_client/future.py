@@ -75,24 +75,25 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         `get` then raises `concurrent.futures.CancelledError`. Returns False if the future is
         done, or stands for something that cannot be taken back, such as a stop.
         """
-        source = self._source
-        if source is None or not self._settle(raising(concurrent.futures.CancelledError())):
+        source, cancelled = self._source, concurrent.futures.CancelledError()
+        if source is None:
             return False
+        self._settle(raising(cancelled))
         source.abandon()
-        return True
+        return self._produce()[1] is cancelled
 
     def as_asyncio(self) -> asyncio.Future[T_co]:
         """Return a future of the running loop with the same outcome."""
         return asyncio.ensure_future(self)
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        if not self._outcomes:
+        while not self.done():
             yield from self._signal()
         return self.get()
 
     def send(self, value: None) -> Any:
         """Take a step as a coroutine, so that `asyncio.run` and `create_task` accept a future."""
-        if self._outcomes:
+        if self.done():
             raise StopIteration(self.get())
         return next(iter(self._signal()))
 
@@ -106,15 +107,12 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Future cannot be sent; send its result, from get() or await")
 
-    def _settle(self, produce: Producer[T_co]) -> bool:
+    def _settle(self, produce: Producer[T_co]) -> None:
         """Finish the future, unless it is done. `produce` runs later, in a thread that waits."""
         self._outcomes.append(produce)
-        if self._outcomes[0] is not produce:
-            return False
         self._source = None
         if self._callbacks:
             self._run_callbacks()
-        return True
 
     def _on_done(self, callback: Callable[[], object]) -> None:
         """Call `callback` once, from any thread, when the future is done."""
@@ -125,7 +123,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     def _run_callbacks(self) -> None:
         while self._callbacks:
             try:
-                callback = self._callbacks.pop()
+                callback = self._callbacks.pop(0)
             except IndexError:  # Another thread took the last one.
                 return
             callback()

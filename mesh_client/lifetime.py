@@ -1,7 +1,7 @@
 """What proc meshes and actor meshes share: being registered, becoming ready and being stopped."""
 
 import math
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, Self, TypeVar
 
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
@@ -11,11 +11,15 @@ from mesh_client.raised import Raised, actor_error
 from mesh_client.scope import Home
 from mesh_server.agent.router import Payload
 from mesh_server.model import failures
+from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport import codec
 
 T = TypeVar("T")
+
+AFTER_ERROR = Patience(drain_seconds=0.5, cleanup_seconds=STOP_SECONDS)
+"""When an exception or Ctrl-C is on its way out, queued work is not waited for."""
 
 
 class Startable:
@@ -79,7 +83,7 @@ def patience_for(timeout: float) -> Patience:
 
 async def stop_in_order(
     home: Home,
-    proc_meshes: Iterable[int] | None,
+    proc_meshes: Mapping[int, Shape | None] | None,
     patience: Patience,
     ask: Callable[[Patience], Awaitable[object]],
 ) -> None:

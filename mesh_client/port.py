@@ -1,10 +1,11 @@
 """Ports: places that values are sent to, outside any mailbox."""
 
+import asyncio
 import collections
 import json
-import threading
+import math
+import time
 import weakref
-from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from mesh_api.v1 import endpoints_pb2 as frames
@@ -13,7 +14,7 @@ from mesh_client import scope
 from mesh_client.answers import outcome_of
 from mesh_client.future import Future, Producer, raising
 from mesh_client.raised import Raised
-from mesh_server.agent.peers import Peer
+from mesh_server.agent.mailbox import Mailbox, Message
 from mesh_server.agent.router import Payload
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import MAX_JSON
@@ -45,7 +46,6 @@ class Port(Generic[T]):
         self._port = port
         self._rank = rank
         self._as_json = as_json
-        self._way_back: Peer | None = None
 
     def send(self, value: T, /) -> None:
         """Send a copy of `value`. Never blocks."""
@@ -72,9 +72,7 @@ class Port(Generic[T]):
             frame.rank = self._rank
         router = scope.scope_in(self._job).home.router
         frame.call_id = self._port
-        if self._port and self._way_back:
-            self._way_back.send(frame, segment)
-        elif self._port:
+        if self._port:
             router.send_answer(self._proc, frame, segment)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -84,6 +82,36 @@ class Port(Generic[T]):
         return f"Port({self._port} of proc {self._proc})"
 
 
+class ResponsePort(Port[T]):
+    """The port that an endpoint is given. Its caller gets an error if it is dropped unused."""
+
+    def __init__(self, home: scope.Home, message: Message, mailbox: Mailbox) -> None:
+        self._peer = message.customer.peer
+        super().__init__(home.job, self._peer.id, message.call_id, mailbox.rank, message.frame.json)
+        self._loop = home.proc.loop
+        self._mailbox = mailbox
+        self._endpoint = message.frame.endpoint
+        self._is_unused = bool(message.call_id)
+
+    def _forward(self, frame: Frame, segment: Segment | None) -> None:
+        """Answer the way that the call came, and so ahead of the news of the actor's end."""
+        scope.refuse_forked()
+        self._is_unused = False
+        if self._port:
+            frame.call_id, frame.rank = self._port, self._mailbox.rank
+            self._peer.send(frame, segment)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        self._is_unused = False
+        return super().__reduce__()
+
+    def __del__(self) -> None:
+        if self._is_unused and not self._mailbox.sealed and not scope.forked:
+            self._is_unused = False
+            error = RuntimeError(f"{self._endpoint}() dropped its response port without answering")
+            self._loop.call_soon_threadsafe(self.exception, error)
+
+
 class PortReceiver(Generic[T]):
     """The receiving end of a channel. It stays in the proc that opened it."""
 
@@ -91,7 +119,7 @@ class PortReceiver(Generic[T]):
         self._inbox = inbox
 
     def recv(self) -> Future[T]:
-        """Return a future for the next value. One that is dropped unread loses nothing."""
+        """Return a future that takes the next value when it is waited for. A timeout loses none."""
         return _Receipt(self._inbox)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -99,94 +127,79 @@ class PortReceiver(Generic[T]):
 
 
 class Inbox:
-    """What has arrived at a port, and who waits for it.
-
-    A future takes a value only when it is waited for, in the order of the `recv` calls. So one
-    that timed out and was dropped does not swallow a later value.
-    """
+    """What has arrived at a port, which is open for as long as this exists."""
 
     def __init__(self, home: scope.Home, *, once: bool) -> None:
         self._home = home
         self._once = once
-        self._lock = threading.RLock()
         self._values: collections.deque[Producer[Any]] = collections.deque()
-        self._receipts: collections.deque[weakref.ref[_Receipt]] = collections.deque()
         self._ending: Producer[Any] | None = None
+        self.news: Future[None] = Future()
+        """Finishes at the next arrival, and is then replaced."""
         arrive = weakref.WeakMethod(self._arrive)
         self.port = home.router.open_port(lambda *answer: (arrive() or _drop)(*answer))
         self._close = weakref.finalize(self, home.router.calls.ports.pop, self.port, None)
 
-    def enqueue(self, receipt: "_Receipt") -> None:
-        """Put a future in line."""
-        with self._lock:
-            while self._receipts and self._receipts[-1]() is None:
-                self._receipts.pop()
-            self._receipts.append(weakref.ref(receipt))
-
-    def match(self) -> None:
-        """Give values to the futures in line, as far as the last one that is being waited for."""
-        with self._lock:
-            while self._receipts and (self._values or self._ending) and self._is_wanted():
-                receipt = self._receipts.popleft()()
-                if receipt is not None and not receipt._outcomes:
-                    produce = self._values[0] if self._values else self._ending
-                    if produce and receipt._settle(produce) and self._values:
-                        self._values.popleft()
-
-    def _is_wanted(self) -> bool:
-        return any(receipt and receipt.is_wanted for receipt in (ref() for ref in self._receipts))
-
-    def _arrive(self, frame: Frame, segment: Segment | None) -> None:
-        produce = outcome_of(self._home, "the endpoint", frame.rank, frame, segment)
-        with self._lock:
-            if not frame.call_id:
-                self._ending = produce
-            else:
-                self._values.append(produce)
-                if self._once:
-                    self._ending = raising(RuntimeError("this channel was opened for one value"))
-                    self._close()
-            self.match()
-
-
-class _Receipt(Future[Any]):
-    __slots__ = ("__weakref__", "_asking", "_inbox")
-
-    def __init__(self, inbox: Inbox) -> None:
-        super().__init__(_NEXT_VALUE)
-        self._inbox = inbox
-        self._asking = False
-        inbox.enqueue(self)
-
-    @property
-    def is_wanted(self) -> bool:
-        return self._asking or bool(self._callbacks)
-
-    def done(self) -> bool:
-        self._asking = True
-        self._inbox.match()
-        self._asking = False
-        return super().done()
-
-    def _on_done(self, callback: Callable[[], object]) -> None:
-        super()._on_done(callback)
-        self._inbox.match()
-
-
-class _NextValue:
-    """The source of a `recv`: it can be cancelled, and there is nothing to take back."""
+    def take(self) -> Producer[Any] | None:
+        """Return the oldest value, or why none will come, or None."""
+        try:
+            return self._values.popleft()
+        except IndexError:
+            return self._ending
 
     def describe_wait(self) -> str:
+        """Say what a `recv` waits for."""
         return " on the channel"
 
     def before_wait(self, *, blocking: bool) -> None:
-        pass
+        """Allow any wait, since any proc may hold the port."""
 
     def abandon(self) -> None:
-        pass
+        """Wake those who wait, so that one who was cancelled finds out."""
+        self._home.proc.loop.call_soon_threadsafe(self._announce)
+
+    def _arrive(self, frame: Frame, segment: Segment | None) -> None:
+        produce = outcome_of(self._home, "the endpoint", frame.rank, frame, segment)
+        if not frame.call_id:
+            self._ending = produce
+        else:
+            self._values.append(produce)
+            if self._once:
+                self._ending = raising(RuntimeError("this channel was opened for one value"))
+                self._close()
+        self._announce()
+
+    def _announce(self) -> None:
+        news, self.news = self.news, Future()
+        news._settle(lambda: None)
 
 
-_NEXT_VALUE = _NextValue()
+class _Receipt(Future[Any]):
+    """Takes a value only as its waiter resumes, so a wait that is given up swallows none."""
+
+    __slots__ = ("_inbox", "_news")
+
+    def __init__(self, inbox: Inbox) -> None:
+        super().__init__(inbox)
+        self._inbox = inbox
+        self._news = inbox.news
+
+    def done(self) -> bool:
+        self._news = self._inbox.news  # Before the look, so that no arrival falls between.
+        if not self._outcomes and (produce := self._inbox.take()):
+            self._settle(produce)
+        return super().done()
+
+    def _wait(self, timeout: float | None) -> None:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        try:
+            while not self.done():
+                self._news._wait(deadline - time.monotonic())
+        except TimeoutError:
+            raise TimeoutError(f"nothing came on the channel within {timeout} s") from None
+
+    def _signal(self) -> asyncio.Future[None]:
+        return self._news._signal()
 
 
 def _drop(frame: Frame, segment: Segment | None) -> None:

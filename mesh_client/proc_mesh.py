@@ -76,7 +76,10 @@ class ProcMesh(Mesh, lifetime.Startable):
         An actor gets `timeout` seconds for each message and for its cleanup, and a proc that
         does not exit is killed. Only a whole mesh can be stopped, or `RuntimeError`.
         """
-        whole, patience = self._whole, lifetime.patience_for(timeout)
+        return self._stop(reason, lifetime.patience_for(timeout))
+
+    def _stop(self, reason: str, patience: Patience) -> Future[None]:
+        whole = self._whole
         if len(self._shape) != whole.size:
             raise RuntimeError("only a whole proc mesh can be stopped, not a slice")
         if whole.mesh == CONTROLLER.mesh:
@@ -91,7 +94,7 @@ class ProcMesh(Mesh, lifetime.Startable):
             here.estate.forget(whole.mesh)
 
         work = services.start(
-            lambda: lifetime.stop_in_order(here.home, [whole.mesh], patience, ask)
+            lambda: lifetime.stop_in_order(here.home, {whole.mesh: None}, patience, ask)
         )
         return following(work, lambda _: None)
 
@@ -116,14 +119,18 @@ class ProcMesh(Mesh, lifetime.Startable):
         self._refuse_if_stopped()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.stop("its with block ended").get()
+    def __exit__(self, error: object, *_: object) -> None:
+        self._leave_block(error).get()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.stop("its with block ended")
+    async def __aexit__(self, error: object, *_: object) -> None:
+        await self._leave_block(error)
+
+    def _leave_block(self, error: object) -> Future[None]:
+        patience = lifetime.AFTER_ERROR if error else lifetime.patience_for(STOP_SECONDS)
+        return self._stop("its with block ended", patience)
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, ProcMesh) else NotImplemented

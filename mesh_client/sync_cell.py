@@ -22,6 +22,7 @@ class SyncCell(Cell):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._strand: Strand | None = None
+        self._woken = False
         self._scope = scope.Scope(self.home, self.estate, self)
 
     def start(self, executor: Executor) -> None:
@@ -32,7 +33,8 @@ class SyncCell(Cell):
 
     def wake(self) -> None:
         """Have the strand take a turn."""
-        if self._strand:
+        if self._strand and not self._woken:
+            self._woken = True
             self._strand.submit(self._take_turn)
 
     def cancel(self, customer: Customer, call_id: int) -> None:
@@ -52,6 +54,7 @@ class SyncCell(Cell):
 
     def _take_turn(self) -> None:
         mailbox, self._thread = self._mailbox, threading.get_ident()
+        self._woken = False
         scope.current.set(self._scope)
         while mailbox.queue or self._reports or mailbox.refusal:
             while self._reports and self._has_reports():
@@ -62,6 +65,7 @@ class SyncCell(Cell):
                 if stopping and not mailbox.sealed:
                     self._report_drained()
                 break
+            mailbox.repay(message)
             self._run(message)
             del message  # Its shared memory is free for the next one, unless the actor kept it.
             if mailbox.refusal:

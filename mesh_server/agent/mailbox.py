@@ -1,6 +1,7 @@
 """The messages that wait for one actor."""
 
 import collections
+import contextlib
 from typing import Protocol
 
 from mesh_api.v1.agent_pb2 import Supervise
@@ -18,12 +19,13 @@ Body = tuple[bytes, memoryview | None]
 class Customer:
     """A proc that sends to this mailbox."""
 
-    __slots__ = ("cancelled", "item", "last_taken", "peer", "taken")
+    __slots__ = ("cancelled", "item", "last_put", "last_taken", "peer", "taken")
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self.taken = 0
         """Credit that has not been returned yet."""
+        self.last_put = 0
         self.last_taken = 0
         self.cancelled: set[int] = set()
         self.item: Message | None = None
@@ -39,9 +41,13 @@ class Message:
         self.frame = frame
         self.call_id = frame.call_id
         data = frame.payload
-        self.body: Body = data, segment.map() if segment else None
-        self.cost = len(data) + (segment.size if segment else 0) + MESSAGE_OVERHEAD
+        self.body: Body = data, None
+        self.cost = len(data) + frame.credit + MESSAGE_OVERHEAD
         self.item: Body | None = None
+        if segment:
+            self.cost += segment.size
+            with contextlib.suppress(OSError):  # Decoding then fails, and only this call with it.
+                self.body = data, segment.map()
 
 
 class Resident(Protocol):
@@ -83,11 +89,15 @@ class Mailbox:
         if self.refusal or self.sealed:
             self._refuse(peer, frame)
             return
+        sequence = frame.sequence
+        if sequence <= customer.last_put:  # Its sender was interrupted, and sent it again.
+            return
+        customer.last_put = sequence
         message = Message(customer, frame, segment)
         if item := customer.item:
             customer.item = None
             message.cost += item.cost
-            if item.frame.sequence == frame.sequence:
+            if item.frame.sequence == sequence:
                 message.item = item.body
         self.queue.append(message)
         if len(self.queue) == 1 and self.resident:  # With more, it is still busy taking them.
@@ -96,28 +106,34 @@ class Mailbox:
     def put_item(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Keep this rank's own arguments for the CALL that follows."""
         customer = self.customers.get(peer.id) or self._enrol(peer)
-        customer.item = Message(customer, frame, segment)
+        orphan, customer.item = customer.item, Message(customer, frame, segment)
+        if orphan:
+            customer.item.cost += orphan.cost
 
     def take(self) -> Message | None:
-        """Return the next message that still matters, and give back its credit."""
+        """Return the next message that still matters. The taker must `repay` it."""
         while not self.sealed:
             try:
                 message = self.queue.popleft()
             except IndexError:
                 break
             customer = message.customer
-            customer.taken += message.cost
-            if customer.taken >= CREDIT_STEP:
-                credit = Frame(
-                    kind=FRAME_KIND_CREDIT, actor_mesh=self.actor_mesh, credit=customer.taken
-                )
-                customer.taken = 0
-                customer.peer.send(credit)
             customer.last_taken = message.call_id or customer.last_taken
             if message.call_id not in customer.cancelled:
                 return message
             customer.cancelled.discard(message.call_id)
+            self.repay(message)
         return None
+
+    def repay(self, message: Message) -> None:
+        """Give a message's credit back to its sender."""
+        customer = message.customer
+        customer.taken += message.cost
+        if customer.taken >= CREDIT_STEP:
+            credit, customer.taken = customer.taken, 0
+            customer.peer.send(
+                Frame(kind=FRAME_KIND_CREDIT, actor_mesh=self.actor_mesh, credit=credit)
+            )
 
     def cancel(self, peer: Peer, call_id: int) -> None:
         """Drop a queued call, or cancel a running one."""

@@ -4,9 +4,10 @@ import asyncio
 import functools
 import itertools
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from mesh_api.v1.agent_pb2 import ProcEvent, View
@@ -82,8 +83,13 @@ class Router:
         with self._lock:
             return target.survey()
 
-    def wait_for_credit(self, target: Target, sender: Sender, receiver: str) -> None:
-        """Block until every rank of `target` has room. Never call it on the I/O loop."""
+    def wait_for_credit(
+        self, target: Target, sender: Sender, receiver: str, deadline: float = math.inf
+    ) -> bool:
+        """Block until every rank of `target` has room, or return False at `deadline`.
+
+        Never call it on the I/O loop.
+        """
         is_own_mesh = (target.route.mesh, target.actor_mesh) == (
             sender.proc_mesh,
             sender.actor_mesh,
@@ -93,13 +99,16 @@ class Router:
         with self._credit:
             while (full := ranks & target.account.full) and not self._is_over(target):
                 if time.monotonic() >= warn_at:
-                    warn_at = float("inf")
+                    warn_at = math.inf
                     _log.warning(
                         "%s has waited %.0f s to send to %s of %r, whose mailbox is full",
                         *(sender.name, CREDIT_WARNING_SECONDS),
                         *(name_ranks(map(target.shape.ndslice.index, full)), receiver),
                     )
-                self._credit.wait(1.0)
+                if time.monotonic() >= deadline:
+                    return False
+                self._credit.wait(min(1.0, deadline - time.monotonic()))
+        return True
 
     def send(
         self,
@@ -133,12 +142,12 @@ class Router:
             body = Frame(
                 sequence=sequence, call_id=sequence if call else 0, payload=data, segment_size=size
             ).SerializeToString()
-            if target.actor_mesh:
-                route.sent = sequence
-                target.account.charge(target.live, len(data) + size + MESSAGE_OVERHEAD)
             if items:
                 self._send_items(target, sequence, items)
             self._post(target, head + body, segment, call)
+            if target.actor_mesh:  # Last, so that an interrupt cannot leave a debt for ever.
+                route.sent = sequence
+                target.account.charge(target.live, len(data) + size + MESSAGE_OVERHEAD)
         return None
 
     def send_answer(self, proc: ProcId, frame: Frame, segment: Segment | None) -> None:
@@ -161,22 +170,24 @@ class Router:
         """Abandon a call, and have its actors drop it. On the I/O loop."""
         if call.waiting:
             self.calls.abandon(call)
+            if not call.id:  # It was never sent.
+                return
             frame = Frame(kind=FRAME_KIND_CANCEL, call_id=call.id)
             with self._lock:
                 self._post(call.target, frame.SerializeToString(), None)
 
-    async def flush(self, proc_meshes: Iterable[int] | None, timeout: float) -> bool:
-        """Wait until all that was sent to these meshes (None: to any) has arrived, or never will.
+    async def flush(self, meshes: Mapping[int, Shape | None] | None, timeout: float) -> bool:
+        """Wait until all that was sent to these ranks of proc meshes has arrived, or never will.
 
-        Returns False if `timeout` ran out first.
+        None stands for all ranks, or all meshes. Returns False if `timeout` ran out first.
         """
         with self._lock:
-            meshes = list(self._routes if proc_meshes is None else proc_meshes)
-            known = filter(None, map(self._routes.get, meshes))
+            wanted = dict.fromkeys(self._routes) if meshes is None else meshes
+            known = filter(None, map(self._routes.get, wanted))
             routes = [route for route in known if route.sent > route.arrived]
         if not routes:
             return True
-        pings = [asyncio.ensure_future(self._ping(route)) for route in routes]
+        pings = [asyncio.ensure_future(self._ping(route, wanted[route.mesh])) for route in routes]
         _, late = await asyncio.wait(pings, timeout=timeout)
         for ping in late:
             ping.cancel()
@@ -310,8 +321,13 @@ class Router:
         if call and target.doomed:
             self._refuse(call, target.doomed)
         frame = target.header + body
-        for link in target.links:
-            link.send(frame, segment)
+        try:
+            for link in target.links:
+                link.send(frame, segment)
+        except KeyboardInterrupt:  # Ranks must not fall out of step. A mailbox drops a repeat.
+            for link in target.links if target.actor_mesh else ():
+                link.send(frame, segment)
+            raise
 
     def _send_items(self, target: Target, sequence: int, items: Sequence[Payload]) -> None:
         for rank, (data, segment) in zip(target.ranks, items, strict=True):
@@ -320,9 +336,9 @@ class Router:
                 item = Frame(
                     kind=FRAME_KIND_ITEM, sequence=sequence, payload=data, segment_size=size
                 )
-                target.account.charge([rank], len(data) + size + MESSAGE_OVERHEAD)
                 one = Target(target.route, target.actor_mesh, Shape.single(rank))
                 self._post(one, item.SerializeToString(), segment)
+                target.account.charge([rank], len(data) + size + MESSAGE_OVERHEAD)
 
     def _refuse(self, call: Call, doomed: dict[int, Failure]) -> None:
         self._loop.call_soon_threadsafe(self.calls.fail, call, doomed.items())
@@ -367,7 +383,7 @@ class Router:
         if route.ended:
             self.calls.fail_all(self.calls.to_mesh(route.mesh), route.ended)
 
-    async def _ping(self, route: Route) -> None:
+    async def _ping(self, route: Route, ranks: Shape | None) -> None:
         placed = self._loop.create_future()
         with self._lock:
             sent = route.sent
@@ -376,11 +392,12 @@ class Router:
         await placed
         if route.ended:
             return
-        ping = _Ping(self.target(route.mesh, 0, Shape.from_sizes({"procs": route.size})))
+        ping = _Ping(self.target(route.mesh, 0, ranks or Shape.from_sizes({"procs": route.size})))
         self.send(ping.target, Frame(kind=FRAME_KIND_PING).SerializeToString(), (b"", None), ping)
         try:
             await ping.answered
-            route.arrived = max(route.arrived, sent)
+            if len(ping.target.ranks) == route.size:
+                route.arrived = max(route.arrived, sent)
         finally:
             self.calls.abandon(ping)
 

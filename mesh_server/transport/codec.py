@@ -69,7 +69,10 @@ def decode(data: bytes, memory: memoryview | None) -> Any:
     if data != _IN_SEGMENT:
         raise ValueError(f"not an encoded value: it starts with {data[:8]!r}")
     if memory is None:
-        raise ValueError("the value is in a segment, which is missing")
+        raise ValueError(
+            "the value's shared memory is missing: a process on its way was out of memory or of "
+            "descriptors (ulimit -n)"
+        )
     pickled, *buffers = _unpack(memory)
     return pickle.loads(pickled, buffers=buffers)
 

@@ -8,7 +8,6 @@ import array
 import asyncio
 import collections
 import ctypes
-import errno
 import os
 import socket
 import struct
@@ -96,7 +95,7 @@ class Lane(Link):
         self._arrived: collections.deque[tuple[Frame, Segment | None]] = collections.deque()
         self._broken: Exception | None = None
         self._splitter = Splitter()
-        self._descriptors: collections.deque[int] = collections.deque()
+        self._descriptors: collections.deque[int | None] = collections.deque()
         self._lock = threading.RLock()
         self._socket: socket.socket | None = None
         self._outbox: collections.deque[tuple[bytes, Segment | None]] = collections.deque()
@@ -214,21 +213,27 @@ class Lane(Link):
             for _, _, descriptors in rights:
                 self._descriptors.extend(array.array("i", descriptors))
             if flags & _TRUNCATED:
-                raise OSError(errno.EMFILE, "no descriptor is free to receive shared memory")
+                self._descriptors.append(None)
             if size == 0:
                 raise ConnectionError("the other end closed it")
             for encoded in self._splitter.feed(buffers[0][:size].tobytes()):
                 frame = Frame.FromString(encoded)
-                length = frame.segment_size
                 self._arrived.append(
-                    (frame, Segment(self._descriptors.popleft(), length) if length else None)
+                    (frame, self._segment_of(frame) if frame.segment_size else None)
                 )
         except BlockingIOError:
             return False
         except Exception as error:
             self._broken = error
             return False
-        return size == READ_SIZE or bool(rights)  # A read stops at each descriptor.
+        return size == READ_SIZE or bool(rights or flags & _TRUNCATED)  # A descriptor ends a read.
+
+    def _segment_of(self, frame: Frame) -> Segment | None:
+        descriptor = self._descriptors.popleft()
+        if descriptor is None:  # This process had no room for it.
+            frame.credit, frame.segment_size = frame.segment_size, 0
+            return None
+        return Segment(descriptor, frame.segment_size)
 
     def _release(self) -> None:
         with self._readers.lock, self._lock:
@@ -236,7 +241,8 @@ class Lane(Link):
             self._outbox.clear()
             self._arrived.clear()
         while self._descriptors:
-            os.close(self._descriptors.pop())
+            if (descriptor := self._descriptors.pop()) is not None:
+                os.close(descriptor)
         if connection:
             self._readers.remove(connection.fileno())
             self._loop.remove_writer(connection.fileno())

@@ -126,7 +126,9 @@ class Frame(google.protobuf.message.Message):
     source_host: builtins.int
     """The id of the sending proc's host. Meaningful only beside `source`."""
     credit: builtins.int
-    """Bytes of credit returned by a CREDIT."""
+    """Bytes of credit returned by a CREDIT. In other frames, the size of a segment that was lost
+    on the way, because a process had no descriptor to receive it with.
+    """
     json: builtins.bool
     """Whether the payload of this CALL, and that of its answer, is JSON in place of a pickle."""
     response_port: builtins.bool
