@@ -24,6 +24,7 @@ from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.model.site import Site
+from mesh_server.transport.loop import io_loop, loop_has_started
 
 _AFTER_SUCCESS = Patience(drain_seconds=3, while_progressing=True, cleanup_seconds=STOP_SECONDS)
 _AFTER_ERROR = Patience(drain_seconds=0.5, cleanup_seconds=STOP_SECONDS)
@@ -44,7 +45,7 @@ class Controller(Runner):
             # Imported here so that gRPC loads while the coordinator starts, and not before.
             from mesh_client.joining import join
 
-            self._server, self._printer = join(self._site, self._coordinator, self)
+            self._server, self._printer = join(self._site, self._coordinator, self, io_loop())
         except BaseException:
             self._coordinator.end()
             raise
@@ -165,6 +166,7 @@ def _at_exit() -> None:
 def _after_fork() -> None:
     global _lock
     _lock, _fate.status = threading.RLock(), None
+    scope.forked |= loop_has_started()  # The loop and gRPC outlast a job, but not a fork.
     while _running:
         _running.pop().disown()
 

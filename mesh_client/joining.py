@@ -9,11 +9,10 @@ from mesh_server.agent.server import AgentServer
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.site import Site
-from mesh_server.transport.loop import io_loop
 
 
 def join(
-    site: Site, coordinator: CoordinatorProcess, runner: Runner
+    site: Site, coordinator: CoordinatorProcess, runner: Runner, loop: asyncio.AbstractEventLoop
 ) -> tuple[AgentServer, Printer]:
     """Become the job's first proc once `coordinator` listens, and print the others' output."""
 
@@ -22,7 +21,6 @@ def join(
         await server.start()
         return server
 
-    loop = io_loop()
     coordinator.wait_until_listening()
     server = asyncio.run_coroutine_threadsafe(attach(), loop).result()
     while not server.proc.placed.wait(0.1):

@@ -18,6 +18,11 @@ def io_loop() -> asyncio.AbstractEventLoop:
         return _start()
 
 
+def loop_has_started() -> bool:
+    """Whether `io_loop` was called, here or in a process that this one was forked from."""
+    return bool(_start.cache_info().currsize)
+
+
 @functools.cache
 def _start() -> asyncio.AbstractEventLoop:
     loop = uvloop.new_event_loop()
