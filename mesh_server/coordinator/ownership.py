@@ -87,6 +87,8 @@ class Ownership:
         if procs.stop:
             raise RefusedError(failures.report(ending_of(procs)))
         homes = self.select(procs, shape)
+        if shared and homes[0].failure:
+            raise RefusedError(failures.report(homes[0].failure))
         mesh = ActorMesh(
             id=next(self._ids),
             name=name,

@@ -37,12 +37,12 @@ class Recovery:
         restartable: bool = True,
     ) -> None:
         """Record that procs failed together. Those that were meant to end are passed over."""
-        procs = [proc for proc in causes if proc.failure is None and proc.phase < Phase.RELEASING]
+        procs = [proc for proc in causes if proc.can_fail]
         if not procs:
             return
         casualties = [self._casualty(proc, causes[proc]) for proc in procs]
         failure = self._new_failure(mesh, casualties, unhandled)
-        owners = [actor.mesh for proc in procs for actor in proc.actors.values() if actor.can_own]
+        owners = [actor.mesh for proc in procs for actor in proc.actors.values() if actor.can_fail]
         for proc in procs:
             self._condemn(proc, failure)
         self._effects.announce(mesh, events.EVENT_KIND_FAILED, [p.id.rank for p in procs], failure)
@@ -85,7 +85,9 @@ class Recovery:
 
     def report_now(self, mesh: ActorMesh) -> None:
         """Report the failures that are being gathered, if any."""
-        failure, mesh.unreported = mesh.unreported, None
+        if mesh.report_timer:
+            mesh.report_timer.cancel()
+        failure, mesh.unreported, mesh.report_timer = mesh.unreported, None, None
         if failure:
             self._report([mesh], failure)
 
@@ -97,8 +99,11 @@ class Recovery:
         else:
             mesh.unreported = Failure()
             mesh.unreported.CopyFrom(failure)
-            report = functools.partial(self.report_now, mesh)
-            actor.on_ended.append(lambda: self._clock.call_later(FOLD_SECONDS, report))
+            actor.on_ended.append(functools.partial(self._report_soon, mesh))
+
+    def _report_soon(self, mesh: ActorMesh) -> None:
+        if not mesh.ended:
+            mesh.report_timer = self._clock.call_later(FOLD_SECONDS, lambda: self.report_now(mesh))
 
     def _report(self, meshes: Sequence[AnyMesh], failure: Failure) -> None:
         told = set()

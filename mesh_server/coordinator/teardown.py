@@ -74,7 +74,7 @@ class Teardown:
         mesh.stop = stop
         if isinstance(mesh, ActorMesh):
             self._drain(mesh, stop)
-            when_ended(mesh.members.values(), lambda: self._end_mesh(mesh))
+            when_ended(_lives_of(mesh), lambda: self._end_mesh(mesh))
         elif mesh.owner is None:  # The controller's actors are among what the controller owns.
             self._stop_procs(mesh, stop)
         else:
@@ -237,6 +237,12 @@ class Teardown:
 def _time_for(member: Member, stop: Stop) -> float:
     seconds = stop.patience.cleanup_seconds
     return min(seconds, _SIGN_OF_LIFE_SECONDS) if member.unresponsive else seconds
+
+
+def _lives_of(mesh: ActorMesh) -> list[Actor]:
+    """Return the members, and the lives that they replace, which may still own meshes."""
+    replaced = [proc.actors[mesh.id] for proc in mesh.procs.outgoing if mesh.id in proc.actors]
+    return [*mesh.members.values(), *replaced]
 
 
 def _is_owned_within(actors: ActorMesh, procs: ProcMesh) -> bool:

@@ -48,9 +48,14 @@ class Member:
     on_ended: list[Callback] = field(default_factory=list)
 
     @property
+    def can_fail(self) -> bool:
+        """Whether its end would be news: it has not failed, and is not meant to end."""
+        return self.failure is None and self.phase < Phase.RELEASING
+
+    @property
     def can_own(self) -> bool:
         """Whether it may still make meshes and hear of their failures."""
-        return self.failure is None and Phase.WAITING < self.phase < Phase.RELEASING
+        return self.can_fail and self.phase > Phase.WAITING
 
 
 @dataclass(eq=False, kw_only=True)
@@ -126,6 +131,7 @@ class ActorMesh(Mesh[Actor]):
     """Whether it belongs to the job, so that its failure is reported to nobody."""
     unreported: Failure | None = None
     """Failures of members that are being gathered into one report."""
+    report_timer: Timer | None = None
 
 
 AnyMesh = ProcMesh | ActorMesh
