@@ -112,6 +112,23 @@ TRIALS = {
         *_tensor_cases("read", target=6),
         *_tensor_cases("write", target=None),
     ],
+    "death": [
+        Case(
+            "kill-to-error",
+            "from SIGKILL to the caller's error",
+            measurements.kill_to_error,
+            {"actormesh": 1},
+        ),
+    ],
+    "restart": [
+        Case(
+            "kill-to-reply",
+            "from SIGKILL to the first reply of a replaced torch rank",
+            measurements.kill_to_reply,
+            {"actormesh": 10},
+            peers=("ray",),
+        ),
+    ],
 }
 
 CASES = {case.name: case for cases in TRIALS.values() for case in cases}

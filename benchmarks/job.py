@@ -36,6 +36,11 @@ class Job:
         self._workers, self._pids, self._use_torch = workers, pids, use_torch
         return workers
 
+    def mortal(self, restarts: int = 0) -> tuple[Workers, type[Exception]]:
+        """Return a new worker that may be killed, and the error that its callers then get."""
+        adapter = importlib.import_module(self._adapter)
+        return adapter.spawn_mortal(restarts), adapter.DEATH
+
     def stop_workers(self) -> None:
         """Return once the workers' processes are gone. The trial's time limit bounds the wait."""
         if self._workers:

@@ -2,15 +2,20 @@
 
 import importlib
 import itertools
+import os
+import signal
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from benchmarks.job import Job, check
 from benchmarks.worker import PAGES, checksum, new_tensor, stamp
 
 SAMPLING_SECONDS = 0.5
 TORCH_PROCS = 8
+KILLS, KILLING_SECONDS = 7, 8.0
 
 
 def _seconds(action: Callable[..., object], *args: object) -> float:
@@ -111,3 +116,51 @@ def tensor_result(job: Job, write: bool) -> float:
         check(checksum(worker.call_one("produce", serial), write), PAGES + serial)
 
     return _median_seconds(action, warm_ups=2, at_least=3)
+
+
+def _median_of_kills(kill: Callable[[], float]) -> float:
+    """Sample `KILLS` times, or as often as begins within `KILLING_SECONDS` of the first's end."""
+    samples, deadline = [kill()], time.monotonic() + KILLING_SECONDS
+    while len(samples) < KILLS and time.monotonic() < deadline:
+        samples.append(kill())
+    return statistics.median(samples)
+
+
+def kill_to_error(job: Job) -> float:
+    """From the SIGKILL of a worker that is running a call, until that call raises."""
+
+    def kill() -> float:
+        worker, death = job.mortal()
+        pid = worker.call_one("pid", False)
+        with tempfile.TemporaryDirectory() as folder:
+            sign = Path(folder, "running")
+            wait = worker.begin("hang", sign)
+            while not sign.exists():
+                time.sleep(0.01)
+        start = time.perf_counter()
+        os.kill(pid, signal.SIGKILL)
+        try:
+            wait()
+        except death:
+            return time.perf_counter() - start
+        raise RuntimeError("a killed worker answered")
+
+    return _median_of_kills(kill)
+
+
+def kill_to_reply(job: Job) -> float:
+    """From the SIGKILL of a worker that uses torch, until its replacement has used torch too."""
+    importlib.import_module("torch")
+    worker, death = job.mortal(restarts=KILLS)
+
+    def kill() -> float:
+        old, start = worker.call_one("pid", True), time.perf_counter()
+        os.kill(old, signal.SIGKILL)
+        try:
+            new = worker.call_one("pid", True)
+        except death:  # The call was sent before the death was known.
+            new = worker.call_one("pid", True)
+        check(new == old, False)
+        return time.perf_counter() - start
+
+    return _median_of_kills(kill)

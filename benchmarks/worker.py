@@ -1,6 +1,7 @@
 """What a worker does, on any system. Only the methods that use torch import it."""
 
 import os
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,6 +48,11 @@ class Worker:
         import torch
 
         return int(torch.tensor([os.getpid(), 0]).sum())
+
+    def hang(self, sign: Path) -> None:
+        """Create the file `sign`, and never return."""
+        sign.touch()
+        threading.Event().wait()
 
     def pss(self) -> int:
         """Return the process's proportional share of resident memory, in bytes."""

@@ -1,9 +1,12 @@
-"""What the measurements need of a system. Each module here provides `spawn(count) -> Workers`.
+"""What the measurements need of a system.
+
+Each module here provides `spawn(count) -> Workers`, `spawn_mortal(restarts) -> Workers`, and
+`DEATH`, the error that a call to a dead worker raises.
 
 Importing an adapter imports its system and starts whatever that system starts explicitly.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, Self
 
 
@@ -12,6 +15,9 @@ class Workers(Protocol):
 
     def call_one(self, method: str, *args: object) -> Any:
         """Call the only worker."""
+
+    def begin(self, method: str, *args: object) -> Callable[[], Any]:
+        """Send the only worker a call, and return the function that waits for its reply."""
 
     def call(self, method: str, *args: object) -> list[Any]:
         """Call every worker, and return the replies in rank order."""

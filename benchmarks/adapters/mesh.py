@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +10,9 @@ from benchmarks.adapters import Workers
 from benchmarks.worker import Worker
 
 api = importlib.import_module(os.environ["BENCH_MESH_API"])
+
+# Monarch keeps its `SupervisionError`, which is a `RuntimeError` too, out of this module.
+DEATH = getattr(api, "SupervisionError", RuntimeError)
 
 _ENDPOINTS = {name: api.endpoint(each) for name, each in vars(Worker).items() if name[0] != "_"}
 WorkerActor = type("WorkerActor", (Worker, api.Actor), {"__module__": __name__, **_ENDPOINTS})
@@ -22,6 +25,10 @@ class _Mesh:
 
     def call_one(self, method: str, *args: object) -> Any:
         return getattr(self.actors, method).call_one(*args).get()
+
+    def begin(self, method: str, *args: object) -> Callable[[], Any]:
+        wait: Callable[[], Any] = getattr(self.actors, method).call_one(*args).get
+        return wait
 
     def call(self, method: str, *args: object) -> list[Any]:
         return list(getattr(self.actors, method).call(*args).get().values())
@@ -43,4 +50,12 @@ class _Mesh:
 def spawn(count: int) -> Workers:
     """Start `count` procs with a worker on each."""
     procs = api.this_host().spawn_procs({"procs": count})
+    return _Mesh(procs, procs.spawn("workers", WorkerActor))
+
+
+def spawn_mortal(restarts: int) -> Workers:
+    """Start a worker whose death spares the script. Monarch has no `restarts`."""
+    vars(api)["unhandled_fault_hook"] = lambda failure: None
+    policy = {"restart": api.Restart(max_restarts=restarts)} if restarts else {}
+    procs = api.this_host().spawn_procs({"procs": 1}, **policy)
     return _Mesh(procs, procs.spawn("workers", WorkerActor))

@@ -1,8 +1,9 @@
 """Ray, with no dashboard, and with actors that reserve no CPU so that any number of them fit."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from benchmarks.adapters import Workers
@@ -11,6 +12,8 @@ from benchmarks.worker import Worker
 # Ray is only in the peers' environment, where the type checker does not look.
 ray = importlib.import_module("ray")
 ray.init(address="local", include_dashboard=False)
+
+DEATH = ray.exceptions.RayActorError
 
 WorkerActor = ray.remote(num_cpus=0)(Worker)
 
@@ -21,6 +24,9 @@ class _Actors:
 
     def call_one(self, method: str, *args: object) -> Any:
         return ray.get(getattr(self.actors[0], method).remote(*args))
+
+    def begin(self, method: str, *args: object) -> Callable[[], Any]:
+        return partial(ray.get, getattr(self.actors[0], method).remote(*args))
 
     def call(self, method: str, *args: object) -> list[Any]:
         return list(ray.get([getattr(actor, method).remote(*args) for actor in self.actors]))
@@ -42,3 +48,9 @@ class _Actors:
 def spawn(count: int) -> Workers:
     """Start `count` actors, each in a process of its own."""
     return _Actors([WorkerActor.remote() for _ in range(count)])
+
+
+def spawn_mortal(restarts: int) -> Workers:
+    """Start an actor. With `restarts`, calls wait for its replacement and need no polling."""
+    retries = -1 if restarts else 0
+    return _Actors([WorkerActor.options(max_restarts=restarts, max_task_retries=retries).remote()])
