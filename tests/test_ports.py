@@ -192,9 +192,9 @@ def test_tasks_that_wait_together_get_values_in_the_order_that_they_began(job):
         await asyncio.sleep(0)
         for letter in "abc":
             port.send(letter)
-        return await waiting
+        return "".join(await waiting)
 
-    assert asyncio.run(main()) == ["a", "b", "c"]
+    assert {asyncio.run(main()) for _ in range(500)} == {"abc"}
 
 
 def test_recv_can_be_awaited(runners):
