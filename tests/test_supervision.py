@@ -382,8 +382,9 @@ def test_monitor_tells_of_a_death_and_ends_with_the_stop(new_procs, unhandled):
     assert unhandled(1) == [first.failure]
 
 
-def test_silence_is_not_death(new_procs, unhandled):
+def test_silence_is_not_death(new_procs, unhandled, tmp_path):
     def hold_the_gil(seconds):
+        (tmp_path / "holding").touch()
         while seconds:
             seconds = ctypes.PyDLL(None).sleep(seconds)
 
@@ -396,6 +397,7 @@ def test_silence_is_not_death(new_procs, unhandled):
         runners.slice(gpus=slice(0, 2)).run.options(timeout=0.5).call(os.getpid).get(WAIT)
     runners.slice(gpus=0).run.broadcast(hold_the_gil, 3)
     patient = runners.run.call(os.getpid)
+    eventually((tmp_path / "holding").exists)
     hold_the_gil(3)
     frozen.resume()
     assert values(patient) == pids

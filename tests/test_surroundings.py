@@ -18,7 +18,7 @@ warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
 def in_a_child(function, leave=os._exit):
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    signal.alarm(20)
+    signal.alarm(10)
     try:
         function()
     except RuntimeError as error:
@@ -218,8 +218,10 @@ def test_runtime_directory_that_is_too_long_is_named(run, tmp_path):
     assert f"ValueError: MESH_RUNTIME_DIR is {directory}" in script.stderr
 
 
-def test_files_beside_the_script_are_importable_and_shadow_nothing_in_the_runtime(run):
+def test_files_beside_the_script_are_importable_and_shadow_nothing_in_the_servers(run):
     script = run("""
+        import uvloop
+
         with open("settings.py", "w") as file:
             file.write("def batch_size(): return 32")
         with open("uvloop.py", "w") as file:
