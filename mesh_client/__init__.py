@@ -6,6 +6,17 @@ import mesh_server.transport  # noqa: F401 (it must set gRPC's variables before 
 from mesh_client.actor import Actor, concurrent_endpoint, endpoint
 from mesh_client.actor_mesh import ActorMesh, as_endpoint
 from mesh_client.adverbs import Endpoint
+from mesh_client.allocation import Allocator, AllocConstraints, AllocHandle, AllocSpec
+from mesh_client.allocators import (
+    LocalAllocator,
+    ProcessAllocator,
+    RemoteAllocator,
+    RemoteAllocInitializer,
+    StaticRemoteAllocInitializer,
+    local_proc_mesh,
+    proc_mesh,
+)
+from mesh_client.attaching import attach_to_workers, enable_transport, run_worker_loop_forever
 from mesh_client.channel import Accumulator, Channel, send
 from mesh_client.controller import shutdown_context
 from mesh_client.errors import (
@@ -21,7 +32,8 @@ from mesh_client.host_mesh import HostMesh
 from mesh_client.launching import BootstrapCommand, Restart, default_bootstrap_cmd
 from mesh_client.monitor import MeshEvent, Monitor
 from mesh_client.port import Port, PortReceiver
-from mesh_client.proc_mesh import ProcMesh
+from mesh_client.procs import ProcMesh
+from mesh_client.provision import Provision
 from mesh_client.scatter import per_rank
 from mesh_client.value_mesh import ValueMesh
 from mesh_client.whereabouts import (
@@ -44,6 +56,10 @@ __all__ = [
     "ActorError",
     "ActorInstance",
     "ActorMesh",
+    "AllocConstraints",
+    "AllocHandle",
+    "AllocSpec",
+    "Allocator",
     "BootstrapCommand",
     "Channel",
     "Context",
@@ -51,6 +67,7 @@ __all__ = [
     "Extent",
     "Future",
     "HostMesh",
+    "LocalAllocator",
     "MeshEvent",
     "MeshFailure",
     "Monitor",
@@ -58,23 +75,33 @@ __all__ = [
     "Port",
     "PortReceiver",
     "ProcMesh",
+    "ProcessAllocator",
+    "Provision",
+    "RemoteAllocInitializer",
+    "RemoteAllocator",
     "Restart",
     "Shape",
     "Slice",
+    "StaticRemoteAllocInitializer",
     "StoppedError",
     "SupervisionError",
     "UnpicklableError",
     "ValueMesh",
     "as_endpoint",
+    "attach_to_workers",
     "concurrent_endpoint",
     "context",
     "current_actor_name",
     "current_rank",
     "current_size",
     "default_bootstrap_cmd",
+    "enable_transport",
     "endpoint",
     "get_or_spawn_controller",
+    "local_proc_mesh",
     "per_rank",
+    "proc_mesh",
+    "run_worker_loop_forever",
     "send",
     "shutdown_context",
     "this_host",

@@ -23,6 +23,7 @@ R = TypeVar("R")
 Direct = TypeVar("Direct")
 
 _MAX_CHECKED_FORMS = 256
+_GATHER = Frame(gather=True).SerializeToString()
 _chance = random.Random()  # Our own, so that `choose` leaves the user's seeded sequence alone.
 
 
@@ -184,7 +185,8 @@ class Endpoint(Generic[P, R, Direct]):
                 self._expire_unsent(call)
                 return
             timeout = None if timeout is None else deadline - time.monotonic()
-        failure = router.send(target, self._head, payload, call, items)
+        head = self._head + _GATHER if isinstance(call, Settled) else self._head
+        failure = router.send(target, head, payload, call, items)
         if call is None:
             if failure:
                 raise here.home.failures.error(failure)

@@ -269,7 +269,7 @@ class Cell(ABC):
         self._cleaning = True
         self.home.proc.emit(ProcEvent(progress=self.mesh))
         cleanup = getattr(self._instance, "__cleanup__", None)
-        return cleanup(self._error) if cleanup else None
+        return cleanup(self._error) if cleanup and not self.home.proc.closed else None
 
     def _report_cleanup_error(self, error: BaseException) -> None:
         _log.error("the cleanup of %s failed:\n%s", self.title, Raised.of(error).traceback.rstrip())

@@ -27,7 +27,6 @@ from mesh_server.model.site import Site
 from mesh_server.transport.loop import io_loop, loop_has_started
 
 _AFTER_SUCCESS = Patience(drain_seconds=3, while_progressing=True, cleanup_seconds=STOP_SECONDS)
-_AFTER_ERROR = Patience(drain_seconds=0.5, cleanup_seconds=STOP_SECONDS)
 _UNWIND_SECONDS = 5.0  # What the script gets to act on its SystemExit, before it is ended anyway.
 _LAST_WORDS_SECONDS = 5.0
 
@@ -62,6 +61,7 @@ class Controller(Runner):
             ending = failures.stopped("", "the job has ended")
             services.start(lambda: self._server.stop(ending)).result()
             scope.process_scopes.pop(self._site.job, None)
+            scope.outermost = None
             self._coordinator.end()
 
     def exit(self) -> None:
@@ -109,7 +109,7 @@ class Controller(Runner):
             return  # The script is already ending, and has said why.
         goes_on = fate.run_hook(self.scope.home.failures.get(failure))
         if not (goes_on or fate.interrupt(_UNWIND_SECONDS)):
-            _end_job(_AFTER_ERROR)
+            _end_job(lifetime.AFTER_ERROR)
             _exit_now(fate)
 
 
@@ -123,17 +123,17 @@ def here() -> scope.Scope:
     if found := scope.current.get():
         return found
     with _lock:
-        if not scope.process_scopes:
+        while scope.outermost is None:
             scope.refuse_forked()
             _fate.prepare()
             _running.append(Controller(_fate))
-        return next(iter(scope.process_scopes.values()))
+        return scope.outermost
 
 
 def shutdown_context() -> Future[None]:
     """End the job, as the end of the script would. A later `this_host()` starts a new one."""
     scope.refuse_forked()
-    if not _running and scope.process_scopes:
+    if not _running and scope.outermost:
         raise RuntimeError("only the controller can end the job")
     _end_job(_AFTER_SUCCESS)
     return finished(None)
@@ -158,7 +158,7 @@ def _exit_now(fate: Fate) -> None:
 def _at_exit() -> None:
     _fate.exiting.set()
     with contextlib.suppress(KeyboardInterrupt):  # A second Ctrl-C skips the cleanup.
-        _end_job(_AFTER_ERROR if _script_raised() or _fate.status else _AFTER_SUCCESS)
+        _end_job(lifetime.AFTER_ERROR if _script_raised() or _fate.status else _AFTER_SUCCESS)
     if _fate.status and not _fate.delivered:
         _exit_now(_fate)
 

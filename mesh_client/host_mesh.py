@@ -1,25 +1,21 @@
 """The handle to a mesh of machines."""
 
-import dataclasses
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
-from mesh_api.v1.allocation_pb2 import AllocateRequest, Placement, Program
+from mesh_api.v1.allocation_pb2 import ReleaseHostsRequest, WaitHostsRequest
 from mesh_client import lifetime
-from mesh_client.future import Future, finished
-from mesh_client.launching import BootstrapCommand, Restart, surroundings
+from mesh_client.future import Future, finished, following
+from mesh_client.launching import Restart
 from mesh_client.mesh import Mesh
-from mesh_client.proc_mesh import ProcMesh, Whole
+from mesh_client.procs import ProcMesh
+from mesh_client.provision import CommandChoice, Conduct, Provision, start_procs
 from mesh_client.scope import FailureCallback, scope_in
-from mesh_server.model.extent import Point
 from mesh_server.model.limits import MAX_PROCS_PER_HOST
 from mesh_server.model.shape import Shape
-from mesh_server.model.wire import shape_to_proto
-from mesh_server.transport import codec
 
-CommandChoice = BootstrapCommand | Callable[[Point], BootstrapCommand]
+_FLUSH_SECONDS = 3.0
 
 
 class HostMesh(Mesh, lifetime.Startable):
@@ -36,8 +32,12 @@ class HostMesh(Mesh, lifetime.Startable):
 
     @property
     def initialized(self) -> Future[bool]:
-        """Gives True when the hosts are ready."""
-        return finished(True)
+        """Gives True when every agent has answered. `ConnectionError` names those that did not."""
+        services = scope_in(self._job).home.proc.services
+        request = WaitHostsRequest(hosts=self._hosts())
+        return following(
+            services.start(lambda: services.allocation.WaitHosts(request)), lambda _: True
+        )
 
     def with_python_executable(self, python_executable: str | os.PathLike[str]) -> Self:
         """Return these hosts, starting their procs with another interpreter."""
@@ -68,35 +68,19 @@ class HostMesh(Mesh, lifetime.Startable):
             )
         if twice := [label for label in each.labels if label in self._shape.extent]:
             raise ValueError(f"the hosts already have the dimension {twice[0]!r}")
-        for argument, function in (("bootstrap", bootstrap), ("on_failure", on_failure)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{argument} must be a function, not {function!r}")
         shape = Shape.from_sizes({**self._shape.extent, **each.extent})
-        here = scope_in(self._job)
-        request = AllocateRequest(
-            owner=here.owner,
-            name="" if name is None else lifetime.check_name(name),
-            shape=shape_to_proto(shape),
-            restart=restart._to_proto() if restart else None,
-            placement=Placement(
-                hosts=[self._ids[index] for index in self._shape.ndslice],
-                programs=self._programs(shape, len(each), proc_bind, bootstrap_command),
-                surroundings=surroundings(here.home.proc.place.host),
-                preload_torch="torch" in sys.modules,
-            ),
+        provision = finished(Provision(self, bootstrap_command, proc_bind))
+        return start_procs(
+            self._job, shape, provision, Conduct(bootstrap, name, restart, on_failure)
         )
-        pieces = lifetime.pieces_of(codec.encode(bootstrap, "the bootstrap")) if bootstrap else []
-        services = here.home.proc.services
 
-        async def register() -> int:
-            request.staged, rest = await services.stage(pieces)
-            request.bootstrap.extend(rest)
-            return (await services.allocation.Allocate(request)).mesh
+    def stop(self) -> Future[None]:
+        """Stop the procs on these hosts, and free the hosts for another controller."""
+        return self._release(shutdown=False)
 
-        with here.estate.registering:
-            mesh = services.start(register).result()
-            here.estate.adopt(mesh, on_failure)
-        return ProcMesh(Whole(self._job, mesh, len(shape), self), shape)
+    def shutdown(self) -> Future[None]:
+        """Stop the procs on these hosts, and end their agents. The controller's own host stays."""
+        return self._release(shutdown=True)
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, HostMesh) else NotImplemented
@@ -108,23 +92,20 @@ class HostMesh(Mesh, lifetime.Startable):
         return f"HostMesh({self._shape.extent})"
 
     def _key(self) -> tuple[object, ...]:
-        return self._job, self._shape.extent, *(self._ids[index] for index in self._shape.ndslice)
+        return self._job, self._shape.extent, *self._hosts()
 
-    def _programs(
-        self,
-        shape: Shape,
-        per_host: int,
-        binds: Sequence[Mapping[str, str]] | None,
-        choice: CommandChoice | None,
-    ) -> list[Program]:
-        if binds is not None and len(binds) != per_host:
-            raise ValueError(f"proc_bind has {len(binds)} entries for {per_host} procs a host")
-        programs = []
-        for rank in range(len(shape) if binds or callable(choice) else 1):
-            command = choice(Point(rank, shape.extent)) if callable(choice) else choice
-            command = BootstrapCommand() if command is None else command
-            if not isinstance(command, BootstrapCommand):
-                raise TypeError(f"bootstrap_command must give a BootstrapCommand, not {command!r}")
-            command = dataclasses.replace(command, program=command.program or self._python)
-            programs.append(command._to_proto(binds[rank % per_host] if binds else {}))
-        return programs
+    def _hosts(self) -> list[int]:
+        return [self._ids[index] for index in self._shape.ndslice]
+
+    def _release(self, *, shutdown: bool) -> Future[None]:
+        home = scope_in(self._job).home
+        services, request = (
+            home.proc.services,
+            ReleaseHostsRequest(hosts=self._hosts(), shutdown=shutdown),
+        )
+
+        async def release() -> None:
+            await home.router.flush(None, _FLUSH_SECONDS)
+            await services.allocation.ReleaseHosts(request)
+
+        return following(services.start(release), lambda _: None)

@@ -23,6 +23,9 @@ class Runner(ABC):
     scope: scope.Scope
     """That of code outside any actor."""
 
+    is_outermost = True
+    """Whether the process is this proc, and does not merely hold it."""
+
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self._held: list[Cell] | None = []
@@ -37,9 +40,11 @@ class Runner(ABC):
         """Learn that the proc has lost its job."""
 
     def start(self, proc: Proc, bootstrap: Pickles) -> None:
-        """Run the bootstrap, if any. The first proc of a process also serves the user's threads."""
+        """Run the bootstrap, if any. A job's first proc here also serves the user's threads."""
         self.scope = scope.Scope(scope.Home(proc), scope.Estate())
         scope.process_scopes.setdefault(proc.job, self.scope)
+        if self.is_outermost:
+            scope.outermost = self.scope
         if bootstrap.shared:
             strand = self.executor.strand("bootstrap")
             strand.submit(lambda: self._bootstrap(strand, bootstrap))
@@ -59,6 +64,11 @@ class Runner(ABC):
     def supervise(self, command: Supervise) -> None:
         """Handle, on a thread of its own, a failure of something made outside any actor."""
         self._on_supervisor(lambda: self._supervise(command))
+
+    def retire(self) -> None:
+        """Let the supervisor's thread go, once it has handled what it was given."""
+        if supervisor := self._supervisor:
+            supervisor.submit(supervisor.close)
 
     def _on_supervisor(self, job: Job) -> None:
         self._supervisor = self._supervisor or self.executor.strand("mesh-supervisor")
@@ -92,6 +102,7 @@ class Runner(ABC):
             follow_thread_setting()
         except BaseException as error:
             casualty = Raised.of(error).as_bootstrap_casualty()
+            strand.close()
             proc.emit(ProcEvent(failed=Breakdown(casualty=casualty)))
         else:
             strand.close()

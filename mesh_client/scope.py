@@ -88,6 +88,9 @@ current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("actormes
 process_scopes: dict[str, Scope] = {}
 """For each job that this process has joined, the scope of threads that the user started."""
 
+outermost: Scope | None = None
+"""The scope of the proc that this process is: a worker, or the controller of its job."""
+
 forked = False
 """Whether this process is a child that was forked from a proc."""
 

@@ -6,9 +6,9 @@ from typing import Any, TypeVar, cast
 from mesh_client.actor import Actor
 from mesh_client.actor_mesh import spawn_actors
 from mesh_client.controller import here
-from mesh_client.future import Future, mapped
+from mesh_client.future import Future, finished, mapped
 from mesh_client.host_mesh import HostMesh
-from mesh_client.proc_mesh import ProcMesh, Whole
+from mesh_client.procs import ProcMesh, Whole
 from mesh_client.scope import Home, Scope
 from mesh_server.model.extent import Point
 from mesh_server.model.ids import CONTROLLER
@@ -90,7 +90,7 @@ def _whole(home: Home) -> Whole:
     if math.prod(hosts.values()) != len(place.hosts):
         hosts = {"hosts": len(place.hosts)}
     host_mesh = HostMesh(home.job, list(place.hosts), Shape.from_sizes(hosts))
-    return Whole(home.job, home.proc.id.mesh, len(shape), host_mesh)
+    return Whole(home.job, home.proc.id.mesh, len(shape), finished(host_mesh))
 
 
 def context() -> Context:

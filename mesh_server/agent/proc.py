@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from mesh_api.v1 import common_pb2
 from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.agent_pb2 import (
     Construct,
@@ -23,6 +24,7 @@ from mesh_server.agent.mailroom import Mailroom
 from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.router import Router
 from mesh_server.model.ids import ProcId
+from mesh_server.model.site import Site
 from mesh_server.transport.segments import Segment
 
 if TYPE_CHECKING:  # It loads gRPC, which a script does not need until it starts a job.
@@ -57,6 +59,16 @@ class Runner(Protocol):
         """Learn that the proc has lost its job."""
 
 
+class Guests(Protocol):
+    """Runs other procs inside this proc's process."""
+
+    def embed(self, proc: ProcId) -> None:
+        """Start one."""
+
+    def evict(self, proc: ProcId) -> None:
+        """End one now, and report `evicted`."""
+
+
 class Proc:
     """Made on the I/O loop, where all its methods run. Several can share a process."""
 
@@ -66,24 +78,25 @@ class Proc:
     def __init__(
         self,
         me: ProcId,
-        job: str,
-        host_address: str,
+        site: Site,
         runner: Runner,
         services: "Services",
         emit: Callable[[ProcEvent], None],
     ) -> None:
         self.id = me
-        self.job = job
+        self.site = site
+        self.job = site.job
         self.loop = asyncio.get_running_loop()
         self.services = services
         self.emit = emit
         """Tells the coordinator of an event. Any thread may call."""
-        self.peers = Peers(me, host_address, self, emit)
+        self.peers = Peers(me, site.link_socket(), self, emit)
         self.router = Router(self.peers, emit)
         self.mailroom = Mailroom(me.rank)
         self.residents: dict[int, Resident] = {}
         self.placed = threading.Event()
         self.closed: Failure | None = None
+        self.guests: Guests | None = None
         self._runner = runner
         self._pickles = Pickles([], [])
         self._answer = self.router.calls.answer
@@ -94,6 +107,7 @@ class Proc:
             frames.FRAME_KIND_CREDIT: self.router.on_credit,
             frames.FRAME_KIND_ENDED: self.router.on_ended,
             frames.FRAME_KIND_PING: self._on_ping,
+            frames.FRAME_KIND_BUNDLE: self._on_bundle,
         }
 
     def on_frame(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
@@ -127,6 +141,8 @@ class Proc:
             self.peers.close()
             for mailbox in list(self.mailroom.mailboxes.values()):
                 mailbox.seal()
+            while self.residents:  # Their threads end. The user's cleanup is skipped.
+                self.residents.popitem()[1].clean_up()
 
     def obey(self, command: ProcCommand) -> None:
         """Carry out a command of the coordinator or the host agent."""
@@ -135,6 +151,10 @@ class Proc:
 
     def _on_ping(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         peer.send(Frame(kind=frames.FRAME_KIND_RESULT, call_id=frame.call_id, rank=self.id.rank))
+
+    def _on_bundle(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        for part in frame.parts:
+            self._answer(part, None)
 
     def _on_piece(self, piece: Piece) -> None:
         (self._pickles.own if piece.HasField("rank") else self._pickles.shared).append(piece.data)
@@ -183,6 +203,14 @@ class Proc:
 
     def _on_condemn(self, notice: Notice) -> None:
         self.mailroom.condemn(notice.mesh, notice.failure)
+
+    def _on_embed(self, proc: common_pb2.ProcId) -> None:
+        if self.guests:
+            self.guests.embed(ProcId.from_proto(proc))
+
+    def _on_evict(self, proc: common_pb2.ProcId) -> None:
+        if self.guests:
+            self.guests.evict(ProcId.from_proto(proc))
 
     def _on_exit(self, _: bool) -> None:
         self._runner.exit()

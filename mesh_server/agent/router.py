@@ -393,7 +393,12 @@ class Router:
         if route.ended:
             return
         ping = _Ping(self.target(route.mesh, 0, ranks or Shape.from_sizes({"procs": route.size})))
-        self.send(ping.target, Frame(kind=FRAME_KIND_PING).SerializeToString(), (b"", None), ping)
+        self.send(
+            ping.target,
+            Frame(kind=FRAME_KIND_PING, gather=True).SerializeToString(),
+            (b"", None),
+            ping,
+        )
         try:
             await ping.answered
             if len(ping.target.ranks) == route.size:

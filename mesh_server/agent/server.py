@@ -31,7 +31,7 @@ class AgentServer:
             lambda events: AttachRequest(events=events), self._obey
         )
         services = Services(me, self._channel)
-        self.proc = Proc(me, site.job, site.link_socket(), runner, services, self._control.send)
+        self.proc = Proc(me, site, runner, services, self._control.send)
         self._server = rpc.local_server(site.grpc_socket(me), ["Endpoints"])
         self._lanes: LaneNetwork | None = None
 

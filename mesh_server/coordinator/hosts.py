@@ -1,27 +1,60 @@
 """The hosts of a job, and the commands that go to them."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from mesh_api.v1.agent_pb2 import ProcCommand, Start
 from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.host_pb2 import Expect, HostCommand, Launch, Tell
 from mesh_server.coordinator.tree import Proc, ProcMesh
-from mesh_server.model.ids import ProcId
+from mesh_server.model.errors import RefusedError
+from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.wire import shape_to_proto
 
 
-@dataclass(eq=False)
-class Host:
-    """One host agent, as the coordinator sees it."""
+class Host(ABC):
+    """One host agent, as the coordinator sees it. One that is lost never comes back as itself."""
 
-    id: int
-    name: str
-    address: str
-    send: Callable[[HostCommand], None]
-    procs: dict[ProcId, Proc] = field(default_factory=dict)
-    """Every life that is expected there and has not exited."""
+    def __init__(self, host: int, name: str, address: str) -> None:
+        self.id = host
+        self.name = name
+        self.address = address
+        self.procs: dict[ProcId, Proc] = {}
+        """Every life that is expected there and has not exited."""
+        self.lost: str | None = None
+        """What became of it, as a predicate, once it is no longer part of the job."""
+        self.released = False
+        self.successor: Host | None = None
+
+    @abstractmethod
+    def send(self, command: HostCommand) -> None:
+        """Pass a command on, in order."""
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether its agent has neither answered nor been given up."""
+        return False
+
+    async def joined(self) -> None:
+        """Wait until that is over."""
+        return
+
+    def introduce(self, other: "Host") -> None:
+        """Tell this host how to dial `other`, if it needs to be told."""
+        return
+
+    def dial_again(self) -> "Host":
+        """Return a new host for the same machine, now that this one is lost."""
+        raise RefusedError(f"host {self.name} {self.lost}")
+
+    def hang_up(self) -> None:
+        """Let go of what leads to it."""
+        return
+
+    async def leave(self, *, shutdown: bool) -> None:
+        """Have its agent forget the job and, with `shutdown`, exit."""
+        return
 
 
 class Hosts:
@@ -29,11 +62,34 @@ class Hosts:
 
     def __init__(self) -> None:
         self.by_id: dict[int, Host] = {}
+        self.next_host_id = itertools.count(LOCAL_HOST + 1).__next__
 
-    def check(self, placement: Placement) -> None:
-        """Raise `ValueError` unless the job has all the hosts of a placement."""
-        if unknown := sorted(set(placement.hosts) - self.by_id.keys()):
-            raise ValueError(f"the job has no hosts with the ids {unknown}")
+    def add_host(self, host: Host) -> Host:
+        """Make `host` part of the job."""
+        self.by_id[host.id] = host
+        return host
+
+    def latest(self, host_id: int) -> Host:
+        """Return the host that now stands for the machine which once had this id."""
+        if host_id not in self.by_id:
+            raise ValueError(f"the job has no host with the id {host_id}")
+        host = self.by_id[host_id]
+        while host.successor:
+            host = host.successor
+        return host
+
+    def usable(self, host_id: int) -> Host:
+        """Return the latest host, and dial the machine again if that one is lost."""
+        host = self.latest(host_id)
+        if host.released:
+            raise RefusedError(f"host {host.name} {host.lost or 'is being released'}")
+        if host.lost is not None:
+            host.successor = self.add_host(host.dial_again())
+        return host.successor or host
+
+    def renew(self, placement: Placement) -> None:
+        """Put usable hosts into a placement."""
+        placement.hosts[:] = [self.usable(host).id for host in placement.hosts]
 
     def host_name(self, host: int) -> str:
         """Return the name by which reports call a host."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from mesh_api.v1.agent_pb2 import ProcCommand, ProcEvent, View
-from mesh_api.v1.common_pb2 import Failure, Piece
+from mesh_api.v1.common_pb2 import Casualty, Failure, Piece
 from mesh_api.v1.host_pb2 import HostEvent
 from mesh_api.v1.logs_pb2 import Writing
 from mesh_api.v1.supervision_pb2 import Event, EventKind
@@ -13,10 +13,12 @@ from mesh_server.coordinator.directory import Directory
 from mesh_server.coordinator.feed import Feed
 from mesh_server.coordinator.hosts import Host, Hosts
 from mesh_server.coordinator.ownership import Ownership
-from mesh_server.coordinator.teardown import ending_of, when_ended
-from mesh_server.coordinator.tree import AnyMesh, Proc, ProcMesh, Stop
-from mesh_server.model.ids import ProcId
+from mesh_server.coordinator.teardown import PATIENT, ending_of, when_ended
+from mesh_server.coordinator.tree import AnyMesh, Phase, Proc, ProcMesh, Stop
+from mesh_server.model.errors import UnreachableError
+from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import MIB
+from mesh_server.model.shape import Shape
 
 
 class Job(Hosts):
@@ -34,16 +36,95 @@ class Job(Hosts):
 
     def begin(self, local: Host) -> None:
         """Take the local host, and expect the controller and the gateway on it."""
-        self.by_id[local.id] = local
+        self.add_host(local)
         controller = self.ownership.add_builtin("controller")
         controller.on_ended += [self.events.close, self.output.close]
         self.ownership.add_builtin("gateway")
 
     def on_host_event(self, host: Host, event: HostEvent) -> None:
         """Act on what a host agent reports."""
-        proc = host.procs.get(ProcId.from_proto(event.proc))
-        if proc is None:
-            return
+        if event.HasField("proc"):
+            if proc := host.procs.get(ProcId.from_proto(event.proc)):
+                self._on_proc_event(host, proc, event)
+        elif event.HasField("find_host") and event.find_host in self.by_id:
+            host.introduce(self.by_id[event.find_host])
+        elif event.HasField("unreachable") and event.unreachable.host in self.by_id:
+            self._on_unreachable(host, self.by_id[event.unreachable.host], event.unreachable.reason)
+
+    def lose_host(self, host: Host, fate: str) -> None:
+        """Give up a host and its procs. `fate` is a predicate, such as "was lost: ..."."""
+        if host.lost is None:
+            host.lost = fate
+            host.hang_up()
+        procs = list(host.procs.values())
+        for proc in procs:
+            self._drop(host, proc)
+        self.ownership.lose(procs, Casualty(summary=f"ended because its host {host.lost}"))
+
+    async def wait_for_hosts(self, ids: Iterable[int]) -> None:
+        """Wait until hosts have joined, or raise `UnreachableError` naming those that will not."""
+        hosts = [self.latest(host) for host in ids]
+        for host in hosts:
+            await host.joined()
+        if lost := [host for host in hosts if host.lost is not None]:
+            names = ", ".join(host.name for host in lost)
+            reasons = "; ".join(f"{host.name} {host.lost}" for host in lost[:4])
+            raise UnreachableError(
+                reasons if len(lost) <= 4 else f"no answer from {names}; {reasons}"
+            )
+
+    async def release_hosts(self, ids: Iterable[int], *, shutdown: bool) -> None:
+        """Stop the meshes that have procs on these hosts, and let the remote ones go."""
+        hosts = [self.latest(host) for host in ids]
+        remote = [host for host in hosts if host.id != LOCAL_HOST]
+        for host in remote:
+            host.released = True
+        stop = Stop("its hosts were released", PATIENT)
+        self.give_up_joining(remote)
+        meshes = {proc.mesh: None for host in hosts for proc in host.procs.values()}
+        await asyncio.gather(*(self.stop(mesh, stop) for mesh in meshes if mesh.owner))
+        for host in remote:
+            self.lose_host(host, "was shut down" if shutdown else "was released")
+        await asyncio.gather(*(host.leave(shutdown=shutdown) for host in remote))
+
+    def give_up_joining(self, hosts: Iterable[Host]) -> None:
+        """Stop waiting for agents that have not answered. Their procs just stop."""
+        for host in [each for each in hosts if each.is_joining]:
+            for proc in host.procs.values():
+                proc.phase = max(proc.phase, Phase.RELEASING)
+            self.lose_host(host, "had not answered when it was released")
+
+    async def respawn(self, mesh: ProcMesh, ranks: Shape, *, everything: bool) -> Failure | None:
+        """Replace procs, on hosts that have come back if theirs were lost, and wait for them."""
+        if mesh.owner is None:
+            raise ValueError(f"the proc of the {mesh.name} cannot be respawned")
+        needed = (
+            {proc.host for proc in self.ownership.select(mesh, ranks)} if mesh.placement else ()
+        )
+        await self.wait_for_hosts([self.usable(host).id for host in needed])
+        if mesh.placement:
+            mesh.placement.hosts[:] = [
+                self.latest(host).id if host in needed else host for host in mesh.placement.hosts
+            ]
+        self.ownership.recovery.respawn(
+            mesh, self.ownership.select(mesh, ranks), everything=everything
+        )
+        return await self._ready_again(mesh, ranks.ranks())
+
+    def expect(self, mesh: ProcMesh, procs: Sequence[Proc]) -> None:
+        """Tell hosts of new lives. Those that a restart put on a lost host are lost in turn."""
+        super().expect(mesh, procs)
+        for host in {self.by_id[proc.host] for proc in procs}:
+            if host.lost is not None:
+                self._loop.call_soon(self.lose_host, host, host.lost)
+
+    def _on_unreachable(self, witness: Host, host: Host, reason: str) -> None:
+        if witness.lost is None and host.lost is None:
+            victim, other = (witness, host) if host.id == LOCAL_HOST else (host, witness)
+            where = "" if other is victim else f" to {other.name}"
+            self.lose_host(victim, f"was lost{where}: {reason}")
+
+    def _on_proc_event(self, host: Host, proc: Proc, event: HostEvent) -> None:
         if event.HasField("said"):
             self._on_said(proc, event.said)
         elif event.HasField("output"):
@@ -81,7 +162,7 @@ class Job(Hosts):
                 return ending_of(mesh)
             await self._changes.setdefault(mesh.id, asyncio.Event()).wait()
 
-    async def ready_again(self, mesh: ProcMesh, ranks: Sequence[int]) -> Failure | None:
+    async def _ready_again(self, mesh: ProcMesh, ranks: Sequence[int]) -> Failure | None:
         """Wait until replaced procs and their actors run, and every sender can reach them."""
         failure = await self.ready(mesh, ranks)
         for actors in list(mesh.actor_meshes.values()):

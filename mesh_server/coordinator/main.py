@@ -6,54 +6,39 @@ listens, and ends the job when stdin closes.
 
 import asyncio
 import contextlib
+import functools
 import os
 import shutil
 import signal
 import socket
 import sys
 
-from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc
-from mesh_api.v1.endpoints_pb2 import CallRequest, CallResponse
-from mesh_api.v1.host_pb2 import HostCommand, HostEvent
-from mesh_server.coordinator import services
+from mesh_api.v1.host_pb2 import HostCommand
+from mesh_server.coordinator import remote, services
 from mesh_server.coordinator.gateway import Gateway
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
-from mesh_server.host.agent import HostAgent
 from mesh_server.host.processes.launcher import ProcessLauncher
-from mesh_server.host.server import AgentService
-from mesh_server.host.starter import Launcher, ProcessStarter
+from mesh_server.host.station import Station
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.site import Site
 from mesh_server.transport import rpc
-from mesh_server.transport.stream import StreamNetwork
+from mesh_server.transport.tasks import Tasks
 
 _PARENT_POLL_SECONDS = 0.25
 
 
-class _Endpoints(StreamNetwork):
-    def __init__(self, gateway: Gateway) -> None:
-        super().__init__(lambda link: None)
-        self._gateway = gateway
+class LocalHost(Host):
+    """The coordinator's own machine."""
 
-    @rpc.handler
-    async def Call(self, request: CallRequest, context: rpc.Context) -> CallResponse:
-        return await self._gateway.call(request)
+    def __init__(self, job: Job, site: Site, processes: ProcessLauncher) -> None:
+        super().__init__(LOCAL_HOST, socket.gethostname(), "127.0.0.1")
+        report = functools.partial(asyncio.get_running_loop().call_soon, job.on_host_event, self)
+        self.station = Station(site, LOCAL_HOST, processes, report)
 
-
-def _join_local_host(job: Job, launcher: Launcher) -> HostAgent:
-    loop = asyncio.get_running_loop()
-
-    def report(event: HostEvent) -> None:
-        loop.call_soon(job.on_host_event, host, event)
-
-    def send(command: HostCommand) -> None:
-        agent.obey(command)
-
-    agent = HostAgent(launcher, report)
-    host = Host(LOCAL_HOST, socket.gethostname(), "127.0.0.1", send)
-    job.begin(host)
-    return agent
+    def send(self, command: HostCommand) -> None:
+        """Carry the command out."""
+        self.station.agent.obey(command)
 
 
 async def _until_the_controller_ends() -> None:
@@ -70,18 +55,23 @@ async def _until_the_controller_ends() -> None:
 async def serve(site: Site, processes: ProcessLauncher) -> None:
     """Serve one job until its controller ends, and then exit."""
     job = Job()
-    agent = _join_local_host(job, ProcessStarter(site, processes))
-    server = rpc.local_server(site.grpc_socket(), [*services.NAMES, "Agent", "Endpoints"])
-    services.add_services(job, server)
-    agent_pb2_grpc.add_AgentServicer_to_server(AgentService(agent, site), server)
-    endpoints = _Endpoints(Gateway(site, job.ownership))
-    endpoints_pb2_grpc.add_EndpointsServicer_to_server(endpoints, server)
+    local = LocalHost(job, site, processes)
+    server = rpc.local_server(site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints"])
+    channel = rpc.local_channel(site.grpc_socket())
+    home = remote.Home(job, site.job, local.station.neighbours, channel, Tasks())
+    services.add_services(job, server, functools.partial(remote.attach, home))
+    gateway = Gateway(site, job.ownership)
+    local.station.serve_on(server, lambda request, _: gateway.call(request))
+    job.begin(local)
     await server.start()
     try:
         with contextlib.suppress(BrokenPipeError):
             os.write(sys.stdout.fileno(), b"\n")
         await _until_the_controller_ends()
-        await agent.close()
+        present = [host for host in job.by_id.values() if host.lost is None and not host.is_joining]
+        await asyncio.gather(
+            local.station.close(), *(host.leave(shutdown=False) for host in present)
+        )
     finally:
         shutil.rmtree(site.directory, ignore_errors=True)
     os._exit(0)  # Nothing is left to flush, and the controller waits for this exit.

@@ -60,7 +60,7 @@ class Ownership:
         mesh.placement = placement
         procs = list(mesh.members.values())
         for proc in procs:
-            proc.host = placement.hosts[proc.id.rank * len(placement.hosts) // len(procs)]
+            proc.host = mesh.host_of(proc.id.rank)
         self._effects.expect(mesh, procs)
         startup.launch(self._effects, mesh, procs)
         self._effects.publish(mesh)

@@ -210,7 +210,7 @@ def _what_broke(proc: Proc) -> Failure | None:
 def _succeed(old: Proc) -> Proc:
     """Put a new life in the place of `old`, with a new life for each actor that it held."""
     mesh, rank = old.mesh, old.id.rank
-    new = Proc(mesh=mesh, id=ProcId(mesh.id, rank, mesh.generation), host=old.host)
+    new = Proc(mesh=mesh, id=ProcId(mesh.id, rank, mesh.generation), host=mesh.host_of(rank))
     new.restarts = old.restarts + 1
     mesh.members[rank] = new
     mesh.starting.add(rank)

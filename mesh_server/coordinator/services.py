@@ -1,6 +1,8 @@
 """The coordinator's servicers. They only translate."""
 
-from collections.abc import AsyncIterator
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
 
 import grpc
 
@@ -14,6 +16,7 @@ from mesh_api.v1 import (
     supervision_pb2,
     supervision_pb2_grpc,
 )
+from mesh_api.v1.common_pb2 import Access
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.ownership import check_placement
 from mesh_server.coordinator.teardown import PATIENT
@@ -22,12 +25,13 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport import rpc
 
-NAMES = ["Allocation", "Spawn", "Supervision", "Logs"]
+Attach = Callable[[list[Access], float, float], list[int]]
+"""Dials host agents, given a lease and a timeout, and returns their ids."""
 
 
-def add_services(job: Job, server: grpc.aio.Server) -> None:
-    """Serve the services in `NAMES` for `job`."""
-    allocation_pb2_grpc.add_AllocationServicer_to_server(AllocationService(job), server)
+def add_services(job: Job, server: grpc.aio.Server, attach: Attach) -> None:
+    """Serve `rpc.COORDINATOR_SERVICES` for `job`."""
+    allocation_pb2_grpc.add_AllocationServicer_to_server(AllocationService(job, attach), server)
     spawn_pb2_grpc.add_SpawnServicer_to_server(SpawnService(job), server)
     supervision_pb2_grpc.add_SupervisionServicer_to_server(SupervisionService(job), server)
     logs_pb2_grpc.add_LogsServicer_to_server(LogsService(job), server)
@@ -46,6 +50,10 @@ class _Service:
 class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
     """See `allocation.proto`."""
 
+    def __init__(self, job: Job, attach: Attach) -> None:
+        super().__init__(job)
+        self._attach = attach
+
     @rpc.handler
     async def Allocate(
         self, request: allocation_pb2.AllocateRequest, context: rpc.Context
@@ -54,7 +62,7 @@ class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
         bootstrap = self._job.unstage(uploader, request.staged, request.bootstrap)
         if is_placed := request.HasField("placement"):
             check_placement(shape, request.placement)
-            self._job.check(request.placement)
+            self._job.renew(request.placement)
         restart = request.restart if request.HasField("restart") else None
         mesh = self._ownership.add_procs(request.owner, request.name, shape, bootstrap, restart)
         if is_placed:
@@ -67,7 +75,7 @@ class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
     ) -> allocation_pb2.PlaceResponse:
         mesh = self._ownership.procs(request.mesh)
         if request.HasField("placement"):
-            self._job.check(request.placement)
+            self._job.renew(request.placement)
             self._ownership.place(mesh, request.placement)
         else:
             self._ownership.fail_to_place(mesh, request.error)
@@ -78,6 +86,8 @@ class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
         self, request: allocation_pb2.ReleaseRequest, context: rpc.Context
     ) -> allocation_pb2.ReleaseResponse:
         if isinstance(mesh := self._ownership.meshes.get(request.mesh), ProcMesh):
+            if mesh.owner is None:
+                self._job.give_up_joining(self._job.by_id.values())
             await self._job.stop(mesh, _stop_of(request))
         return allocation_pb2.ReleaseResponse()
 
@@ -86,12 +96,35 @@ class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
         self, request: allocation_pb2.RespawnRequest, context: rpc.Context
     ) -> allocation_pb2.RespawnResponse:
         mesh, ranks = self._ownership.procs(request.mesh), shape_from_proto(request.ranks)
-        if mesh.owner is None:
-            raise ValueError(f"the proc of the {mesh.name} cannot be respawned")
-        procs = self._ownership.select(mesh, ranks)
-        self._ownership.recovery.respawn(mesh, procs, everything=request.all)
-        failure = await self._job.ready_again(mesh, ranks.ranks())
+        failure = await self._job.respawn(mesh, ranks, everything=request.all)
         return allocation_pb2.RespawnResponse(failure=failure)
+
+    @rpc.handler
+    async def AttachHosts(
+        self, request: allocation_pb2.AttachHostsRequest, context: rpc.Context
+    ) -> allocation_pb2.AttachHostsResponse:
+        lease, timeout = request.lease_seconds, request.timeout_seconds
+        if not (0 < lease < math.inf and timeout > 0):
+            raise ValueError(
+                f"the lease ({lease} s) and the timeout ({timeout} s) must be positive"
+            )
+        return allocation_pb2.AttachHostsResponse(
+            hosts=self._attach(list(request.hosts), lease, timeout)
+        )
+
+    @rpc.handler
+    async def WaitHosts(
+        self, request: allocation_pb2.WaitHostsRequest, context: rpc.Context
+    ) -> allocation_pb2.WaitHostsResponse:
+        await self._job.wait_for_hosts(request.hosts)
+        return allocation_pb2.WaitHostsResponse()
+
+    @rpc.handler
+    async def ReleaseHosts(
+        self, request: allocation_pb2.ReleaseHostsRequest, context: rpc.Context
+    ) -> allocation_pb2.ReleaseHostsResponse:
+        await asyncio.shield(self._job.release_hosts(request.hosts, shutdown=request.shutdown))
+        return allocation_pb2.ReleaseHostsResponse()
 
 
 class SpawnService(_Service, spawn_pb2_grpc.SpawnServicer):

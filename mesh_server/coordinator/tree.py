@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
 from mesh_server.model.clock import Timer
-from mesh_server.model.ids import ProcId
+from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.shape import Shape
 
 Callback = Callable[[], object]
@@ -119,6 +119,11 @@ class ProcMesh(Mesh[Proc]):
     """For each rank that has lost a life, what ended the latest one that is over."""
     outgoing: set[Proc] = field(default_factory=set)
     """Lives that have been replaced and have not ended yet."""
+
+    def host_of(self, rank: int) -> int:
+        """Return the id of the host on which a rank's next life would run."""
+        hosts = self.placement.hosts if self.placement else [LOCAL_HOST]
+        return hosts[rank * len(hosts) // len(self.shape)]
 
 
 @dataclass(eq=False, kw_only=True)

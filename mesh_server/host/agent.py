@@ -7,6 +7,7 @@ from mesh_api.v1 import common_pb2
 from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
 from mesh_api.v1.common_pb2 import Casualty
 from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Output, Tell
+from mesh_server.host.relay import Relay
 from mesh_server.host.starter import Launcher, Started
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.failures import printable
@@ -53,8 +54,11 @@ class Slot:
 class HostAgent:
     """Runs on one loop. It knows neither how procs are started nor what carries its messages."""
 
-    def __init__(self, launcher: Launcher, report: Callable[[HostEvent], None]) -> None:
+    def __init__(
+        self, launcher: Launcher, relay: Relay, report: Callable[[HostEvent], object]
+    ) -> None:
         self.slots: dict[ProcId, Slot] = {}
+        self._relay = relay
         self._launcher = launcher
         self._report = report
 
@@ -70,12 +74,16 @@ class HostAgent:
         if slot is None or slot.contact:
             raise RefusedError(f"proc {proc} is not expected on this host")
         slot.attach(contact, speak)
+        self._relay.on_listening(proc, contact.address)
         self._report(HostEvent(proc=contact.proc, said=ProcEvent(hello=contact)))
         return slot
 
     def hear(self, slot: Slot, event: ProcEvent) -> None:
         """Answer a proc's question about its neighbours, or pass its event to the coordinator."""
-        if not event.HasField("locate"):
+        if event.HasField("evicted"):
+            if guest := self.slots.get(ProcId.from_proto(event.evicted)):
+                self._exited(guest, "was ended inside its process", "")
+        elif not event.HasField("locate"):
             self._report(HostEvent(proc=slot.id.to_proto(), said=event))
         elif sought := self.slots.get(ProcId.from_proto(event.locate)):
             sought.locate(lambda contact: slot.tell(ProcCommand(located=contact)))
@@ -83,18 +91,30 @@ class HostAgent:
     async def close(self) -> None:
         """End every proc."""
         await self._launcher.close()
+        self._relay.close()
 
     def _on_expect(self, expect: Expect) -> None:
         for rank in expect.ranks:
             proc = ProcId(expect.mesh, rank, expect.generation)
             self.slots[proc] = Slot(proc)
+        self._relay.expect(expect)
 
     def _on_launch(self, order: Launch) -> None:
         for index, message in enumerate(order.procs):
             if slot := self.slots.get(ProcId.from_proto(message)):
                 program = order.programs[index % len(order.programs)]
-                watcher = _Watcher(message, self._report, functools.partial(self._exited, slot))
-                slot.process = self._launcher.launch(slot.id, program, order, watcher)
+                if program.HasField("inside"):
+                    self._embed(slot, self.slots.get(ProcId.from_proto(program.inside)))
+                else:
+                    watcher = _Watcher(message, self._report, functools.partial(self._exited, slot))
+                    slot.process = self._launcher.launch(slot.id, program, order, watcher)
+
+    def _embed(self, guest: Slot, landlord: Slot | None) -> None:
+        if landlord is None:
+            self._exited(guest, "could not start: the process that was to hold it has ended", "")
+        else:
+            guest.process = _Guest(guest.id, landlord)
+            landlord.tell(ProcCommand(embed=guest.id.to_proto()))
 
     def _on_tell(self, tell: Tell) -> None:
         command = tell.command
@@ -110,20 +130,36 @@ class HostAgent:
                 self._exited(slot, "was never started", "")
 
     def _on_forget(self, mesh: int) -> None:
-        pass
+        self._relay.forget(mesh)
 
     def _exited(self, slot: Slot, summary: str, last_words: str) -> None:
         del self.slots[slot.id]
+        self._relay.on_exited(slot.id)
+        for guest in list(self.slots.values()):
+            if isinstance(guest.process, _Guest) and guest.process.landlord is slot:
+                self._exited(guest, f"was inside a process that {summary}", "")
         pid = slot.process.pid if slot.process else 0
         casualty = Casualty(pid=pid, summary=printable(summary), detail=printable(last_words))
         self._report(HostEvent(proc=slot.id.to_proto(), exited=casualty))
+
+
+class _Guest:
+    """A proc that runs inside another's process."""
+
+    def __init__(self, proc: ProcId, landlord: Slot) -> None:
+        self._proc = proc
+        self.landlord = landlord
+        self.pid = landlord.contact.pid if landlord.contact else 0
+
+    def kill(self) -> None:
+        self.landlord.tell(ProcCommand(evict=self._proc.to_proto()))
 
 
 class _Watcher:
     def __init__(
         self,
         proc: common_pb2.ProcId,
-        report: Callable[[HostEvent], None],
+        report: Callable[[HostEvent], object],
         exited: Callable[[str, str], None],
     ) -> None:
         self._proc, self._report, self._exited = proc, report, exited

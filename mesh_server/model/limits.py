@@ -1,5 +1,7 @@
 """Sizes and times that more than one part of the runtime must agree on."""
 
+import sys
+
 MIB = 1 << 20
 
 CREDIT_WINDOW = 64 * MIB
@@ -34,3 +36,15 @@ REMEMBERED_ENDINGS = 1024
 
 MAX_JSON = 4 * MIB
 """The arguments of an `Endpoints.Call`, and each rank's answer."""
+
+PROTOCOL_VERSION = 1
+"""Rises when a coordinator and a host agent of different releases could not work together."""
+
+PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+"""All hosts of a job must agree on it, since code travels as bytecode."""
+
+LEASE_SECONDS = 30.0
+"""How long a host may be silent before it is lost, unless the user says otherwise."""
+
+ATTACH_SECONDS = 120.0
+"""How long a host agent that does not answer yet is waited for, unless the user says otherwise."""

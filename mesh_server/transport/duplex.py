@@ -4,7 +4,7 @@ import asyncio
 import collections
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -22,6 +22,8 @@ class Duplex(ABC, Generic[In, Out]):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._more: asyncio.Future[None] | None = None
+        self.carrier: Duplex[Any, Any] | None = None
+        """Another stream that writes this one's messages, and so is the one to wake."""
         self.idle = True
         """False from the moment that something is queued until all of it is written."""
 
@@ -35,7 +37,9 @@ class Duplex(ABC, Generic[In, Out]):
 
     def wake(self) -> None:
         """Say that `take` has something. Any thread may call."""
-        if self.idle:
+        if self.carrier:
+            self.carrier.wake()
+        elif self.idle:
             self.idle = False
             self._loop.call_soon_threadsafe(self._rouse_writer)
 
@@ -55,6 +59,7 @@ class Duplex(ABC, Generic[In, Out]):
             pass
         finally:
             writer.cancel()
+            await asyncio.wait([writer])
 
     async def _write_all(self, write: Callable[[Out], Awaitable[None]]) -> None:
         while True:

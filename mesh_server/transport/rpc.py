@@ -22,6 +22,8 @@ Servicer = TypeVar("Servicer")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
+COORDINATOR_SERVICES = ["Allocation", "Spawn", "Supervision", "Logs"]
+
 _MAX_STATUS_TEXT = 2000  # Characters. gRPC drops a status whose metadata passes 8 KB.
 
 _OPTIONS = [
@@ -55,6 +57,9 @@ _LOCAL_SERVER_OPTIONS = [
     ("grpc.http2.lookahead_bytes", 4 << 20),
     ("grpc.http2.settings_timeout", _FOREVER_MS),
 ]
+
+TCP_CHANNEL_OPTIONS = _CHANNEL_OPTIONS
+TCP_SERVER_OPTIONS = [*_OPTIONS, ("grpc.so_reuseport", 0)]
 
 _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     ValueError: grpc.StatusCode.INVALID_ARGUMENT,

@@ -2,13 +2,20 @@
 
 import asyncio
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
 
 from mesh_api.v1 import endpoints_pb2_grpc
-from mesh_api.v1.endpoints_pb2 import Batch, DeliverRequest, DeliverResponse, Frame
+from mesh_api.v1.endpoints_pb2 import (
+    Batch,
+    CallRequest,
+    CallResponse,
+    DeliverRequest,
+    DeliverResponse,
+    Frame,
+)
 from mesh_server.model.limits import CHUNK, MAX_FRAME
 from mesh_server.transport import rpc
 from mesh_server.transport.duplex import Duplex
@@ -16,6 +23,7 @@ from mesh_server.transport.link import Link
 from mesh_server.transport.segments import Segment, SegmentWriter
 
 Envelope = DeliverRequest | DeliverResponse
+JsonCaller = Callable[[CallRequest, rpc.Context], Awaitable[CallResponse]]
 
 
 class Packer:
@@ -129,9 +137,10 @@ class StreamLink(Link, Duplex[Envelope, Any]):
 class StreamNetwork(endpoints_pb2_grpc.EndpointsServicer):
     """Accepts `Deliver` streams, and makes links that dial them."""
 
-    def __init__(self, accept: Callable[[Link], None]) -> None:
+    def __init__(self, accept: Callable[[Link], None], call: JsonCaller | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         self._accept = accept
+        self._call = call
 
     def new_link(self) -> StreamLink:
         """Return a link that is not connected yet."""
@@ -143,6 +152,9 @@ class StreamNetwork(endpoints_pb2_grpc.EndpointsServicer):
         self._accept(link)
         await rpc.until_cancelled(link.carry(requests, context.write))
 
-    async def Call(self, request: Any, context: rpc.Context) -> Any:
-        """Refuse: only the coordinator knows actors by name."""
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "send Call to the job's coordinator")
+    @rpc.handler
+    async def Call(self, request: CallRequest, context: rpc.Context) -> CallResponse:
+        """Pass the call on. A proc cannot, since only the coordinator knows actors by name."""
+        if self._call is None:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "send Call to the job's coordinator")
+        return await self._call(request, context)

@@ -134,6 +134,7 @@ class ProcEvent(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     DRAINED_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
+    EVICTED_FIELD_NUMBER: builtins.int
     watch: builtins.int
     """Asks for the `view` of this proc mesh, now and whenever it changes."""
     started: builtins.int
@@ -160,6 +161,10 @@ class ProcEvent(google.protobuf.message.Message):
     def failed(self) -> Global___Breakdown:
         """The actor or the proc failed."""
 
+    @property
+    def evicted(self) -> mesh_api.v1.common_pb2.ProcId:
+        """This proc, which ran inside the sender's process, has ended."""
+
     def __init__(
         self,
         *,
@@ -172,10 +177,11 @@ class ProcEvent(google.protobuf.message.Message):
         progress: builtins.int = ...,
         drained: builtins.int = ...,
         ended: builtins.int = ...,
+        evicted: mesh_api.v1.common_pb2.ProcId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["drained", b"drained", "ended", b"ended", "failed", b"failed", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drained", b"drained", "ended", b"ended", "failed", b"failed", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended"] | None: ...
+    def HasField(self, field_name: typing.Literal["drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted"] | None: ...
 
 Global___ProcEvent: typing_extensions.TypeAlias = ProcEvent
 
@@ -415,6 +421,8 @@ class ProcCommand(google.protobuf.message.Message):
     CLEAN_UP_FIELD_NUMBER: builtins.int
     CONDEMN_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
+    EMBED_FIELD_NUMBER: builtins.int
+    EVICT_FIELD_NUMBER: builtins.int
     constructed_through: builtins.int
     """No actor mesh with this id or a lower one is still to be constructed here."""
     clean_up: builtins.int
@@ -453,6 +461,14 @@ class ProcCommand(google.protobuf.message.Message):
     def condemn(self) -> Global___Notice:
         """Tell this actor's callers that it will never answer."""
 
+    @property
+    def embed(self) -> mesh_api.v1.common_pb2.ProcId:
+        """Run this proc inside the receiver's process."""
+
+    @property
+    def evict(self) -> mesh_api.v1.common_pb2.ProcId:
+        """End that proc now."""
+
     def __init__(
         self,
         *,
@@ -467,9 +483,11 @@ class ProcCommand(google.protobuf.message.Message):
         clean_up: builtins.int = ...,
         condemn: Global___Notice | None = ...,
         exit: builtins.bool = ...,
+        embed: mesh_api.v1.common_pb2.ProcId | None = ...,
+        evict: mesh_api.v1.common_pb2.ProcId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "drain", b"drain", "exit", b"exit", "kind", b"kind", "located", b"located", "piece", b"piece", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "drain", b"drain", "exit", b"exit", "kind", b"kind", "located", b"located", "piece", b"piece", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "condemn", "exit"] | None: ...
+    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "piece", b"piece", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "piece", b"piece", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "condemn", "exit", "embed", "evict"] | None: ...
 
 Global___ProcCommand: typing_extensions.TypeAlias = ProcCommand

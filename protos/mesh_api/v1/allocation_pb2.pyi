@@ -61,6 +61,7 @@ class Program(google.protobuf.message.Message):
     COMMAND_FIELD_NUMBER: builtins.int
     ENV_FIELD_NUMBER: builtins.int
     BIND_FIELD_NUMBER: builtins.int
+    INSIDE_FIELD_NUMBER: builtins.int
     python: builtins.str
     """The Python interpreter. Empty for the default."""
     @property
@@ -75,6 +76,10 @@ class Program(google.protobuf.message.Message):
     def bind(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The cores and memory nodes to use, as in `proc_bind`. Empty for all."""
 
+    @property
+    def inside(self) -> mesh_api.v1.common_pb2.ProcId:
+        """Set to run inside the process of this proc, which must be on the same host."""
+
     def __init__(
         self,
         *,
@@ -82,8 +87,10 @@ class Program(google.protobuf.message.Message):
         command: collections.abc.Iterable[builtins.str] | None = ...,
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         bind: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        inside: mesh_api.v1.common_pb2.ProcId | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bind", b"bind", "command", b"command", "env", b"env", "python", b"python"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["inside", b"inside"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bind", b"bind", "command", b"command", "env", b"env", "inside", b"inside", "python", b"python"]) -> None: ...
 
 Global___Program: typing_extensions.TypeAlias = Program
 
@@ -397,3 +404,119 @@ class RespawnResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["failure", b"failure"]) -> None: ...
 
 Global___RespawnResponse: typing_extensions.TypeAlias = RespawnResponse
+
+@typing.final
+class AttachHostsRequest(google.protobuf.message.Message):
+    """Lists host agents."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    lease_seconds: builtins.float
+    """How long a host may be silent before it is lost. Must be positive."""
+    timeout_seconds: builtins.float
+    """How long to wait for an agent that does not answer yet. Must be positive."""
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[mesh_api.v1.common_pb2.Access]:
+        """One for each host. An agent that the job already has keeps its id."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[mesh_api.v1.common_pb2.Access] | None = ...,
+        lease_seconds: builtins.float = ...,
+        timeout_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "lease_seconds", b"lease_seconds", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+
+Global___AttachHostsRequest: typing_extensions.TypeAlias = AttachHostsRequest
+
+@typing.final
+class AttachHostsResponse(google.protobuf.message.Message):
+    """Names the hosts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their ids, in the order asked."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts"]) -> None: ...
+
+Global___AttachHostsResponse: typing_extensions.TypeAlias = AttachHostsResponse
+
+@typing.final
+class WaitHostsRequest(google.protobuf.message.Message):
+    """Selects hosts to wait for."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their ids."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts"]) -> None: ...
+
+Global___WaitHostsRequest: typing_extensions.TypeAlias = WaitHostsRequest
+
+@typing.final
+class WaitHostsResponse(google.protobuf.message.Message):
+    """Says that the hosts have joined."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___WaitHostsResponse: typing_extensions.TypeAlias = WaitHostsResponse
+
+@typing.final
+class ReleaseHostsRequest(google.protobuf.message.Message):
+    """Selects hosts to let go."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    SHUTDOWN_FIELD_NUMBER: builtins.int
+    shutdown: builtins.bool
+    """Whether their agents exit too."""
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their ids. The controller's own host has its meshes stopped, and stays."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+        shutdown: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "shutdown", b"shutdown"]) -> None: ...
+
+Global___ReleaseHostsRequest: typing_extensions.TypeAlias = ReleaseHostsRequest
+
+@typing.final
+class ReleaseHostsResponse(google.protobuf.message.Message):
+    """Says that the job's procs on those hosts are gone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ReleaseHostsResponse: typing_extensions.TypeAlias = ReleaseHostsResponse

@@ -55,6 +55,21 @@ class AllocationStub(object):
                 request_serializer=mesh__api_dot_v1_dot_allocation__pb2.RespawnRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.RespawnResponse.FromString,
                 _registered_method=True)
+        self.AttachHosts = channel.unary_unary(
+                '/mesh_api.v1.Allocation/AttachHosts',
+                request_serializer=mesh__api_dot_v1_dot_allocation__pb2.AttachHostsRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.AttachHostsResponse.FromString,
+                _registered_method=True)
+        self.WaitHosts = channel.unary_unary(
+                '/mesh_api.v1.Allocation/WaitHosts',
+                request_serializer=mesh__api_dot_v1_dot_allocation__pb2.WaitHostsRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.WaitHostsResponse.FromString,
+                _registered_method=True)
+        self.ReleaseHosts = channel.unary_unary(
+                '/mesh_api.v1.Allocation/ReleaseHosts',
+                request_serializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsResponse.FromString,
+                _registered_method=True)
 
 
 class AllocationServicer(object):
@@ -89,6 +104,27 @@ class AllocationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AttachHosts(self, request, context):
+        """Adds host agents to the job and begins to dial them. Does not wait for them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitHosts(self, request, context):
+        """Returns when the hosts have joined. UNAVAILABLE names those that will not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseHosts(self, request, context):
+        """Stops every proc mesh that has a proc on the hosts, and takes them out of the job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AllocationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +147,21 @@ def add_AllocationServicer_to_server(servicer, server):
                     servicer.Respawn,
                     request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.RespawnRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_allocation__pb2.RespawnResponse.SerializeToString,
+            ),
+            'AttachHosts': grpc.unary_unary_rpc_method_handler(
+                    servicer.AttachHosts,
+                    request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.AttachHostsRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_allocation__pb2.AttachHostsResponse.SerializeToString,
+            ),
+            'WaitHosts': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitHosts,
+                    request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.WaitHostsRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_allocation__pb2.WaitHostsResponse.SerializeToString,
+            ),
+            'ReleaseHosts': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseHosts,
+                    request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +273,87 @@ class Allocation(object):
             '/mesh_api.v1.Allocation/Respawn',
             mesh__api_dot_v1_dot_allocation__pb2.RespawnRequest.SerializeToString,
             mesh__api_dot_v1_dot_allocation__pb2.RespawnResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AttachHosts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Allocation/AttachHosts',
+            mesh__api_dot_v1_dot_allocation__pb2.AttachHostsRequest.SerializeToString,
+            mesh__api_dot_v1_dot_allocation__pb2.AttachHostsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitHosts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Allocation/WaitHosts',
+            mesh__api_dot_v1_dot_allocation__pb2.WaitHostsRequest.SerializeToString,
+            mesh__api_dot_v1_dot_allocation__pb2.WaitHostsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseHosts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Allocation/ReleaseHosts',
+            mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsRequest.SerializeToString,
+            mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -89,7 +89,55 @@ _AllocationRespawnType = typing_extensions.TypeVar(
     ],
 )
 
-class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceType, _AllocationReleaseType, _AllocationRespawnType]):
+_AllocationAttachHostsType = typing_extensions.TypeVar(
+    '_AllocationAttachHostsType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.AttachHostsRequest,
+        mesh_api.v1.allocation_pb2.AttachHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.AttachHostsRequest,
+        mesh_api.v1.allocation_pb2.AttachHostsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.AttachHostsRequest,
+        mesh_api.v1.allocation_pb2.AttachHostsResponse,
+    ],
+)
+
+_AllocationWaitHostsType = typing_extensions.TypeVar(
+    '_AllocationWaitHostsType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.WaitHostsRequest,
+        mesh_api.v1.allocation_pb2.WaitHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.WaitHostsRequest,
+        mesh_api.v1.allocation_pb2.WaitHostsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.WaitHostsRequest,
+        mesh_api.v1.allocation_pb2.WaitHostsResponse,
+    ],
+)
+
+_AllocationReleaseHostsType = typing_extensions.TypeVar(
+    '_AllocationReleaseHostsType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
+        mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
+        mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
+        mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
+    ],
+)
+
+class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceType, _AllocationReleaseType, _AllocationRespawnType, _AllocationAttachHostsType, _AllocationWaitHostsType, _AllocationReleaseHostsType]):
     """Allocates and releases proc meshes. Served by the coordinator, and relayed by every host agent."""
 
     @typing.overload
@@ -109,6 +157,18 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.allocation_pb2.RespawnRequest,
             mesh_api.v1.allocation_pb2.RespawnResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.AttachHostsRequest,
+            mesh_api.v1.allocation_pb2.AttachHostsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.WaitHostsRequest,
+            mesh_api.v1.allocation_pb2.WaitHostsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
+            mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -130,6 +190,18 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
             mesh_api.v1.allocation_pb2.RespawnRequest,
             mesh_api.v1.allocation_pb2.RespawnResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.AttachHostsRequest,
+            mesh_api.v1.allocation_pb2.AttachHostsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.WaitHostsRequest,
+            mesh_api.v1.allocation_pb2.WaitHostsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
+            mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Allocate: _AllocationAllocateType
@@ -143,6 +215,15 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
 
     Respawn: _AllocationRespawnType
     """Replaces procs, and returns when the new ones and their actors are ready or have failed."""
+
+    AttachHosts: _AllocationAttachHostsType
+    """Adds host agents to the job and begins to dial them. Does not wait for them."""
+
+    WaitHosts: _AllocationWaitHostsType
+    """Returns when the hosts have joined. UNAVAILABLE names those that will not."""
+
+    ReleaseHosts: _AllocationReleaseHostsType
+    """Stops every proc mesh that has a proc on the hosts, and takes them out of the job."""
 
 AllocationAsyncStub: typing_extensions.TypeAlias = AllocationStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -160,6 +241,18 @@ AllocationAsyncStub: typing_extensions.TypeAlias = AllocationStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.allocation_pb2.RespawnRequest,
         mesh_api.v1.allocation_pb2.RespawnResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.AttachHostsRequest,
+        mesh_api.v1.allocation_pb2.AttachHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.WaitHostsRequest,
+        mesh_api.v1.allocation_pb2.WaitHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
+        mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
     ],
 ]
 
@@ -197,5 +290,29 @@ class AllocationServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.allocation_pb2.RespawnResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.RespawnResponse]]:
         """Replaces procs, and returns when the new ones and their actors are ready or have failed."""
+
+    @abc.abstractmethod
+    def AttachHosts(
+        self,
+        request: mesh_api.v1.allocation_pb2.AttachHostsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.allocation_pb2.AttachHostsResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.AttachHostsResponse]]:
+        """Adds host agents to the job and begins to dial them. Does not wait for them."""
+
+    @abc.abstractmethod
+    def WaitHosts(
+        self,
+        request: mesh_api.v1.allocation_pb2.WaitHostsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.allocation_pb2.WaitHostsResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.WaitHostsResponse]]:
+        """Returns when the hosts have joined. UNAVAILABLE names those that will not."""
+
+    @abc.abstractmethod
+    def ReleaseHosts(
+        self,
+        request: mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.allocation_pb2.ReleaseHostsResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.ReleaseHostsResponse]]:
+        """Stops every proc mesh that has a proc on the hosts, and takes them out of the job."""
 
 def add_AllocationServicer_to_server(servicer: AllocationServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -246,3 +246,51 @@ class Patience(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cleanup_seconds", b"cleanup_seconds", "drain_seconds", b"drain_seconds", "while_progressing", b"while_progressing"]) -> None: ...
 
 Global___Patience: typing_extensions.TypeAlias = Patience
+
+@typing.final
+class Receipt(google.protobuf.message.Message):
+    """Numbers a message of a stream between hosts, so that the stream can resume on a new connection."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    RECEIVED_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Counts this end's messages from one. Zero in a message that carries only this receipt."""
+    received: builtins.int
+    """The number of the last message that this end has received."""
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        received: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "received", b"received"]) -> None: ...
+
+Global___Receipt: typing_extensions.TypeAlias = Receipt
+
+@typing.final
+class Access(google.protobuf.message.Message):
+    """What it takes to dial a host agent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    AUTHORITY_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    """Its host and port."""
+    token: builtins.str
+    """The token that it asks for. Empty for an agent without credentials."""
+    authority: builtins.bytes
+    """The PEM certificate that signed its own. Empty for no TLS."""
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+        token: builtins.str = ...,
+        authority: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "authority", b"authority", "token", b"token"]) -> None: ...
+
+Global___Access: typing_extensions.TypeAlias = Access

@@ -49,6 +49,8 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Answer with an empty RESULT, to show that all earlier frames have arrived."""
     FRAME_KIND_HELLO: _FrameKind.ValueType  # 10
     """`source` is the dialler. It is unset if a host agent dialled."""
+    FRAME_KIND_BUNDLE: _FrameKind.ValueType  # 11
+    """`parts` holds the RESULTs of several procs of one host."""
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
     """What a frame asks of its receiver."""
@@ -75,6 +77,8 @@ FRAME_KIND_PING: FrameKind.ValueType  # 9
 """Answer with an empty RESULT, to show that all earlier frames have arrived."""
 FRAME_KIND_HELLO: FrameKind.ValueType  # 10
 """`source` is the dialler. It is unset if a host agent dialled."""
+FRAME_KIND_BUNDLE: FrameKind.ValueType  # 11
+"""`parts` holds the RESULTs of several procs of one host."""
 Global___FrameKind: typing_extensions.TypeAlias = FrameKind
 
 @typing.final
@@ -103,6 +107,8 @@ class Frame(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     JSON_FIELD_NUMBER: builtins.int
     RESPONSE_PORT_FIELD_NUMBER: builtins.int
+    GATHER_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What it asks."""
     sequence: builtins.int
@@ -133,6 +139,8 @@ class Frame(google.protobuf.message.Message):
     """Whether the payload of this CALL, and that of its answer, is JSON in place of a pickle."""
     response_port: builtins.bool
     """Whether the endpoint of this CALL takes a port as its first argument, and answers through it."""
+    gather: builtins.bool
+    """Whether the caller waits for every rank, so that a host may send their RESULTs as a BUNDLE."""
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The receivers' ranks in it, with the dimensions that the caller sees."""
@@ -148,6 +156,10 @@ class Frame(google.protobuf.message.Message):
     @property
     def failure(self) -> mesh_api.v1.common_pb2.Failure:
         """The reason for an ENDED."""
+
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Frame]:
+        """The content of a BUNDLE."""
 
     def __init__(
         self,
@@ -170,9 +182,11 @@ class Frame(google.protobuf.message.Message):
         failure: mesh_api.v1.common_pb2.Failure | None = ...,
         json: builtins.bool = ...,
         response_port: builtins.bool = ...,
+        gather: builtins.bool = ...,
+        parts: collections.abc.Iterable[Global___Frame] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "ranks", b"ranks", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "source", b"source", "source_host", b"source_host"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "gather", b"gather", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "parts", b"parts", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "source", b"source", "source_host", b"source_host"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 
@@ -207,17 +221,23 @@ class DeliverRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BATCH_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
     @property
     def batch(self) -> Global___Batch:
         """The frames."""
+
+    @property
+    def receipt(self) -> mesh_api.v1.common_pb2.Receipt:
+        """Set between hosts."""
 
     def __init__(
         self,
         *,
         batch: Global___Batch | None = ...,
+        receipt: mesh_api.v1.common_pb2.Receipt | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["batch", b"batch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch", "receipt", b"receipt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "receipt", b"receipt"]) -> None: ...
 
 Global___DeliverRequest: typing_extensions.TypeAlias = DeliverRequest
 
@@ -228,17 +248,23 @@ class DeliverResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BATCH_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
     @property
     def batch(self) -> Global___Batch:
         """The frames."""
+
+    @property
+    def receipt(self) -> mesh_api.v1.common_pb2.Receipt:
+        """Set between hosts."""
 
     def __init__(
         self,
         *,
         batch: Global___Batch | None = ...,
+        receipt: mesh_api.v1.common_pb2.Receipt | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["batch", b"batch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch", "receipt", b"receipt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "receipt", b"receipt"]) -> None: ...
 
 Global___DeliverResponse: typing_extensions.TypeAlias = DeliverResponse
 

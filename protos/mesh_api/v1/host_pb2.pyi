@@ -22,6 +22,265 @@ else:
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class JoinRequest(google.protobuf.message.Message):
+    """Introduces a job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
+    PYTHON_FIELD_NUMBER: builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    REPLACES_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """The job's id: letters and digits."""
+    host: builtins.int
+    """The id that this host has in the job."""
+    protocol: builtins.int
+    """The coordinator's protocol version. FAILED_PRECONDITION if it is not the agent's."""
+    python: builtins.str
+    """Its Python version, such as "3.11". FAILED_PRECONDITION if it is not the agent's."""
+    lease_seconds: builtins.float
+    """How long the coordinator may be silent before the job's procs here are killed."""
+    replaces: builtins.int
+    """The id that this host had before it was lost, whose procs must go first. Zero for none."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        host: builtins.int = ...,
+        protocol: builtins.int = ...,
+        python: builtins.str = ...,
+        lease_seconds: builtins.float = ...,
+        replaces: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "job", b"job", "lease_seconds", b"lease_seconds", "protocol", b"protocol", "python", b"python", "replaces", b"replaces"]) -> None: ...
+
+Global___JoinRequest: typing_extensions.TypeAlias = JoinRequest
+
+@typing.final
+class JoinResponse(google.protobuf.message.Message):
+    """Says that the host is ready for `Control`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_NAME_FIELD_NUMBER: builtins.int
+    host_name: builtins.str
+    """The machine's own name."""
+    def __init__(
+        self,
+        *,
+        host_name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host_name", b"host_name"]) -> None: ...
+
+Global___JoinResponse: typing_extensions.TypeAlias = JoinResponse
+
+@typing.final
+class ControlRequest(google.protobuf.message.Message):
+    """From the coordinator."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COMMANDS_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
+    @property
+    def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___HostCommand]:
+        """Oldest first."""
+
+    @property
+    def receipt(self) -> mesh_api.v1.common_pb2.Receipt:
+        """Numbers this message."""
+
+    def __init__(
+        self,
+        *,
+        commands: collections.abc.Iterable[Global___HostCommand] | None = ...,
+        receipt: mesh_api.v1.common_pb2.Receipt | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["receipt", b"receipt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["commands", b"commands", "receipt", b"receipt"]) -> None: ...
+
+Global___ControlRequest: typing_extensions.TypeAlias = ControlRequest
+
+@typing.final
+class ControlResponse(google.protobuf.message.Message):
+    """To the coordinator."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___HostEvent]:
+        """Oldest first."""
+
+    @property
+    def receipt(self) -> mesh_api.v1.common_pb2.Receipt:
+        """Numbers this message."""
+
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[Global___HostEvent] | None = ...,
+        receipt: mesh_api.v1.common_pb2.Receipt | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["receipt", b"receipt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "receipt", b"receipt"]) -> None: ...
+
+Global___ControlResponse: typing_extensions.TypeAlias = ControlResponse
+
+@typing.final
+class LeaveRequest(google.protobuf.message.Message):
+    """Names the job that leaves."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    SHUTDOWN_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """The job's id."""
+    host: builtins.int
+    """The id that this host has in it."""
+    shutdown: builtins.bool
+    """Whether the agent then exits, ending its other jobs too."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        host: builtins.int = ...,
+        shutdown: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "job", b"job", "shutdown", b"shutdown"]) -> None: ...
+
+Global___LeaveRequest: typing_extensions.TypeAlias = LeaveRequest
+
+@typing.final
+class LeaveResponse(google.protobuf.message.Message):
+    """Says that the job's procs are gone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___LeaveResponse: typing_extensions.TypeAlias = LeaveResponse
+
+@typing.final
+class Neighbour(google.protobuf.message.Message):
+    """How to reach another host of the job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    ACCESS_FIELD_NUMBER: builtins.int
+    host: builtins.int
+    """Its id."""
+    @property
+    def access(self) -> mesh_api.v1.common_pb2.Access:
+        """Its address and credentials."""
+
+    def __init__(
+        self,
+        *,
+        host: builtins.int = ...,
+        access: mesh_api.v1.common_pb2.Access | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["access", b"access"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["access", b"access", "host", b"host"]) -> None: ...
+
+Global___Neighbour: typing_extensions.TypeAlias = Neighbour
+
+@typing.final
+class Unreachable(google.protobuf.message.Message):
+    """Says that a host cannot be reached."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    host: builtins.int
+    """Its id. It is the sender's own when the sender is shutting down."""
+    reason: builtins.str
+    """Why."""
+    def __init__(
+        self,
+        *,
+        host: builtins.int = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "reason", b"reason"]) -> None: ...
+
+Global___Unreachable: typing_extensions.TypeAlias = Unreachable
+
+@typing.final
+class Outcome(google.protobuf.message.Message):
+    """How a relayed call ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: builtins.int
+    DETAILS_FIELD_NUMBER: builtins.int
+    code: builtins.int
+    """The gRPC status code."""
+    details: builtins.str
+    """The status text."""
+    def __init__(
+        self,
+        *,
+        code: builtins.int = ...,
+        details: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "details", b"details"]) -> None: ...
+
+Global___Outcome: typing_extensions.TypeAlias = Outcome
+
+@typing.final
+class Tunnelled(google.protobuf.message.Message):
+    """A step in a gRPC call that a host agent relays to the coordinator, which it cannot dial."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    OPEN_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    HALF_CLOSE_FIELD_NUMBER: builtins.int
+    TAKEN_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    call: builtins.int
+    """Chosen by the host agent."""
+    open: builtins.str
+    """The call begins, to the method with this full path."""
+    message: builtins.bytes
+    """An encoded request or response."""
+    half_close: builtins.bool
+    """The client has no more requests. Always true."""
+    taken: builtins.bool
+    """The client has taken a response, which makes room for another. Always true."""
+    @property
+    def end(self) -> Global___Outcome:
+        """The call is over."""
+
+    def __init__(
+        self,
+        *,
+        call: builtins.int = ...,
+        open: builtins.str = ...,
+        message: builtins.bytes = ...,
+        half_close: builtins.bool = ...,
+        taken: builtins.bool = ...,
+        end: Global___Outcome | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "half_close", b"half_close", "kind", b"kind", "message", b"message", "open", b"open", "taken", b"taken"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "end", b"end", "half_close", b"half_close", "kind", b"kind", "message", b"message", "open", b"open", "taken", b"taken"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "message", "half_close", "taken", "end"] | None: ...
+
+Global___Tunnelled: typing_extensions.TypeAlias = Tunnelled
+
+@typing.final
 class Expect(google.protobuf.message.Message):
     """Announces a generation of a proc mesh, so that frames and commands can wait for its procs."""
 
@@ -128,6 +387,8 @@ class HostCommand(google.protobuf.message.Message):
     TELL_FIELD_NUMBER: builtins.int
     KILL_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
+    NEIGHBOUR_FIELD_NUMBER: builtins.int
+    TUNNELLED_FIELD_NUMBER: builtins.int
     forget: builtins.int
     """Drop what is kept for this proc mesh, which has ended."""
     @property
@@ -146,6 +407,14 @@ class HostCommand(google.protobuf.message.Message):
     def kill(self) -> mesh_api.v1.common_pb2.ProcId:
         """Kill this proc and its children. An `exited` follows, even if it was never launched."""
 
+    @property
+    def neighbour(self) -> Global___Neighbour:
+        """The answer to a `find_host`."""
+
+    @property
+    def tunnelled(self) -> Global___Tunnelled:
+        """Part of a relayed call."""
+
     def __init__(
         self,
         *,
@@ -154,10 +423,12 @@ class HostCommand(google.protobuf.message.Message):
         tell: Global___Tell | None = ...,
         kill: mesh_api.v1.common_pb2.ProcId | None = ...,
         forget: builtins.int = ...,
+        neighbour: Global___Neighbour | None = ...,
+        tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "tell", b"tell"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "tell", b"tell"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget"] | None: ...
+    def HasField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled"] | None: ...
 
 Global___HostCommand: typing_extensions.TypeAlias = HostCommand
 
@@ -193,9 +464,14 @@ class HostEvent(google.protobuf.message.Message):
     SAID_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     EXITED_FIELD_NUMBER: builtins.int
+    FIND_HOST_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
+    TUNNELLED_FIELD_NUMBER: builtins.int
+    find_host: builtins.int
+    """Asks how to reach the host with this id."""
     @property
     def proc(self) -> mesh_api.v1.common_pb2.ProcId:
-        """The proc concerned."""
+        """The proc concerned, if any."""
 
     @property
     def said(self) -> mesh_api.v1.agent_pb2.ProcEvent:
@@ -209,6 +485,14 @@ class HostEvent(google.protobuf.message.Message):
     def exited(self) -> mesh_api.v1.common_pb2.Casualty:
         """The process is gone. Only `pid`, `summary` and `detail` are set."""
 
+    @property
+    def unreachable(self) -> Global___Unreachable:
+        """A link to another host has outlasted its lease."""
+
+    @property
+    def tunnelled(self) -> Global___Tunnelled:
+        """Part of a relayed call."""
+
     def __init__(
         self,
         *,
@@ -216,9 +500,12 @@ class HostEvent(google.protobuf.message.Message):
         said: mesh_api.v1.agent_pb2.ProcEvent | None = ...,
         output: Global___Output | None = ...,
         exited: mesh_api.v1.common_pb2.Casualty | None = ...,
+        find_host: builtins.int = ...,
+        unreachable: Global___Unreachable | None = ...,
+        tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exited", b"exited", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exited", b"exited", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited"] | None: ...
+    def HasField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from mesh_api.v1 import host_pb2 as mesh__api_dot_v1_dot_host__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -22,3 +23,170 @@ if _version_not_supported:
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
+
+
+class HostStub(object):
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
+    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Join = channel.unary_unary(
+                '/mesh_api.v1.Host/Join',
+                request_serializer=mesh__api_dot_v1_dot_host__pb2.JoinRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_host__pb2.JoinResponse.FromString,
+                _registered_method=True)
+        self.Control = channel.stream_stream(
+                '/mesh_api.v1.Host/Control',
+                request_serializer=mesh__api_dot_v1_dot_host__pb2.ControlRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_host__pb2.ControlResponse.FromString,
+                _registered_method=True)
+        self.Leave = channel.unary_unary(
+                '/mesh_api.v1.Host/Leave',
+                request_serializer=mesh__api_dot_v1_dot_host__pb2.LeaveRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_host__pb2.LeaveResponse.FromString,
+                _registered_method=True)
+
+
+class HostServicer(object):
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
+    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """
+
+    def Join(self, request, context):
+        """Makes room for a job, which keeps it while `Control` is alive. Repeating it is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Control(self, request_iterator, context):
+        """Commands and events, for the `mesh-job` and `mesh-host` in the metadata. A new call resumes it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Leave(self, request, context):
+        """Kills a job's procs on this host and forgets the job. Repeating it is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_HostServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Join': grpc.unary_unary_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=mesh__api_dot_v1_dot_host__pb2.JoinRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_host__pb2.JoinResponse.SerializeToString,
+            ),
+            'Control': grpc.stream_stream_rpc_method_handler(
+                    servicer.Control,
+                    request_deserializer=mesh__api_dot_v1_dot_host__pb2.ControlRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_host__pb2.ControlResponse.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=mesh__api_dot_v1_dot_host__pb2.LeaveRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_host__pb2.LeaveResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'mesh_api.v1.Host', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('mesh_api.v1.Host', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Host(object):
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
+    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """
+
+    @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Host/Join',
+            mesh__api_dot_v1_dot_host__pb2.JoinRequest.SerializeToString,
+            mesh__api_dot_v1_dot_host__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Control(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/mesh_api.v1.Host/Control',
+            mesh__api_dot_v1_dot_host__pb2.ControlRequest.SerializeToString,
+            mesh__api_dot_v1_dot_host__pb2.ControlResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Host/Leave',
+            mesh__api_dot_v1_dot_host__pb2.LeaveRequest.SerializeToString,
+            mesh__api_dot_v1_dot_host__pb2.LeaveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -7,7 +7,14 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import mesh_api.v1.host_pb2
+import sys
 import typing
+
+if sys.version_info >= (3, 13):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 _T = typing.TypeVar("_T")
 
@@ -18,3 +25,142 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
+_HostJoinType = typing_extensions.TypeVar(
+    '_HostJoinType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.host_pb2.JoinRequest,
+        mesh_api.v1.host_pb2.JoinResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.host_pb2.JoinRequest,
+        mesh_api.v1.host_pb2.JoinResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.host_pb2.JoinRequest,
+        mesh_api.v1.host_pb2.JoinResponse,
+    ],
+)
+
+_HostControlType = typing_extensions.TypeVar(
+    '_HostControlType',
+    grpc.StreamStreamMultiCallable[
+        mesh_api.v1.host_pb2.ControlRequest,
+        mesh_api.v1.host_pb2.ControlResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.host_pb2.ControlRequest,
+        mesh_api.v1.host_pb2.ControlResponse,
+    ],
+    default=grpc.StreamStreamMultiCallable[
+        mesh_api.v1.host_pb2.ControlRequest,
+        mesh_api.v1.host_pb2.ControlResponse,
+    ],
+)
+
+_HostLeaveType = typing_extensions.TypeVar(
+    '_HostLeaveType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.host_pb2.LeaveRequest,
+        mesh_api.v1.host_pb2.LeaveResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.host_pb2.LeaveRequest,
+        mesh_api.v1.host_pb2.LeaveResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.host_pb2.LeaveRequest,
+        mesh_api.v1.host_pb2.LeaveResponse,
+    ],
+)
+
+class HostStub(typing.Generic[_HostJoinType, _HostControlType, _HostLeaveType]):
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
+    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """
+
+    @typing.overload
+    def __init__(self: HostStub[
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.host_pb2.JoinRequest,
+            mesh_api.v1.host_pb2.JoinResponse,
+        ],
+        grpc.StreamStreamMultiCallable[
+            mesh_api.v1.host_pb2.ControlRequest,
+            mesh_api.v1.host_pb2.ControlResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.host_pb2.LeaveRequest,
+            mesh_api.v1.host_pb2.LeaveResponse,
+        ],
+    ], channel: grpc.Channel) -> None: ...
+
+    @typing.overload
+    def __init__(self: HostStub[
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.host_pb2.JoinRequest,
+            mesh_api.v1.host_pb2.JoinResponse,
+        ],
+        grpc.aio.StreamStreamMultiCallable[
+            mesh_api.v1.host_pb2.ControlRequest,
+            mesh_api.v1.host_pb2.ControlResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.host_pb2.LeaveRequest,
+            mesh_api.v1.host_pb2.LeaveResponse,
+        ],
+    ], channel: grpc.aio.Channel) -> None: ...
+
+    Join: _HostJoinType
+    """Makes room for a job, which keeps it while `Control` is alive. Repeating it is harmless."""
+
+    Control: _HostControlType
+    """Commands and events, for the `mesh-job` and `mesh-host` in the metadata. A new call resumes it."""
+
+    Leave: _HostLeaveType
+    """Kills a job's procs on this host and forgets the job. Repeating it is harmless."""
+
+HostAsyncStub: typing_extensions.TypeAlias = HostStub[
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.host_pb2.JoinRequest,
+        mesh_api.v1.host_pb2.JoinResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.host_pb2.ControlRequest,
+        mesh_api.v1.host_pb2.ControlResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.host_pb2.LeaveRequest,
+        mesh_api.v1.host_pb2.LeaveResponse,
+    ],
+]
+
+class HostServicer(metaclass=abc.ABCMeta):
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
+    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """
+
+    @abc.abstractmethod
+    def Join(
+        self,
+        request: mesh_api.v1.host_pb2.JoinRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.host_pb2.JoinResponse, collections.abc.Awaitable[mesh_api.v1.host_pb2.JoinResponse]]:
+        """Makes room for a job, which keeps it while `Control` is alive. Repeating it is harmless."""
+
+    @abc.abstractmethod
+    def Control(
+        self,
+        request_iterator: _MaybeAsyncIterator[mesh_api.v1.host_pb2.ControlRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.host_pb2.ControlResponse], collections.abc.AsyncIterator[mesh_api.v1.host_pb2.ControlResponse]]:
+        """Commands and events, for the `mesh-job` and `mesh-host` in the metadata. A new call resumes it."""
+
+    @abc.abstractmethod
+    def Leave(
+        self,
+        request: mesh_api.v1.host_pb2.LeaveRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.host_pb2.LeaveResponse, collections.abc.Awaitable[mesh_api.v1.host_pb2.LeaveResponse]]:
+        """Kills a job's procs on this host and forgets the job. Repeating it is harmless."""
+
+def add_HostServicer_to_server(servicer: HostServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,5 +1,6 @@
 """The handle to a mesh of procs."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from mesh_api.v1.allocation_pb2 import ReleaseRequest, RespawnRequest
@@ -7,10 +8,10 @@ from mesh_api.v1.common_pb2 import Patience
 from mesh_client import lifetime
 from mesh_client.actor import Actor
 from mesh_client.actor_mesh import spawn_actors
-from mesh_client.future import Future, following
+from mesh_client.future import Future, finished, following
 from mesh_client.mesh import Mesh
 from mesh_client.monitor import Monitor, open_monitor
-from mesh_client.scope import scope_in
+from mesh_client.scope import FailureCallback, scope_in
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import STOP_SECONDS
@@ -18,7 +19,9 @@ from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 
 if TYPE_CHECKING:
+    from mesh_client.allocation import AllocHandle
     from mesh_client.host_mesh import HostMesh
+    from mesh_client.launching import Restart
 
 A = TypeVar("A", bound=Actor)
 
@@ -26,12 +29,21 @@ A = TypeVar("A", bound=Actor)
 class Whole:
     """What all the slices of a proc mesh share."""
 
-    def __init__(self, job: str, mesh: int, size: int, hosts: "HostMesh") -> None:
+    def __init__(self, job: str, mesh: int, size: int, hosts: "Future[HostMesh] | None") -> None:
         self.job = job
         self.mesh = mesh
         self.size = size
         self.hosts = hosts
         self.stop_reason: str | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        is_known = self.hosts and self.hosts.done() and not self.hosts.exception()
+        hosts = self.hosts.get() if self.hosts and is_known else None
+        return _restore, (self.job, self.mesh, self.size, hosts), {"stop_reason": self.stop_reason}
+
+
+def _restore(job: str, mesh: int, size: int, hosts: "HostMesh | None") -> Whole:
+    return Whole(job, mesh, size, None if hosts is None else finished(hosts))
 
 
 class ProcMesh(Mesh, lifetime.Startable):
@@ -49,8 +61,26 @@ class ProcMesh(Mesh, lifetime.Startable):
 
     @property
     def host_mesh(self) -> "HostMesh":
-        """The hosts that the whole mesh was spawned on."""
-        return self._whole.hosts
+        """The hosts that the whole mesh was spawned on. Waits for an allocator to find them."""
+        if self._whole.hosts is None:
+            raise RuntimeError("this handle was sent before an allocator had found its hosts")
+        return self._whole.hosts.get()
+
+    @staticmethod
+    def from_alloc(
+        alloc: "AllocHandle",
+        setup: Callable[..., object] | None = None,
+        *,
+        name: str | None = None,
+        restart: "Restart | None" = None,
+        on_failure: FailureCallback | None = None,
+    ) -> "ProcMesh":
+        """Start procs on what an allocator provides, and return at once.
+
+        `setup` runs in each proc before any actor, with no argument or with the context. The
+        other arguments are those of `spawn_procs`.
+        """
+        return alloc._start(setup, name, restart, on_failure)
 
     @property
     def initialized(self) -> Future[bool]:

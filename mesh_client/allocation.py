@@ -1,0 +1,140 @@
+"""The interface of allocators: what is asked of one, and what it gives back."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import functools
+import inspect
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from mesh_client import lifetime
+from mesh_client.controller import here
+from mesh_client.future import Future, following, mapped
+from mesh_client.launching import Restart
+from mesh_client.procs import ProcMesh
+from mesh_client.provision import Conduct, Provision, start_procs
+from mesh_client.scope import FailureCallback
+from mesh_client.whereabouts import Context, context
+from mesh_server.model.extent import Extent
+from mesh_server.model.shape import Shape
+
+
+@dataclass(frozen=True)
+class AllocConstraints:
+    """Which hosts will do. An initializer gives the labels their meaning."""
+
+    match_labels: Mapping[str, str] = field(default_factory=dict)
+
+
+class AllocSpec:
+    """The procs that are wanted, as in `AllocSpec(AllocConstraints(), hosts=2, gpus=4)`."""
+
+    def __init__(self, constraints: AllocConstraints | None = None, /, **sizes: int) -> None:
+        self.constraints = AllocConstraints() if constraints is None else constraints
+        if not isinstance(self.constraints, AllocConstraints):
+            raise TypeError(f"the first argument must be AllocConstraints, not {constraints!r}")
+        self.extent = Shape.from_sizes(sizes).extent
+
+    @property
+    def hosts(self) -> int:
+        """How many hosts it takes: a leading `hosts` dimension, or else all but the last."""
+        labels, sizes = self.extent.labels, self.extent.sizes
+        if labels[:1] in (["hosts"], ["host"]):
+            return sizes[0]
+        if misplaced := {"hosts", "host"}.intersection(labels):
+            raise ValueError(f"{misplaced.pop()!r} must be the first dimension of {self.extent}")
+        return self.extent.nelements // (sizes[-1] if sizes else 1)
+
+    def __repr__(self) -> str:
+        return f"AllocSpec({self.constraints}, {self.extent})"
+
+
+class AllocHandle(lifetime.Startable):
+    """Room for procs, which may still be on its way. `ProcMesh.from_alloc` starts them."""
+
+    def __init__(
+        self, job: str, extent: Extent, provision: Future[Provision], stream_logs: bool
+    ) -> None:
+        self._job = job
+        self._provision = provision
+        self.extent = extent
+        self.stream_logs = stream_logs
+        """Whether the procs' output has to cross the network to reach the terminal."""
+
+    @property
+    def initialized(self) -> Future[bool]:
+        """Gives True when the hosts are found, or raises what the allocator raised."""
+        return mapped(self._provision, lambda _: True)
+
+    def reshape(self, extent: Mapping[str, int]) -> Self:
+        """Return the same room with other dimensions. The number of procs must not change."""
+        wanted = Shape.from_sizes(extent).extent
+        if wanted.nelements != self.extent.nelements:
+            raise ValueError(f"{self.extent} cannot be reshaped to {wanted}: the sizes differ")
+        return type(self)(self._job, wanted, self._provision, self.stream_logs)
+
+    def _start(
+        self,
+        setup: Callable[..., object] | None,
+        name: str | None,
+        restart: Restart | None,
+        on_failure: FailureCallback | None,
+    ) -> ProcMesh:
+        if setup is not None and _needs_an_argument(setup):
+            setup = functools.partial(_with_context, setup)
+        conduct = Conduct(setup, name, restart, on_failure)
+        return start_procs(self._job, Shape.from_sizes(self.extent), self._provision, conduct)
+
+
+def _needs_an_argument(function: Callable[..., object]) -> bool:
+    signature = inspect.signature(function)
+    try:
+        signature.bind()
+    except TypeError:
+        signature.bind(None)
+        return True
+    return False
+
+
+def _with_context(setup: Callable[[Context], object]) -> object:
+    return setup(context())
+
+
+class Allocator(ABC):
+    """Finds hosts for procs. A subclass implements `provide`."""
+
+    stream_logs = False
+
+    @abstractmethod
+    async def provide(self, spec: AllocSpec) -> Provision:
+        """Return hosts for `spec`. It runs in the caller's process, on a thread of its own."""
+
+    def allocate(self, spec: AllocSpec) -> AllocHandle:
+        """Begin to find hosts, and return at once."""
+        job, work = self._job(), concurrent.futures.Future[Provision]()
+
+        def run() -> None:
+            try:
+                work.set_result(_checked(asyncio.run(self.provide(spec)), spec))
+            except Exception as error:
+                work.set_exception(error)
+
+        provision = following(work, lambda found: found)
+        run_here = functools.partial(contextvars.copy_context().run, run)
+        threading.Thread(target=run_here, name="mesh-allocator", daemon=True).start()
+        return AllocHandle(job, spec.extent, provision, self.stream_logs)
+
+    def _job(self) -> str:
+        return here().home.job
+
+
+def _checked(provision: object, spec: AllocSpec) -> Provision:
+    if not isinstance(provision, Provision):
+        raise TypeError(f"provide() must return a Provision, not {provision!r}")
+    if spec.extent.nelements % len(provision.hosts):
+        raise ValueError(f"{spec.extent} cannot be divided among {len(provision.hosts)} hosts")
+    return provision

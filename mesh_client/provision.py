@@ -1,0 +1,122 @@
+"""From the hosts that an allocator has found to a running proc mesh."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from mesh_api.v1.allocation_pb2 import AllocateRequest, Placement, PlaceRequest, Program
+from mesh_client import lifetime
+from mesh_client.future import Future, mapped
+from mesh_client.launching import BootstrapCommand, Restart, surroundings
+from mesh_client.procs import ProcMesh, Whole
+from mesh_client.raised import headline_of
+from mesh_client.scope import FailureCallback, Home, scope_in
+from mesh_server.model.errors import RefusedError
+from mesh_server.model.extent import Point
+from mesh_server.model.shape import Shape
+from mesh_server.model.wire import shape_to_proto
+from mesh_server.transport import codec
+
+if TYPE_CHECKING:
+    from mesh_client.host_mesh import HostMesh
+
+CommandChoice = BootstrapCommand | Callable[[Point], BootstrapCommand]
+
+
+@dataclass(frozen=True)
+class Provision:
+    """What an allocator provides. The ranks are divided among `hosts` in equal blocks.
+
+    `command` and `proc_bind` are the `bootstrap_command` and `proc_bind` of `spawn_procs`.
+    """
+
+    hosts: "HostMesh"
+    command: CommandChoice | None = None
+    proc_bind: Sequence[Mapping[str, str]] | None = None
+
+    def _placement(self, shape: Shape, home: Home) -> Placement:
+        if self.hosts._job != home.job:
+            raise ValueError("the hosts that the allocator provided belong to another job")
+        return Placement(
+            hosts=self.hosts._hosts(),
+            programs=self._programs(shape, home),
+            surroundings=surroundings(home.proc.place.host),
+            preload_torch="torch" in sys.modules,
+        )
+
+    def _programs(self, shape: Shape, home: Home) -> list[Program]:
+        binds, choice, per_host = self.proc_bind, self.command, len(shape) // len(self.hosts)
+        if binds is not None and len(binds) != per_host:
+            raise ValueError(f"proc_bind has {len(binds)} entries for {per_host} procs a host")
+        programs = []
+        for rank in range(len(shape) if binds or callable(choice) else 1):
+            command = choice(Point(rank, shape.extent)) if callable(choice) else choice
+            command = BootstrapCommand() if command is None else command
+            if not isinstance(command, BootstrapCommand):
+                raise TypeError(f"bootstrap_command must give a BootstrapCommand, not {command!r}")
+            command = dataclasses.replace(command, program=command.program or self.hosts._python)
+            programs.append(command._to_proto(binds[rank % per_host] if binds else {}))
+        return programs
+
+
+class Conduct(NamedTuple):
+    """How a proc mesh begins and what its failures lead to, wherever it runs."""
+
+    bootstrap: Callable[[], object] | None
+    name: str | None
+    restart: Restart | None
+    on_failure: FailureCallback | None
+
+    def check(self) -> None:
+        """Raise `TypeError` for an argument of the wrong kind."""
+        for argument, function in (("bootstrap", self.bootstrap), ("on_failure", self.on_failure)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{argument} must be a function, not {function!r}")
+        if not isinstance(self.restart, Restart | None):
+            raise TypeError(f"restart must be a Restart, not {self.restart!r}")
+
+
+def start_procs(job: str, shape: Shape, provision: Future[Provision], conduct: Conduct) -> ProcMesh:
+    """Register a proc mesh now, and place it as soon as `provision` is done."""
+    conduct.check()
+    here = scope_in(job)
+    home, is_known = here.home, provision.done() and not provision.exception()
+    request = AllocateRequest(
+        owner=here.owner,
+        name="" if conduct.name is None else lifetime.check_name(conduct.name),
+        shape=shape_to_proto(shape),
+        restart=conduct.restart._to_proto() if conduct.restart else None,
+        placement=provision.get()._placement(shape, home) if is_known else None,
+    )
+    bootstrap, services = conduct.bootstrap, home.proc.services
+    pieces = lifetime.pieces_of(codec.encode(bootstrap, "the bootstrap")) if bootstrap else []
+
+    async def register() -> int:
+        request.staged, rest = await services.stage(pieces)
+        request.bootstrap.extend(rest)
+        return (await services.allocation.Allocate(request)).mesh
+
+    with here.estate.registering:
+        mesh = services.start(register).result()
+        here.estate.adopt(mesh, conduct.on_failure)
+    if not is_known:
+        provision._on_done(lambda: _place(home, mesh, shape, provision))
+    hosts = mapped(provision, lambda found: found.hosts)
+    return ProcMesh(Whole(job, mesh, len(shape), hosts), shape)
+
+
+def _place(home: Home, mesh: int, shape: Shape, provision: Future[Provision]) -> None:
+    """Tell the coordinator of the hosts or, if there are none or it refuses them, of the error."""
+    services = home.proc.services
+
+    def place(request: PlaceRequest) -> None:
+        services.start(lambda: services.allocation.Place(request)).result()
+
+    try:
+        place(PlaceRequest(mesh=mesh, placement=provision.get()._placement(shape, home)))
+    except Exception as error:
+        with contextlib.suppress(RefusedError, ConnectionError):  # The mesh or the job has ended.
+            place(PlaceRequest(mesh=mesh, error=headline_of(error)))

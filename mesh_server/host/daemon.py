@@ -1,0 +1,146 @@
+"""A host agent that waits on a TCP port for coordinators."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import re
+import socket
+from typing import Any
+
+from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc
+from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
+from mesh_server.host.tenancy import Tenancy
+from mesh_server.model.address import Address
+from mesh_server.model.errors import NotFoundError, RefusedError
+from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
+from mesh_server.transport import rpc, tcp
+from mesh_server.transport.credentials import Credentials
+from mesh_server.transport.tasks import Tasks
+
+_log = logging.getLogger("actormesh")
+_JOB_ID = re.compile(r"[A-Za-z0-9]{1,16}")
+_NOTICE_SECONDS = 0.5
+
+Key = tuple[str, int]
+
+
+class Daemon(host_pb2_grpc.HostServicer):
+    """Made on the loop that it runs on. Its procs run the module `entry`."""
+
+    def __init__(
+        self,
+        address: Address,
+        credentials: Credentials | None,
+        entry: str,
+        *,
+        insecure: bool = False,
+    ) -> None:
+        if credentials is None and not insecure and not address.is_loopback():
+            raise ValueError(
+                f"anyone who can reach {address} could run code here; give the agent credentials "
+                "(`mesh credentials DIR`), or accept that with --insecure or "
+                "ca='trust_all_connections'"
+            )
+        self._entry = entry
+        self._tenancies: dict[Key, Tenancy] = {}
+        self._closing: dict[Key, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+        self.finished = asyncio.Event()
+        """Set it to make `serve` end."""
+        self._server, port = tcp.server(address, credentials, ["Host", "Endpoints"])
+        self.address = Address(address.host, port)
+        host_pb2_grpc.add_HostServicer_to_server(self, self._server)
+        endpoints_pb2_grpc.add_EndpointsServicer_to_server(_Links(self), self._server)
+
+    async def start(self) -> None:
+        """Begin to take calls."""
+        await self._server.start()
+
+    async def serve(self) -> None:
+        """Run until `finished`, and then end every job's procs."""
+        try:
+            await self.finished.wait()
+            notices = [
+                each.give_notice("its agent was shut down") for each in self._tenancies.values()
+            ]
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*notices), _NOTICE_SECONDS)
+        finally:
+            await asyncio.gather(*map(self._end, [*self._tenancies, *self._closing]))
+            await self._server.stop(_NOTICE_SECONDS)
+
+    def tenancy_of(self, context: rpc.Context) -> Tenancy:
+        """Return the tenancy that a call's metadata names."""
+        job, host = tcp.fact(context, "job"), tcp.fact(context, "host")
+        if tenancy := self._tenancies.get((job, int(host or 0))):
+            return tenancy
+        raise NotFoundError(
+            "its agent does not know this job: it was restarted, or the lease ran out"
+        )
+
+    @rpc.handler
+    async def Join(self, request: JoinRequest, context: rpc.Context) -> JoinResponse:
+        _check(request)
+        await self._end((request.job, request.replaces))
+        key = request.job, request.host
+        if self.finished.is_set():
+            raise RefusedError("its agent is shutting down")
+        if key not in self._tenancies:
+            self._tenancies[key] = Tenancy(request, self._entry, lambda why: self._expire(key, why))
+        await asyncio.shield(self._tenancies[key].started)
+        return JoinResponse(host_name=socket.gethostname())
+
+    @rpc.handler
+    async def Control(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        await rpc.until_cancelled(self.tenancy_of(context).control.carry(requests, context.write))
+
+    @rpc.handler
+    async def Leave(self, request: LeaveRequest, context: rpc.Context) -> LeaveResponse:
+        await self._end((request.job, request.host))
+        if request.shutdown:
+            self.finished.set()
+        return LeaveResponse()
+
+    def _expire(self, key: Key, reason: str) -> None:
+        _log.warning("ending the procs of job %s, whose coordinator is lost: %s", key[0], reason)
+        self._tasks.start(self._end(key))
+
+    async def _end(self, key: Key) -> None:
+        if tenancy := self._tenancies.pop(key, None):
+            self._closing[key] = closing = self._tasks.start(tenancy.close())
+            closing.add_done_callback(lambda _: self._closing.pop(key, None))
+        if key in self._closing:
+            await asyncio.shield(self._closing[key])
+
+
+class _Links(endpoints_pb2_grpc.EndpointsServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    @rpc.handler
+    async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        tenancy, dialler = self._daemon.tenancy_of(context), int(tcp.fact(context, "from"))
+        neighbours = tenancy.station.neighbours
+        await rpc.until_cancelled(neighbours.serve(dialler, tenancy.lease, requests, context.write))
+
+    @rpc.handler
+    async def Call(self, request: Any, context: rpc.Context) -> Any:
+        return await self._daemon.tenancy_of(context).entrance.call(request, context)
+
+
+def _check(request: JoinRequest) -> None:
+    if request.protocol != PROTOCOL_VERSION:
+        raise RefusedError(
+            f"the agent speaks protocol {PROTOCOL_VERSION} and the controller {request.protocol}; "
+            "install the same release of actormesh on both"
+        )
+    if request.python != PYTHON_VERSION:
+        raise RefusedError(
+            f"the agent runs Python {PYTHON_VERSION} and the controller {request.python}; "
+            "pickled code needs the same minor version"
+        )
+    if not (
+        _JOB_ID.fullmatch(request.job) and request.host and 0 < request.lease_seconds < math.inf
+    ):
+        raise ValueError("a job needs an id of letters and digits, a host id and a lease")

@@ -1,0 +1,103 @@
+"""Bundles the answers of one host's procs, so that a mesh call comes back in one frame a host."""
+
+from collections.abc import Callable
+
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_BUNDLE, FRAME_KIND_RESULT, Frame
+from mesh_server.model.clock import Clock, Timer
+from mesh_server.model.limits import CHUNK
+
+LINGER_SECONDS = 0.05
+"""How long an answer waits for the others. A deadline must still name only the silent ranks."""
+
+_MOST_OPEN = 65536  # Calls of one caller. Those that are never answered must not pile up.
+
+Caller = tuple[int, int, int]
+
+
+class _Gather:
+    def __init__(self, expected: int) -> None:
+        self.expected = expected
+        self.held: list[Frame] = []
+        self.size = 0
+        self.timer: Timer | None = None
+
+
+class Gatherer:
+    """Holds back only RESULTs. Anything else for the same caller sends them first, in order."""
+
+    def __init__(self, clock: Clock, send: Callable[[Frame], None]) -> None:
+        self._clock = clock
+        self._send = send
+        self._open: dict[Caller, dict[int, _Gather]] = {}
+        self._holding: dict[Caller, dict[_Gather, None]] = {}
+
+    def expect(self, call: Frame, answers: int) -> None:
+        """Note that `answers` procs of this host were given a call."""
+        source = call.source
+        calls = self._open.setdefault((source.mesh, source.rank, source.generation), {})
+        calls[call.call_id] = _Gather(answers)
+        if len(calls) > _MOST_OPEN:
+            del calls[next(iter(calls))]
+
+    def hold(self, frame: Frame) -> bool:
+        """Take a frame on its way out. False means that the caller must send it, now."""
+        if not self._open and not self._holding:
+            return False
+        caller = frame.proc_mesh, frame.ranks.offset, frame.generation
+        gather = self._count(caller, frame.call_id) if not frame.sequence else None
+        if gather is None or frame.kind != FRAME_KIND_RESULT or frame.segment_size:
+            self._release_all(caller)
+            return False
+        gather.held.append(frame)
+        gather.size += len(frame.payload)
+        self._holding.setdefault(caller, {})[gather] = None
+        if not gather.expected or gather.size >= CHUNK:
+            self._release(caller, gather)
+        elif gather.timer is None:
+            gather.timer = self._clock.call_later(
+                LINGER_SECONDS, lambda: self._release(caller, gather)
+            )
+        return True
+
+    def reset(self) -> None:
+        """Send all that is held, and bundle no more for the calls under way."""
+        for caller in list(self._holding):
+            self._release_all(caller)
+        self._open.clear()
+
+    def _count(self, caller: Caller, call_id: int) -> _Gather | None:
+        calls = self._open.get(caller, {})
+        if gather := calls.get(call_id):
+            gather.expected -= 1
+            if not gather.expected:
+                del calls[call_id]
+                if not calls:
+                    del self._open[caller]
+        return gather
+
+    def _release_all(self, caller: Caller) -> None:
+        for gather in list(self._holding.get(caller, ())):
+            self._release(caller, gather)
+
+    def _release(self, caller: Caller, gather: _Gather) -> None:
+        del self._holding[caller][gather]
+        if not self._holding[caller]:
+            del self._holding[caller]
+        if gather.timer:
+            gather.timer.cancel()
+        held, gather.held, gather.size, gather.timer = gather.held, [], 0, None
+        first = held[0]
+        bundle = Frame(
+            kind=FRAME_KIND_BUNDLE,
+            generation=first.generation,
+            proc_mesh=first.proc_mesh,
+            ranks=first.ranks,
+            source=first.source,
+            source_host=first.source_host,
+            hosts=first.hosts,
+        )
+        for each in held:
+            bundle.parts.add(
+                kind=each.kind, call_id=each.call_id, rank=each.rank, payload=each.payload
+            )
+        self._send(bundle)

@@ -1,0 +1,50 @@
+"""What a job has on every real host: a host agent, with sockets for its procs."""
+
+import asyncio
+from collections.abc import Callable
+
+import grpc
+
+from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc
+from mesh_api.v1.host_pb2 import HostEvent
+from mesh_server.host.agent import HostAgent
+from mesh_server.host.neighbours import Neighbours
+from mesh_server.host.processes.launcher import ProcessLauncher
+from mesh_server.host.relay import Relay
+from mesh_server.host.server import AgentService
+from mesh_server.host.starter import ProcessStarter
+from mesh_server.model.site import Site
+from mesh_server.transport.lane_network import LaneNetwork
+from mesh_server.transport.stream import JsonCaller, StreamNetwork
+
+
+class Station:
+    """Made and used on one loop."""
+
+    def __init__(
+        self,
+        site: Site,
+        host: int,
+        processes: ProcessLauncher,
+        report: Callable[[HostEvent], object],
+    ) -> None:
+        self._site = site
+        self._relay = relay = Relay(asyncio.get_running_loop())
+        self.neighbours = Neighbours(site.job, host, relay.deliver, report)
+        self.agent = HostAgent(ProcessStarter(site, processes), relay, report)
+        self._lanes = LaneNetwork(site.link_socket(), relay.accept) if site.lanes else None
+        relay.link_to = self.neighbours.link_to
+
+    def serve_on(self, server: grpc.aio.Server, call: JsonCaller) -> None:
+        """Add `Agent` and `Endpoints` to the server on the site's gRPC socket."""
+        streams = StreamNetwork(self._relay.accept, call)
+        self._relay.network = self._lanes or streams
+        endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, server)
+        agent_pb2_grpc.add_AgentServicer_to_server(AgentService(self.agent, self._site), server)
+
+    async def close(self) -> None:
+        """Kill the procs, and end every link."""
+        await self.agent.close()
+        self.neighbours.close()
+        if self._lanes:
+            self._lanes.close()

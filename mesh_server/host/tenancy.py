@@ -1,0 +1,65 @@
+"""One job's stay on a host that the coordinator dials."""
+
+import asyncio
+import shutil
+from collections.abc import Callable
+
+from mesh_api.v1.host_pb2 import (
+    ControlRequest,
+    ControlResponse,
+    HostEvent,
+    JoinRequest,
+    Unreachable,
+)
+from mesh_server.host.processes.launcher import ProcessLauncher
+from mesh_server.host.station import Station
+from mesh_server.host.tunnel import Entrance
+from mesh_server.model.site import Site
+from mesh_server.transport import rpc
+from mesh_server.transport.duplex import Pipe
+from mesh_server.transport.resumable import Resumable
+
+
+class Tenancy:
+    """Has its own directory, sockets and templates, so that two jobs never meet."""
+
+    def __init__(self, request: JoinRequest, entry: str, on_lost: Callable[[str], None]) -> None:
+        self.host = request.host
+        self.lease = request.lease_seconds
+        self._site = site = Site.create(request.job)
+        self._pipe: Pipe[ControlRequest, ControlResponse, HostEvent] = Pipe(
+            lambda events: ControlResponse(events=events), self._obey
+        )
+        self.entrance = Entrance(lambda step: self._pipe.send(HostEvent(tunnelled=step)))
+        self.station = Station(
+            site, self.host, ProcessLauncher(entry, site.directory), self._pipe.send
+        )
+        self._server = rpc.local_server(
+            site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints"]
+        )
+        self.station.serve_on(self._server, self.entrance.call)
+        self._server.add_generic_rpc_handlers([self.entrance])
+        self.control = Resumable(self._pipe, ControlResponse, self.lease, on_lost)
+        self.started = asyncio.ensure_future(self._server.start())
+
+    async def give_notice(self, reason: str) -> None:
+        """Tell the coordinator that this host is going, so that it need not wait out the lease."""
+        self._pipe.send(HostEvent(unreachable=Unreachable(host=self.host, reason=reason)))
+        await self.control.written()
+
+    async def close(self) -> None:
+        """Kill the job's procs, and remove all that it had here."""
+        self.control.close()
+        await self.started
+        await self.station.close()
+        await self._server.stop(None)
+        shutil.rmtree(self._site.directory, ignore_errors=True)
+
+    def _obey(self, request: ControlRequest) -> None:
+        for command in request.commands:
+            if command.HasField("tunnelled"):
+                self.entrance.on_answer(command.tunnelled)
+            elif command.HasField("neighbour"):
+                self.station.neighbours.connect(command.neighbour, self.lease)
+            else:
+                self.station.agent.obey(command)

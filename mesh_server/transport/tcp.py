@@ -1,0 +1,75 @@
+"""gRPC between machines: TLS, and the token that every call must show."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import grpc
+
+from mesh_api.v1.common_pb2 import Access
+from mesh_server.model.address import Address
+from mesh_server.transport import rpc
+from mesh_server.transport.credentials import SERVER_NAME, Credentials
+
+_OPEN_TO_ALL = "/grpc.health.v1.Health/"
+
+
+def channel(access: Access) -> grpc.aio.Channel:
+    """Return a channel to a host agent. Calls on it must pass `metadata(access)`."""
+    target = f"dns:///{access.address.replace('%', '%25')}"
+    if not access.authority:
+        return grpc.aio.insecure_channel(target, rpc.TCP_CHANNEL_OPTIONS)
+    options = [*rpc.TCP_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]
+    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(access.authority), options)
+
+
+def metadata(access: Access, **facts: object) -> tuple[tuple[str, str], ...]:
+    """Return the token, and each fact as `mesh-NAME`."""
+    token = [("authorization", f"Bearer {access.token}")] if access.token else []
+    return (*token, *((f"mesh-{name.strip('_')}", str(value)) for name, value in facts.items()))
+
+
+def fact(context: rpc.Context, name: str) -> str:
+    """Return what `metadata` was given for `name`, or nothing."""
+    return str(dict(context.invocation_metadata() or ()).get(f"mesh-{name}", ""))
+
+
+class _Doorman(grpc.aio.ServerInterceptor):
+    """Turns a call away before any of its messages is read."""
+
+    def __init__(self, token: str) -> None:
+        self._expected = f"Bearer {token}".encode()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        shown = str(dict(handler_call_details.invocation_metadata or ()).get("authorization", ""))
+        is_known = hmac.compare_digest(shown.encode(), self._expected)
+        if is_known or handler_call_details.method.startswith(_OPEN_TO_ALL):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_turn_away)
+
+
+async def _turn_away(requests: object, context: rpc.Context) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+
+
+def server(
+    address: Address, credentials: Credentials | None, services: Iterable[str]
+) -> tuple[grpc.aio.Server, int]:
+    """Return a server that is not started yet, and its port. `OSError` if it cannot listen."""
+    doormen = [_Doorman(credentials.token)] if credentials else []
+    made = grpc.aio.server(options=rpc.TCP_SERVER_OPTIONS, interceptors=doormen)
+    rpc.describe(made, services)
+    try:
+        if credentials is None:
+            return made, made.add_insecure_port(str(address))
+        pair = credentials.key.encode(), credentials.certificate.encode()
+        return made, made.add_secure_port(str(address), grpc.ssl_server_credentials([pair]))
+    except RuntimeError:
+        raise OSError(
+            f"cannot listen on {address}: the port is in use, the address is not this machine's, "
+            "or the certificate is damaged"
+        ) from None
