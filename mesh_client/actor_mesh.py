@@ -51,7 +51,7 @@ class ActorMesh(Mesh, lifetime.Startable):
         can be stopped, or `RuntimeError`.
         """
         address, patience = self._reach.address, lifetime.patience_for(timeout)
-        if len(self._shape) != address.size:
+        if len(self._shape) != len(address.whole):
             raise RuntimeError(f"only the whole of {address.name!r} can be stopped, not a slice")
         home, reason = scope_in(address.job).home, failures.printable(reason)
         target, ending = self._reach.target(home), failures.stopped(address.name, reason)
@@ -177,7 +177,7 @@ def spawn_actors(
 
     mesh = services.start(register).result()
     here.estate.proc_meshes.add(proc_mesh)
-    return ActorMesh(Address(job, proc_mesh, mesh, name, len(shape), interface), shape)
+    return ActorMesh(Address(job, proc_mesh, mesh, name, shape, interface), shape)
 
 
 def _check_constructor(cls: type, arguments: scatter.Arguments) -> None:

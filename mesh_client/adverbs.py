@@ -34,7 +34,7 @@ class Address(NamedTuple):
     proc_mesh: int
     mesh: int
     name: str
-    size: int
+    whole: Shape
     interface: Interface
 
 
@@ -52,7 +52,9 @@ class Reach:
         """Return the target for these ranks, as seen from `home`."""
         cached = self._cached
         if cached is None or cached[0] is not home:
-            target = home.router.target(self.address.proc_mesh, self.address.mesh, self.shape)
+            target = home.router.target(
+                self.address.proc_mesh, self.address.mesh, self.shape, self.address.whole
+            )
             self._cached = cached = home, target
         return cached[1]
 
@@ -159,7 +161,9 @@ class Endpoint(Generic[P, R, Direct]):
         doomed = home.router.doomed(everyone)
         alive = [rank for rank in everyone.ranks if rank not in doomed] if doomed else None
         rank = _chance.choice(alive or everyone.ranks)
-        return home.router.target(everyone.route.mesh, everyone.actor_mesh, Shape.single(rank))
+        return home.router.target(
+            everyone.route.mesh, everyone.actor_mesh, Shape.single(rank), everyone.whole
+        )
 
     def _send(
         self,

@@ -86,7 +86,7 @@ class Collector(Call):
         self.home.router.cancel(self)
 
     def _position(self, rank: int) -> int:
-        return self.target.shape.ndslice.index(rank)
+        return self.target.whole.ndslice.index(rank)
 
     def _outcome(self, rank: int, frame: Frame, segment: Segment | None) -> Producer[Any]:
         return outcome_of(self.home, self.what, self._position(rank), frame, segment)

@@ -10,7 +10,7 @@ class ActorError(Exception):
     """An endpoint raised. The actor lives on; the message holds the remote traceback.
 
     `exception` is what it raised, or an `UnpicklableError` if that could not travel. `ranks` are
-    those that raised it, counted within the called mesh, and `rank` is the first of them.
+    those that raised it, counted within the whole mesh, and `rank` is the first of them.
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import resource
 import signal
 import sys
@@ -36,7 +37,7 @@ def serve(
                 with contextlib.suppress(ValueError):  # Only the main thread can take signals.
                     loop.add_signal_handler(number, daemon.finished.set)
         if lifeline is not None:
-            loop.add_reader(lifeline, lambda: (loop.remove_reader(lifeline), daemon.finished.set()))
+            loop.add_reader(lifeline, _let_go, lifeline, daemon)
         await daemon.start()
         if credentials is None and insecure:
             warning = f"anyone who can reach {daemon.address} can run code on this machine"
@@ -46,3 +47,9 @@ def serve(
         await daemon.serve()
 
     uvloop.run(run())
+
+
+def _let_go(lifeline: int, daemon: Daemon) -> None:
+    if not os.read(lifeline, 4096):
+        asyncio.get_running_loop().remove_reader(lifeline)
+        daemon.finished.set()

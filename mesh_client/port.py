@@ -6,7 +6,8 @@ import json
 import math
 import time
 import weakref
-from typing import Any, Generic, TypeVar
+from collections.abc import Generator
+from typing import Any, Generic, NoReturn, TypeVar
 
 from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.endpoints_pb2 import Frame
@@ -134,6 +135,8 @@ class Inbox:
         self._once = once
         self._values: collections.deque[Producer[Any]] = collections.deque()
         self._ending: Producer[Any] | None = None
+        self.lines: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
+        """For each event loop, the receipts that its tasks are waiting for, oldest first."""
         self.news: Future[None] = Future()
         """Finishes at the next arrival, and is then replaced."""
         arrive = weakref.WeakMethod(self._arrive)
@@ -155,7 +158,7 @@ class Inbox:
         """Allow any wait, since any proc may hold the port."""
 
     def abandon(self) -> None:
-        """Wake those who wait, so that one who was cancelled finds out."""
+        """Wake those who wait, so that each looks again."""
         self._home.proc.loop.call_soon_threadsafe(self._announce)
 
     def _arrive(self, frame: Frame, segment: Segment | None) -> None:
@@ -177,21 +180,48 @@ class Inbox:
 class _Receipt(Future[Any]):
     """Takes a value only as its waiter resumes, so a wait that is given up swallows none."""
 
-    __slots__ = ("_inbox", "_news")
+    __slots__ = ("_inbox", "_is_blocking", "_line", "_news")
 
     def __init__(self, inbox: Inbox) -> None:
         super().__init__(inbox)
         self._inbox = inbox
         self._news = inbox.news
+        self._is_blocking = False
+        self._line: list[object] = []
 
     def done(self) -> bool:
         self._news = self._inbox.news  # Before the look, so that no arrival falls between.
-        if not self._outcomes and (produce := self._inbox.take()):
+        if not self._outcomes and self._is_next() and (produce := self._inbox.take()):
             self._settle(produce)
+        if self._outcomes:
+            self._leave_line()
         return super().done()
+
+    def throw(self, error: Any, *_: Any) -> NoReturn:
+        self._leave_line()
+        raise error
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from super().__await__())
+        finally:
+            self._leave_line()
+
+    def _is_next(self) -> bool:
+        loop = asyncio._get_running_loop()
+        line = self._inbox.lines.get(loop) if loop and not self._is_blocking else None
+        return not line or line[0] is self
+
+    def _leave_line(self) -> None:
+        line, self._line = self._line, []
+        if line:
+            line.remove(self)
+        if line:
+            self._inbox.abandon()
 
     def _wait(self, timeout: float | None) -> None:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        self._is_blocking = True  # The tasks ahead of it cannot run while it waits.
         try:
             while not self.done():
                 self._news._wait(deadline - time.monotonic())
@@ -199,6 +229,9 @@ class _Receipt(Future[Any]):
             raise TimeoutError(f"nothing came on the channel within {timeout} s") from None
 
     def _signal(self) -> asyncio.Future[None]:
+        if not self._line:
+            self._line = self._inbox.lines.setdefault(asyncio.get_running_loop(), [])
+            self._line.append(self)
         return self._news._signal()
 
 

@@ -6,11 +6,11 @@ import threading
 
 import psutil
 import pytest
-from scripts import run  # noqa: F401 (a fixture)
-from support import WAIT, eventually
 
 import mesh_client
 from mesh_server.transport import segments
+from scripts import run  # noqa: F401 (a fixture)
+from support import WAIT, eventually
 
 _PROCESS_THREADS = ("mesh-io",)
 
@@ -74,4 +74,5 @@ def new_procs(job, request):
     while made:
         made.pop().stop(timeout=2).get(WAIT)
     if "faults" not in request.fixturenames:
-        assert [failure.report() for failure in job] == []
+        unexpected, job[:] = [failure.report() for failure in job], []
+        assert unexpected == []

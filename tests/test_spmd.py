@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-from support import WAIT, Runner, values
 
 from mesh_client import ActorError
 from mesh_client.spmd import (
@@ -17,6 +16,7 @@ from mesh_client.spmd import (
     setup_torch_elastic_env,
     setup_torch_elastic_env_async,
 )
+from support import WAIT, Runner, values
 
 pytestmark = pytest.mark.procs
 

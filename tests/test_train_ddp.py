@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
 from support import WAIT
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "train_ddp.py"

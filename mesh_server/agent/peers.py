@@ -61,8 +61,8 @@ class Peers:
         emit: Callable[[ProcEvent], None],
     ) -> None:
         self.me = me
-        self.source = b""
-        """The encoded fields that name this proc in a relayed frame."""
+        self.source = Frame(source=me.to_proto()).SerializeToString()
+        """The encoded field that names this proc in a relayed frame."""
         self._loop = asyncio.get_running_loop()
         self._host_address = host_address
         self._listener = listener
@@ -74,10 +74,6 @@ class Peers:
         self._relayed: dict[ProcId, Peer] = {}
         self._host_link: Link | None = None
         self._direct[me] = self._open(Loopback(self._loop), me)
-
-    def settle_on(self, host: int) -> None:
-        """Learn the id of this proc's host."""
-        self.source = Frame(source=self.me.to_proto(), source_host=host).SerializeToString()
 
     def link_to(self, proc: ProcId) -> Link:
         """Return the link to a proc of this host. It connects when that proc is listening."""

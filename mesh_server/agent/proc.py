@@ -166,7 +166,6 @@ class Proc:
     def _on_start(self, start: Start) -> None:
         self.place = start
         self.router.host = start.host
-        self.peers.settle_on(start.host)
         self._runner.start(self, self._take_pickles())
         self.placed.set()
 

@@ -73,10 +73,12 @@ class Router:
                     self._emit(ProcEvent(watch=proc_mesh))
             return route
 
-    def target(self, proc_mesh: int, actor_mesh: int, shape: Shape) -> Target:
+    def target(
+        self, proc_mesh: int, actor_mesh: int, shape: Shape, whole: Shape | None = None
+    ) -> Target:
         """Return what `send` needs to reach some ranks. Keep it: it caches the plan."""
         with self._lock:
-            return Target(self.route(proc_mesh), actor_mesh, shape)
+            return Target(self.route(proc_mesh), actor_mesh, shape, whole)
 
     def doomed(self, target: Target) -> dict[int, Failure]:
         """Return the ranks of `target` that are known never to answer, each with the reason."""
@@ -96,19 +98,24 @@ class Router:
         )
         ranks = set(target.ranks) - ({sender.rank} if is_own_mesh else set())
         warn_at = time.monotonic() + CREDIT_WARNING_SECONDS
+        full = self._await_room(target, ranks, min(warn_at, deadline))
+        if full and warn_at < deadline:
+            _log.warning(
+                "%s has waited %.0f s to send to %s of %r, whose mailbox is full",
+                *(sender.name, CREDIT_WARNING_SECONDS),
+                *(name_ranks(map(target.whole.ndslice.index, full)), receiver),
+            )
+            full = self._await_room(target, ranks, deadline)
+        return not full
+
+    def _await_room(self, target: Target, ranks: set[int], deadline: float) -> set[int]:
+        """Return the ranks that are still full at `deadline`, or nothing as soon as none is."""
         with self._credit:
             while (full := ranks & target.account.full) and not self._is_over(target):
-                if time.monotonic() >= warn_at:
-                    warn_at = math.inf
-                    _log.warning(
-                        "%s has waited %.0f s to send to %s of %r, whose mailbox is full",
-                        *(sender.name, CREDIT_WARNING_SECONDS),
-                        *(name_ranks(map(target.shape.ndslice.index, full)), receiver),
-                    )
                 if time.monotonic() >= deadline:
-                    return False
+                    return full
                 self._credit.wait(min(1.0, deadline - time.monotonic()))
-        return True
+        return set()
 
     def send(
         self,

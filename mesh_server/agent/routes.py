@@ -136,9 +136,14 @@ class Target:
         "route",
         "shape",
         "version",
+        "whole",
     )
 
-    def __init__(self, route: Route, actor_mesh: int, shape: Shape) -> None:
+    def __init__(
+        self, route: Route, actor_mesh: int, shape: Shape, whole: Shape | None = None
+    ) -> None:
+        self.whole = whole or shape
+        """The whole actor mesh, within which errors count ranks."""
         self.route = route
         self.actor_mesh = actor_mesh
         self.account = route.account(actor_mesh)

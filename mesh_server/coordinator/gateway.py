@@ -40,7 +40,7 @@ class Gateway:
         except (TypeError, IndexError) as error:
             raise ValueError(str(error)) from None
         router = (await self._proc()).router
-        call = _JsonCall(router.target(mesh.procs.id, mesh.id, shape))
+        call = _JsonCall(router.target(mesh.procs.id, mesh.id, shape, mesh.shape))
         if call.target.account.full:
             await asyncio.to_thread(
                 router.wait_for_credit, call.target, Sender("a gRPC client"), mesh.name
@@ -133,7 +133,10 @@ def _reply(mesh: ActorMesh, rank: int, frame: Frame) -> Reply:
     if frame.kind == frames.FRAME_KIND_ENDED:
         reply.error = failures.report(frame.failure)
     elif frame.kind == frames.FRAME_KIND_RESULT:
-        json_format.Parse(frame.payload, reply.value)
+        try:
+            json_format.Parse(frame.payload, reply.value)
+        except (json_format.ParseError, OverflowError) as error:
+            reply.error = f"the result does not fit a protobuf Value: {error}"
     else:
         reply.error = frame.payload.decode()
     return reply

@@ -33,8 +33,13 @@ class LocalHost(Host):
 
     def __init__(self, job: Job, site: Site, processes: ProcessLauncher) -> None:
         super().__init__(LOCAL_HOST, socket.gethostname(), "127.0.0.1")
-        report = functools.partial(asyncio.get_running_loop().call_soon, job.on_host_event, self)
-        self.station = Station(site, LOCAL_HOST, processes, report)
+        loop = asyncio.get_running_loop()
+        self.station = Station(
+            site,
+            LOCAL_HOST,
+            processes,
+            lambda event: loop.call_soon(job.on_host_event, self, event),
+        )
 
     def send(self, command: HostCommand) -> None:
         """Carry the command out."""

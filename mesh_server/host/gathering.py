@@ -93,7 +93,6 @@ class Gatherer:
             proc_mesh=first.proc_mesh,
             ranks=first.ranks,
             source=first.source,
-            source_host=first.source_host,
             hosts=first.hosts,
         )
         for each in held:

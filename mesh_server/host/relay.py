@@ -44,7 +44,8 @@ class Relay:
     network: Network
     link_to: Callable[[int], Link]
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, host: int) -> None:
+        self._host = host
         self._clock = clock
         self._meshes: dict[int, _Tenants] = {}
         self._ended: Recent[int, None] = Recent(REMEMBERED_ENDINGS)
@@ -118,6 +119,7 @@ class Relay:
     def _send_out(self, frame: Frame, segment: Segment | None) -> None:
         hosts = list(frame.hosts)
         frame.ClearField("hosts")
+        frame.source_host = self._host
         encoded = frame.SerializeToString()
         for host in hosts:
             self.link_to(host).send(encoded, segment)

@@ -29,7 +29,7 @@ class Station:
         report: Callable[[HostEvent], object],
     ) -> None:
         self._site = site
-        self._relay = relay = Relay(asyncio.get_running_loop())
+        self._relay = relay = Relay(asyncio.get_running_loop(), host)
         self.neighbours = Neighbours(site.job, host, relay.deliver, report)
         self.agent = HostAgent(ProcessStarter(site, processes), relay, report)
         self._lanes = LaneNetwork(site.link_socket(), relay.accept) if site.lanes else None

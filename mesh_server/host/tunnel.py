@@ -63,7 +63,7 @@ class Entrance(grpc.GenericRpcHandler):
         self, method: str, requests: AsyncIterator[bytes], write: Any, context: rpc.Context
     ) -> None:
         call = next(self._ids)
-        self._answers[call] = answers = asyncio.Queue()
+        answers = self._answers.setdefault(call, asyncio.Queue())
         self._send(Tunnelled(call=call, open=method))
         uploading = asyncio.create_task(self._upload(call, requests))
         try:
@@ -132,7 +132,8 @@ class Exit:
             call.task.cancel()
 
     async def _make(self, number: int, method: str, outgoing: _Outgoing) -> None:
-        call: Any = self._channel.stream_stream(method, None, None)(outgoing.read())
+        start: Any = self._channel.stream_stream(method, None, None)
+        call = start(outgoing.read())
         outcome = Outcome()
         try:
             async for response in call:

@@ -19,7 +19,7 @@ SERVER_NAME = "actormesh"
 
 @dataclass(frozen=True)
 class Credentials:
-    """All in PEM but the token. Whoever has the token can run code on the agents that ask for it."""
+    """All in PEM but the token. Whoever has the token can run code on the agents that want it."""
 
     token: str = field(repr=False)
     authority: str = field(repr=False)

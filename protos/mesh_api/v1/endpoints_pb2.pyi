@@ -130,7 +130,7 @@ class Frame(google.protobuf.message.Message):
     rank: builtins.int
     """In an answer, the proc rank that it is from."""
     source_host: builtins.int
-    """The id of the sending proc's host. Meaningful only beside `source`."""
+    """The id of the sending proc's host, which that host's agent fills in."""
     credit: builtins.int
     """Bytes of credit returned by a CREDIT. In other frames, the size of a segment that was lost
     on the way, because a process had no descriptor to receive it with.
