@@ -101,7 +101,8 @@ class Script:
 
     def succeed(self):
         """Return the lines of stdout, once the script has ended with no error and no noise."""
-        assert (self.wait(), self.stderr) == (0, "")
+        status = self.wait()
+        assert (status, self.stderr) == (0, ""), f"status {status}, stderr:\n{self.stderr}"
         return self.stdout.splitlines()
 
 
@@ -140,7 +141,7 @@ class Shell:
     def check_for_leaks(self):
         with contextlib.suppress(AssertionError):
             eventually(lambda: not self.leftovers(), _LINGER)
-        assert self.leftovers() == []
+        assert not (left := self.leftovers()), f"leaked: {left}"
 
     def close(self):
         """Kill and reap whatever the scripts have left."""

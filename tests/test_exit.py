@@ -60,6 +60,18 @@ def test_exit_status_is_the_scripts_own_and_nothing_outlives_it(run):
     assert run.leftovers() == []
 
 
+def test_runtime_stays_out_of_python_while_native_libraries_shut_down(run):
+    script = run("""
+        import ctypes
+
+        # Like torch's destructors, this runs once the interpreter is gone, and takes a while.
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(3), None)
+        start_runners().run.call_one(os.getpid).get()
+    """)
+    assert script.succeed() == []
+
+
 def test_exit_while_procs_are_starting_is_silent(run):
     assert run("this_host().spawn_procs({'gpus': 4})").succeed() == []
 
