@@ -35,6 +35,7 @@ from mesh_client.port import Port, PortReceiver
 from mesh_client.procs import ProcMesh
 from mesh_client.provision import Provision
 from mesh_client.scatter import per_rank
+from mesh_client.sim.allocator import SimAllocator, sim_proc_mesh
 from mesh_client.value_mesh import ValueMesh
 from mesh_client.whereabouts import (
     ActorInstance,
@@ -81,6 +82,7 @@ __all__ = [
     "RemoteAllocator",
     "Restart",
     "Shape",
+    "SimAllocator",
     "Slice",
     "StaticRemoteAllocInitializer",
     "StoppedError",
@@ -104,6 +106,7 @@ __all__ = [
     "run_worker_loop_forever",
     "send",
     "shutdown_context",
+    "sim_proc_mesh",
     "this_host",
     "this_proc",
     "unhandled_fault_hook",

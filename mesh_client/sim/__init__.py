@@ -1,0 +1,1 @@
+"""Simulated hosts: the real coordinator, host agents and procs, all inside this process."""

@@ -1,0 +1,144 @@
+"""The allocator of simulated hosts. It loads the simulation, and so gRPC, on first use."""
+
+import importlib
+import math
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from mesh_client import root, scope
+from mesh_client.allocation import Allocator, AllocSpec
+from mesh_client.allocators import Setup, mesh_from
+from mesh_client.future import Future, finished
+from mesh_client.host_mesh import HostMesh
+from mesh_client.procs import ProcMesh
+from mesh_client.provision import Provision
+from mesh_client.sim.faults import KINDS, Fault
+from mesh_server.model.limits import LEASE_SECONDS
+from mesh_server.model.shape import Shape
+
+if TYPE_CHECKING:
+    from mesh_client.sim.simulation import Simulation
+
+
+class SimAllocator(Allocator):
+    """Runs procs on simulated hosts inside this process, as a job of their own.
+
+    A hop between hosts takes `latency` seconds on average, and a host that is cut off for `lease`
+    seconds is lost. Hosts are numbered from 0, and an allocation takes the first that it needs.
+    """
+
+    def __init__(self, seed: int = 0, latency: float = 0.0, lease: float = LEASE_SECONDS) -> None:
+        _check_seconds(latency=latency, lease=lease)
+        if not lease:
+            raise ValueError("lease must be more than 0 seconds")
+        self._settings = seed, latency, lease
+        self._lock = threading.Lock()
+        self._simulation: Simulation | None = None
+
+    async def provide(self, spec: AllocSpec) -> Provision:
+        """Return the first hosts of the simulation."""
+        simulation = self._running()
+        ids = simulation.provide(spec.hosts)
+        return Provision(HostMesh(simulation.job, ids, Shape.from_sizes({"hosts": spec.hosts})))
+
+    def partition(self, host: int, seconds: float | None = None) -> None:
+        """Hold a host's traffic for `seconds`, or until restored. Past the lease it is lost."""
+        _check_seconds(seconds=seconds or 0)
+        self._running().cause(Fault("partition", host, seconds=seconds))
+
+    def lose_host(self, host: int, seconds: float | None = None) -> None:
+        """Crash a host, which the job learns at once. It is down as long as a partition lasts."""
+        _check_seconds(seconds=seconds or 0)
+        self._running().cause(Fault("lose_host", host, seconds=seconds))
+
+    def restore_host(self, host: int) -> None:
+        """Make a host reachable again. If it was lost, `respawn()` can now refill it."""
+        self._running().cause(Fault("restore_host", host))
+
+    def kill_proc(self, procs: ProcMesh) -> None:
+        """Kill the procs of a mesh or slice, with no cleanup, once they have started."""
+        self._holding(procs).kill(procs._whole.mesh, procs._shape)
+
+    def inject_faults(
+        self,
+        procs: ProcMesh,
+        count: int,
+        *,
+        kinds: Sequence[str] = KINDS,
+        interval: float = 0.1,
+        outage: float = 1.0,
+    ) -> Future[list[Fault]]:
+        """Cause `count` faults, drawn from the seed, to these procs and their hosts.
+
+        They come `interval` seconds apart on average, and each keeps a host away for up to
+        `outage` seconds. The future gives them when the last is over.
+        """
+        _check_seconds(interval=interval, outage=outage)
+        if not kinds or not set(kinds) <= set(KINDS):
+            raise ValueError(f"kinds must be a list of some of {KINDS}, not {kinds!r}")
+        if count < 0:
+            raise ValueError(f"count must not be negative, but is {count}")
+        mesh, pace = procs._whole.mesh, (interval, outage)
+        return self._holding(procs).inject(mesh, procs._shape, count, sorted(kinds), pace)
+
+    @property
+    def fault_log(self) -> list[Fault]:
+        """The faults of the latest simulation so far, in order."""
+        return list(self._simulation.log) if self._simulation else []
+
+    def frame_counts(self) -> tuple[int, int]:
+        """Return how many frames the controller has sent, and received, on its links."""
+        return self._running().frames()
+
+    def shutdown(self) -> Future[None]:
+        """End the simulation, as `shutdown_context` would. A later `allocate` starts a new one."""
+        scope.refuse_forked()
+        with self._lock:
+            simulation = self._simulation
+            if simulation is None or simulation not in root.running:
+                return finished(None)
+            root.running.remove(simulation)
+        simulation.close(root.AFTER_SUCCESS)
+        return finished(None)
+
+    def _job(self) -> str:
+        scope.refuse_forked()
+        with self._lock:
+            if self._simulation is None or self._simulation not in root.running:
+                module = importlib.import_module("mesh_client.sim.simulation")
+                simulation: Simulation = module.Simulation(*self._settings)
+                self._simulation = simulation
+                root.running.append(simulation)
+            return self._simulation.job
+
+    def _running(self) -> "Simulation":
+        scope.refuse_forked()
+        if self._simulation is None or self._simulation not in root.running:
+            raise RuntimeError("this allocator has no simulation running; allocate() starts one")
+        return self._simulation
+
+    def _holding(self, procs: ProcMesh) -> "Simulation":
+        simulation = self._running()
+        if procs._whole.job != simulation.job:
+            raise ValueError(f"{procs} does not belong to this allocator's simulation")
+        procs.initialized.exception()
+        return simulation
+
+
+def _check_seconds(**given: float) -> None:
+    for name, seconds in given.items():
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"{name} must be a finite time of 0 s or more, not {seconds!r}")
+
+
+def sim_proc_mesh(
+    *,
+    gpus: int | None = None,
+    hosts: int = 1,
+    setup: Setup | None = None,
+    seed: int = 0,
+    latency: float = 0.0,
+) -> ProcMesh:
+    """Like `proc_mesh`, on the hosts of a new simulation inside this process."""
+    return mesh_from(SimAllocator(seed, latency), gpus, hosts, setup)
