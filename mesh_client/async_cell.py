@@ -64,7 +64,9 @@ class AsyncCell(Cell):
 
     def is_held_up(self, *, blocking: bool) -> bool:
         """Whether the wait stops the loop, or is that of a message which must end first."""
-        return self.is_on_its_thread() and (blocking or asyncio.current_task() is self._serial)
+        if not self.is_on_its_thread():
+            return False
+        return blocking or asyncio.current_task() in (self._serial, self._supervisor)
 
     def _post(self, callback: Callable[[], object]) -> None:
         if self._loop:

@@ -150,8 +150,12 @@ class Cell(ABC):
             if pickles.own:
                 args, kwargs = scatter.join((args, kwargs), codec.load_flat(pickles.own))
             del pickles
-            self._instance = kwargs.pop(CLASS_KEY)(*args, **kwargs)
+            cls = kwargs.pop(CLASS_KEY)
+            # In two steps, so that `__supervise__` can run while `__init__` waits in a `get`.
+            self._instance = cls.__new__(cls, *args, **kwargs)
+            self._instance.__init__(*args, **kwargs)
         except BaseException as error:
+            self._instance = None
             self.fail(error, "in its constructor")
         else:
             self.home.proc.emit(ProcEvent(started=self.mesh))

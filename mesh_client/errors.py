@@ -59,6 +59,14 @@ class MeshFailure:
 
     __str__ = report
 
+    def _absorb(self, failure: Failure) -> None:
+        ranks = set(self.ranks)
+        if more := [each for each in failure.casualties if each.rank not in ranks]:
+            merged = Failure()
+            merged.CopyFrom(self._failure)
+            merged.casualties.extend(more)
+            self._failure = merged
+
     def __repr__(self) -> str:
         return f"MeshFailure(mesh_name={self.mesh_name!r}, ranks={self.ranks})"
 
@@ -93,8 +101,7 @@ class KnownFailures:
         known = MeshFailure(failure)
         if failure.id:
             known = self._by_id.setdefault(failure.id, known)
-            if len(failure.casualties) > len(known._failure.casualties):
-                known._failure = failure
+            known._absorb(failure)
         return known
 
     def error(self, failure: Failure) -> SupervisionError:

@@ -11,6 +11,7 @@ from mesh_client.errors import MeshFailure
 from mesh_client.sync_cell import resolve
 
 _SIGNAL = signal.SIGRTMIN + 7
+_TRACEBACK_SECONDS = 0.25
 
 
 def unhandled_fault_hook(failure: MeshFailure) -> None:
@@ -35,8 +36,6 @@ class Fate:
     def __init__(self) -> None:
         self.status: int | None = None
         """The status that the script must end with, if a hook has raised."""
-        self.delivered = False
-        """Whether the main thread was given `SystemExit(status)`."""
         self.exiting = threading.Event()
         self._can_interrupt = False
 
@@ -48,10 +47,17 @@ class Fate:
 
     def run_hook(self, failure: MeshFailure) -> bool:
         """Call the hook that is assigned now. Return False if the script must end."""
+        hook = sys.modules["mesh_client"].unhandled_fault_hook
+        if hook is unhandled_fault_hook and self._script_dies_of(failure):
+            return True
         try:
-            resolve(sys.modules["mesh_client"].unhandled_fault_hook(failure))
+            resolve(hook(failure))
         except SystemExit as exit:
-            self.status = exit.code if isinstance(exit.code, int) else 1
+            if isinstance(exit.code, int | None):
+                self.status = exit.code or 0
+            else:
+                print(exit.code, file=sys.stderr)
+                self.status = 1
         except BaseException:
             traceback.print_exc()
             print(f"actormesh: that was while handling\n{failure.report()}", file=sys.stderr)
@@ -66,11 +72,15 @@ class Fate:
         signal.pthread_kill(main, _SIGNAL)
         return self.exiting.wait(patience)
 
+    def _script_dies_of(self, failure: MeshFailure) -> bool:
+        """Whether a call's uncaught error is showing the same report. It gets a moment to."""
+        self.exiting.wait(_TRACEBACK_SECONDS)
+        return getattr(getattr(sys, "last_value", None), "failure", None) is failure
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if (
             self.status is not None
             and threading.main_thread().is_alive()
             and not self.exiting.is_set()
         ):
-            self.delivered = True
             raise SystemExit(self.status)

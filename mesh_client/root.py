@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import ctypes
 import logging
 import os
 import sys
@@ -24,7 +25,7 @@ from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.transport.loop import loop_has_started
 
 AFTER_SUCCESS = Patience(drain_seconds=3, while_progressing=True, cleanup_seconds=STOP_SECONDS)
-_UNWIND_SECONDS = 5.0  # What the script gets to act on its SystemExit, before it is ended anyway.
+_UNWIND_SECONDS = 10.0  # What the script gets to act on its SystemExit, before it is ended anyway.
 LAST_WORDS_SECONDS = 5.0
 
 
@@ -93,6 +94,9 @@ class Root(Runner):
             return  # The script is already ending, and has said why.
         goes_on = fate.run_hook(self.scope.home.failures.get(failure))
         if not (goes_on or fate.interrupt(_UNWIND_SECONDS)):
+            print(
+                f"actormesh: ending a script that ran on for {_UNWIND_SECONDS:g} s", file=sys.stderr
+            )
             end_jobs(lifetime.AFTER_ERROR)
             _exit_now(fate)
 
@@ -123,8 +127,9 @@ def _at_exit() -> None:
     _fate.exiting.set()
     with contextlib.suppress(KeyboardInterrupt):  # A second Ctrl-C skips the cleanup.
         end_jobs(lifetime.AFTER_ERROR if _script_raised() or _fate.status else AFTER_SUCCESS)
-    if _fate.status and not _fate.delivered:
-        _exit_now(_fate)
+    if _fate.status:  # The script may have swallowed its SystemExit, or ended before it came.
+        libc = ctypes.CDLL(None)  # C's exit handlers run last, so Python still ends in full.
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_fate.status), None)
 
 
 def _after_fork() -> None:

@@ -11,6 +11,7 @@ from mesh_client.errors import KnownFailures, MeshFailure
 from mesh_server.agent.mailbox import Message
 from mesh_server.agent.proc import Proc
 from mesh_server.agent.router import Sender
+from mesh_server.model.recent import Recent
 
 if TYPE_CHECKING:
     from mesh_client.cell import Cell
@@ -37,6 +38,8 @@ class Estate:
         self.registering = threading.RLock()
         """Held from an allocation until `adopt`, since a failure may be quicker than the id."""
         self._on_failure: dict[int, FailureCallback] = {}
+        self._late: Recent[int, FailureCallback] = Recent(64)
+        """Those of stopped meshes, whose last failures may still be waiting to be handled."""
 
     def adopt(self, proc_mesh: int, on_failure: FailureCallback | None) -> None:
         """Keep what the owner wants done when a proc mesh fails."""
@@ -47,12 +50,14 @@ class Estate:
     def on_failure(self, proc_mesh: int) -> FailureCallback | None:
         """Return the callback of a proc mesh, if it has one."""
         with self.registering:
-            return self._on_failure.get(proc_mesh)
+            return self._on_failure.get(proc_mesh) or self._late.get(proc_mesh)
 
     def forget(self, proc_mesh: int) -> None:
         """Drop what is kept about a proc mesh that has ended."""
         self.proc_meshes.discard(proc_mesh)
-        self._on_failure.pop(proc_mesh, None)
+        if callback := self._on_failure.get(proc_mesh):
+            self._late[proc_mesh] = callback
+            self._on_failure.pop(proc_mesh, None)
 
 
 class Scope:

@@ -60,6 +60,7 @@ class Router:
         self._sequence = itertools.count(1)
         self._routes: dict[int, Route] = {}
         self._closed: Failure | None = None
+        self._timers: set[asyncio.TimerHandle] = set()
 
     def route(self, proc_mesh: int) -> Route:
         """Return the route to a proc mesh, and follow that mesh from now on."""
@@ -211,7 +212,7 @@ class Router:
         target.route.open_accounts.pop(target.actor_mesh, None)
         calls = self.calls.to_mesh(target.route.mesh)
         if late := [call for call in calls if call.target.account is target.account]:
-            self._loop.call_later(_STRAGGLER_SECONDS, self.calls.fail_all, late, ending)
+            self._later(_STRAGGLER_SECONDS, self.calls.fail_all, late, ending)
 
     def on_view(self, view: View) -> None:
         """Route by a newer view, and end the calls that it leaves without hope."""
@@ -220,7 +221,7 @@ class Router:
             return
         if view.HasField("ended"):
             self._end(route, view.ended)
-            self._loop.call_later(_STRAGGLER_SECONDS, self._dismantle, route)
+            self._later(_STRAGGLER_SECONDS, self._dismantle, route)
             return
         with self._lock:
             losses = route.losses(view)
@@ -263,7 +264,7 @@ class Router:
         if self._current_route(peer) is None:
             self._peers.forget(peer.id)
         else:
-            self._loop.call_later(_VERDICT_SECONDS, self._give_up, peer, reason)
+            self._later(_VERDICT_SECONDS, self._give_up, peer, reason)
 
     @property
     def settled(self) -> bool:
@@ -284,6 +285,16 @@ class Router:
                 self._end(route, failure)
         self.calls.fail_all(list(self.calls.pending.values()), failure)
         self.calls.close_ports(failure)
+        while self._timers:
+            self._timers.pop().cancel()
+
+    def _later(self, seconds: float, action: Callable[..., None], *args: object) -> None:
+        def run() -> None:
+            self._timers.discard(timer)
+            action(*args)
+
+        timer = self._loop.call_later(seconds, run)
+        self._timers.add(timer)
 
     def _is_over(self, target: Target) -> bool:
         return bool(target.account.stopped or target.route.ended)

@@ -156,8 +156,9 @@ class Target:
         self.header = b""
 
     def survey(self) -> dict[int, Failure]:
-        """Return the ranks that are known never to answer, each with the reason."""
+        """Return the ranks that are known never to answer, each with the reason, deaths first."""
         if self.route.ended:
             return dict.fromkeys(self.ranks, self.route.ended)
         lost = self.account.ended | self.route.dead
-        return {rank: lost[rank] for rank in self.ranks if rank in lost} if lost else {}
+        doomed = [(rank, lost[rank]) for rank in self.ranks if rank in lost] if lost else []
+        return dict(sorted(doomed, key=lambda pair: (not pair[1].of_procs, pair[1].id)))

@@ -93,6 +93,8 @@ class Recovery:
 
     def _gather(self, actor: Actor, failure: Failure) -> None:
         mesh = actor.mesh
+        if mesh.unreported and mesh.unreported.cause.id != failure.cause.id:
+            self.report_now(mesh)  # One report has room for one root cause.
         if mesh.unreported:
             failure.id = mesh.unreported.id
             mesh.unreported.casualties.extend(failure.casualties)
@@ -102,17 +104,15 @@ class Recovery:
             actor.on_ended.append(functools.partial(self._report_soon, mesh))
 
     def _report_soon(self, mesh: ActorMesh) -> None:
-        if not mesh.ended:
+        if not mesh.ended and mesh.unreported and not mesh.report_timer:
             mesh.report_timer = self._clock.call_later(FOLD_SECONDS, lambda: self.report_now(mesh))
 
     def _report(self, meshes: Sequence[AnyMesh], failure: Failure) -> None:
         told = set()
         for mesh in meshes:
-            owner = mesh.owner
-            if owner is None or owner in told or getattr(mesh, "shared", False):
-                continue
-            told.add(owner)
-            if owner.can_own or _is_root(owner):
+            owner = _listener(mesh)
+            if owner and owner not in told:
+                told.add(owner)
                 procs = mesh if isinstance(mesh, ProcMesh) else mesh.procs
                 command = Supervise(
                     owner=owner.mesh.id if isinstance(owner, Actor) else 0,
@@ -221,6 +221,17 @@ def _succeed(old: Proc) -> Proc:
             actors.members[rank] = new.actors[actors.id] = actor
             actors.starting.add(rank)
     return new
+
+
+def _listener(mesh: AnyMesh) -> Proc | Actor | None:
+    """Return the mesh's owner or, if that is being stopped, the nearest one above it."""
+    while (owner := mesh.owner) and not getattr(mesh, "shared", False):
+        if owner.can_own or _is_root(owner):
+            return owner
+        if owner.failure:  # Its own failure is the one to report.
+            break
+        mesh = owner.mesh
+    return None
 
 
 def _is_root(owner: Proc | Actor) -> bool:

@@ -26,6 +26,7 @@ PATIENT = Patience(drain_seconds=STOP_SECONDS, while_progressing=True, cleanup_s
 HURRIED = Patience(drain_seconds=0.25, cleanup_seconds=1.0)
 """For what a dead proc owned: all of it is gone within two seconds."""
 
+_LOOK_SECONDS = 0.25
 _SIGN_OF_LIFE_SECONDS = 0.5  # What a member that has already missed a deadline gets for the next.
 
 
@@ -66,6 +67,7 @@ class Teardown:
         self._clock = clock
         self._effects = effects
         self._forget = forget
+        self._missed = 0
 
     def stop_mesh(self, mesh: AnyMesh, stop: Stop) -> None:
         """Begin to stop a mesh, unless that has begun."""
@@ -123,14 +125,23 @@ class Teardown:
         for member in members:
             owned = list(member.owned.values())
             for mesh in owned:
+                self._cut_short(mesh)
                 self.stop_mesh(mesh, stop)
             residents = members[:-1] if member is proc else []
             when_ended([*owned, *residents], functools.partial(self._end, member))
 
+    def _cut_short(self, mesh: AnyMesh) -> None:
+        """Kill the procs of a mesh that was being stopped patiently when its owner died."""
+        if isinstance(mesh, ProcMesh) and mesh.stop and mesh.placement:
+            for proc in mesh.members.values():
+                if proc.phase < Phase.GONE:
+                    self._enter(proc, Phase.CLEANING)
+                    self._effects.kill(proc)
+
     def _stop_in_turn(self, meshes: Iterable[AnyMesh], stop: Stop, then: Callback) -> None:
         """Stop meshes newest first, so that a cleanup can still call what was there before it.
 
-        If that takes longer than one drain may, the rest are stopped together.
+        Once something has missed a deadline, or if the owner is dead, the rest stop together.
         """
         everything = sorted(meshes, key=lambda mesh: (not getattr(mesh, "shared", False), mesh.id))
         left = everything.copy()
@@ -143,14 +154,18 @@ class Teardown:
                     mesh.on_ended.append(stop_next)
                     return
 
-        def stop_the_rest() -> None:
-            while left:
+        def look_again() -> None:
+            nonlocal timer
+            while left and (self._missed > missed or stop.patience is HURRIED):
                 self.stop_mesh(left.pop(), stop)
+            if left:
+                timer = self._clock.call_later(_LOOK_SECONDS, look_again)
 
+        missed = self._missed
         stop_next()
         if left:
-            timer = self._clock.call_later(stop.patience.drain_seconds, stop_the_rest)
-            when_ended(everything, timer.cancel)
+            timer = self._clock.call_later(_LOOK_SECONDS, look_again)
+            when_ended(everything, lambda: timer.cancel())
         when_ended(everything, then)
 
     def _drain(self, mesh: ActorMesh, stop: Stop) -> None:
@@ -231,7 +246,12 @@ class Teardown:
     def _set_deadline(self, member: Member, seconds: float, expired: Callback) -> None:
         if member.timer:
             member.timer.cancel()
-        member.timer = self._clock.call_later(seconds, expired)
+
+        def miss() -> None:
+            self._missed += 1
+            expired()
+
+        member.timer = self._clock.call_later(seconds, miss)
 
 
 def _time_for(member: Member, stop: Stop) -> float:
