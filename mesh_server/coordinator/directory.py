@@ -20,16 +20,21 @@ class Directory:
         self._hosts = hosts
         self._followers: dict[int, dict[Proc, int]] = {}
         self._followed: dict[Proc, set[int]] = {}
+        self._views: dict[int, ProcCommand] = {}
+        """Kept until the next `publish`, since every rank of a mesh may ask for the same one."""
         self._news = asyncio.Event()
 
     def follow(self, follower: Proc, mesh: ProcMesh) -> None:
         """Send `follower` the mesh's view, now and whenever it changes."""
         self._followers.setdefault(mesh.id, {})[follower] = 0
         self._followed.setdefault(follower, set()).add(mesh.id)
-        self._hosts.tell([follower], ProcCommand(view=view_of(mesh)))
+        if mesh.id not in self._views:
+            self._views[mesh.id] = ProcCommand(view=view_of(mesh))
+        self._hosts.tell([follower], self._views[mesh.id])
 
     def publish(self, mesh: ProcMesh) -> None:
         """Send a mesh's view to its followers."""
+        self._views.pop(mesh.id, None)
         if followers := list(self._followers.get(mesh.id, ())):
             self._hosts.tell(followers, ProcCommand(view=view_of(mesh)))
         if mesh.ended:
