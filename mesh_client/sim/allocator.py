@@ -3,7 +3,8 @@
 import importlib
 import math
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from mesh_client import root, scope
@@ -34,7 +35,9 @@ class SimAllocator(Allocator):
             raise ValueError("lease must be more than 0 seconds")
         self._settings = seed, latency, lease
         self._lock = threading.Lock()
-        self._simulation: Simulation | None = None
+        self._latest: Callable[[], Simulation | None] = lambda: None
+        """A weak reference: gRPC keeps a thread for as long as an ended simulation is held."""
+        self._log: list[Fault] = []
 
     async def provide(self, spec: AllocSpec) -> Provision:
         """Return the first hosts of the simulation."""
@@ -85,7 +88,7 @@ class SimAllocator(Allocator):
     @property
     def fault_log(self) -> list[Fault]:
         """The faults of the latest simulation so far, in order."""
-        return list(self._simulation.log) if self._simulation else []
+        return list(self._log)
 
     def frame_counts(self) -> tuple[int, int]:
         """Return how many frames the controller has sent, and received, on its links."""
@@ -95,8 +98,8 @@ class SimAllocator(Allocator):
         """End the simulation, as `shutdown_context` would. A later `allocate` starts a new one."""
         scope.refuse_forked()
         with self._lock:
-            simulation = self._simulation
-            if simulation is None or simulation not in root.running:
+            simulation = self._current()
+            if simulation is None:
                 return finished(None)
             root.running.remove(simulation)
         simulation.close(root.AFTER_SUCCESS)
@@ -105,18 +108,23 @@ class SimAllocator(Allocator):
     def _job(self) -> str:
         scope.refuse_forked()
         with self._lock:
-            if self._simulation is None or self._simulation not in root.running:
+            simulation = self._current()
+            if simulation is None:
                 module = importlib.import_module("mesh_client.sim.simulation")
-                simulation: Simulation = module.Simulation(*self._settings)
-                self._simulation = simulation
-                root.running.append(simulation)
-            return self._simulation.job
+                new: Simulation = module.Simulation(*self._settings)
+                simulation, self._latest, self._log = new, weakref.ref(new), new.log
+                root.running.append(new)
+            return simulation.job
+
+    def _current(self) -> "Simulation | None":
+        simulation = self._latest()
+        return simulation if simulation in root.running else None
 
     def _running(self) -> "Simulation":
         scope.refuse_forked()
-        if self._simulation is None or self._simulation not in root.running:
-            raise RuntimeError("this allocator has no simulation running; allocate() starts one")
-        return self._simulation
+        if simulation := self._current():
+            return simulation
+        raise RuntimeError("this allocator has no simulation running; allocate() starts one")
 
     def _holding(self, procs: ProcMesh) -> "Simulation":
         simulation = self._running()

@@ -50,6 +50,8 @@ class Cluster:
         for host in self.hosts.values():
             host.lost = host.lost or "was shut down"
             host.hang_up()
+        for machine in self.machines:
+            machine.restore()
 
 
 class Machine:
@@ -59,7 +61,7 @@ class Machine:
         self.cluster = cluster
         self.index = index
         self.host: SimHost | None = None
-        self._outages: set[object] = set()
+        self._outages: dict[object, asyncio.TimerHandle | None] = {}
 
     def boot(self, host_id: int) -> "SimHost":
         """Return a new host, which cannot join until the machine is reachable."""
@@ -77,12 +79,10 @@ class Machine:
 
     def cut_off(self, seconds: float | None) -> None:
         """Hold all traffic for a time, or until `restore`. Outages may overlap."""
-        outage = object()
-        self._outages.add(outage)
+        outage, later = object(), asyncio.get_running_loop().call_later
+        self._outages[outage] = None if seconds is None else later(seconds, self._end, outage)
         if self.host:
             self.host.cut_off()
-        if seconds is not None:
-            asyncio.get_running_loop().call_later(seconds, self._end_outage, outage)
 
     def crash(self, seconds: float | None) -> None:
         """Lose the host now, and stay unreachable for a time, or until `restore`."""
@@ -92,12 +92,14 @@ class Machine:
 
     def restore(self) -> None:
         """End every outage."""
+        for timer in filter(None, self._outages.values()):
+            timer.cancel()
         self._outages.clear()
         if self.host:
             self.host.reconnect()
 
-    def _end_outage(self, outage: object) -> None:
-        self._outages.discard(outage)
+    def _end(self, outage: object) -> None:
+        del self._outages[outage]
         if not self._outages:
             self.restore()
 
