@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import re
 import socket
 from typing import Any
@@ -16,6 +17,7 @@ from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.transport import rpc, tcp
 from mesh_server.transport.credentials import Credentials
+from mesh_server.transport.duplex import send_headers
 from mesh_server.transport.tasks import Tasks
 
 _log = logging.getLogger("actormesh")
@@ -43,6 +45,7 @@ class Daemon(host_pb2_grpc.HostServicer):
                 "ca='trust_all_connections'"
             )
         self._entry = entry
+        self._owner_only = credentials is None and not insecure
         self._tenancies: dict[Key, Tenancy] = {}
         self._closing: dict[Key, asyncio.Task[None]] = {}
         self._tasks = Tasks()
@@ -72,6 +75,7 @@ class Daemon(host_pb2_grpc.HostServicer):
 
     def tenancy_of(self, context: rpc.Context) -> Tenancy:
         """Return the tenancy that a call's metadata names."""
+        self._admit(context)
         job, host = tcp.fact(context, "job"), tcp.fact(context, "host")
         if tenancy := self._tenancies.get((job, int(host or 0))):
             return tenancy
@@ -81,6 +85,7 @@ class Daemon(host_pb2_grpc.HostServicer):
 
     @rpc.handler
     async def Join(self, request: JoinRequest, context: rpc.Context) -> JoinResponse:
+        self._admit(context)
         _check(request)
         await self._end((request.job, request.replaces))
         key = request.job, request.host
@@ -93,14 +98,23 @@ class Daemon(host_pb2_grpc.HostServicer):
 
     @rpc.handler
     async def Control(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        await send_headers(context)
         await rpc.until_cancelled(self.tenancy_of(context).control.carry(requests, context.write))
 
     @rpc.handler
     async def Leave(self, request: LeaveRequest, context: rpc.Context) -> LeaveResponse:
+        self._admit(context)
         await self._end((request.job, request.host))
         if request.shutdown:
             self.finished.set()
         return LeaveResponse()
+
+    def _admit(self, context: rpc.Context) -> None:
+        """With no token to ask for, keep out the other users of this machine."""
+        if self._owner_only and tcp.local_user(context, self.address.port) != os.geteuid():
+            raise PermissionError(
+                "an agent without credentials serves only the user who started it"
+            )
 
     def _expire(self, key: Key, reason: str) -> None:
         _log.warning("ending the procs of job %s, whose coordinator is lost: %s", key[0], reason)
@@ -120,6 +134,7 @@ class _Links(endpoints_pb2_grpc.EndpointsServicer):
 
     @rpc.handler
     async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        await send_headers(context)
         tenancy, dialler = self._daemon.tenancy_of(context), int(tcp.fact(context, "from"))
         neighbours = tenancy.station.neighbours
         await rpc.until_cancelled(neighbours.serve(dialler, tenancy.lease, requests, context.write))

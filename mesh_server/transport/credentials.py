@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+import re
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -15,6 +17,8 @@ FORMAT_VERSION = 1
 
 SERVER_NAME = "actormesh"
 """The name in every certificate. Agents share one, so it need not know their addresses."""
+
+_TOKEN = re.compile(r"[!-~]{16,1024}")
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Credentials:
             return cls.from_json(path.read_bytes())
         except FileNotFoundError:
             raise ValueError(f"{path} does not exist; `mesh credentials DIR` makes it") from None
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise ValueError(f"cannot use the credentials in {path}: {error}") from None
 
     @classmethod
@@ -50,7 +54,19 @@ class Credentials:
         for name, value in values.items():
             if not (isinstance(value, str) and value and value.isascii()):
                 raise ValueError(f"{name!r} is missing or is not ASCII text")
-        return cls(**values)
+        credentials = cls(**values)
+        credentials._check()
+        return credentials
+
+    def _check(self) -> None:
+        # gRPC would quote a token that it cannot send, and be vague about a bad certificate.
+        if not _TOKEN.fullmatch(self.token):
+            raise ValueError("'token' must be 16 to 1024 printable characters, with no spaces")
+        for name, text in ("authority", self.authority), ("certificate", self.certificate):
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
+            except ssl.SSLError:
+                raise ValueError(f"{name!r} is not a certificate in PEM") from None
 
     def to_json(self) -> str:
         """Return the credentials as text, which is as secret as they are."""

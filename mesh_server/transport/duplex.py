@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable
 from typing import Any, Generic, TypeVar
@@ -74,6 +75,16 @@ class Duplex(ABC, Generic[In, Out]):
                 await write(message)
             except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
                 return  # The stream has ended, and the reader is about to see that.
+
+
+async def send_headers(context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+    """Begin a server's side of a stream. Call this before a `Duplex` runs on it.
+
+    gRPC would send the headers with the first write. If that write is cancelled it sends them
+    again with the status, which fails, and the client never learns that the stream has ended.
+    """
+    with contextlib.suppress(grpc.aio.BaseError):  # The client has gone, as the reader will see.
+        await context.send_initial_metadata(())
 
 
 class Outbox(Generic[Item]):

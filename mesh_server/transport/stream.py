@@ -18,7 +18,7 @@ from mesh_api.v1.endpoints_pb2 import (
 )
 from mesh_server.model.limits import CHUNK, MAX_FRAME
 from mesh_server.transport import rpc
-from mesh_server.transport.duplex import Duplex
+from mesh_server.transport.duplex import Duplex, send_headers
 from mesh_server.transport.link import Link
 from mesh_server.transport.segments import Segment, SegmentWriter
 
@@ -148,6 +148,7 @@ class StreamNetwork(endpoints_pb2_grpc.EndpointsServicer):
 
     async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
         """Serve one link."""
+        await send_headers(context)
         link = StreamLink(self._loop, DeliverResponse)
         self._accept(link)
         await rpc.until_cancelled(link.carry(requests, context.write))

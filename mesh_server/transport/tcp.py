@@ -1,7 +1,11 @@
 """gRPC between machines: TLS, and the token that every call must show."""
 
 import hmac
+import ipaddress
+import struct
+import urllib.parse
 from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -12,6 +16,7 @@ from mesh_server.transport import rpc
 from mesh_server.transport.credentials import SERVER_NAME, Credentials
 
 _OPEN_TO_ALL = "/grpc.health.v1.Health/"
+_ESTABLISHED = "01"
 
 
 def channel(access: Access) -> grpc.aio.Channel:
@@ -32,6 +37,26 @@ def metadata(access: Access, **facts: object) -> tuple[tuple[str, str], ...]:
 def fact(context: rpc.Context, name: str) -> str:
     """Return what `metadata` was given for `name`, or nothing."""
     return str(dict(context.invocation_metadata() or ()).get(f"mesh-{name}", ""))
+
+
+def local_user(context: rpc.Context, port: int) -> int | None:
+    """Return the user who owns the other end of a call to our `port`, if on this machine."""
+    peer = Address.parse(urllib.parse.unquote(context.peer()).partition(":")[2])
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for row in table.read_text().splitlines()[1:]:
+            _, near, far, state, _, _, _, user, *_ = row.split()
+            # A socket that has been closed is listed as root's.
+            if state == _ESTABLISHED and far.endswith(f":{port:04X}") and _listed(near) == peer:
+                return int(user)
+    return None
+
+
+def _listed(text: str) -> Address:
+    """Read an address as the kernel lists it: in hexadecimal words of the machine's byte order."""
+    host, port = text.split(":")
+    words = [int(host[at : at + 8], 16) for at in range(0, len(host), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return Address(str(getattr(address, "ipv4_mapped", None) or address), int(port, 16))
 
 
 class _Doorman(grpc.aio.ServerInterceptor):
@@ -69,7 +94,8 @@ def server(
         pair = credentials.key.encode(), credentials.certificate.encode()
         return made, made.add_secure_port(str(address), grpc.ssl_server_credentials([pair]))
     except RuntimeError:
+        damage = ", or the key in the credentials is damaged" if credentials else ""
         raise OSError(
-            f"cannot listen on {address}: the port is in use, the address is not this machine's, "
-            "or the certificate is damaged"
+            f"cannot listen on {address}: the port is in use, or the address is not this "
+            f"machine's{damage}"
         ) from None
