@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from mesh_client import Actor, current_rank, endpoint, this_host
+from mesh_client import Actor, HostMesh, attach_to_workers, current_rank, endpoint, this_host
 from mesh_client.spmd import setup_torch_elastic_env
 
 CONTEXT, WIDTH, HEADS, LAYERS = 48, 96, 4, 2
@@ -77,11 +77,23 @@ class Trainer(Actor):
         return {name: value.cpu() for name, value in self.model.module.state_dict().items()}
 
 
-def train(tokens: Tensor, alphabet_size: int, ranks: int, steps: int) -> list[Weights]:
-    """Train on `ranks` processes, and return the weights of each."""
-    backend = "nccl" if torch.cuda.device_count() >= ranks else "gloo"
-    print(f"Training on {len(tokens):,} characters with {ranks} ranks over {backend}.")
-    with this_host().spawn_procs({"gpus": ranks}) as procs:
+class Surveyor(Actor):
+    """Looks at a host, whose devices may differ from the controller's."""
+
+    @endpoint
+    def count_gpus(self) -> int:
+        """Return the number of CUDA devices."""
+        return torch.cuda.device_count()
+
+
+def train(
+    hosts: HostMesh, tokens: Tensor, alphabet_size: int, ranks: int, steps: int
+) -> list[Weights]:
+    """Train on `ranks` processes of each host, and return the weights of each."""
+    with hosts.spawn_procs({"gpus": ranks}) as procs:
+        gpus = procs.spawn("surveyors", Surveyor).count_gpus.call().get().values()
+        backend = "nccl" if min(gpus) >= ranks else "gloo"
+        print(f"Training on {len(tokens):,} characters with {len(gpus)} ranks over {backend}.")
         setup_torch_elastic_env(procs)
         trainers = procs.spawn("trainers", Trainer, tokens, alphabet_size, backend)
         losses = []
@@ -151,14 +163,28 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--text", type=read_text, metavar="FILE", help="UTF-8; default: Python's help topics")
-    add("--ranks", type=positive, default=2, help="default: %(default)s")
+    add("--ranks", type=positive, default=2, help="on each host; default: %(default)s")
+    add("--hosts", nargs="+", metavar="ADDR", help="`mesh host` agents; default: this machine")
+    add("--credentials", metavar="DIR", help="the hosts' own, made by `mesh credentials`")
     add("--steps", type=positive, default=1000, help="default: %(default)s")
     add("--checkpoint", type=Path, default="train_ddp.pt", help="default: %(default)s")
     options = parser.parse_args()
+    if options.credentials and not options.hosts:
+        parser.error("--credentials needs --hosts")
     folder = options.checkpoint.parent
     if options.checkpoint.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
         parser.error(f"--checkpoint {options.checkpoint} is not a file in a writable directory")
     return options
+
+
+def reach(addresses: list[str], credentials: str | None) -> HostMesh:
+    """Return the hosts at these addresses once all have answered, or exit saying why not."""
+    try:
+        hosts = attach_to_workers(workers=addresses, ca=credentials)
+        hosts.initialized.get()
+    except (OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    return hosts
 
 
 def main() -> None:
@@ -168,7 +194,8 @@ def main() -> None:
     alphabet = "".join(sorted(set(text)))
     token_of = {character: token for token, character in enumerate(alphabet)}
     tokens = torch.tensor([token_of[character] for character in text])
-    weights = agreed(train(tokens, len(alphabet), options.ranks, options.steps))
+    hosts = reach(options.hosts, options.credentials) if options.hosts else this_host()
+    weights = agreed(train(hosts, tokens, len(alphabet), options.ranks, options.steps))
     save(options.checkpoint, alphabet, weights)
     print(f"A sample:\n\n{sample(alphabet, weights, prompt=text[:8])}")
 

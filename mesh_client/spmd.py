@@ -1,18 +1,23 @@
 """Running `torch.distributed` programs on a proc mesh, as torchrun would."""
 
+import ctypes
 import enum
+import ipaddress
 import os
 import runpy
 import socket
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mesh_client import Actor, Point, ProcMesh, context, endpoint
 
 __all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
+
+# The offset and size of the IP address in a `struct sockaddr` of each family.
+_IP_SPAN: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
 
 
 class AddrType(enum.Enum):
@@ -37,9 +42,17 @@ class SPMDActor(Actor):
         return _resolve(address, use_ipaddr) if use_ipaddr else address, _free_port()
 
     @endpoint
-    def setup_env(self, master_addr: str, master_port: int) -> None:
-        """Set torchrun's variables in this proc. Rank 0 will listen at the address given."""
-        _export(context().actor_instance.rank, master_addr, master_port)
+    def get_host(self) -> str:
+        """Return the address at which the job reaches this proc's host."""
+        return context().actor_instance.host_address
+
+    @endpoint
+    def setup_env(self, master_addr: str, master_port: int, hosts: Sequence[str] = ()) -> None:
+        """Set torchrun's variables in this proc. Rank 0 will listen at the address given.
+
+        `hosts` are the addresses of the world's hosts, which help to choose gloo's interface.
+        """
+        _export(context().actor_instance.rank, master_addr, master_port, hosts)
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: Sequence[str]) -> bool:
@@ -66,14 +79,16 @@ def setup_torch_elastic_env(
 
     `proc_mesh` may be a slice; `SPMDActor` says how its points become ranks. The address
     defaults to that of rank 0's host, in the family `use_ipaddr`, and the port to one that is
-    free there now.
+    free there now. On several hosts, `GLOO_SOCKET_IFNAME` defaults to the interface that leads
+    to the others.
     """
     helpers = _spawn_helpers(proc_mesh, master_port, use_ipaddr)
     try:
         if not (master_addr and master_port):
             address, port = _first(helpers).get_host_port.call_one(use_ipaddr).get()
             master_addr, master_port = master_addr or address, master_port or port
-        helpers.setup_env.call(master_addr, master_port).get()
+        hosts = sorted(set(helpers.get_host.call().get().values()))
+        helpers.setup_env.call(master_addr, master_port, hosts).get()
     finally:
         helpers.stop().get()
 
@@ -90,7 +105,8 @@ async def setup_torch_elastic_env_async(
         if not (master_addr and master_port):
             address, port = await _first(helpers).get_host_port.call_one(use_ipaddr)
             master_addr, master_port = master_addr or address, master_port or port
-        await helpers.setup_env.call(master_addr, master_port)
+        hosts = sorted(set((await helpers.get_host.call()).values()))
+        await helpers.setup_env.call(master_addr, master_port, hosts)
     finally:
         await helpers.stop()
 
@@ -130,7 +146,7 @@ def _local_size(point: Point) -> int:
     return point.extent[labels[-1]] if labels and labels[-1] != "hosts" else 1
 
 
-def _export(point: Point, master_addr: str, master_port: int) -> None:
+def _export(point: Point, master_addr: str, master_port: int, hosts: Sequence[str] = ()) -> None:
     world_size, local_size = point.extent.nelements, _local_size(point)
     variables = {
         "MASTER_ADDR": master_addr,
@@ -152,6 +168,51 @@ def _export(point: Point, master_addr: str, master_port: int) -> None:
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    # Left alone, gloo advertises what the host's name resolves to, which is often loopback.
+    spans_hosts = len(hosts) > 1 or point.extent.get("hosts", 1) > 1
+    if spans_hosts and (name := _interface_towards([master_addr, *hosts])):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _interface_towards(hosts: Sequence[str]) -> str | None:
+    """Return the interface that leads to the first of `hosts` that is beyond loopback."""
+    for host in hosts:
+        with suppress(OSError):
+            family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)  # This picks a route, and sends nothing.
+                source = ipaddress.ip_address(probe.getsockname()[0])
+            if not source.is_loopback:
+                return _interfaces().get(source.packed)
+    return None
+
+
+class _InterfaceAddress(ctypes.Structure):
+    """The start of libc's `struct ifaddrs`."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def _interfaces() -> dict[bytes, str]:
+    """Map each of this machine's IP addresses, packed, to its interface."""
+    libc, first, found = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p(), {}
+    if libc.getifaddrs(ctypes.byref(first)):
+        raise OSError(ctypes.get_errno(), "cannot list the network interfaces")
+    at = first.value
+    while at:
+        entry = _InterfaceAddress.from_address(at)
+        if entry.address and (
+            span := _IP_SPAN.get(ctypes.c_ushort.from_address(entry.address).value)
+        ):
+            found[ctypes.string_at(entry.address + span[0], span[1])] = os.fsdecode(entry.name)
+        at = entry.next
+    libc.freeifaddrs(first)
+    return found
 
 
 def _run_as_main(script_args: Sequence[str]) -> None:
