@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -17,10 +18,20 @@ _READ_AT_START = (
     "PYTORCH_CUDA_ALLOC_CONF",
 )
 
+_putenv = os.putenv
+_late: dict[int, set[str]] = {}  # By thread, since procs in one process bootstrap at once.
+
 
 def _cuda_has_started() -> bool:
     is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
+
+
+def _watching(key: Any, value: Any, /) -> None:
+    name, late = os.fsdecode(key), _late.get(threading.get_ident(), set())
+    if name in _READ_AT_START and os.fsdecode(value) != os.getenv(name) and _cuda_has_started():
+        late.add(name)
+    _putenv(key, value)
 
 
 @contextlib.contextmanager
@@ -29,19 +40,14 @@ def warn_of_late_cuda_settings() -> Iterator[None]:
 
     Comparing before and after would not tell which came first, so `os.putenv` is watched.
     """
-    late, putenv = set(), os.putenv
-
-    def watching(key: Any, value: Any, /) -> None:
-        name = os.fsdecode(key)
-        if name in _READ_AT_START and os.fsdecode(value) != os.getenv(name) and _cuda_has_started():
-            late.add(name)
-        putenv(key, value)
-
-    os.putenv = watching
+    late: set[str] = set()
+    _late[threading.get_ident()], os.putenv = late, _watching
     try:
         yield
     finally:
-        os.putenv = putenv
+        del _late[threading.get_ident()]
+        if not _late:
+            os.putenv = _putenv
     if late:
         warnings.warn(
             f"the bootstrap changed {', '.join(sorted(late))} after CUDA had started, which has no "

@@ -150,9 +150,9 @@ def test_error_names_the_endpoint_rank_host_and_pid(runners):
         assert fact in headline
 
 
-def test_rank_is_counted_within_the_slice_that_was_called(runners):
+def test_rank_is_that_in_the_whole_mesh_even_when_a_slice_was_called(runners):
     error = error_of(runners.slice(gpus=slice(1, 3)).run.call(throw_on, {1: OSError()}))
-    assert error.rank == 1
+    assert error.rank == 2
     assert "gpus=2" in str(error)
 
 
