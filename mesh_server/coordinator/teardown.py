@@ -161,11 +161,9 @@ class Teardown:
             if left:
                 timer = self._clock.call_later(_LOOK_SECONDS, look_again)
 
-        missed = self._missed
+        missed, timer = self._missed, self._clock.call_later(_LOOK_SECONDS, look_again)
         stop_next()
-        if left:
-            timer = self._clock.call_later(_LOOK_SECONDS, look_again)
-            when_ended(everything, lambda: timer.cancel())
+        when_ended(everything, lambda: timer.cancel())
         when_ended(everything, then)
 
     def _drain(self, mesh: ActorMesh, stop: Stop) -> None:
