@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -14,6 +15,7 @@ from typing import Self
 from mesh_client import lifetime
 from mesh_client.controller import here
 from mesh_client.future import Future, following, mapped
+from mesh_client.host_mesh import HostMesh
 from mesh_client.launching import Restart
 from mesh_client.procs import ProcMesh
 from mesh_client.provision import Conduct, Provision, start_procs
@@ -33,7 +35,7 @@ class AllocConstraints:
 class AllocSpec:
     """The procs that are wanted, as in `AllocSpec(AllocConstraints(), hosts=2, gpus=4)`."""
 
-    def __init__(self, constraints: AllocConstraints | None = None, /, **sizes: int) -> None:
+    def __init__(self, constraints: AllocConstraints | None = None, **sizes: int) -> None:
         self.constraints = AllocConstraints() if constraints is None else constraints
         if not isinstance(self.constraints, AllocConstraints):
             raise TypeError(f"the first argument must be AllocConstraints, not {constraints!r}")
@@ -91,13 +93,14 @@ class AllocHandle(lifetime.Startable):
 
 
 def _needs_an_argument(function: Callable[..., object]) -> bool:
+    if not callable(function):
+        raise TypeError(f"setup must be a function, not {function!r}")
     signature = inspect.signature(function)
-    try:
-        signature.bind()
-    except TypeError:
-        signature.bind(None)
-        return True
-    return False
+    for arguments in ((), (None,)):
+        with contextlib.suppress(TypeError):
+            signature.bind(*arguments)
+            return bool(arguments)
+    raise TypeError(f"setup must take no argument or the context, not {signature}")
 
 
 def _with_context(setup: Callable[[Context], object]) -> object:
@@ -115,6 +118,8 @@ class Allocator(ABC):
 
     def allocate(self, spec: AllocSpec) -> AllocHandle:
         """Begin to find hosts, and return at once."""
+        if not isinstance(spec, AllocSpec):
+            raise TypeError(f"allocate() takes an AllocSpec, not {spec!r}")
         job, work = self._job(), concurrent.futures.Future[Provision]()
 
         def run() -> None:
@@ -122,6 +127,8 @@ class Allocator(ABC):
                 work.set_result(_checked(asyncio.run(self.provide(spec)), spec))
             except Exception as error:
                 work.set_exception(error)
+            except BaseException as error:  # Such as a cancellation. It must not hit the waiters.
+                work.set_exception(RuntimeError(f"{type(self).__name__} was ended by {error!r}"))
 
         provision = following(work, lambda found: found)
         run_here = functools.partial(contextvars.copy_context().run, run)
@@ -135,6 +142,8 @@ class Allocator(ABC):
 def _checked(provision: object, spec: AllocSpec) -> Provision:
     if not isinstance(provision, Provision):
         raise TypeError(f"provide() must return a Provision, not {provision!r}")
+    if not isinstance(provision.hosts, HostMesh):
+        raise TypeError(f"a Provision's hosts must be a HostMesh, not {provision.hosts!r}")
     if spec.extent.nelements % len(provision.hosts):
         raise ValueError(f"{spec.extent} cannot be divided among {len(provision.hosts)} hosts")
     return provision

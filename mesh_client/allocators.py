@@ -36,6 +36,8 @@ class ProcessAllocator(Allocator):
         args: Sequence[str] | None = None,
         env: Mapping[str, str] | None = None,
     ) -> None:
+        if isinstance(args, str):
+            raise TypeError(f"args must be a list of arguments, such as [{args!r}]")
         default = BootstrapCommand()
         self._command = BootstrapCommand(
             cmd or "", default.args if args is None else args, env or {}
@@ -117,7 +119,7 @@ def device_count() -> int:
     if torch := sys.modules.get("torch"):
         return int(torch.cuda.device_count()) or 1
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len(visible.split(","))
+        return sum(1 for each in visible.split(",") if each.strip()) or 1
     return len(list(Path("/dev").glob("nvidia[0-9]*"))) or 1
 
 
