@@ -1,0 +1,51 @@
+"""`mesh host` processes on loopback, without credentials."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+from support import WAIT
+
+MESH = [sys.executable, "-m", "mesh_client.cli"]
+
+
+class Agent:
+    """Ends with its `with` block. Its procs have its `name` in the variable `AGENT`."""
+
+    def __init__(self, name="", listen="127.0.0.1:0"):
+        self.process = subprocess.Popen(
+            [*MESH, "host", "--listen", listen, "--until-eof"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "AGENT": name},
+        )
+        self._address = None
+
+    @property
+    def address(self):
+        """Waits until it listens."""
+        self._address = self._address or self.process.stdout.readline().split()[-1]
+        return self._address
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self.process:
+            self.process.stdin.close()
+            try:
+                self.process.wait(WAIT)
+            finally:
+                self.process.kill()
+
+
+@contextlib.contextmanager
+def reserved_address():
+    """An address that refuses connections, until an agent is told to listen there."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"

@@ -1,0 +1,174 @@
+"""`LocalJob` and `ProcessJob`."""
+
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from mesh_client import StoppedError, SupervisionError, this_host
+from mesh_client.job import LocalJob, ProcessJob
+from support import WAIT, Runner, eventually, is_alive, values
+
+
+def agents_of(pid=None):
+    children = psutil.Process(pid).children()
+    return [each for each in children if is_alive(each.pid) and "--until-eof" in each.cmdline()]
+
+
+@pytest.fixture
+def new_job(faults):
+    made = []
+
+    def new_job(*args, **kwargs):
+        made.append(ProcessJob(*args, **kwargs))
+        return made[-1]
+
+    yield new_job
+    for each in made:
+        each.kill()
+    assert agents_of() == []
+
+
+def test_a_local_job_gives_this_host_under_each_name(job):
+    local = LocalJob(hosts=("front", "back"))
+    assert not local.active
+    state = local.state(cached_path=None)
+    assert local.active
+    assert state.front == state.back == LocalJob().state().hosts == this_host()
+    with pytest.raises(AttributeError, match=r"'side'.*'front', 'back'"):
+        _ = state.side
+    local.kill()
+    assert not local.active
+
+
+@pytest.mark.parametrize(
+    ("error", "match", "attempt"),
+    [
+        (TypeError, "in a list", lambda: LocalJob("front")),
+        (TypeError, "must be a string", lambda: LocalJob([1])),
+        (TypeError, "map names to sizes", lambda: ProcessJob(2)),
+        (ValueError, "at least one", lambda: ProcessJob({})),
+        (ValueError, "'farm' needs a positive number", lambda: ProcessJob({"farm": 0})),
+        (TypeError, "must be strings", lambda: ProcessJob({"farm": 1}, env={"A": 1})),
+        (ValueError, "must be None", lambda: ProcessJob({"farm": 1}).state("job.json")),
+    ],
+)
+def test_bad_arguments_are_refused(error, match, attempt):
+    with pytest.raises(error, match=match):
+        attempt()
+
+
+def test_a_process_job_has_an_agent_for_each_host(new_job, faults, tmp_path, monkeypatch):
+    (tmp_path / "crops.py").write_text("BEST = 'rye'\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    farm = new_job({"fields": 2, "barn": 1}, env={"CROP": "barley"})
+    assert not farm.active
+    state = farm.state()
+    assert (farm.active, len(agents_of())) == (True, 3)
+    assert (state.fields.sizes, state.barn.sizes) == ({"hosts": 2}, {"hosts": 1})
+    assert farm.state().fields == state.fields
+
+    hands = state.fields.spawn_procs({"slot": 2}).spawn("hands", Runner)
+    keeper = state.barn.spawn_procs().spawn("keeper", Runner)
+    assert values(hands.run.call(os.getenv, "CROP")) == ["barley"] * 4
+    assert values(hands.run.call(lambda: __import__("crops").BEST)) == ["rye"] * 4
+    assert len({*values(hands.run.call(this_host)), *values(keeper.run.call(this_host))}) == 3
+    pids = keeper.run.call_one(lambda: values(hands.run.call(os.getpid))).get(WAIT)
+    assert len(set(pids)) == 4
+
+    farm.kill()
+    assert (farm.active, agents_of(), any(map(is_alive, pids))) == (False, [], False)
+    with pytest.raises(StoppedError):
+        hands.run.call(os.getpid).get(WAIT)
+    assert faults == []
+
+
+def test_agents_have_their_own_sessions_and_keep_no_secret_on_disk(new_job):
+    new_job({"farm": 1}).apply()
+    (agent,) = agents_of()
+    command = agent.cmdline()
+    assert os.getsid(agent.pid) == agent.pid
+    assert not Path(command[command.index("--credentials") + 1]).exists()
+
+
+def test_shutdown_ends_a_job_and_it_can_be_applied_again(new_job):
+    farm = new_job({"farm": 1})
+    for _ in range(2):
+        hosts = farm.state().farm
+        pid = hosts.spawn_procs().spawn("runner", Runner).run.call_one(os.getpid).get(WAIT)
+        hosts.shutdown().get(WAIT)
+        eventually(lambda: not farm.active)
+        assert not is_alive(pid)
+        with pytest.raises(RuntimeError, match="shut down"):
+            hosts.spawn_procs()
+
+
+def test_a_killed_agent_is_lost_after_the_jobs_lease(new_job, faults):
+    runner = new_job({"farm": 1}, lease=2).state().farm.spawn_procs().spawn("runner", Runner)
+    runner.get(WAIT)
+    agents_of()[0].kill()
+    with pytest.raises(SupervisionError, match="was lost"):
+        runner.run.call_one(signal.pause).get(20)
+    eventually(lambda: faults)
+
+
+def test_an_agent_that_cannot_start_is_an_error_and_leaves_nothing(new_job, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", "false")
+    farm = new_job({"farm": 2})
+    with pytest.raises(RuntimeError, match="exited with code 1"):
+        farm.apply()
+    assert (farm.active, os.listdir(tmp_path)) == (False, [])
+
+
+def test_a_dropped_job_lasts_through_the_cleanup_at_exit(run):
+    script = run(
+        """
+        import gc, pathlib
+        from mesh_client.job import ProcessJob
+
+        class Tidy(Actor):
+            def __cleanup__(self, error):
+                pathlib.Path(self.path).touch()
+
+            @endpoint
+            def remember(self, path):
+                self.path = path
+                return mesh_client.__file__
+
+        hosts = ProcessJob({"farm": 1}).state().farm
+        gc.collect()
+        tidy = hosts.spawn_procs().spawn("tidy", Tidy)
+        say(tidy.remember.call_one("tidied").get() == mesh_client.__file__)
+        say(os.path.abspath("tidied"))
+        """,
+        options=["-W", "error"],
+    )
+    same_copy, sign = script.succeed()
+    assert (same_copy, Path(sign).exists()) == ("True", True)
+
+
+def test_agents_end_with_a_killed_script_whose_fork_lives_on(run):
+    script = run(
+        """
+        from mesh_client.job import ProcessJob
+
+        ProcessJob({"farm": 2}).state().farm.spawn_procs().get()
+        if not os.fork():
+            say("forked")
+            os.read(0, 1)
+            os._exit(0)
+        hang()
+        """
+    )
+    script.expect("forked")
+    agents = agents_of(script.process.pid)
+    everyone = [each.pid for agent in agents for each in [agent, *agent.children(recursive=True)]]
+    assert len(agents) == 2
+    script.process.kill()
+    eventually(lambda: not any(map(is_alive, everyone)))
+    script.enter()
