@@ -112,6 +112,29 @@ TRIALS = {
         *_tensor_cases("read", target=6),
         *_tensor_cases("write", target=None),
     ],
+    "hosts": [
+        Case(
+            "hosts-round-trip",
+            "`call_one` round trip to another host",
+            measurements.remote_round_trip,
+            {"actormesh": 1},
+            peers=("monarch",),
+        ),
+        Case(
+            "hosts-call",
+            "`call` on 2 hosts of 4 procs",
+            measurements.remote_mesh_call,
+            {"actormesh": 2},
+            peers=("monarch",),
+        ),
+        Case(
+            "hosts-broadcast",
+            "64 MB tensor to 2 hosts of 4 procs, receiver reads every page",
+            measurements.remote_broadcast,
+            {"actormesh": 3},
+            peers=("monarch",),
+        ),
+    ],
     "death": [
         Case(
             "kill-to-error",

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from benchmarks.adapters import Workers
 
+HOSTS, REMOTE_PROCS = 2, 8
+
 
 def check(actual: object, expected: object) -> None:
     """Fail the measurement unless the work gave the right result."""
@@ -22,6 +24,7 @@ class Job:
         self._workers: Workers | None = None
         self._pids: set[int] = set()
         self._use_torch = False
+        self._remote: Workers | None = None
 
     def workers(self, count: int, *, use_torch: bool = False) -> Workers:
         """Return workers that have all replied once: the present ones if they match."""
@@ -35,6 +38,14 @@ class Job:
         check(len(pids), count)
         self._workers, self._pids, self._use_torch = workers, pids, use_torch
         return workers
+
+    def remote_workers(self) -> Workers:
+        """Return `REMOTE_PROCS` workers on `HOSTS` host agents, which have all replied once."""
+        if self._remote is None:
+            workers = importlib.import_module(self._adapter).spawn_on_hosts(HOSTS, REMOTE_PROCS)
+            check(len(set(workers.call("pid", False)) - {os.getpid()}), REMOTE_PROCS)
+            self._remote = workers
+        return self._remote
 
     def mortal(self, restarts: int = 0) -> tuple[Workers, type[Exception]]:
         """Return a new worker that may be killed, and the error that its callers then get."""

@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.job import Job, check
+from benchmarks.adapters import Workers
+from benchmarks.job import REMOTE_PROCS, Job, check
 from benchmarks.worker import PAGES, checksum, new_tensor, stamp
 
 SAMPLING_SECONDS = 0.5
@@ -43,8 +44,15 @@ def import_to_first_reply(job: Job) -> float:
 
 def round_trip(job: Job) -> float:
     """One small call to one worker."""
-    worker = job.workers(1)
+    return _round_trip(job.workers(1))
 
+
+def remote_round_trip(job: Job) -> float:
+    """One small call to one worker behind a host agent."""
+    return _round_trip(job.remote_workers().first(1))
+
+
+def _round_trip(worker: Workers) -> float:
     def action(serial: int) -> None:
         check(worker.call_one("echo", serial), serial)
 
@@ -64,8 +72,15 @@ def pipelined(job: Job, calls: int) -> float:
 
 def mesh_call(job: Job, procs: int) -> float:
     """One small call to every worker."""
-    workers = job.workers(procs)
+    return _mesh_call(job.workers(procs), procs)
 
+
+def remote_mesh_call(job: Job) -> float:
+    """One small call to every worker of several hosts."""
+    return _mesh_call(job.remote_workers(), REMOTE_PROCS)
+
+
+def _mesh_call(workers: Workers, procs: int) -> float:
     def action(serial: int) -> None:
         check(workers.call("echo", serial), [serial] * procs)
 
@@ -99,7 +114,16 @@ def torch_proc_memory(job: Job) -> float:
 
 def tensor_argument(job: Job, procs: int, write: bool) -> float:
     """A large tensor sent to `procs` workers, each of which touches every page."""
-    workers, tensor = job.workers(TORCH_PROCS, use_torch=True).first(procs), new_tensor()
+    return _tensor_argument(job.workers(TORCH_PROCS, use_torch=True).first(procs), procs, write)
+
+
+def remote_broadcast(job: Job) -> float:
+    """A large tensor sent to every worker of several hosts, each of which reads every page."""
+    return _tensor_argument(job.remote_workers(), REMOTE_PROCS, write=False)
+
+
+def _tensor_argument(workers: Workers, procs: int, write: bool) -> float:
+    tensor = new_tensor()
 
     def action(serial: int) -> None:
         argument = workers.share(stamp(tensor, serial))

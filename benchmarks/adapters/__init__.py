@@ -1,7 +1,8 @@
 """What the measurements need of a system.
 
 Each module here provides `spawn(count) -> Workers`, `spawn_mortal(restarts) -> Workers`, and
-`DEATH`, the error that a call to a dead worker raises.
+`DEATH`, the error that a call to a dead worker raises. One whose system has host agents also
+provides `spawn_on_hosts(hosts, count) -> Workers`.
 
 Importing an adapter imports its system and starts whatever that system starts explicitly.
 """

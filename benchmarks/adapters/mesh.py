@@ -1,7 +1,11 @@
 """actormesh and Monarch, which share an API. `BENCH_MESH_API` names the module to use."""
 
+import contextlib
 import importlib
 import os
+import socket
+import subprocess
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,6 +17,13 @@ api = importlib.import_module(os.environ["BENCH_MESH_API"])
 
 # Monarch keeps its `SupervisionError`, which is a `RuntimeError` too, out of this module.
 DEATH = getattr(api, "SupervisionError", RuntimeError)
+
+_TRUST_ALL = "trust_all_connections"
+_AGENT = f"""
+import importlib, os, sys
+api = importlib.import_module(os.environ["BENCH_MESH_API"])
+api.run_worker_loop_forever(address=sys.argv[1], ca={_TRUST_ALL!r})
+"""
 
 _ENDPOINTS = {name: api.endpoint(each) for name, each in vars(Worker).items() if name[0] != "_"}
 WorkerActor = type("WorkerActor", (Worker, api.Actor), {"__module__": __name__, **_ENDPOINTS})
@@ -51,6 +62,27 @@ def spawn(count: int) -> Workers:
     """Start `count` procs with a worker on each."""
     procs = api.this_host().spawn_procs({"procs": count})
     return _Mesh(procs, procs.spawn("workers", WorkerActor))
+
+
+def spawn_on_hosts(hosts: int, count: int) -> Workers:
+    """Start `count` procs, divided among host agents on loopback. Must be the system's first use.
+
+    The trial's pid namespace ends the agents.
+    """
+    addresses = _free_addresses(hosts)
+    for address in addresses:
+        subprocess.Popen([sys.executable, "-c", _AGENT, address])
+    api.enable_transport("tcp://127.0.0.1:0")
+    attached = api.attach_to_workers(workers=addresses, ca=_TRUST_ALL)
+    attached.initialized.get()
+    procs = attached.spawn_procs({"gpus": count // hosts})
+    return _Mesh(procs, procs.spawn("workers", WorkerActor).flatten("procs"))
+
+
+def _free_addresses(count: int) -> list[str]:
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"tcp://127.0.0.1:{each.getsockname()[1]}" for each in held]
 
 
 def spawn_mortal(restarts: int) -> Workers:
