@@ -127,6 +127,8 @@ def spare(job):
 @pytest.fixture(autouse=True)
 def _no_unexpected_failures(job, request):
     yield
+    # pytest would hold these past the check for leaks, and a used handle keeps gRPC's thread alive.
+    request.node.funcargs.clear()
     if "faults" not in request.fixturenames:
         unexpected, job[:] = [failure.report() for failure in job], []
         assert unexpected == []
