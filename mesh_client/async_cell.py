@@ -54,6 +54,10 @@ class AsyncCell(Cell):
 
         self._post(cancel_now)
 
+    def running(self) -> list[Message]:
+        """Return the messages whose tasks have not ended."""
+        return list(self._running.values())
+
     def clean_up(self) -> None:
         """Cancel what is running, and run the cleanup."""
         self._mailbox.seal()

@@ -89,6 +89,10 @@ class Cell(ABC):
         """Cancel a call that is running, if that can be done."""
 
     @abstractmethod
+    def running(self) -> list[Message]:
+        """Return the messages that the actor is working on. Any thread may call."""
+
+    @abstractmethod
     def clean_up(self) -> None:
         """Give up the remaining work, run the cleanup and report the end."""
 
@@ -106,6 +110,11 @@ class Cell(ABC):
         if sleeper := self._sleeper:
             sleeper.put(None)
         self.wake()
+
+    @property
+    def thread(self) -> int:
+        """The `threading.get_ident` of the thread that last ran the actor."""
+        return self._thread
 
     def is_on_its_thread(self) -> bool:
         """Whether the running code is on the actor's thread."""
@@ -193,6 +202,8 @@ class Cell(ABC):
     def _reply_error(self, message: Message, error: BaseException) -> None:
         if self._error:
             return
+        if self.home.post_mortem:
+            self.home.post_mortem(self, message, error)
         if not message.call_id:
             self.fail(error, f"in {message.frame.endpoint}(), whose caller wanted no answer")
             return

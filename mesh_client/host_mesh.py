@@ -53,13 +53,15 @@ class HostMesh(Mesh, lifetime.Startable):
         *,
         restart: Restart | None = None,
         on_failure: FailureCallback | None = None,
+        post_mortem: bool = False,
     ) -> ProcMesh:
         """Start procs with the dimensions `per_host` on each host, and return at once.
 
         `bootstrap`, sync or async, runs in each proc before any actor. `proc_bind` has an entry
         for each proc of a host, such as `{"cpus": "0-3"}`. `bootstrap_command` may be a function
         of the proc's `Point`. `restart` has failed procs replaced, and `on_failure` handles a
-        failure by returning something truthy.
+        failure by returning something truthy. With `post_mortem`, any exception in an endpoint
+        opens the debugger.
         """
         each = Shape.from_sizes({} if per_host is None else per_host)
         if len(each) > MAX_PROCS_PER_HOST:
@@ -71,7 +73,7 @@ class HostMesh(Mesh, lifetime.Startable):
         shape = Shape.from_sizes({**self._shape.extent, **each.extent})
         provision = finished(Provision(self, bootstrap_command, proc_bind))
         return start_procs(
-            self._job, shape, provision, Conduct(bootstrap, name, restart, on_failure)
+            self._job, shape, provision, Conduct(bootstrap, name, restart, on_failure, post_mortem)
         )
 
     def stop(self) -> Future[None]:

@@ -1,11 +1,12 @@
 """The handle to a mesh of procs."""
 
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from mesh_api.v1.allocation_pb2 import ReleaseRequest, RespawnRequest
 from mesh_api.v1.common_pb2 import Patience
-from mesh_client import lifetime
+from mesh_client import lifetime, logs
 from mesh_client.actor import Actor
 from mesh_client.actor_mesh import spawn_actors
 from mesh_client.future import Future, finished, following
@@ -144,6 +145,22 @@ class ProcMesh(Mesh, lifetime.Startable):
     def monitor(self) -> Future[Monitor]:
         """Give an iterator, async or not, of the events of these procs and their actors."""
         return open_monitor(scope_in(self._whole.job).home, self._whole.mesh)
+
+    def logging_option(
+        self,
+        stream_to_client: bool = True,
+        aggregate_window_sec: float | None = None,
+        level: int = logging.INFO,
+    ) -> Future[None]:
+        """Set how the output of the whole mesh reaches the controller.
+
+        With a window, lines that are identical across ranks within it are shown once. Without
+        streaming, output is only kept. `level` is that of Python's `logging` in the procs.
+        """
+        home = scope_in(self._whole.job).home
+        return logs.set_options(
+            home, self._whole.mesh, stream_to_client, aggregate_window_sec, level
+        )
 
     def __enter__(self) -> Self:
         self._refuse_if_stopped()

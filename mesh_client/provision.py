@@ -69,6 +69,7 @@ class Conduct(NamedTuple):
     name: str | None
     restart: Restart | None
     on_failure: FailureCallback | None
+    post_mortem: bool = False
 
     def check(self) -> None:
         """Raise `TypeError` for an argument of the wrong kind."""
@@ -88,6 +89,7 @@ def start_procs(job: str, shape: Shape, provision: Future[Provision], conduct: C
         owner=here.owner,
         name="" if conduct.name is None else lifetime.check_name(conduct.name),
         shape=shape_to_proto(shape),
+        post_mortem=conduct.post_mortem,
         restart=conduct.restart._to_proto() if conduct.restart else None,
         placement=provision.get()._placement(shape, home) if is_known else None,
     )

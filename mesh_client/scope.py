@@ -26,6 +26,8 @@ class Home:
         self.router = proc.router
         self.job = proc.job
         self.failures = KnownFailures()
+        self.post_mortem: Callable[[Cell, Message, BaseException], None] | None = None
+        """Called on an actor's thread when an endpoint has raised, before the caller is told."""
 
 
 class Estate:

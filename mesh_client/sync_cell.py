@@ -40,6 +40,10 @@ class SyncCell(Cell):
     def cancel(self, customer: Customer, call_id: int) -> None:
         """Let the call run on, since nothing can safely interrupt a thread."""
 
+    def running(self) -> list[Message]:
+        """Return the current message, if any."""
+        return list(filter(None, [self._scope.message]))
+
     def clean_up(self) -> None:
         """Run the cleanup as soon as the current message is done."""
         self._mailbox.seal()

@@ -2,14 +2,12 @@
 
 import argparse
 import sys
-from typing import TypeAlias
 
 from mesh_client import hosting
+from mesh_client.cli.connect import Commands
 from mesh_server.model.address import Address
 from mesh_server.transport.certificates import new_credentials
 from mesh_server.transport.credentials import Credentials
-
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def add_commands(commands: Commands) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import time
 from typing import Protocol
 
 from mesh_api.v1.agent_pb2 import Supervise
@@ -34,7 +35,7 @@ class Customer:
 class Message:
     """One request to run an endpoint."""
 
-    __slots__ = ("body", "call_id", "cost", "customer", "frame", "item")
+    __slots__ = ("body", "call_id", "cost", "customer", "frame", "item", "started")
 
     def __init__(self, customer: Customer, frame: Frame, segment: Segment | None) -> None:
         self.customer = customer
@@ -44,6 +45,8 @@ class Message:
         self.body: Body = data, None
         self.cost = len(data) + frame.credit + MESSAGE_OVERHEAD
         self.item: Body | None = None
+        self.started = 0.0
+        """When it left the mailbox, by `time.monotonic`."""
         if segment:
             self.cost += segment.size
             with contextlib.suppress(OSError):  # Decoding then fails, and only this call with it.
@@ -61,6 +64,9 @@ class Resident(Protocol):
 
     def cancel(self, customer: Customer, call_id: int) -> None:
         """Cancel this call if it is running and can be."""
+
+    def running(self) -> list[Message]:
+        """Return the messages that the actor is working on."""
 
     def clean_up(self) -> None:
         """Give up the remaining work, run the cleanup and report `ended`."""
@@ -120,6 +126,7 @@ class Mailbox:
             customer = message.customer
             customer.last_taken = message.call_id or customer.last_taken
             if message.call_id not in customer.cancelled:
+                message.started = time.monotonic()
                 return message
             customer.cancelled.discard(message.call_id)
             self.repay(message)

@@ -1,9 +1,10 @@
 """A proc: the object that joins a job, obeys its coordinator and sorts incoming frames."""
 
 import asyncio
+import collections
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from mesh_api.v1 import common_pb2
 from mesh_api.v1 import endpoints_pb2 as frames
@@ -96,6 +97,8 @@ class Proc:
         self.residents: dict[int, Resident] = {}
         self.placed = threading.Event()
         self.closed: Failure | None = None
+        self.observers: dict[str, list[Callable[[Any], object]]] = collections.defaultdict(list)
+        """Who else is given each kind of command, by the name of its field in `ProcCommand`."""
         self.guests: Guests | None = None
         self._runner = runner
         self._pickles = Pickles([], [])
@@ -147,7 +150,9 @@ class Proc:
     def obey(self, command: ProcCommand) -> None:
         """Carry out a command of the coordinator or the host agent."""
         if kind := command.WhichOneof("kind"):
-            getattr(self, f"_on_{kind}")(getattr(command, kind))
+            for handle in (getattr(self, f"_on_{kind}", None), *self.observers[kind]):
+                if handle:
+                    handle(getattr(command, kind))
 
     def _on_ping(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         peer.send(Frame(kind=frames.FRAME_KIND_RESULT, call_id=frame.call_id, rank=self.id.rank))

@@ -117,6 +117,7 @@ class Hosts:
                 host=host.id,
                 host_name=host.name,
                 host_address=host.address,
+                post_mortem=mesh.post_mortem,
                 hosts=mesh.placement.hosts if mesh.placement else (),
             )
             for start.restarts, alike in itertools.groupby(here, lambda proc: proc.restarts):

@@ -1,13 +1,14 @@
 """One job: the state machine, joined to its hosts and to the clients that wait on it."""
 
 import asyncio
+import collections
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from mesh_api.v1.agent_pb2 import ProcCommand, ProcEvent, View
 from mesh_api.v1.common_pb2 import Casualty, Failure, Piece
 from mesh_api.v1.host_pb2 import HostEvent
-from mesh_api.v1.logs_pb2 import Writing
 from mesh_api.v1.supervision_pb2 import Event, EventKind
 from mesh_server.coordinator.directory import Directory
 from mesh_server.coordinator.feed import Feed
@@ -30,7 +31,15 @@ class Job(Hosts):
         self.ownership = Ownership(self._loop, self)
         self.directory = Directory(self)
         self.events: Feed[Event] = Feed(4 * MIB)
-        self.output: Feed[Writing] = Feed(32 * MIB)
+        self.observers: dict[str, list[Callable[[Any, Any], object]]] = collections.defaultdict(
+            list
+        )
+        """Who hears of each kind of event, by the name of its field in `ProcEvent`, with the proc.
+
+        There are also "output" and "gone" for a proc, and "host_finding" for a host.
+        """
+        self.on_end: list[Callable[[], object]] = [self.events.close]
+        """Called when the controller has ended the job."""
         self._changes: dict[int, asyncio.Event] = {}
         self._staged: dict[ProcId, dict[int, list[Piece]]] = {}
 
@@ -38,7 +47,7 @@ class Job(Hosts):
         """Take the local host, and expect the controller and the gateway on it."""
         self.add_host(local)
         controller = self.ownership.add_builtin("controller")
-        controller.on_ended += [self.events.close, self.output.close]
+        controller.on_ended.append(lambda: [callback() for callback in self.on_end])
         self.ownership.add_builtin("gateway")
 
     def on_host_event(self, host: Host, event: HostEvent) -> None:
@@ -46,6 +55,8 @@ class Job(Hosts):
         if event.HasField("proc"):
             if proc := host.procs.get(ProcId.from_proto(event.proc)):
                 self._on_proc_event(host, proc, event)
+        elif event.HasField("finding"):
+            self._notify("host_finding", host, event.finding)
         elif event.HasField("find_host") and event.find_host in self.by_id:
             host.introduce(self.by_id[event.find_host])
         elif event.HasField("unreachable") and event.unreachable.host in self.by_id:
@@ -128,9 +139,7 @@ class Job(Hosts):
         if event.HasField("said"):
             self._on_said(proc, event.said)
         elif event.HasField("output"):
-            writing = Writing(mesh=proc.mesh.id, mesh_name=proc.mesh.name, rank=proc.id.rank)
-            writing.descriptor, writing.data = event.output.descriptor, event.output.data
-            self.output.append(writing)
+            self._notify("output", proc, event.output)
         elif event.HasField("exited"):
             self._drop(host, proc)
             self.ownership.on_exited(proc, event.exited)
@@ -201,6 +210,8 @@ class Job(Hosts):
             self.directory.on_seen(proc, event.seen)
         elif not event.HasField("watch"):
             self.ownership.on_event(proc, event)
+            if kind := event.WhichOneof("kind"):
+                self._notify(kind, proc, getattr(event, kind))
         elif isinstance(mesh := self.ownership.meshes.get(event.watch), ProcMesh):
             self.directory.follow(proc, mesh)
         else:
@@ -211,3 +222,8 @@ class Job(Hosts):
         del host.procs[proc.id]
         self._staged.pop(proc.id, None)
         self.directory.on_exited(proc)
+        self._notify("gone", proc, None)
+
+    def _notify(self, kind: str, subject: Proc | Host, content: object) -> None:
+        for observe in self.observers[kind]:
+            observe(subject, content)

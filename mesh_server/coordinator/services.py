@@ -9,14 +9,13 @@ import grpc
 from mesh_api.v1 import (
     allocation_pb2,
     allocation_pb2_grpc,
-    logs_pb2,
-    logs_pb2_grpc,
     spawn_pb2,
     spawn_pb2_grpc,
     supervision_pb2,
     supervision_pb2_grpc,
 )
 from mesh_api.v1.common_pb2 import Access
+from mesh_server.coordinator import debugging, inspection, logs
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.ownership import check_placement
 from mesh_server.coordinator.teardown import PATIENT
@@ -34,7 +33,8 @@ def add_services(job: Job, server: grpc.aio.Server, attach: Attach) -> None:
     allocation_pb2_grpc.add_AllocationServicer_to_server(AllocationService(job, attach), server)
     spawn_pb2_grpc.add_SpawnServicer_to_server(SpawnService(job), server)
     supervision_pb2_grpc.add_SupervisionServicer_to_server(SupervisionService(job), server)
-    logs_pb2_grpc.add_LogsServicer_to_server(LogsService(job), server)
+    for feature in (logs, debugging, inspection):
+        feature.add_service(job, server)
 
 
 def _stop_of(request: allocation_pb2.ReleaseRequest | spawn_pb2.StopActorsRequest) -> Stop:
@@ -65,6 +65,7 @@ class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
             self._job.renew(request.placement)
         restart = request.restart if request.HasField("restart") else None
         mesh = self._ownership.add_procs(request.owner, request.name, shape, bootstrap, restart)
+        mesh.post_mortem = request.post_mortem
         if is_placed:
             self._ownership.place(mesh, request.placement)
         return allocation_pb2.AllocateResponse(mesh=mesh.id)
@@ -190,13 +191,3 @@ class SupervisionService(_Service, supervision_pb2_grpc.SupervisionServicer):
                 yield supervision_pb2.WatchResponse(events=events, skipped=skipped)
             if any(e.mesh == mesh and e.kind == supervision_pb2.EVENT_KIND_STOPPED for e in events):
                 return
-
-
-class LogsService(_Service, logs_pb2_grpc.LogsServicer):
-    """See `logs.proto`."""
-
-    async def Stream(
-        self, request: logs_pb2.StreamRequest, context: rpc.Context
-    ) -> AsyncIterator[logs_pb2.StreamResponse]:
-        async for writings, skipped in self._job.output.read(0):
-            yield logs_pb2.StreamResponse(writings=writings, skipped=skipped)

@@ -109,6 +109,7 @@ class ProcMesh(Mesh[Proc]):
     """A mesh of procs."""
 
     is_named: bool = True
+    post_mortem: bool = False
     placement: Placement | None = None
     restart: RestartPolicy | None = None
     restarts: collections.deque[float] = field(default_factory=collections.deque)

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from mesh_api.v1 import common_pb2
 from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
 from mesh_api.v1.common_pb2 import Casualty
-from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Output, Tell
+from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Tell
+from mesh_api.v1.inspection_pb2 import Probe
+from mesh_api.v1.logs_pb2 import Output
+from mesh_server.host.probing import Prober
 from mesh_server.host.relay import Relay
 from mesh_server.host.starter import Launcher, Started
 from mesh_server.model.errors import RefusedError
@@ -61,6 +64,7 @@ class HostAgent:
         self._relay = relay
         self._launcher = launcher
         self._report = report
+        self._prober = Prober(lambda finding: report(HostEvent(finding=finding)))
 
     def obey(self, command: HostCommand) -> None:
         """Carry out a command of the coordinator."""
@@ -128,6 +132,10 @@ class HostAgent:
                 slot.process.kill()
             else:
                 self._exited(slot, "was never started", "")
+
+    def _on_probe(self, probe: Probe) -> None:
+        pids = {slot.id: slot.contact.pid for slot in self.slots.values() if slot.contact}
+        self._prober.answer(probe, pids)
 
     def _on_forget(self, mesh: int) -> None:
         self._relay.forget(mesh)

@@ -8,9 +8,12 @@ import re
 import socket
 from typing import Any
 
+import grpc
+
 from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from mesh_server.host.tenancy import Tenancy
+from mesh_server.host.tunnel import is_relayed
 from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
@@ -48,10 +51,13 @@ class Daemon(host_pb2_grpc.HostServicer):
         self._tasks = Tasks()
         self.finished = asyncio.Event()
         """Set it to make `serve` end."""
-        self._server, port = tcp.server(address, credentials, ["Host", "Endpoints"])
+        self._server, port = tcp.server(
+            address, credentials, ["Host", "Endpoints", *rpc.COORDINATOR_SERVICES]
+        )
         self.address = Address(address.host, port)
         host_pb2_grpc.add_HostServicer_to_server(self, self._server)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(_Links(self), self._server)
+        self._server.add_generic_rpc_handlers([_ToCoordinator(self)])
 
     async def start(self) -> None:
         """Begin to take calls."""
@@ -73,11 +79,21 @@ class Daemon(host_pb2_grpc.HostServicer):
     def tenancy_of(self, context: rpc.Context) -> Tenancy:
         """Return the tenancy that a call's metadata names."""
         job, host = tcp.fact(context, "job"), tcp.fact(context, "host")
+        if not host:
+            return self._only_tenancy(job)
         if tenancy := self._tenancies.get((job, int(host or 0))):
             return tenancy
         raise NotFoundError(
             "its agent does not know this job: it was restarted, or the lease ran out"
         )
+
+    def _only_tenancy(self, job: str) -> Tenancy:
+        """A client such as `mesh` need not name the job, if the agent has only one."""
+        found = {key[0]: each for key, each in self._tenancies.items() if job in ("", key[0])}
+        if len(found) != 1:
+            jobs = sorted({key[0] for key in self._tenancies})
+            raise NotFoundError(f"name one of the jobs that this agent serves: {jobs}")
+        return found.popitem()[1]
 
     @rpc.handler
     async def Join(self, request: JoinRequest, context: rpc.Context) -> JoinResponse:
@@ -127,6 +143,25 @@ class _Links(endpoints_pb2_grpc.EndpointsServicer):
     @rpc.handler
     async def Call(self, request: Any, context: rpc.Context) -> Any:
         return await self._daemon.tenancy_of(context).entrance.call(request, context)
+
+
+class _ToCoordinator(grpc.GenericRpcHandler):
+    """Lets a client on another machine reach a job's coordinator, which has no port."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        method = handler_call_details.method
+
+        async def serve(requests: Any, context: rpc.Context) -> None:
+            try:
+                tenancy = self._daemon.tenancy_of(context)
+            except (NotFoundError, ValueError) as error:
+                await context.abort(*rpc.status_of(error))
+            await tenancy.entrance.relay(method, requests, context)
+
+        return grpc.stream_stream_rpc_method_handler(serve) if is_relayed(method) else None
 
 
 def _check(request: JoinRequest) -> None:

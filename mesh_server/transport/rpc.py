@@ -22,7 +22,7 @@ Servicer = TypeVar("Servicer")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
-COORDINATOR_SERVICES = ["Allocation", "Spawn", "Supervision", "Logs"]
+COORDINATOR_SERVICES = ["Allocation", "Spawn", "Supervision", "Logs", "Debugger", "Inspection"]
 
 _MAX_STATUS_TEXT = 2000  # Characters. gRPC drops a status whose metadata passes 8 KB.
 

@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Awaitable, Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import grpc
@@ -16,11 +17,22 @@ _OPEN_TO_ALL = "/grpc.health.v1.Health/"
 
 def channel(access: Access) -> grpc.aio.Channel:
     """Return a channel to a host agent. Calls on it must pass `metadata(access)`."""
+    made: grpc.aio.Channel = _open(grpc.aio, access)
+    return made
+
+
+def blocking_channel(access: Access) -> grpc.Channel:
+    """Like `channel`, for a thread that has no loop."""
+    made: grpc.Channel = _open(grpc, access)
+    return made
+
+
+def _open(api: ModuleType, access: Access) -> Any:
     target = f"dns:///{access.address.replace('%', '%25')}"
     if not access.authority:
-        return grpc.aio.insecure_channel(target, rpc.TCP_CHANNEL_OPTIONS)
+        return api.insecure_channel(target, rpc.TCP_CHANNEL_OPTIONS)
     options = [*rpc.TCP_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]
-    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(access.authority), options)
+    return api.secure_channel(target, grpc.ssl_channel_credentials(access.authority), options)
 
 
 def metadata(access: Access, **facts: object) -> tuple[tuple[str, str], ...]:

@@ -23,39 +23,42 @@ _sym_db = _symbol_database.Default()
 
 
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
+from mesh_api.v1 import debugger_pb2 as mesh__api_dot_v1_dot_debugger__pb2
+from mesh_api.v1 import inspection_pb2 as mesh__api_dot_v1_dot_inspection__pb2
+from mesh_api.v1 import logs_pb2 as mesh__api_dot_v1_dot_logs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mesh_api/v1/agent.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"7\n\rAttachRequest\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.mesh_api.v1.ProcEvent\"<\n\x0e\x41ttachResponse\x12*\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x18.mesh_api.v1.ProcCommand\"J\n\x07\x43ontact\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\"m\n\tBreakdown\x12\x12\n\nactor_mesh\x18\x01 \x01(\x04\x12\'\n\x08\x63\x61sualty\x18\x02 \x01(\x0b\x32\x15.mesh_api.v1.Casualty\x12#\n\x05\x63\x61use\x18\x03 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"\xb2\x02\n\tProcEvent\x12%\n\x05hello\x18\x01 \x01(\x0b\x32\x14.mesh_api.v1.ContactH\x00\x12%\n\x06locate\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12\x0f\n\x05watch\x18\x03 \x01(\x04H\x00\x12!\n\x04seen\x18\x04 \x01(\x0b\x32\x11.mesh_api.v1.ViewH\x00\x12\x11\n\x07started\x18\x05 \x01(\x04H\x00\x12(\n\x06\x66\x61iled\x18\x06 \x01(\x0b\x32\x16.mesh_api.v1.BreakdownH\x00\x12\x12\n\x08progress\x18\x07 \x01(\x04H\x00\x12\x11\n\x07\x64rained\x18\x08 \x01(\x04H\x00\x12\x0f\n\x05\x65nded\x18\t \x01(\x04H\x00\x12&\n\x07\x65victed\x18\n \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x42\x06\n\x04kind\"\x95\x01\n\x05Start\x12\x11\n\tmesh_name\x18\x01 \x01(\t\x12!\n\x05shape\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x0c\n\x04host\x18\x03 \x01(\r\x12\x11\n\thost_name\x18\x04 \x01(\t\x12\x14\n\x0chost_address\x18\x05 \x01(\t\x12\r\n\x05hosts\x18\x06 \x03(\r\x12\x10\n\x08restarts\x18\x07 \x01(\r\"p\n\tConstruct\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x05ranks\x18\x03 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x10\n\x08is_async\x18\x04 \x01(\x08\x12\x12\n\ngeneration\x18\x05 \x01(\r\"G\n\x04\x46\x61te\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x65\x61\x64\x18\x03 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\r\"\xb4\x01\n\x04View\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\r\n\x05hosts\x18\x04 \x03(\r\x12 \n\x05\x66\x61tes\x18\x05 \x03(\x0b\x32\x11.mesh_api.v1.Fate\x12&\n\x08\x66\x61ilures\x18\x06 \x03(\x0b\x32\x14.mesh_api.v1.Failure\x12#\n\x05\x65nded\x18\x07 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"=\n\x06Notice\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"T\n\tSupervise\x12\r\n\x05owner\x18\x01 \x01(\x04\x12\x11\n\tproc_mesh\x18\x02 \x01(\x04\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"\xe2\x03\n\x0bProcCommand\x12#\n\x05piece\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.PieceH\x00\x12#\n\x05start\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.StartH\x00\x12+\n\tconstruct\x18\x03 \x01(\x0b\x32\x16.mesh_api.v1.ConstructH\x00\x12\x1d\n\x13\x63onstructed_through\x18\x04 \x01(\x04H\x00\x12\'\n\x07located\x18\x05 \x01(\x0b\x32\x14.mesh_api.v1.ContactH\x00\x12!\n\x04view\x18\x06 \x01(\x0b\x32\x11.mesh_api.v1.ViewH\x00\x12+\n\tsupervise\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.SuperviseH\x00\x12$\n\x05\x64rain\x18\x08 \x01(\x0b\x32\x13.mesh_api.v1.NoticeH\x00\x12\x12\n\x08\x63lean_up\x18\t \x01(\x04H\x00\x12&\n\x07\x63ondemn\x18\n \x01(\x0b\x32\x13.mesh_api.v1.NoticeH\x00\x12\x0e\n\x04\x65xit\x18\x0b \x01(\x08H\x00\x12$\n\x05\x65mbed\x18\x0c \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12$\n\x05\x65vict\x18\r \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x42\x06\n\x04kind2N\n\x05\x41gent\x12\x45\n\x06\x41ttach\x12\x1a.mesh_api.v1.AttachRequest\x1a\x1b.mesh_api.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mesh_api/v1/agent.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\x1a\x1amesh_api/v1/debugger.proto\x1a\x1cmesh_api/v1/inspection.proto\x1a\x16mesh_api/v1/logs.proto\"7\n\rAttachRequest\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.mesh_api.v1.ProcEvent\"<\n\x0e\x41ttachResponse\x12*\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x18.mesh_api.v1.ProcCommand\"J\n\x07\x43ontact\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\"m\n\tBreakdown\x12\x12\n\nactor_mesh\x18\x01 \x01(\x04\x12\'\n\x08\x63\x61sualty\x18\x02 \x01(\x0b\x32\x15.mesh_api.v1.Casualty\x12#\n\x05\x63\x61use\x18\x03 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"\x85\x03\n\tProcEvent\x12%\n\x05hello\x18\x01 \x01(\x0b\x32\x14.mesh_api.v1.ContactH\x00\x12%\n\x06locate\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12\x0f\n\x05watch\x18\x03 \x01(\x04H\x00\x12!\n\x04seen\x18\x04 \x01(\x0b\x32\x11.mesh_api.v1.ViewH\x00\x12\x11\n\x07started\x18\x05 \x01(\x04H\x00\x12(\n\x06\x66\x61iled\x18\x06 \x01(\x0b\x32\x16.mesh_api.v1.BreakdownH\x00\x12\x12\n\x08progress\x18\x07 \x01(\x04H\x00\x12\x11\n\x07\x64rained\x18\x08 \x01(\x04H\x00\x12\x0f\n\x05\x65nded\x18\t \x01(\x04H\x00\x12&\n\x07\x65victed\x18\n \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12(\n\x05\x64\x65\x62ug\x18\x0b \x01(\x0b\x32\x17.mesh_api.v1.DebugEventH\x00\x12\'\n\x07\x66inding\x18\x0c \x01(\x0b\x32\x14.mesh_api.v1.FindingH\x00\x42\x06\n\x04kind\"\xaa\x01\n\x05Start\x12\x11\n\tmesh_name\x18\x01 \x01(\t\x12!\n\x05shape\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x0c\n\x04host\x18\x03 \x01(\r\x12\x11\n\thost_name\x18\x04 \x01(\t\x12\x14\n\x0chost_address\x18\x05 \x01(\t\x12\r\n\x05hosts\x18\x06 \x03(\r\x12\x10\n\x08restarts\x18\x07 \x01(\r\x12\x13\n\x0bpost_mortem\x18\x08 \x01(\x08\"p\n\tConstruct\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x05ranks\x18\x03 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x10\n\x08is_async\x18\x04 \x01(\x08\x12\x12\n\ngeneration\x18\x05 \x01(\r\"G\n\x04\x46\x61te\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x65\x61\x64\x18\x03 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\r\"\xb4\x01\n\x04View\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\x12\r\n\x05hosts\x18\x04 \x03(\r\x12 \n\x05\x66\x61tes\x18\x05 \x03(\x0b\x32\x11.mesh_api.v1.Fate\x12&\n\x08\x66\x61ilures\x18\x06 \x03(\x0b\x32\x14.mesh_api.v1.Failure\x12#\n\x05\x65nded\x18\x07 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"=\n\x06Notice\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12%\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"T\n\tSupervise\x12\r\n\x05owner\x18\x01 \x01(\x04\x12\x11\n\tproc_mesh\x18\x02 \x01(\x04\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"\xe3\x04\n\x0bProcCommand\x12#\n\x05piece\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.PieceH\x00\x12#\n\x05start\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.StartH\x00\x12+\n\tconstruct\x18\x03 \x01(\x0b\x32\x16.mesh_api.v1.ConstructH\x00\x12\x1d\n\x13\x63onstructed_through\x18\x04 \x01(\x04H\x00\x12\'\n\x07located\x18\x05 \x01(\x0b\x32\x14.mesh_api.v1.ContactH\x00\x12!\n\x04view\x18\x06 \x01(\x0b\x32\x11.mesh_api.v1.ViewH\x00\x12+\n\tsupervise\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.SuperviseH\x00\x12$\n\x05\x64rain\x18\x08 \x01(\x0b\x32\x13.mesh_api.v1.NoticeH\x00\x12\x12\n\x08\x63lean_up\x18\t \x01(\x04H\x00\x12&\n\x07\x63ondemn\x18\n \x01(\x0b\x32\x13.mesh_api.v1.NoticeH\x00\x12\x0e\n\x04\x65xit\x18\x0b \x01(\x08H\x00\x12$\n\x05\x65mbed\x18\x0c \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12$\n\x05\x65vict\x18\r \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12*\n\x05\x64\x65\x62ug\x18\x0e \x01(\x0b\x32\x19.mesh_api.v1.DebugCommandH\x00\x12#\n\x05probe\x18\x0f \x01(\x0b\x32\x12.mesh_api.v1.ProbeH\x00\x12.\n\x0blog_setting\x18\x10 \x01(\x0b\x32\x17.mesh_api.v1.LogSettingH\x00\x42\x06\n\x04kind2N\n\x05\x41gent\x12\x45\n\x06\x41ttach\x12\x1a.mesh_api.v1.AttachRequest\x1a\x1b.mesh_api.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.agent_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ATTACHREQUEST']._serialized_start=66
-  _globals['_ATTACHREQUEST']._serialized_end=121
-  _globals['_ATTACHRESPONSE']._serialized_start=123
-  _globals['_ATTACHRESPONSE']._serialized_end=183
-  _globals['_CONTACT']._serialized_start=185
-  _globals['_CONTACT']._serialized_end=259
-  _globals['_BREAKDOWN']._serialized_start=261
-  _globals['_BREAKDOWN']._serialized_end=370
-  _globals['_PROCEVENT']._serialized_start=373
-  _globals['_PROCEVENT']._serialized_end=679
-  _globals['_START']._serialized_start=682
-  _globals['_START']._serialized_end=831
-  _globals['_CONSTRUCT']._serialized_start=833
-  _globals['_CONSTRUCT']._serialized_end=945
-  _globals['_FATE']._serialized_start=947
-  _globals['_FATE']._serialized_end=1018
-  _globals['_VIEW']._serialized_start=1021
-  _globals['_VIEW']._serialized_end=1201
-  _globals['_NOTICE']._serialized_start=1203
-  _globals['_NOTICE']._serialized_end=1264
-  _globals['_SUPERVISE']._serialized_start=1266
-  _globals['_SUPERVISE']._serialized_end=1350
-  _globals['_PROCCOMMAND']._serialized_start=1353
-  _globals['_PROCCOMMAND']._serialized_end=1835
-  _globals['_AGENT']._serialized_start=1837
-  _globals['_AGENT']._serialized_end=1915
+  _globals['_ATTACHREQUEST']._serialized_start=148
+  _globals['_ATTACHREQUEST']._serialized_end=203
+  _globals['_ATTACHRESPONSE']._serialized_start=205
+  _globals['_ATTACHRESPONSE']._serialized_end=265
+  _globals['_CONTACT']._serialized_start=267
+  _globals['_CONTACT']._serialized_end=341
+  _globals['_BREAKDOWN']._serialized_start=343
+  _globals['_BREAKDOWN']._serialized_end=452
+  _globals['_PROCEVENT']._serialized_start=455
+  _globals['_PROCEVENT']._serialized_end=844
+  _globals['_START']._serialized_start=847
+  _globals['_START']._serialized_end=1017
+  _globals['_CONSTRUCT']._serialized_start=1019
+  _globals['_CONSTRUCT']._serialized_end=1131
+  _globals['_FATE']._serialized_start=1133
+  _globals['_FATE']._serialized_end=1204
+  _globals['_VIEW']._serialized_start=1207
+  _globals['_VIEW']._serialized_end=1387
+  _globals['_NOTICE']._serialized_start=1389
+  _globals['_NOTICE']._serialized_end=1450
+  _globals['_SUPERVISE']._serialized_start=1452
+  _globals['_SUPERVISE']._serialized_end=1536
+  _globals['_PROCCOMMAND']._serialized_start=1539
+  _globals['_PROCCOMMAND']._serialized_end=2150
+  _globals['_AGENT']._serialized_start=2152
+  _globals['_AGENT']._serialized_end=2230
 # @@protoc_insertion_point(module_scope)

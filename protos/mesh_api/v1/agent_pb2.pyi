@@ -9,6 +9,9 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import mesh_api.v1.common_pb2
+import mesh_api.v1.debugger_pb2
+import mesh_api.v1.inspection_pb2
+import mesh_api.v1.logs_pb2
 import sys
 import typing
 
@@ -135,6 +138,8 @@ class ProcEvent(google.protobuf.message.Message):
     DRAINED_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
     EVICTED_FIELD_NUMBER: builtins.int
+    DEBUG_FIELD_NUMBER: builtins.int
+    FINDING_FIELD_NUMBER: builtins.int
     watch: builtins.int
     """Asks for the `view` of this proc mesh, now and whenever it changes."""
     started: builtins.int
@@ -165,6 +170,14 @@ class ProcEvent(google.protobuf.message.Message):
     def evicted(self) -> mesh_api.v1.common_pb2.ProcId:
         """This proc, which ran inside the sender's process, has ended."""
 
+    @property
+    def debug(self) -> mesh_api.v1.debugger_pb2.DebugEvent:
+        """News of a paused actor."""
+
+    @property
+    def finding(self) -> mesh_api.v1.inspection_pb2.Finding:
+        """The answer to a `probe`."""
+
     def __init__(
         self,
         *,
@@ -178,10 +191,12 @@ class ProcEvent(google.protobuf.message.Message):
         drained: builtins.int = ...,
         ended: builtins.int = ...,
         evicted: mesh_api.v1.common_pb2.ProcId | None = ...,
+        debug: mesh_api.v1.debugger_pb2.DebugEvent | None = ...,
+        finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted"] | None: ...
+    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding"] | None: ...
 
 Global___ProcEvent: typing_extensions.TypeAlias = ProcEvent
 
@@ -198,6 +213,7 @@ class Start(google.protobuf.message.Message):
     HOST_ADDRESS_FIELD_NUMBER: builtins.int
     HOSTS_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
+    POST_MORTEM_FIELD_NUMBER: builtins.int
     mesh_name: builtins.str
     """The name of its proc mesh."""
     host: builtins.int
@@ -208,6 +224,8 @@ class Start(google.protobuf.message.Message):
     """The IP address at which other hosts of the job reach its host."""
     restarts: builtins.int
     """How many lives its rank has had before this one."""
+    post_mortem: builtins.bool
+    """Whether any exception in an endpoint opens the debugger."""
     @property
     def shape(self) -> mesh_api.v1.common_pb2.Shape:
         """The dimensions of that mesh."""
@@ -226,9 +244,10 @@ class Start(google.protobuf.message.Message):
         host_address: builtins.str = ...,
         hosts: collections.abc.Iterable[builtins.int] | None = ...,
         restarts: builtins.int = ...,
+        post_mortem: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "host_address", b"host_address", "host_name", b"host_name", "hosts", b"hosts", "mesh_name", b"mesh_name", "restarts", b"restarts", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "host_address", b"host_address", "host_name", b"host_name", "hosts", b"hosts", "mesh_name", b"mesh_name", "post_mortem", b"post_mortem", "restarts", b"restarts", "shape", b"shape"]) -> None: ...
 
 Global___Start: typing_extensions.TypeAlias = Start
 
@@ -423,6 +442,9 @@ class ProcCommand(google.protobuf.message.Message):
     EXIT_FIELD_NUMBER: builtins.int
     EMBED_FIELD_NUMBER: builtins.int
     EVICT_FIELD_NUMBER: builtins.int
+    DEBUG_FIELD_NUMBER: builtins.int
+    PROBE_FIELD_NUMBER: builtins.int
+    LOG_SETTING_FIELD_NUMBER: builtins.int
     constructed_through: builtins.int
     """No actor mesh with this id or a lower one is still to be constructed here."""
     clean_up: builtins.int
@@ -469,6 +491,18 @@ class ProcCommand(google.protobuf.message.Message):
     def evict(self) -> mesh_api.v1.common_pb2.ProcId:
         """End that proc now."""
 
+    @property
+    def debug(self) -> mesh_api.v1.debugger_pb2.DebugCommand:
+        """For a paused actor."""
+
+    @property
+    def probe(self) -> mesh_api.v1.inspection_pb2.Probe:
+        """Say what the actors here are doing."""
+
+    @property
+    def log_setting(self) -> mesh_api.v1.logs_pb2.LogSetting:
+        """Log like this from now on."""
+
     def __init__(
         self,
         *,
@@ -485,9 +519,12 @@ class ProcCommand(google.protobuf.message.Message):
         exit: builtins.bool = ...,
         embed: mesh_api.v1.common_pb2.ProcId | None = ...,
         evict: mesh_api.v1.common_pb2.ProcId | None = ...,
+        debug: mesh_api.v1.debugger_pb2.DebugCommand | None = ...,
+        probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
+        log_setting: mesh_api.v1.logs_pb2.LogSetting | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "piece", b"piece", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "piece", b"piece", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "condemn", "exit", "embed", "evict"] | None: ...
+    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "condemn", "exit", "embed", "evict", "debug", "probe", "log_setting"] | None: ...
 
 Global___ProcCommand: typing_extensions.TypeAlias = ProcCommand

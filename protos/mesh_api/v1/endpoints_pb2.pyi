@@ -109,6 +109,7 @@ class Frame(google.protobuf.message.Message):
     RESPONSE_PORT_FIELD_NUMBER: builtins.int
     GATHER_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
+    TRACE_PARENT_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What it asks."""
     sequence: builtins.int
@@ -141,6 +142,8 @@ class Frame(google.protobuf.message.Message):
     """Whether the endpoint of this CALL takes a port as its first argument, and answers through it."""
     gather: builtins.bool
     """Whether the caller waits for every rank, so that a host may send their RESULTs as a BUNDLE."""
+    trace_parent: builtins.str
+    """The W3C `traceparent` of the span that sent this CALL. Empty when tracing is off."""
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The receivers' ranks in it, with the dimensions that the caller sees."""
@@ -184,9 +187,10 @@ class Frame(google.protobuf.message.Message):
         response_port: builtins.bool = ...,
         gather: builtins.bool = ...,
         parts: collections.abc.Iterable[Global___Frame] | None = ...,
+        trace_parent: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "ranks", b"ranks", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "gather", b"gather", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "parts", b"parts", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "source", b"source", "source_host", b"source_host"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "gather", b"gather", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "parts", b"parts", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 

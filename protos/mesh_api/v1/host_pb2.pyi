@@ -11,6 +11,8 @@ import google.protobuf.message
 import mesh_api.v1.agent_pb2
 import mesh_api.v1.allocation_pb2
 import mesh_api.v1.common_pb2
+import mesh_api.v1.inspection_pb2
+import mesh_api.v1.logs_pb2
 import sys
 import typing
 
@@ -389,6 +391,7 @@ class HostCommand(google.protobuf.message.Message):
     FORGET_FIELD_NUMBER: builtins.int
     NEIGHBOUR_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
+    PROBE_FIELD_NUMBER: builtins.int
     forget: builtins.int
     """Drop what is kept for this proc mesh, which has ended."""
     @property
@@ -415,6 +418,10 @@ class HostCommand(google.protobuf.message.Message):
     def tunnelled(self) -> Global___Tunnelled:
         """Part of a relayed call."""
 
+    @property
+    def probe(self) -> mesh_api.v1.inspection_pb2.Probe:
+        """Look at this host's procs from outside."""
+
     def __init__(
         self,
         *,
@@ -425,34 +432,13 @@ class HostCommand(google.protobuf.message.Message):
         forget: builtins.int = ...,
         neighbour: Global___Neighbour | None = ...,
         tunnelled: Global___Tunnelled | None = ...,
+        probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe"] | None: ...
 
 Global___HostCommand: typing_extensions.TypeAlias = HostCommand
-
-@typing.final
-class Output(google.protobuf.message.Message):
-    """Bytes that a proc wrote."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    DESCRIPTOR_FIELD_NUMBER: builtins.int
-    DATA_FIELD_NUMBER: builtins.int
-    descriptor: builtins.int
-    """1 for stdout, 2 for stderr."""
-    data: builtins.bytes
-    """As they were read: a line or a character may be cut anywhere."""
-    def __init__(
-        self,
-        *,
-        descriptor: builtins.int = ...,
-        data: builtins.bytes = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "descriptor", b"descriptor"]) -> None: ...
-
-Global___Output: typing_extensions.TypeAlias = Output
 
 @typing.final
 class HostEvent(google.protobuf.message.Message):
@@ -466,6 +452,7 @@ class HostEvent(google.protobuf.message.Message):
     EXITED_FIELD_NUMBER: builtins.int
     FIND_HOST_FIELD_NUMBER: builtins.int
     UNREACHABLE_FIELD_NUMBER: builtins.int
+    FINDING_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
     find_host: builtins.int
     """Asks how to reach the host with this id."""
@@ -478,7 +465,7 @@ class HostEvent(google.protobuf.message.Message):
         """The proc said this."""
 
     @property
-    def output(self) -> Global___Output:
+    def output(self) -> mesh_api.v1.logs_pb2.Output:
         """The proc wrote this."""
 
     @property
@@ -490,6 +477,10 @@ class HostEvent(google.protobuf.message.Message):
         """A link to another host has outlasted its lease."""
 
     @property
+    def finding(self) -> mesh_api.v1.inspection_pb2.Finding:
+        """The answer to a `probe`."""
+
+    @property
     def tunnelled(self) -> Global___Tunnelled:
         """Part of a relayed call."""
 
@@ -498,14 +489,15 @@ class HostEvent(google.protobuf.message.Message):
         *,
         proc: mesh_api.v1.common_pb2.ProcId | None = ...,
         said: mesh_api.v1.agent_pb2.ProcEvent | None = ...,
-        output: Global___Output | None = ...,
+        output: mesh_api.v1.logs_pb2.Output | None = ...,
         exited: mesh_api.v1.common_pb2.Casualty | None = ...,
         find_host: builtins.int = ...,
         unreachable: Global___Unreachable | None = ...,
+        finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "finding", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/logs.proto\x12\x0bmesh_api.v1\"\x0f\n\rStreamRequest\"Z\n\x07Writing\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\ndescriptor\x18\x04 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"I\n\x0eStreamResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\x12\x0f\n\x07skipped\x18\x02 \x01(\x04\x32K\n\x04Logs\x12\x43\n\x06Stream\x12\x1a.mesh_api.v1.StreamRequest\x1a\x1b.mesh_api.v1.StreamResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/logs.proto\x12\x0bmesh_api.v1\"\x0f\n\rStreamRequest\"Z\n\x07Writing\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\ndescriptor\x18\x04 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"I\n\x0eStreamResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\x12\x0f\n\x07skipped\x18\x02 \x01(\x04\"\x0c\n\nLogSetting\"*\n\x06Output\x12\x12\n\ndescriptor\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32K\n\x04Logs\x12\x43\n\x06Stream\x12\x1a.mesh_api.v1.StreamRequest\x1a\x1b.mesh_api.v1.StreamResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WRITING']._serialized_end=146
   _globals['_STREAMRESPONSE']._serialized_start=148
   _globals['_STREAMRESPONSE']._serialized_end=221
-  _globals['_LOGS']._serialized_start=223
-  _globals['_LOGS']._serialized_end=298
+  _globals['_LOGSETTING']._serialized_start=223
+  _globals['_LOGSETTING']._serialized_end=235
+  _globals['_OUTPUT']._serialized_start=237
+  _globals['_OUTPUT']._serialized_end=279
+  _globals['_LOGS']._serialized_start=281
+  _globals['_LOGS']._serialized_end=356
 # @@protoc_insertion_point(module_scope)

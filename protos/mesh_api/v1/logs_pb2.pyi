@@ -87,3 +87,37 @@ class StreamResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["skipped", b"skipped", "writings", b"writings"]) -> None: ...
 
 Global___StreamResponse: typing_extensions.TypeAlias = StreamResponse
+
+@typing.final
+class LogSetting(google.protobuf.message.Message):
+    """Tells a proc how to log."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___LogSetting: typing_extensions.TypeAlias = LogSetting
+
+@typing.final
+class Output(google.protobuf.message.Message):
+    """Bytes that a proc wrote."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DESCRIPTOR_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    descriptor: builtins.int
+    """1 for stdout, 2 for stderr."""
+    data: builtins.bytes
+    """As they were read: a line or a character may be cut anywhere."""
+    def __init__(
+        self,
+        *,
+        descriptor: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "descriptor", b"descriptor"]) -> None: ...
+
+Global___Output: typing_extensions.TypeAlias = Output

@@ -1,0 +1,1 @@
+"""The distributed debugger: pdb bridge, session table, command grammar and console."""

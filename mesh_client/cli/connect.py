@@ -1,0 +1,78 @@
+"""Finds the job that a command is about, and opens a channel to its coordinator."""
+
+import argparse
+import os
+import socket
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import grpc
+
+from mesh_server.model.address import Address
+from mesh_server.model.site import Site, runtime_parent
+from mesh_server.transport import rpc, tcp
+from mesh_server.transport.credentials import Credentials, access_to
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `open_channel` reads."""
+    parser.add_argument("--job", metavar="ID", help="needed only if several jobs are running")
+    parser.add_argument("--address", metavar="ADDR", help="reach the job through a host agent")
+    parser.add_argument("--credentials", metavar="DIR", help="those of that agent")
+
+
+def local_sites() -> list[Site]:
+    """Return a site of each of this user's jobs that is running on this machine."""
+    found = {}
+    for directory in sorted(runtime_parent().glob("actormesh-*-*")):
+        site = Site(directory.name.split("-")[1], directory, lanes=False)
+        if _is_ours(directory) and _is_listening(site.grpc_socket()):
+            found[site.job] = site
+    return list(found.values())
+
+
+def open_channel(options: argparse.Namespace) -> grpc.Channel:
+    """Return a blocking channel on which the coordinator's services answer."""
+    if options.address:
+        credentials = Credentials.load(options.credentials) if options.credentials else None
+        access = access_to(Address.parse(options.address), credentials)
+        signer = _Signer(tcp.metadata(access, job=options.job or ""))
+        return grpc.intercept_channel(tcp.blocking_channel(access), signer)
+    sites = local_sites()
+    chosen = [site for site in sites if options.job in (None, site.job)]
+    if len(chosen) == 1:
+        return rpc.blocking_channel(chosen[0].grpc_socket())
+    if not sites:
+        raise LookupError("no job is running on this machine; --address reaches one elsewhere")
+    raise LookupError(f"choose a running job with --job: {', '.join(site.job for site in sites)}")
+
+
+def _is_ours(directory: Path) -> bool:
+    try:
+        return directory.lstat().st_uid == os.getuid()
+    except FileNotFoundError:
+        return False
+
+
+def _is_listening(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(path) == 0
+
+
+class _Signer(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamStreamClientInterceptor,
+):
+    """Adds the token and the job to every call."""
+
+    def __init__(self, metadata: tuple[tuple[str, str], ...]) -> None:
+        self._metadata = metadata
+
+    def _sign(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        return continuation(client_call_details._replace(metadata=self._metadata), request)
+
+    intercept_unary_unary = intercept_unary_stream = _sign
+    intercept_stream_stream = _sign  # type: ignore[assignment]

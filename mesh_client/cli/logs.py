@@ -1,0 +1,5 @@
+from mesh_client.cli.connect import Commands
+
+
+def add_commands(commands: Commands) -> None:
+    """Add them."""
