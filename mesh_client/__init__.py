@@ -35,6 +35,7 @@ from mesh_client.port import Port, PortReceiver
 from mesh_client.procs import ProcMesh
 from mesh_client.provision import Provision
 from mesh_client.scatter import per_rank
+from mesh_client.telemetry import get_meter, get_tracer, span, traced
 from mesh_client.value_mesh import ValueMesh
 from mesh_client.whereabouts import (
     ActorInstance,
@@ -97,14 +98,18 @@ __all__ = [
     "default_bootstrap_cmd",
     "enable_transport",
     "endpoint",
+    "get_meter",
     "get_or_spawn_controller",
+    "get_tracer",
     "local_proc_mesh",
     "per_rank",
     "proc_mesh",
     "run_worker_loop_forever",
     "send",
     "shutdown_context",
+    "span",
     "this_host",
     "this_proc",
+    "traced",
     "unhandled_fault_hook",
 ]

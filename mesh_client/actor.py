@@ -71,6 +71,7 @@ class Mark(NamedTuple):
 
     concurrent: bool = False
     response_port: bool = False
+    instrument: bool = True
 
 
 def mark_of(method: object) -> Mark | None:
@@ -122,10 +123,10 @@ def endpoint(
     """Let other code call a method through the actor's handle. It stays a plain method too.
 
     Each call runs to its end before the actor starts the next. With `explicit_response_port`,
-    the method takes a `Port` first and answers through it, now or later. `instrument` is accepted
-    for Monarch's sake and has no effect.
+    the method takes a `Port` first and answers through it, now or later. With `instrument=False`,
+    its calls and executions get no spans.
     """
-    return _marked(method, Mark(response_port=explicit_response_port))
+    return _marked(method, Mark(response_port=explicit_response_port, instrument=instrument))
 
 
 @_decorator
@@ -133,7 +134,8 @@ def concurrent_endpoint(
     method: Any = None, *, explicit_response_port: bool = False, instrument: bool = True
 ) -> Any:
     """Like `endpoint`, for an async method that later messages need not wait for."""
-    return _marked(method, Mark(concurrent=True, response_port=explicit_response_port))
+    mark = Mark(concurrent=True, response_port=explicit_response_port, instrument=instrument)
+    return _marked(method, mark)
 
 
 def _marked(method: Any, mark: Mark) -> Any:

@@ -13,6 +13,7 @@ from mesh_client.actor import Interface
 from mesh_client.collect import All, Collector, Each, One, Settled
 from mesh_client.future import Future
 from mesh_client.scope import Home, Scope, scope_in
+from mesh_client.telemetry import switch
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.agent.routes import Target
 from mesh_server.model.shape import Shape
@@ -190,7 +191,9 @@ class Endpoint(Generic[P, R, Direct]):
                 return
             timeout = None if timeout is None else deadline - time.monotonic()
         head = self._head + _GATHER if isinstance(call, Settled) else self._head
-        failure = router.send(target, head, payload, call, items)
+        recorder = switch.active
+        via = recorder.sending(router, self._reach.address, self._name) if recorder else router
+        failure = via.send(target, head, payload, call, items)
         if call is None:
             if failure:
                 raise here.home.failures.error(failure)

@@ -14,6 +14,7 @@ from mesh_client.launching import BootstrapCommand, Restart, surroundings
 from mesh_client.procs import ProcMesh, Whole
 from mesh_client.raised import headline_of
 from mesh_client.scope import FailureCallback, Home, scope_in
+from mesh_client.telemetry import switch
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.extent import Point
 from mesh_server.model.shape import Shape
@@ -58,6 +59,8 @@ class Provision:
             if not isinstance(command, BootstrapCommand):
                 raise TypeError(f"bootstrap_command must give a BootstrapCommand, not {command!r}")
             command = dataclasses.replace(command, program=command.program or self.hosts._python)
+            if switch.active:
+                command = command.with_env(switch.active.home_line.environment())
             programs.append(command._to_proto(binds[rank % per_host] if binds else {}))
         return programs
 

@@ -10,6 +10,7 @@ from mesh_client.cell import Cell
 from mesh_client.cuda import warn_of_late_cuda_settings
 from mesh_client.raised import Raised
 from mesh_client.sync_cell import SyncCell, resolve
+from mesh_client.telemetry import switch
 from mesh_server.agent.executor import Executor, Job, Strand
 from mesh_server.agent.mailbox import Mailbox
 from mesh_server.agent.proc import Pickles, Proc
@@ -27,6 +28,8 @@ class Runner(ABC):
     """Whether the process is this proc, and does not merely hold it."""
 
     def __init__(self, executor: Executor) -> None:
+        if self.is_outermost:
+            switch.prepare_for_job()
         self.executor = executor
         self._held: list[Cell] | None = []
         self._supervisor: Strand | None = None
@@ -47,6 +50,8 @@ class Runner(ABC):
             scope.outermost = self.scope
         for feature in (debugging, probing, logs):
             feature.install(self.scope.home, is_outermost=self.is_outermost)
+        if switch.active:
+            switch.active.install(self.scope.home, is_outermost=self.is_outermost)
         if bootstrap.shared:
             strand = self.executor.strand("bootstrap")
             strand.submit(lambda: self._bootstrap(strand, bootstrap))
@@ -56,7 +61,8 @@ class Runner(ABC):
     def construct(self, mailbox: Mailbox, command: Construct, pickles: Pickles) -> Cell:
         """Make an actor, which starts once the bootstrap has returned."""
         kind = AsyncCell if command.is_async else SyncCell
-        cell = kind(self.scope.home, mailbox, command, pickles)
+        args = self.scope.home, mailbox, command, pickles
+        cell = switch.active.cell(command.is_async, *args) if switch.active else kind(*args)
         if self._held is None:
             self._start(cell)
         else:

@@ -6,6 +6,7 @@ import sys
 
 from mesh_api.v1.common_pb2 import Failure
 from mesh_client.runner import Runner
+from mesh_client.telemetry import switch
 from mesh_server.agent.executor import ThreadExecutor
 from mesh_server.agent.server import AgentServer
 from mesh_server.host.processes import template
@@ -43,6 +44,7 @@ def main() -> None:
     if PROC_VARIABLE not in os.environ:
         sys.exit("mesh_client.worker is started by a host agent, not by hand")
     me, site = ProcId.parse(os.environ.pop(PROC_VARIABLE)), Site.from_environ(os.environ)
+    switch.inherit()
     lookout = Lookout()
     executor = ThreadExecutor(lookout)
     asyncio.run_coroutine_threadsafe(

@@ -1,0 +1,127 @@
+"""OpenTelemetry's providers and exporters, kept from delaying or flooding the job."""
+
+import importlib.metadata
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry.sdk.logs import LoggerProvider
+from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from mesh_client.telemetry.settings import NAME, Settings
+
+_EXPORT_LOGGERS = (
+    "opentelemetry.exporter",
+    "opentelemetry.sdk._shared_internal",
+    "opentelemetry.sdk.metrics._internal.export",
+)
+_POLL_SECONDS = 0.002
+
+
+class Providers:
+    """This process's own providers. None of them is made the global one."""
+
+    def __init__(self, settings: Settings, complain: Callable[[str], None]) -> None:
+        self._flush_seconds = settings.flush_seconds
+        self._exporters = exporters = {
+            signal: [_make_exporter(signal, name) for name in names]
+            for signal, names in settings.exporters.items()
+        }
+        self._troubles = _Troubles(complain)
+        resource = _resource()
+        self.traces = TracerProvider(resource=resource, shutdown_on_exit=False)
+        for exporter in exporters["traces"]:
+            self.traces.add_span_processor(BatchSpanProcessor(exporter))
+        readers = [PeriodicExportingMetricReader(each) for each in exporters["metrics"]]
+        metrics = MeterProvider(readers, resource, shutdown_on_exit=False)
+        logs = LoggerProvider(resource, shutdown_on_exit=False)
+        for exporter in exporters["logs"]:
+            logs.add_log_record_processor(BatchLogRecordProcessor(exporter))
+        self.tracer = self.traces.get_tracer(NAME)
+        self.meter = metrics.get_meter(NAME)
+        self.logger = logs.get_logger(NAME) if exporters["logs"] else None
+        self._ending = threading.Event()
+        ends = {"traces": self.traces.shutdown, "metrics": metrics.shutdown, "logs": logs.shutdown}
+        self._closers = [self._start_closer(ends[signal]) for signal in ends if exporters[signal]]
+
+    def finish(self) -> None:
+        """Export what is left. Gives up at the first failure, or when the time is up."""
+        deadline = time.monotonic() + self._flush_seconds
+        self._troubles.seen = False
+        self._ending.set()
+        for closer in self._closers:
+            while closer.is_alive() and not self._troubles.seen:
+                if time.monotonic() >= deadline:
+                    self._troubles.complain(f"no answer within {self._flush_seconds} s at exit")
+                    return
+                closer.join(_POLL_SECONDS)
+
+    def disown(self) -> None:
+        """In a forked child, whose SDK restarts its threads, leave the parent's sockets alone."""
+        self.logger = None
+        for exporters in self._exporters.values():
+            for exporter in exporters:
+                exporter.export = lambda *args, **kwargs: None
+
+    def _start_closer(self, shut_down: Callable[[], object]) -> threading.Thread:
+        """A shutdown may hang, so it needs a thread, and none can start at exit."""
+
+        def close() -> None:
+            self._ending.wait()
+            try:
+                shut_down()
+            except Exception as error:
+                self._troubles.complain(repr(error))
+
+        closer = threading.Thread(target=close, name="mesh-telemetry", daemon=True)
+        closer.start()
+        return closer
+
+
+class _Troubles(logging.Handler):
+    """Takes the warnings that exporters repeat at every retry."""
+
+    def __init__(self, complain: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self.complain = complain
+        self.seen = False
+        for logger in map(logging.getLogger, _EXPORT_LOGGERS):
+            logger.addHandler(self)
+            logger.propagate = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.complain(record.getMessage())
+        self.seen = True
+
+
+def _resource() -> Resource:
+    defaults = Resource(
+        {
+            "service.name": NAME,
+            "service.instance.id": os.urandom(16).hex(),
+            "host.name": socket.gethostname(),
+            "process.pid": os.getpid(),
+        }
+    )
+    return Resource.create().merge(defaults).merge(OTELResourceDetector().detect())
+
+
+def _make_exporter(signal: str, name: str) -> Any:
+    for entry in importlib.metadata.entry_points(
+        group=f"opentelemetry_{signal}_exporter", name=name
+    ):
+        return entry.load()()
+    remedy = "pip install 'actormesh[otlp]'" if name.startswith("otlp") else "install it"
+    raise ImportError(
+        f"the OTEL_* variables ask for the {signal} exporter {name!r}, which is not installed; "
+        f"{remedy}, or set OTEL_SDK_DISABLED=true"
+    )
