@@ -1,7 +1,9 @@
 """The pickler behind the codec: cloudpickle, with tensors and large buffers kept out of band."""
 
+import marshal
 import pickle
 import sys
+import types
 from typing import Any
 
 import cloudpickle
@@ -51,9 +53,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(output, PROTOCOL, output.keep_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
-        """Reduce tensors, read-only arrays, and whatever cloudpickle sends by value."""
-        # Either library may be absent, or half imported by another thread.
+        """Reduce code, tensors, read-only arrays, and whatever cloudpickle sends by value."""
         kind = type(obj)
+        if kind is types.CodeType:  # cloudpickle drops the file name, which leads to the source.
+            return marshal.loads, (marshal.dumps(obj),)
+        # Either library may be absent, or half imported by another thread.
         if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
             if self._tensors is None:
                 self._tensors = TensorReducer()
