@@ -1,70 +1,110 @@
 """Shows the output of procs on the controller's stdout and stderr."""
 
-import codecs
 import contextlib
 import sys
 import threading
+import time
 
 import grpc
 
 from mesh_api.v1 import logs_pb2_grpc
-from mesh_api.v1.logs_pb2 import StreamRequest, Writing
+from mesh_api.v1.logs_pb2 import ForwardRequest, Writing
+from mesh_server.model.failures import rank_ranges
 from mesh_server.transport import rpc
 
-Source = tuple[int, int, int]
+_POLL_SECONDS = 0.1
 
 
 class Tagger:
-    """Turns what procs write into text in which each line names its mesh and rank."""
+    """Turns writings into the text for one stream, in which each line names its mesh and ranks."""
 
     def __init__(self) -> None:
-        self._undecoded: dict[Source, bytes] = {}
-        self._unfinished: dict[int, Source] = {}
+        self._unfinished: tuple[int, str, int] | None = None
+        self._interrupted: set[tuple[int, str, int]] = set()
 
     def text_of(self, writing: Writing) -> str:
         """Return what to print for `writing`. Another proc's unfinished line is ended first."""
-        source = writing.mesh, writing.rank, writing.descriptor
-        data = self._undecoded.pop(source, b"") + writing.data
-        text, used = codecs.utf_8_decode(data, "replace")
-        if used < len(data):
-            self._undecoded[source] = data[used:]
+        text, tag = writing.text, f"[{writer_of(writing)}] "
+        source = writing.mesh, tag, writing.descriptor
+        if source in self._interrupted:  # Its line has been ended for it.
+            self._interrupted.remove(source)
+            text = text.removeprefix("\n")
         if not text:
             return ""
-        tag = f"[{writing.mesh_name} {writing.rank}] "
-        previous = self._unfinished.pop(writing.descriptor, None)
-        start = "" if previous == source else f"\n{tag}" if previous else tag
-        body = text[:-1].replace("\n", f"\n{tag}") + text[-1]
-        if not text.endswith("\n"):
-            self._unfinished[writing.descriptor] = source
-        return start + body
+        start = "" if self._unfinished == source else self.end_line() + tag
+        self._unfinished = None if text.endswith("\n") else source
+        return start + text[:-1].replace("\n", f"\n{tag}") + text[-1:]
+
+    def end_line(self) -> str:
+        """Return what ends the unfinished line, if there is one."""
+        unfinished, self._unfinished = self._unfinished, None
+        if unfinished:
+            self._interrupted.add(unfinished)
+        return "\n" if unfinished else ""
 
 
-class Printer:
-    """Reads `Logs.Stream` on a thread of its own, so that a blocked terminal delays no call."""
+def writer_of(writing: Writing) -> str:
+    """Return "trainers 3" or "trainers 0-2, 7"."""
+    return f"{writing.mesh_name} {rank_ranges(writing.ranks)}"
+
+
+def skip_notice(writing: Writing) -> str:
+    """Return the line that stands for those which were dropped before `writing`."""
+    lines = "line" if writing.skipped == 1 else "lines"
+    return f"[actormesh] skipped {writing.skipped} {lines} of {writer_of(writing)}\n"
+
+
+class Printer(threading.Thread):
+    """Reads `Logs.Forward` on a thread of its own, so that a blocked terminal delays no call.
+
+    It overrides `run` because ipykernel wraps `Thread.run`, to tie a thread's output to the cell
+    that started it. The output of procs belongs in the cell that is running.
+    """
 
     def __init__(self, socket: str) -> None:
+        super().__init__(name="mesh-output", daemon=True)
         self._channel = rpc.blocking_channel(socket)
-        self._thread = threading.Thread(target=self._run, name="mesh-output", daemon=True)
-        self._thread.start()
+        self._taggers = {1: Tagger(), 2: Tagger()}
+        self._waiting_since: float | None = None
+        self.start()
 
     def finish(self, timeout: float) -> None:
-        """Wait until the job's last output has been printed."""
-        self._thread.join(timeout)
-        self._channel.close()
+        """Wait until the job's last output has been printed.
 
-    def _run(self) -> None:
-        tagger = Tagger()
+        Like `print`, this waits for a slow reader. Only the coordinator's silence times out.
+        """
+        began = time.monotonic()
+        try:
+            while self.is_alive():
+                since = self._waiting_since
+                if since is not None and time.monotonic() - max(began, since) > timeout:
+                    _show(2, "[actormesh] the coordinator is silent; output may be missing\n")
+                    return
+                self.join(_POLL_SECONDS)
+        finally:
+            self._channel.close()
+
+    def run(self) -> None:
+        """Print until the job ends."""
+        self._waiting_since = time.monotonic()
         with contextlib.suppress(grpc.RpcError):
-            for response in logs_pb2_grpc.LogsStub(self._channel).Stream(StreamRequest()):
-                if response.skipped:
-                    _show(2, f"[actormesh] skipped {response.skipped} writes that came too fast\n")
+            for response in logs_pb2_grpc.LogsStub(self._channel).Forward(ForwardRequest()):
+                self._waiting_since = None
                 for writing in response.writings:
-                    _show(writing.descriptor, tagger.text_of(writing))
+                    self._print(writing)
+                self._waiting_since = time.monotonic()
+
+    def _print(self, writing: Writing) -> None:
+        descriptor, tagger = writing.descriptor, self._taggers[writing.descriptor]
+        if writing.skipped:
+            _show(descriptor, tagger.end_line())
+            _show(2, self._taggers[2].end_line() + skip_notice(writing))
+        _show(descriptor, tagger.text_of(writing))
 
 
 def _show(descriptor: int, text: str) -> None:
     stream = sys.stdout if descriptor == 1 else sys.stderr
     with contextlib.suppress(OSError, ValueError, AttributeError):  # It was closed or removed.
-        encoding = stream.encoding or "utf-8"
+        encoding = getattr(stream, "encoding", None) or "utf-8"
         stream.write(text.encode(encoding, "replace").decode(encoding))
         stream.flush()

@@ -83,7 +83,9 @@ def test_another_rank_does_not_continue_an_unfinished_line(crew):
         eventually(shown.out)
         crew.slice(gpus=1).run.call_one(print, "ready").get(WAIT)
         eventually(lambda: shown.out().endswith("ready\n"))
-    assert shown.out() == "[crew 0] loading\n[crew 1] ready\n"
+        crew.slice(gpus=0).run.call_one(write, b"\nloaded\n").get(WAIT)
+        eventually(lambda: shown.out().endswith("loaded\n"))
+    assert shown.out() == "[crew 0] loading\n[crew 1] ready\n[crew 0] loaded\n"
 
 
 def test_no_line_of_many_ranks_is_lost_merged_or_reordered(crew):
@@ -191,3 +193,70 @@ def test_terminal_that_takes_nothing_delays_no_call(run):
         say(*lengths)
     """)
     assert script.succeed() == [str(len("[runners 0] \n") + 100_000)]
+
+
+def test_incomplete_character_at_the_very_end_shows(run):
+    script = run(r"""
+        start_runners().run.call_one(os.write, 1, b"5 \xe2\x82").get()
+    """)
+    assert script.succeed() == ["[runners 0] 5 \ufffd"]
+
+
+def test_burst_of_short_lines_waits_for_a_terminal_that_is_blocked_at_the_exit(run):
+    script = run("""
+        import mesh_client.controller
+        mesh_client.controller._LAST_WORDS_SECONDS = 1
+        runners = start_runners()
+
+        class Blocked:
+            def write(self, text):
+                opened.wait()
+                sys.__stdout__.write(text)
+
+            def flush(self):
+                sys.__stdout__.flush()
+
+        opened, sys.stdout = threading.Event(), Blocked()
+        runners.run.call_one(lambda: [print(number) for number in range(100_000)] and 0).get()
+        threading.Timer(2, opened.set).start()
+        mesh_client.shutdown_context().get()
+        os._exit(0)
+    """)
+    assert script.succeed() == [f"[runners 0] {number}" for number in range(100_000)]
+
+
+def test_flood_is_counted_and_displaces_no_last_words(run):
+    script = run("""
+        def flood():
+            for _ in range(1500):
+                sys.stdout.write(("x" * 999 + "\\n") * 100)
+            print("last words of the flooder", end="")
+            die()
+
+        class Blocked:
+            def write(self, text):
+                opened.wait()
+                counts.append(text.count("x\\n"))
+                sys.__stdout__.write("" if "words" not in text else text[-40:])
+
+            def flush(self):
+                pass
+
+        mesh_client.unhandled_fault_hook = lambda failure: None
+        opened, counts, sys.stdout = threading.Event(), [], Blocked()
+        runners = start_runners(2)
+        runners.slice(gpus=1).run.call_one(print, "y" * 10_000_000).get()
+        runners.slice(gpus=1).run.call_one(print, "quiet words").get()
+        runners.slice(gpus=0).run.call_settled(flood).get()
+        opened.set()
+        mesh_client.shutdown_context().get()
+        sys.stdout = sys.__stdout__
+        say(sum(counts))
+    """)
+    assert script.wait() == 0
+    notices = [line.split(maxsplit=3) for line in script.stderr.splitlines()]
+    assert {rest for _, _, _, rest in notices} == {"lines of runners 0"}
+    skipped = sum(int(count) for _, _, count, _ in notices)
+    assert skipped + int(script.stdout.split()[-1]) == 150_000
+    assert "quiet words\n" in script.stdout
+    assert "last words of the flooder\n" in script.stdout

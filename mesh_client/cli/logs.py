@@ -1,5 +1,82 @@
-from mesh_client.cli.connect import Commands
+"""`mesh logs`."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+
+from mesh_api.v1 import logs_pb2_grpc
+from mesh_api.v1.logs_pb2 import ListFilesRequest, LogFile, StreamRequest, Writing
+from mesh_client.cli.connect import Commands, add_job_options, open_channel
+from mesh_client.printer import Tagger, skip_notice
+
+_RANK_LIMIT = 1 << 20
 
 
 def add_commands(commands: Commands) -> None:
-    """Add them."""
+    """Add the command that shows the output of procs."""
+    logs = commands.add_parser("logs", help="show what procs have written")
+    logs.add_argument("mesh", nargs="?", default="", metavar="MESH", help="a name or an id")
+    mode = logs.add_mutually_exclusive_group()
+    mode.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    mode.add_argument("--files", action="store_true", help="list the procs' files instead")
+    logs.add_argument("--ranks", type=_ranks, default=[], help="such as 3 or 0,4-7")
+    logs.add_argument("--json", action="store_true", help="print a JSON object on each line")
+    add_job_options(logs)
+    logs.set_defaults(run=_logs)
+
+
+def _ranks(text: str) -> list[int]:
+    ranks: set[int] = set()
+    for part in text.split(","):
+        span = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
+        if not (span and int(span[1]) <= int(span[2] or span[1]) < _RANK_LIMIT):
+            raise argparse.ArgumentTypeError(f"{part!r} is not a rank like 3 or a range like 4-7")
+        ranks.update(range(int(span[1]), int(span[2] or span[1]) + 1))
+    return sorted(ranks)
+
+
+def _logs(options: argparse.Namespace) -> None:
+    with open_channel(options) as channel:
+        stub = logs_pb2_grpc.LogsStub(channel)
+        if options.files:
+            listing = stub.ListFiles(ListFilesRequest(mesh=options.mesh, ranks=options.ranks))
+            texts: Iterable[str] = (_file_line(each, options.json) for each in listing.files)
+        else:
+            request = StreamRequest(mesh=options.mesh, ranks=options.ranks, follow=options.follow)
+            writings = (each for response in stub.Stream(request) for each in response.writings)
+            texts = map(_json_lines, writings) if options.json else _tagged(writings)
+        for text in texts:
+            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
+            sys.stdout.flush()
+
+
+def _tagged(writings: Iterable[Writing]) -> Iterator[str]:
+    tagger = Tagger()
+    for writing in writings:
+        if writing.skipped:
+            yield tagger.end_line() + skip_notice(writing)
+        yield tagger.text_of(writing)
+    yield tagger.end_line()
+
+
+def _json_lines(writing: Writing) -> str:
+    facts = {
+        "time": writing.time,
+        "mesh": writing.mesh_name,
+        "mesh_id": writing.mesh,
+        "rank": writing.ranks[0],
+        "stream": "stdout" if writing.descriptor == 1 else "stderr",
+    }
+    records: list[dict[str, object]] = [{"skipped": writing.skipped}] if writing.skipped else []
+    records += [{"text": line} for line in re.findall(r".*\n|.+", writing.text)]
+    return "".join(json.dumps(facts | record) + "\n" for record in records)
+
+
+def _file_line(file: LogFile, as_json: bool) -> str:
+    if not as_json:
+        return f"[{file.mesh_name} {file.proc.rank}] {file.host}: {file.path}\n"
+    facts = {"mesh": file.mesh_name, "mesh_id": file.proc.mesh, "rank": file.proc.rank}
+    where = {"generation": file.proc.generation, "host": file.host, "path": file.path}
+    return json.dumps(facts | where) + "\n"

@@ -8,7 +8,7 @@ from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
 from mesh_api.v1.common_pb2 import Casualty
 from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Tell
 from mesh_api.v1.inspection_pb2 import Probe
-from mesh_api.v1.logs_pb2 import Output
+from mesh_server.host.output import Outlet
 from mesh_server.host.probing import Prober
 from mesh_server.host.relay import Relay
 from mesh_server.host.starter import Launcher, Started
@@ -58,11 +58,16 @@ class HostAgent:
     """Runs on one loop. It knows neither how procs are started nor what carries its messages."""
 
     def __init__(
-        self, launcher: Launcher, relay: Relay, report: Callable[[HostEvent], object]
+        self,
+        launcher: Launcher,
+        relay: Relay,
+        outlet: Outlet,
+        report: Callable[[HostEvent], object],
     ) -> None:
         self.slots: dict[ProcId, Slot] = {}
         self._relay = relay
         self._launcher = launcher
+        self._outlet = outlet
         self._report = report
         self._prober = Prober(lambda finding: report(HostEvent(finding=finding)))
 
@@ -96,6 +101,7 @@ class HostAgent:
         """End every proc."""
         await self._launcher.close()
         self._relay.close()
+        await self._outlet.close()
 
     def _on_expect(self, expect: Expect) -> None:
         for rank in expect.ranks:
@@ -110,7 +116,7 @@ class HostAgent:
                 if program.HasField("inside"):
                     self._embed(slot, self.slots.get(ProcId.from_proto(program.inside)))
                 else:
-                    watcher = _Watcher(message, self._report, functools.partial(self._exited, slot))
+                    watcher = _Watcher(slot.id, self._outlet, functools.partial(self._exited, slot))
                     slot.process = self._launcher.launch(slot.id, program, order, watcher)
 
     def _embed(self, guest: Slot, landlord: Slot | None) -> None:
@@ -122,6 +128,8 @@ class HostAgent:
 
     def _on_tell(self, tell: Tell) -> None:
         command = tell.command
+        if not tell.procs and command.HasField("log_setting"):
+            self._outlet.grant(command.log_setting.credit)
         for message in tell.procs:
             if slot := self.slots.get(ProcId.from_proto(message)):
                 slot.tell(command)
@@ -142,6 +150,7 @@ class HostAgent:
 
     def _exited(self, slot: Slot, summary: str, last_words: str) -> None:
         del self.slots[slot.id]
+        self._outlet.finish(slot.id)
         self._relay.on_exited(slot.id)
         for guest in list(self.slots.values()):
             if isinstance(guest.process, _Guest) and guest.process.landlord is slot:
@@ -164,16 +173,11 @@ class _Guest:
 
 
 class _Watcher:
-    def __init__(
-        self,
-        proc: common_pb2.ProcId,
-        report: Callable[[HostEvent], object],
-        exited: Callable[[str, str], None],
-    ) -> None:
-        self._proc, self._report, self._exited = proc, report, exited
+    def __init__(self, proc: ProcId, outlet: Outlet, exited: Callable[[str, str], None]) -> None:
+        self._proc, self._outlet, self._exited = proc, outlet, exited
 
     def on_output(self, stream: int, data: bytes) -> None:
-        self._report(HostEvent(proc=self._proc, output=Output(descriptor=stream, data=data)))
+        self._outlet.write(self._proc, stream, data)
 
     def on_exit(self, summary: str, last_words: str) -> None:
         self._exited(summary, last_words)

@@ -8,7 +8,9 @@ import grpc
 from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc
 from mesh_api.v1.host_pb2 import HostEvent
 from mesh_server.host.agent import HostAgent
+from mesh_server.host.log_files import LogFiles
 from mesh_server.host.neighbours import Neighbours
+from mesh_server.host.output import Outlet
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.relay import Relay
 from mesh_server.host.server import AgentService
@@ -31,7 +33,8 @@ class Station:
         self._site = site
         self._relay = relay = Relay(asyncio.get_running_loop(), host)
         self.neighbours = Neighbours(site.job, host, relay.deliver, report)
-        self.agent = HostAgent(ProcessStarter(site, processes), relay, report)
+        outlet = Outlet(LogFiles.of(site), report)
+        self.agent = HostAgent(ProcessStarter(site, processes), relay, outlet, report)
         self._lanes = LaneNetwork(site.link_socket(), relay.accept) if site.lanes else None
         relay.link_to = self.neighbours.link_to
 

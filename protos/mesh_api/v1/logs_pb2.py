@@ -22,25 +22,44 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/logs.proto\x12\x0bmesh_api.v1\"\x0f\n\rStreamRequest\"Z\n\x07Writing\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\ndescriptor\x18\x04 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"I\n\x0eStreamResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\x12\x0f\n\x07skipped\x18\x02 \x01(\x04\"\x0c\n\nLogSetting\"*\n\x06Output\x12\x12\n\ndescriptor\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32K\n\x04Logs\x12\x43\n\x06Stream\x12\x1a.mesh_api.v1.StreamRequest\x1a\x1b.mesh_api.v1.StreamResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/logs.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"<\n\rStreamRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"z\n\x07Writing\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x12\n\ndescriptor\x18\x04 \x01(\r\x12\x0c\n\x04text\x18\x05 \x01(\t\x12\x0f\n\x07skipped\x18\x06 \x01(\x04\x12\x0c\n\x04time\x18\x07 \x01(\x01\"8\n\x0eStreamResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\"\x10\n\x0e\x46orwardRequest\"9\n\x0f\x46orwardResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\"b\n\x11SetOptionsRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x18\n\x10stream_to_client\x18\x02 \x01(\x08\x12\x16\n\x0ewindow_seconds\x18\x03 \x01(\x01\x12\r\n\x05level\x18\x04 \x01(\r\"\x14\n\x12SetOptionsResponse\"D\n\x0e\x43onfirmRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x11\n\x0f\x43onfirmResponse\"/\n\x10ListFilesRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\"[\n\x07LogFile\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04path\x18\x04 \x01(\t\"8\n\x11ListFilesResponse\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.LogFile\"<\n\nLogSetting\x12\r\n\x05level\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06\x63redit\x18\x03 \x01(\x04\"I\n\x06Output\x12\x12\n\ndescriptor\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0f\n\x07skipped\x18\x03 \x01(\x04\x12\x0c\n\x04path\x18\x04 \x01(\t2\xf4\x02\n\x04Logs\x12\x43\n\x06Stream\x12\x1a.mesh_api.v1.StreamRequest\x1a\x1b.mesh_api.v1.StreamResponse0\x01\x12\x46\n\x07\x46orward\x12\x1b.mesh_api.v1.ForwardRequest\x1a\x1c.mesh_api.v1.ForwardResponse0\x01\x12M\n\nSetOptions\x12\x1e.mesh_api.v1.SetOptionsRequest\x1a\x1f.mesh_api.v1.SetOptionsResponse\x12\x44\n\x07\x43onfirm\x12\x1b.mesh_api.v1.ConfirmRequest\x1a\x1c.mesh_api.v1.ConfirmResponse\x12J\n\tListFiles\x12\x1d.mesh_api.v1.ListFilesRequest\x1a\x1e.mesh_api.v1.ListFilesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.logs_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STREAMREQUEST']._serialized_start=39
-  _globals['_STREAMREQUEST']._serialized_end=54
-  _globals['_WRITING']._serialized_start=56
-  _globals['_WRITING']._serialized_end=146
-  _globals['_STREAMRESPONSE']._serialized_start=148
-  _globals['_STREAMRESPONSE']._serialized_end=221
-  _globals['_LOGSETTING']._serialized_start=223
-  _globals['_LOGSETTING']._serialized_end=235
-  _globals['_OUTPUT']._serialized_start=237
-  _globals['_OUTPUT']._serialized_end=279
-  _globals['_LOGS']._serialized_start=281
-  _globals['_LOGS']._serialized_end=356
+  _globals['_STREAMREQUEST']._serialized_start=65
+  _globals['_STREAMREQUEST']._serialized_end=125
+  _globals['_WRITING']._serialized_start=127
+  _globals['_WRITING']._serialized_end=249
+  _globals['_STREAMRESPONSE']._serialized_start=251
+  _globals['_STREAMRESPONSE']._serialized_end=307
+  _globals['_FORWARDREQUEST']._serialized_start=309
+  _globals['_FORWARDREQUEST']._serialized_end=325
+  _globals['_FORWARDRESPONSE']._serialized_start=327
+  _globals['_FORWARDRESPONSE']._serialized_end=384
+  _globals['_SETOPTIONSREQUEST']._serialized_start=386
+  _globals['_SETOPTIONSREQUEST']._serialized_end=484
+  _globals['_SETOPTIONSRESPONSE']._serialized_start=486
+  _globals['_SETOPTIONSRESPONSE']._serialized_end=506
+  _globals['_CONFIRMREQUEST']._serialized_start=508
+  _globals['_CONFIRMREQUEST']._serialized_end=576
+  _globals['_CONFIRMRESPONSE']._serialized_start=578
+  _globals['_CONFIRMRESPONSE']._serialized_end=595
+  _globals['_LISTFILESREQUEST']._serialized_start=597
+  _globals['_LISTFILESREQUEST']._serialized_end=644
+  _globals['_LOGFILE']._serialized_start=646
+  _globals['_LOGFILE']._serialized_end=737
+  _globals['_LISTFILESRESPONSE']._serialized_start=739
+  _globals['_LISTFILESRESPONSE']._serialized_end=795
+  _globals['_LOGSETTING']._serialized_start=797
+  _globals['_LOGSETTING']._serialized_end=857
+  _globals['_OUTPUT']._serialized_start=859
+  _globals['_OUTPUT']._serialized_end=932
+  _globals['_LOGS']._serialized_start=935
+  _globals['_LOGS']._serialized_end=1307
 # @@protoc_insertion_point(module_scope)

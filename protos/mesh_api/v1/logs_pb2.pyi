@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import mesh_api.v1.common_pb2
 import sys
 import typing
 
@@ -24,43 +25,69 @@ class StreamRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    MESH_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    FOLLOW_FIELD_NUMBER: builtins.int
+    mesh: builtins.str
+    """The name or id of a proc mesh, or of an actor mesh on it. Empty for all. NOT_FOUND if unknown."""
+    follow: builtins.bool
+    """Whether later output follows, until the job ends."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ranks of procs. Empty for all."""
+
     def __init__(
         self,
+        *,
+        mesh: builtins.str = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        follow: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["follow", b"follow", "mesh", b"mesh", "ranks", b"ranks"]) -> None: ...
 
 Global___StreamRequest: typing_extensions.TypeAlias = StreamRequest
 
 @typing.final
 class Writing(google.protobuf.message.Message):
-    """Bytes that one proc wrote."""
+    """Text that procs wrote."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESH_FIELD_NUMBER: builtins.int
     MESH_NAME_FIELD_NUMBER: builtins.int
-    RANK_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     DESCRIPTOR_FIELD_NUMBER: builtins.int
-    DATA_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
     mesh: builtins.int
-    """The id of its proc mesh."""
+    """The id of their proc mesh."""
     mesh_name: builtins.str
     """The name of that mesh."""
-    rank: builtins.int
-    """Its rank."""
     descriptor: builtins.int
     """1 for stdout, 2 for stderr."""
-    data: builtins.bytes
-    """A line or a character may be cut anywhere."""
+    text: builtins.str
+    """Any number of lines. The last may go on in a later writing. Invalid UTF-8 has been replaced."""
+    skipped: builtins.int
+    """How many lines of these ranks were dropped just before `text`, for lack of room."""
+    time: builtins.float
+    """When it reached the coordinator, in seconds since 1970."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ranks that wrote it, in order. There are several only if lines were folded."""
+
     def __init__(
         self,
         *,
         mesh: builtins.int = ...,
         mesh_name: builtins.str = ...,
-        rank: builtins.int = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
         descriptor: builtins.int = ...,
-        data: builtins.bytes = ...,
+        text: builtins.str = ...,
+        skipped: builtins.int = ...,
+        time: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "descriptor", b"descriptor", "mesh", b"mesh", "mesh_name", b"mesh_name", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["descriptor", b"descriptor", "mesh", b"mesh", "mesh_name", b"mesh_name", "ranks", b"ranks", "skipped", b"skipped", "text", b"text", "time", b"time"]) -> None: ...
 
 Global___Writing: typing_extensions.TypeAlias = Writing
 
@@ -71,53 +98,259 @@ class StreamResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WRITINGS_FIELD_NUMBER: builtins.int
-    SKIPPED_FIELD_NUMBER: builtins.int
-    skipped: builtins.int
-    """How many earlier writings were dropped because the client read too slowly."""
     @property
     def writings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Writing]:
-        """Oldest first."""
+        """Each proc's stdout and stderr are in order."""
 
     def __init__(
         self,
         *,
         writings: collections.abc.Iterable[Global___Writing] | None = ...,
-        skipped: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["skipped", b"skipped", "writings", b"writings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["writings", b"writings"]) -> None: ...
 
 Global___StreamResponse: typing_extensions.TypeAlias = StreamResponse
 
 @typing.final
-class LogSetting(google.protobuf.message.Message):
-    """Tells a proc how to log."""
+class ForwardRequest(google.protobuf.message.Message):
+    """Asks for what the controller shows."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+
+Global___ForwardRequest: typing_extensions.TypeAlias = ForwardRequest
+
+@typing.final
+class ForwardResponse(google.protobuf.message.Message):
+    """The output since the last response."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WRITINGS_FIELD_NUMBER: builtins.int
+    @property
+    def writings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Writing]:
+        """Each proc's stdout and stderr are in order."""
+
+    def __init__(
+        self,
+        *,
+        writings: collections.abc.Iterable[Global___Writing] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["writings", b"writings"]) -> None: ...
+
+Global___ForwardResponse: typing_extensions.TypeAlias = ForwardResponse
+
+@typing.final
+class SetOptionsRequest(google.protobuf.message.Message):
+    """The options of a proc mesh. They also hold for procs that are respawned."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    STREAM_TO_CLIENT_FIELD_NUMBER: builtins.int
+    WINDOW_SECONDS_FIELD_NUMBER: builtins.int
+    LEVEL_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The proc mesh. FAILED_PRECONDITION if it has ended."""
+    stream_to_client: builtins.bool
+    """Whether its output goes to the controller."""
+    window_seconds: builtins.float
+    """How long a line waits for the same line of other ranks. Zero: lines are not folded."""
+    level: builtins.int
+    """The level of Python's root logger, such as 20 for INFO. Zero lets everything through."""
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        stream_to_client: builtins.bool = ...,
+        window_seconds: builtins.float = ...,
+        level: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["level", b"level", "mesh", b"mesh", "stream_to_client", b"stream_to_client", "window_seconds", b"window_seconds"]) -> None: ...
+
+Global___SetOptionsRequest: typing_extensions.TypeAlias = SetOptionsRequest
+
+@typing.final
+class SetOptionsResponse(google.protobuf.message.Message):
+    """Says that the options are in force."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___SetOptionsResponse: typing_extensions.TypeAlias = SetOptionsResponse
+
+@typing.final
+class ConfirmRequest(google.protobuf.message.Message):
+    """Answers a `LogSetting`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROC_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """That of the setting."""
+    @property
+    def proc(self) -> mesh_api.v1.common_pb2.ProcId:
+        """The proc."""
+
+    def __init__(
+        self,
+        *,
+        proc: mesh_api.v1.common_pb2.ProcId | None = ...,
+        version: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["proc", b"proc"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["proc", b"proc", "version", b"version"]) -> None: ...
+
+Global___ConfirmRequest: typing_extensions.TypeAlias = ConfirmRequest
+
+@typing.final
+class ConfirmResponse(google.protobuf.message.Message):
+    """Says that the confirmation has been recorded."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ConfirmResponse: typing_extensions.TypeAlias = ConfirmResponse
+
+@typing.final
+class ListFilesRequest(google.protobuf.message.Message):
+    """Asks for the files of procs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    mesh: builtins.str
+    """As in `StreamRequest`."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in `StreamRequest`."""
+
+    def __init__(
+        self,
+        *,
+        mesh: builtins.str = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "ranks", b"ranks"]) -> None: ...
+
+Global___ListFilesRequest: typing_extensions.TypeAlias = ListFilesRequest
+
+@typing.final
+class LogFile(google.protobuf.message.Message):
+    """The file of one life of a proc."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROC_FIELD_NUMBER: builtins.int
+    MESH_NAME_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    mesh_name: builtins.str
+    """The name of its mesh."""
+    host: builtins.str
+    """The name of its host."""
+    path: builtins.str
+    """The path on that host."""
+    @property
+    def proc(self) -> mesh_api.v1.common_pb2.ProcId:
+        """The proc."""
+
+    def __init__(
+        self,
+        *,
+        proc: mesh_api.v1.common_pb2.ProcId | None = ...,
+        mesh_name: builtins.str = ...,
+        host: builtins.str = ...,
+        path: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["proc", b"proc"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "mesh_name", b"mesh_name", "path", b"path", "proc", b"proc"]) -> None: ...
+
+Global___LogFile: typing_extensions.TypeAlias = LogFile
+
+@typing.final
+class ListFilesResponse(google.protobuf.message.Message):
+    """The files of the latest 16,384 procs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: builtins.int
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___LogFile]:
+        """By mesh, rank and generation."""
+
+    def __init__(
+        self,
+        *,
+        files: collections.abc.Iterable[Global___LogFile] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
+
+Global___ListFilesResponse: typing_extensions.TypeAlias = ListFilesResponse
+
+@typing.final
+class LogSetting(google.protobuf.message.Message):
+    """Tells a proc how to log. In a `Tell` that names no proc, it is for the host agent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEVEL_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    CREDIT_FIELD_NUMBER: builtins.int
+    level: builtins.int
+    """For a proc: the level of Python's root logger."""
+    version: builtins.int
+    """For a proc: the number to confirm. It rises with each change."""
+    credit: builtins.int
+    """For a host agent: the cost, in bytes, of the `Output` that has been dealt with since last time."""
+    def __init__(
+        self,
+        *,
+        level: builtins.int = ...,
+        version: builtins.int = ...,
+        credit: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["credit", b"credit", "level", b"level", "version", b"version"]) -> None: ...
 
 Global___LogSetting: typing_extensions.TypeAlias = LogSetting
 
 @typing.final
 class Output(google.protobuf.message.Message):
-    """Bytes that a proc wrote."""
+    """Bytes that a proc wrote. It costs a host agent its length and 8 KiB, out of a credit of 1 MiB."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DESCRIPTOR_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
     descriptor: builtins.int
     """1 for stdout, 2 for stderr."""
     data: builtins.bytes
-    """As they were read: a line or a character may be cut anywhere."""
+    """A line may be cut anywhere between two characters."""
+    skipped: builtins.int
+    """How many lines were dropped just before `data`."""
+    path: builtins.str
+    """The path of the proc's file. Only its first output has it."""
     def __init__(
         self,
         *,
         descriptor: builtins.int = ...,
         data: builtins.bytes = ...,
+        skipped: builtins.int = ...,
+        path: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "descriptor", b"descriptor"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "descriptor", b"descriptor", "path", b"path", "skipped", b"skipped"]) -> None: ...
 
 Global___Output: typing_extensions.TypeAlias = Output

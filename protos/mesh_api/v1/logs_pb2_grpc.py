@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class LogsStub(object):
-    """Streams what procs write. Served by the coordinator.
+    """What procs write to stdout and stderr. Served by the coordinator.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,62 @@ class LogsStub(object):
                 request_serializer=mesh__api_dot_v1_dot_logs__pb2.StreamRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_logs__pb2.StreamResponse.FromString,
                 _registered_method=True)
+        self.Forward = channel.unary_stream(
+                '/mesh_api.v1.Logs/Forward',
+                request_serializer=mesh__api_dot_v1_dot_logs__pb2.ForwardRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_logs__pb2.ForwardResponse.FromString,
+                _registered_method=True)
+        self.SetOptions = channel.unary_unary(
+                '/mesh_api.v1.Logs/SetOptions',
+                request_serializer=mesh__api_dot_v1_dot_logs__pb2.SetOptionsRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_logs__pb2.SetOptionsResponse.FromString,
+                _registered_method=True)
+        self.Confirm = channel.unary_unary(
+                '/mesh_api.v1.Logs/Confirm',
+                request_serializer=mesh__api_dot_v1_dot_logs__pb2.ConfirmRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_logs__pb2.ConfirmResponse.FromString,
+                _registered_method=True)
+        self.ListFiles = channel.unary_unary(
+                '/mesh_api.v1.Logs/ListFiles',
+                request_serializer=mesh__api_dot_v1_dot_logs__pb2.ListFilesRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_logs__pb2.ListFilesResponse.FromString,
+                _registered_method=True)
 
 
 class LogsServicer(object):
-    """Streams what procs write. Served by the coordinator.
+    """What procs write to stdout and stderr. Served by the coordinator.
     """
 
     def Stream(self, request, context):
-        """Streams the output that the coordinator still holds, then all later output until the job ends.
+        """Streams the output that the coordinator still holds, unfolded, whatever the options say.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Forward(self, request, context):
+        """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetOptions(self, request, context):
+        """Replaces a proc mesh's options, and answers once each of its living procs has confirmed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Confirm(self, request, context):
+        """Records that a proc has applied a `LogSetting`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFiles(self, request, context):
+        """Says where the hosts keep the output of the procs that have written any.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +109,26 @@ def add_LogsServicer_to_server(servicer, server):
                     request_deserializer=mesh__api_dot_v1_dot_logs__pb2.StreamRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_logs__pb2.StreamResponse.SerializeToString,
             ),
+            'Forward': grpc.unary_stream_rpc_method_handler(
+                    servicer.Forward,
+                    request_deserializer=mesh__api_dot_v1_dot_logs__pb2.ForwardRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_logs__pb2.ForwardResponse.SerializeToString,
+            ),
+            'SetOptions': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetOptions,
+                    request_deserializer=mesh__api_dot_v1_dot_logs__pb2.SetOptionsRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_logs__pb2.SetOptionsResponse.SerializeToString,
+            ),
+            'Confirm': grpc.unary_unary_rpc_method_handler(
+                    servicer.Confirm,
+                    request_deserializer=mesh__api_dot_v1_dot_logs__pb2.ConfirmRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_logs__pb2.ConfirmResponse.SerializeToString,
+            ),
+            'ListFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFiles,
+                    request_deserializer=mesh__api_dot_v1_dot_logs__pb2.ListFilesRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_logs__pb2.ListFilesResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'mesh_api.v1.Logs', rpc_method_handlers)
@@ -70,7 +138,7 @@ def add_LogsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Logs(object):
-    """Streams what procs write. Served by the coordinator.
+    """What procs write to stdout and stderr. Served by the coordinator.
     """
 
     @staticmethod
@@ -90,6 +158,114 @@ class Logs(object):
             '/mesh_api.v1.Logs/Stream',
             mesh__api_dot_v1_dot_logs__pb2.StreamRequest.SerializeToString,
             mesh__api_dot_v1_dot_logs__pb2.StreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Forward(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/mesh_api.v1.Logs/Forward',
+            mesh__api_dot_v1_dot_logs__pb2.ForwardRequest.SerializeToString,
+            mesh__api_dot_v1_dot_logs__pb2.ForwardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetOptions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Logs/SetOptions',
+            mesh__api_dot_v1_dot_logs__pb2.SetOptionsRequest.SerializeToString,
+            mesh__api_dot_v1_dot_logs__pb2.SetOptionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Confirm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Logs/Confirm',
+            mesh__api_dot_v1_dot_logs__pb2.ConfirmRequest.SerializeToString,
+            mesh__api_dot_v1_dot_logs__pb2.ConfirmResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Logs/ListFiles',
+            mesh__api_dot_v1_dot_logs__pb2.ListFilesRequest.SerializeToString,
+            mesh__api_dot_v1_dot_logs__pb2.ListFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

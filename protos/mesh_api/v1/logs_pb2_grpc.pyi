@@ -41,14 +41,94 @@ _LogsStreamType = typing_extensions.TypeVar(
     ],
 )
 
-class LogsStub(typing.Generic[_LogsStreamType]):
-    """Streams what procs write. Served by the coordinator."""
+_LogsForwardType = typing_extensions.TypeVar(
+    '_LogsForwardType',
+    grpc.UnaryStreamMultiCallable[
+        mesh_api.v1.logs_pb2.ForwardRequest,
+        mesh_api.v1.logs_pb2.ForwardResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        mesh_api.v1.logs_pb2.ForwardRequest,
+        mesh_api.v1.logs_pb2.ForwardResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        mesh_api.v1.logs_pb2.ForwardRequest,
+        mesh_api.v1.logs_pb2.ForwardResponse,
+    ],
+)
+
+_LogsSetOptionsType = typing_extensions.TypeVar(
+    '_LogsSetOptionsType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.SetOptionsRequest,
+        mesh_api.v1.logs_pb2.SetOptionsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.SetOptionsRequest,
+        mesh_api.v1.logs_pb2.SetOptionsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.SetOptionsRequest,
+        mesh_api.v1.logs_pb2.SetOptionsResponse,
+    ],
+)
+
+_LogsConfirmType = typing_extensions.TypeVar(
+    '_LogsConfirmType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.ConfirmRequest,
+        mesh_api.v1.logs_pb2.ConfirmResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.ConfirmRequest,
+        mesh_api.v1.logs_pb2.ConfirmResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.ConfirmRequest,
+        mesh_api.v1.logs_pb2.ConfirmResponse,
+    ],
+)
+
+_LogsListFilesType = typing_extensions.TypeVar(
+    '_LogsListFilesType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.ListFilesRequest,
+        mesh_api.v1.logs_pb2.ListFilesResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.ListFilesRequest,
+        mesh_api.v1.logs_pb2.ListFilesResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.ListFilesRequest,
+        mesh_api.v1.logs_pb2.ListFilesResponse,
+    ],
+)
+
+class LogsStub(typing.Generic[_LogsStreamType, _LogsForwardType, _LogsSetOptionsType, _LogsConfirmType, _LogsListFilesType]):
+    """What procs write to stdout and stderr. Served by the coordinator."""
 
     @typing.overload
     def __init__(self: LogsStub[
         grpc.UnaryStreamMultiCallable[
             mesh_api.v1.logs_pb2.StreamRequest,
             mesh_api.v1.logs_pb2.StreamResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            mesh_api.v1.logs_pb2.ForwardRequest,
+            mesh_api.v1.logs_pb2.ForwardResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.logs_pb2.SetOptionsRequest,
+            mesh_api.v1.logs_pb2.SetOptionsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.logs_pb2.ConfirmRequest,
+            mesh_api.v1.logs_pb2.ConfirmResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.logs_pb2.ListFilesRequest,
+            mesh_api.v1.logs_pb2.ListFilesResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -58,20 +138,64 @@ class LogsStub(typing.Generic[_LogsStreamType]):
             mesh_api.v1.logs_pb2.StreamRequest,
             mesh_api.v1.logs_pb2.StreamResponse,
         ],
+        grpc.aio.UnaryStreamMultiCallable[
+            mesh_api.v1.logs_pb2.ForwardRequest,
+            mesh_api.v1.logs_pb2.ForwardResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.logs_pb2.SetOptionsRequest,
+            mesh_api.v1.logs_pb2.SetOptionsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.logs_pb2.ConfirmRequest,
+            mesh_api.v1.logs_pb2.ConfirmResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.logs_pb2.ListFilesRequest,
+            mesh_api.v1.logs_pb2.ListFilesResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Stream: _LogsStreamType
-    """Streams the output that the coordinator still holds, then all later output until the job ends."""
+    """Streams the output that the coordinator still holds, unfolded, whatever the options say."""
+
+    Forward: _LogsForwardType
+    """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client."""
+
+    SetOptions: _LogsSetOptionsType
+    """Replaces a proc mesh's options, and answers once each of its living procs has confirmed."""
+
+    Confirm: _LogsConfirmType
+    """Records that a proc has applied a `LogSetting`."""
+
+    ListFiles: _LogsListFilesType
+    """Says where the hosts keep the output of the procs that have written any."""
 
 LogsAsyncStub: typing_extensions.TypeAlias = LogsStub[
     grpc.aio.UnaryStreamMultiCallable[
         mesh_api.v1.logs_pb2.StreamRequest,
         mesh_api.v1.logs_pb2.StreamResponse,
     ],
+    grpc.aio.UnaryStreamMultiCallable[
+        mesh_api.v1.logs_pb2.ForwardRequest,
+        mesh_api.v1.logs_pb2.ForwardResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.SetOptionsRequest,
+        mesh_api.v1.logs_pb2.SetOptionsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.ConfirmRequest,
+        mesh_api.v1.logs_pb2.ConfirmResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.ListFilesRequest,
+        mesh_api.v1.logs_pb2.ListFilesResponse,
+    ],
 ]
 
 class LogsServicer(metaclass=abc.ABCMeta):
-    """Streams what procs write. Served by the coordinator."""
+    """What procs write to stdout and stderr. Served by the coordinator."""
 
     @abc.abstractmethod
     def Stream(
@@ -79,6 +203,38 @@ class LogsServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.logs_pb2.StreamRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.logs_pb2.StreamResponse], collections.abc.AsyncIterator[mesh_api.v1.logs_pb2.StreamResponse]]:
-        """Streams the output that the coordinator still holds, then all later output until the job ends."""
+        """Streams the output that the coordinator still holds, unfolded, whatever the options say."""
+
+    @abc.abstractmethod
+    def Forward(
+        self,
+        request: mesh_api.v1.logs_pb2.ForwardRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.logs_pb2.ForwardResponse], collections.abc.AsyncIterator[mesh_api.v1.logs_pb2.ForwardResponse]]:
+        """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client."""
+
+    @abc.abstractmethod
+    def SetOptions(
+        self,
+        request: mesh_api.v1.logs_pb2.SetOptionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.logs_pb2.SetOptionsResponse, collections.abc.Awaitable[mesh_api.v1.logs_pb2.SetOptionsResponse]]:
+        """Replaces a proc mesh's options, and answers once each of its living procs has confirmed."""
+
+    @abc.abstractmethod
+    def Confirm(
+        self,
+        request: mesh_api.v1.logs_pb2.ConfirmRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.logs_pb2.ConfirmResponse, collections.abc.Awaitable[mesh_api.v1.logs_pb2.ConfirmResponse]]:
+        """Records that a proc has applied a `LogSetting`."""
+
+    @abc.abstractmethod
+    def ListFiles(
+        self,
+        request: mesh_api.v1.logs_pb2.ListFilesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.logs_pb2.ListFilesResponse, collections.abc.Awaitable[mesh_api.v1.logs_pb2.ListFilesResponse]]:
+        """Says where the hosts keep the output of the procs that have written any."""
 
 def add_LogsServicer_to_server(servicer: LogsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
