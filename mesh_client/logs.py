@@ -28,7 +28,7 @@ def set_options(
     request = SetOptionsRequest(
         mesh=mesh,
         stream_to_client=bool(stream_to_client),
-        window_seconds=aggregate_window_sec,
+        window_seconds=aggregate_window_sec or 0,
         level=level,
     )
     work = home.proc.services.start(lambda: _call(home, "SetOptions", request))
