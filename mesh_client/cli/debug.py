@@ -1,5 +1,29 @@
-from mesh_client.cli.connect import Commands
+"""`mesh debug`."""
+
+import argparse
+import importlib
+import math
+
+from mesh_client.cli.connect import Commands, add_job_options, open_channel
 
 
 def add_commands(commands: Commands) -> None:
-    """Add them."""
+    """Add the debugger's console."""
+    debug = commands.add_parser("debug", help="attach to actors that are paused at a breakpoint")
+    add_job_options(debug)
+    debug.add_argument(
+        "--timeout",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="how long `cast` and piped input wait for code that runs (10; 0 for no limit)",
+    )
+    debug.set_defaults(run=_debug)
+
+
+def _debug(options: argparse.Namespace) -> int:
+    if not 0 <= options.timeout < math.inf:
+        raise ValueError(f"--timeout must be zero or more seconds, not {options.timeout}")
+    console = importlib.import_module("debugger.console")  # Other commands need not wait for it.
+    with open_channel(options) as channel:
+        return int(console.run(channel, options.timeout))

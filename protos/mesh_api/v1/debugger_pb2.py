@@ -24,15 +24,51 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amesh_api/v1/debugger.proto\x12\x0bmesh_api.v1\"\x0e\n\x0c\x44\x65\x62ugCommand\"\x0c\n\nDebugEventb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amesh_api/v1/debugger.proto\x12\x0bmesh_api.v1\"\xff\x01\n\x05Pause\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x0c\n\x04mesh\x18\x02 \x01(\x04\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x38\n\x0b\x63oordinates\x18\x04 \x03(\x0b\x32#.mesh_api.v1.Pause.CoordinatesEntry\x12\x12\n\ndimensions\x18\x05 \x03(\t\x12\x0c\n\x04host\x18\x06 \x01(\t\x12\x10\n\x08\x66unction\x18\x07 \x01(\t\x12\x0c\n\x04\x66ile\x18\x08 \x01(\t\x12\x0c\n\x04line\x18\t \x01(\r\x12\r\n\x05\x65rror\x18\n \x01(\t\x1a\x32\n\x10\x43oordinatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"A\n\x06Stride\x12\r\n\x05start\x18\x01 \x01(\r\x12\x11\n\x04stop\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04step\x18\x03 \x01(\rB\x07\n\x05_stop\"D\n\tCriterion\x12\x11\n\tdimension\x18\x01 \x01(\t\x12$\n\x07strides\x18\x02 \x03(\x0b\x32\x13.mesh_api.v1.Stride\"@\n\x13\x44\x65\x62uggerListRequest\x12\x10\n\x08\x61t_least\x18\x01 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\"<\n\x14\x44\x65\x62uggerListResponse\x12$\n\x08sessions\x18\x01 \x03(\x0b\x32\x12.mesh_api.v1.Pause\"i\n\x15\x44\x65\x62uggerAttachRequest\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\x12\x11\n\x04line\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_line\"V\n\x16\x44\x65\x62uggerAttachResponse\x12\x10\n\x06output\x18\x01 \x01(\tH\x00\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x10\n\x06\x65nding\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"m\n\x0b\x43\x61stRequest\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12(\n\x08\x63riteria\x18\x02 \x03(\x0b\x32\x16.mesh_api.v1.Criterion\x12\x0c\n\x04line\x18\x03 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\"<\n\x0c\x43\x61stResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06output\x18\x02 \x01(\t\x12\x0e\n\x06\x65nding\x18\x03 \x01(\t\"\x0f\n\rResumeRequest\"!\n\x0eResumeResponse\x12\x0f\n\x07resumed\x18\x01 \x01(\r\"\x0e\n\x0c\x43laimRequest\"\x0f\n\rClaimResponse\"$\n\x06Source\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xaf\x01\n\x0c\x44\x65\x62ugCommand\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x0e\n\x04line\x18\x02 \x01(\tH\x00\x12\x10\n\x06resume\x18\x03 \x01(\x08H\x00\x12\x15\n\x0b\x66ind_source\x18\x04 \x01(\tH\x00\x12%\n\x06source\x18\x05 \x01(\x0b\x32\x13.mesh_api.v1.SourceH\x00\x12&\n\x08\x61nnounce\x18\x06 \x01(\x0b\x32\x12.mesh_api.v1.PauseH\x00\x42\x06\n\x04kind\"I\n\x06Prompt\x12\x0c\n\x04text\x18\x01 \x01(\t\x12!\n\x05pause\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.Pause\x12\x0e\n\x06\x62\x61nner\x18\x03 \x01(\t\"\xc3\x01\n\nDebugEvent\x12\x0f\n\x07session\x18\x01 \x01(\x04\x12\x10\n\x06output\x18\x02 \x01(\tH\x00\x12%\n\x06prompt\x18\x03 \x01(\x0b\x32\x13.mesh_api.v1.PromptH\x00\x12\x11\n\x07running\x18\x04 \x01(\x08H\x00\x12\x12\n\x08\x66inished\x18\x05 \x01(\x08H\x00\x12\x15\n\x0bwant_source\x18\x06 \x01(\tH\x00\x12%\n\x06source\x18\x07 \x01(\x0b\x32\x13.mesh_api.v1.SourceH\x00\x42\x06\n\x04kind2\xf2\x02\n\x08\x44\x65\x62ugger\x12K\n\x04List\x12 .mesh_api.v1.DebuggerListRequest\x1a!.mesh_api.v1.DebuggerListResponse\x12U\n\x06\x41ttach\x12\".mesh_api.v1.DebuggerAttachRequest\x1a#.mesh_api.v1.DebuggerAttachResponse(\x01\x30\x01\x12=\n\x04\x43\x61st\x12\x18.mesh_api.v1.CastRequest\x1a\x19.mesh_api.v1.CastResponse0\x01\x12\x41\n\x06Resume\x12\x1a.mesh_api.v1.ResumeRequest\x1a\x1b.mesh_api.v1.ResumeResponse\x12@\n\x05\x43laim\x12\x19.mesh_api.v1.ClaimRequest\x1a\x1a.mesh_api.v1.ClaimResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.debugger_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DEBUGCOMMAND']._serialized_start=43
-  _globals['_DEBUGCOMMAND']._serialized_end=57
-  _globals['_DEBUGEVENT']._serialized_start=59
-  _globals['_DEBUGEVENT']._serialized_end=71
+  _globals['_PAUSE_COORDINATESENTRY']._loaded_options = None
+  _globals['_PAUSE_COORDINATESENTRY']._serialized_options = b'8\001'
+  _globals['_PAUSE']._serialized_start=44
+  _globals['_PAUSE']._serialized_end=299
+  _globals['_PAUSE_COORDINATESENTRY']._serialized_start=249
+  _globals['_PAUSE_COORDINATESENTRY']._serialized_end=299
+  _globals['_STRIDE']._serialized_start=301
+  _globals['_STRIDE']._serialized_end=366
+  _globals['_CRITERION']._serialized_start=368
+  _globals['_CRITERION']._serialized_end=436
+  _globals['_DEBUGGERLISTREQUEST']._serialized_start=438
+  _globals['_DEBUGGERLISTREQUEST']._serialized_end=502
+  _globals['_DEBUGGERLISTRESPONSE']._serialized_start=504
+  _globals['_DEBUGGERLISTRESPONSE']._serialized_end=564
+  _globals['_DEBUGGERATTACHREQUEST']._serialized_start=566
+  _globals['_DEBUGGERATTACHREQUEST']._serialized_end=671
+  _globals['_DEBUGGERATTACHRESPONSE']._serialized_start=673
+  _globals['_DEBUGGERATTACHRESPONSE']._serialized_end=759
+  _globals['_CASTREQUEST']._serialized_start=761
+  _globals['_CASTREQUEST']._serialized_end=870
+  _globals['_CASTRESPONSE']._serialized_start=872
+  _globals['_CASTRESPONSE']._serialized_end=932
+  _globals['_RESUMEREQUEST']._serialized_start=934
+  _globals['_RESUMEREQUEST']._serialized_end=949
+  _globals['_RESUMERESPONSE']._serialized_start=951
+  _globals['_RESUMERESPONSE']._serialized_end=984
+  _globals['_CLAIMREQUEST']._serialized_start=986
+  _globals['_CLAIMREQUEST']._serialized_end=1000
+  _globals['_CLAIMRESPONSE']._serialized_start=1002
+  _globals['_CLAIMRESPONSE']._serialized_end=1017
+  _globals['_SOURCE']._serialized_start=1019
+  _globals['_SOURCE']._serialized_end=1055
+  _globals['_DEBUGCOMMAND']._serialized_start=1058
+  _globals['_DEBUGCOMMAND']._serialized_end=1233
+  _globals['_PROMPT']._serialized_start=1235
+  _globals['_PROMPT']._serialized_end=1308
+  _globals['_DEBUGEVENT']._serialized_start=1311
+  _globals['_DEBUGEVENT']._serialized_end=1506
+  _globals['_DEBUGGER']._serialized_start=1509
+  _globals['_DEBUGGER']._serialized_end=1879
 # @@protoc_insertion_point(module_scope)

@@ -3,7 +3,10 @@
 isort:skip_file
 Debugging paused actors."""
 
+import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import sys
 import typing
@@ -16,25 +19,486 @@ else:
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
-class DebugCommand(google.protobuf.message.Message):
-    """From the coordinator to a paused actor."""
+class Pause(google.protobuf.message.Message):
+    """Where an actor is paused."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class CoordinatesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ACTOR_FIELD_NUMBER: builtins.int
+    MESH_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    COORDINATES_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    actor: builtins.str
+    """The name of its mesh. A list adds ".ID" where paused meshes share a name."""
+    mesh: builtins.int
+    """The id of that mesh, which is a proc mesh for code outside any actor."""
+    rank: builtins.int
+    """Its rank in that mesh."""
+    host: builtins.str
+    """The name of its host."""
+    function: builtins.str
+    """The qualified name of the function."""
+    file: builtins.str
+    """The file of that function."""
+    line: builtins.int
+    """The line, counted from one."""
+    error: builtins.str
+    """In a post-mortem, the exception's type and message. Otherwise empty."""
+    @property
+    def coordinates(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Its index along each dimension."""
+
+    @property
+    def dimensions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The keys of `coordinates`, outermost first."""
+
+    def __init__(
+        self,
+        *,
+        actor: builtins.str = ...,
+        mesh: builtins.int = ...,
+        rank: builtins.int = ...,
+        coordinates: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        dimensions: collections.abc.Iterable[builtins.str] | None = ...,
+        host: builtins.str = ...,
+        function: builtins.str = ...,
+        file: builtins.str = ...,
+        line: builtins.int = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "coordinates", b"coordinates", "dimensions", b"dimensions", "error", b"error", "file", b"file", "function", b"function", "host", b"host", "line", b"line", "mesh", b"mesh", "rank", b"rank"]) -> None: ...
+
+Global___Pause: typing_extensions.TypeAlias = Pause
+
+@typing.final
+class Stride(google.protobuf.message.Message):
+    """Evenly spaced numbers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    """The first."""
+    stop: builtins.int
+    """The bound, which is left out. Unset for none."""
+    step: builtins.int
+    """The distance between two. Zero means one."""
+    def __init__(
+        self,
+        *,
+        start: builtins.int = ...,
+        stop: builtins.int | None = ...,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stop", b"_stop", "stop", b"stop"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stop", b"_stop", "start", b"start", "step", b"step", "stop", b"stop"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stop", b"_stop"]) -> typing.Literal["stop"] | None: ...
+
+Global___Stride: typing_extensions.TypeAlias = Stride
+
+@typing.final
+class Criterion(google.protobuf.message.Message):
+    """A condition on a rank or on one of its coordinates."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIMENSION_FIELD_NUMBER: builtins.int
+    STRIDES_FIELD_NUMBER: builtins.int
+    dimension: builtins.str
+    """The dimension. Empty for the rank itself."""
+    @property
+    def strides(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Stride]:
+        """The number must be in one of these."""
+
+    def __init__(
+        self,
+        *,
+        dimension: builtins.str = ...,
+        strides: collections.abc.Iterable[Global___Stride] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dimension", b"dimension", "strides", b"strides"]) -> None: ...
+
+Global___Criterion: typing_extensions.TypeAlias = Criterion
+
+@typing.final
+class DebuggerListRequest(google.protobuf.message.Message):
+    """Asks for the paused sessions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AT_LEAST_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    at_least: builtins.int
+    """Wait until this many are paused. Zero does not wait."""
+    timeout_seconds: builtins.float
+    """Seconds after which to answer with fewer. Zero for no limit."""
+    def __init__(
+        self,
+        *,
+        at_least: builtins.int = ...,
+        timeout_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at_least", b"at_least", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+
+Global___DebuggerListRequest: typing_extensions.TypeAlias = DebuggerListRequest
+
+@typing.final
+class DebuggerListResponse(google.protobuf.message.Message):
+    """The paused sessions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Pause]:
+        """By name and rank."""
+
+    def __init__(
+        self,
+        *,
+        sessions: collections.abc.Iterable[Global___Pause] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sessions", b"sessions"]) -> None: ...
+
+Global___DebuggerListResponse: typing_extensions.TypeAlias = DebuggerListResponse
+
+@typing.final
+class DebuggerAttachRequest(google.protobuf.message.Message):
+    """From an attached client."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACTOR_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    actor: builtins.str
+    """The name of the mesh. Read from the first request only."""
+    rank: builtins.int
+    """The rank. Read from the first request only."""
+    timeout_seconds: builtins.float
+    """Seconds that resumed code may run before the stream ends. Zero for no limit. Read from the
+    first request only.
+    """
+    line: builtins.str
+    """A line for pdb."""
+    def __init__(
+        self,
+        *,
+        actor: builtins.str = ...,
+        rank: builtins.int = ...,
+        timeout_seconds: builtins.float = ...,
+        line: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_line", b"_line", "line", b"line"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_line", b"_line", "actor", b"actor", "line", b"line", "rank", b"rank", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_line", b"_line"]) -> typing.Literal["line"] | None: ...
+
+Global___DebuggerAttachRequest: typing_extensions.TypeAlias = DebuggerAttachRequest
+
+@typing.final
+class DebuggerAttachResponse(google.protobuf.message.Message):
+    """To an attached client."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTPUT_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    output: builtins.str
+    """pdb wrote this."""
+    prompt: builtins.str
+    """pdb waits for a line."""
+    ending: builtins.str
+    """Why the stream ends, as a predicate such as "has finished its call"."""
+    def __init__(
+        self,
+        *,
+        output: builtins.str = ...,
+        prompt: builtins.str = ...,
+        ending: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "kind", b"kind", "output", b"output", "prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "kind", b"kind", "output", b"output", "prompt", b"prompt"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["output", "prompt", "ending"] | None: ...
+
+Global___DebuggerAttachResponse: typing_extensions.TypeAlias = DebuggerAttachResponse
+
+@typing.final
+class CastRequest(google.protobuf.message.Message):
+    """A pdb command for several ranks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACTOR_FIELD_NUMBER: builtins.int
+    CRITERIA_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    actor: builtins.str
+    """The name of the mesh."""
+    line: builtins.str
+    """The command."""
+    timeout_seconds: builtins.float
+    """Seconds to wait for pdb's next prompt. Zero for no limit."""
+    @property
+    def criteria(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Criterion]:
+        """A paused rank is chosen if it meets them all."""
+
+    def __init__(
+        self,
+        *,
+        actor: builtins.str = ...,
+        criteria: collections.abc.Iterable[Global___Criterion] | None = ...,
+        line: builtins.str = ...,
+        timeout_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "criteria", b"criteria", "line", b"line", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+
+Global___CastRequest: typing_extensions.TypeAlias = CastRequest
+
+@typing.final
+class CastResponse(google.protobuf.message.Message):
+    """What one session answered."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    """Its rank."""
+    output: builtins.str
+    """What pdb wrote."""
+    ending: builtins.str
+    """Why no prompt followed, as a predicate. Empty if one did."""
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        output: builtins.str = ...,
+        ending: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "output", b"output", "rank", b"rank"]) -> None: ...
+
+Global___CastResponse: typing_extensions.TypeAlias = CastResponse
+
+@typing.final
+class ResumeRequest(google.protobuf.message.Message):
+    """Resumes every session."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+
+Global___ResumeRequest: typing_extensions.TypeAlias = ResumeRequest
+
+@typing.final
+class ResumeResponse(google.protobuf.message.Message):
+    """They have been told."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESUMED_FIELD_NUMBER: builtins.int
+    resumed: builtins.int
+    """How many were paused."""
+    def __init__(
+        self,
+        *,
+        resumed: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["resumed", b"resumed"]) -> None: ...
+
+Global___ResumeResponse: typing_extensions.TypeAlias = ResumeResponse
+
+@typing.final
+class ClaimRequest(google.protobuf.message.Message):
+    """Takes over from the last console."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ClaimRequest: typing_extensions.TypeAlias = ClaimRequest
+
+@typing.final
+class ClaimResponse(google.protobuf.message.Message):
+    """The caller is now the console."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ClaimResponse: typing_extensions.TypeAlias = ClaimResponse
+
+@typing.final
+class Source(google.protobuf.message.Message):
+    """The text of a file or a notebook cell, as the controller has it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    file: builtins.str
+    """The file name in the code."""
+    text: builtins.str
+    """Empty in a question, and if the controller has none."""
+    def __init__(
+        self,
+        *,
+        file: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "text", b"text"]) -> None: ...
+
+Global___Source: typing_extensions.TypeAlias = Source
+
+@typing.final
+class DebugCommand(google.protobuf.message.Message):
+    """From the coordinator to a proc."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
+    FIND_SOURCE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    ANNOUNCE_FIELD_NUMBER: builtins.int
+    session: builtins.int
+    """The session, as its proc numbers it. Zero for a command to the proc as a whole."""
+    line: builtins.str
+    """Give this to pdb."""
+    resume: builtins.bool
+    """Clear breakpoints and resume, in every session. Always true."""
+    find_source: builtins.str
+    """For the controller: send the source of this file."""
+    @property
+    def source(self) -> Global___Source:
+        """The answer to a `want_source`."""
+
+    @property
+    def announce(self) -> Global___Pause:
+        """For the controller: tell the user of this, the first pause in its mesh."""
+
+    def __init__(
+        self,
+        *,
+        session: builtins.int = ...,
+        line: builtins.str = ...,
+        resume: builtins.bool = ...,
+        find_source: builtins.str = ...,
+        source: Global___Source | None = ...,
+        announce: Global___Pause | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["announce", b"announce", "find_source", b"find_source", "kind", b"kind", "line", b"line", "resume", b"resume", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["announce", b"announce", "find_source", b"find_source", "kind", b"kind", "line", b"line", "resume", b"resume", "session", b"session", "source", b"source"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["line", "resume", "find_source", "source", "announce"] | None: ...
 
 Global___DebugCommand: typing_extensions.TypeAlias = DebugCommand
 
 @typing.final
-class DebugEvent(google.protobuf.message.Message):
-    """From a paused actor to the coordinator."""
+class Prompt(google.protobuf.message.Message):
+    """Says that pdb waits for a line."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    TEXT_FIELD_NUMBER: builtins.int
+    PAUSE_FIELD_NUMBER: builtins.int
+    BANNER_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """The prompt itself."""
+    banner: builtins.str
+    """What pdb shows of the current frame, for a client that attaches later."""
+    @property
+    def pause(self) -> Global___Pause:
+        """Where the actor is."""
+
     def __init__(
         self,
+        *,
+        text: builtins.str = ...,
+        pause: Global___Pause | None = ...,
+        banner: builtins.str = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["pause", b"pause"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["banner", b"banner", "pause", b"pause", "text", b"text"]) -> None: ...
+
+Global___Prompt: typing_extensions.TypeAlias = Prompt
+
+@typing.final
+class DebugEvent(google.protobuf.message.Message):
+    """From a proc to the coordinator."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    WANT_SOURCE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    session: builtins.int
+    """The session, as its proc numbers it. Zero for an event of the proc as a whole."""
+    output: builtins.str
+    """pdb wrote this."""
+    running: builtins.bool
+    """The code runs again, and may pause again. Always true."""
+    finished: builtins.bool
+    """The call that was paused is over. Always true."""
+    want_source: builtins.str
+    """Asks for the controller's source of this file."""
+    @property
+    def prompt(self) -> Global___Prompt:
+        """pdb waits for a line."""
+
+    @property
+    def source(self) -> Global___Source:
+        """From the controller: the answer to a `find_source`."""
+
+    def __init__(
+        self,
+        *,
+        session: builtins.int = ...,
+        output: builtins.str = ...,
+        prompt: Global___Prompt | None = ...,
+        running: builtins.bool = ...,
+        finished: builtins.bool = ...,
+        want_source: builtins.str = ...,
+        source: Global___Source | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["finished", b"finished", "kind", b"kind", "output", b"output", "prompt", b"prompt", "running", b"running", "source", b"source", "want_source", b"want_source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["finished", b"finished", "kind", b"kind", "output", b"output", "prompt", b"prompt", "running", b"running", "session", b"session", "source", b"source", "want_source", b"want_source"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["output", "prompt", "running", "finished", "want_source", "source"] | None: ...
 
 Global___DebugEvent: typing_extensions.TypeAlias = DebugEvent

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from mesh_api.v1 import debugger_pb2 as mesh__api_dot_v1_dot_debugger__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -22,3 +23,257 @@ if _version_not_supported:
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
+
+
+class DebuggerStub(object):
+    """The pdb sessions of a job. They live in the procs, so a client that goes away changes nothing.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.List = channel.unary_unary(
+                '/mesh_api.v1.Debugger/List',
+                request_serializer=mesh__api_dot_v1_dot_debugger__pb2.DebuggerListRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_debugger__pb2.DebuggerListResponse.FromString,
+                _registered_method=True)
+        self.Attach = channel.stream_stream(
+                '/mesh_api.v1.Debugger/Attach',
+                request_serializer=mesh__api_dot_v1_dot_debugger__pb2.DebuggerAttachRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_debugger__pb2.DebuggerAttachResponse.FromString,
+                _registered_method=True)
+        self.Cast = channel.unary_stream(
+                '/mesh_api.v1.Debugger/Cast',
+                request_serializer=mesh__api_dot_v1_dot_debugger__pb2.CastRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_debugger__pb2.CastResponse.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/mesh_api.v1.Debugger/Resume',
+                request_serializer=mesh__api_dot_v1_dot_debugger__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_debugger__pb2.ResumeResponse.FromString,
+                _registered_method=True)
+        self.Claim = channel.unary_stream(
+                '/mesh_api.v1.Debugger/Claim',
+                request_serializer=mesh__api_dot_v1_dot_debugger__pb2.ClaimRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_debugger__pb2.ClaimResponse.FromString,
+                _registered_method=True)
+
+
+class DebuggerServicer(object):
+    """The pdb sessions of a job. They live in the procs, so a client that goes away changes nothing.
+    """
+
+    def List(self, request, context):
+        """Returns the paused sessions. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Attach(self, request_iterator, context):
+        """Talks to one session, until the client closes its side or the session ends. It aborts any
+        earlier `Attach`. Each line is held back until pdb asks for one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cast(self, request, context):
+        """Gives one pdb command to several sessions, and sends an answer for each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Clears the breakpoints that were set in pdb, and resumes every session.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Claim(self, request, context):
+        """Makes the caller the job's console. It aborts any earlier `Claim` and `Attach`, answers once,
+        and stays open until the job ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_DebuggerServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'List': grpc.unary_unary_rpc_method_handler(
+                    servicer.List,
+                    request_deserializer=mesh__api_dot_v1_dot_debugger__pb2.DebuggerListRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_debugger__pb2.DebuggerListResponse.SerializeToString,
+            ),
+            'Attach': grpc.stream_stream_rpc_method_handler(
+                    servicer.Attach,
+                    request_deserializer=mesh__api_dot_v1_dot_debugger__pb2.DebuggerAttachRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_debugger__pb2.DebuggerAttachResponse.SerializeToString,
+            ),
+            'Cast': grpc.unary_stream_rpc_method_handler(
+                    servicer.Cast,
+                    request_deserializer=mesh__api_dot_v1_dot_debugger__pb2.CastRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_debugger__pb2.CastResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=mesh__api_dot_v1_dot_debugger__pb2.ResumeRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_debugger__pb2.ResumeResponse.SerializeToString,
+            ),
+            'Claim': grpc.unary_stream_rpc_method_handler(
+                    servicer.Claim,
+                    request_deserializer=mesh__api_dot_v1_dot_debugger__pb2.ClaimRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_debugger__pb2.ClaimResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'mesh_api.v1.Debugger', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('mesh_api.v1.Debugger', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Debugger(object):
+    """The pdb sessions of a job. They live in the procs, so a client that goes away changes nothing.
+    """
+
+    @staticmethod
+    def List(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Debugger/List',
+            mesh__api_dot_v1_dot_debugger__pb2.DebuggerListRequest.SerializeToString,
+            mesh__api_dot_v1_dot_debugger__pb2.DebuggerListResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attach(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/mesh_api.v1.Debugger/Attach',
+            mesh__api_dot_v1_dot_debugger__pb2.DebuggerAttachRequest.SerializeToString,
+            mesh__api_dot_v1_dot_debugger__pb2.DebuggerAttachResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cast(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/mesh_api.v1.Debugger/Cast',
+            mesh__api_dot_v1_dot_debugger__pb2.CastRequest.SerializeToString,
+            mesh__api_dot_v1_dot_debugger__pb2.CastResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Debugger/Resume',
+            mesh__api_dot_v1_dot_debugger__pb2.ResumeRequest.SerializeToString,
+            mesh__api_dot_v1_dot_debugger__pb2.ResumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Claim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/mesh_api.v1.Debugger/Claim',
+            mesh__api_dot_v1_dot_debugger__pb2.ClaimRequest.SerializeToString,
+            mesh__api_dot_v1_dot_debugger__pb2.ClaimResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -7,7 +7,14 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import mesh_api.v1.debugger_pb2
+import sys
 import typing
+
+if sys.version_info >= (3, 13):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 _T = typing.TypeVar("_T")
 
@@ -18,3 +25,224 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
+_DebuggerListType = typing_extensions.TypeVar(
+    '_DebuggerListType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.debugger_pb2.DebuggerListRequest,
+        mesh_api.v1.debugger_pb2.DebuggerListResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.debugger_pb2.DebuggerListRequest,
+        mesh_api.v1.debugger_pb2.DebuggerListResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.debugger_pb2.DebuggerListRequest,
+        mesh_api.v1.debugger_pb2.DebuggerListResponse,
+    ],
+)
+
+_DebuggerAttachType = typing_extensions.TypeVar(
+    '_DebuggerAttachType',
+    grpc.StreamStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.DebuggerAttachRequest,
+        mesh_api.v1.debugger_pb2.DebuggerAttachResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.DebuggerAttachRequest,
+        mesh_api.v1.debugger_pb2.DebuggerAttachResponse,
+    ],
+    default=grpc.StreamStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.DebuggerAttachRequest,
+        mesh_api.v1.debugger_pb2.DebuggerAttachResponse,
+    ],
+)
+
+_DebuggerCastType = typing_extensions.TypeVar(
+    '_DebuggerCastType',
+    grpc.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.CastRequest,
+        mesh_api.v1.debugger_pb2.CastResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.CastRequest,
+        mesh_api.v1.debugger_pb2.CastResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.CastRequest,
+        mesh_api.v1.debugger_pb2.CastResponse,
+    ],
+)
+
+_DebuggerResumeType = typing_extensions.TypeVar(
+    '_DebuggerResumeType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.debugger_pb2.ResumeRequest,
+        mesh_api.v1.debugger_pb2.ResumeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.debugger_pb2.ResumeRequest,
+        mesh_api.v1.debugger_pb2.ResumeResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.debugger_pb2.ResumeRequest,
+        mesh_api.v1.debugger_pb2.ResumeResponse,
+    ],
+)
+
+_DebuggerClaimType = typing_extensions.TypeVar(
+    '_DebuggerClaimType',
+    grpc.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.ClaimRequest,
+        mesh_api.v1.debugger_pb2.ClaimResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.ClaimRequest,
+        mesh_api.v1.debugger_pb2.ClaimResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.ClaimRequest,
+        mesh_api.v1.debugger_pb2.ClaimResponse,
+    ],
+)
+
+class DebuggerStub(typing.Generic[_DebuggerListType, _DebuggerAttachType, _DebuggerCastType, _DebuggerResumeType, _DebuggerClaimType]):
+    """The pdb sessions of a job. They live in the procs, so a client that goes away changes nothing."""
+
+    @typing.overload
+    def __init__(self: DebuggerStub[
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.debugger_pb2.DebuggerListRequest,
+            mesh_api.v1.debugger_pb2.DebuggerListResponse,
+        ],
+        grpc.StreamStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.DebuggerAttachRequest,
+            mesh_api.v1.debugger_pb2.DebuggerAttachResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.CastRequest,
+            mesh_api.v1.debugger_pb2.CastResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.debugger_pb2.ResumeRequest,
+            mesh_api.v1.debugger_pb2.ResumeResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.ClaimRequest,
+            mesh_api.v1.debugger_pb2.ClaimResponse,
+        ],
+    ], channel: grpc.Channel) -> None: ...
+
+    @typing.overload
+    def __init__(self: DebuggerStub[
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.debugger_pb2.DebuggerListRequest,
+            mesh_api.v1.debugger_pb2.DebuggerListResponse,
+        ],
+        grpc.aio.StreamStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.DebuggerAttachRequest,
+            mesh_api.v1.debugger_pb2.DebuggerAttachResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.CastRequest,
+            mesh_api.v1.debugger_pb2.CastResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.debugger_pb2.ResumeRequest,
+            mesh_api.v1.debugger_pb2.ResumeResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.ClaimRequest,
+            mesh_api.v1.debugger_pb2.ClaimResponse,
+        ],
+    ], channel: grpc.aio.Channel) -> None: ...
+
+    List: _DebuggerListType
+    """Returns the paused sessions. Changes nothing."""
+
+    Attach: _DebuggerAttachType
+    """Talks to one session, until the client closes its side or the session ends. It aborts any
+    earlier `Attach`. Each line is held back until pdb asks for one.
+    """
+
+    Cast: _DebuggerCastType
+    """Gives one pdb command to several sessions, and sends an answer for each."""
+
+    Resume: _DebuggerResumeType
+    """Clears the breakpoints that were set in pdb, and resumes every session."""
+
+    Claim: _DebuggerClaimType
+    """Makes the caller the job's console. It aborts any earlier `Claim` and `Attach`, answers once,
+    and stays open until the job ends.
+    """
+
+DebuggerAsyncStub: typing_extensions.TypeAlias = DebuggerStub[
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.debugger_pb2.DebuggerListRequest,
+        mesh_api.v1.debugger_pb2.DebuggerListResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.DebuggerAttachRequest,
+        mesh_api.v1.debugger_pb2.DebuggerAttachResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.CastRequest,
+        mesh_api.v1.debugger_pb2.CastResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.debugger_pb2.ResumeRequest,
+        mesh_api.v1.debugger_pb2.ResumeResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.ClaimRequest,
+        mesh_api.v1.debugger_pb2.ClaimResponse,
+    ],
+]
+
+class DebuggerServicer(metaclass=abc.ABCMeta):
+    """The pdb sessions of a job. They live in the procs, so a client that goes away changes nothing."""
+
+    @abc.abstractmethod
+    def List(
+        self,
+        request: mesh_api.v1.debugger_pb2.DebuggerListRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.debugger_pb2.DebuggerListResponse, collections.abc.Awaitable[mesh_api.v1.debugger_pb2.DebuggerListResponse]]:
+        """Returns the paused sessions. Changes nothing."""
+
+    @abc.abstractmethod
+    def Attach(
+        self,
+        request_iterator: _MaybeAsyncIterator[mesh_api.v1.debugger_pb2.DebuggerAttachRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.debugger_pb2.DebuggerAttachResponse], collections.abc.AsyncIterator[mesh_api.v1.debugger_pb2.DebuggerAttachResponse]]:
+        """Talks to one session, until the client closes its side or the session ends. It aborts any
+        earlier `Attach`. Each line is held back until pdb asks for one.
+        """
+
+    @abc.abstractmethod
+    def Cast(
+        self,
+        request: mesh_api.v1.debugger_pb2.CastRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.debugger_pb2.CastResponse], collections.abc.AsyncIterator[mesh_api.v1.debugger_pb2.CastResponse]]:
+        """Gives one pdb command to several sessions, and sends an answer for each."""
+
+    @abc.abstractmethod
+    def Resume(
+        self,
+        request: mesh_api.v1.debugger_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.debugger_pb2.ResumeResponse, collections.abc.Awaitable[mesh_api.v1.debugger_pb2.ResumeResponse]]:
+        """Clears the breakpoints that were set in pdb, and resumes every session."""
+
+    @abc.abstractmethod
+    def Claim(
+        self,
+        request: mesh_api.v1.debugger_pb2.ClaimRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.debugger_pb2.ClaimResponse], collections.abc.AsyncIterator[mesh_api.v1.debugger_pb2.ClaimResponse]]:
+        """Makes the caller the job's console. It aborts any earlier `Claim` and `Attach`, answers once,
+        and stays open until the job ends.
+        """
+
+def add_DebuggerServicer_to_server(servicer: DebuggerServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

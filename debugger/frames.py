@@ -1,0 +1,43 @@
+"""Tells the user's frames from those of the runtime and the standard library."""
+
+import os
+import sysconfig
+from collections.abc import Iterable
+from types import FrameType
+
+_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_OURS = os.path.dirname(__file__) + os.sep
+
+
+class Frames:
+    """Knows the runtime by its directories, and by the files from which it calls user code."""
+
+    def __init__(self, directories: Iterable[str], entries: Iterable[str]) -> None:
+        self._runtime = (_OURS, *(directory + os.sep for directory in directories))
+        self._entries = frozenset(entries)
+
+    def is_runtime(self, frame: FrameType) -> bool:
+        """Whether a frame runs the runtime's own code."""
+        return frame.f_code.co_filename.startswith(self._runtime)
+
+    def is_for_user(self, frame: FrameType) -> bool:
+        """Whether a frame is the user's, or is standard code that the user's has called."""
+        caller: FrameType | None = frame
+        while caller and _is_standard(caller):
+            caller = caller.f_back
+        return caller is not None and not self.is_runtime(caller)
+
+    def of_call(self, frame: FrameType) -> list[FrameType]:
+        """Return the user's frames from `frame` out to the runtime's call, innermost first."""
+        found = []
+        caller: FrameType | None = frame
+        while caller and caller.f_code.co_filename not in self._entries:
+            found.append(caller)
+            caller = caller.f_back
+        return [each for each in found if self.is_for_user(each)]
+
+
+def _is_standard(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return file.startswith(_LIBRARY) and not file.startswith(_INSTALLED)

@@ -1,0 +1,103 @@
+"""Where the console's lines come from: a terminal, or a pipe."""
+
+import contextlib
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+
+Suggest = Callable[[list[str]], Iterable[str]]
+"""Gives the words that may follow those typed so far."""
+
+
+class Keyboard(Protocol):
+    """A source of lines."""
+
+    is_interactive: bool
+
+    def read(self, prompt: str, suggest: Suggest) -> str:
+        """Return the next line, or raise `EOFError`."""
+
+    def unplug(self) -> None:
+        """End the current read and all later ones. Any thread may call."""
+
+
+class Piped:
+    """Reads stdin, and echoes each line after its prompt so that the output reads as a dialogue."""
+
+    is_interactive = False
+
+    def __init__(self) -> None:
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._has_ended = False
+        threading.Thread(target=self._pump, name="stdin", daemon=True).start()
+
+    def read(self, prompt: str, suggest: Suggest) -> str:
+        """Return the next line, or raise `EOFError`."""
+        if self._has_ended or not (data := self._lines.get()):
+            self._has_ended = True
+            raise EOFError
+        line = data.decode(errors="replace").rstrip("\r\n")
+        print(prompt + line, flush=True)
+        return line
+
+    def unplug(self) -> None:
+        """End the current read and all later ones."""
+        self._has_ended = True
+        self._lines.put(b"")
+
+    def _pump(self) -> None:
+        try:  # A buffered read would hold a lock that the interpreter needs at exit.
+            with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
+                for line in stdin:
+                    self._lines.put(line)
+        finally:
+            self._lines.put(b"")
+
+
+class Terminal:
+    """Line editing, with history and completion."""
+
+    is_interactive = True
+
+    def __init__(self) -> None:
+        self._session: PromptSession[str] = PromptSession(complete_while_typing=False)
+        self._is_unplugged = False
+
+    def read(self, prompt: str, suggest: Suggest) -> str:
+        """Return the next line, or raise `EOFError`. Ctrl-C drops the line."""
+        completer = _Words(suggest)
+        while not self._is_unplugged:
+            with contextlib.suppress(KeyboardInterrupt):
+                return self._session.prompt(prompt, completer=completer, pre_run=self._check)
+        raise EOFError
+
+    def unplug(self) -> None:
+        """End the current read and all later ones."""
+        self._is_unplugged = True
+        if loop := self._session.app.loop:
+            with contextlib.suppress(RuntimeError):  # That read has just ended.
+                loop.call_soon_threadsafe(self._check)
+
+    def _check(self) -> None:
+        app = self._session.app
+        if self._is_unplugged and app.future and not app.future.done():
+            app.exit(exception=EOFError)
+
+
+class _Words(Completer):
+    def __init__(self, suggest: Suggest) -> None:
+        self._suggest = suggest
+
+    def get_completions(
+        self, document: Document, complete_event: CompleteEvent
+    ) -> Iterable[Completion]:
+        typed = document.get_word_before_cursor(WORD=True)
+        before = document.text_before_cursor.removesuffix(typed).split()
+        words = dict.fromkeys(self._suggest(before))
+        return [Completion(word, -len(typed)) for word in words if word.startswith(typed)]

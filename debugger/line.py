@@ -1,0 +1,93 @@
+"""The line between one pdb and the coordinator: pdb's stdin and stdout."""
+
+import collections
+import io
+import threading
+from collections.abc import Callable
+
+from mesh_api.v1.debugger_pb2 import DebugEvent, Prompt
+
+MAX_ANSWER = 200_000
+"""Characters of output that one command may have."""
+
+_POLL_SECONDS = 0.5
+
+
+class Released(BaseException):
+    """Raised by a read, to leave whichever of pdb's loops is waiting."""
+
+
+def printable(text: str) -> str:
+    """Return `text` with lone surrogates escaped, since a protobuf string cannot hold them."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+class Line(io.TextIOBase):
+    """Output leaves by whole lines. What is left over at a read is the prompt."""
+
+    def __init__(
+        self,
+        emit: Callable[[DebugEvent], None],
+        describe: Callable[[], Prompt],
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        self._emit = emit
+        self._describe = describe
+        self._is_stopping = is_stopping
+        self._change = threading.Condition()
+        self._lines: collections.deque[str] = collections.deque()
+        self._tail = ""
+        self._room = MAX_ANSWER
+        self.released = False
+        """Whether the user has asked for everything to run on."""
+
+    def give(self, line: str) -> None:
+        """Add a line of input. Any thread may call."""
+        with self._change:
+            self._lines.append(line)
+            self._change.notify()
+
+    def wake(self, *, release: bool = False) -> None:
+        """Have a read see whether it must give up. Any thread may call."""
+        with self._change:
+            self.released |= release
+            self._change.notify()
+
+    def begin(self) -> None:
+        """Forget what was meant for an earlier pause."""
+        with self._change:
+            self.released = False
+            self._lines.clear()
+
+    def write(self, text: str) -> int:
+        """Send the lines that `text` completes."""
+        lines, newline, self._tail = (self._tail + text).rpartition("\n")
+        self._tail = self._tail[: MAX_ANSWER + 1]
+        if newline and self._room >= 0:
+            output, room = lines + newline, self._room
+            self._room -= len(output)
+            if self._room < 0:
+                output = f"{output[:room]}\n*** the output is cut at {MAX_ANSWER:,} characters\n"
+            self._emit(DebugEvent(output=printable(output)))
+        return len(text)
+
+    def end_line(self) -> None:
+        """Send an unfinished line, so that it does not become part of the prompt."""
+        if self._tail:
+            self.write("\n")
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        """Report the prompt, and wait for a line or raise `Released`."""
+        prompt = self._describe()
+        prompt.text, self._tail, self._room = printable(self._tail), "", MAX_ANSWER
+        with self._change:
+            if not self._must_leave():
+                self._emit(DebugEvent(prompt=prompt))
+            while not self._must_leave():
+                if self._lines:
+                    return self._lines.popleft() + "\n"
+                self._change.wait(_POLL_SECONDS)
+        raise Released
+
+    def _must_leave(self) -> bool:
+        return self.released or self._is_stopping()
