@@ -19,6 +19,7 @@ from mesh_client.allocators import (
 from mesh_client.attaching import attach_to_workers, enable_transport, run_worker_loop_forever
 from mesh_client.channel import Accumulator, Channel, send
 from mesh_client.controller import shutdown_context
+from mesh_client.debug_control import DebugSessionInfo, debug_controller
 from mesh_client.errors import (
     ActorError,
     MeshFailure,
@@ -36,6 +37,7 @@ from mesh_client.procs import ProcMesh
 from mesh_client.provision import Provision
 from mesh_client.scatter import per_rank
 from mesh_client.sim.allocator import SimAllocator, sim_proc_mesh
+from mesh_client.telemetry import get_meter, get_tracer, span, traced
 from mesh_client.value_mesh import ValueMesh
 from mesh_client.whereabouts import (
     ActorInstance,
@@ -64,6 +66,7 @@ __all__ = [
     "BootstrapCommand",
     "Channel",
     "Context",
+    "DebugSessionInfo",
     "Endpoint",
     "Extent",
     "Future",
@@ -96,10 +99,13 @@ __all__ = [
     "current_actor_name",
     "current_rank",
     "current_size",
+    "debug_controller",
     "default_bootstrap_cmd",
     "enable_transport",
     "endpoint",
+    "get_meter",
     "get_or_spawn_controller",
+    "get_tracer",
     "local_proc_mesh",
     "per_rank",
     "proc_mesh",
@@ -107,7 +113,9 @@ __all__ = [
     "send",
     "shutdown_context",
     "sim_proc_mesh",
+    "span",
     "this_host",
     "this_proc",
+    "traced",
     "unhandled_fault_hook",
 ]

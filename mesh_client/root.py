@@ -16,6 +16,7 @@ from mesh_api.v1.common_pb2 import Failure, Patience
 from mesh_client import lifetime, scope
 from mesh_client.faults import Fate
 from mesh_client.runner import Runner
+from mesh_client.telemetry import switch
 from mesh_server.agent.executor import ThreadExecutor
 from mesh_server.host.processes.settling import flush_files
 from mesh_server.model import failures
@@ -117,6 +118,7 @@ def _script_raised() -> bool:
 
 
 def _exit_now(fate: Fate) -> None:
+    switch.finish()
     logging.shutdown()
     flush_files()
     os._exit(fate.status or 0)

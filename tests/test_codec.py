@@ -198,7 +198,7 @@ def test_damaged_messages_are_named():
         ([], "no pieces"),
         ([b""], "not an encoded value"),
         ([b"text"], "not an encoded value: it starts with b'text'"),
-        (in_segment[:1], "segment, which is missing"),
+        (in_segment[:1], "shared memory is missing"),
         (in_segment[:-1], "cut short"),
         ([packed[:-1]], "cut short"),
         ([packed[:10]], "cut short"),
