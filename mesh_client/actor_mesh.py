@@ -59,8 +59,9 @@ class ActorMesh(Mesh, lifetime.Startable):
 
         async def ask(patience: Patience) -> None:
             request = StopActorsRequest(mesh=address.mesh, reason=reason, patience=patience)
-            await home.proc.services.spawn.StopActors(request)
-            home.router.on_stopped(target, ending)
+            response = await home.proc.services.spawn.StopActors(request)
+            if response.abandoned:
+                home.router.on_abandoned(target, ending)
 
         work = home.proc.services.start(
             lambda: lifetime.stop_in_order(home, {address.proc_mesh: self._shape}, patience, ask)

@@ -9,6 +9,8 @@ from mesh_client.sim.procs import Commons, SimLauncher
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.host.agent import HostAgent
+from mesh_server.host.log_files import LogFiles
+from mesh_server.host.output import Outlet
 from mesh_server.host.relay import Relay
 from mesh_server.model.ids import LOCAL_HOST
 
@@ -124,7 +126,8 @@ class SimHost(Host):
         socket = Socket(commons.pump, launcher.listening, relay.accept)
         relay.network = launcher.listening[commons.site.link_socket()] = socket
         relay.link_to = self._link_to
-        launcher.agent = HostAgent(launcher, relay, self._report)
+        outlet = Outlet(LogFiles.of(commons.site), self._report)
+        launcher.agent = HostAgent(launcher, relay, outlet, self._report)
 
     def send(self, command: HostCommand) -> None:
         """Put a command on the wire."""

@@ -207,7 +207,7 @@ class Router:
             target.account.stopped = ending
             self._changed(target.route)
 
-    def on_stopped(self, target: Target, ending: Failure) -> None:
+    def on_abandoned(self, target: Target, ending: Failure) -> None:
         """End the calls to a stopped actor mesh, which a frozen proc would not answer."""
         target.route.open_accounts.pop(target.actor_mesh, None)
         calls = self.calls.to_mesh(target.route.mesh)

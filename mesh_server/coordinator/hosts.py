@@ -52,9 +52,9 @@ class Host(ABC):
         """Let go of what leads to it."""
         return
 
-    async def leave(self, *, shutdown: bool) -> None:
-        """Have its agent forget the job and, with `shutdown`, exit."""
-        return
+    async def leave(self, *, shutdown: bool) -> bool:
+        """Have its agent forget the job and, with `shutdown`, exit. False if it may still run."""
+        return True
 
 
 class Hosts:

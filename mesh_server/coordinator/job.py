@@ -21,6 +21,8 @@ from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import MIB
 from mesh_server.model.shape import Shape
 
+_SHUT_DOWN = "was shut down"
+
 
 class Job(Hosts):
     """Carries out the state machine's `Effects`. Everything here runs on one loop."""
@@ -70,6 +72,8 @@ class Job(Hosts):
         procs = list(host.procs.values())
         for proc in procs:
             self._drop(host, proc)
+            if host.released:  # It was about to be stopped, so its end is no failure.
+                proc.phase = max(proc.phase, Phase.RELEASING)
         self.ownership.lose(procs, Casualty(summary=f"ended because its host {host.lost}"))
 
     async def wait_for_hosts(self, ids: Iterable[int]) -> None:
@@ -87,7 +91,7 @@ class Job(Hosts):
     async def release_hosts(self, ids: Iterable[int], *, shutdown: bool) -> None:
         """Stop the meshes that have procs on these hosts, and let the remote ones go."""
         hosts = [self.latest(host) for host in ids]
-        remote = [host for host in hosts if host.id != LOCAL_HOST]
+        remote = [host for host in hosts if host.id != LOCAL_HOST and host.lost != _SHUT_DOWN]
         for host in remote:
             host.released = True
         stop = Stop("its hosts were released", PATIENT)
@@ -95,14 +99,16 @@ class Job(Hosts):
         meshes = {proc.mesh: None for host in hosts for proc in host.procs.values()}
         await asyncio.gather(*(self.stop(mesh, stop) for mesh in meshes if mesh.owner))
         for host in remote:
-            self.lose_host(host, "was shut down" if shutdown else "was released")
-        await asyncio.gather(*(host.leave(shutdown=shutdown) for host in remote))
+            self.lose_host(host, _SHUT_DOWN if shutdown else "was released")
+        heard = await asyncio.gather(*(host.leave(shutdown=shutdown) for host in remote))
+        silent = [host.name for host, answered in zip(remote, heard, strict=True) if not answered]
+        if shutdown and silent:
+            raise UnreachableError(f"no answer to the shutdown came from {', '.join(silent)}")
 
     def give_up_joining(self, hosts: Iterable[Host]) -> None:
         """Stop waiting for agents that have not answered. Their procs just stop."""
         for host in [each for each in hosts if each.is_joining]:
-            for proc in host.procs.values():
-                proc.phase = max(proc.phase, Phase.RELEASING)
+            host.released = True
             self.lose_host(host, "had not answered when it was released")
 
     async def respawn(self, mesh: ProcMesh, ranks: Shape, *, everything: bool) -> Failure | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 from typing import NamedTuple
 
 import grpc
@@ -56,7 +55,7 @@ class RemoteHost(Host):
         )
         self.access = access
         self._home = home
-        self._lease = lease
+        self.lease = lease
         self._pipe: Pipe[ControlResponse, ControlRequest, HostCommand] = Pipe(
             lambda commands: ControlRequest(commands=commands), self._hear
         )
@@ -84,7 +83,7 @@ class RemoteHost(Host):
 
     def dial_again(self) -> "RemoteHost":
         """Return a new host for the same agent."""
-        return RemoteHost(self._home, self.access, self._lease, _RETURN_SECONDS, self.id)
+        return RemoteHost(self._home, self.access, self.lease, _RETURN_SECONDS, self.id)
 
     def hang_up(self) -> None:
         """End the streams to it."""
@@ -95,14 +94,17 @@ class RemoteHost(Host):
         self._exit.close()
         self._home.neighbours.drop(self.id)
 
-    async def leave(self, *, shutdown: bool) -> None:
+    async def leave(self, *, shutdown: bool) -> bool:
         """Have its agent end the job's procs. One that does not hear does so after the lease."""
         request = LeaveRequest(job=self._home.job_id, host=self.id, shutdown=shutdown)
         async with tcp.channel(self.access) as channel:
-            with contextlib.suppress(grpc.RpcError):
+            try:
                 await host_pb2_grpc.HostStub(channel).Leave(
                     request, metadata=tcp.metadata(self.access), timeout=_LEAVE_SECONDS
                 )
+            except grpc.aio.AioRpcError as error:
+                return "Connection refused" in (error.details() or "")  # It has gone already.
+        return True
 
     async def _join(self, timeout: float, replaces: int) -> None:
         request = JoinRequest(
@@ -110,7 +112,7 @@ class RemoteHost(Host):
             host=self.id,
             protocol=PROTOCOL_VERSION,
             python=PYTHON_VERSION,
-            lease_seconds=self._lease,
+            lease_seconds=self.lease,
             replaces=replaces,
         )
         loop = asyncio.get_running_loop()
@@ -151,14 +153,14 @@ class RemoteHost(Host):
         self._control = Resumable(
             self._pipe,
             ControlRequest,
-            self._lease,
+            self.lease,
             lambda why: job.lose_host(self, f"was lost: {why}"),
         )
         self._control.dial(
             lambda: tcp.channel(access),
             lambda channel: host_pb2_grpc.HostStub(channel).Control(metadata=facts),
         )
-        self._home.neighbours.connect(Neighbour(host=self.id, access=access), self._lease)
+        self._home.neighbours.connect(Neighbour(host=self.id, access=access), self.lease)
 
     def _hear(self, response: ControlResponse) -> None:
         for event in response.events:
@@ -185,7 +187,7 @@ def _refusal(error: grpc.aio.AioRpcError) -> str | None:
 def attach(home: Home, accesses: list[Access], lease: float, timeout: float) -> list[int]:
     """Return the ids of the hosts at these addresses, and begin to dial those that are new."""
     remote = [host for host in home.job.by_id.values() if isinstance(host, RemoteHost)]
-    live = {host.access.address: host for host in remote if host.lost is None}
+    live = {host.access.address: host for host in remote if host.lost is None and not host.released}
     addresses = [str(Address.parse(access.address)) for access in accesses]
     if twice := [address for address, count in collections.Counter(addresses).items() if count > 1]:
         raise ValueError(f"{twice[0]} is listed more than once")
@@ -194,6 +196,9 @@ def attach(home: Home, accesses: list[Access], lease: float, timeout: float) -> 
             "a job cannot have hosts with credentials and hosts without, since each host is told "
             "the tokens of the others"
         )
+    for access in accesses:
+        if (known := live.get(access.address)) and (known.access, known.lease) != (access, lease):
+            raise ValueError(f"{access.address} is attached already, with another lease or token")
     return [
         (live.get(access.address) or home.job.add_host(RemoteHost(home, access, lease, timeout))).id
         for access in accesses

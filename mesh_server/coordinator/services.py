@@ -159,9 +159,11 @@ class SpawnService(_Service, spawn_pb2_grpc.SpawnServicer):
     async def StopActors(
         self, request: spawn_pb2.StopActorsRequest, context: rpc.Context
     ) -> spawn_pb2.StopActorsResponse:
-        if isinstance(mesh := self._ownership.meshes.get(request.mesh), ActorMesh):
-            await self._job.stop(mesh, _stop_of(request))
-        return spawn_pb2.StopActorsResponse()
+        if not isinstance(mesh := self._ownership.meshes.get(request.mesh), ActorMesh):
+            return spawn_pb2.StopActorsResponse()
+        await self._job.stop(mesh, _stop_of(request))
+        abandoned = any(actor.proc.unresponsive for actor in mesh.members.values())
+        return spawn_pb2.StopActorsResponse(abandoned=abandoned)
 
 
 class SupervisionService(_Service, supervision_pb2_grpc.SupervisionServicer):

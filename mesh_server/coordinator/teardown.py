@@ -18,7 +18,7 @@ from mesh_server.coordinator.tree import (
     Stop,
 )
 from mesh_server.model import failures
-from mesh_server.model.clock import Clock
+from mesh_server.model.clock import Clock, Timer
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import STOP_SECONDS
 
@@ -144,7 +144,8 @@ class Teardown:
         Once something has missed a deadline, or if the owner is dead, the rest stop together.
         """
         everything = sorted(meshes, key=lambda mesh: (not getattr(mesh, "shared", False), mesh.id))
-        left = everything.copy()
+        left, missed = everything.copy(), self._missed
+        timer: Timer
 
         def stop_next() -> None:
             while left:
@@ -161,7 +162,7 @@ class Teardown:
             if left:
                 timer = self._clock.call_later(_LOOK_SECONDS, look_again)
 
-        missed, timer = self._missed, self._clock.call_later(_LOOK_SECONDS, look_again)
+        timer = self._clock.call_later(_LOOK_SECONDS, look_again)
         stop_next()
         when_ended(everything, lambda: timer.cancel())
         when_ended(everything, then)

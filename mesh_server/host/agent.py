@@ -26,12 +26,14 @@ class Slot:
         self.id = proc
         self.process: Started | None = None
         self.contact: Contact | None = None
+        self.was_dismissed = False
         self._speak: Speaker | None = None
         self._held: list[ProcCommand] = []
         self._seekers: list[Callable[[Contact], None]] = []
 
     def tell(self, command: ProcCommand) -> None:
         """Send a command, as soon as the proc has attached."""
+        self.was_dismissed |= command.exit
         if self._speak:
             self._speak(command)
         else:
@@ -157,7 +159,11 @@ class HostAgent:
                 self._exited(guest, f"was inside a process that {summary}", "")
         pid = slot.process.pid if slot.process else 0
         casualty = Casualty(pid=pid, summary=printable(summary), detail=printable(last_words))
-        self._report(HostEvent(proc=slot.id.to_proto(), exited=casualty))
+        event = HostEvent(proc=slot.id.to_proto(), exited=casualty)
+        if slot.was_dismissed:  # The news of a stop must not overtake the answers before it.
+            self._relay.when_delivered(lambda: self._report(event))
+        else:
+            self._report(event)
 
 
 class _Guest:

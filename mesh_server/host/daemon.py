@@ -7,6 +7,7 @@ import math
 import os
 import re
 import socket
+import urllib.parse
 from typing import Any
 
 import grpc
@@ -105,10 +106,13 @@ class Daemon(host_pb2_grpc.HostServicer):
         _check(request)
         await self._end((request.job, request.replaces))
         key = request.job, request.host
+        caller = Address.parse(urllib.parse.unquote(context.peer().partition(":")[2])).host
         if self.finished.is_set():
             raise RefusedError("its agent is shutting down")
         if key not in self._tenancies:
-            self._tenancies[key] = Tenancy(request, self._entry, lambda why: self._expire(key, why))
+            self._tenancies[key] = Tenancy(
+                request, caller, self._entry, lambda why: self._expire(key, why)
+            )
         await asyncio.shield(self._tenancies[key].started)
         return JoinResponse(host_name=socket.gethostname())
 

@@ -13,6 +13,10 @@ from mesh_server.transport.link import Link
 from mesh_server.transport.resumable import Resumable
 from mesh_server.transport.segments import Segment
 from mesh_server.transport.stream import Envelope, StreamLink
+from mesh_server.transport.tasks import Tasks
+
+_MARK = Frame().SerializeToString()  # For no mesh, so the other host drops it.
+_POLL_SECONDS = 0.005
 
 Deliver = Callable[[Frame, Segment | None], None]
 
@@ -28,11 +32,27 @@ class _HostLink(StreamLink):
         self.on_frame = deliver
         self.on_close = lost
         self.stream: Resumable | None = None
+        self._waits = Tasks()
 
     def open(self, lease: float) -> Resumable:
         """Start the lease. It is longer than the host's own, whose end names the right host."""
         self.stream = self.stream or Resumable(self, self._envelope, 1.25 * lease + 1, self.close)
         return self.stream
+
+    def when_delivered(self, then: Callable[[], object]) -> None:
+        """Call `then` once the other host has acknowledged what was sent so far, or is lost."""
+        self._waits.start(self._delivered()).add_done_callback(lambda _: then())
+
+    async def _delivered(self) -> None:
+        queue = self._packer.queue
+        queue.append(mark := (_MARK, None))
+        self.wake()
+        while not self.closed and (
+            self.stream is None or any(each is mark for each in list(queue))
+        ):
+            await asyncio.sleep(_POLL_SECONDS)
+        if self.stream:
+            await self.stream.acknowledged()
 
     def _release(self) -> None:
         super()._release()

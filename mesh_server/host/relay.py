@@ -49,6 +49,7 @@ class Relay:
         self._clock = clock
         self._meshes: dict[int, _Tenants] = {}
         self._ended: Recent[int, None] = Recent(REMEMBERED_ENDINGS)
+        self._sent_to: set[int] = set()
         self._links: set[Link] = set()
         self._gatherer = Gatherer(clock, lambda bundle: self._send_out(bundle, None))
 
@@ -83,6 +84,20 @@ class Relay:
             self._shut(door)
         self._gatherer.reset()
 
+    def when_delivered(self, then: Callable[[], object]) -> None:
+        """Call `then` once other hosts have all that this host's procs have sent so far."""
+        left = set(self._sent_to)
+
+        def cross_off(host: int) -> None:
+            left.remove(host)
+            if not left:
+                then()
+
+        if not left:
+            then()
+        for host in list(left):
+            self.link_to(host).when_delivered(functools.partial(cross_off, host))
+
     def forget(self, mesh: int) -> None:
         """Drop a mesh that has ended. Frames that still come for it are dropped too."""
         self._ended[mesh] = None
@@ -91,7 +106,7 @@ class Relay:
     def deliver(self, frame: Frame, segment: Segment | None) -> None:
         """Pass a frame from another host to the procs here that it is for."""
         mesh, generation = frame.proc_mesh, frame.generation
-        if mesh in self._ended:
+        if not mesh or mesh in self._ended:
             return
         tenants = self._meshes.get(mesh) or self._meshes.setdefault(mesh, _Tenants())
         if tenants.early or generation > tenants.generation:
@@ -121,6 +136,7 @@ class Relay:
         frame.ClearField("hosts")
         frame.source_host = self._host
         encoded = frame.SerializeToString()
+        self._sent_to.update(hosts)
         for host in hosts:
             self.link_to(host).send(encoded, segment)
 

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from collections.abc import Callable
 
+from mesh_api.v1.common_pb2 import Access
 from mesh_api.v1.host_pb2 import (
     ControlRequest,
     ControlResponse,
@@ -14,6 +15,7 @@ from mesh_api.v1.host_pb2 import (
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.station import Station
 from mesh_server.host.tunnel import Entrance
+from mesh_server.model.address import Address
 from mesh_server.model.site import Site
 from mesh_server.transport import rpc
 from mesh_server.transport.duplex import Pipe
@@ -23,7 +25,10 @@ from mesh_server.transport.resumable import Resumable
 class Tenancy:
     """Has its own directory, sockets and templates, so that two jobs never meet."""
 
-    def __init__(self, request: JoinRequest, entry: str, on_lost: Callable[[str], None]) -> None:
+    def __init__(
+        self, request: JoinRequest, caller: str, entry: str, on_lost: Callable[[str], None]
+    ) -> None:
+        self._caller = caller
         self.host = request.host
         self.lease = request.lease_seconds
         self._site = site = Site.create(request.job)
@@ -55,11 +60,18 @@ class Tenancy:
         await self._server.stop(None)
         shutil.rmtree(self._site.directory, ignore_errors=True)
 
+    def _translate(self, access: Access) -> None:
+        """To the controller, "localhost" is its own machine, which we know by its caller's IP."""
+        address = Address.parse(access.address) if access.address else None
+        if address and address.names_loopback() and not Address(self._caller, 0).names_loopback():
+            access.address = str(Address(self._caller, address.port))
+
     def _obey(self, request: ControlRequest) -> None:
         for command in request.commands:
             if command.HasField("tunnelled"):
                 self.entrance.on_answer(command.tunnelled)
             elif command.HasField("neighbour"):
+                self._translate(command.neighbour.access)
                 self.station.neighbours.connect(command.neighbour, self.lease)
             else:
                 self.station.agent.obey(command)

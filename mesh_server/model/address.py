@@ -34,6 +34,10 @@ class Address(NamedTuple):
         found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
         return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
 
+    def names_loopback(self) -> bool:
+        """Whether it is "localhost" or a loopback IP address. No name is looked up."""
+        return self.host in ("localhost", "::1") or bool(re.fullmatch(r"127[.0-9]+", self.host))
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

@@ -1,6 +1,7 @@
 """The interface behind which frames travel, whatever carries them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Protocol
 
 from mesh_api.v1.endpoints_pb2 import Frame
@@ -40,6 +41,10 @@ class Link(ABC):
 
     def catch_up(self) -> None:  # noqa: B027 (most links have nothing to read ahead)
         """Deliver now whatever has already arrived."""
+
+    def when_delivered(self, then: Callable[[], object]) -> None:
+        """Call `then` once the other end has what was sent so far, as far as this end can tell."""
+        then()
 
     def close(self, reason: str) -> None:
         """End the link and drop what is unsent."""

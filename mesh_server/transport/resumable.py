@@ -19,6 +19,7 @@ from mesh_server.transport.duplex import Duplex
 _WINDOW = 32 * MIB  # Unacknowledged bytes at which the writer pauses.
 _ACKNOWLEDGE_AT = 4 * MIB
 _OVERHEAD = 1024
+_POLL_SECONDS = 0.005
 _REDIAL_SECONDS = 0.1
 _WORTH_RETRYING = (
     grpc.StatusCode.OK,
@@ -60,6 +61,20 @@ class Ledger:
     def owes_receipt(self) -> bool:
         """Whether so much has come in that the other end should hear of it now."""
         return self._unconfirmed_bytes >= _ACKNOWLEDGE_AT
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether anything has come in since this end's last receipt."""
+        return self._unconfirmed_bytes > 0
+
+    @property
+    def numbered(self) -> int:
+        """The number of the last message that was added."""
+        return self._acknowledged + len(self._kept)
+
+    def has_arrived(self, number: int) -> bool:
+        """Whether the other end has acknowledged the message with this number."""
+        return self._acknowledged >= number
 
     def rewind(self) -> None:
         """Begin a new connection."""
@@ -124,6 +139,9 @@ class Resumable(Duplex[Any, Any]):
         """The last thing that went wrong with a connection."""
         self._heard = self._connected = self._loop.time()
         self._beat_due = True
+        self._awaited = 0
+        self._patience = 3 * self._beat_seconds
+        self._headers: asyncio.Future[Any] | None = None
         self._connection: asyncio.Task[Any] | None = None
         self._dialler: asyncio.Task[None] | None = None
         self._timer = self._loop.call_later(self._beat_seconds, self._beat)
@@ -144,15 +162,21 @@ class Resumable(Duplex[Any, Any]):
             message = self._blank()
         if message is not None:
             ledger.sign(message)
+            message.receipt.urgent = not ledger.has_arrived(self._awaited)
             self._beat_due = False
         return message
 
     def handle(self, message: Numbered) -> None:
         """Pass on a message that is new."""
-        self._heard, was_full = self._loop.time(), not self._ledger.has_room
+        now, was_full = self._loop.time(), not self._ledger.has_room
+        if now - self._heard < self._beat_seconds / 2:
+            self._patience = 3 * self._beat_seconds
+        self._heard = now
         if self._ledger.accept(message):
             self._content.handle(message)
-        if was_full or self._ledger.owes_receipt:
+        if message.receipt.urgent and self._ledger.is_unconfirmed:
+            self._beat_due = True
+        if was_full or self._beat_due or self._ledger.owes_receipt:
             self.wake()
 
     async def carry(
@@ -183,7 +207,15 @@ class Resumable(Duplex[Any, Any]):
     async def written(self) -> None:
         """Wait until all that was queued has gone to a connection."""
         while not (self.idle or self.closed):
-            await asyncio.sleep(_REDIAL_SECONDS / 10)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def acknowledged(self) -> None:
+        """Wait until the other end has all that was taken from `content` so far, or is lost."""
+        self._awaited = number = self._ledger.numbered
+        self._beat_due = True
+        self.wake()
+        while not (self.closed or self._ledger.has_arrived(number)):
+            await asyncio.sleep(_POLL_SECONDS)
 
     def lose(self, reason: str) -> None:
         """Give the other end up."""
@@ -196,6 +228,8 @@ class Resumable(Duplex[Any, Any]):
         self.closed = True
         self._ledger = Ledger()
         self._timer.cancel()
+        if self._headers:
+            self._headers.cancel()
         self._hang_up()
         if self._dialler and self._dialler is not asyncio.current_task():
             self._dialler.cancel()
@@ -207,6 +241,7 @@ class Resumable(Duplex[Any, Any]):
             began = self._loop.time()
             async with open_channel() as channel:  # A new one, so that no backoff carries over.
                 call = start(channel)
+                self._headers = asyncio.ensure_future(call.initial_metadata())
                 await self.carry(call, call.write)
                 if call.done():
                     await self._judge(call)
@@ -228,7 +263,11 @@ class Resumable(Duplex[Any, Any]):
             self.lose(f"no answer for {self.lease:g} s ({self.trouble})")
             return
         # TCP would take long to notice that a partition has healed, so the dialler starts afresh.
-        if self._dialler and now - max(self._heard, self._connected) > 3 * self._beat_seconds:
+        # But a connection that was made may only be slow, so the next one gets longer.
+        is_made = bool(self._headers and self._headers.done())
+        patience = self._patience if is_made else 3 * self._beat_seconds
+        if self._dialler and now - max(self._heard, self._connected) > patience:
+            self._patience = min(self._patience * (2 if is_made else 1), self.lease / 2)
             self._hang_up()
         self._beat_due = True
         self.wake()

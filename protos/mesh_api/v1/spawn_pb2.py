@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mesh_api/v1/spawn.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"b\n\x0cStageRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06pieces\x18\x03 \x03(\x0b\x32\x12.mesh_api.v1.Piece\"\x0f\n\rStageResponse\"\xd6\x01\n\x12SpawnActorsRequest\x12!\n\x05owner\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Owner\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tproc_mesh\x18\x03 \x01(\x04\x12!\n\x05ranks\x18\x04 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x10\n\x08is_async\x18\x05 \x01(\x08\x12\x0e\n\x06shared\x18\x06 \x01(\x08\x12\x0e\n\x06staged\x18\x07 \x01(\x04\x12\'\n\x0b\x63onstructor\x18\x08 \x03(\x0b\x32\x12.mesh_api.v1.Piece\"#\n\x13SpawnActorsResponse\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\"Z\n\x11StopActorsRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\'\n\x08patience\x18\x03 \x01(\x0b\x32\x15.mesh_api.v1.Patience\"\x14\n\x12StopActorsResponse2\xe8\x01\n\x05Spawn\x12>\n\x05Stage\x12\x19.mesh_api.v1.StageRequest\x1a\x1a.mesh_api.v1.StageResponse\x12P\n\x0bSpawnActors\x12\x1f.mesh_api.v1.SpawnActorsRequest\x1a .mesh_api.v1.SpawnActorsResponse\x12M\n\nStopActors\x12\x1e.mesh_api.v1.StopActorsRequest\x1a\x1f.mesh_api.v1.StopActorsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mesh_api/v1/spawn.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"b\n\x0cStageRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06pieces\x18\x03 \x03(\x0b\x32\x12.mesh_api.v1.Piece\"\x0f\n\rStageResponse\"\xd6\x01\n\x12SpawnActorsRequest\x12!\n\x05owner\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Owner\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tproc_mesh\x18\x03 \x01(\x04\x12!\n\x05ranks\x18\x04 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x10\n\x08is_async\x18\x05 \x01(\x08\x12\x0e\n\x06shared\x18\x06 \x01(\x08\x12\x0e\n\x06staged\x18\x07 \x01(\x04\x12\'\n\x0b\x63onstructor\x18\x08 \x03(\x0b\x32\x12.mesh_api.v1.Piece\"#\n\x13SpawnActorsResponse\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\"Z\n\x11StopActorsRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\'\n\x08patience\x18\x03 \x01(\x0b\x32\x15.mesh_api.v1.Patience\"\'\n\x12StopActorsResponse\x12\x11\n\tabandoned\x18\x01 \x01(\x08\x32\xe8\x01\n\x05Spawn\x12>\n\x05Stage\x12\x19.mesh_api.v1.StageRequest\x1a\x1a.mesh_api.v1.StageResponse\x12P\n\x0bSpawnActors\x12\x1f.mesh_api.v1.SpawnActorsRequest\x1a .mesh_api.v1.SpawnActorsResponse\x12M\n\nStopActors\x12\x1e.mesh_api.v1.StopActorsRequest\x1a\x1f.mesh_api.v1.StopActorsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,7 +43,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOPACTORSREQUEST']._serialized_start=437
   _globals['_STOPACTORSREQUEST']._serialized_end=527
   _globals['_STOPACTORSRESPONSE']._serialized_start=529
-  _globals['_STOPACTORSRESPONSE']._serialized_end=549
-  _globals['_SPAWN']._serialized_start=552
-  _globals['_SPAWN']._serialized_end=784
+  _globals['_STOPACTORSRESPONSE']._serialized_end=568
+  _globals['_SPAWN']._serialized_start=571
+  _globals['_SPAWN']._serialized_end=803
 # @@protoc_insertion_point(module_scope)

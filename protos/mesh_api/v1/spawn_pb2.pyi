@@ -168,8 +168,14 @@ class StopActorsResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    ABANDONED_FIELD_NUMBER: builtins.int
+    abandoned: builtins.bool
+    """Whether one of them had to be given up, and so may never tell its callers."""
     def __init__(
         self,
+        *,
+        abandoned: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned", b"abandoned"]) -> None: ...
 
 Global___StopActorsResponse: typing_extensions.TypeAlias = StopActorsResponse
