@@ -1,6 +1,7 @@
 """Finds the job that a command is about, and opens a channel to its coordinator."""
 
 import argparse
+import errno
 import os
 import socket
 from pathlib import Path
@@ -9,11 +10,18 @@ from typing import Any, TypeAlias
 import grpc
 
 from mesh_server.model.address import Address
+from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.site import Site, runtime_parent
 from mesh_server.transport import rpc, tcp
 from mesh_server.transport.credentials import Credentials, access_to
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+ANSWER_SECONDS = 10.0
+"""How long a command waits for a coordinator to answer a question."""
+
+JOB_IS_GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.CANCELLED)
+"""What a call to a job that has ended fails with, locally or through a host agent."""
 
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
@@ -23,12 +31,21 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--credentials", metavar="DIR", help="those of that agent")
 
 
+def seconds(text: str) -> float:
+    """Read an option that is a length of time."""
+    if not 0 < (value := float(text)) < 1e9:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+    return value
+
+
 def local_sites() -> list[Site]:
     """Return a site of each of this user's jobs that is running on this machine."""
-    found = {}
+    found: dict[str, Site] = {}
     for directory in sorted(runtime_parent().glob("actormesh-*-*")):
         site = Site(directory.name.split("-")[1], directory, lanes=False)
-        if _is_ours(directory) and _is_listening(site.grpc_socket()):
+        # A host agent's site would do, but the coordinator's own answers when that agent is frozen.
+        is_better = site.job not in found or os.path.exists(site.grpc_socket(CONTROLLER))
+        if is_better and _is_ours(directory) and _is_listening(site.grpc_socket()):
             found[site.job] = site
     return list(found.values())
 
@@ -40,13 +57,16 @@ def open_channel(options: argparse.Namespace) -> grpc.Channel:
         access = access_to(Address.parse(options.address), credentials)
         signer = _Signer(tcp.metadata(access, job=options.job or ""))
         return grpc.intercept_channel(tcp.blocking_channel(access), signer)
+    if options.credentials:
+        raise ValueError("--credentials needs --address")
     sites = local_sites()
     chosen = [site for site in sites if options.job in (None, site.job)]
     if len(chosen) == 1:
         return rpc.blocking_channel(chosen[0].grpc_socket())
     if not sites:
         raise LookupError("no job is running on this machine; --address reaches one elsewhere")
-    raise LookupError(f"choose a running job with --job: {', '.join(site.job for site in sites)}")
+    problem = f"no job {options.job} is running" if options.job else "several jobs are running"
+    raise LookupError(f"{problem}; choose with --job: {', '.join(site.job for site in sites)}")
 
 
 def _is_ours(directory: Path) -> bool:
@@ -58,7 +78,8 @@ def _is_ours(directory: Path) -> bool:
 
 def _is_listening(path: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(path) == 0
+        probe.setblocking(False)  # The backlog of a frozen server fills up.
+        return probe.connect_ex(path) in (0, errno.EAGAIN)
 
 
 class _Signer(

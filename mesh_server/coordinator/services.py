@@ -180,14 +180,19 @@ class SupervisionService(_Service, supervision_pb2_grpc.SupervisionServicer):
     async def Watch(
         self, request: supervision_pb2.WatchRequest, context: rpc.Context
     ) -> AsyncIterator[supervision_pb2.WatchResponse]:
-        position, mesh = self._job.events.end, request.mesh
+        now, mesh = self._job.events.end, request.mesh
+        position = 0 if request.past else now
         has_ended = mesh and mesh not in self._ownership.meshes
+        end = now if request.until_now or has_ended else math.inf
         yield supervision_pb2.WatchResponse()
-        if has_ended:
+        if position >= end:
             return
         async for batch, skipped in self._job.events.read(position):
             events = [event for event in batch if mesh in (0, event.proc_mesh)]
             if events or skipped:
                 yield supervision_pb2.WatchResponse(events=events, skipped=skipped)
+            position += skipped + len(batch)
+            if position >= end:
+                return
             if any(e.mesh == mesh and e.kind == supervision_pb2.EVENT_KIND_STOPPED for e in events):
                 return

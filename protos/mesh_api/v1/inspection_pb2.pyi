@@ -3,8 +3,13 @@
 isort:skip_file
 Looking inside a running job."""
 
+import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import mesh_api.v1.common_pb2
 import sys
 import typing
 
@@ -15,15 +20,574 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Condition:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ConditionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Condition.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CONDITION_UNSPECIFIED: _Condition.ValueType  # 0
+    """Never sent."""
+    CONDITION_STARTING: _Condition.ValueType  # 1
+    """It is joining, or its bootstrap or constructor has not returned."""
+    CONDITION_RUNNING: _Condition.ValueType  # 2
+    """It is up. An actor is in an endpoint."""
+    CONDITION_IDLE: _Condition.ValueType  # 3
+    """The actor is in no endpoint."""
+    CONDITION_SILENT: _Condition.ValueType  # 4
+    """It did not answer in time. In a proc, some thread holds the GIL or the host is overloaded."""
+    CONDITION_FROZEN: _Condition.ValueType  # 5
+    """Its process is suspended, as by SIGSTOP."""
+    CONDITION_STOPPING: _Condition.ValueType  # 6
+    """It is being stopped."""
+    CONDITION_STOPPED: _Condition.ValueType  # 7
+    """It was stopped, or the host was released."""
+    CONDITION_FAILED: _Condition.ValueType  # 8
+    """It failed, or the host was lost."""
+
+class Condition(_Condition, metaclass=_ConditionEnumTypeWrapper):
+    """How a host, a proc or an actor is."""
+
+CONDITION_UNSPECIFIED: Condition.ValueType  # 0
+"""Never sent."""
+CONDITION_STARTING: Condition.ValueType  # 1
+"""It is joining, or its bootstrap or constructor has not returned."""
+CONDITION_RUNNING: Condition.ValueType  # 2
+"""It is up. An actor is in an endpoint."""
+CONDITION_IDLE: Condition.ValueType  # 3
+"""The actor is in no endpoint."""
+CONDITION_SILENT: Condition.ValueType  # 4
+"""It did not answer in time. In a proc, some thread holds the GIL or the host is overloaded."""
+CONDITION_FROZEN: Condition.ValueType  # 5
+"""Its process is suspended, as by SIGSTOP."""
+CONDITION_STOPPING: Condition.ValueType  # 6
+"""It is being stopped."""
+CONDITION_STOPPED: Condition.ValueType  # 7
+"""It was stopped, or the host was released."""
+CONDITION_FAILED: Condition.ValueType  # 8
+"""It failed, or the host was lost."""
+Global___Condition: typing_extensions.TypeAlias = Condition
+
 @typing.final
-class Probe(google.protobuf.message.Message):
-    """Asks a proc or a host agent about itself."""
+class GetJobRequest(google.protobuf.message.Message):
+    """Asks which job this is."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+
+Global___GetJobRequest: typing_extensions.TypeAlias = GetJobRequest
+
+@typing.final
+class GetJobResponse(google.protobuf.message.Message):
+    """A job in brief."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    PROCS_FIELD_NUMBER: builtins.int
+    ACTORS_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """Its id."""
+    pid: builtins.int
+    """The process id of its script."""
+    seconds: builtins.float
+    """How long it has run, in seconds."""
+    hosts: builtins.int
+    """How many hosts it has, counting the script's."""
+    procs: builtins.int
+    """How many procs it has, not counting the script."""
+    @property
+    def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The script's command line."""
+
+    @property
+    def actors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of its actor meshes, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        pid: builtins.int = ...,
+        command: collections.abc.Iterable[builtins.str] | None = ...,
+        seconds: builtins.float = ...,
+        hosts: builtins.int = ...,
+        procs: builtins.int = ...,
+        actors: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actors", b"actors", "command", b"command", "hosts", b"hosts", "job", b"job", "pid", b"pid", "procs", b"procs", "seconds", b"seconds"]) -> None: ...
+
+Global___GetJobResponse: typing_extensions.TypeAlias = GetJobResponse
+
+@typing.final
+class GetStatusRequest(google.protobuf.message.Message):
+    """Asks for the tree."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___GetStatusRequest: typing_extensions.TypeAlias = GetStatusRequest
+
+@typing.final
+class GetStatusResponse(google.protobuf.message.Message):
+    """The tree."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """The job's id."""
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___HostStatus]:
+        """The script's host comes first."""
+
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        hosts: collections.abc.Iterable[Global___HostStatus] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "job", b"job"]) -> None: ...
+
+Global___GetStatusResponse: typing_extensions.TypeAlias = GetStatusResponse
+
+@typing.final
+class HostStatus(google.protobuf.message.Message):
+    """One host."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    PROCS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Its id in the job. Zero for the script's."""
+    name: builtins.str
+    """Its name."""
+    state: Global___Condition.ValueType
+    """How it is."""
+    detail: builtins.str
+    """What became of it, if it has left the job."""
+    @property
+    def procs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ProcStatus]:
+        """By mesh, and then by rank."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        name: builtins.str = ...,
+        state: Global___Condition.ValueType = ...,
+        detail: builtins.str = ...,
+        procs: collections.abc.Iterable[Global___ProcStatus] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "id", b"id", "name", b"name", "procs", b"procs", "state", b"state"]) -> None: ...
+
+Global___HostStatus: typing_extensions.TypeAlias = HostStatus
+
+@typing.final
+class ProcStatus(google.protobuf.message.Message):
+    """The latest life of one proc."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    COORDINATES_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    CPU_PERCENT_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    ACTORS_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The id of its proc mesh."""
+    name: builtins.str
+    """The name of that mesh."""
+    rank: builtins.int
+    """Its rank."""
+    coordinates: builtins.str
+    """Its position, such as "hosts=0, gpus=3". Empty in a mesh with no dimensions."""
+    pid: builtins.int
+    """Its process id. Zero until it has started."""
+    state: Global___Condition.ValueType
+    """How it is."""
+    detail: builtins.str
+    """Why it failed, if it did."""
+    restarts: builtins.int
+    """How many lives its rank has had before this one."""
+    cpu_percent: builtins.float
+    """Its process's use of the CPU just now, where 100 is one core. Unset if unknown."""
+    memory_bytes: builtins.int
+    """Its process's resident memory, shared pages included. Unset if unknown."""
+    @property
+    def actors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ActorStatus]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        name: builtins.str = ...,
+        rank: builtins.int = ...,
+        coordinates: builtins.str = ...,
+        pid: builtins.int = ...,
+        state: Global___Condition.ValueType = ...,
+        detail: builtins.str = ...,
+        restarts: builtins.int = ...,
+        cpu_percent: builtins.float | None = ...,
+        memory_bytes: builtins.int | None = ...,
+        actors: collections.abc.Iterable[Global___ActorStatus] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpu_percent", b"_cpu_percent", "_memory_bytes", b"_memory_bytes", "cpu_percent", b"cpu_percent", "memory_bytes", b"memory_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpu_percent", b"_cpu_percent", "_memory_bytes", b"_memory_bytes", "actors", b"actors", "coordinates", b"coordinates", "cpu_percent", b"cpu_percent", "detail", b"detail", "memory_bytes", b"memory_bytes", "mesh", b"mesh", "name", b"name", "pid", b"pid", "rank", b"rank", "restarts", b"restarts", "state", b"state"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cpu_percent", b"_cpu_percent"]) -> typing.Literal["cpu_percent"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory_bytes", b"_memory_bytes"]) -> typing.Literal["memory_bytes"] | None: ...
+
+Global___ProcStatus: typing_extensions.TypeAlias = ProcStatus
+
+@typing.final
+class ActorStatus(google.protobuf.message.Message):
+    """One actor."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The id of its actor mesh."""
+    name: builtins.str
+    """The name of that mesh."""
+    rank: builtins.int
+    """Its rank there."""
+    state: Global___Condition.ValueType
+    """How it is."""
+    detail: builtins.str
+    """Why it failed, if it did."""
+    queued: builtins.int
+    """How many messages wait in its mailbox. Unset if its proc did not answer."""
+    @property
+    def running(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RunningCall]:
+        """What it is working on, longest first."""
+
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        name: builtins.str = ...,
+        rank: builtins.int = ...,
+        state: Global___Condition.ValueType = ...,
+        detail: builtins.str = ...,
+        queued: builtins.int | None = ...,
+        running: collections.abc.Iterable[Global___RunningCall] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_queued", b"_queued", "queued", b"queued"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_queued", b"_queued", "detail", b"detail", "mesh", b"mesh", "name", b"name", "queued", b"queued", "rank", b"rank", "running", b"running", "state", b"state"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_queued", b"_queued"]) -> typing.Literal["queued"] | None: ...
+
+Global___ActorStatus: typing_extensions.TypeAlias = ActorStatus
+
+@typing.final
+class RunningCall(google.protobuf.message.Message):
+    """A message that an actor is working on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENDPOINT_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    endpoint: builtins.str
+    """The name of the method."""
+    seconds: builtins.float
+    """How long ago the message left the mailbox, in seconds."""
+    def __init__(
+        self,
+        *,
+        endpoint: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["endpoint", b"endpoint", "seconds", b"seconds"]) -> None: ...
+
+Global___RunningCall: typing_extensions.TypeAlias = RunningCall
+
+@typing.final
+class GetStacksRequest(google.protobuf.message.Message):
+    """Selects stacks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    mesh: builtins.str
+    """The name or id of a proc mesh or an actor mesh. Empty for the whole job."""
+    def __init__(
+        self,
+        *,
+        mesh: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh"]) -> None: ...
+
+Global___GetStacksRequest: typing_extensions.TypeAlias = GetStacksRequest
+
+@typing.final
+class GetStacksResponse(google.protobuf.message.Message):
+    """The stacks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: builtins.int
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___StackGroup]:
+        """By mesh, and then from the largest group to the smallest."""
+
+    def __init__(
+        self,
+        *,
+        groups: collections.abc.Iterable[Global___StackGroup] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups"]) -> None: ...
+
+Global___GetStacksResponse: typing_extensions.TypeAlias = GetStacksResponse
+
+@typing.final
+class StackFrame(google.protobuf.message.Message):
+    """One function call in a stack."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    file: builtins.str
+    """The path of its file, on its own host."""
+    line: builtins.int
+    """The line that it is at, from one. Zero if unknown."""
+    function: builtins.str
+    """The function's name."""
+    code: builtins.str
+    """The text of that line. Empty if the script's host has no such file."""
+    def __init__(
+        self,
+        *,
+        file: builtins.str = ...,
+        line: builtins.int = ...,
+        function: builtins.str = ...,
+        code: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "file", b"file", "function", b"function", "line", b"line"]) -> None: ...
+
+Global___StackFrame: typing_extensions.TypeAlias = StackFrame
+
+@typing.final
+class RankPlace(google.protobuf.message.Message):
+    """Where one rank is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    COORDINATES_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    """Its rank in the group's mesh."""
+    coordinates: builtins.str
+    """Its position, such as "hosts=0, gpus=3". Empty in a mesh with no dimensions."""
+    host: builtins.str
+    """The name of its host."""
+    pid: builtins.int
+    """Its process id."""
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        coordinates: builtins.str = ...,
+        host: builtins.str = ...,
+        pid: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coordinates", b"coordinates", "host", b"host", "pid", b"pid", "rank", b"rank"]) -> None: ...
+
+Global___RankPlace: typing_extensions.TypeAlias = RankPlace
+
+@typing.final
+class StackGroup(google.protobuf.message.Message):
+    """Ranks of one mesh that are at the same place in their code."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    OF_PROCS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    ENDPOINT_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    TOOL_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The id of the mesh."""
+    name: builtins.str
+    """The name of the mesh."""
+    of_procs: builtins.bool
+    """False for actors. True for procs, and then the stack is of a thread that runs no actor."""
+    state: Global___Condition.ValueType
+    """How they are."""
+    endpoint: builtins.str
+    """The method that the actors run. Empty if none, or if their procs did not answer."""
+    tool: builtins.str
+    """"py-spy" or "faulthandler" for a stack that was taken from outside. Otherwise empty."""
+    detail: builtins.str
+    """Why there is no stack, if they failed or none could be taken."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RankPlace]:
+        """In rank order."""
+
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___StackFrame]:
+        """Outermost first, without the runtime's own. Empty if they run no code of the user's."""
+
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        name: builtins.str = ...,
+        of_procs: builtins.bool = ...,
+        ranks: collections.abc.Iterable[Global___RankPlace] | None = ...,
+        state: Global___Condition.ValueType = ...,
+        endpoint: builtins.str = ...,
+        frames: collections.abc.Iterable[Global___StackFrame] | None = ...,
+        tool: builtins.str = ...,
+        detail: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "endpoint", b"endpoint", "frames", b"frames", "mesh", b"mesh", "name", b"name", "of_procs", b"of_procs", "ranks", b"ranks", "state", b"state", "tool", b"tool"]) -> None: ...
+
+Global___StackGroup: typing_extensions.TypeAlias = StackGroup
+
+@typing.final
+class StopMeshRequest(google.protobuf.message.Message):
+    """Asks for a mesh to end."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    PATIENCE_FIELD_NUMBER: builtins.int
+    mesh: builtins.str
+    """Its name or id. A name that procs share with actors on them means the procs."""
+    @property
+    def patience(self) -> mesh_api.v1.common_pb2.Patience:
+        """Unset gives running calls a second."""
+
+    def __init__(
+        self,
+        *,
+        mesh: builtins.str = ...,
+        patience: mesh_api.v1.common_pb2.Patience | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["patience", b"patience"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "patience", b"patience"]) -> None: ...
+
+Global___StopMeshRequest: typing_extensions.TypeAlias = StopMeshRequest
+
+@typing.final
+class StopMeshResponse(google.protobuf.message.Message):
+    """Says what has ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    OF_PROCS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The name of the mesh."""
+    of_procs: builtins.bool
+    """True for a proc mesh, false for an actor mesh."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        of_procs: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "of_procs", b"of_procs"]) -> None: ...
+
+Global___StopMeshResponse: typing_extensions.TypeAlias = StopMeshResponse
+
+@typing.final
+class StopJobRequest(google.protobuf.message.Message):
+    """Asks for the job to end."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATIENCE_FIELD_NUMBER: builtins.int
+    @property
+    def patience(self) -> mesh_api.v1.common_pb2.Patience:
+        """Unset gives running calls a second."""
+
+    def __init__(
+        self,
+        *,
+        patience: mesh_api.v1.common_pb2.Patience | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["patience", b"patience"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["patience", b"patience"]) -> None: ...
+
+Global___StopJobRequest: typing_extensions.TypeAlias = StopJobRequest
+
+@typing.final
+class StopJobResponse(google.protobuf.message.Message):
+    """Says that the job is ending."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___StopJobResponse: typing_extensions.TypeAlias = StopJobResponse
+
+@typing.final
+class Probe(google.protobuf.message.Message):
+    """Asks a proc about its actors, or a host agent about processes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    PIDS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Chosen by the coordinator. Never zero."""
+    stacks: builtins.bool
+    """Whether stacks are wanted. A host agent then leaves out the CPU, which takes time to measure."""
+    @property
+    def pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For a host agent, the processes to look at. It ignores those that are not its procs'."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        stacks: builtins.bool = ...,
+        pids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "pids", b"pids", "stacks", b"stacks"]) -> None: ...
 
 Global___Probe: typing_extensions.TypeAlias = Probe
 
@@ -33,8 +597,140 @@ class Finding(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    PROBE_FIELD_NUMBER: builtins.int
+    ACTORS_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    PROCESSES_FIELD_NUMBER: builtins.int
+    probe: builtins.int
+    """The id of the probe. Zero when a proc says unasked which threads its actors have."""
+    @property
+    def actors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ActorFinding]:
+        """From a proc."""
+
+    @property
+    def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ThreadStack]:
+        """From a proc, if stacks were wanted."""
+
+    @property
+    def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ProcessFinding]:
+        """From a host agent."""
+
     def __init__(
         self,
+        *,
+        probe: builtins.int = ...,
+        actors: collections.abc.Iterable[Global___ActorFinding] | None = ...,
+        stacks: collections.abc.Iterable[Global___ThreadStack] | None = ...,
+        processes: collections.abc.Iterable[Global___ProcessFinding] | None = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actors", b"actors", "probe", b"probe", "processes", b"processes", "stacks", b"stacks"]) -> None: ...
 
 Global___Finding: typing_extensions.TypeAlias = Finding
+
+@typing.final
+class ActorFinding(google.protobuf.message.Message):
+    """What a proc says of one of its actors."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The id of its actor mesh."""
+    thread: builtins.int
+    """The Python identifier of its thread. Zero until it has one."""
+    queued: builtins.int
+    """How many messages wait in its mailbox."""
+    @property
+    def running(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RunningCall]:
+        """What it is working on, longest first."""
+
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        thread: builtins.int = ...,
+        queued: builtins.int = ...,
+        running: collections.abc.Iterable[Global___RunningCall] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "queued", b"queued", "running", b"running", "thread", b"thread"]) -> None: ...
+
+Global___ActorFinding: typing_extensions.TypeAlias = ActorFinding
+
+@typing.final
+class ProcessFinding(google.protobuf.message.Message):
+    """What a host agent sees of one process."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PID_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
+    CPU_PERCENT_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    TOOL_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    """Its id."""
+    frozen: builtins.bool
+    """Whether it is suspended."""
+    cpu_percent: builtins.float
+    """Its use of the CPU, where 100 is one core. Zero if stacks were wanted."""
+    memory_bytes: builtins.int
+    """Its resident memory."""
+    tool: builtins.str
+    """What took them. Empty if nothing could."""
+    error: builtins.str
+    """Why nothing could."""
+    @property
+    def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ThreadStack]:
+        """Its stacks, if they were wanted."""
+
+    def __init__(
+        self,
+        *,
+        pid: builtins.int = ...,
+        frozen: builtins.bool = ...,
+        cpu_percent: builtins.float = ...,
+        memory_bytes: builtins.int = ...,
+        stacks: collections.abc.Iterable[Global___ThreadStack] | None = ...,
+        tool: builtins.str = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu_percent", b"cpu_percent", "error", b"error", "frozen", b"frozen", "memory_bytes", b"memory_bytes", "pid", b"pid", "stacks", b"stacks", "tool", b"tool"]) -> None: ...
+
+Global___ProcessFinding: typing_extensions.TypeAlias = ProcessFinding
+
+@typing.final
+class ThreadStack(google.protobuf.message.Message):
+    """The stack of a thread, or of a call that is suspended in an `await`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    THREAD_FIELD_NUMBER: builtins.int
+    IN_ACTOR_FIELD_NUMBER: builtins.int
+    ENDPOINT_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    thread: builtins.int
+    """The Python identifier of the thread."""
+    in_actor: builtins.bool
+    """Whether an actor's code is running in it."""
+    endpoint: builtins.str
+    """The method that it runs. Empty if none or unknown."""
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___StackFrame]:
+        """Outermost first, without the runtime's own."""
+
+    def __init__(
+        self,
+        *,
+        thread: builtins.int = ...,
+        in_actor: builtins.bool = ...,
+        endpoint: builtins.str = ...,
+        frames: collections.abc.Iterable[Global___StackFrame] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["endpoint", b"endpoint", "frames", b"frames", "in_actor", b"in_actor", "thread", b"thread"]) -> None: ...
+
+Global___ThreadStack: typing_extensions.TypeAlias = ThreadStack

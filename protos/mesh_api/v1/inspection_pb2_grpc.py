@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from mesh_api.v1 import inspection_pb2 as mesh__api_dot_v1_dot_inspection__pb2
 
 GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
@@ -22,3 +23,255 @@ if _version_not_supported:
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
+
+
+class InspectionStub(object):
+    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.GetJob = channel.unary_unary(
+                '/mesh_api.v1.Inspection/GetJob',
+                request_serializer=mesh__api_dot_v1_dot_inspection__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_inspection__pb2.GetJobResponse.FromString,
+                _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/mesh_api.v1.Inspection/GetStatus',
+                request_serializer=mesh__api_dot_v1_dot_inspection__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_inspection__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
+        self.GetStacks = channel.unary_unary(
+                '/mesh_api.v1.Inspection/GetStacks',
+                request_serializer=mesh__api_dot_v1_dot_inspection__pb2.GetStacksRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_inspection__pb2.GetStacksResponse.FromString,
+                _registered_method=True)
+        self.StopMesh = channel.unary_unary(
+                '/mesh_api.v1.Inspection/StopMesh',
+                request_serializer=mesh__api_dot_v1_dot_inspection__pb2.StopMeshRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_inspection__pb2.StopMeshResponse.FromString,
+                _registered_method=True)
+        self.StopJob = channel.unary_unary(
+                '/mesh_api.v1.Inspection/StopJob',
+                request_serializer=mesh__api_dot_v1_dot_inspection__pb2.StopJobRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_inspection__pb2.StopJobResponse.FromString,
+                _registered_method=True)
+
+
+class InspectionServicer(object):
+    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent.
+    """
+
+    def GetJob(self, request, context):
+        """Returns what the coordinator knows without asking anyone. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStatus(self, request, context):
+        """Returns the tree of hosts, procs and actors, without waiting long for any. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStacks(self, request, context):
+        """Returns the Python stacks, grouped. May send a real-time signal to procs that do not answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopMesh(self, request, context):
+        """Stops a mesh and what it owns, and returns when they are gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopJob(self, request, context):
+        """Begins to end the job: its meshes, its script and then its coordinator. Does not wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_InspectionServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=mesh__api_dot_v1_dot_inspection__pb2.GetJobRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_inspection__pb2.GetJobResponse.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=mesh__api_dot_v1_dot_inspection__pb2.GetStatusRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_inspection__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'GetStacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStacks,
+                    request_deserializer=mesh__api_dot_v1_dot_inspection__pb2.GetStacksRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_inspection__pb2.GetStacksResponse.SerializeToString,
+            ),
+            'StopMesh': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopMesh,
+                    request_deserializer=mesh__api_dot_v1_dot_inspection__pb2.StopMeshRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_inspection__pb2.StopMeshResponse.SerializeToString,
+            ),
+            'StopJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopJob,
+                    request_deserializer=mesh__api_dot_v1_dot_inspection__pb2.StopJobRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_inspection__pb2.StopJobResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'mesh_api.v1.Inspection', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('mesh_api.v1.Inspection', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Inspection(object):
+    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent.
+    """
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Inspection/GetJob',
+            mesh__api_dot_v1_dot_inspection__pb2.GetJobRequest.SerializeToString,
+            mesh__api_dot_v1_dot_inspection__pb2.GetJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Inspection/GetStatus',
+            mesh__api_dot_v1_dot_inspection__pb2.GetStatusRequest.SerializeToString,
+            mesh__api_dot_v1_dot_inspection__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Inspection/GetStacks',
+            mesh__api_dot_v1_dot_inspection__pb2.GetStacksRequest.SerializeToString,
+            mesh__api_dot_v1_dot_inspection__pb2.GetStacksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopMesh(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Inspection/StopMesh',
+            mesh__api_dot_v1_dot_inspection__pb2.StopMeshRequest.SerializeToString,
+            mesh__api_dot_v1_dot_inspection__pb2.StopMeshResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Inspection/StopJob',
+            mesh__api_dot_v1_dot_inspection__pb2.StopJobRequest.SerializeToString,
+            mesh__api_dot_v1_dot_inspection__pb2.StopJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -7,7 +7,14 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import mesh_api.v1.inspection_pb2
+import sys
 import typing
+
+if sys.version_info >= (3, 13):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 _T = typing.TypeVar("_T")
 
@@ -18,3 +25,216 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
+_InspectionGetJobType = typing_extensions.TypeVar(
+    '_InspectionGetJobType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetJobRequest,
+        mesh_api.v1.inspection_pb2.GetJobResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetJobRequest,
+        mesh_api.v1.inspection_pb2.GetJobResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetJobRequest,
+        mesh_api.v1.inspection_pb2.GetJobResponse,
+    ],
+)
+
+_InspectionGetStatusType = typing_extensions.TypeVar(
+    '_InspectionGetStatusType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetStatusRequest,
+        mesh_api.v1.inspection_pb2.GetStatusResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetStatusRequest,
+        mesh_api.v1.inspection_pb2.GetStatusResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetStatusRequest,
+        mesh_api.v1.inspection_pb2.GetStatusResponse,
+    ],
+)
+
+_InspectionGetStacksType = typing_extensions.TypeVar(
+    '_InspectionGetStacksType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetStacksRequest,
+        mesh_api.v1.inspection_pb2.GetStacksResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetStacksRequest,
+        mesh_api.v1.inspection_pb2.GetStacksResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetStacksRequest,
+        mesh_api.v1.inspection_pb2.GetStacksResponse,
+    ],
+)
+
+_InspectionStopMeshType = typing_extensions.TypeVar(
+    '_InspectionStopMeshType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.StopMeshRequest,
+        mesh_api.v1.inspection_pb2.StopMeshResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.StopMeshRequest,
+        mesh_api.v1.inspection_pb2.StopMeshResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.StopMeshRequest,
+        mesh_api.v1.inspection_pb2.StopMeshResponse,
+    ],
+)
+
+_InspectionStopJobType = typing_extensions.TypeVar(
+    '_InspectionStopJobType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.StopJobRequest,
+        mesh_api.v1.inspection_pb2.StopJobResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.StopJobRequest,
+        mesh_api.v1.inspection_pb2.StopJobResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.StopJobRequest,
+        mesh_api.v1.inspection_pb2.StopJobResponse,
+    ],
+)
+
+class InspectionStub(typing.Generic[_InspectionGetJobType, _InspectionGetStatusType, _InspectionGetStacksType, _InspectionStopMeshType, _InspectionStopJobType]):
+    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent."""
+
+    @typing.overload
+    def __init__(self: InspectionStub[
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.GetJobRequest,
+            mesh_api.v1.inspection_pb2.GetJobResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.GetStatusRequest,
+            mesh_api.v1.inspection_pb2.GetStatusResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.GetStacksRequest,
+            mesh_api.v1.inspection_pb2.GetStacksResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.StopMeshRequest,
+            mesh_api.v1.inspection_pb2.StopMeshResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.StopJobRequest,
+            mesh_api.v1.inspection_pb2.StopJobResponse,
+        ],
+    ], channel: grpc.Channel) -> None: ...
+
+    @typing.overload
+    def __init__(self: InspectionStub[
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.GetJobRequest,
+            mesh_api.v1.inspection_pb2.GetJobResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.GetStatusRequest,
+            mesh_api.v1.inspection_pb2.GetStatusResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.GetStacksRequest,
+            mesh_api.v1.inspection_pb2.GetStacksResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.StopMeshRequest,
+            mesh_api.v1.inspection_pb2.StopMeshResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.inspection_pb2.StopJobRequest,
+            mesh_api.v1.inspection_pb2.StopJobResponse,
+        ],
+    ], channel: grpc.aio.Channel) -> None: ...
+
+    GetJob: _InspectionGetJobType
+    """Returns what the coordinator knows without asking anyone. Changes nothing."""
+
+    GetStatus: _InspectionGetStatusType
+    """Returns the tree of hosts, procs and actors, without waiting long for any. Changes nothing."""
+
+    GetStacks: _InspectionGetStacksType
+    """Returns the Python stacks, grouped. May send a real-time signal to procs that do not answer."""
+
+    StopMesh: _InspectionStopMeshType
+    """Stops a mesh and what it owns, and returns when they are gone."""
+
+    StopJob: _InspectionStopJobType
+    """Begins to end the job: its meshes, its script and then its coordinator. Does not wait."""
+
+InspectionAsyncStub: typing_extensions.TypeAlias = InspectionStub[
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetJobRequest,
+        mesh_api.v1.inspection_pb2.GetJobResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetStatusRequest,
+        mesh_api.v1.inspection_pb2.GetStatusResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.GetStacksRequest,
+        mesh_api.v1.inspection_pb2.GetStacksResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.StopMeshRequest,
+        mesh_api.v1.inspection_pb2.StopMeshResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.inspection_pb2.StopJobRequest,
+        mesh_api.v1.inspection_pb2.StopJobResponse,
+    ],
+]
+
+class InspectionServicer(metaclass=abc.ABCMeta):
+    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent."""
+
+    @abc.abstractmethod
+    def GetJob(
+        self,
+        request: mesh_api.v1.inspection_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.inspection_pb2.GetJobResponse, collections.abc.Awaitable[mesh_api.v1.inspection_pb2.GetJobResponse]]:
+        """Returns what the coordinator knows without asking anyone. Changes nothing."""
+
+    @abc.abstractmethod
+    def GetStatus(
+        self,
+        request: mesh_api.v1.inspection_pb2.GetStatusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.inspection_pb2.GetStatusResponse, collections.abc.Awaitable[mesh_api.v1.inspection_pb2.GetStatusResponse]]:
+        """Returns the tree of hosts, procs and actors, without waiting long for any. Changes nothing."""
+
+    @abc.abstractmethod
+    def GetStacks(
+        self,
+        request: mesh_api.v1.inspection_pb2.GetStacksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.inspection_pb2.GetStacksResponse, collections.abc.Awaitable[mesh_api.v1.inspection_pb2.GetStacksResponse]]:
+        """Returns the Python stacks, grouped. May send a real-time signal to procs that do not answer."""
+
+    @abc.abstractmethod
+    def StopMesh(
+        self,
+        request: mesh_api.v1.inspection_pb2.StopMeshRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.inspection_pb2.StopMeshResponse, collections.abc.Awaitable[mesh_api.v1.inspection_pb2.StopMeshResponse]]:
+        """Stops a mesh and what it owns, and returns when they are gone."""
+
+    @abc.abstractmethod
+    def StopJob(
+        self,
+        request: mesh_api.v1.inspection_pb2.StopJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.inspection_pb2.StopJobResponse, collections.abc.Awaitable[mesh_api.v1.inspection_pb2.StopJobResponse]]:
+        """Begins to end the job: its meshes, its script and then its coordinator. Does not wait."""
+
+def add_InspectionServicer_to_server(servicer: InspectionServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

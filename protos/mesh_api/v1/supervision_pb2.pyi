@@ -109,14 +109,22 @@ class WatchRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESH_FIELD_NUMBER: builtins.int
+    PAST_FIELD_NUMBER: builtins.int
+    UNTIL_NOW_FIELD_NUMBER: builtins.int
     mesh: builtins.int
     """A proc mesh, with the actors on it; the stream ends when it stops. Zero for the whole job."""
+    past: builtins.bool
+    """Whether the earlier events that the coordinator still holds come first."""
+    until_now: builtins.bool
+    """Whether the stream ends after the events that have happened so far."""
     def __init__(
         self,
         *,
         mesh: builtins.int = ...,
+        past: builtins.bool = ...,
+        until_now: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["mesh", b"mesh"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "past", b"past", "until_now", b"until_now"]) -> None: ...
 
 Global___WatchRequest: typing_extensions.TypeAlias = WatchRequest
 
@@ -129,7 +137,7 @@ class WatchResponse(google.protobuf.message.Message):
     EVENTS_FIELD_NUMBER: builtins.int
     SKIPPED_FIELD_NUMBER: builtins.int
     skipped: builtins.int
-    """How many earlier events were dropped because the client read too slowly."""
+    """How many earlier events were dropped because they were too old when the client got to them."""
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Event]:
         """Oldest first."""

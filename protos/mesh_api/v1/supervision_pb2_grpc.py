@@ -59,7 +59,8 @@ class SupervisionServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """Streams events from now on. The first response has none, and says that the watch is in place.
+        """Streams events, by default from now on. The first response has none, and says that the watch
+        is in place.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -88,7 +88,9 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
     """Returns when the given ranks have all started, or one of them has failed."""
 
     Watch: _SupervisionWatchType
-    """Streams events from now on. The first response has none, and says that the watch is in place."""
+    """Streams events, by default from now on. The first response has none, and says that the watch
+    is in place.
+    """
 
 SupervisionAsyncStub: typing_extensions.TypeAlias = SupervisionStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -118,6 +120,8 @@ class SupervisionServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.supervision_pb2.WatchRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.supervision_pb2.WatchResponse], collections.abc.AsyncIterator[mesh_api.v1.supervision_pb2.WatchResponse]]:
-        """Streams events from now on. The first response has none, and says that the watch is in place."""
+        """Streams events, by default from now on. The first response has none, and says that the watch
+        is in place.
+        """
 
 def add_SupervisionServicer_to_server(servicer: SupervisionServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

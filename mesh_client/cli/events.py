@@ -1,0 +1,59 @@
+"""`mesh events`."""
+
+import argparse
+import sys
+import textwrap
+import time
+
+from mesh_api.v1.supervision_pb2 import Event, EventKind, WatchRequest
+from mesh_api.v1.supervision_pb2_grpc import SupervisionStub
+from mesh_client.cli import connect, display
+from mesh_server.model import failures
+from mesh_server.model.ids import GATEWAY
+
+
+def add_commands(commands: connect.Commands) -> None:
+    """Add `events`."""
+    parser = commands.add_parser("events", help="show the starts, failures and stops of meshes")
+    parser.add_argument("mesh", nargs="?", help="a name or id; by default, every mesh")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    connect.add_job_options(parser)
+    display.add_json_option(parser)
+    parser.set_defaults(run=_events)
+
+
+def _events(options: argparse.Namespace) -> None:
+    request = WatchRequest(past=True, until_now=not options.follow)
+    timeout, has_shown = None if options.follow else connect.ANSWER_SECONDS, False
+    with connect.open_channel(options) as channel:
+        for response in SupervisionStub(channel).Watch(request, timeout=timeout):
+            if response.skipped:
+                print(f"mesh: {response.skipped} events are no longer kept", file=sys.stderr)
+            for event in response.events:
+                if _is_wanted(event, options.mesh):
+                    _show(event, as_json=options.json)
+                    has_shown = True
+    if options.mesh is not None and not has_shown:
+        raise LookupError(f"the job has no events of a mesh named {options.mesh!r}")
+
+
+def _is_wanted(event: Event, mesh: str | None) -> bool:
+    names = None, event.mesh_name, str(event.mesh), str(event.proc_mesh)
+    return event.mesh != GATEWAY.mesh and mesh in names
+
+
+def _show(event: Event, *, as_json: bool) -> None:
+    if as_json:
+        display.print_json(display.plain(event))
+        return
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
+    kind = "procs" if event.mesh == event.proc_mesh else "actors"
+    line = f"{when}  {display.word(EventKind.Name(event.kind)):10}  {kind} {event.mesh_name!r}"
+    line += f" (id {event.mesh})"
+    if event.ranks:
+        line += f", {failures.name_ranks(event.ranks)}"
+    if event.failure.HasField("stop_reason"):
+        line += f": {event.failure.stop_reason}"
+    elif event.HasField("failure"):
+        line += "\n" + textwrap.indent(failures.report(event.failure), "    ")
+    print(line, flush=True)

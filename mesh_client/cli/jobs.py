@@ -1,0 +1,60 @@
+"""`mesh jobs`."""
+
+import argparse
+import shlex
+import textwrap
+
+import grpc
+
+from mesh_api.v1.inspection_pb2 import GetJobRequest, GetJobResponse
+from mesh_api.v1.inspection_pb2_grpc import InspectionStub
+from mesh_client.cli import connect, display
+from mesh_server.transport import rpc
+
+_SILENT_SECONDS = 2.0
+
+
+def add_commands(commands: connect.Commands) -> None:
+    """Add `jobs`."""
+    parser = commands.add_parser("jobs", help="list your jobs on this machine")
+    connect.add_job_options(parser)
+    display.add_json_option(parser)
+    parser.set_defaults(run=_jobs)
+
+
+def _jobs(options: argparse.Namespace) -> None:
+    if options.address or options.job or options.credentials:
+        with connect.open_channel(options) as channel:
+            jobs = [InspectionStub(channel).GetJob(GetJobRequest(), timeout=connect.ANSWER_SECONDS)]
+    else:
+        jobs = _local_jobs()
+    if options.json:
+        display.print_json(list(map(display.plain, jobs)))
+    elif jobs:
+        head = ["JOB", "PID", "UP", "HOSTS", "PROCS", "ACTORS", "COMMAND"]
+        print(display.table([head, *map(_row, jobs)]))
+    else:
+        print("no job is running on this machine")
+
+
+def _local_jobs() -> list[GetJobResponse]:
+    """A job whose coordinator does not answer has only its id."""
+    jobs = []
+    for site in connect.local_sites():
+        with rpc.blocking_channel(site.grpc_socket()) as channel:
+            try:
+                stub = InspectionStub(channel)
+                jobs.append(stub.GetJob(GetJobRequest(), timeout=_SILENT_SECONDS))
+            except grpc.RpcError as error:
+                if error.code() not in connect.JOB_IS_GONE:
+                    jobs.append(GetJobResponse(job=site.job))
+    return sorted(jobs, key=lambda job: -job.seconds)
+
+
+def _row(job: GetJobResponse) -> list[str]:
+    if not job.pid:
+        return [job.job, *"-----", "(not answering)"]
+    actors = textwrap.shorten(", ".join(job.actors), 40, placeholder=" ...")
+    command = " ".join(shlex.join(job.command).split())[:120]
+    up = display.duration(job.seconds)
+    return [job.job, str(job.pid), up, str(job.hosts), str(job.procs), actors or "-", command]

@@ -1,0 +1,117 @@
+"""`mesh status`."""
+
+import argparse
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+
+import grpc
+
+from mesh_api.v1 import inspection_pb2 as api
+from mesh_api.v1.inspection_pb2_grpc import InspectionStub
+from mesh_client.cli import connect, display
+from mesh_server.model.limits import MIB
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_SILENT_NOTE = (
+    "silent: it did not answer in time. A thread may hold the GIL; `mesh stacks` shows where."
+)
+
+
+def add_commands(commands: connect.Commands) -> None:
+    """Add `status`."""
+    parser = commands.add_parser("status", help="show the hosts, procs and actors of a job")
+    parser.add_argument("--watch", action="store_true", help="repeat until the job ends")
+    parser.add_argument(
+        "--interval", type=connect.seconds, default=1.0, metavar="SECONDS", help="between repeats"
+    )
+    connect.add_job_options(parser)
+    display.add_json_option(parser)
+    parser.set_defaults(run=_status)
+
+
+def _status(options: argparse.Namespace) -> None:
+    with connect.open_channel(options) as channel:
+        stub = InspectionStub(channel)
+        first = stub.GetStatus(api.GetStatusRequest(), timeout=connect.ANSWER_SECONDS)
+        _show(first, options)
+        while options.watch:
+            time.sleep(options.interval)
+            status = _ask_again(stub)
+            if status is None or status.job != first.job:
+                print(f"job {first.job} has ended", file=sys.stderr)
+                return
+            _show(status, options)
+
+
+def _ask_again(stub: InspectionStub) -> api.GetStatusResponse | None:
+    """Return None if the job has ended. A relayed call that was under way then just times out."""
+    while True:
+        try:
+            return stub.GetStatus(api.GetStatusRequest(), timeout=connect.ANSWER_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() in connect.JOB_IS_GONE:
+                return None
+            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise
+            print("the job is not answering", file=sys.stderr)
+
+
+def _show(status: api.GetStatusResponse, options: argparse.Namespace) -> None:
+    if options.json:
+        display.print_json(display.plain(status))
+    elif options.watch and sys.stdout.isatty():
+        print(_CLEAR_SCREEN + _fit(_render(status)), flush=True)
+    else:
+        print(_render(status), end="\n\n" if options.watch else "\n", flush=True)
+
+
+def _fit(text: str) -> str:
+    lines, room = text.splitlines(), max(3, shutil.get_terminal_size().lines - 1)
+    if len(lines) > room:
+        lines[room - 1 :] = [f"... and {len(lines) - room + 1} more lines"]
+    return "\n".join(lines)
+
+
+def _render(status: api.GetStatusResponse) -> str:
+    head = [f"JOB {status.job}", "ID", "STATE", "PID", "CPU", "MEMORY", "QUEUED", "DOING"]
+    text = display.table([head, *(row for host in status.hosts for row in _host_rows(host))])
+    states = {proc.state for host in status.hosts for proc in host.procs}
+    return f"{text}\n\n{_SILENT_NOTE}" if api.CONDITION_SILENT in states else text
+
+
+def _host_rows(host: api.HostStatus) -> Iterator[list[str]]:
+    yield [f"host {host.name}", "", display.state_word(host.state), "", "", "", "", host.detail]
+    for proc in host.procs:
+        yield _proc_row(proc)
+        yield from map(_actor_row, proc.actors)
+
+
+def _proc_row(proc: api.ProcStatus) -> list[str]:
+    place = f" ({proc.coordinates})" if proc.coordinates else ""
+    return [
+        f"  proc {proc.name}[{proc.rank}]{place}",
+        str(proc.mesh),
+        display.state_word(proc.state),
+        str(proc.pid or "-"),
+        f"{proc.cpu_percent:.0f}%" if proc.HasField("cpu_percent") else "-",
+        f"{proc.memory_bytes / MIB:.0f} MiB" if proc.HasField("memory_bytes") else "-",
+        "",
+        _first_line(proc.detail) or (f"restarts: {proc.restarts}" if proc.restarts else ""),
+    ]
+
+
+def _actor_row(actor: api.ActorStatus) -> list[str]:
+    doing = _first_line(actor.detail)
+    if actor.running and not doing:
+        longest, others = actor.running[0], len(actor.running) - 1
+        doing = f"{longest.endpoint}() for {display.duration(longest.seconds)}"
+        doing += f", and {others} more" if others else ""
+    queued = str(actor.queued) if actor.HasField("queued") else "-"
+    name, state = f"    actor {actor.name}[{actor.rank}]", display.state_word(actor.state)
+    return [name, str(actor.mesh), state, "", "", "", queued, doing]
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0][:200]

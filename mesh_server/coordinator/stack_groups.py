@@ -1,0 +1,100 @@
+"""Turns a survey into groups of ranks that are at the same place in their code."""
+
+import collections
+import linecache
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from mesh_api.v1 import inspection_pb2 as api
+from mesh_api.v1.inspection_pb2 import RankPlace, StackGroup, ThreadStack
+from mesh_server.coordinator.survey import Survey, why_failed
+from mesh_server.coordinator.tree import Actor, Phase, Proc
+
+_NO_ACTOR = 0
+_LONGEST_CODE = 200
+
+
+def group_stacks(
+    procs: Sequence[Proc], survey: Survey, host_name: Callable[[int], str]
+) -> list[StackGroup]:
+    """Return the groups by mesh, largest first. A rank with several stacks is in several."""
+    groups: dict[object, StackGroup] = {}
+    tenants = collections.defaultdict(list)
+    for proc in procs:
+        tenants[proc.host, proc.pid].append(proc)
+    for proc in procs:
+        for member, stack in _stacks_in(proc, tenants[proc.host, proc.pid], survey):
+            group = _empty_group(member, stack, survey)
+            ranks = groups.setdefault(_likeness(group), group).ranks
+            place = _place(member, host_name(proc.host))
+            if place not in ranks[-1:]:
+                ranks.append(place)
+    return sorted(groups.values(), key=lambda group: (group.mesh, -len(group.ranks)))
+
+
+def add_code(groups: Iterable[StackGroup]) -> None:
+    """Fill in each frame's text from this machine's files. It blocks."""
+    linecache.checkcache()
+    for frame in (frame for group in groups for frame in group.frames):
+        if os.path.isfile(frame.file):
+            frame.code = linecache.getline(frame.file, frame.line).strip()[:_LONGEST_CODE]
+
+
+def _stacks_in(
+    proc: Proc, tenants: Sequence[Proc], survey: Survey
+) -> Iterator[tuple[Proc | Actor, ThreadStack]]:
+    """Yield at least one stack for each actor. `tenants` are all the procs of this process."""
+    owned = _by_owner(proc, tenants, survey)
+    meshes = [mesh for mesh in proc.mesh.actor_meshes.values() if proc.id.rank in mesh.members]
+    for mesh in meshes:
+        for stack in owned[mesh.id] or [ThreadStack()]:
+            yield mesh.members[proc.id.rank], stack
+    if proc is tenants[0]:
+        yield from ((proc, stack) for stack in owned[_NO_ACTOR])
+    if not (meshes or owned[_NO_ACTOR]):
+        yield proc, ThreadStack()
+
+
+def _by_owner(proc: Proc, tenants: Sequence[Proc], survey: Survey) -> dict[int, list[ThreadStack]]:
+    source = survey.of_procs.get(proc) or survey.process(proc)
+    stacks = source.stacks if source else ()
+    owners = {thread: mesh for mesh, thread in survey.threads[proc].items()}
+    others = {t for each in tenants if each is not proc for t in survey.threads[each].values()}
+    # An actor may take the GIL before its proc has said which thread it has.
+    unplaced = [
+        mesh
+        for mesh, actor in proc.actors.items()
+        if mesh not in survey.threads[proc] and actor.phase > Phase.WAITING
+    ]
+    unowned = {stack.thread for stack in stacks if stack.in_actor} - owners.keys()
+    if len(unplaced) == len(unowned) == len(tenants) == 1:
+        owners[unowned.pop()] = unplaced[0]
+    owned = collections.defaultdict(list)
+    for stack in stacks:
+        if stack.thread not in others:
+            owned[owners.get(stack.thread, _NO_ACTOR)].append(stack)
+    return owned
+
+
+def _empty_group(member: Proc | Actor, stack: ThreadStack, survey: Survey) -> StackGroup:
+    state = survey.condition(member)
+    group = StackGroup(mesh=member.mesh.id, name=member.mesh.name, state=state)
+    group.of_procs, group.detail = isinstance(member, Proc), why_failed(member)
+    group.endpoint = stack.endpoint
+    group.frames.extend(stack.frames)
+    if state in (api.CONDITION_SILENT, api.CONDITION_FROZEN):
+        process = survey.process(member.proc)
+        group.tool = process.tool if process else ""
+        group.detail = process.error if process else "its host did not answer"
+    return group
+
+
+def _likeness(group: StackGroup) -> object:
+    """Hosts may keep the same file in different directories."""
+    frames = tuple((os.path.basename(f.file), f.line, f.function) for f in group.frames)
+    return group.mesh, group.state, group.endpoint, group.detail, frames
+
+
+def _place(member: Proc | Actor, host: str) -> RankPlace:
+    point = member.mesh.shape.point_of(member.proc.id.rank)
+    return RankPlace(rank=point.rank, coordinates=str(point), host=host, pid=member.proc.pid)

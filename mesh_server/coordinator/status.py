@@ -1,0 +1,61 @@
+"""Turns a survey into the tree of hosts, procs and actors."""
+
+from collections.abc import Sequence
+
+from mesh_api.v1 import inspection_pb2 as api
+from mesh_server.coordinator.hosts import Host, Hosts
+from mesh_server.coordinator.survey import Survey, why_failed
+from mesh_server.coordinator.tree import Actor, Proc
+
+
+def describe_hosts(hosts: Hosts, procs: Sequence[Proc], survey: Survey) -> list[api.HostStatus]:
+    """Return each machine once, as the host that stands for it now."""
+    tree = {
+        host.id: api.HostStatus(
+            id=host.id, name=host.name, state=_condition(host, survey), detail=host.lost or ""
+        )
+        for host in hosts.by_id.values()
+        if host.successor is None
+    }
+    for proc in procs:
+        tree[hosts.latest(proc.host).id].procs.append(_describe_proc(proc, survey))
+    return list(tree.values())
+
+
+def _condition(host: Host, survey: Survey) -> "api.Condition.ValueType":
+    if host.lost is not None:
+        return api.CONDITION_STOPPED if host.released else api.CONDITION_FAILED
+    if host.is_joining:
+        return api.CONDITION_STARTING
+    return api.CONDITION_RUNNING if host.id in survey.of_hosts else api.CONDITION_SILENT
+
+
+def _describe_proc(proc: Proc, survey: Survey) -> api.ProcStatus:
+    rank, process = proc.id.rank, survey.process(proc)
+    meshes = [mesh for mesh in proc.mesh.actor_meshes.values() if rank in mesh.members]
+    return api.ProcStatus(
+        mesh=proc.mesh.id,
+        name=proc.mesh.name,
+        rank=rank,
+        coordinates=str(proc.mesh.shape.point_of(rank)),
+        pid=proc.pid,
+        state=survey.condition(proc),
+        detail=why_failed(proc),
+        restarts=proc.restarts,
+        cpu_percent=process.cpu_percent if process else None,
+        memory_bytes=process.memory_bytes if process else None,
+        actors=[_describe_actor(mesh.members[rank], survey) for mesh in meshes],
+    )
+
+
+def _describe_actor(actor: Actor, survey: Survey) -> api.ActorStatus:
+    finding = survey.actor(actor)
+    return api.ActorStatus(
+        mesh=actor.mesh.id,
+        name=actor.mesh.name,
+        rank=actor.mesh.shape.ndslice.index(actor.proc.id.rank),
+        state=survey.condition(actor),
+        detail=why_failed(actor),
+        queued=finding.queued if finding else None,
+        running=finding.running if finding else (),
+    )

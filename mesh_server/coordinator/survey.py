@@ -1,0 +1,143 @@
+"""Asks procs and their hosts what they are doing, and goes on without those that say nothing."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from mesh_api.v1 import inspection_pb2 as api
+from mesh_api.v1.agent_pb2 import ProcCommand
+from mesh_api.v1.host_pb2 import HostCommand
+from mesh_api.v1.inspection_pb2 import ActorFinding, Finding, Probe, ProcessFinding
+from mesh_server.coordinator.hosts import Host
+from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.tree import Actor, Phase, Proc
+
+_STATUS_SECONDS = 0.5
+_HOST_SECONDS = 1.0  # Beyond that.
+_OWN_STACKS_SECONDS = 0.25
+_OUTSIDE_STACKS_SECONDS = 4.0
+
+
+class Survey:
+    """The answers to one probe."""
+
+    def __init__(self) -> None:
+        self.of_procs: dict[Proc, Finding] = {}
+        self.of_hosts: dict[int, dict[int, ProcessFinding]] = {}
+        """By host id, and then by pid."""
+        self.threads: dict[Proc, dict[int, int]] = {}
+        """The thread of each actor mesh in a proc, as far as the proc has ever said."""
+
+    def process(self, proc: Proc) -> ProcessFinding | None:
+        """Return what its host saw of a proc."""
+        return self.of_hosts.get(proc.host, {}).get(proc.pid)
+
+    def actor(self, actor: Actor) -> ActorFinding | None:
+        """Return what its proc said of an actor."""
+        finding = self.of_procs.get(actor.proc, Finding())
+        return next((each for each in finding.actors if each.mesh == actor.mesh.id), None)
+
+    def condition(self, member: Proc | Actor) -> "api.Condition.ValueType":
+        """Sum up what the coordinator knows of a member, and what it has just heard."""
+        if member.failure:
+            return api.CONDITION_FAILED
+        if member.phase >= Phase.GONE:
+            return api.CONDITION_STOPPED
+        if member.proc.pid and member.proc not in self.of_procs:
+            process = self.process(member.proc)
+            return api.CONDITION_FROZEN if process and process.frozen else api.CONDITION_SILENT
+        if member.phase < Phase.RUNNING:
+            return api.CONDITION_STARTING
+        if member.phase > Phase.RUNNING:
+            return api.CONDITION_STOPPING
+        if isinstance(member, Actor) and not (self.actor(member) or ActorFinding()).running:
+            return api.CONDITION_IDLE
+        return api.CONDITION_RUNNING
+
+
+def why_failed(member: Proc | Actor) -> str:
+    """Return the cause of a member's failure as a predicate, or nothing."""
+    casualties = member.failure.casualties if member.failure else ()
+    rank = member.mesh.shape.ndslice.index(member.proc.id.rank)
+    own = [each for each in casualties if each.rank == rank] or casualties
+    return own[0].summary if own else ""
+
+
+class Surveyor:
+    """Runs surveys, any number at once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ids = itertools.count(1)
+        self._open: dict[int, Survey] = {}
+        self._threads: dict[Proc, dict[int, int]] = {}
+        self._news = asyncio.Event()
+        job.observers["finding"].append(self._on_finding)
+        job.observers["host_finding"].append(self._on_host_finding)
+        job.observers["gone"].append(lambda proc, _: self._threads.pop(proc, None))
+
+    async def status(self, procs: Sequence[Proc]) -> Survey:
+        """Ask procs about their actors, and every host about those procs' processes."""
+        with self._begin(procs, stacks=False) as (survey, probe):
+            hosts = self._ask_hosts(probe, procs, self._job.by_id)
+            await self._until(lambda: not _unheard(survey, procs), _STATUS_SECONDS)
+            await self._until(lambda: hosts <= survey.of_hosts.keys(), _HOST_SECONDS)
+        return survey
+
+    async def stacks(self, procs: Sequence[Proc]) -> Survey:
+        """Ask procs for their stacks, and have hosts take those of the procs that do not answer."""
+        with self._begin(procs, stacks=True) as (survey, probe):
+            await self._until(lambda: not _unheard(survey, procs), _OWN_STACKS_SECONDS)
+            silent = _unheard(survey, procs)
+            self._ask_hosts(probe, silent, {proc.host for proc in silent})
+            await self._until(
+                lambda: all(proc.host in survey.of_hosts for proc in _unheard(survey, silent)),
+                _OUTSIDE_STACKS_SECONDS,
+            )
+        survey.threads = {proc: self._threads.get(proc, {}) for proc in procs}
+        return survey
+
+    @contextlib.contextmanager
+    def _begin(self, procs: Sequence[Proc], *, stacks: bool) -> Iterator[tuple[Survey, Probe]]:
+        probe = Probe(id=next(self._ids), stacks=stacks)
+        self._open[probe.id] = survey = Survey()
+        try:
+            self._job.tell(_unheard(survey, procs), ProcCommand(probe=probe))
+            yield survey, probe
+        finally:
+            del self._open[probe.id]
+
+    def _ask_hosts(self, probe: Probe, procs: Sequence[Proc], hosts: Iterable[int]) -> set[int]:
+        present = [self._job.by_id[host] for host in hosts]
+        present = [host for host in present if host.lost is None and not host.is_joining]
+        for host in present:
+            pids = [proc.pid for proc in procs if proc.host == host.id]
+            host.send(HostCommand(probe=Probe(id=probe.id, stacks=probe.stacks, pids=pids)))
+        return {host.id for host in present}
+
+    async def _until(self, done: Callable[[], bool], seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not done():
+                    self._news.clear()
+                    await self._news.wait()
+
+    def _on_finding(self, proc: Proc, finding: Finding) -> None:
+        threads = self._threads.get(proc, {}) | {each.mesh: each.thread for each in finding.actors}
+        self._threads[proc] = {
+            mesh: thread for mesh, thread in threads.items() if thread and mesh in proc.actors
+        }
+        if survey := self._open.get(finding.probe):
+            survey.of_procs[proc] = finding
+            self._news.set()
+
+    def _on_host_finding(self, host: Host, finding: Finding) -> None:
+        if survey := self._open.get(finding.probe):
+            survey.of_hosts[host.id] = {each.pid: each for each in finding.processes}
+            self._news.set()
+
+
+def _unheard(survey: Survey, procs: Sequence[Proc]) -> list[Proc]:
+    """Return the procs that have attached, still exist, and have not answered."""
+    return [p for p in procs if p.pid and p.phase < Phase.GONE and p not in survey.of_procs]
