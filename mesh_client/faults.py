@@ -20,7 +20,8 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
     Assign another function to `mesh_client.unhandled_fault_hook` to change this. It runs on a
     thread of the runtime. If it returns the job goes on, and if it raises the script ends.
     """
-    print(f"actormesh: unhandled failure\n{failure.report()}", file=sys.stderr, flush=True)
+    heading = "unhandled failure\n" if failure.ranks else ""  # A stop from outside has no ranks.
+    print(f"actormesh: {heading}{failure.report()}", file=sys.stderr, flush=True)
     if not _is_interactive():
         raise SystemExit(1)
 

@@ -460,3 +460,19 @@ def test_a_lost_agent_is_named_and_respawn_refills_it(east, spare, faults, numbe
         procs.respawn().get(WAIT)
         assert on(runner, agent_name) == on(east, lambda: on(runner, agent_name)) == "successor"
         hosts.stop().get(WAIT)
+
+
+@pytest.mark.parametrize("what", ["actors", "procs", "hosts"])
+def test_a_stop_does_not_overtake_a_large_answer(spare, what):
+    hosts = attach_to_workers(workers=[spare.address])
+    procs = hosts.spawn_procs()
+    actors = procs.spawn("actors", Runner)
+    answer = actors.run.call_one(bytes, 100 * MIB)
+    {"actors": actors, "procs": procs, "hosts": hosts}[what].stop().get(WAIT)
+    assert len(answer.get(WAIT)) == 100 * MIB
+    hosts.stop().get(WAIT)
+
+
+def test_an_address_cannot_be_attached_again_with_another_lease(hosts, agents):
+    with pytest.raises(ValueError, match="attached already"):
+        attach_to_workers(workers=agents, lease=7)

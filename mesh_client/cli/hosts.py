@@ -1,12 +1,11 @@
 """`mesh host` and `mesh credentials`."""
 
 import argparse
+import importlib
 import sys
 
-from mesh_client import hosting
 from mesh_client.cli.connect import Commands
 from mesh_server.model.address import Address
-from mesh_server.transport.certificates import new_credentials
 from mesh_server.transport.credentials import Credentials
 
 
@@ -26,6 +25,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _host(options: argparse.Namespace) -> None:
+    hosting = importlib.import_module("mesh_client.hosting")  # Other commands start without it.
     hosting.serve(
         Address.parse(options.listen),
         None if options.credentials is None else Credentials.load(options.credentials),
@@ -36,8 +36,9 @@ def _host(options: argparse.Namespace) -> None:
 
 
 def _credentials(options: argparse.Namespace) -> None:
+    certificates = importlib.import_module("mesh_server.transport.certificates")
     try:
-        path = new_credentials().save(options.directory)
+        path = certificates.new_credentials().save(options.directory)
     except FileExistsError as error:
         raise ValueError(f"{error.filename} exists already, and was left as it is") from None
     print(f"wrote {path}; copy it to every host, and keep it as secret as an SSH key")
