@@ -1,12 +1,10 @@
 """A mesh's logging options: how a script sets them, and how a proc applies them."""
 
 import functools
-import importlib
 import logging
 import math
 import numbers
 import os
-from typing import Any
 
 from mesh_api.v1.logs_pb2 import ConfirmRequest, LogSetting, SetOptionsRequest
 from mesh_client.future import Future, following
@@ -31,7 +29,8 @@ def set_options(
         window_seconds=aggregate_window_sec or 0,
         level=level,
     )
-    work = home.proc.services.start(lambda: _call(home, "SetOptions", request))
+    services = home.proc.services
+    work = services.start_in_turn(mesh, lambda: services.logs.SetOptions(request))
     return following(work, lambda _: None)
 
 
@@ -62,18 +61,10 @@ def _obey(home: Home, owns_logging: bool, setting: LogSetting) -> None:
     if owns_logging:
         _set_level(setting.level)
     request = ConfirmRequest(proc=home.proc.id.to_proto(), version=setting.version)
-    home.proc.services.start(lambda: _call(home, "Confirm", request))
+    home.proc.services.start(lambda: home.proc.services.logs.Confirm(request))
 
 
 def _set_level(level: int) -> None:
     logging.root.setLevel(level)
     if logging.lastResort:
         logging.lastResort.setLevel(level)
-
-
-async def _call(home: Home, method: str, request: Any) -> None:
-    # These load gRPC, which `import mesh_client` must not.
-    rpc = importlib.import_module("mesh_server.transport.rpc")
-    stubs = importlib.import_module("mesh_api.v1.logs_pb2_grpc")
-    async with rpc.local_channel(home.proc.site.grpc_socket()) as channel:
-        await getattr(stubs.LogsStub(channel), method)(request)

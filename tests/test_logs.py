@@ -218,6 +218,21 @@ def test_records_at_the_level_show_once_and_basic_config_works(new_procs):
     assert logged(runner) == ["10", "20", "40"]
 
 
+def test_options_apply_in_the_order_of_the_calls(new_procs):
+    procs = new_procs()
+    runner = procs.spawn("runner", Runner)
+
+    def record_levels():
+        logging.levels = []
+        logging.root.setLevel = logging.levels.append
+
+    runner.run.call_one(record_levels).get(WAIT)
+    levels = list(range(100))
+    for change in [procs.logging_option(level=level) for level in levels]:
+        change.get(WAIT)
+    assert runner.run.call_one(lambda: logging.levels).get(WAIT) == levels
+
+
 def test_replacement_has_the_level_from_its_bootstrap_on(new_procs):
     procs = new_procs(bootstrap=lambda: os.environ.update(SEEN=str(logging.root.level)))
     runner = procs.spawn("runner", Runner)

@@ -10,11 +10,12 @@ import pytest
 
 from mesh_server.model.limits import MIB
 from mesh_server.transport.certificates import new_credentials
-from network import Launcher, Network, address_of, require_namespaces
+from network import MESH, Launcher, Network, address_of, require_namespaces
 from support import eventually, is_alive
 
 PORT = 7777
 EXAMPLE = Path(__file__).parent.parent / "examples" / "train_ddp.py"
+DEBUGGING_EXAMPLE = EXAMPLE.with_name("debugging.py")
 
 TALLY = """
 class Tally(Actor):
@@ -288,6 +289,26 @@ def test_the_ddp_example_trains_across_two_hosts(cluster, tmp_path):
     assert last < first / 2
     assert "all 2 ranks agree" in run.stdout
     assert cluster.a.traffic()[1] - before > 10 * MIB  # The gradients of every step.
+
+
+def test_the_debugging_example_is_stepped_through_from_another_host(cluster):
+    credentials = ["--credentials", cluster.credentials]
+    example = [sys.executable, DEBUGGING_EXAMPLE, "--hosts", cluster.addresses[0], *credentials]
+    run = cluster.launcher.start(example, cluster.controller)
+
+    def debug(*lines):
+        command = [*MESH, "debug", "--address", cluster.addresses[0], *credentials]
+        console = cluster.launcher.start(command, cluster.b)
+        console.enter("\n".join([*lines, "quit"]))
+        return "\n".join(console.succeed())
+
+    eventually(lambda: "to attach, run" in run.stderr)
+    eventually(lambda: debug("list").count("Scorer.mean") == 4)
+    steps = ["attach scorers 2", "next", "batch.append(1.0)", "detach"]
+    shown = debug("cast scorers ranks(:) p len(batch)", *steps, "continue")
+    for text in ("ranks 0-1, 3: 4", "rank 2: 0", "-> return total / len(batch)", "Resumed 4"):
+        assert text in shown
+    assert (run.wait(), run.stdout) == (0, "means: [6.0, 7.0, 0.0, 9.0]\n")
 
 
 def test_gloo_gets_the_interface_to_the_other_hosts_unless_it_has_one(cluster):

@@ -3,12 +3,13 @@
 import asyncio
 import concurrent.futures
 import itertools
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import grpc
 
-from mesh_api.v1 import allocation_pb2_grpc, spawn_pb2_grpc, supervision_pb2_grpc
+from mesh_api.v1 import allocation_pb2_grpc, logs_pb2_grpc, spawn_pb2_grpc, supervision_pb2_grpc
 from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.spawn_pb2 import StageRequest
 from mesh_server.model.ids import ProcId
@@ -23,11 +24,13 @@ class Services:
 
     def __init__(self, me: ProcId, channel: grpc.aio.Channel) -> None:
         self.allocation = allocation_pb2_grpc.AllocationStub(channel)
+        self.logs = logs_pb2_grpc.LogsStub(channel)
         self.spawn = spawn_pb2_grpc.SpawnStub(channel)
         self.supervision = supervision_pb2_grpc.SupervisionStub(channel)
         self._me = me
         self._loop = asyncio.get_running_loop()
         self._keys = itertools.count(1)
+        self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
     def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
         """Run `work` on the I/O loop. A gRPC status comes out as the error that it stands for."""
@@ -36,6 +39,17 @@ class Services:
             return await rpc.answer(work())
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def start_in_turn(
+        self, mesh: int, work: Callable[[], Awaitable[T]]
+    ) -> concurrent.futures.Future[T]:
+        """Do as `start`, after the earlier work for `mesh`: gRPC does not order separate calls."""
+
+        async def run() -> T:
+            async with self._turns.setdefault(mesh, asyncio.Lock()):
+                return await work()
+
+        return self.start(run)
 
     async def stage(self, pieces: Sequence[Piece]) -> tuple[int, list[Piece]]:
         """Upload all of `pieces` but the last chunk or so. Return the key, and what is left."""

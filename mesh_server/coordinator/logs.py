@@ -9,9 +9,8 @@ from collections.abc import AsyncIterator, Iterable
 import grpc
 
 from mesh_api.v1 import logs_pb2, logs_pb2_grpc
-from mesh_api.v1.agent_pb2 import ProcCommand
-from mesh_api.v1.host_pb2 import HostCommand, Tell
-from mesh_api.v1.logs_pb2 import LogFile, LogSetting, Output
+from mesh_api.v1.host_pb2 import HostCommand
+from mesh_api.v1.logs_pb2 import LogFile, Output
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.journal import Filter, Journal, Source
 from mesh_server.coordinator.log_levels import Levels
@@ -48,8 +47,7 @@ class _Credit:
             del self._due[host]
             credit = self._owed.pop(host)
             budget -= credit
-            command = ProcCommand(log_setting=LogSetting(credit=credit))
-            self._job.by_id[host].send(HostCommand(tell=Tell(command=command)))
+            self._job.by_id[host].send(HostCommand(output_credit=credit))
         if self._due:
             asyncio.get_running_loop().call_later(_CREDIT_SECONDS, self._repay)
 

@@ -129,12 +129,12 @@ class HostAgent:
             landlord.tell(ProcCommand(embed=guest.id.to_proto()))
 
     def _on_tell(self, tell: Tell) -> None:
-        command = tell.command
-        if not tell.procs and command.HasField("log_setting"):
-            self._outlet.grant(command.log_setting.credit)
         for message in tell.procs:
             if slot := self.slots.get(ProcId.from_proto(message)):
-                slot.tell(command)
+                slot.tell(tell.command)
+
+    def _on_output_credit(self, credit: int) -> None:
+        self._outlet.grant(credit)
 
     def _on_kill(self, message: common_pb2.ProcId) -> None:
         if slot := self.slots.get(ProcId.from_proto(message)):

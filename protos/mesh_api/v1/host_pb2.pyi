@@ -392,8 +392,11 @@ class HostCommand(google.protobuf.message.Message):
     NEIGHBOUR_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
+    OUTPUT_CREDIT_FIELD_NUMBER: builtins.int
     forget: builtins.int
     """Drop what is kept for this proc mesh, which has ended."""
+    output_credit: builtins.int
+    """The cost, in bytes, of the `Output` that has been dealt with since the last credit."""
     @property
     def expect(self) -> Global___Expect:
         """Make room for procs."""
@@ -433,10 +436,11 @@ class HostCommand(google.protobuf.message.Message):
         neighbour: Global___Neighbour | None = ...,
         tunnelled: Global___Tunnelled | None = ...,
         probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
+        output_credit: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe"] | None: ...
+    def HasField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "output_credit"] | None: ...
 
 Global___HostCommand: typing_extensions.TypeAlias = HostCommand
 

@@ -301,27 +301,23 @@ Global___ListFilesResponse: typing_extensions.TypeAlias = ListFilesResponse
 
 @typing.final
 class LogSetting(google.protobuf.message.Message):
-    """Tells a proc how to log. In a `Tell` that names no proc, it is for the host agent."""
+    """Tells a proc how to log."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     LEVEL_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
-    CREDIT_FIELD_NUMBER: builtins.int
     level: builtins.int
-    """For a proc: the level of Python's root logger."""
+    """The level of Python's root logger."""
     version: builtins.int
-    """For a proc: the number to confirm. It rises with each change."""
-    credit: builtins.int
-    """For a host agent: the cost, in bytes, of the `Output` that has been dealt with since last time."""
+    """The number to confirm. It rises with each change."""
     def __init__(
         self,
         *,
         level: builtins.int = ...,
         version: builtins.int = ...,
-        credit: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["credit", b"credit", "level", b"level", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["level", b"level", "version", b"version"]) -> None: ...
 
 Global___LogSetting: typing_extensions.TypeAlias = LogSetting
 
