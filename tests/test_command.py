@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from mesh_client.cli.main import main
+from mesh_client.cli.status import _fit
 from support import WAIT, eventually, is_alive
 
 WORKERS = """
@@ -320,7 +321,7 @@ def test_call_passes_json_and_folds_the_answers(start, mesh):
         (["workers", "echo", "text"], "not JSON"),
         (["workers", "echo", 2**53 + 1], "does not fit"),
         (["workers", "echo", "--at", "gpus=9"], "out of range"),
-        (["workers", "work", "--timeout", "0.1"], "Deadline"),
+        (["workers", "work", "--timeout", "0.1"], "before the deadline"),
     ]:
         assert complaint in mesh("call", *words, status=1)
 
@@ -338,6 +339,15 @@ def test_events_and_status_follow_a_job_to_its_end(start, mesh, follow):
     assert "stopped     actors 'workers'" in events.stdout.read()
     assert "has ended" in status.communicate(timeout=WAIT)[1]
     assert (events.wait(WAIT), status.returncode) == (0, 0)
+
+
+def test_watch_fits_a_terminal_on_which_its_lines_wrap(start, mesh, monkeypatch):
+    start("start_workers(3); hang('ready')")
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setenv("LINES", "12")
+    lines = _fit(mesh("status")).splitlines()
+    assert lines[0].startswith("JOB") and lines[-1].endswith("more lines")
+    assert sum(len(range(0, len(line), 40)) for line in lines) in (10, 11)
 
 
 def test_stop_ends_one_mesh_and_leaves_the_rest(start, mesh):

@@ -311,6 +311,29 @@ def test_the_debugging_example_is_stepped_through_from_another_host(cluster):
     assert (run.wait(), run.stdout) == (0, "means: [6.0, 7.0, 0.0, 9.0]\n")
 
 
+def test_commands_through_an_agent_end_when_the_script_is_killed(cluster):
+    script = cluster.run("""
+        runner = attach(lease=2).spawn_procs().spawn("runners", Runner).slice(hosts=0)
+        runner.run.call_one(say, "hello").get()
+        pause("ready")
+    """)
+    script.expect("ready")
+
+    def mesh(*words):
+        return cluster.launcher.start([*MESH, *words, "--address", cluster.addresses[0]], cluster.b)
+
+    stranger = mesh("status")
+    logs, events = (
+        mesh(name, "-f", "--credentials", cluster.credentials) for name in ("logs", "events")
+    )
+    assert stranger.wait() == 1 and "needs --credentials" in stranger.stderr
+    logs.expect("hello")
+    events.expect("runners")
+    script.process.kill()
+    for command in (logs, events):
+        assert command.wait() == 1 and "the job has ended" in command.stderr
+
+
 def test_gloo_gets_the_interface_to_the_other_hosts_unless_it_has_one(cluster):
     script = cluster.run("""
         from mesh_client.spmd import setup_torch_elastic_env

@@ -26,7 +26,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"mesh: {error}", file=sys.stderr)
         return 1
     except grpc.RpcError as error:
-        print(f"mesh: {error.details()}", file=sys.stderr)
+        print(f"mesh: {_explain(error, options)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _explain(error: grpc.RpcError, options: argparse.Namespace) -> str:
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "no answer came before the deadline"
+    if error.code() != grpc.StatusCode.UNAVAILABLE:
+        return error.details() or error.code().name
+    if not (address := getattr(options, "address", None)):
+        return f"cannot reach the job: {error.details()}"
+    hint = "" if options.credentials else "; an agent that has credentials needs --credentials"
+    return f"cannot reach the job through {address}: {error.details()}{hint}"

@@ -1,6 +1,9 @@
 """`mesh status`."""
 
 import argparse
+import bisect
+import itertools
+import math
 import shutil
 import sys
 import time
@@ -46,7 +49,7 @@ def _status(options: argparse.Namespace) -> None:
 
 
 def _ask_again(stub: InspectionStub) -> api.GetStatusResponse | None:
-    """Return None if the job has ended. A relayed call that was under way then just times out."""
+    """Return None if the job has ended."""
     while True:
         try:
             return stub.GetStatus(api.GetStatusRequest(), timeout=connect.ANSWER_SECONDS)
@@ -68,9 +71,13 @@ def _show(status: api.GetStatusResponse, options: argparse.Namespace) -> None:
 
 
 def _fit(text: str) -> str:
-    lines, room = text.splitlines(), max(3, shutil.get_terminal_size().lines - 1)
-    if len(lines) > room:
-        lines[room - 1 :] = [f"... and {len(lines) - room + 1} more lines"]
+    """Keep the lines that fit on the screen, where a long one takes several rows."""
+    size, lines = shutil.get_terminal_size(), text.splitlines()
+    room = max(3, size.lines - 1)
+    ends = list(itertools.accumulate(max(1, math.ceil(len(each) / size.columns)) for each in lines))
+    if ends[-1] > room:
+        kept = bisect.bisect_left(ends, room)
+        lines[kept:] = [f"... and {len(lines) - kept} more lines"]
     return "\n".join(lines)
 
 

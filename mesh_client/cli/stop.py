@@ -12,7 +12,7 @@ from mesh_client.cli import connect
 from mesh_server.model.limits import STOP_SECONDS
 
 _POLL_SECONDS = 0.05
-_RETRY_SECONDS = 1.0  # A relayed call that is under way when the job ends gets no answer.
+_RETRY_SECONDS = 1.0
 
 
 def add_commands(commands: connect.Commands) -> None:

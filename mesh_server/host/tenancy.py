@@ -58,6 +58,7 @@ class Tenancy:
         await self.started
         await self.station.close()
         await self._server.stop(None)
+        self.entrance.close()
         shutil.rmtree(self._site.directory, ignore_errors=True)
 
     def _translate(self, access: Access) -> None:

@@ -59,6 +59,13 @@ class Entrance(grpc.GenericRpcHandler):
         if answers := self._answers.get(step.call):
             answers.put_nowait(step)
 
+    def close(self) -> None:
+        """End the calls under way, since the coordinator will answer no more."""
+        details = "the job has ended, or this host has lost its coordinator"
+        end = Outcome(code=grpc.StatusCode.UNAVAILABLE.value[0], details=details)
+        for answers in self._answers.values():
+            answers.put_nowait(Tunnelled(end=end))
+
     async def _run(
         self, method: str, requests: AsyncIterator[bytes], write: Any, context: rpc.Context
     ) -> None:
