@@ -217,6 +217,23 @@ def assert_nested(intervals):
         assert not start < other_start < end < other_end
 
 
+def test_the_timeline_holds_spans_that_a_proc_sends_as_it_exits(run, tmp_path):
+    source = """
+        def put_off_deliveries():
+            from mesh_client.telemetry import switch
+            ending = switch.active._timeline._ending
+            line = switch.active.home_line
+            deliver = line.deliver
+            line.deliver = lambda events: ending.wait() and deliver(events)
+
+        procs = this_host().spawn_procs({"gpus": 2}, bootstrap=put_off_deliveries)
+        procs.spawn("runners", Runner).run.call(int).get()
+    """
+    path = tmp_path / "trace.json"
+    run(source, env={"MESH_TRACE": str(path)}).succeed()
+    assert [event["name"] for event in json.loads(path.read_text())].count("runners.run") == 2
+
+
 def test_the_timeline_holds_every_rank_of_every_host(run, tmp_path):
     source = f"""
         with span("before the job"):

@@ -6,6 +6,8 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
+# Exit handlers run in reverse. The loop's must be registered first, since `finish` needs the loop.
+import mesh_server.transport.loop  # noqa: F401
 from mesh_client.telemetry import settings
 
 if TYPE_CHECKING:
