@@ -126,15 +126,15 @@ def test_timeout_names_the_silent_ranks_and_the_actors_live_on(clerks, gate):
     assert values(clerks.note.call()) == [["held"], [], ["held"]]
 
 
-def test_silent_rank_is_counted_within_the_slice(clerks, gate):
-    with pytest.raises(TimeoutError, match=r"within 0.5 s .* from rank 1$"):
+def test_silent_rank_of_a_slice_is_counted_within_the_whole_mesh(clerks, gate):
+    with pytest.raises(TimeoutError, match=r"within 0.5 s .* from rank 2$"):
         clerks.slice(gpus=slice(1, 3)).hold.options(timeout=SHORT).call(gate, [2]).get(WAIT)
 
 
 @pytest.mark.parametrize("adverb", ["call_one", "choose"])
 def test_single_calls_have_deadlines(clerks, gate, adverb):
     send = getattr(clerks.slice(gpus=1).hold.options(timeout=0.05), adverb)
-    with pytest.raises(TimeoutError, match=r"within 0.05 s to clerks.hold from rank 0$"):
+    with pytest.raises(TimeoutError, match=r"within 0.05 s to clerks.hold from rank 1$"):
         send(gate).get(WAIT)
 
 

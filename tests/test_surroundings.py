@@ -13,9 +13,8 @@ from support import WAIT, eventually
 FORK = """
 import warnings
 
-warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-
 def in_a_child(function, leave=os._exit):
+    warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     signal.alarm(10)
