@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import os
 
-from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc
+from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc, memory_pb2_grpc
 from mesh_api.v1.agent_pb2 import AttachRequest, AttachResponse, Contact, ProcEvent
 from mesh_api.v1.common_pb2 import Failure
+from mesh_server.agent.lender import Lender
 from mesh_server.agent.proc import Proc, Runner
 from mesh_server.agent.services import Services
 from mesh_server.model.ids import ProcId
@@ -31,8 +32,9 @@ class AgentServer:
             lambda events: AttachRequest(events=events), self._obey
         )
         services = Services(me, self._channel)
-        self.proc = Proc(me, site, runner, services, self._control.send)
-        self._server = rpc.local_server(site.grpc_socket(me), ["Endpoints"])
+        services.lender = self._lender = Lender(site, me)
+        self.proc = Proc(me, site, runner, services, self._emit)
+        self._server = rpc.local_server(site.grpc_socket(me), ["Endpoints", "Memory"])
         self._lanes: LaneNetwork | None = None
 
     async def start(self, lookout: Lookout | None = None) -> None:
@@ -40,6 +42,7 @@ class AgentServer:
         peers, address = self.proc.peers, self._site.link_socket(self.proc.id)
         peers.network = streams = StreamNetwork(peers.accept)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, self._server)
+        memory_pb2_grpc.add_MemoryServicer_to_server(self._lender, self._server)
         await self._server.start()
         if self._site.lanes:
             peers.network = self._lanes = LaneNetwork(address, peers.accept, lookout)
@@ -55,6 +58,7 @@ class AgentServer:
     async def stop(self, ending: Failure) -> None:
         """End the proc's calls with `ending`, and close everything."""
         self.proc.close(ending)
+        await self._lender.close()
         await self._tasks.close()
         if self._lanes:
             self._lanes.close()
@@ -69,6 +73,12 @@ class AgentServer:
             await self._control.run(call, call.write)
         finally:
             self.proc.on_host_lost("the control stream ended")
+
+    def _emit(self, event: ProcEvent) -> None:
+        """An actor's buffers end before anyone can hear that it has."""
+        if actor_mesh := event.ended or event.failed.actor_mesh:
+            self._lender.end_actor(actor_mesh)
+        self._control.send(event)
 
     def _obey(self, response: AttachResponse) -> None:
         for command in response.commands:

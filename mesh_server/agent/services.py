@@ -11,6 +11,7 @@ import grpc
 from mesh_api.v1 import allocation_pb2_grpc, spawn_pb2_grpc, supervision_pb2_grpc
 from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.spawn_pb2 import StageRequest
+from mesh_server.agent.lender import Lender
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CHUNK
 from mesh_server.transport import rpc
@@ -25,6 +26,8 @@ class Services:
         self.allocation = allocation_pb2_grpc.AllocationStub(channel)
         self.spawn = spawn_pb2_grpc.SpawnStub(channel)
         self.supervision = supervision_pb2_grpc.SupervisionStub(channel)
+        self.lender: Lender | None = None
+        """Holds the proc's one-sided buffers. A simulated proc has none."""
         self._me = me
         self._loop = asyncio.get_running_loop()
         self._keys = itertools.count(1)

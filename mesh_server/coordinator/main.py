@@ -61,9 +61,13 @@ async def serve(site: Site, processes: ProcessLauncher) -> None:
     """Serve one job until its controller ends, and then exit."""
     job = Job()
     local = LocalHost(job, site, processes)
-    server = rpc.local_server(site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints"])
+    server = rpc.local_server(
+        site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
+    )
     channel = rpc.local_channel(site.grpc_socket())
-    home = remote.Home(job, site.job, local.station.neighbours, channel, Tasks())
+    home = remote.Home(
+        job, site.job, local.station.neighbours, channel, Tasks(), local.station.memory
+    )
     services.add_services(job, server, functools.partial(remote.attach, home))
     gateway = Gateway(site, job.ownership)
     local.station.serve_on(server, lambda request, _: gateway.call(request))

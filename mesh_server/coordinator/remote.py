@@ -19,9 +19,11 @@ from mesh_api.v1.host_pb2 import (
 )
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
+from mesh_server.host.memory import HostMemory
 from mesh_server.host.neighbours import Neighbours
 from mesh_server.host.tunnel import Exit
 from mesh_server.model.address import Address
+from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.transport import tcp
 from mesh_server.transport.duplex import Pipe
@@ -43,6 +45,7 @@ class Home(NamedTuple):
     neighbours: Neighbours
     own_channel: grpc.aio.Channel
     tasks: Tasks
+    memory: HostMemory
 
 
 class RemoteHost(Host):
@@ -79,8 +82,11 @@ class RemoteHost(Host):
         await asyncio.wait([self._joining])
 
     def introduce(self, other: Host) -> None:
-        """Tell this host how to dial `other`, once that has joined."""
-        self._home.tasks.start(self._introduce(other))
+        """Tell this host how to dial `other`, once that has joined. Ours dials it instead."""
+        if other.id == LOCAL_HOST:
+            self._home.memory.offer_to(self.id)
+        else:
+            self._home.tasks.start(self._introduce(other))
 
     def dial_again(self) -> "RemoteHost":
         """Return a new host for the same agent."""
@@ -93,6 +99,7 @@ class RemoteHost(Host):
         if self._control:
             self._control.close()
         self._exit.close()
+        self._home.memory.meet(Neighbour(host=self.id))
         self._home.neighbours.drop(self.id)
 
     async def leave(self, *, shutdown: bool) -> None:
@@ -159,6 +166,7 @@ class RemoteHost(Host):
             lambda channel: host_pb2_grpc.HostStub(channel).Control(metadata=facts),
         )
         self._home.neighbours.connect(Neighbour(host=self.id, access=access), self._lease)
+        self._home.memory.meet(Neighbour(host=self.id, access=access))
 
     def _hear(self, response: ControlResponse) -> None:
         for event in response.events:

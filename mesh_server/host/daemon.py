@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc
+from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from mesh_server.host.tenancy import Tenancy
 from mesh_server.host.tunnel import is_relayed
@@ -55,11 +55,12 @@ class Daemon(host_pb2_grpc.HostServicer):
         self.finished = asyncio.Event()
         """Set it to make `serve` end."""
         self._server, port = tcp.server(
-            address, credentials, ["Host", "Endpoints", *rpc.COORDINATOR_SERVICES]
+            address, credentials, ["Host", "Endpoints", "Memory", *rpc.COORDINATOR_SERVICES]
         )
         self.address = Address(address.host, port)
         host_pb2_grpc.add_HostServicer_to_server(self, self._server)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(_Links(self), self._server)
+        memory_pb2_grpc.add_MemoryServicer_to_server(_Memory(self), self._server)
         self._server.add_generic_rpc_handlers([_ToCoordinator(self)])
 
     async def start(self) -> None:
@@ -158,6 +159,21 @@ class _Links(endpoints_pb2_grpc.EndpointsServicer):
     @rpc.handler
     async def Call(self, request: Any, context: rpc.Context) -> Any:
         return await self._daemon.tenancy_of(context).entrance.call(request, context)
+
+
+class _Memory(memory_pb2_grpc.MemoryServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    @rpc.handler
+    async def Apply(self, request: Any, context: rpc.Context) -> Any:
+        return await self._daemon.tenancy_of(context).station.memory.apply_here(request)
+
+    @rpc.handler
+    async def Offer(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        await send_headers(context)
+        backchannel = self._daemon.tenancy_of(context).station.memory.backchannel
+        await rpc.until_cancelled(backchannel.serve(requests, context.write))
 
 
 class _ToCoordinator(grpc.GenericRpcHandler):

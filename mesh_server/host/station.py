@@ -5,16 +5,18 @@ from collections.abc import Callable
 
 import grpc
 
-from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc
+from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc, memory_pb2_grpc
 from mesh_api.v1.host_pb2 import HostEvent
 from mesh_server.host.agent import HostAgent
 from mesh_server.host.log_files import LogFiles
+from mesh_server.host.memory import HostMemory
 from mesh_server.host.neighbours import Neighbours
 from mesh_server.host.output import Outlet
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.relay import Relay
 from mesh_server.host.server import AgentService
 from mesh_server.host.starter import ProcessStarter
+from mesh_server.model.ids import ProcId
 from mesh_server.model.site import Site
 from mesh_server.transport.lane_network import LaneNetwork
 from mesh_server.transport.stream import JsonCaller, StreamNetwork
@@ -34,20 +36,29 @@ class Station:
         self._relay = relay = Relay(asyncio.get_running_loop(), host)
         self.neighbours = Neighbours(site.job, host, relay.deliver, report)
         outlet = Outlet(LogFiles.of(site), report)
-        self.agent = HostAgent(ProcessStarter(site, processes), relay, outlet, report)
+        self._report = report
+        self.memory = HostMemory(site, host, report)
+        self.agent = HostAgent(ProcessStarter(site, processes), relay, outlet, self._on_event)
         self._lanes = LaneNetwork(site.link_socket(), relay.accept) if site.lanes else None
         relay.link_to = self.neighbours.link_to
 
     def serve_on(self, server: grpc.aio.Server, call: JsonCaller) -> None:
-        """Add `Agent` and `Endpoints` to the server on the site's gRPC socket."""
+        """Add `Agent`, `Endpoints` and `Memory` to the server on the site's gRPC socket."""
         streams = StreamNetwork(self._relay.accept, call)
         self._relay.network = self._lanes or streams
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, server)
         agent_pb2_grpc.add_AgentServicer_to_server(AgentService(self.agent, self._site), server)
+        memory_pb2_grpc.add_MemoryServicer_to_server(self.memory, server)
 
     async def close(self) -> None:
         """Kill the procs, and end every link."""
         await self.agent.close()
+        await self.memory.close()
         self.neighbours.close()
         if self._lanes:
             self._lanes.close()
+
+    def _on_event(self, event: HostEvent) -> None:
+        if event.HasField("exited"):
+            self.memory.on_exited(ProcId.from_proto(event.proc))
+        self._report(event)

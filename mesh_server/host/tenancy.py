@@ -35,7 +35,7 @@ class Tenancy:
             site, self.host, ProcessLauncher(entry, site.directory), self._pipe.send
         )
         self._server = rpc.local_server(
-            site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints"]
+            site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
         )
         self.station.serve_on(self._server, self.entrance.call)
         self._server.add_generic_rpc_handlers([self.entrance])
@@ -61,5 +61,6 @@ class Tenancy:
                 self.entrance.on_answer(command.tunnelled)
             elif command.HasField("neighbour"):
                 self.station.neighbours.connect(command.neighbour, self.lease)
+                self.station.memory.meet(command.neighbour)
             else:
                 self.station.agent.obey(command)

@@ -1,0 +1,144 @@
+"""A host agent's `Memory` service: it copies from its own procs, or asks another host."""
+
+import asyncio
+import ctypes
+import shutil
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from mesh_api.v1 import memory_pb2_grpc
+from mesh_api.v1.host_pb2 import HostEvent, Neighbour
+from mesh_api.v1.memory_pb2 import OPERATION_DROP, OPERATION_WRITE, ApplyRequest, ApplyResponse
+from mesh_server.host.memory_offer import Backchannel, offer
+from mesh_server.model.errors import NotFoundError, UnreachableError
+from mesh_server.model.ids import LOCAL_HOST, ProcId
+from mesh_server.model.site import Site
+from mesh_server.transport import loans, rpc, tcp
+from mesh_server.transport.tasks import Tasks
+
+_DOUBT_SECONDS = 0.5
+
+
+class _Line:
+    """The way to another host's memory. It shares no connection with calls."""
+
+    def __init__(self, job: str, neighbour: Neighbour) -> None:
+        self.channel = tcp.channel(neighbour.access)
+        self.stub: Any = memory_pb2_grpc.MemoryStub(self.channel)
+        self.facts = tcp.metadata(neighbour.access, job=job, host=neighbour.host)
+
+
+class HostMemory(memory_pb2_grpc.MemoryServicer):
+    """Made and used on one loop. It dials nothing until a transfer needs that."""
+
+    def __init__(self, site: Site, host: int, report: Callable[[HostEvent], object]) -> None:
+        self._site = site
+        self._host = host
+        self._find = lambda other: report(HostEvent(find_host=other))
+        self._neighbours: dict[int, Neighbour] = {}
+        self._news = asyncio.Event()
+        self._lines: dict[int, _Line] = {}
+        self._procs: dict[ProcId, grpc.aio.Channel] = {}
+        self._scratch: ctypes.Array[ctypes.c_char] | None = None
+        self._tasks = Tasks()
+        self.backchannel = Backchannel(lambda: self._find(LOCAL_HOST))
+
+    def meet(self, neighbour: Neighbour) -> None:
+        """Learn how to dial a host or, if it has no address, that it has left the job."""
+        self._neighbours[neighbour.host] = neighbour
+        self._news.set()
+        if not neighbour.access.address and (line := self._lines.pop(neighbour.host, None)):
+            self._tasks.start(line.channel.close())
+
+    def offer_to(self, host: int) -> None:
+        """Serve this host's buffers to one that cannot dial it."""
+        if self._neighbours[host].access.address:
+            line = self._line(host)
+            call = line.stub.Offer(metadata=line.facts, wait_for_ready=True)
+            self._tasks.start(offer(call, self.apply_here))
+
+    def on_exited(self, proc: ProcId) -> None:
+        """Remove what a proc has left in the site."""
+        shutil.rmtree(loans.directory_of(self._site, proc), ignore_errors=True)
+        if channel := self._procs.pop(proc, None):
+            self._tasks.start(channel.close())
+
+    async def close(self) -> None:
+        """End every connection."""
+        for channel in [*self._procs.values(), *(line.channel for line in self._lines.values())]:
+            await channel.close()
+        self.backchannel.close()
+        await self._tasks.close()
+
+    @rpc.handler
+    async def Apply(self, request: ApplyRequest, context: rpc.Context) -> ApplyResponse:
+        """Serve a proc of this host."""
+        if request.buffer.host == self._host:
+            return await self.apply_here(request)
+        if request.buffer.host == LOCAL_HOST:
+            return await self.backchannel.apply(request)
+        return await self._apply_there(request.buffer.host, request)
+
+    async def apply_here(self, request: ApplyRequest) -> ApplyResponse:
+        """Act on a buffer of this host, without its owner's help where the kernel allows."""
+        with loans.held(self._site, request.buffer) as loan:
+            if request.operation != OPERATION_DROP and not request.HasField("window"):
+                loan.admit(request)
+                if (data := self._copy(loan, request)) is not None:
+                    return ApplyResponse(data=data, clock=time.monotonic())
+        proc = ProcId.from_proto(request.buffer.proc)
+        if proc not in self._procs:
+            self._procs[proc] = rpc.local_channel(self._site.grpc_socket(proc))
+        try:
+            return await _answer(memory_pb2_grpc.MemoryStub(self._procs[proc]).Apply(request))
+        except UnreachableError:
+            raise loans.ended() from None
+
+    def _copy(self, loan: loans.Loan, request: ApplyRequest) -> bytes | None:
+        scratch = self._scratch = self._scratch or ctypes.create_string_buffer(loans.MAX_STEP)
+        write, size = request.operation == OPERATION_WRITE, request.size
+        if write:
+            ctypes.memmove(scratch, request.data, size)
+        address = ctypes.addressof(scratch)
+        if not loan.copy(request.buffer.key, request.offset, address, size, write=write):
+            return None
+        return b"" if write else ctypes.string_at(address, size)
+
+    async def _apply_there(self, host: int, request: ApplyRequest) -> ApplyResponse:
+        if host not in self._neighbours:
+            self._find(host)
+        while host not in self._neighbours:
+            self._news.clear()
+            await self._news.wait()
+        if not self._neighbours[host].access.address:
+            raise NotFoundError("its host is no longer part of the job")
+        line = self._line(host)
+        # A silent host may have been given up, which only the coordinator knows.
+        doubt = asyncio.get_running_loop().call_later(_DOUBT_SECONDS, self._doubt, host)
+        try:
+            return await _answer(line.stub.Apply(request, metadata=line.facts))
+        finally:
+            doubt.cancel()
+
+    def _doubt(self, host: int) -> None:
+        if self._host != LOCAL_HOST:
+            self._find(host)
+
+    def _line(self, host: int) -> _Line:
+        if host not in self._lines:
+            self._lines[host] = _Line(self._site.job, self._neighbours[host])
+        return self._lines[host]
+
+
+async def _answer(call: Any) -> ApplyResponse:
+    """Await a call whose channel may be closed under it, which gRPC reports as a cancellation."""
+    try:
+        response: ApplyResponse = await rpc.answer(call)
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise UnreachableError("its host is no longer part of the job") from None
+    return response
