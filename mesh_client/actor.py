@@ -18,6 +18,8 @@ from typing import (
     overload,
 )
 
+import cloudpickle
+
 if TYPE_CHECKING:
     from collections.abc import Generator, Sequence
 
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+Propagate = Callable[..., Any] | Literal["cached", "inspect", "mocked"] | None
+"""Tells the controller the shapes of a result that stays distributed."""
 
 CLASS_KEY = "actor class"
 """Holds the class among a constructor's keyword arguments, so that all share one pickle."""
@@ -46,6 +51,10 @@ class Actor:
     def logger(self) -> logging.Logger:
         """A logger named after the actor's class."""
         return logging.getLogger(type(self).__name__)
+
+    def __errand__(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Run the runtime's own work in this actor's turn."""
+        return function(self, *args)
 
     if TYPE_CHECKING:
         # `spawn` is typed as returning the class, which is how a checker finds the endpoints.
@@ -72,6 +81,28 @@ class Mark(NamedTuple):
     concurrent: bool = False
     response_port: bool = False
     instrument: bool = True
+    propagate: Propagate | bytes = None
+    """In a handle it is pickled, so that only `rref` needs the user's code."""
+
+    def propagator(self) -> Propagate:
+        """Return `propagate` as it was given."""
+        given = self.propagate
+        return pickle.loads(given) if isinstance(given, bytes) else given
+
+    def packed(self) -> "Mark":
+        """Return the mark as a handle holds it."""
+        if not callable(self.propagate):
+            return self
+        return self._replace(propagate=cloudpickle.dumps(self.propagate))
+
+
+def check_propagate(propagate: Propagate) -> Propagate:
+    """Return `propagate`, or raise `ValueError` if it is none."""
+    if not (callable(propagate) or propagate in (None, "cached", "inspect", "mocked")):
+        raise ValueError(
+            f"propagate must be a function, 'cached', 'inspect' or 'mocked', not {propagate!r}"
+        )
+    return propagate
 
 
 def mark_of(method: object) -> Mark | None:
@@ -104,11 +135,19 @@ class _Decorator(Protocol):
     def __call__(self, method: Callable[Concatenate[Any, P], R], /) -> "Endpoint[P, R, R]": ...
     @overload
     def __call__(
-        self, *, explicit_response_port: Literal[True], instrument: bool = ...
+        self,
+        *,
+        explicit_response_port: Literal[True],
+        instrument: bool = ...,
+        propagate: Propagate = ...,
     ) -> _WithPort: ...
     @overload
     def __call__(
-        self, *, explicit_response_port: Literal[False] = ..., instrument: bool = ...
+        self,
+        *,
+        explicit_response_port: Literal[False] = ...,
+        instrument: bool = ...,
+        propagate: Propagate = ...,
     ) -> _Plain: ...
 
 
@@ -118,23 +157,33 @@ def _decorator(declared: Callable[..., Any]) -> _Decorator:
 
 @_decorator
 def endpoint(
-    method: Any = None, *, explicit_response_port: bool = False, instrument: bool = True
+    method: Any = None,
+    *,
+    explicit_response_port: bool = False,
+    instrument: bool = True,
+    propagate: Propagate = None,
 ) -> Any:
     """Let other code call a method through the actor's handle. It stays a plain method too.
 
     Each call runs to its end before the actor starts the next. With `explicit_response_port`,
     the method takes a `Port` first and answers through it, now or later. With `instrument=False`,
-    its calls and executions get no spans.
+    its calls and executions get no spans. `propagate` gives the result's shapes to `rref`.
     """
-    return _marked(method, Mark(response_port=explicit_response_port, instrument=instrument))
+    return _marked(
+        method, Mark(False, explicit_response_port, instrument, check_propagate(propagate))
+    )
 
 
 @_decorator
 def concurrent_endpoint(
-    method: Any = None, *, explicit_response_port: bool = False, instrument: bool = True
+    method: Any = None,
+    *,
+    explicit_response_port: bool = False,
+    instrument: bool = True,
+    propagate: Propagate = None,
 ) -> Any:
     """Like `endpoint`, for an async method that later messages need not wait for."""
-    mark = Mark(concurrent=True, response_port=explicit_response_port, instrument=instrument)
+    mark = Mark(True, explicit_response_port, instrument, check_propagate(propagate))
     return _marked(method, mark)
 
 
@@ -202,7 +251,10 @@ def interface_of(cls: type) -> Interface:
             f"{cls.__name__} has the async endpoint {kinds[True]} and the sync endpoint "
             f"{kinds[False]}; an actor's endpoints must be all async or all sync"
         )
-    methods = {name: Method(_outline(each), mark_of(each)) for name, each in functions.items()}
+    methods = {
+        name: Method(_outline(each), (mark := mark_of(each)) and mark.packed())
+        for name, each in functions.items()
+    }
     return Interface(cls.__name__, methods, is_async=True in kinds)
 
 

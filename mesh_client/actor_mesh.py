@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 from mesh_api.v1.common_pb2 import Patience
 from mesh_api.v1.spawn_pb2 import SpawnActorsRequest, StopActorsRequest
 from mesh_client import lifetime, scatter
-from mesh_client.actor import CLASS_KEY, interface_of
+from mesh_client.actor import CLASS_KEY, Propagate, check_propagate, interface_of
 from mesh_client.adverbs import Address, Endpoint, Reach
 from mesh_client.future import Future, following
 from mesh_client.mesh import Mesh
@@ -127,14 +127,16 @@ class PlainMethod:
 
 
 def as_endpoint(
-    method: Callable[..., Any], *, explicit_response_port: bool = False
+    method: Callable[..., Any], *, propagate: Propagate = None, explicit_response_port: bool = False
 ) -> Endpoint[..., Any, Any]:
     """Return an endpoint for a method that is not marked as one, as in `as_endpoint(mesh.peek)`."""
     if isinstance(method, Endpoint):
         return method
     if not isinstance(method, PlainMethod):
         raise ValueError(f"as_endpoint takes a method of an actor mesh, not {method!r}")
-    return Endpoint(method._reach, method._name, explicit_response_port)
+    return Endpoint(
+        method._reach, method._name, explicit_response_port, None, check_propagate(propagate)
+    )
 
 
 def spawn_actors(
@@ -146,6 +148,7 @@ def spawn_actors(
     arguments: scatter.Arguments,
     *,
     shared: bool = False,
+    procs: int = 1,
 ) -> ActorMesh:
     """Check a spawn, register it with the coordinator, and return without waiting for it."""
     interface, here = interface_of(cls), scope_in(job)
@@ -177,7 +180,7 @@ def spawn_actors(
 
     mesh = services.start(register).result()
     here.estate.proc_meshes.add(proc_mesh)
-    return ActorMesh(Address(job, proc_mesh, mesh, name, shape, interface), shape)
+    return ActorMesh(Address(job, proc_mesh, mesh, name, shape, interface, procs), shape)
 
 
 def _check_constructor(cls: type, arguments: scatter.Arguments) -> None:

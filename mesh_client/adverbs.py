@@ -1,15 +1,16 @@
 """An endpoint of an actor mesh, and the adverbs that send to it."""
 
 import copy
+import functools
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, Frame
 from mesh_client import scatter
-from mesh_client.actor import Interface
+from mesh_client.actor import Interface, Propagate
 from mesh_client.collect import All, Collector, Each, One, Settled
 from mesh_client.future import Future
 from mesh_client.scope import Home, Scope, scope_in
@@ -37,6 +38,8 @@ class Address(NamedTuple):
     name: str
     whole: Shape
     interface: Interface
+    procs: int = 1
+    """The size of the whole proc mesh."""
 
 
 class Reach:
@@ -63,6 +66,14 @@ class Reach:
         return Reach, (self.address, self.shape)
 
 
+class Detour(TypeError):
+    """Raised while pickling an argument that can travel only with some help."""
+
+    def resend(self, reach: Reach, send: Callable[[], None]) -> None:
+        """Call `send` in such a way that the argument can be pickled for `reach`."""
+        raise self
+
+
 class Endpoint(Generic[P, R, Direct]):
     """One endpoint of every actor in a mesh. Messages from one sender run in the order sent.
 
@@ -71,8 +82,14 @@ class Endpoint(Generic[P, R, Direct]):
     """
 
     def __init__(
-        self, reach: Reach, name: str, response_port: bool, timeout: float | None = None
+        self,
+        reach: Reach,
+        name: str,
+        response_port: bool,
+        timeout: float | None = None,
+        propagate: Propagate = None,
     ) -> None:
+        self._propagate = propagate
         self._reach = reach
         self._name = name
         self._response_port = response_port
@@ -134,6 +151,21 @@ class Endpoint(Generic[P, R, Direct]):
         here = scope_in(self._job)
         self._send(here, self._reach.target(here.home), None, args, kwargs)
 
+    def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Call every actor, and return the result with its tensors left there, distributed.
+
+        The endpoint's `propagate` gives their shapes. Without one, this waits to learn them.
+        """
+        from mesh_client.tensor import functions  # It loads torch.
+
+        mark = self._reach.address.interface.methods[self._name].mark
+        return functions.rref(self, mark.propagator() if mark else self._propagate, args, kwargs)
+
+    @functools.cached_property
+    def _outlines(self) -> dict[object, Any]:
+        """The shapes that `rref` has learnt."""
+        return {}
+
     def options(self, *, timeout: float | None = None) -> Self:
         """Return this endpoint with a deadline, in seconds, for each call.
 
@@ -152,7 +184,8 @@ class Endpoint(Generic[P, R, Direct]):
         )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Endpoint, (self._reach, self._name, self._response_port, self._timeout)
+        options = self._response_port, self._timeout, self._propagate
+        return Endpoint, (self._reach, self._name, *options)
 
     def __repr__(self) -> str:
         return f"Endpoint({self._what}, {self._reach.shape.extent})"
@@ -173,16 +206,23 @@ class Endpoint(Generic[P, R, Direct]):
         call: Collector | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        items: Sequence[Any] = (),
     ) -> None:
         form = (len(args), *kwargs) if kwargs else len(args)
         if form not in self._checked:
             self._check(form, args, kwargs)
-        items: list[Any] = []
         for value in (*args, *kwargs.values()) if kwargs else args:
             if type(value) is scatter.PerRank:
                 (args, kwargs), items = scatter.split(args, kwargs, len(target.ranks))
                 break
-        payload, router = encode_call(args, kwargs), here.home.router
+        try:
+            payload, router = encode_call(args, kwargs), here.home.router
+        except TypeError as error:
+            if not isinstance(error.__cause__, Detour):
+                raise
+            again = functools.partial(self._send, here, target, call, args, kwargs, items)
+            error.__cause__.resend(Reach(self._reach.address, target.shape), again)
+            return
         timeout = self._timeout
         if target.account.full:
             deadline = time.monotonic() + (math.inf if timeout is None else timeout)

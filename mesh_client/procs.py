@@ -1,7 +1,8 @@
 """The handle to a mesh of procs."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from mesh_api.v1.allocation_pb2 import ReleaseRequest, RespawnRequest
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from mesh_client.allocation import AllocHandle
     from mesh_client.host_mesh import HostMesh
     from mesh_client.launching import Restart
+    from mesh_client.tensor import Tensor
 
 A = TypeVar("A", bound=Actor)
 
@@ -95,9 +97,8 @@ class ProcMesh(Mesh, lifetime.Startable):
         """
         self._refuse_if_stopped()
         whole = self._whole
-        return cast(
-            A, spawn_actors(whole.job, whole.mesh, self._shape, name, Class, (args, kwargs))
-        )
+        where = whole.job, whole.mesh, self._shape
+        return cast(A, spawn_actors(*where, name, Class, (args, kwargs), procs=whole.size))
 
     def stop(
         self, reason: str = "stop() was called", *, timeout: float = STOP_SECONDS
@@ -161,6 +162,28 @@ class ProcMesh(Mesh, lifetime.Startable):
         return logs.set_options(
             home, self._whole.mesh, stream_to_client, aggregate_window_sec, level
         )
+
+    def activate(self) -> AbstractContextManager["ProcMesh"]:
+        """Within the `with` block, new torch tensors are made on every proc of this mesh."""
+        from mesh_client.tensor import activation  # It loads torch.
+
+        return activation.activate(self)
+
+    def rank_tensor(self, dim: str | Sequence[str]) -> "Tensor":
+        """Return a distributed integer: each proc's position along one dimension, or several."""
+        from mesh_client.tensor import activation
+
+        return activation.rank_tensor(self, dim)
+
+    def rank_tensors(self) -> dict[str, "Tensor"]:
+        """Return the `rank_tensor` of each dimension, by its label."""
+        return {dim: self.rank_tensor(dim) for dim in self.extent}
+
+    def to_table(self) -> str:
+        """Return a table of each proc's coordinates, host and process id. Waits for the procs."""
+        from mesh_client.tensor import activation
+
+        return activation.to_table(self)
 
     def __enter__(self) -> Self:
         self._refuse_if_stopped()

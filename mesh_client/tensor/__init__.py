@@ -1,0 +1,20 @@
+"""Distributed tensors: under `procs.activate()`, torch code runs on every proc of the mesh."""
+
+from mesh_client.tensor.activation import get_active_mesh, no_mesh
+from mesh_client.tensor.fetching import call_on_shard_and_fetch, fetch_shard, inspect, show
+from mesh_client.tensor.functions import Remote, remote
+from mesh_client.tensor.handle import Tensor
+from mesh_client.tensor.inference import DataDependentError
+
+__all__ = [
+    "DataDependentError",
+    "Remote",
+    "Tensor",
+    "call_on_shard_and_fetch",
+    "fetch_shard",
+    "get_active_mesh",
+    "inspect",
+    "no_mesh",
+    "remote",
+    "show",
+]

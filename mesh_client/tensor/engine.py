@@ -1,0 +1,231 @@
+"""The actor that holds a proc's shards, and runs the controller's commands on them."""
+
+import functools
+import logging
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from mesh_client.actor import Actor, endpoint
+from mesh_client.controller import here
+from mesh_client.tensor.layout import Layout
+from mesh_client.tensor.shards import Poison, PoisonedError, close_shards, open_shards
+from mesh_client.tensor.sites import Site
+from mesh_server.model.shape import Shape
+from mesh_server.model.wire import shape_from_proto
+from mesh_server.transport import codec
+
+_log = logging.getLogger("actormesh")
+
+Command = tuple[str, Shape, Site, Sequence[int], Sequence[int], Callable[..., Any], tuple[Any, ...]]
+"""What it is called, who runs it, who issued it, the ids that it makes, the ids that it changes, a
+function of the engine that gives the values made, and that function's other arguments.
+
+A batch also holds bare ids, which are to be freed.
+"""
+
+
+class Engine(Actor):
+    """Runs commands in order. One that fails poisons its results, and the rest go on."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.shards = open_shards(name)
+        self.groups: dict[object, Any] = {}
+        """The process groups that this proc is in."""
+        self.last_made: Sequence[int] = ()
+
+    @endpoint
+    def run(self, batch: list[Command | int]) -> None:
+        """Run this proc's part of a batch."""
+        values, last_shape, is_member = self.shards.values, None, False
+        with torch.no_grad():
+            for command in batch:
+                if isinstance(command, int):
+                    values.pop(command, None)
+                    continue
+                if command[1] is not last_shape:
+                    last_shape = command[1]
+                    is_member = self.shards.rank in last_shape.ndslice
+                if is_member:
+                    self._run(command)
+
+    @endpoint
+    def evaluate(self, what: str, site: Site, function: Callable[..., Any], *args: Any) -> Any:
+        """Return `function(self, *args)`, or the `Poison` that says why there is no value."""
+        try:
+            return function(self, *args)
+        except Exception as error:
+            return self.shards.blame(error, what, site)
+
+    @functools.cached_property
+    def gpu(self) -> torch.device:
+        """This proc's own GPU, which becomes the engine's current device."""
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"device 'cuda' was asked for, but {socket.gethostname()} has none")
+        place = here().home.proc.place
+        per_host = len(shape_from_proto(place.shape)) // len(place.hosts)
+        device = torch.device("cuda", self.shards.rank % per_host % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        return device
+
+    def __cleanup__(self, error: BaseException | None) -> None:
+        self.groups.clear()
+        close_shards(self.name, self.shards)
+
+    def _run(self, command: Command) -> None:
+        what, _, site, made, changed, function, args = command
+        try:
+            self.shards.values.update(zip(made, function(self, *args), strict=True))
+        except (Exception, SystemExit) as error:
+            poison = self.shards.blame(error, what, site)
+            self.shards.values.update(dict.fromkeys(made, poison))
+            self.shards.spoil(changed, poison)
+            if not (made or changed or isinstance(error, PoisonedError)):
+                _log.error("%s", poison.error())
+        self.last_made = made
+
+
+class Kernel(NamedTuple):
+    """An operator, and for each leaf of its result the layout of a new tensor, or None."""
+
+    name: str
+    layouts: tuple[Layout | None, ...]
+
+
+@functools.cache
+def _operator(name: str) -> Callable[..., Any]:
+    found: Callable[..., Any] = functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[assignment]
+    return found
+
+
+def _resolve(engine: Engine, values: Any) -> list[Any]:
+    """Replace each `{id}` by its shard. No operator takes a set, and sets pickle quickly."""
+    resolved = []
+    for value in values:
+        kind = type(value)
+        if kind is set:
+            value = engine.shards.get(*value)
+        elif kind is list:
+            value = _resolve(engine, value)
+        elif kind is torch.device and value.type == "cuda":
+            value = engine.gpu
+        elif kind is torch.Tensor:  # A copy of the controller's, which the message may hold.
+            value = value.to(engine.gpu if value.is_cuda else value.device, copy=True)
+        resolved.append(value)
+    return resolved
+
+
+def call_operator(engine: Engine, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Return what an operator gives for this proc's shards."""
+    if kwargs:
+        kwargs = dict(zip(kwargs, _resolve(engine, kwargs.values()), strict=True))
+    return _operator(name)(*_resolve(engine, args), **kwargs)
+
+
+def operate(engine: Engine, kernel: Kernel, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Run an operator, and return the new tensors among its results."""
+    result = call_operator(engine, kernel.name, args, kwargs)
+    if not kernel.layouts:
+        return []
+    leaves = [result] if type(result) is torch.Tensor else pytree.tree_leaves(result)
+    return [
+        torch.zeros(layout.shape, dtype=layout.dtype) if leaf is None else layout.impose(leaf)
+        for leaf, layout in zip(leaves, kernel.layouts, strict=True)
+        if layout
+    ]
+
+
+def verify(engine: Engine, name: str, site: Site, args: list[Any], kwargs: Any) -> list[Any]:
+    """Run an operator that only checks its argument, such as the status of an inversion.
+
+    A failure also spoils what was computed together with that argument.
+    """
+    try:
+        call_operator(engine, name, args, kwargs)
+    except Exception as error:
+        if any({number} in args for number in engine.last_made if type(args[0]) is set):
+            engine.shards.spoil(engine.last_made, engine.shards.blame(error, name, site))
+            return []
+        raise
+    return []
+
+
+def alias(engine: Engine, number: int) -> list[Any]:
+    """Return a second tensor on the memory of a shard."""
+    return [engine.shards.get(number).detach()]
+
+
+def load(engine: Engine, packed: list[bytes]) -> Any:
+    """Unpickle a value, with this proc's shards in the place of distributed tensors."""
+    return codec.load_flat(packed)
+
+
+def call_function(engine: Engine, packed: list[bytes]) -> Any:
+    """Return what a user's function gives for this proc's shards."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(engine.gpu)
+    function, args, kwargs = codec.load_flat(packed)
+    with torch.enable_grad():
+        return function(*args, **kwargs)
+
+
+def keep_result(engine: Engine, packed: list[bytes]) -> list[Any]:
+    """Run a user's function, and keep its whole result as one value."""
+    return [call_function(engine, packed)]
+
+
+def drop_result(engine: Engine, packed: list[bytes]) -> list[Any]:
+    """Run a user's function for its effects."""
+    call_function(engine, packed)
+    return []
+
+
+def outline(engine: Engine, number: int) -> Any:
+    """Return a kept result with a one-item set of its layout in the place of each tensor."""
+
+    def describe(tensor: torch.Tensor) -> set[Layout]:
+        return {Layout.of(tensor)}
+
+    return pytree.tree_map_only(torch.Tensor, describe, engine.shards.get(number))
+
+
+def unpack(engine: Engine, number: int, layouts: Sequence[Layout]) -> list[Any]:
+    """Return the tensors of a kept result, which must be as the controller expects."""
+    leaves = pytree.tree_leaves(engine.shards.get(number))
+    tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    expected, found = list(map(str, layouts)), [str(Layout.of(each)) for each in tensors]
+    if found != expected:
+        raise RuntimeError(f"it returned the tensors {found}, but {expected} were expected")
+    return [layout.impose(each) for layout, each in zip(layouts, tensors, strict=True)]
+
+
+def coordinate(engine: Engine, shape: Shape, dims: Sequence[str]) -> list[Any]:
+    """Return this proc's position along some dimensions of `shape`, in row-major order."""
+    point, position = shape.point_of(engine.shards.rank), 0
+    for dim in dims:
+        position = position * shape.extent[dim] + point[dim]
+    return [torch.tensor(position)]
+
+
+def whereabouts(engine: Engine) -> tuple[str, int]:
+    """Return the name of this proc's host, and its process id."""
+    return here().home.proc.place.host_name, os.getpid()
+
+
+def unless_poison(value: Any) -> Any:
+    """Return what `Engine.evaluate` gave, or raise the error that it stands for."""
+    if type(value) is Poison:
+        raise value.error()
+    return value
+
+
+def confirm(engine: Engine, number: int, layouts: Sequence[Layout]) -> list[Any]:
+    """Log the failure of a kept result that has no tensor to poison."""
+    if type(result := engine.shards.values.get(number)) is Poison:
+        _log.error("%s", result.error())
+    return []

@@ -1,0 +1,208 @@
+"""The procs' side of collectives and moves.
+
+Process groups are the engine's own: they use neither torch's default group nor its variables.
+"""
+
+# Much of torch has no annotations.
+# mypy: allow-untyped-calls
+
+import datetime
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from mesh_client.controller import here
+from mesh_client.tensor.engine import Engine
+from mesh_client.tensor.layout import Layout
+from mesh_client.tensor.post import Peers, Watch
+from mesh_client.tensor.shards import Board, Poison, PoisonedError
+from mesh_client.tensor.sites import Site
+from mesh_server.model.shape import Shape
+
+_TIMEOUT = datetime.timedelta(minutes=10)  # It starts only when every member is ready.
+_OPERATIONS = {"sum": "SUM", "avg": "SUM", "product": "PRODUCT", "min": "MIN", "max": "MAX"}
+
+REDUCTIONS = (*_OPERATIONS, "stack")
+
+
+class Reduction(NamedTuple):
+    """One collective. `id` tells its messages from those of any other."""
+
+    id: int
+    site: Site
+    peers: Peers
+    shape: Shape
+    dims: tuple[str, ...]
+    kind: str
+    scatter: bool
+    result: Layout
+
+
+class _Store(dist.Store):
+    """Lets the members of a new group exchange addresses through their posts."""
+
+    def __init__(self, board: Board, peers: Peers, members: Sequence[int], token: int) -> None:
+        super().__init__()
+        self._board = board
+        self._peers = peers
+        self._members = members
+        self._token = token
+
+    def set(self, key: str, value: Any) -> None:
+        self._peers.send(self._members, (self._token, key), value)
+
+    def get(self, key: str) -> bytes:
+        value: bytes = self._board.read((self._token, key), Watch(self._peers, self._members))
+        return value
+
+    def wait(self, keys: list[str], timeout: object = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(self._board.has((self._token, key)) for key in keys)
+
+    def clone(self) -> "_Store":
+        return self
+
+
+class _Group(NamedTuple):
+    token: int
+    backend: Any
+    store: _Store
+
+
+def reduce(engine: Engine, number: int, reduction: Reduction) -> list[Any]:
+    """Take this proc's part in a collective. If any member cannot, none starts it."""
+    members = _members(reduction, engine.shards.rank)
+    key = members, reduction.result.device
+    group, buffers = engine.groups.get(key), None
+    try:
+        buffers = _buffers(engine.shards.get(number), reduction)
+        state = group and group.token
+    except Exception as error:
+        state = engine.shards.blame(error, "reduce", reduction.site)
+    token = _agree(engine, reduction, members, state)
+    source, result = buffers or ()
+    try:
+        if not group or group.token != token:
+            store = _Store(engine.shards.board, reduction.peers, members, token)
+            backend = _connect(store, members.index(engine.shards.rank), len(members), source)
+            group = engine.groups[key] = _Group(token, backend, store)
+        _start(group.backend, source, result, reduction).wait()
+    except Exception:
+        engine.groups.pop(key, None)  # Closing its connections frees the members that still wait.
+        del group
+        raise
+    return [result.div_(len(members)) if reduction.kind == "avg" else result]
+
+
+def _members(reduction: Reduction, rank: int) -> tuple[int, ...]:
+    """Return the ranks that differ from `rank` only along the dimensions, in their order."""
+    shape, point = reduction.shape, reduction.shape.point_of(rank)
+    shapes = [shape.select(**{dim: point[dim] for dim in point if dim not in reduction.dims})]
+    for dim in reduction.dims:
+        shapes = [each.select(**{dim: at}) for each in shapes for at in range(shape.extent[dim])]
+    return tuple(each.ndslice.offset for each in shapes)
+
+
+def _buffers(tensor: torch.Tensor, reduction: Reduction) -> tuple[torch.Tensor, torch.Tensor]:
+    source = tensor.resolve_conj().resolve_neg().contiguous()
+    result = reduction.result.empty(tensor.device)
+    if reduction.kind != "stack" and not reduction.scatter:
+        result.copy_(source)
+    return source, result
+
+
+def _agree(engine: Engine, reduction: Reduction, members: Sequence[int], state: Any) -> int:
+    """Return the token of the group to use, which is new unless every member has the same.
+
+    `state` is the token of this member's group, None, or the poison that all of them then raise.
+    """
+    shards, peers, (leader, *others) = engine.shards, reduction.peers, members
+    if shards.rank != leader:
+        peers.send([leader], (reduction.id, shards.rank), state)
+        verdict = peers.receive(shards, leader, (reduction.id, leader))
+    else:
+        states = [state]
+        for rank in others:
+            try:
+                states.append(peers.receive(shards, rank, (reduction.id, rank)))
+            except Exception as error:
+                states.append(shards.blame(error, "reduce", reduction.site))
+        token = state if state and set(states) == {state} else reduction.id
+        verdict = next((each for each in states if type(each) is Poison), token)
+        peers.send(others, (reduction.id, leader), verdict)
+    if type(verdict) is Poison:
+        raise PoisonedError(verdict)
+    return int(verdict)
+
+
+def _connect(store: _Store, rank: int, size: int, like: torch.Tensor) -> Any:
+    if like.is_cuda:
+        return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=here().home.proc.place.host_address)]
+    options._timeout = _TIMEOUT
+    return gloo(store, rank, size, options)
+
+
+def _start(backend: Any, source: torch.Tensor, result: torch.Tensor, reduction: Reduction) -> Any:
+    source, result = source.view(-1), result.view(-1)
+    if reduction.kind == "stack":
+        source, result = source.view(torch.uint8), result.view(torch.uint8)
+        if reduction.scatter:
+            return backend.alltoall_base(result, source, [], [], dist.AllToAllOptions())
+        return backend._allgather_base(result, source)
+    name = _OPERATIONS[reduction.kind]
+    if source.dtype is torch.bool:
+        name, carrier = "MAX" if name in ("SUM", "MAX") else "MIN", torch.uint8
+    else:
+        carrier = source.dtype.to_real()
+    source, result = source.view(carrier), result.view(carrier)
+    options = dist.ReduceScatterOptions() if reduction.scatter else dist.AllreduceOptions()
+    options.reduceOp = getattr(dist.ReduceOp, name)
+    if reduction.scatter:
+        return backend._reduce_scatter_base(result, source, options)
+    return backend.allreduce([result], options)
+
+
+class Move(NamedTuple):
+    """One `to_mesh`. Each target takes the shard of the source that shares the `matched`
+    coordinates with it or, if that is None, of the source at its own position."""
+
+    id: int
+    site: Site
+    source: Shape
+    target: Shape
+    matched: tuple[str, ...] | None
+
+    def counterparts(self, rank: int, own: Shape, other: Shape) -> list[int]:
+        """Return the ranks of `other` that `rank` of `own` sends to or receives from."""
+        point = own.point_of(rank)
+        if self.matched is None:
+            return [other.ndslice[point.rank]]
+        return other.select(**{dim: point[dim] for dim in self.matched}).ranks()
+
+
+def send(engine: Engine, number: int, move: Move, targets: Peers) -> list[Any]:
+    """Post a shard, or the reason that there is none, without waiting for the receivers."""
+    ranks = move.counterparts(engine.shards.rank, move.source, move.target)
+    for rank in ranks:
+        try:
+            targets.send([rank], move.id, engine.shards.get(number).detach().cpu())
+        except Exception as error:
+            targets.send([rank], move.id, engine.shards.blame(error, "to_mesh", move.site))
+    return []
+
+
+def receive(engine: Engine, move: Move, sources: Peers, layout: Layout) -> list[Any]:
+    """Wait for the shard that this proc is sent."""
+    (rank,) = move.counterparts(engine.shards.rank, move.target, move.source)
+    value = sources.receive(engine.shards, rank, move.id)
+    if type(value) is Poison:
+        raise PoisonedError(value)
+    return [layout.empty("cpu" if layout.device == "cpu" else engine.gpu).copy_(value)]

@@ -1,0 +1,148 @@
+"""Works out what an operator gives without running it, and remembers the answer."""
+
+# Much of torch has no annotations.
+# mypy: allow-untyped-calls
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from mesh_client.tensor.engine import Kernel
+from mesh_client.tensor.layout import Layout
+
+_lock = threading.RLock()
+
+
+class DataDependentError(RuntimeError):
+    """The shape of a result depends on values, which the controller does not have."""
+
+
+class Operator:
+    """What an operator's schema says."""
+
+    def __init__(self, function: Any) -> None:
+        schema = function._schema
+        self.name = str(function)
+        self.ignores_numbers = torch.Tag.pointwise in function.tags or "._foreach_" in self.name
+        """Whether the types of its numbers decide its results' layouts, and not their values."""
+        self.returns_tensors = any("Tensor" in str(each.type) for each in schema.returns)
+        self.returns_nothing = not schema.returns
+        self.takes_dtype = any(
+            each.name == "dtype" and each.kwarg_only for each in schema.arguments
+        )
+        self.written = [
+            (index, each.name)
+            for index, each in enumerate(schema.arguments)
+            if (each.alias_info and each.alias_info.is_write)
+            or (each.name.startswith("running_") and "backward" not in self.name)
+        ]
+
+
+class Plan(NamedTuple):
+    """What an operator does to arguments of certain layouts. Tensors count in the order given."""
+
+    kernel: Kernel
+    results: list[tuple[Layout | None, int | None, Any]]
+    """For each leaf of the result: a new tensor's layout, an argument's number, or a constant."""
+    structure: Any
+    """How the leaves nest, or None if the result is one leaf."""
+    written: list[int]
+    reshaped: list[tuple[int, Layout]]
+
+
+@functools.cache
+def _fake_mode() -> fake_tensor.FakeTensorMode:
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    mode.cache_enabled = False
+    return mode
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    """torch logs a shape error as well as raising it."""
+    return not record.exc_info
+
+
+@contextlib.contextmanager
+def faking() -> Iterator[None]:
+    """Within the block, torch makes tensors that have no values."""
+    with _lock, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        fake_tensor.log.addFilter(_is_not_ours)
+        try:
+            with _fake_mode():
+                yield
+        finally:
+            fake_tensor.log.removeFilter(_is_not_ours)
+
+
+def fake(layout: Layout) -> torch.Tensor:
+    """Return a tensor without values. Call it while `faking`."""
+    with _disable_current_modes():
+        meta = layout.empty("meta").detach()
+        tensor = fake_tensor.FakeTensor(_fake_mode(), meta, torch.device(layout.device))
+    return layout.mark(tensor)
+
+
+def infer(
+    function: Any, operator: Operator, args: Any, kwargs: Any, layout_of: Callable[[Any], Layout]
+) -> Plan | None:
+    """Return the plan, or None if the result is a plain value that only the procs can give."""
+    fakes: list[torch.Tensor] = []
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        fakes.append(fake(layout_of(tensor)))
+        return fakes[-1]
+
+    with faking():
+        args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
+        before = list(map(Layout.of, fakes))
+        try:
+            result = function(*args, **kwargs)
+        except (
+            fake_tensor.DataDependentOutputException,
+            fake_tensor.DynamicOutputShapeException,
+        ):
+            if not operator.returns_tensors:
+                return None
+            raise data_dependent(operator.name) from None
+        except fake_tensor.UnsupportedOperatorException:
+            raise NotImplementedError(
+                f"torch cannot tell the shape of {operator.name} without running it; "
+                "call it in a @remote function"
+            ) from None
+        targets = [args[at] if at < len(args) else kwargs.get(key) for at, key in operator.written]
+        changed = set(map(id, pytree.tree_leaves(targets)))
+        written = {id(each): at for at, each in enumerate(fakes) if id(each) in changed}
+        after = {at: Layout.of(fakes[at]) for at in written.values()}
+        leaves, structure = pytree.tree_flatten(result)
+        results = [_describe(leaf, written) for leaf in leaves]
+    layouts = tuple(layout for layout, _, _ in results)
+    return Plan(
+        Kernel(operator.name, layouts if any(layouts) else ()),
+        results,
+        None if structure.is_leaf() else structure,
+        list(after),
+        [(at, layout) for at, layout in after.items() if layout != before[at]],
+    )
+
+
+def _describe(leaf: Any, written: dict[int, int]) -> tuple[Layout | None, int | None, Any]:
+    if not isinstance(leaf, torch.Tensor):
+        return None, None, leaf
+    return (None, written[id(leaf)], None) if id(leaf) in written else (Layout.of(leaf), None, None)
+
+
+def data_dependent(what: str) -> DataDependentError:
+    """Return the error for an operator whose result's shape cannot be known."""
+    return DataDependentError(
+        f"the shape that {what} gives depends on the data, which the controller does not have; "
+        "use a form with a fixed shape such as torch.where, call it in a @remote function, "
+        "or fetch_shard the tensor first"
+    )

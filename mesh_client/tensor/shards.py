@@ -1,0 +1,160 @@
+"""What one proc holds for one engine: its shards, their failures, and what others have posted."""
+
+import linecache
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from mesh_client.controller import here
+from mesh_client.errors import ActorError
+from mesh_client.raised import Raised
+from mesh_client.tensor.sites import Site
+
+_POLL_SECONDS = 0.05
+
+
+class Poison(NamedTuple):
+    """Takes the place of a value that could not be computed, and of all that depend on it."""
+
+    what: str
+    site: Site
+    rank: int
+    raised: Raised
+
+    def error(self) -> ActorError:
+        """Return what a fetch raises."""
+        file, line = self.site
+        lines = [
+            f"{self.what} failed on rank {self.rank}. It was issued at",
+            f'  File "{file}", line {line}',
+            f"    {linecache.getline(file, line).strip()}",
+            self.raised.traceback.rstrip(),
+        ]
+        return ActorError(self.raised.rebuild(), "\n".join(filter(str.strip, lines)), (self.rank,))
+
+
+class PoisonedError(Exception):
+    """A command needed a value that could not be computed."""
+
+    def __init__(self, poison: Poison) -> None:
+        super().__init__(poison)
+        self.poison = poison
+
+    def __str__(self) -> str:
+        return str(self.poison.error())
+
+
+class Board:
+    """Values that other threads leave under keys. The first under a key counts."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._changed = threading.Condition()
+        self._is_closed = False
+
+    def put(self, key: Hashable, value: object) -> None:
+        """Leave a value."""
+        with self._changed:
+            self._values.setdefault(key, value)
+            self._changed.notify_all()
+
+    def has(self, key: Hashable) -> bool:
+        """Whether a value is there."""
+        return key in self._values
+
+    def read(self, key: Hashable, check: Callable[[], object] = lambda: None) -> Any:
+        """Wait for a value. `check` runs now and then, and raises if none will come."""
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: key in self._values, _POLL_SECONDS):
+                    return self._values[key]
+            if self._is_closed:
+                raise RuntimeError("the tensor engine of this proc has stopped")
+            check()
+
+    def take(self, key: Hashable, check: Callable[[], object]) -> Any:
+        """Wait for a value, and remove it."""
+        self.read(key, check)
+        return self._values.pop(key)
+
+    def discard(self, key: Hashable) -> None:
+        """Remove a value, if it is there."""
+        self._values.pop(key, None)
+
+    def close(self) -> None:
+        """End every wait."""
+        self._is_closed = True
+
+
+class Shards:
+    """Values by their ids. Only the engine's thread changes them."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.values: dict[int, Any] = {}
+        self.board = Board()
+        self._spoiled: weakref.WeakKeyDictionary[object, Poison] = weakref.WeakKeyDictionary()
+        self._has_spoiled = False
+
+    def get(self, number: int) -> Any:
+        """Return a value, or raise `PoisonedError`."""
+        try:
+            value = self.values[number]
+        except KeyError:
+            raise RuntimeError("this tensor was lost when its proc was replaced") from None
+        if type(value) is Poison:
+            raise PoisonedError(value)
+        if self._has_spoiled and (poison := self._poison_in(value)):
+            raise PoisonedError(poison)
+        return value
+
+    def spoil(self, numbers: Iterable[int], poison: Poison) -> None:
+        """Poison the memory of these tensors, and so every view of it."""
+        for value in map(self.values.get, numbers):
+            if isinstance(value, torch.Tensor):
+                self._spoiled.setdefault(value.untyped_storage(), poison)
+                self._has_spoiled = True
+
+    def blame(self, error: BaseException, what: str, site: Site) -> Poison:
+        """Return the poison for a command that raised: the first cause, if it had one."""
+        if isinstance(error, PoisonedError):
+            return error.poison
+        return Poison(what, site, self.rank, Raised.of(error))
+
+    def _poison_in(self, value: object) -> Poison | None:
+        is_tensor = isinstance(value, torch.Tensor)
+        return self._spoiled.get(value.untyped_storage()) if is_tensor else None  # type: ignore[attr-defined]
+
+
+_held: dict[tuple[str, int], Shards] = {}  # By rank too, since procs can share a process.
+
+
+def open_shards(engine: str) -> Shards:
+    """Make this proc's shards for an engine."""
+    rank = here().home.proc.id.rank
+    _held[engine, rank] = Shards(rank)
+    return _held[engine, rank]
+
+
+def close_shards(engine: str, shards: Shards) -> None:
+    """Let go of an engine's shards."""
+    shards.board.close()
+    if _held.get((engine, shards.rank)) is shards:
+        del _held[engine, shards.rank]
+
+
+def shards_of(engine: str) -> Shards:
+    """Return this proc's shards for an engine."""
+    try:
+        return _held[engine, here().home.proc.id.rank]
+    except KeyError:
+        raise RuntimeError("the tensor engine of this proc has stopped") from None
+
+
+def shard(engine: str, number: int) -> torch.Tensor:
+    """Return a shard for user code, which cannot reshape the engine's own through it."""
+    tensor: torch.Tensor = shards_of(engine).get(number)
+    return tensor.detach()
