@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from mesh_client.actor import Actor, endpoint
 from mesh_client.controller import here
 from mesh_client.tensor.layout import Layout
-from mesh_client.tensor.shards import Poison, PoisonedError, close_shards, open_shards
+from mesh_client.tensor.shards import Poison, PoisonedError, shards_of
 from mesh_client.tensor.sites import Site
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_from_proto
@@ -33,8 +33,7 @@ class Engine(Actor):
     """Runs commands in order. One that fails poisons its results, and the rest go on."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.shards = open_shards(name)
+        self.shards = shards_of(name)
         self.groups: dict[object, Any] = {}
         """The process groups that this proc is in."""
         self.last_made: Sequence[int] = ()
@@ -75,7 +74,7 @@ class Engine(Actor):
 
     def __cleanup__(self, error: BaseException | None) -> None:
         self.groups.clear()
-        close_shards(self.name, self.shards)
+        self.shards.close()
 
     def _run(self, command: Command) -> None:
         what, _, site, made, changed, function, args = command

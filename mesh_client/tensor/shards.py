@@ -11,6 +11,7 @@ import torch
 from mesh_client.controller import here
 from mesh_client.errors import ActorError
 from mesh_client.raised import Raised
+from mesh_client.scope import Home
 from mesh_client.tensor.sites import Site
 
 _POLL_SECONDS = 0.05
@@ -85,8 +86,9 @@ class Board:
         self._values.pop(key, None)
 
     def close(self) -> None:
-        """End every wait."""
+        """Drop the values, and end every wait."""
         self._is_closed = True
+        self._values.clear()
 
 
 class Shards:
@@ -107,7 +109,8 @@ class Shards:
             raise RuntimeError("this tensor was lost when its proc was replaced") from None
         if type(value) is Poison:
             raise PoisonedError(value)
-        if self._has_spoiled and (poison := self._poison_in(value)):
+        is_suspect = self._has_spoiled and isinstance(value, torch.Tensor)
+        if is_suspect and (poison := self._spoiled.get(value.untyped_storage())):
             raise PoisonedError(poison)
         return value
 
@@ -124,34 +127,20 @@ class Shards:
             return error.poison
         return Poison(what, site, self.rank, Raised.of(error))
 
-    def _poison_in(self, value: object) -> Poison | None:
-        is_tensor = isinstance(value, torch.Tensor)
-        return self._spoiled.get(value.untyped_storage()) if is_tensor else None  # type: ignore[attr-defined]
+    def close(self) -> None:
+        """Let go of everything."""
+        self.board.close()
+        self.values.clear()
 
 
-_held: dict[tuple[str, int], Shards] = {}  # By rank too, since procs can share a process.
-
-
-def open_shards(engine: str) -> Shards:
-    """Make this proc's shards for an engine."""
-    rank = here().home.proc.id.rank
-    _held[engine, rank] = Shards(rank)
-    return _held[engine, rank]
-
-
-def close_shards(engine: str, shards: Shards) -> None:
-    """Let go of an engine's shards."""
-    shards.board.close()
-    if _held.get((engine, shards.rank)) is shards:
-        del _held[engine, shards.rank]
+_held: weakref.WeakKeyDictionary[Home, dict[str, Shards]] = weakref.WeakKeyDictionary()
 
 
 def shards_of(engine: str) -> Shards:
-    """Return this proc's shards for an engine."""
-    try:
-        return _held[engine, here().home.proc.id.rank]
-    except KeyError:
-        raise RuntimeError("the tensor engine of this proc has stopped") from None
+    """Return this proc's shards for an engine, even before that has been constructed."""
+    home = here().home
+    held = _held.setdefault(home, {})
+    return held.get(engine) or held.setdefault(engine, Shards(home.proc.id.rank))
 
 
 def shard(engine: str, number: int) -> torch.Tensor:
