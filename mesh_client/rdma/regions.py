@@ -21,7 +21,7 @@ class HostRegion:
 
     def __init__(self, view: memoryview) -> None:
         self._view = view
-        self.address = memory.address_of(view)
+        self.address = memory.address_of(view) if view else 0
         self.size = len(view)
         self.writable = not view.readonly
 
@@ -102,7 +102,7 @@ def _bytes_of(data: Any) -> memoryview:
         raise ValueError(f"the memory must be contiguous, but has the strides {view.strides}")
     if "O" in view.format:
         raise ValueError("the memory holds Python objects, which mean nothing in another process")
-    whole = memory.view_at(memory.address_of(view), view.nbytes, view)
+    whole = memory.view_at(memory.address_of(view) if view.nbytes else 0, view.nbytes, view)
     return whole.toreadonly() if view.readonly else whole
 
 

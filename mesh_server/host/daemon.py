@@ -18,6 +18,7 @@ from mesh_server.host.tunnel import is_relayed
 from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
+from mesh_server.model.recent import Recent
 from mesh_server.transport import rpc, tcp
 from mesh_server.transport.credentials import Credentials
 from mesh_server.transport.duplex import send_headers
@@ -26,6 +27,7 @@ from mesh_server.transport.tasks import Tasks
 _log = logging.getLogger("actormesh")
 _JOB_ID = re.compile(r"[A-Za-z0-9]{1,16}")
 _NOTICE_SECONDS = 0.5
+_REMEMBERED_BADGES = 256
 
 Key = tuple[str, int]
 
@@ -49,6 +51,7 @@ class Daemon(host_pb2_grpc.HostServicer):
             )
         self._entry = entry
         self._owner_only = credentials is None and not insecure
+        self._badges: Recent[str, None] = Recent(_REMEMBERED_BADGES)
         self._tenancies: dict[Key, Tenancy] = {}
         self._closing: dict[Key, asyncio.Task[None]] = {}
         self._tasks = Tasks()
@@ -127,11 +130,18 @@ class Daemon(host_pb2_grpc.HostServicer):
         return LeaveResponse()
 
     def _admit(self, context: rpc.Context) -> None:
-        """With no token to ask for, keep out the other users of this machine."""
-        if self._owner_only and tcp.local_user(context, self.address.port) != os.geteuid():
+        """With no token to ask for, keep out the other users of this machine.
+
+        Finding the user is slow, so a caller that was let in is known by its secret badge.
+        """
+        if not self._owner_only or (badge := tcp.fact(context, "badge")) in self._badges:
+            return
+        if tcp.local_user(context, self.address.port) != os.geteuid():
             raise PermissionError(
                 "an agent without credentials serves only the user who started it"
             )
+        if badge:
+            self._badges[badge] = None
 
     def _expire(self, key: Key, reason: str) -> None:
         _log.warning("ending the procs of job %s, whose coordinator is lost: %s", key[0], reason)

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import secrets
 import shutil
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from mesh_api.v1 import memory_pb2_grpc
 from mesh_api.v1.host_pb2 import HostEvent, Neighbour
 from mesh_api.v1.memory_pb2 import OPERATION_DROP, OPERATION_WRITE, ApplyRequest, ApplyResponse
 from mesh_server.host.memory_offer import Backchannel, offer
-from mesh_server.model.errors import NotFoundError, UnreachableError
+from mesh_server.model.errors import NotFoundError, RefusedError, UnreachableError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.site import Site
 from mesh_server.transport import loans, rpc, tcp
@@ -28,7 +29,9 @@ class _Line:
     def __init__(self, job: str, neighbour: Neighbour) -> None:
         self.channel = tcp.channel(neighbour.access)
         self.stub: Any = memory_pb2_grpc.MemoryStub(self.channel)
-        self.facts = tcp.metadata(neighbour.access, job=job, host=neighbour.host)
+        self.facts = tcp.metadata(
+            neighbour.access, job=job, host=neighbour.host, badge=secrets.token_hex(16)
+        )
 
 
 class HostMemory(memory_pb2_grpc.MemoryServicer):
@@ -37,7 +40,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
     def __init__(self, site: Site, host: int, report: Callable[[HostEvent], object]) -> None:
         self._site = site
         self._host = host
-        self._find = lambda other: report(HostEvent(find_host=other))
+        self._report = report
         self._neighbours: dict[int, Neighbour] = {}
         self._news = asyncio.Event()
         self._lines: dict[int, _Line] = {}
@@ -82,6 +85,11 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
             return await self.backchannel.apply(request)
         return await self._apply_there(request.buffer.host, request)
 
+    @rpc.handler
+    async def Offer(self, requests: object, context: rpc.Context) -> None:  # type: ignore[override]
+        """Refuse."""
+        raise RefusedError("only a host agent's TCP port takes an offer")
+
     async def apply_here(self, request: ApplyRequest) -> ApplyResponse:
         """Act on a buffer of this host, without its owner's help where the kernel allows."""
         with loans.held(self._site, request.buffer) as loan:
@@ -122,6 +130,9 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
             return await _answer(line.stub.Apply(request, metadata=line.facts))
         finally:
             doubt.cancel()
+
+    def _find(self, host: int) -> None:
+        self._report(HostEvent(find_host=host))
 
     def _doubt(self, host: int) -> None:
         if self._host != LOCAL_HOST:

@@ -80,7 +80,7 @@ class Backchannel:
         stream.waiting[step] = waiter = asyncio.get_running_loop().create_future()
         stream.steps.put_nowait(OfferResponse(id=step, request=request))
         try:
-            answer = await waiter
+            answer: OfferRequest | None = await waiter
         finally:
             del stream.waiting[step]
         if answer is None:
