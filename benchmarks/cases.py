@@ -14,7 +14,8 @@ class Case:
     """One measurement, of which less is better.
 
     `targets` maps each of our systems that runs it to the least ratio of the better peer's
-    figure to ours, or to `None` where the figure is only reported.
+    figure to ours, or to `None` where the figure is only reported. A figure in `memcpys` is
+    compared with one memcpy, and not with a peer.
     """
 
     name: str
@@ -22,7 +23,7 @@ class Case:
     measure: Callable[[Job], float]
     targets: dict[str, float | None]
     peers: tuple[str, ...] = ("monarch", "ray")
-    unit: Literal["seconds", "bytes"] = "seconds"
+    unit: Literal["seconds", "bytes", "memcpys"] = "seconds"
 
     def runs_on(self, system: str) -> bool:
         """Return whether `system` has a figure for this case."""
@@ -132,6 +133,32 @@ TRIALS = {
             "64 MB tensor to 2 hosts of 4 procs, receiver reads every page",
             measurements.remote_broadcast,
             {"actormesh": 3},
+            peers=("monarch",),
+        ),
+    ],
+    "buffers": [
+        Case(
+            "buffer-read",
+            "256 MB `RDMABuffer` read on one host",
+            measurements.buffer_read,
+            {"actormesh": 3},
+            peers=("monarch",),
+        ),
+        Case(
+            "buffer-read-memcpy",
+            "that read, against a warm memcpy and not a peer",
+            measurements.buffer_read_in_memcpys,
+            {"actormesh": 1 / 3},
+            peers=(),
+            unit="memcpys",
+        ),
+    ],
+    "hosts-buffers": [
+        Case(
+            "hosts-buffer-read",
+            "256 MB `RDMABuffer` read across hosts",
+            measurements.remote_buffer_read,
+            {"actormesh": 1},
             peers=("monarch",),
         ),
     ],

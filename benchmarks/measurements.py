@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.adapters import Workers
 from benchmarks.job import REMOTE_PROCS, Job, check
-from benchmarks.worker import PAGES, checksum, new_tensor, stamp
+from benchmarks.worker import PAGES, checksum, new_memory, new_tensor, stamp
 
 SAMPLING_SECONDS = 0.5
 TORCH_PROCS = 8
@@ -140,6 +140,39 @@ def tensor_result(job: Job, write: bool) -> float:
         check(checksum(worker.call_one("produce", serial), write), PAGES + serial)
 
     return _median_seconds(action, warm_ups=2, at_least=3)
+
+
+def buffer_read(job: Job) -> float:
+    """One worker reads all of another's `RDMABuffer`, into memory that it has used before."""
+    return _buffer_read(job.workers(2))
+
+
+def remote_buffer_read(job: Job) -> float:
+    """The same, between workers behind two host agents."""
+    return _buffer_read(job.remote_workers())
+
+
+def _buffer_read(workers: Workers) -> float:
+    owner, reader = workers.first(1), workers.last()
+    owner.call_one("allocate")
+    reader.call_one("allocate")
+    buffer = owner.call_one("lend")
+
+    def action(serial: int) -> None:
+        owner.call_one("mark", serial % 256)
+        check(reader.call_one("fetch", buffer), [serial % 256] * 2)
+
+    return _median_seconds(action, warm_ups=1, at_least=3)
+
+
+def buffer_read_in_memcpys(job: Job) -> float:
+    """The time of `buffer_read`, as a multiple of one thread's copy between warm pages."""
+    source, target = new_memory(), new_memory()
+
+    def copy(_: int) -> None:
+        target[:] = source
+
+    return buffer_read(job) / _median_seconds(copy, warm_ups=1, at_least=3)
 
 
 def _median_of_kills(kill: Callable[[], float]) -> float:

@@ -12,7 +12,11 @@ BySystem = Mapping[str, Sequence[Outcome]]
 
 _OURS = "actormesh"
 _PEERS = [name for name, system in SYSTEMS.items() if system.is_peer]
-_SCALES = {"seconds": [("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)], "bytes": [("MB", 2.0**20)]}
+_SCALES = {
+    "seconds": [("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)],
+    "bytes": [("MB", 2.0**20)],
+    "memcpys": [("memcpys", 1.0)],
+}
 
 
 def table(outcomes: Mapping[str, BySystem]) -> str:
@@ -27,12 +31,12 @@ def table(outcomes: Mapping[str, BySystem]) -> str:
 
 
 def _row(case: Case, ours: str, by_system: BySystem) -> list[str]:
-    ratio, target = _ratio(ours, by_system), case.targets[ours]
+    ratio, target = _ratio(case, ours, by_system), case.targets[ours]
     return [
         case.title if ours == _OURS else f"{case.title}, {SYSTEMS[ours].title}",
         *(_cell(by_system.get(system, []), case.unit) for system in [ours, *_PEERS]),
         "" if ratio is None else f"{ratio:.2f}x",
-        "" if target is None else f"{target:g}x",
+        "" if target is None else f"{target:.3g}x",
         "" if ratio is None or target is None else "met" if ratio >= target else "**missed**",
     ]
 
@@ -42,8 +46,10 @@ def _median(outcomes: Sequence[Outcome]) -> float | None:
     return statistics.median(figures) if figures else None
 
 
-def _ratio(ours: str, by_system: BySystem) -> float | None:
+def _ratio(case: Case, ours: str, by_system: BySystem) -> float | None:
     figure = _median(by_system.get(ours, []))
+    if case.unit == "memcpys":
+        return 1 / figure if figure else None
     peers = [median for peer in _PEERS if (median := _median(by_system.get(peer, [])))]
     return min(peers) / figure if peers and figure else None
 

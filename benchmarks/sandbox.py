@@ -52,7 +52,8 @@ def run_trial(system: System, python: str, cases: Sequence[str], limit: float) -
 
 def _environment(system: System, scratch: str) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "MESH_TRANSPORT"}
-    return {**inherited, "PYTHONPATH": str(_ROOT), "TMPDIR": scratch, **system.env}
+    path = os.pathsep.join(map(str, [_ROOT, _ROOT / "protos"]))
+    return {**inherited, "PYTHONPATH": path, "TMPDIR": scratch, **system.env}
 
 
 def _report(headline: str, log: Path) -> None:

@@ -1,9 +1,10 @@
 """What a worker does, on any system. Only the methods that use torch import it."""
 
+import importlib
 import os
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 TENSOR_BYTES = 64 * 2**20
 PAGE_BYTES = 4096
 PAGES = TENSOR_BYTES // PAGE_BYTES
+BUFFER_BYTES = 256 * 2**20
 
 
 def new_tensor() -> "Tensor":
@@ -32,10 +34,16 @@ def checksum(tensor: "Tensor", write: bool) -> int:
     return int(column.neg_().sum().neg() if write else column.sum())
 
 
+def new_memory() -> memoryview:
+    """Return `BUFFER_BYTES` whose pages have all been touched."""
+    return memoryview(bytearray(b"\1") * BUFFER_BYTES)
+
+
 class Worker:
     """Each adapter makes an actor of this class, with an endpoint for each public method."""
 
     _tensor: "Tensor | None" = None
+    _memory: memoryview
 
     def echo(self, value: int) -> int:
         """Return the argument."""
@@ -68,3 +76,22 @@ class Worker:
         if self._tensor is None:
             self._tensor = new_tensor()
         return stamp(self._tensor, serial)
+
+    def allocate(self) -> None:
+        """Get the memory that the next three methods use."""
+        self._memory = new_memory()
+
+    def lend(self) -> Any:
+        """Return an `RDMABuffer` of the memory. Not on Ray."""
+        package = os.environ["BENCH_MESH_API"].partition(".")[0]
+        self._buffer = importlib.import_module(f"{package}.rdma").RDMABuffer(self._memory)
+        return self._buffer
+
+    def mark(self, value: int) -> None:
+        """Set the first and the last byte of the memory."""
+        self._memory[0] = self._memory[-1] = value
+
+    def fetch(self, buffer: Any) -> list[int]:
+        """Read a buffer into the memory, and return the first and the last byte."""
+        buffer.read_into(self._memory, timeout=60).get()
+        return [self._memory[0], self._memory[-1]]

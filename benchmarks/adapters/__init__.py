@@ -32,5 +32,8 @@ class Workers(Protocol):
     def first(self, count: int) -> Self:
         """Return a view of the first `count` workers."""
 
+    def last(self) -> Self:
+        """Return a view of the last worker."""
+
     def stop(self) -> None:
         """Ask the processes to end."""

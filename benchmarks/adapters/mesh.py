@@ -54,6 +54,10 @@ class _Mesh:
     def first(self, count: int) -> Self:
         return replace(self, actors=self.actors.slice(procs=slice(count)))
 
+    def last(self) -> Self:
+        count = self.actors.size()
+        return replace(self, actors=self.actors.slice(procs=slice(count - 1, count)))
+
     def stop(self) -> None:
         self.procs.stop().get()
 
