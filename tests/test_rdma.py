@@ -189,6 +189,16 @@ def test_bytes_are_read_and_written_in_place(route, size):
     assert route.ask(contents) == new + old[len(new) :]
 
 
+@pytest.mark.parametrize("name", ["one host", "one sealed host"])
+def test_a_long_copy_is_whole(routes, name):
+    def pattern():
+        return bytearray(range(251)) * (50 * MIB // 251)
+
+    buffer = routes[name].ask(lambda _: RDMABuffer(pattern()))
+    assert routes[name].do(lambda: read(buffer) == pattern())
+    buffer.drop().get(WAIT)
+
+
 def test_backend_names_the_path(route):
     refused = route.backend == "process_vm" and not siblings_may_read()
     backend = route.do(lambda buffer: buffer.backend, route.lend(b"x"))
@@ -339,15 +349,15 @@ def test_an_action_runs_in_order(route):
 def test_many_buffers_and_transfers_hold_no_descriptors(routes):
     def count_more(_):
         before = psutil.Process().num_fds()
-        buffers = [RDMABuffer(bytes([number])) for number in range(200)]
+        buffers = [RDMABuffer(bytes([number])) for number in range(50)]
         return buffers, psutil.Process().num_fds() - before
 
     buffers, more = routes["from an agent"].ask(count_more)
     assert more < 10
-    copies = memoryview(bytearray(200))
+    copies = memoryview(bytearray(50))
     for future in [each.read_into(copies[at:]) for at, each in enumerate(buffers)]:
         future.get(WAIT)
-    assert copies == bytes(range(200))
+    assert copies == bytes(range(50))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Moves bytes between local memory and buffers, on a thread for each submission.
 
-Only that thread writes to local memory, and it ends the future last.
+Only that thread, and one that it joins, write to local memory, and it ends the future last.
 """
 
 import collections
@@ -10,7 +10,8 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import grpc
@@ -135,8 +136,18 @@ class Transfer:
             time.sleep(max(0, self._deadline - time.monotonic()))
 
     def _directly(self, move: Move) -> bool:
+        """Return False if only the owner can copy. A second thread shares a long move."""
+        spans = list(move.spans(_DIRECT_STEP))
+        if len(spans) < 4 or len(os.sched_getaffinity(0)) < 2:
+            return self._copy_spans(move, spans)
+        with ThreadPoolExecutor(1, "mesh-transfer") as pool:
+            shared = iter(spans)
+            helper = pool.submit(self._copy_spans, move, shared)
+            return self._copy_spans(move, shared) and helper.result()
+
+    def _copy_spans(self, move: Move, spans: Iterable[tuple[int, int]]) -> bool:
         staged = not isinstance(move.local, HostRegion)
-        for offset, size in move.spans(_DIRECT_STEP):
+        for offset, size in spans:
             self._left()
             local = HostRegion(move.local.read(offset, size)) if staged else move.local
             address = local.address + (0 if staged else offset)
