@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mesh_client.procs import ProcMesh
 from mesh_client.tensor import collectives, engine
-from mesh_client.tensor.handle import Tensor, aten, dispatch, wrap
+from mesh_client.tensor.handle import LACKS_GPU, META, Tensor, aten, dispatch, wrap
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.sites import issuing_site
 from mesh_client.tensor.stream import Place, Ref, place_of
@@ -33,10 +33,10 @@ class _Mode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._latest: Place | None = None
-        if not torch.cuda.is_available():
+        self._is_on_gpu = False
+        if LACKS_GPU:
             # Under a mode of this kind, torch accepts device="cuda" without starting CUDA.
             self._mode_key = torch._C._TorchDispatchModeKey.FAKE
-            torch._C._ensureCUDADeviceGuardSet()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -49,7 +49,8 @@ class _Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if Tensor in types:
             if args and type(args[0]) is Tensor:
-                self._latest = args[0]._ref.place
+                ref = args[0]._ref
+                self._latest, self._is_on_gpu = ref.place, ref.layout.device != "cpu"
             return dispatch(function, args, kwargs, None)
         place = self._place_for(function, args, kwargs)
         if place is None:
@@ -64,8 +65,10 @@ class _Mode(TorchDispatchMode):
     def _place_for(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Place | None:
         if function is not _LIFT and any(map(_holds_tensor, (*args, *kwargs.values()))):
             return None
-        if function.namespace == "profiler" or kwargs.get("device") == torch.device("meta"):
+        if function.namespace == "profiler":
             return None
+        if kwargs.get("device") == META and not (LACKS_GPU and self._is_on_gpu):
+            return None  # It is meant, and no copy of a CUDA stand-in's options.
         if issuing_site()[0] == codec_tensors.__file__:  # A message is being unpickled.
             return None
         # A backward pass may cross meshes, and run on threads of its own.

@@ -172,7 +172,7 @@ def _distributed(
     refs: list[Ref] = []
 
     def make(leaf: Any) -> Any:
-        if not (type(leaf) is set and len(leaf) == 1 and type(*leaf) is Layout):
+        if not (type(leaf) is set and len(leaf) == 1 and isinstance(next(iter(leaf)), Layout)):
             return leaf
         refs.append(Ref(place, *leaf))
         return wrap(refs[-1])

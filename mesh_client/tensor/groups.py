@@ -40,7 +40,7 @@ class Reduction(NamedTuple):
     result: Layout
 
 
-class _Store(dist.Store):
+class _Store(torch._C._distributed_c10d.Store):
     """Lets the members of a new group exchange addresses through their posts."""
 
     def __init__(self, board: Board, peers: Peers, members: Sequence[int], token: int) -> None:
@@ -78,14 +78,13 @@ def reduce(engine: Engine, number: int, reduction: Reduction) -> list[Any]:
     """Take this proc's part in a collective. If any member cannot, none starts it."""
     members = _members(reduction, engine.shards.rank)
     key = members, reduction.result.device
-    group, buffers = engine.groups.get(key), None
+    group = engine.groups.get(key)
     try:
-        buffers = _buffers(engine.shards.get(number), reduction)
+        source, result = _buffers(engine.shards.get(number), reduction)
         state = group and group.token
     except Exception as error:
         state = engine.shards.blame(error, "reduce", reduction.site)
     token = _agree(engine, reduction, members, state)
-    source, result = buffers or ()
     try:
         if not group or group.token != token:
             store = _Store(engine.shards.board, reduction.peers, members, token)

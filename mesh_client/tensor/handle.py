@@ -24,7 +24,13 @@ aten = torch.ops.aten
 
 _MAX_PLANS = 1 << 14
 _NUMBERS = frozenset({int, float, bool, complex})
+_CPU = torch.device("cpu")
 _DATA: Any = torch._C.TensorBase.__dict__["data"]
+
+LACKS_GPU = not torch.cuda.is_available()
+"""If so, torch's C++ side is told that CUDA stand-ins are on "meta", for which it needs no GPU."""
+
+META = torch.device("meta")
 
 _operators: dict[object, Operator] = {}
 _plans: dict[tuple[object, ...], Plan] = {}
@@ -47,6 +53,30 @@ class Tensor(torch.Tensor):
     def mesh(self) -> ProcMesh:
         """The procs that hold its shards."""
         return self._ref.place.procs
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """Where the shards are. Any CUDA device stands for each proc's own GPU."""
+        return torch.device(self._ref.layout.device)
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        """Whether the shards are on GPUs."""
+        return self.device.type == "cuda"
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        """Whether the shards have no values."""
+        return self.device == META
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Convert each shard, as `torch.Tensor.to` does."""
+        named = {name: _stand_in(value) for name, value in kwargs.items()}
+        return super().to(*map(_stand_in, args), **named)
+
+    def cuda(self, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        """Copy each shard to its proc's own GPU."""
+        return self.to("cuda", non_blocking=non_blocking, **kwargs)
 
     def reduce(
         self, dims: str | Sequence[str], reduction: str = "sum", scatter: bool = False
@@ -121,11 +151,18 @@ class Tensor(torch.Tensor):
             return reduce(self._ref)
         raise DistributedTensorError
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"Tensor({self._ref.layout}, mesh={self._ref.place.shape.extent})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.ndim else format(repr(self), spec)
+
+
+def _stand_in(value: Any) -> Any:
+    """Return what the controller's torch is given for a device. Leave other values alone."""
+    if isinstance(value, str | torch.device) and str(value).startswith("cuda"):
+        return META if LACKS_GPU else torch.device("cuda", 0)
+    return value
 
 
 def wrap(ref: Ref) -> Tensor:
@@ -137,7 +174,7 @@ def wrap(ref: Ref) -> Tensor:
         layout.strides,
         layout.offset,
         dtype=layout.dtype,
-        device=layout.device,  # type: ignore[arg-type]
+        device=_CPU if layout.device == "cpu" else _stand_in(layout.device),
         storage_size=layout.capacity,
     )
     tensor._ref = ref
@@ -149,6 +186,8 @@ def wrap(ref: Ref) -> Tensor:
 def dispatch(function: Any, args: Any, kwargs: dict[str, Any], place: Place | None) -> Any:
     """Issue an operator where its tensors are or, if it has no distributed one, at `place`."""
     operator = _operators.get(function) or _operators.setdefault(function, Operator(function))
+    if kwargs and LACKS_GPU and kwargs.get("device") == META:
+        kwargs = {**kwargs, "device": torch.device("cuda", 0)}
     key: list[object] = [operator, torch.get_default_dtype(), *kwargs]
     tensors: list[Any] = []
     sent = _scan(args, key, tensors, operator.ignores_numbers)
@@ -297,7 +336,7 @@ class _Reduce(torch.autograd.Function):
         return wrap(collectives.reduce(tensor._ref, dims, kind, scatter))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         dims, kind, scatter = ctx.how
         if kind not in ("sum", "avg", "stack"):
             raise NotImplementedError(f"reduce with {kind!r} has no gradient; use 'stack' first")
@@ -313,7 +352,7 @@ class _Narrow(torch.autograd.Function):
         return wrap(collectives.narrow(tensor._ref, place))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         options = {"dtype": gradient.dtype, "device": gradient.device}
         whole = dispatch(aten.zeros.default, (gradient.shape,), options, ctx.source)
         wrap(collectives.narrow(whole._ref, gradient._ref.place)).copy_(gradient)
@@ -327,7 +366,7 @@ class _Move(torch.autograd.Function):
         return wrap(collectives.move(tensor._ref, place))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         target = gradient._ref.place
         if len(target.shape) > len(ctx.source.shape):
             matched = collectives.matching(ctx.source, target) or ()
