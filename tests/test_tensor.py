@@ -198,6 +198,19 @@ def test_a_module_trains_as_it_does_in_one_process(grid, foreach):
     torch.testing.assert_close(inspect(state, col=1), expected)
 
 
+def test_an_lstm_keeps_its_workspace_for_the_backward_pass(grid):
+    def gradient(lstm):
+        lstm(torch.ones(2, 1, 3))[0].sum().backward()
+        return lstm.weight_hh_l0.grad
+
+    local = torch.nn.LSTM(3, 4)
+    with grid.activate():
+        lstm = torch.nn.LSTM(3, 4)
+        lstm.load_state_dict(local.state_dict())
+        distributed = gradient(lstm)
+    torch.testing.assert_close(inspect(distributed), gradient(local))
+
+
 def test_the_controller_does_not_wait_even_for_adam(grid, tmp_path):
     gate = tmp_path / "gate"
     with grid.activate():
@@ -481,8 +494,8 @@ def test_collectives_and_moves_cross_hosts(grid):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_cuda_tensors_need_no_gpu_on_the_controller(grid):
     with grid.activate():
-        layer = torch.nn.Linear(2, 2).cuda()
-        loss = layer(torch.tensor([[1.0, 2.0]], device="cuda"))[0].sum()
+        layer, head = torch.nn.Linear(2, 2).cuda(), torch.nn.Linear(2, 1, device="cuda")
+        loss = head(layer(torch.tensor([[1.0, 2.0]], device="cuda")))[0].sum()
         loss.backward()
         torch.optim.SGD(layer.parameters(), lr=0.1).step()
     assert layer.weight.grad.is_cuda

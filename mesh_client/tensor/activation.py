@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mesh_client.procs import ProcMesh
 from mesh_client.tensor import collectives, engine
-from mesh_client.tensor.handle import LACKS_GPU, META, Tensor, aten, dispatch, wrap
-from mesh_client.tensor.layout import Layout
+from mesh_client.tensor.handle import Tensor, aten, dispatch, wrap
+from mesh_client.tensor.inference import LACKS_GPU
+from mesh_client.tensor.layout import META, Layout
 from mesh_client.tensor.sites import issuing_site
 from mesh_client.tensor.stream import Place, Ref, place_of
 from mesh_server.transport import tensors as codec_tensors

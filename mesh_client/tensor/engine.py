@@ -42,7 +42,8 @@ class Engine(Actor):
     def run(self, batch: list[Command | int]) -> None:
         """Run this proc's part of a batch."""
         values, last_shape, is_member = self.shards.values, None, False
-        with torch.no_grad():
+        # No shard requires a gradient, but an LSTM keeps what its backward needs only in this mode.
+        with torch.enable_grad():
             for command in batch:
                 if isinstance(command, int):
                     values.pop(command, None)

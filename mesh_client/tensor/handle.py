@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from mesh_client.procs import ProcMesh
 from mesh_client.tensor import collectives, engine, packing
-from mesh_client.tensor.inference import Operator, Plan, infer
-from mesh_client.tensor.layout import Layout
+from mesh_client.tensor.inference import LACKS_GPU, Operator, Plan, infer, stand_in_device
+from mesh_client.tensor.layout import META, Layout
 from mesh_client.tensor.lending import DistributedTensorError
 from mesh_client.tensor.sites import issuing_site
 from mesh_client.tensor.stream import Place, Ref, common_place, place_of
@@ -26,11 +26,6 @@ _MAX_PLANS = 1 << 14
 _NUMBERS = frozenset({int, float, bool, complex})
 _CPU = torch.device("cpu")
 _DATA: Any = torch._C.TensorBase.__dict__["data"]
-
-LACKS_GPU = not torch.cuda.is_available()
-"""If so, torch's C++ side is told that CUDA stand-ins are on "meta", for which it needs no GPU."""
-
-META = torch.device("meta")
 
 _operators: dict[object, Operator] = {}
 _plans: dict[tuple[object, ...], Plan] = {}
@@ -71,8 +66,8 @@ class Tensor(torch.Tensor):
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Convert each shard, as `torch.Tensor.to` does."""
-        named = {name: _stand_in(value) for name, value in kwargs.items()}
-        return super().to(*map(_stand_in, args), **named)
+        named = {name: stand_in_device(value) for name, value in kwargs.items()}
+        return super().to(*map(stand_in_device, args), **named)
 
     def cuda(self, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
         """Copy each shard to its proc's own GPU."""
@@ -151,18 +146,11 @@ class Tensor(torch.Tensor):
             return reduce(self._ref)
         raise DistributedTensorError
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Tensor({self._ref.layout}, mesh={self._ref.place.shape.extent})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.ndim else format(repr(self), spec)
-
-
-def _stand_in(value: Any) -> Any:
-    """Return what the controller's torch is given for a device. Leave other values alone."""
-    if isinstance(value, str | torch.device) and str(value).startswith("cuda"):
-        return META if LACKS_GPU else torch.device("cuda", 0)
-    return value
 
 
 def wrap(ref: Ref) -> Tensor:
@@ -174,7 +162,7 @@ def wrap(ref: Ref) -> Tensor:
         layout.strides,
         layout.offset,
         dtype=layout.dtype,
-        device=_CPU if layout.device == "cpu" else _stand_in(layout.device),
+        device=_CPU if layout.device == "cpu" else stand_in_device(layout.device),
         storage_size=layout.capacity,
     )
     tensor._ref = ref

@@ -16,7 +16,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from mesh_client.tensor.engine import Kernel
-from mesh_client.tensor.layout import Layout
+from mesh_client.tensor.layout import META, Layout
+
+LACKS_GPU = not torch.cuda.is_available()
+"""If so, torch's C++ side is told that CUDA stand-ins are on "meta", for which it needs no GPU."""
 
 _lock = threading.RLock()
 
@@ -82,11 +85,19 @@ def faking() -> Iterator[None]:
             fake_tensor.log.removeFilter(_is_not_ours)
 
 
+def stand_in_device(value: Any) -> Any:
+    """Return what the controller's torch is given for a device. Leave other values alone."""
+    if isinstance(value, str | torch.device) and str(value).startswith("cuda"):
+        return META if LACKS_GPU else torch.device("cuda", 0)
+    return value
+
+
 def fake(layout: Layout) -> torch.Tensor:
     """Return a tensor without values. Call it while `faking`."""
     with _disable_current_modes():
         meta = layout.empty("meta").detach()
-        tensor = fake_tensor.FakeTensor(_fake_mode(), meta, torch.device(layout.device))
+        device = torch.device(stand_in_device(layout.device))
+        tensor = fake_tensor.FakeTensor(_fake_mode(), meta, device)
     return layout.mark(tensor)
 
 
@@ -102,6 +113,7 @@ def infer(
 
     with faking():
         args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
+        kwargs = pytree.tree_map_only(torch.device, stand_in_device, kwargs)
         before = list(map(Layout.of, fakes))
         try:
             result = function(*args, **kwargs)

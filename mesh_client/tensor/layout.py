@@ -4,9 +4,14 @@ from typing import NamedTuple, Self
 
 import torch
 
+META = torch.device("meta")
+
 
 class Layout(NamedTuple):
-    """A tensor without its values. `capacity` is the size of its storage, in bytes."""
+    """A tensor without its values. `capacity` is the size of its storage, in bytes.
+
+    A meta tensor counts as a CUDA one, for which it stands where there is no GPU.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -31,7 +36,7 @@ class Layout(NamedTuple):
             int(tensor.storage_offset()),
             tensor.untyped_storage().nbytes(),
             tensor.dtype,
-            "cuda:0" if tensor.device.type == "cuda" else tensor.device.type,
+            "cuda:0" if tensor.device.type in ("cuda", "meta") else tensor.device.type,
             tensor.is_conj(),
             tensor.is_neg(),
         )
