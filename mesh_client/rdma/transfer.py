@@ -60,6 +60,17 @@ class Move(NamedTuple):
             yield offset, min(step, self.size - offset)
 
 
+Window = tuple[BufferId, mmap.mmap]
+
+
+class _Flight(NamedTuple):
+    call: Any
+    move: Move
+    offset: int
+    size: int
+    window: Window | None
+
+
 class Transfer:
     """One submission. Its methods run on its own thread."""
 
@@ -71,9 +82,9 @@ class Transfer:
         self._deadline = time.monotonic() + min(timeout, _LONGEST_TIMEOUT)
         self._resources = contextlib.ExitStack()
         self._apply: Any = None
-        self._window: tuple[BufferId, mmap.mmap] | None = None
+        self._free_windows: list[Window] = []
         self._expiries: dict[int, float] = {}
-        self._flying: collections.deque[tuple[Any, Move, int]] = collections.deque()
+        self._flying: collections.deque[_Flight] = collections.deque()
         self._may_land = False
         self._owner = ""
 
@@ -93,10 +104,9 @@ class Transfer:
         for batch in batches:
             for move in batch:
                 self._owner = move.owner
-                if move.buffer.host != self._proc.place.host:
-                    self._over_network(move)
-                elif not self._directly(move):
-                    self._through_window(move)
+                is_near = move.buffer.host == self._proc.place.host
+                if not (is_near and self._directly(move)):
+                    self._through_agent(move, use_windows=is_near or move.size > CHUNK)
             while self._flying:
                 self._land()
 
@@ -128,7 +138,7 @@ class Transfer:
     def _wind_down(self) -> None:
         """Wait until no write can land any more: each has been answered, or has expired."""
         while self._flying:
-            call, move, _ = self._flying.popleft()
+            call, move, *_ = self._flying.popleft()
             if move.write:
                 with contextlib.suppress(Exception):  # The first error is the one to report.
                     self._answer(call, write=True)
@@ -158,18 +168,9 @@ class Transfer:
                 move.local.write(offset, local.read(0, size))
         return True
 
-    def _through_window(self, move: Move) -> None:
-        name, window = self._window = self._window or self._open_window()
-        for offset, size in move.spans(loans.MAX_STEP):
-            request = self._step(move, offset, size)
-            request.window.CopyFrom(name)
-            if move.write:
-                window[:size] = move.local.read(offset, size)
-            self._answer(self._send(request), write=move.write)
-            if not move.write:
-                move.local.write(offset, memoryview(window[:size]))
-
-    def _open_window(self) -> tuple[BufferId, mmap.mmap]:
+    def _open_window(self) -> Window:
+        if self._free_windows:
+            return self._free_windows.pop()
         name = BufferId(proc=self._proc.id.to_proto(), key=os.urandom(loans.KEY_BYTES))
         path = loans.window_of(self._proc.site, name)
         path.parent.mkdir(exist_ok=True)
@@ -178,21 +179,29 @@ class Transfer:
             os.posix_fallocate(file.fileno(), 0, loans.MAX_STEP)  # A full disk must not SIGBUS.
             return name, self._resources.enter_context(mmap.mmap(file.fileno(), 0))
 
-    def _over_network(self, move: Move) -> None:
-        for offset, size in move.spans(CHUNK):
+    def _through_agent(self, move: Move, *, use_windows: bool) -> None:
+        """Chunks pass between this proc and its host agent in shared windows, or in the RPCs."""
+        for offset, size in move.spans(loans.MAX_STEP):
             request = self._step(move, offset, size)
-            if move.write:
+            if window := self._open_window() if use_windows else None:
+                request.window.CopyFrom(window[0])
+            if move.write and window:
+                window[1][:size] = move.local.read(offset, size)
+            elif move.write:
                 request.data = bytes(move.local.read(offset, size))
-            self._flying.append((self._send(request), move, offset))
+            self._flying.append(_Flight(self._send(request), move, offset, size, window))
             if len(self._flying) >= _IN_FLIGHT:
                 self._land()
 
     def _land(self) -> None:
-        call, move, offset = self._flying.popleft()
+        call, move, offset, size, window = self._flying.popleft()
         self._owner = move.owner
         response = self._answer(call, write=move.write)
         if not move.write:
-            move.local.write(offset, memoryview(response.data))
+            with memoryview(window[1] if window else response.data) as whole, whole[:size] as chunk:
+                move.local.write(offset, chunk)
+        if window:
+            self._free_windows.append(window)
 
     def _step(self, move: Move, offset: int, size: int) -> ApplyRequest:
         step = ApplyRequest(buffer=move.buffer, operation=OPERATION_READ, offset=offset, size=size)

@@ -149,16 +149,13 @@ class Lender(memory_pb2_grpc.MemoryServicer):
         return b""
 
     def _through_window(self, region: Region, loan: loans.Loan, request: ApplyRequest) -> None:
-        try:
-            with open(loans.window_of(self._site, request.window), "r+b") as window:
-                if request.operation == OPERATION_WRITE:
-                    data = window.read(request.size)
-                    loan.admit(request)
-                    region.write(request.offset, memoryview(data))
-                else:
-                    window.write(region.read(request.offset, request.size))
-        except FileNotFoundError:
-            raise RefusedError("the step came after its sender had given up") from None
+        with loans.open_window(self._site, request.window) as window:
+            if request.operation == OPERATION_WRITE:
+                data = window.read(request.size)
+                loan.admit(request)
+                region.write(request.offset, memoryview(data))
+            else:
+                window.write(region.read(request.offset, request.size))
 
     def _recall(self, key: bytes) -> None:
         with self._lock:

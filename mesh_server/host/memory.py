@@ -81,9 +81,15 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         """Serve a proc of this host."""
         if request.buffer.host == self._host:
             return await self.apply_here(request)
-        if request.buffer.host == LOCAL_HOST:
-            return await self.backchannel.apply(request)
-        return await self._apply_there(request.buffer.host, request)
+        if not request.HasField("window"):
+            return await self._apply_there(request.buffer.host, request)
+        with loans.open_window(self._site, request.window) as window:
+            request.ClearField("window")
+            if request.operation == OPERATION_WRITE:
+                request.data = window.read(min(request.size, loans.MAX_STEP))
+            response = await self._apply_there(request.buffer.host, request)
+            window.write(response.data)
+        return ApplyResponse(clock=response.clock)
 
     @rpc.handler
     async def Offer(self, requests: object, context: rpc.Context) -> None:  # type: ignore[override]
@@ -116,6 +122,8 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         return b"" if write else ctypes.string_at(address, size)
 
     async def _apply_there(self, host: int, request: ApplyRequest) -> ApplyResponse:
+        if host == LOCAL_HOST:
+            return await self.backchannel.apply(request)
         if host not in self._neighbours:
             self._find(host)
         while host not in self._neighbours:

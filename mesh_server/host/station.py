@@ -1,6 +1,7 @@
 """What a job has on every real host: a host agent, with sockets for its procs."""
 
 import asyncio
+import ctypes
 from collections.abc import Callable
 
 import grpc
@@ -17,9 +18,19 @@ from mesh_server.host.relay import Relay
 from mesh_server.host.server import AgentService
 from mesh_server.host.starter import ProcessStarter
 from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import MIB
 from mesh_server.model.site import Site
 from mesh_server.transport.lane_network import LaneNetwork
 from mesh_server.transport.stream import JsonCaller, StreamNetwork
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _keep_freed_chunks() -> None:
+    """By default malloc returns each freed chunk to the kernel, and faults the next one in anew."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
+    mallopt(_M_TRIM_THRESHOLD, 48 * MIB)
 
 
 class Station:
@@ -32,6 +43,7 @@ class Station:
         processes: ProcessLauncher,
         report: Callable[[HostEvent], object],
     ) -> None:
+        _keep_freed_chunks()
         self._site = site
         self._relay = relay = Relay(asyncio.get_running_loop(), host)
         self.neighbours = Neighbours(site.job, host, relay.deliver, report)

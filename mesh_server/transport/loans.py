@@ -13,7 +13,7 @@ import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from mesh_api.v1.memory_pb2 import OPERATION_READ, OPERATION_WRITE, ApplyRequest, BufferId
 from mesh_server.model.errors import NotFoundError, RefusedError
@@ -100,6 +100,14 @@ def path_of(site: Site, name: BufferId) -> Path:
 def window_of(site: Site, name: BufferId) -> Path:
     """Return the file of a window. Its suffix keeps a loan's file from being taken for one."""
     return path_of(site, name).with_suffix(".window")
+
+
+def open_window(site: Site, name: BufferId) -> BinaryIO:
+    """Open a window, or raise `RefusedError` if its transfer is over."""
+    try:
+        return open(window_of(site, name), "r+b")
+    except FileNotFoundError:
+        raise RefusedError("the step came after its sender had given up") from None
 
 
 def ended() -> NotFoundError:

@@ -104,7 +104,7 @@ class ApplyRequest(google.protobuf.message.Message):
 
     @property
     def window(self) -> Global___BufferId:
-        """Shared memory on the owner's host that holds the chunk. Unset to send it in the messages."""
+        """Shared memory on the caller's host that holds the chunk. Unset to send it in the messages."""
 
     def __init__(
         self,
