@@ -12,13 +12,14 @@ from typing import Any
 
 import grpc
 
-from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc
+from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from mesh_server.host.tenancy import Tenancy
 from mesh_server.host.tunnel import is_relayed
 from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
+from mesh_server.model.recent import Recent
 from mesh_server.transport import rpc, tcp
 from mesh_server.transport.credentials import Credentials
 from mesh_server.transport.duplex import send_headers
@@ -27,6 +28,7 @@ from mesh_server.transport.tasks import Tasks
 _log = logging.getLogger("actormesh")
 _JOB_ID = re.compile(r"[A-Za-z0-9]{1,16}")
 _NOTICE_SECONDS = 0.5
+_REMEMBERED_BADGES = 256
 
 Key = tuple[str, int]
 
@@ -50,17 +52,19 @@ class Daemon(host_pb2_grpc.HostServicer):
             )
         self._entry = entry
         self._owner_only = credentials is None and not insecure
+        self._badges: Recent[str, None] = Recent(_REMEMBERED_BADGES)
         self._tenancies: dict[Key, Tenancy] = {}
         self._closing: dict[Key, asyncio.Task[None]] = {}
         self._tasks = Tasks()
         self.finished = asyncio.Event()
         """Set it to make `serve` end."""
         self._server, port = tcp.server(
-            address, credentials, ["Host", "Endpoints", *rpc.COORDINATOR_SERVICES]
+            address, credentials, ["Host", "Endpoints", "Memory", *rpc.COORDINATOR_SERVICES]
         )
         self.address = Address(address.host, port)
         host_pb2_grpc.add_HostServicer_to_server(self, self._server)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(_Links(self), self._server)
+        memory_pb2_grpc.add_MemoryServicer_to_server(_Memory(self), self._server)
         self._server.add_generic_rpc_handlers([_ToCoordinator(self)])
 
     async def start(self) -> None:
@@ -130,11 +134,18 @@ class Daemon(host_pb2_grpc.HostServicer):
         return LeaveResponse()
 
     def _admit(self, context: rpc.Context) -> None:
-        """With no token to ask for, keep out the other users of this machine."""
-        if self._owner_only and tcp.local_user(context, self.address.port) != os.geteuid():
+        """With no token to ask for, keep out the other users of this machine.
+
+        Finding the user is slow, so a caller that was let in is known by its secret badge.
+        """
+        if not self._owner_only or (badge := tcp.fact(context, "badge")) in self._badges:
+            return
+        if tcp.local_user(context, self.address.port) != os.geteuid():
             raise PermissionError(
                 "an agent without credentials serves only the user who started it"
             )
+        if badge:
+            self._badges[badge] = None
 
     def _expire(self, key: Key, reason: str) -> None:
         _log.warning("ending the procs of job %s, whose coordinator is lost: %s", key[0], reason)
@@ -162,6 +173,21 @@ class _Links(endpoints_pb2_grpc.EndpointsServicer):
     @rpc.handler
     async def Call(self, request: Any, context: rpc.Context) -> Any:
         return await self._daemon.tenancy_of(context).entrance.call(request, context)
+
+
+class _Memory(memory_pb2_grpc.MemoryServicer):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    @rpc.handler
+    async def Apply(self, request: Any, context: rpc.Context) -> Any:
+        return await self._daemon.tenancy_of(context).station.memory.apply_here(request)
+
+    @rpc.handler
+    async def Offer(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        await send_headers(context)
+        backchannel = self._daemon.tenancy_of(context).station.memory.backchannel
+        await rpc.until_cancelled(backchannel.serve(requests, context.write))
 
 
 class _ToCoordinator(grpc.GenericRpcHandler):
