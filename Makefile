@@ -4,6 +4,7 @@ PYTHON ?= python3
 ARGS ?=
 
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 PINS := requirements/constraints.txt
 FRESH_STUBS := build/stubs
 
@@ -18,9 +19,10 @@ help: ## List the targets
 demo: .venv/ready ## Train a small transformer with DDP (takes ARGS)
 	$(BIN)/python examples/train_ddp.py $(ARGS)
 
-test: .venv/ready ## Run the tests, then those that start procs again over gRPC alone
-	env -u MESH_TRANSPORT $(BIN)/python -m pytest
-	MESH_TRANSPORT=grpc $(BIN)/python -m pytest -m procs
+test: .venv/ready ## Run the tests, then those that use links again over gRPC alone
+	$(BIN)/python -m compileall -q mesh_client mesh_server debugger protos
+	env -u MESH_TRANSPORT $(PYTEST)
+	MESH_TRANSPORT=grpc $(PYTEST) -m procs
 
 lint: .venv/ready ## Check style, formatting, types and the direction of imports
 	$(BIN)/ruff check

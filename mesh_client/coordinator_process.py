@@ -7,6 +7,7 @@ import subprocess
 import sys
 from typing import IO, cast
 
+from mesh_client import launching
 from mesh_client.launching import WORKER_MODULE
 from mesh_server.host.processes.reaping import MARK_VARIABLE, NO_MARK
 from mesh_server.host.processes.roots import boot_command, find_roots
@@ -23,7 +24,7 @@ class CoordinatorProcess:
         self._site = site
         command = boot_command(sys.executable, find_roots(WORKER_MODULE), _MODULE)
         self._child = subprocess.Popen(
-            [*command, WORKER_MODULE, *(["torch"] if "torch" in sys.modules else [])],
+            [*command, WORKER_MODULE, *(["torch"] if launching.uses_torch() else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if _has_stderr() else subprocess.DEVNULL,

@@ -80,6 +80,11 @@ class Restart:
         )
 
 
+def uses_torch() -> bool:
+    """Whether procs spawned now should come from a template that has imported torch."""
+    return "torch" in sys.modules
+
+
 def surroundings(host: int) -> Surroundings:
     """Return this process's settings as they are now, for procs on its own host."""
     ours = (sys.prefix, sys.base_prefix, site.getusersitepackages())

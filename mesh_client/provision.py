@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from mesh_api.v1.allocation_pb2 import AllocateRequest, Placement, PlaceRequest, Program
-from mesh_client import lifetime
+from mesh_client import launching, lifetime
 from mesh_client.future import Future, mapped
 from mesh_client.launching import BootstrapCommand, Restart, surroundings
 from mesh_client.procs import ProcMesh, Whole
@@ -45,7 +44,7 @@ class Provision:
             hosts=self.hosts._hosts(),
             programs=self._programs(shape, home),
             surroundings=surroundings(home.proc.place.host),
-            preload_torch="torch" in sys.modules,
+            preload_torch=launching.uses_torch(),
         )
 
     def _programs(self, shape: Shape, home: Home) -> list[Program]:

@@ -2,22 +2,30 @@
 
 import gc
 import os
+import re
 import threading
 
 import psutil
 import pytest
 
 import mesh_client
+from mesh_client import launching
 from mesh_server.transport import segments
 from scripts import run  # noqa: F401 (a fixture)
 from support import WAIT, eventually
 
 _PROCESS_THREADS = ("mesh-io",)
 
+# What these files check does not depend on the links, so one transport is enough for them.
+_RUN_ONCE = re.compile(
+    r"test_(command|debugger|grpcurl_docs|jobs|launching|logs|sim|telemetry|tensor_operators"
+    r"|distributed_tensors|fault_tolerant_ddp|rl_loop)"
+)
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"job", "run"} & set(item.fixturenames):
+        if {"job", "run"} & set(item.fixturenames) and not _RUN_ONCE.fullmatch(item.path.stem):
             item.add_marker(pytest.mark.procs)
 
 
@@ -37,13 +45,15 @@ def _warmed_up():
 
 
 @pytest.fixture(scope="module")
-def job(_warmed_up):
+def job(_warmed_up, request):
     """The unhandled failures of this file's job, which would otherwise end the run."""
     before, descriptors = _holdings()
     unhandled = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mesh_client, "unhandled_fault_hook", unhandled.append)
         patch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
+        # Collection imports torch for other files, which would cost every job a slow template.
+        patch.setattr(launching, "uses_torch", lambda: "torch" in vars(request.module))
         yield unhandled
         mesh_client.shutdown_context().get(WAIT)
     for kind, allowed in before.items():

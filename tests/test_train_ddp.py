@@ -21,7 +21,6 @@ def example():
     return SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
 
-@pytest.mark.procs
 def test_it_learns_a_text_and_saves_what_it_learned(example, tmp_path):
     (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
     command = [sys.executable, EXAMPLE, "--text", "verse.txt", "--steps", "40"]

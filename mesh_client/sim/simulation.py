@@ -94,7 +94,7 @@ class Simulation(root.Root):
         return asyncio.run_coroutine_threadsafe(run(), io_loop()).result()
 
     async def _open(self, settings: Settings) -> None:
-        job, path = Job(), self._site.grpc_socket()
+        job, path = Job(self._site.job), self._site.grpc_socket()
         self._server = rpc.local_server(path, rpc.COORDINATOR_SERVICES)
         services.add_services(job, self._server, _refuse_real_hosts)
         commons = Commons(self._site, Pump(), rpc.local_channel(path), SharedExecutor())

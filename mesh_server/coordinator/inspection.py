@@ -22,7 +22,6 @@ from mesh_server.model import failures
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import CONTROLLER, GATEWAY
 from mesh_server.model.limits import STOP_SECONDS
-from mesh_server.model.site import Site
 from mesh_server.transport import rpc
 
 _BRISK = Patience(drain_seconds=1, cleanup_seconds=STOP_SECONDS)
@@ -143,5 +142,5 @@ def _stop_of(request: api.StopMeshRequest | api.StopJobRequest, reason: str) -> 
 
 def add_service(job: Job, server: grpc.aio.Server) -> None:
     """Serve `Inspection` for `job`, in the coordinator's own process."""
-    service = InspectionService(job, Site.from_environ(os.environ).job)
+    service = InspectionService(job, job.id)
     inspection_pb2_grpc.add_InspectionServicer_to_server(service, server)

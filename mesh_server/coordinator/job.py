@@ -27,8 +27,9 @@ _SHUT_DOWN = "was shut down"
 class Job(Hosts):
     """Carries out the state machine's `Effects`. Everything here runs on one loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, job_id: str) -> None:
         super().__init__()
+        self.id = job_id
         self._loop = asyncio.get_running_loop()
         self.ownership = Ownership(self._loop, self)
         self.directory = Directory(self)

@@ -59,15 +59,13 @@ async def _until_the_controller_ends() -> None:
 
 async def serve(site: Site, processes: ProcessLauncher) -> None:
     """Serve one job until its controller ends, and then exit."""
-    job = Job()
+    job = Job(site.job)
     local = LocalHost(job, site, processes)
     server = rpc.local_server(
         site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
     )
     channel = rpc.local_channel(site.grpc_socket())
-    home = remote.Home(
-        job, site.job, local.station.neighbours, channel, Tasks(), local.station.memory
-    )
+    home = remote.Home(job, local.station.neighbours, channel, Tasks(), local.station.memory)
     services.add_services(job, server, functools.partial(remote.attach, home))
     gateway = Gateway(site, job.ownership)
     local.station.serve_on(server, lambda request, _: gateway.call(request))

@@ -40,7 +40,6 @@ class Home(NamedTuple):
     """What remote hosts need of the coordinator's process."""
 
     job: Job
-    job_id: str
     neighbours: Neighbours
     own_channel: grpc.aio.Channel
     tasks: Tasks
@@ -103,7 +102,7 @@ class RemoteHost(Host):
 
     async def leave(self, *, shutdown: bool) -> bool:
         """Have its agent end the job's procs. One that does not hear does so after the lease."""
-        request = LeaveRequest(job=self._home.job_id, host=self.id, shutdown=shutdown)
+        request = LeaveRequest(job=self._home.job.id, host=self.id, shutdown=shutdown)
         async with tcp.channel(self.access) as channel:
             try:
                 await host_pb2_grpc.HostStub(channel).Leave(
@@ -115,7 +114,7 @@ class RemoteHost(Host):
 
     async def _join(self, timeout: float, replaces: int) -> None:
         request = JoinRequest(
-            job=self._home.job_id,
+            job=self._home.job.id,
             host=self.id,
             protocol=PROTOCOL_VERSION,
             python=PYTHON_VERSION,
@@ -156,7 +155,7 @@ class RemoteHost(Host):
 
     def _connect(self) -> None:
         job, access = self._home.job, self.access
-        facts = tcp.metadata(access, job=self._home.job_id, host=self.id)
+        facts = tcp.metadata(access, job=self._home.job.id, host=self.id)
         self._control = Resumable(
             self._pipe,
             ControlRequest,
