@@ -162,6 +162,15 @@ TRIALS = {
             peers=("monarch",),
         ),
     ],
+    "engine": [
+        Case(
+            "operator-chain",
+            "chain of 1,000 small operators on 2 procs, result fetched",
+            partial(measurements.operator_chain, procs=2, operators=1000),
+            {"actormesh": 10},
+            peers=("monarch",),
+        ),
+    ],
     "death": [
         Case(
             "kill-to-error",

@@ -3,7 +3,9 @@
 import importlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from benchmarks.adapters import Workers
 
@@ -51,6 +53,11 @@ class Job:
         """Return a new worker that may be killed, and the error that its callers then get."""
         adapter = importlib.import_module(self._adapter)
         return adapter.spawn_mortal(restarts), adapter.DEATH
+
+    def tensor_engine(self, count: int) -> tuple[Any, Callable[..., Any]]:
+        """Return new procs along "gpus" for distributed tensors, and the system's `fetch_shard`."""
+        adapter = importlib.import_module(self._adapter)
+        return adapter.spawn_for_tensors(count), adapter.tensor_api().fetch_shard
 
     def stop_workers(self) -> None:
         """Return once the workers' processes are gone. The trial's time limit bounds the wait."""

@@ -175,6 +175,22 @@ def buffer_read_in_memcpys(job: Job) -> float:
     return buffer_read(job) / _median_seconds(copy, warm_ups=1, at_least=3)
 
 
+def operator_chain(job: Job, procs: int, operators: int) -> float:
+    """Operators on a small distributed tensor, each on the last one's result, and a fetch."""
+    torch = importlib.import_module("torch")
+    mesh, fetch_shard = job.tensor_engine(procs)
+
+    def action(serial: int) -> None:
+        with mesh.activate():
+            value = torch.full((4,), float(serial))
+            for _ in range(operators):
+                value = value + 1
+        for shard in [fetch_shard(value, gpus=rank) for rank in range(procs)]:
+            check(shard.get().tolist(), [serial + operators] * 4)
+
+    return _median_seconds(action, warm_ups=1, at_least=3)
+
+
 def _median_of_kills(kill: Callable[[], float]) -> float:
     """Sample `KILLS` times, or as often as begins within `KILLING_SECONDS` of the first's end."""
     samples, deadline = [kill()], time.monotonic() + KILLING_SECONDS

@@ -2,7 +2,8 @@
 
 Each module here provides `spawn(count) -> Workers`, `spawn_mortal(restarts) -> Workers`, and
 `DEATH`, the error that a call to a dead worker raises. One whose system has host agents also
-provides `spawn_on_hosts(hosts, count) -> Workers`.
+provides `spawn_on_hosts(hosts, count) -> Workers`, and one with distributed tensors
+`spawn_for_tensors(count)` and `tensor_api()`.
 
 Importing an adapter imports its system and starts whatever that system starts explicitly.
 """

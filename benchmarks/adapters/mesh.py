@@ -89,6 +89,17 @@ def _free_addresses(count: int) -> list[str]:
         return [f"tcp://127.0.0.1:{each.getsockname()[1]}" for each in held]
 
 
+def spawn_for_tensors(count: int) -> Any:
+    """Start procs to activate. Without a GPU, Monarch needs their dimension to be "gpus"."""
+    return api.this_host().spawn_procs({"gpus": count})
+
+
+def tensor_api() -> Any:
+    """Import the module that has `fetch_shard`."""
+    modules = {"mesh_client": "mesh_client.tensor", "monarch.actor": "monarch"}
+    return importlib.import_module(modules[api.__name__])
+
+
 def spawn_mortal(restarts: int) -> Workers:
     """Start a worker whose death spares the script. Monarch has no `restarts`."""
     vars(api)["unhandled_fault_hook"] = lambda failure: None
