@@ -263,6 +263,17 @@ def test_a_drop_waits_for_a_copy_that_is_under_way(routes):
     assert route.ask(is_free)
 
 
+def test_a_second_drop_waits_for_the_copy_too(routes):
+    route = routes["one host"]
+    buffer = route.lend(b"held")
+    with loans.held(here().home.proc.site, buffer._id):
+        first = buffer.drop()
+        eventually(lambda: isinstance(buffer.read_into(bytearray(4)).exception(), BufferLostError))
+        assert isinstance(buffer.drop(timeout=0.3).exception(), TimeoutError)
+    first.get(WAIT)
+    buffer.drop().get(WAIT)
+
+
 def test_another_process_with_the_owners_pid_is_not_touched():
     data = bytearray(b"mine")
     buffer = RDMABuffer(data)
@@ -423,6 +434,18 @@ def test_a_lent_tensor_is_kept_in_place_until_the_drop(torch):
     assert read(buffer) == struct.pack("4f", 0, 1, 2, 3)
     buffer.drop().get(WAIT)
     assert storage() is None
+
+
+def test_an_action_follows_a_tensor_whose_memory_has_moved(torch):
+    buffer, target = RDMABuffer(torch.ones(2)), torch.zeros(2)
+    action = RDMAAction().read_remote(target, buffer)
+    target.resize_(1 << 16).zero_()
+    action.submit().get(WAIT)
+    assert target[:3].tolist() == [1, 1, 0]
+    target.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage holds 0"):
+        action.submit()
+    buffer.drop().get(WAIT)
 
 
 def test_tensors_without_plain_bytes_are_refused(torch):

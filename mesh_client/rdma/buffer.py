@@ -1,5 +1,6 @@
 """A handle to memory in another proc, and batches of transfers."""
 
+from collections.abc import Callable
 from typing import Literal, Self
 
 from mesh_client import scope
@@ -91,24 +92,29 @@ class RDMAAction:
     """Transfers that run under one future, in the order that they were added."""
 
     def __init__(self) -> None:
-        self._moves: list[tuple[RDMABuffer, Move]] = []
+        self._moves: list[tuple[RDMABuffer, Callable[[Data], Move], Data]] = []
 
     def read_remote(self, dst: Data, src: RDMABuffer) -> Self:
         """Add `src.read_into(dst)`."""
-        self._moves.append((src, _checked(src)._reading(dst)))
-        return self
+        return self._add(src, _checked(src)._reading, dst)
 
     def write_remote(self, dst: RDMABuffer, src: Data) -> Self:
         """Add `dst.write_from(src)`."""
-        self._moves.append((dst, _checked(dst)._writing(src)))
-        return self
+        return self._add(dst, _checked(dst)._writing, src)
 
     def submit(self, *, timeout: float = TIMEOUT) -> Future[None]:
         """Run the transfers, up to the first that fails. It can be submitted again."""
-        procs = {buffer._proc() for buffer, _ in self._moves}
+        procs = {buffer._proc() for buffer, _, _ in self._moves}
         if not procs:
             return finished(None)
-        return transfer.submit(procs.pop(), [[move] for _, move in self._moves], timeout)
+        batches = [[plan(local)] for _, plan, local in self._moves]
+        return transfer.submit(procs.pop(), batches, timeout)
+
+    def _add(self, buffer: RDMABuffer, plan: Callable[[Data], Move], local: Data) -> Self:
+        """Check the move now, but keep no address: a tensor's memory may move before `submit`."""
+        plan(local)
+        self._moves.append((buffer, plan, local))
+        return self
 
 
 def _checked(buffer: RDMABuffer) -> RDMABuffer:

@@ -160,7 +160,7 @@ class Lender(memory_pb2_grpc.MemoryServicer):
     def _recall(self, key: bytes) -> None:
         with self._lock:
             if entry := self._lent.pop(key, None):
-                self._recalled[key] = moved = entry._replace(path=entry.path.with_suffix(".ended"))
+                self._recalled[key] = moved = entry._replace(path=loans.recalled(entry.path))
                 with contextlib.suppress(FileNotFoundError):  # The site has gone with its job.
                     entry.path.rename(moved.path)
 

@@ -98,8 +98,10 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
 
     async def apply_here(self, request: ApplyRequest) -> ApplyResponse:
         """Act on a buffer of this host, without its owner's help where the kernel allows."""
-        with loans.held(self._site, request.buffer) as loan:
-            if request.operation != OPERATION_DROP and not request.HasField("window"):
+        if not loans.is_kept(self._site, request.buffer):
+            raise loans.ended()
+        if request.operation != OPERATION_DROP and not request.HasField("window"):
+            with loans.held(self._site, request.buffer) as loan:
                 loan.admit(request)
                 if (data := self._copy(loan, request)) is not None:
                     return ApplyResponse(data=data, clock=time.monotonic())

@@ -97,6 +97,17 @@ def path_of(site: Site, name: BufferId) -> Path:
     return directory_of(site, ProcId.from_proto(name.proc)) / name.key.hex()
 
 
+def recalled(path: Path) -> Path:
+    """Return where a loan's file is from the loan's end until nobody is copying its memory."""
+    return path.with_suffix(".ended")
+
+
+def is_kept(site: Site, buffer: BufferId) -> bool:
+    """Whether a loan lasts, or has ended while a copy may still be under way."""
+    path = path_of(site, buffer)
+    return path.exists() or recalled(path).exists()
+
+
 def window_of(site: Site, name: BufferId) -> Path:
     """Return the file of a window. Its suffix keeps a loan's file from being taken for one."""
     return path_of(site, name).with_suffix(".window")
