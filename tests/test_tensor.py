@@ -10,6 +10,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import mesh_client
 from loopback_agents import Agent
@@ -344,6 +345,53 @@ def test_gradients_cross_moves_and_reductions(grid):
         spread = weight.slice_mesh(row=1).to_mesh(grid)
         (spread * ranks(grid)).reduce("col", "stack")[:, 0].sum().backward()
     assert shards(weight.grad) == [[0, 0], [0, 0], [4, 0], [8, 0]]
+
+
+def test_autograd_notices_a_change_through_a_slice_of_the_mesh(grid):
+    with grid.activate():
+        saved = torch.zeros(1, requires_grad=True).exp()
+        saved.detach().slice_mesh(row=0).mul_(5)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            saved.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_refuses_to_draw_other_numbers(grid, reentrant):
+    def attend(x, dropout):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+
+    with grid.activate():
+        x = torch.ones(1, 1, 2, 2, requires_grad=True)
+        checkpoint(attend, x, 0.0, use_reentrant=reentrant).sum().backward()
+        assert x.grad.flatten().tolist() == pytest.approx([1] * 4)
+        with pytest.raises(NotImplementedError, match="checkpoint cannot repeat"):
+            checkpoint(attend, x, 0.5, use_reentrant=reentrant).sum().backward()
+
+
+def test_inference_mode_takes_views_of_older_tensors(grid):
+    with grid.activate():
+        x = torch.arange(4.0).view(2, 2)
+        with torch.inference_mode():
+            x.t()[0].add_(10)
+            assert shards(x.slice_mesh(row=0, col=0)) == [[[10, 1], [12, 3]]]
+
+
+def test_one_element_with_any_stride_can_be_stacked(grid):
+    assert shards(ranks(grid).expand(1).reduce("col", "stack"))[3] == [[2], [3]]
+
+
+def test_a_failed_remote_function_spoils_what_it_would_have_changed(grid):
+    target, other = ranks(grid), ranks(grid)
+    add = remote(lambda into, x, y: into.add_(x + y), propagate="mocked")
+    add(target, other, fail_where(ranks(grid) == 0))
+    with pytest.raises(ActorError, match="no room"):
+        inspect(target)
+    assert (inspect(target, row=1), shards(other)) == (4, [0, 1, 2, 3])
+
+
+def test_only_shapes_are_cached(grid):
+    look = remote(lambda x: (x, x.item()), propagate="cached")
+    assert [look(ranks(grid) + offset)[1] for offset in (1, 2)] == [1, 2]
 
 
 def test_running_out_of_memory_names_the_line_and_spoils_only_dependents(grid):

@@ -5,7 +5,7 @@
 
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
@@ -56,8 +56,8 @@ class Remote:
             place.issue(self.name, engine.drop_result, packed)
             return None
 
-        def issue(result: Ref) -> None:
-            place.issue(self.name, engine.keep_result, packed, makes=[result])
+        def issue(result: Ref, changes: Sequence[Ref]) -> None:
+            place.issue(self.name, engine.keep_result, packed, makes=[result], changes=changes)
 
         return _distributed(self.name, place, issue, self._propagate, self._outlines, args, kwargs)
 
@@ -132,10 +132,10 @@ def rref(endpoint: Endpoint[..., Any, Any], propagate: Propagate, args: Any, kwa
     with packing.reducing(loan.reduce):
         packed = codec.flatten(*codec.encode_call(args, kwargs))
 
-    def issue(result: Ref) -> None:
+    def issue(result: Ref, changes: Sequence[Ref]) -> None:
         call = place.stream.name, loan.id, name, issuing_site(), packed
         Errand(reach).call_settled(call_and_keep, *call)
-        loan.settle(what, result)
+        loan.settle(what, result, changes)
 
     if propagate == "inspect":
         propagate = _nothing
@@ -149,7 +149,7 @@ def _nothing(*args: object, **kwargs: object) -> None:
 def _distributed(
     what: str,
     place: Place,
-    issue: Callable[[Ref], None],
+    issue: Callable[[Ref, Sequence[Ref]], None],
     propagate: Propagate,
     outlines: dict[object, Any],
     args: Any,
@@ -158,21 +158,21 @@ def _distributed(
     """Issue a call, and return its result. An outline has `{layout}` in the place of a tensor."""
     result = Ref(place, _NO_LAYOUT)
     if callable(propagate):
-        outline = _foresee(what, propagate, args, kwargs)
-        issue(result)
+        outline, changes = _foresee(what, propagate, args, kwargs)
+        issue(result, changes)
     else:
-        issue(result)
+        issue(result, ())
         key = _signature(args, kwargs) if propagate == "cached" else None
         if key in outlines:
             outline = outlines[key]
         else:
             outline = place.ask(what, engine.outline, result.id).get().values()[0]
-            if key and len(outlines) < _MAX_OUTLINES:
+            if key and len(outlines) < _MAX_OUTLINES and _has_no_values(outline):
                 outlines[key] = outline
     refs: list[Ref] = []
 
     def make(leaf: Any) -> Any:
-        if not (type(leaf) is set and len(leaf) == 1 and isinstance(next(iter(leaf)), Layout)):
+        if not _is_tensor(leaf):
             return leaf
         refs.append(Ref(place, *leaf))
         return wrap(refs[-1])
@@ -183,11 +183,27 @@ def _distributed(
     return made
 
 
-def _foresee(what: str, propagate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _is_tensor(leaf: Any) -> bool:
+    return type(leaf) is set and len(leaf) == 1 and isinstance(next(iter(leaf)), Layout)
+
+
+def _has_no_values(outline: Any) -> bool:
+    return all(leaf is None or _is_tensor(leaf) for leaf in pytree.tree_leaves(outline))
+
+
+def _foresee(
+    what: str, propagate: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Any, list[Ref]]:
+    """Return the outline of a call's result, and the arguments that it changes in place."""
+    fakes: list[tuple[Ref, torch.Tensor, int]] = []
+
+    def stand_in(tensor: Tensor) -> torch.Tensor:
+        fake = inference.fake(tensor._ref.layout)
+        fakes.append((tensor._ref, fake, fake._version))
+        return fake
+
     with no_mesh.activate(), inference.faking():
-        args, kwargs = pytree.tree_map_only(
-            Tensor, lambda each: inference.fake(each._ref.layout), (args, kwargs)
-        )
+        args, kwargs = pytree.tree_map_only(Tensor, stand_in, (args, kwargs))
         try:
             result = propagate(*args, **kwargs)
         except (
@@ -198,7 +214,8 @@ def _foresee(what: str, propagate: Callable[..., Any], args: Any, kwargs: Any) -
                 f"the propagate of {what} used {error.func}, which needs values that the "
                 "controller does not have; give one that only makes tensors of the right shapes"
             ) from None
-        return pytree.tree_map_only(torch.Tensor, lambda each: {Layout.of(each)}, result)
+        outline = pytree.tree_map_only(torch.Tensor, lambda each: {Layout.of(each)}, result)
+    return outline, [ref for ref, fake, version in fakes if fake._version != version]
 
 
 def _signature(args: Any, kwargs: Any) -> object:

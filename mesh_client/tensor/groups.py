@@ -150,7 +150,7 @@ def _connect(store: _Store, rank: int, size: int, like: torch.Tensor) -> Any:
 
 
 def _start(backend: Any, source: torch.Tensor, result: torch.Tensor, reduction: Reduction) -> Any:
-    source, result = source.view(-1), result.view(-1)
+    source, result = (each.as_strided((each.numel(),), (1,)) for each in (source, result))
     if reduction.kind == "stack":
         source, result = source.view(torch.uint8), result.view(torch.uint8)
         if reduction.scatter:

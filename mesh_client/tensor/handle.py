@@ -16,7 +16,7 @@ from mesh_client.tensor import collectives, engine, packing
 from mesh_client.tensor.inference import LACKS_GPU, Operator, Plan, infer, stand_in_device
 from mesh_client.tensor.layout import META, Layout
 from mesh_client.tensor.lending import DistributedTensorError
-from mesh_client.tensor.sites import issuing_site
+from mesh_client.tensor.sites import is_recomputing, issuing_site
 from mesh_client.tensor.stream import Place, Ref, common_place, place_of
 from mesh_server.model.shape import Selection
 
@@ -176,6 +176,15 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], place: Place | No
     operator = _operators.get(function) or _operators.setdefault(function, Operator(function))
     if kwargs and LACKS_GPU and kwargs.get("device") == META:
         kwargs = {**kwargs, "device": torch.device("cuda", 0)}
+    if operator.is_random and is_recomputing() and operator.draws(args, kwargs):
+        raise NotImplementedError(
+            f"checkpoint cannot repeat the numbers that {operator.name} drew on the procs, so the "
+            "gradients would be wrong; draw them outside it, or call it in a @remote function"
+        )
+    if operator.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+        # torch gives a view its base's version counter, which an inference tensor cannot take.
+        with torch.inference_mode(False):
+            return dispatch(function, args, kwargs, place)
     key: list[object] = [operator, torch.get_default_dtype(), *kwargs]
     tensors: list[Any] = []
     sent = _scan(args, key, tensors, operator.ignores_numbers)
@@ -337,7 +346,9 @@ class _Narrow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, place: Place) -> Any:
         ctx.source = tensor._ref.place
-        return wrap(collectives.narrow(tensor._ref, place))
+        twin: Any = tensor.detach()  # With one version counter, autograd notices either's changes.
+        twin._ref = collectives.narrow(tensor._ref, place)
+        return twin
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

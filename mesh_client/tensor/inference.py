@@ -38,6 +38,13 @@ class Operator:
         """Whether the types of its numbers decide its results' layouts, and not their values."""
         self.returns_tensors = any("Tensor" in str(each.type) for each in schema.returns)
         self.returns_nothing = not schema.returns
+        self.is_view = function.is_view
+        self.is_random = torch.Tag.nondeterministic_seeded in function.tags
+        self._switches = [
+            (index, each.name, each.default_value)
+            for index, each in enumerate(schema.arguments)
+            if each.name in ("dropout", "dropout_p", "train", "training")
+        ]
         self.takes_dtype = any(
             each.name == "dtype" and each.kwarg_only for each in schema.arguments
         )
@@ -47,6 +54,13 @@ class Operator:
             if (each.alias_info and each.alias_info.is_write)
             or (each.name.startswith("running_") and "backward" not in self.name)
         ]
+
+    def draws(self, args: Any, kwargs: Any) -> bool:
+        """Whether a random operator draws numbers, which attention without dropout does not."""
+        return all(
+            args[at] if at < len(args) else kwargs.get(name, default)
+            for at, name, default in self._switches
+        )
 
 
 class Plan(NamedTuple):

@@ -6,7 +6,7 @@ second message, which the actor takes after the call whatever has become of that
 """
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import torch
@@ -75,12 +75,14 @@ class Loan:
         ref.known = None
         return _borrow, (place.stream.name, self.id, ref.id)
 
-    def settle(self, what: str = "an actor call", result: Ref | None = None) -> None:
+    def settle(
+        self, what: str = "an actor call", result: Ref | None = None, changes: Sequence[Ref] = ()
+    ) -> None:
         """Have the engines make the loan, and the actors end it. Call it after the call is sent."""
         if place := self._place:
             peers = Peers.of(place.stream.engines)
             lent = self.id, self._reach, peers, bool(result)
-            place.issue(what, _lend, *lent, makes=[result] if result else [])
+            place.issue(what, _lend, *lent, makes=[result] if result else [], changes=changes)
             place.stream.flush()
             Errand(self._reach).call_settled(_give_back, place.stream.name, self.id)
 
