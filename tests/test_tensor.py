@@ -13,6 +13,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import mesh_client
+from custom_operator import triple
 from loopback_agents import Agent
 from mesh_client import (
     Actor,
@@ -562,3 +563,9 @@ def test_each_proc_trains_and_reduces_on_its_own_gpu(new_procs):
         total = weight.grad.reduce("gpus").to_mesh(procs)
     assert values(remote(lambda x: x.device.index).call(total)) == list(range(count))
     assert shards(total) == [[count, 2 * count]] * count
+
+
+def test_procs_import_the_module_of_a_custom_operator(grid):
+    with grid.activate():
+        tripled = triple(torch.ones(2))
+    assert inspect(tripled).tolist() == [3.0, 3.0]

@@ -1,6 +1,7 @@
 """The actor that holds a proc's shards, and runs the controller's commands on them."""
 
 import functools
+import importlib
 import logging
 import os
 import socket
@@ -98,7 +99,10 @@ class Kernel(NamedTuple):
 
 
 @functools.cache
-def _operator(name: str) -> Callable[..., Any]:
+def _operator(path: str) -> Callable[..., Any]:
+    module, _, name = path.rpartition(":")
+    if module:
+        importlib.import_module(module)
     found: Callable[..., Any] = functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[assignment]
     return found
 

@@ -34,6 +34,9 @@ class Operator:
     def __init__(self, function: Any) -> None:
         schema = function._schema
         self.name = str(function)
+        custom = torch._library.custom_ops._maybe_get_opdef(function)
+        self.path = f"{custom._init_fn.__module__}:{self.name}" if custom else self.name
+        """Its name, after that of the module which a proc must import to register it."""
         self.ignores_numbers = torch.Tag.pointwise in function.tags or "._foreach_" in self.name
         """Whether the types of its numbers decide its results' layouts, and not their values."""
         self.returns_tensors = any("Tensor" in str(each.type) for each in schema.returns)
@@ -151,7 +154,7 @@ def infer(
         results = [_describe(leaf, written) for leaf in leaves]
     layouts = tuple(layout for layout, _, _ in results)
     return Plan(
-        Kernel(operator.name, layouts if any(layouts) else ()),
+        Kernel(operator.path, layouts if any(layouts) else ()),
         results,
         None if structure.is_leaf() else structure,
         list(after),
