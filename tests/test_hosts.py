@@ -476,3 +476,16 @@ def test_a_stop_does_not_overtake_a_large_answer(spare, what):
 def test_an_address_cannot_be_attached_again_with_another_lease(hosts, agents):
     with pytest.raises(ValueError, match="attached already"):
         attach_to_workers(workers=agents, lease=7)
+
+
+def test_a_stop_does_not_wait_for_a_host_that_has_left(spare):
+    with Agent() as other:
+        staying, leaving = (
+            attach_to_workers(workers=[each.address], lease=3600) for each in (spare, other)
+        )
+        procs, far = staying.spawn_procs(), leaving.spawn_procs().spawn("far", Runner)
+        near = procs.spawn("near", Runner)
+        assert near.run.call_one(lambda: far.run.call_one(int).get(WAIT)).get(WAIT) == 0
+        leaving.shutdown().get(WAIT)
+    assert procs.stop().get(WAIT) is None
+    staying.stop().get(WAIT)

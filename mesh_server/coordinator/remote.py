@@ -99,6 +99,9 @@ class RemoteHost(Host):
         self._exit.close()
         self._home.memory.meet(Neighbour(host=self.id))
         self._home.neighbours.drop(self.id)
+        for other in self._home.job.by_id.values():  # Or they would wait out its lease.
+            if isinstance(other, RemoteHost) and not other.released:
+                other.send(HostCommand(neighbour=Neighbour(host=self.id)))
 
     async def leave(self, *, shutdown: bool) -> bool:
         """Have its agent end the job's procs. One that does not hear does so after the lease."""

@@ -91,7 +91,7 @@ class Neighbours:
         """Dial a host, or give it up if it comes without an address."""
         link, access = self._link(self._dialled, neighbour.host), neighbour.access
         if not access.address:
-            link.close("it is no longer part of the job")
+            self.drop(neighbour.host)
         elif link.stream is None and not link.closed:
             facts = tcp.metadata(access, job=self._job, host=neighbour.host, from_=self._me)
             link.open(lease).dial(
