@@ -117,7 +117,12 @@ class Peers:
     @property
     def flushed(self) -> bool:
         """Whether everything that was sent has left this process."""
-        return all(link.flushed for link in list(self._links))
+        return all([link.flushed for link in list(self._links)])  # noqa: C419 (each must be asked)
+
+    @property
+    def is_receiving(self) -> bool:
+        """Whether a large frame is on its way in from the host agent."""
+        return bool(self._host_link and self._host_link.is_receiving)
 
     def close(self) -> None:
         """End every link."""

@@ -396,6 +396,9 @@ class Router:
             self._changed(route)
 
     def _dismantle(self, route: Route) -> None:
+        if self._peers.is_receiving and self.calls.to_mesh(route.mesh):
+            self._later(_STRAGGLER_SECONDS, self._dismantle, route)
+            return
         for rank in range(route.size):
             self._peers.forget(route.proc(rank))
         if route.ended:

@@ -39,6 +39,11 @@ class Link(ABC):
     def flushed(self) -> bool:
         """Whether every frame sent so far has left this process, or never will."""
 
+    @property
+    def is_receiving(self) -> bool:
+        """Whether a large frame is on its way in."""
+        return False
+
     def catch_up(self) -> None:  # noqa: B027 (most links have nothing to read ahead)
         """Deliver now whatever has already arrived."""
 

@@ -55,6 +55,11 @@ class Unpacker:
     def __init__(self) -> None:
         self._open: tuple[Frame, SegmentWriter] | None = None
 
+    @property
+    def is_in_segment(self) -> bool:
+        """Whether a segment has begun to arrive, and is not complete."""
+        return self._open is not None
+
     def feed(self, batch: Batch) -> Iterator[tuple[Frame, Segment | None]]:
         """Yield the frames that `batch` completes."""
         for encoded in batch.frames:
@@ -85,6 +90,8 @@ class StreamLink(Link, Duplex[Envelope, Any]):
         self._packer = Packer()
         self._unpacker = Unpacker()
         self._task: asyncio.Task[Any] | None = None
+        self._wants_confirmation = self._owes_confirmation = False
+        self._unconfirmed = self._in_doubt = False
 
     def send(self, frame: bytes, segment: Segment | None = None) -> None:
         """Queue the frame for the next batch."""
@@ -94,18 +101,45 @@ class StreamLink(Link, Duplex[Envelope, Any]):
 
     @property
     def flushed(self) -> bool:
-        """Whether gRPC has written every frame."""
-        return self.closed or self.idle
+        """Whether the other end has handled every frame. If that is not known, it is asked.
+
+        Having written them is not enough: gRPC drops what it has not delivered when we exit.
+        """
+        if self._unconfirmed and not self._in_doubt:
+            self._wants_confirmation = True
+            self.wake()
+        return self.closed or not (self._packer.queue or self._unconfirmed or self._in_doubt)
+
+    @property
+    def is_receiving(self) -> bool:
+        """Whether a large frame is on its way in."""
+        return not self.closed and self._unpacker.is_in_segment
 
     def take(self) -> Envelope | None:
         """Return the next batch."""
         message = self._envelope()
-        return message if self._packer.fill(message.batch) else None
+        batch = message.batch
+        if self._owes_confirmation:
+            batch.confirmed, self._owes_confirmation = True, False
+        elif self._packer.fill(batch):
+            self._unconfirmed = True
+        elif self._wants_confirmation:
+            batch.confirm = self._in_doubt = True
+            self._wants_confirmation = self._unconfirmed = False
+        else:
+            return None
+        return message
 
     def handle(self, message: Envelope) -> None:
         """Deliver the frames of a batch."""
-        for frame, segment in self._unpacker.feed(message.batch):
+        batch = message.batch
+        for frame, segment in self._unpacker.feed(batch):
             self.receiver.on_frame(frame, segment)
+        if batch.confirmed:
+            self._in_doubt = False
+        if batch.confirm:
+            self._owes_confirmation = True
+            self.wake()
 
     def connect(self, address: str) -> None:
         """Dial the gRPC socket at `address`."""

@@ -202,8 +202,14 @@ class Batch(google.protobuf.message.Message):
 
     FRAMES_FIELD_NUMBER: builtins.int
     CHUNK_FIELD_NUMBER: builtins.int
+    CONFIRM_FIELD_NUMBER: builtins.int
+    CONFIRMED_FIELD_NUMBER: builtins.int
     chunk: builtins.bytes
     """The next bytes of that segment, at most 1 MiB. No frame follows until it is complete."""
+    confirm: builtins.bool
+    """Asks for `confirmed` once all earlier batches have been handled."""
+    confirmed: builtins.bool
+    """The answer to a `confirm`."""
     @property
     def frames(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Encoded `Frame`s, in order. Only the last may have a segment."""
@@ -213,8 +219,10 @@ class Batch(google.protobuf.message.Message):
         *,
         frames: collections.abc.Iterable[builtins.bytes] | None = ...,
         chunk: builtins.bytes = ...,
+        confirm: builtins.bool = ...,
+        confirmed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "frames", b"frames"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "confirm", b"confirm", "confirmed", b"confirmed", "frames", b"frames"]) -> None: ...
 
 Global___Batch: typing_extensions.TypeAlias = Batch
 
