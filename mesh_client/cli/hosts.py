@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 
 from mesh_client.cli.connect import Commands
@@ -14,9 +15,13 @@ def add_commands(commands: Commands) -> None:
     host = commands.add_parser("host", help="run a host agent")
     host.add_argument("--listen", required=True, metavar="ADDR", help="HOST:PORT; port 0 picks one")
     trust = host.add_mutually_exclusive_group()
-    trust.add_argument("--credentials", metavar="DIR", help="made by `mesh credentials`")
+    trust.add_argument(
+        "--credentials", metavar="DIR", help="made by `mesh credentials`; - reads them from stdin"
+    )
     trust.add_argument("--insecure", action="store_true", help="let anyone who connects run code")
-    host.add_argument("--until-eof", action="store_true", help="exit when stdin is closed")
+    life = host.add_mutually_exclusive_group()
+    life.add_argument("--until-eof", action="store_true", help="exit when stdin is closed")
+    life.add_argument("--detach", action="store_true", help="go to the background once listening")
     host.set_defaults(run=_host)
 
     credentials = commands.add_parser("credentials", help="make a token and certificates")
@@ -24,15 +29,51 @@ def add_commands(commands: Commands) -> None:
     credentials.set_defaults(run=_credentials)
 
 
-def _host(options: argparse.Namespace) -> None:
+def _host(options: argparse.Namespace) -> int:
+    address, credentials = Address.parse(options.listen), _read_credentials(options)
+    listening = None
+    if options.detach:
+        news, listening = os.pipe()
+        if child := os.fork():
+            os.close(listening)
+            return 0 if os.read(news, 1) else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os.close(news)
+        os.setsid()
     hosting = importlib.import_module("mesh_client.hosting")  # Other commands start without it.
     hosting.serve(
-        Address.parse(options.listen),
-        None if options.credentials is None else Credentials.load(options.credentials),
+        address,
+        credentials,
         insecure=options.insecure,
-        on_listening=lambda address: print(f"listening on {address}", flush=True),
+        on_listening=lambda address: _announce(address, listening),
         lifeline=sys.stdin.fileno() if options.until_eof else None,
     )
+    return 0
+
+
+def _read_credentials(options: argparse.Namespace) -> Credentials | None:
+    if options.credentials != "-":
+        return None if options.credentials is None else Credentials.load(options.credentials)
+    if options.until_eof:
+        raise ValueError("--credentials - reads stdin to its end, so it rules out --until-eof")
+    try:
+        return Credentials.from_json(sys.stdin.buffer.read())
+    except ValueError as error:
+        raise ValueError(f"cannot use the credentials on stdin: {error}") from None
+
+
+def _announce(address: Address, parent: int | None) -> None:
+    """A detached agent then lets go of its streams, which ssh would wait for, and of its parent."""
+    print(f"listening on {address}", flush=True)
+    if parent is None:
+        return
+    detached = importlib.import_module("mesh_client.job.detached")
+    print(detached.announcement(os.getpid()), flush=True)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for stream in range(3):
+        os.dup2(nothing, stream)
+    os.close(nothing)
+    os.write(parent, b"!")
+    os.close(parent)
 
 
 def _credentials(options: argparse.Namespace) -> None:

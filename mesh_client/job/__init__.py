@@ -1,7 +1,17 @@
 """Jobs get machines, and give them to a script as named host meshes."""
 
-from mesh_client.job.base import JobState, JobTrait
+from mesh_client.job.base import JobState, JobTrait, job_load
+from mesh_client.job.config import hosts_from_config
 from mesh_client.job.local import LocalJob
 from mesh_client.job.process import ProcessJob
+from mesh_client.job.ssh import SSHJob
 
-__all__ = ["JobState", "JobTrait", "LocalJob", "ProcessJob"]
+__all__ = [
+    "JobState",
+    "JobTrait",
+    "LocalJob",
+    "ProcessJob",
+    "SSHJob",
+    "hosts_from_config",
+    "job_load",
+]

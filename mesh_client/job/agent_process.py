@@ -25,15 +25,13 @@ class AgentProcess:
 
     def __init__(self, directory: str, env: Mapping[str, str]) -> None:
         self.address = ""
-        command = boot_command(sys.executable, find_roots(WORKER_MODULE), _MODULE)
-        options = ["--listen", "127.0.0.1:0", "--credentials", directory, "--until-eof"]
         theirs, ours = os.pipe()
         try:
             self._child = subprocess.Popen(
-                [*command, "host", *options],
+                [*agent_command(directory), "--until-eof"],
                 stdin=theirs,
                 stdout=subprocess.PIPE,
-                env=_environment(env),
+                env=agent_environment(env),
                 start_new_session=True,  # Ctrl-C is for the script alone.
             )
         except BaseException:
@@ -42,6 +40,7 @@ class AgentProcess:
         finally:
             os.close(theirs)
         _lifelines[self] = ours
+        self.pid = self._child.pid
         self._output = cast(IO[bytes], self._child.stdout)
 
     def wait_until_listening(self) -> None:
@@ -52,10 +51,6 @@ class AgentProcess:
                     self.address = line.split()[-1].decode()
                     return
         raise RuntimeError(f"a host agent exited with code {self._child.wait()} as it started")
-
-    def is_running(self) -> bool:
-        """Whether the process is still there."""
-        return self._child.poll() is None
 
     def _let_go(self) -> None:
         if self in _lifelines:
@@ -81,7 +76,14 @@ def end_all(agents: Sequence[AgentProcess]) -> None:
         agent._reap()
 
 
-def _environment(extra: Mapping[str, str]) -> dict[str, str]:
+def agent_command(directory: str) -> list[str]:
+    """Return the command for an agent on a free loopback port, from this copy of the runtime."""
+    command = boot_command(sys.executable, find_roots(WORKER_MODULE), _MODULE)
+    return [*command, "host", "--listen", "127.0.0.1:0", "--credentials", directory]
+
+
+def agent_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    """Return this process's environment and `sys.path`, with `extra` added."""
     path = [*filter(None, [extra.get("PYTHONPATH")]), *_own_path()]
     return {**inheritable_environment(), **extra, "PYTHONPATH": os.pathsep.join(path)}
 

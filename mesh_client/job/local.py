@@ -1,6 +1,7 @@
 """The job that needs no other machine."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from mesh_client.host_mesh import HostMesh
 from mesh_client.job.base import JobTrait, checked_names
@@ -10,20 +11,29 @@ from mesh_client.whereabouts import this_host
 class LocalJob(JobTrait):
     """Gives `this_host()` under each of the names in `hosts`. Killing it stops no proc."""
 
+    kind = "local"
+    _saved_by_default = False
+
     def __init__(self, hosts: Iterable[str] = ("hosts",)) -> None:
-        self._names = checked_names(hosts)
-        self._active = False
+        super().__init__(dict.fromkeys(checked_names(hosts), 1))
 
-    @property
-    def active(self) -> bool:
-        """Whether the job has been applied, and not killed since."""
-        return self._active
+    def _spec(self) -> dict[str, Any]:
+        return {"hosts": list(self._sizes)}
 
-    def _create(self) -> None:
-        self._active = True
+    def _prepare(self) -> None:
+        """With no agent, there is no use for credentials."""
 
-    def _attach(self) -> Mapping[str, HostMesh]:
-        return dict.fromkeys(self._names, this_host())
+    def _create(self) -> dict[str, Any]:
+        return {}
+
+    def _is_running(self) -> bool:
+        return True
+
+    def _addresses(self) -> list[str]:
+        return ["localhost:0"] * len(self._sizes)
+
+    def _attach(self, addresses: Mapping[str, list[str]]) -> Mapping[str, HostMesh]:
+        return dict.fromkeys(self._sizes, this_host())
 
     def _kill(self) -> None:
-        self._active = False
+        """This machine is not the job's to give back."""

@@ -1,26 +1,26 @@
 """The job whose hosts are simulated by host agents on this machine."""
 
-import contextlib
-import importlib
-import itertools
-import tempfile
 from collections.abc import Mapping
+from typing import Any
 
-from mesh_client.attaching import attach_to_workers
-from mesh_client.host_mesh import HostMesh
-from mesh_client.job.agent_process import AgentProcess, end_all
-from mesh_client.job.base import JobTrait, checked_sizes
+from mesh_client.job import detached
+from mesh_client.job.agent_process import AgentProcess, agent_command, agent_environment, end_all
+from mesh_client.job.base import JobTrait
+from mesh_client.job.detached import Agent
 from mesh_client.launching import BootstrapCommand
-from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
-from mesh_server.transport.credentials import Credentials
+from mesh_server.model.limits import LEASE_SECONDS
 
 
 class ProcessJob(JobTrait):
     """Runs a host agent on loopback for each host of `meshes`, such as `{"trainers": 2}`.
 
     The agents get the script's environment with `env` added, its working directory and its
-    `sys.path`. They end when the script does. `lease` is that of `attach_to_workers`.
+    `sys.path`. They end when the script does, unless `state` is given a `cached_path`.
     """
+
+    kind = "process"
+    _saved_by_default = False
+    _shares_directory = False
 
     def __init__(
         self,
@@ -29,48 +29,63 @@ class ProcessJob(JobTrait):
         *,
         lease: float = LEASE_SECONDS,
     ) -> None:
-        self._sizes = checked_sizes(meshes)
-        self._env = BootstrapCommand().with_env(env or {}).env
-        self._lease = lease
-        self._credentials: Credentials | None = None
-        self._agents: list[AgentProcess] = []
-        self._attached: dict[str, HostMesh] = {}
+        super().__init__(meshes, lease=lease)
+        self._env = dict(BootstrapCommand().with_env(env or {}).env)
+        self._children: list[AgentProcess] = []
 
-    @property
-    def active(self) -> bool:
-        """Whether any of its agents is running."""
-        return any(agent.is_running() for agent in self._agents)
+    def _spec(self) -> dict[str, Any]:
+        return {"meshes": self._sizes, "env": self._env, "lease": self._lease}
 
-    def _create(self) -> None:
-        self._kill()
-        certificates = importlib.import_module("mesh_server.transport.certificates")  # Slow.
-        self._credentials = credentials = certificates.new_credentials()
-        with tempfile.TemporaryDirectory(prefix="mesh-job-") as directory:
-            credentials.save(directory)
-            try:
-                for _ in range(sum(self._sizes.values())):
-                    self._agents.append(AgentProcess(directory, self._env))
-                for agent in self._agents:
-                    agent.wait_until_listening()
-            except BaseException:
-                self._kill()
-                raise
-
-    def _attach(self) -> Mapping[str, HostMesh]:
-        addresses = (agent.address for agent in self._agents)
-        for name, size in self._sizes.items():
-            self._attached[name] = attach_to_workers(
-                workers=itertools.islice(addresses, size), ca=self._credentials, lease=self._lease
+    def _create(self) -> dict[str, Any]:
+        count = sum(self._sizes.values())
+        if self._path is None:
+            agents = self._start_children(count)
+        else:
+            agents = detached.start_all(
+                range(count), lambda _: self._start_detached(), lambda _, agent: _end(agent)
             )
-        return self._attached
+        self._remove_directory()
+        return {"agents": agents}
+
+    def _start_children(self, count: int) -> list[Agent]:
+        try:
+            for _ in range(count):
+                self._children.append(AgentProcess(str(self._directory), self._env))
+            for child in self._children:
+                child.wait_until_listening()
+        except BaseException:
+            self._end_children()
+            raise
+        return [
+            Agent(address=child.address, pid=child.pid, birth=detached.birth_of(child.pid) or 0)
+            for child in self._children
+        ]
+
+    def _start_detached(self) -> Agent:
+        command = [*agent_command(str(self._directory)), "--detach"]
+        result = detached.run(command, env=agent_environment(self._env))
+        return detached.announced(result, "127.0.0.1", "a host agent")
+
+    def _is_running(self) -> bool:
+        return all(map(_is_alive, self._record["agents"]))
+
+    def _addresses(self) -> list[str]:
+        return [agent["address"] for agent in self._record["agents"]]
 
     def _kill(self) -> None:
-        """Stop the procs first: their owners would take the loss of a host for a failure."""
-        attached, self._attached = self._attached, {}
-        agents, self._agents = self._agents, []
-        try:
-            with contextlib.suppress(RuntimeError):  # The controller's job has ended.
-                for stopping in [hosts.stop() for hosts in attached.values()]:
-                    stopping.exception(STOP_SECONDS)
-        finally:
-            end_all(agents)
+        self._end_children()
+        for agent in filter(_is_alive, self._record["agents"]):
+            _end(agent)
+
+    def _end_children(self) -> None:
+        children, self._children = self._children, []
+        end_all(children)
+
+
+def _is_alive(agent: Agent) -> bool:
+    return detached.birth_of(agent["pid"]) == agent["birth"]
+
+
+def _end(agent: Agent) -> None:
+    if (result := detached.run(["sh"], detached.ending_script(agent))).returncode:
+        raise detached.failure(f"cannot end the host agent {agent['pid']}", result)

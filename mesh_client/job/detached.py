@@ -1,0 +1,101 @@
+"""Host agents that outlive whoever started them, as `mesh host --detach` leaves them."""
+
+import re
+import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypedDict, TypeVar
+
+from mesh_server.model.limits import STOP_SECONDS
+
+_AT_ONCE = 8
+"""By default an sshd, such as a jump host's, refuses more than ten logins at a time."""
+
+_ANNOUNCEMENT = re.compile(r"listening on \S+:(\d+)\ndetached as process (\d+), born at (\d+)\n")
+
+_ENDING = """\
+alive() {{
+    set -- $(sed 's/.*) //' /proc/{pid}/stat 2>/dev/null)
+    [ "$1" != Z ] && [ "${{20}}" = {birth} ]
+}}
+for signal in TERM KILL; do
+    alive && kill -s $signal {pid}
+    tries={tries}
+    while alive && [ $((tries -= 1)) -gt 0 ]; do sleep 0.05; done
+done
+! alive
+"""
+
+Item = TypeVar("Item")
+
+
+class Agent(TypedDict):
+    """Where an agent listens. `birth` tells it from a later process with the same `pid`."""
+
+    address: str
+    pid: int
+    birth: int
+
+
+def birth_of(pid: int) -> int | None:
+    """Return the clock tick at which a process of this machine started, or None if it has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return None if fields[0] == b"Z" else int(fields[19])
+
+
+def announcement(pid: int) -> str:
+    """Return the line with which an agent follows its address."""
+    return f"detached as process {pid}, born at {birth_of(pid)}"
+
+
+def announced(result: subprocess.CompletedProcess[str], host: str, what: str) -> Agent:
+    """Return the agent that a command left on `host`, or raise with the command's own words."""
+    if not (match := _ANNOUNCEMENT.search(result.stdout)):
+        raise failure(f"cannot start {what}", result)
+    port, pid, birth = map(int, match.groups())
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return Agent(address=address, pid=pid, birth=birth)
+
+
+def failure(what: str, result: subprocess.CompletedProcess[str]) -> RuntimeError:
+    """Return an error that quotes what a command said."""
+    words = result.stderr.strip() or result.stdout.strip()
+    return RuntimeError(f"{what}: {words or f'it exited with code {result.returncode}'}")
+
+
+def ending_script(agent: Agent) -> str:
+    """Return a shell script that asks the agent to exit, waits, kills it, and confirms."""
+    return _ENDING.format(
+        pid=int(agent["pid"]), birth=int(agent["birth"]), tries=int(STOP_SECONDS * 20)
+    )
+
+
+def run(
+    command: Sequence[str], script: str = "", env: dict[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run a command with `script` as its input, and keep what it prints."""
+    return subprocess.run(
+        command, input=script, env=env, capture_output=True, errors="replace", check=False
+    )
+
+
+def start_all(
+    places: Sequence[Item], start: Callable[[Item], Agent], end: Callable[[Item, Agent], None]
+) -> list[Agent]:
+    """Start an agent in each place, or else none."""
+    starts: list[Future[Agent]] = []
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        try:
+            starts.extend(pool.submit(start, place) for place in places)
+            return [each.result() for each in starts]
+        except BaseException:
+            for each in starts:
+                each.cancel()
+            for place, each in zip(places, starts, strict=False):
+                if not each.cancelled() and each.exception() is None:
+                    pool.submit(end, place, each.result())
+            raise

@@ -1,0 +1,169 @@
+"""The job that starts host agents on machines that the user can log in to."""
+
+import re
+import shlex
+import socket
+import ssl
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from mesh_client.job import detached
+from mesh_client.job.base import JobTrait
+from mesh_client.job.detached import Agent
+from mesh_client.launching import BootstrapCommand
+from mesh_server.model.address import Address
+from mesh_server.model.limits import LEASE_SECONDS
+from mesh_server.transport.credentials import SERVER_NAME
+
+_DIAL_SECONDS = 20.0
+
+
+class SSHJob(JobTrait):
+    """Starts an agent on each host of `meshes`, such as `{"trainers": ["gpu1", "me@gpu2"]}`.
+
+    A host is whatever `ssh` takes, with `ssh_args` before it. There, `python` (by default this
+    interpreter's path) runs in `directory` (by default the home directory) with `env` added. The
+    agents listen on `port`, or on a free one, which this machine must reach directly.
+    """
+
+    kind = "ssh"
+    _shares_directory = False
+
+    def __init__(
+        self,
+        meshes: Mapping[str, Sequence[str]],
+        *,
+        python: str | None = None,
+        directory: str | None = None,
+        env: Mapping[str, str] | None = None,
+        port: int = 0,
+        ssh_args: Sequence[str] = (),
+        lease: float = LEASE_SECONDS,
+    ) -> None:
+        self._meshes = _checked_hosts(meshes)
+        super().__init__({name: len(hosts) for name, hosts in self._meshes.items()}, lease=lease)
+        if type(port) is not int or not 0 <= port <= 65535:
+            raise ValueError(f"port must be a number from 0 to 65535, not {port!r}")
+        self._python = str(python or sys.executable)
+        self._workplace = str(directory) if directory else None
+        self._env = dict(BootstrapCommand().with_env(env or {}).env)
+        self._port = port
+        self._ssh_args = _strings("ssh_args", ssh_args)
+
+    def _spec(self) -> dict[str, Any]:
+        return {
+            "meshes": self._meshes,
+            "python": self._python,
+            "directory": self._workplace,
+            "env": self._env,
+            "port": self._port,
+            "ssh_args": self._ssh_args,
+            "lease": self._lease,
+        }
+
+    def _create(self) -> dict[str, Any]:
+        self._remove_directory()
+        hosts = [host for hosts in self._meshes.values() for host in hosts]
+        return {"hosts": hosts, "agents": detached.start_all(hosts, self._launch, self._end)}
+
+    def _is_running(self) -> bool:
+        with ThreadPoolExecutor() as pool:
+            return all(pool.map(self._answers, self._record["agents"]))
+
+    def _addresses(self) -> list[str]:
+        for host, agent in self._placed():
+            if not self._answers(agent):
+                raise ConnectionError(
+                    f"the agent on {host} started, but does not answer at {agent['address']}; "
+                    "this machine must reach that port directly, and port= chooses another"
+                )
+        return [agent["address"] for agent in self._record["agents"]]
+
+    def _kill(self) -> None:
+        """It runs at exit too, when no thread can be started."""
+        errors = []
+        for host, agent in self._placed():
+            try:
+                self._end(host, agent)
+            except RuntimeError as error:
+                errors.append(str(error))
+        if errors:
+            advice = f"\nif those hosts are gone for good, delete {self._path}"
+            raise RuntimeError("\n".join(errors) + (advice if self._path else ""))
+
+    def _placed(self) -> list[tuple[str, Agent]]:
+        return list(zip(self._record["hosts"], self._record["agents"], strict=True))
+
+    def _launch(self, host: str) -> Agent:
+        name = self._name_of(host)
+        interface = name if Address(name, 0).names_loopback() else "*"
+        listen = shlex.quote(str(Address(interface, self._port)))
+        credentials = shlex.quote(self._credentials.to_json())
+        lines = [
+            *([f"cd -- {_path_word(self._workplace)} || exit"] if self._workplace else []),
+            *(f"export {shlex.quote(f'{key}={value}')}" for key, value in self._env.items()),
+            # The shell's own printf is no process, so the credentials are on no command line.
+            f"printf %s {credentials} | {_path_word(self._python)} -P -m mesh_client.cli"
+            f" host --listen {listen} --credentials - --detach\n",
+        ]
+        return detached.announced(self._run(host, "\n".join(lines)), name, f"an agent on {host}")
+
+    def _end(self, host: str, agent: Agent) -> None:
+        if (result := self._run(host, detached.ending_script(agent))).returncode:
+            raise detached.failure(f"cannot end the agent on {host}", result)
+
+    def _run(self, host: str, script: str) -> subprocess.CompletedProcess[str]:
+        """The script travels as input, which the user's login shell, of whatever kind, never sees."""
+        options = ["-T", "-o", "RemoteCommand=none"]
+        return detached.run(["ssh", *self._ssh_args, *options, "--", host, "sh"], script)
+
+    def _name_of(self, host: str) -> str:
+        """Return the name or address that the user's configuration has for a host."""
+        result = detached.run(["ssh", *self._ssh_args, "-G", "--", host])
+        if not (match := re.search(r"^hostname (\S+)$", result.stdout, re.MULTILINE)):
+            raise detached.failure(f"ssh cannot look up {host}", result)
+        return match[1]
+
+    def _answers(self, agent: Agent) -> bool:
+        """Whether the port is open, and is held by one who has this job's certificate."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(cadata=self._credentials.authority)
+        context.set_alpn_protocols(["h2"])
+        try:
+            with (
+                socket.create_connection(Address.parse(agent["address"]), _DIAL_SECONDS) as plain,
+                context.wrap_socket(plain, server_hostname=SERVER_NAME),
+            ):
+                return True
+        except (ConnectionError, ssl.SSLError):
+            return False
+        except OSError as error:
+            raise ConnectionError(
+                f"cannot reach the agent at {agent['address']}: {error}; "
+                "this machine must reach that port directly"
+            ) from None
+
+
+def _checked_hosts(meshes: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    if not isinstance(meshes, Mapping):
+        raise TypeError(f"meshes must map names to hosts, as in {{'a': ['gpu1']}}, not {meshes!r}")
+    checked = {name: _strings(f"the hosts of {name!r}", meshes[name]) for name in meshes}
+    for hosts in checked.values():
+        for host in hosts:
+            if not re.fullmatch(r"[^\s\0-][^\s\0]*", host):
+                raise ValueError(f"{host!r} is not a host such as 'gpu1' or 'me@gpu1'")
+    return checked
+
+
+def _strings(what: str, values: Sequence[str]) -> list[str]:
+    if not (isinstance(values, list | tuple) and all(isinstance(each, str) for each in values)):
+        raise TypeError(f"{what} must be a list of strings, not {values!r}")
+    return list(values)
+
+
+def _path_word(path: str) -> str:
+    """Quote a path, but for a leading `~/`, which only the other machine can expand."""
+    return f"~/{shlex.quote(path[2:])}" if f"{path}/".startswith("~/") else shlex.quote(path)
