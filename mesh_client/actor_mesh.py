@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 from mesh_api.v1.common_pb2 import Patience
-from mesh_api.v1.spawn_pb2 import SpawnActorsRequest, StopActorsRequest
-from mesh_client import lifetime, scatter
+from mesh_api.v1.spawn_pb2 import SpawnActorsRequest, SpawnActorsResponse, StopActorsRequest
+from mesh_client import lifetime, patching, scatter
 from mesh_client.actor import CLASS_KEY, Propagate, check_propagate, interface_of
 from mesh_client.adverbs import Address, Endpoint, Reach
 from mesh_client.future import Future, following
@@ -152,7 +152,11 @@ def spawn_actors(
     procs: int = 1,
 ) -> ActorMesh:
     """Check a spawn, register it with the coordinator, and return without waiting for it."""
-    interface, here = interface_of(cls), scope_in(job)
+    here, real = scope_in(job), cls
+    patching.publish(here.home)
+    patches = patching.known(here.home)
+    cls = patching.stand_in(real, patches)
+    interface = interface_of(cls)
     if hidden := [
         each for each in _PROPERTIES if each in interface.methods and interface.methods[each].mark
     ]:
@@ -167,6 +171,7 @@ def spawn_actors(
         ranks=shape_to_proto(shape),
         is_async=interface.is_async,
         shared=shared,
+        patches_version=patches.version,
     )
     (args, kwargs), items = scatter.split(*arguments, len(shape))
     pieces = lifetime.pieces_of(codec.encode_call(args, {**kwargs, CLASS_KEY: cls}))
@@ -174,14 +179,18 @@ def spawn_actors(
         pieces += lifetime.pieces_of(item, rank)
     services = here.home.proc.services
 
-    async def register() -> int:
+    async def register() -> SpawnActorsResponse:
         request.staged, rest = await services.stage(pieces)
         request.constructor.extend(rest)
-        return (await services.spawn.SpawnActors(request)).mesh
+        return await services.spawn.SpawnActors(request)
 
-    mesh = services.start(register).result()
+    response = services.start(register).result()
+    if response.HasField("patches"):
+        patching.learn(here.home, response.patches)
+        where = job, proc_mesh, shape
+        return spawn_actors(*where, name, real, arguments, shared=shared, procs=procs)
     here.estate.proc_meshes.add(proc_mesh)
-    return ActorMesh(Address(job, proc_mesh, mesh, name, shape, interface, procs), shape)
+    return ActorMesh(Address(job, proc_mesh, response.mesh, name, shape, interface, procs), shape)
 
 
 def _check_constructor(cls: type, arguments: scatter.Arguments) -> None:

@@ -105,6 +105,8 @@ class AsyncCell(Cell):
             self._supervising = True
             self._supervisor = asyncio.create_task(self._supervise(self._reports.popleft()))
         while self._serial is None and not self._supervising:
+            while self._interludes:
+                self._interludes.popleft()()
             stopping = self._mailbox.refusal  # Read first: once it is set, nothing more comes in.
             message = self._mailbox.take()
             if message is None:

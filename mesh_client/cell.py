@@ -60,6 +60,7 @@ class Cell(ABC):
         self._error: BaseException | None = None
         self._thread = 0
         self._reports: collections.deque[Supervise] = collections.deque()
+        self._interludes: collections.deque[Callable[[], object]] = collections.deque()
         self._supervising = False
         self._sleeper: queue.SimpleQueue[None] | None = None
         self._drained = False
@@ -109,6 +110,11 @@ class Cell(ABC):
         self._reports.append(command)
         if sleeper := self._sleeper:
             sleeper.put(None)
+        self.wake()
+
+    def between_messages(self, interlude: Callable[[], object]) -> None:
+        """Run `interlude` on the actor's thread, ahead of its mailbox. Call it on the I/O loop."""
+        self._interludes.append(interlude)
         self.wake()
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from mesh_api.v1.allocation_pb2 import AllocateRequest, Placement, PlaceRequest, Program
-from mesh_client import launching, lifetime
+from mesh_client import aliasing, launching, lifetime, patching, spawn_callbacks
 from mesh_client.future import Future, mapped
 from mesh_client.launching import BootstrapCommand, Restart, surroundings
 from mesh_client.procs import ProcMesh, Whole
@@ -60,6 +60,8 @@ class Provision:
             command = dataclasses.replace(command, program=command.program or self.hosts._python)
             if switch.active:
                 command = command.with_env(switch.active.home_line.environment())
+            if aliasing.is_installed():
+                command = command.with_env({aliasing.VARIABLE: "1"})
             programs.append(command._to_proto(binds[rank % per_host] if binds else {}))
         return programs
 
@@ -95,6 +97,7 @@ def start_procs(job: str, shape: Shape, provision: Future[Provision], conduct: C
         restart=conduct.restart._to_proto() if conduct.restart else None,
         placement=provision.get()._placement(shape, home) if is_known else None,
     )
+    patching.publish(home)
     bootstrap, services = conduct.bootstrap, home.proc.services
     pieces = lifetime.pieces_of(codec.encode(bootstrap, "the bootstrap")) if bootstrap else []
 
@@ -109,7 +112,9 @@ def start_procs(job: str, shape: Shape, provision: Future[Provision], conduct: C
     if not is_known:
         provision._on_done(lambda: _place(home, mesh, shape, provision))
     hosts = mapped(provision, lambda found: found.hosts)
-    return ProcMesh(Whole(job, mesh, len(shape), hosts), shape)
+    procs = ProcMesh(Whole(job, mesh, len(shape), hosts), shape)
+    spawn_callbacks.announce(procs)
+    return procs
 
 
 def _place(home: Home, mesh: int, shape: Shape, provision: Future[Provision]) -> None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from mesh_api.v1.agent_pb2 import Breakdown, Construct, ProcEvent, Supervise
 from mesh_api.v1.common_pb2 import Casualty, Failure
-from mesh_client import debugging, logs, probing, scope
+from mesh_client import debugging, logs, probing, reloading, scope
 from mesh_client.async_cell import AsyncCell
 from mesh_client.cell import Cell
 from mesh_client.cuda import warn_of_late_cuda_settings
@@ -48,7 +48,7 @@ class Runner(ABC):
         scope.process_scopes.setdefault(proc.job, self.scope)
         if self.is_outermost:
             scope.outermost = self.scope
-        for feature in (debugging, probing, logs):
+        for feature in (debugging, probing, logs, reloading):
             feature.install(self.scope.home, is_outermost=self.is_outermost)
         if switch.active:
             switch.active.install(self.scope.home, is_outermost=self.is_outermost)

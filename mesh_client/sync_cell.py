@@ -60,7 +60,9 @@ class SyncCell(Cell):
         mailbox, self._thread = self._mailbox, threading.get_ident()
         self._woken = False
         scope.current.set(self._scope)
-        while mailbox.queue or self._reports or mailbox.refusal:
+        while mailbox.queue or self._reports or mailbox.refusal or self._interludes:
+            while self._interludes:
+                self._interludes.popleft()()
             while self._reports and self._has_reports():
                 self._supervise_in_turn(resolve)
             stopping = mailbox.refusal  # Read first: once it is set, nothing more comes in.

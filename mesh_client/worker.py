@@ -5,6 +5,7 @@ import os
 import sys
 
 from mesh_api.v1.common_pb2 import Failure
+from mesh_client import aliasing
 from mesh_client.runner import Runner
 from mesh_client.telemetry import switch
 from mesh_server.agent.executor import ThreadExecutor
@@ -45,6 +46,7 @@ def main() -> None:
         sys.exit("mesh_client.worker is started by a host agent, not by hand")
     me, site = ProcId.parse(os.environ.pop(PROC_VARIABLE)), Site.from_environ(os.environ)
     switch.inherit()
+    aliasing.inherit()
     lookout = Lookout()
     executor = ThreadExecutor(lookout)
     asyncio.run_coroutine_threadsafe(

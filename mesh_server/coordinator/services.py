@@ -18,6 +18,7 @@ from mesh_api.v1.common_pb2 import Access
 from mesh_server.coordinator import debugging, inspection, logs
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.ownership import check_placement
+from mesh_server.coordinator.reloads import Reloads
 from mesh_server.coordinator.teardown import PATIENT
 from mesh_server.coordinator.tree import ActorMesh, ProcMesh, Stop
 from mesh_server.model.ids import ProcId
@@ -131,6 +132,29 @@ class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
 class SpawnService(_Service, spawn_pb2_grpc.SpawnServicer):
     """See `spawn.proto`."""
 
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._reloads = Reloads(job)
+        self._patches: dict[str, spawn_pb2.Patch] = {}
+        self._patches_version = 0
+
+    @rpc.handler
+    async def Reload(
+        self, request: spawn_pb2.ReloadRequest, context: rpc.Context
+    ) -> spawn_pb2.ReloadResponse:
+        return spawn_pb2.ReloadResponse(outcomes=await self._reloads.run(request))
+
+    @rpc.handler
+    async def SetPatch(
+        self, request: spawn_pb2.SetPatchRequest, context: rpc.Context
+    ) -> spawn_pb2.SetPatchResponse:
+        if request.patch.fake:
+            self._patches[request.patch.key] = request.patch
+        else:
+            self._patches.pop(request.patch.key, None)
+        self._patches_version += 1
+        return spawn_pb2.SetPatchResponse()
+
     @rpc.handler
     async def Stage(
         self, request: spawn_pb2.StageRequest, context: rpc.Context
@@ -144,6 +168,9 @@ class SpawnService(_Service, spawn_pb2_grpc.SpawnServicer):
     ) -> spawn_pb2.SpawnActorsResponse:
         uploader = ProcId.from_proto(request.owner.proc)
         constructor = self._job.unstage(uploader, request.staged, request.constructor)
+        if request.HasField("patches_version") and request.patches_version != self._patches_version:
+            now = spawn_pb2.Patches(version=self._patches_version, patches=self._patches.values())
+            return spawn_pb2.SpawnActorsResponse(patches=now)
         procs = self._ownership.procs(request.proc_mesh)
         for known in procs.actor_meshes.values() if request.shared else ():
             if known.shared and known.name == request.name and not known.stop:

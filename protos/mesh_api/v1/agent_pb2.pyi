@@ -123,6 +123,86 @@ class Breakdown(google.protobuf.message.Message):
 Global___Breakdown: typing_extensions.TypeAlias = Breakdown
 
 @typing.final
+class Refresh(google.protobuf.message.Message):
+    """Tells a proc that its host's workspace has been synced."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    CHANGED_FIELD_NUMBER: builtins.int
+    RELOAD_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
+    PATIENCE_SECONDS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Repeated in the `refreshed` that answers it."""
+    reload: builtins.bool
+    """Whether to reload the modules that are out of date."""
+    patience_seconds: builtins.float
+    """How long to wait for the actors to be between messages, before answering `deferred`."""
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Directories to put on the import path, relative to the workspace."""
+
+    @property
+    def changed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The source files that changed, relative to the workspace."""
+
+    @property
+    def caller(self) -> mesh_api.v1.common_pb2.Owner:
+        """Who waits for the answer. If that is an actor, the reload does not wait for it in turn."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        paths: collections.abc.Iterable[builtins.bytes] | None = ...,
+        changed: collections.abc.Iterable[builtins.bytes] | None = ...,
+        reload: builtins.bool = ...,
+        caller: mesh_api.v1.common_pb2.Owner | None = ...,
+        patience_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "changed", b"changed", "id", b"id", "paths", b"paths", "patience_seconds", b"patience_seconds", "reload", b"reload"]) -> None: ...
+
+Global___Refresh: typing_extensions.TypeAlias = Refresh
+
+@typing.final
+class Refreshed(google.protobuf.message.Message):
+    """What came of a `Refresh` in one proc."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    MODULES_FIELD_NUMBER: builtins.int
+    DEFERRED_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """That of the `Refresh`."""
+    deferred: builtins.bool
+    """Whether the proc is busy, and will reload when it is not."""
+    @property
+    def modules(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the modules that were reloaded."""
+
+    @property
+    def failure(self) -> mesh_api.v1.common_pb2.Casualty:
+        """Set if a module failed to load, and so none was reloaded. The summary is its name."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        modules: collections.abc.Iterable[builtins.str] | None = ...,
+        deferred: builtins.bool = ...,
+        failure: mesh_api.v1.common_pb2.Casualty | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["deferred", b"deferred", "failure", b"failure", "id", b"id", "modules", b"modules"]) -> None: ...
+
+Global___Refreshed: typing_extensions.TypeAlias = Refreshed
+
+@typing.final
 class ProcEvent(google.protobuf.message.Message):
     """Something that happened in a proc."""
 
@@ -140,6 +220,7 @@ class ProcEvent(google.protobuf.message.Message):
     EVICTED_FIELD_NUMBER: builtins.int
     DEBUG_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
+    REFRESHED_FIELD_NUMBER: builtins.int
     watch: builtins.int
     """Asks for the `view` of this proc mesh, now and whenever it changes."""
     started: builtins.int
@@ -178,6 +259,10 @@ class ProcEvent(google.protobuf.message.Message):
     def finding(self) -> mesh_api.v1.inspection_pb2.Finding:
         """The answer to a `probe`."""
 
+    @property
+    def refreshed(self) -> Global___Refreshed:
+        """The answer to a `refresh`."""
+
     def __init__(
         self,
         *,
@@ -193,10 +278,11 @@ class ProcEvent(google.protobuf.message.Message):
         evicted: mesh_api.v1.common_pb2.ProcId | None = ...,
         debug: mesh_api.v1.debugger_pb2.DebugEvent | None = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
+        refreshed: Global___Refreshed | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding"] | None: ...
+    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed"] | None: ...
 
 Global___ProcEvent: typing_extensions.TypeAlias = ProcEvent
 
@@ -445,6 +531,7 @@ class ProcCommand(google.protobuf.message.Message):
     DEBUG_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
     LOG_SETTING_FIELD_NUMBER: builtins.int
+    REFRESH_FIELD_NUMBER: builtins.int
     constructed_through: builtins.int
     """No actor mesh with this id or a lower one is still to be constructed here."""
     clean_up: builtins.int
@@ -503,6 +590,10 @@ class ProcCommand(google.protobuf.message.Message):
     def log_setting(self) -> mesh_api.v1.logs_pb2.LogSetting:
         """Log like this from now on."""
 
+    @property
+    def refresh(self) -> Global___Refresh:
+        """Take up the workspace's new code."""
+
     def __init__(
         self,
         *,
@@ -522,9 +613,10 @@ class ProcCommand(google.protobuf.message.Message):
         debug: mesh_api.v1.debugger_pb2.DebugCommand | None = ...,
         probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
         log_setting: mesh_api.v1.logs_pb2.LogSetting | None = ...,
+        refresh: Global___Refresh | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "condemn", "exit", "embed", "evict", "debug", "probe", "log_setting"] | None: ...
+    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "condemn", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh"] | None: ...
 
 Global___ProcCommand: typing_extensions.TypeAlias = ProcCommand

@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import mesh_api.v1.agent_pb2
 import mesh_api.v1.common_pb2
 import sys
 import typing
@@ -76,6 +77,7 @@ class SpawnActorsRequest(google.protobuf.message.Message):
     SHARED_FIELD_NUMBER: builtins.int
     STAGED_FIELD_NUMBER: builtins.int
     CONSTRUCTOR_FIELD_NUMBER: builtins.int
+    PATCHES_VERSION_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A name for reports and for `Endpoints.Call`."""
     proc_mesh: builtins.int
@@ -86,6 +88,8 @@ class SpawnActorsRequest(google.protobuf.message.Message):
     """Whether the mesh belongs to the job. If the job has one of this name, that one is returned."""
     staged: builtins.int
     """The key under which `Stage` holds the first pieces of `constructor`. Zero for none."""
+    patches_version: builtins.int
+    """The version of the job's patches that the spawner applied. Unset to ignore them."""
     @property
     def owner(self) -> mesh_api.v1.common_pb2.Owner:
         """Who owns the mesh."""
@@ -109,9 +113,11 @@ class SpawnActorsRequest(google.protobuf.message.Message):
         shared: builtins.bool = ...,
         staged: builtins.int = ...,
         constructor: collections.abc.Iterable[mesh_api.v1.common_pb2.Piece] | None = ...,
+        patches_version: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["owner", b"owner", "ranks", b"ranks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["constructor", b"constructor", "is_async", b"is_async", "name", b"name", "owner", b"owner", "proc_mesh", b"proc_mesh", "ranks", b"ranks", "shared", b"shared", "staged", b"staged"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_patches_version", b"_patches_version", "owner", b"owner", "patches_version", b"patches_version", "ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_patches_version", b"_patches_version", "constructor", b"constructor", "is_async", b"is_async", "name", b"name", "owner", b"owner", "patches_version", b"patches_version", "proc_mesh", b"proc_mesh", "ranks", b"ranks", "shared", b"shared", "staged", b"staged"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_patches_version", b"_patches_version"]) -> typing.Literal["patches_version"] | None: ...
 
 Global___SpawnActorsRequest: typing_extensions.TypeAlias = SpawnActorsRequest
 
@@ -122,14 +128,21 @@ class SpawnActorsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESH_FIELD_NUMBER: builtins.int
+    PATCHES_FIELD_NUMBER: builtins.int
     mesh: builtins.int
     """Unique within the job, and larger than that of every earlier mesh."""
+    @property
+    def patches(self) -> Global___Patches:
+        """Set in place of `mesh` if `patches_version` is out of date. Apply these, and ask again."""
+
     def __init__(
         self,
         *,
         mesh: builtins.int = ...,
+        patches: Global___Patches | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["mesh", b"mesh"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["patches", b"patches"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "patches", b"patches"]) -> None: ...
 
 Global___SpawnActorsResponse: typing_extensions.TypeAlias = SpawnActorsResponse
 
@@ -179,3 +192,166 @@ class StopActorsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["abandoned", b"abandoned"]) -> None: ...
 
 Global___StopActorsResponse: typing_extensions.TypeAlias = StopActorsResponse
+
+@typing.final
+class ReloadRequest(google.protobuf.message.Message):
+    """Says which procs must take up new code."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    PROC_MESH_FIELD_NUMBER: builtins.int
+    REFRESH_FIELD_NUMBER: builtins.int
+    proc_mesh: builtins.int
+    """Only this proc mesh and those that it owns, at any depth. Zero for all procs of the hosts."""
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ids of the hosts whose workspaces were synced."""
+
+    @property
+    def refresh(self) -> mesh_api.v1.agent_pb2.Refresh:
+        """What each proc is told. The coordinator chooses its `id`."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+        proc_mesh: builtins.int = ...,
+        refresh: mesh_api.v1.agent_pb2.Refresh | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["refresh", b"refresh"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "proc_mesh", b"proc_mesh", "refresh", b"refresh"]) -> None: ...
+
+Global___ReloadRequest: typing_extensions.TypeAlias = ReloadRequest
+
+@typing.final
+class ReloadOutcome(google.protobuf.message.Message):
+    """What came of a reload in one proc."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_NAME_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    REFRESHED_FIELD_NUMBER: builtins.int
+    mesh_name: builtins.str
+    """The name of its proc mesh."""
+    rank: builtins.int
+    """Its rank there."""
+    @property
+    def refreshed(self) -> mesh_api.v1.agent_pb2.Refreshed:
+        """Its answer. A proc that gave none in time counts as `deferred`."""
+
+    def __init__(
+        self,
+        *,
+        mesh_name: builtins.str = ...,
+        rank: builtins.int = ...,
+        refreshed: mesh_api.v1.agent_pb2.Refreshed | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["refreshed", b"refreshed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["mesh_name", b"mesh_name", "rank", b"rank", "refreshed", b"refreshed"]) -> None: ...
+
+Global___ReloadOutcome: typing_extensions.TypeAlias = ReloadOutcome
+
+@typing.final
+class ReloadResponse(google.protobuf.message.Message):
+    """What came of a reload."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTCOMES_FIELD_NUMBER: builtins.int
+    @property
+    def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ReloadOutcome]:
+        """One for each proc, but for those that ended meanwhile."""
+
+    def __init__(
+        self,
+        *,
+        outcomes: collections.abc.Iterable[Global___ReloadOutcome] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes"]) -> None: ...
+
+Global___ReloadResponse: typing_extensions.TypeAlias = ReloadResponse
+
+@typing.final
+class Patch(google.protobuf.message.Message):
+    """One actor class that stands in for another."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    REAL_FIELD_NUMBER: builtins.int
+    FAKE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """Chosen by its maker, and unique within the job."""
+    real: builtins.str
+    """The module and the qualified name of the class that is replaced."""
+    fake: builtins.bytes
+    """The pickle of the class that replaces it."""
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        real: builtins.str = ...,
+        fake: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fake", b"fake", "key", b"key", "real", b"real"]) -> None: ...
+
+Global___Patch: typing_extensions.TypeAlias = Patch
+
+@typing.final
+class Patches(google.protobuf.message.Message):
+    """The patches that are in force in a job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    PATCHES_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """Rises with each change. Zero before the first."""
+    @property
+    def patches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Patch]:
+        """Oldest first. The newest for a class counts."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        patches: collections.abc.Iterable[Global___Patch] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["patches", b"patches", "version", b"version"]) -> None: ...
+
+Global___Patches: typing_extensions.TypeAlias = Patches
+
+@typing.final
+class SetPatchRequest(google.protobuf.message.Message):
+    """Changes the job's patches."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATCH_FIELD_NUMBER: builtins.int
+    @property
+    def patch(self) -> Global___Patch:
+        """With an empty `fake`, ends the patch that has this key."""
+
+    def __init__(
+        self,
+        *,
+        patch: Global___Patch | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["patch", b"patch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["patch", b"patch"]) -> None: ...
+
+Global___SetPatchRequest: typing_extensions.TypeAlias = SetPatchRequest
+
+@typing.final
+class SetPatchResponse(google.protobuf.message.Message):
+    """Says that the change is in force."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___SetPatchResponse: typing_extensions.TypeAlias = SetPatchResponse

@@ -50,6 +50,16 @@ class SpawnStub(object):
                 request_serializer=mesh__api_dot_v1_dot_spawn__pb2.StopActorsRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_spawn__pb2.StopActorsResponse.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/mesh_api.v1.Spawn/Reload',
+                request_serializer=mesh__api_dot_v1_dot_spawn__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_spawn__pb2.ReloadResponse.FromString,
+                _registered_method=True)
+        self.SetPatch = channel.unary_unary(
+                '/mesh_api.v1.Spawn/SetPatch',
+                request_serializer=mesh__api_dot_v1_dot_spawn__pb2.SetPatchRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_spawn__pb2.SetPatchResponse.FromString,
+                _registered_method=True)
 
 
 class SpawnServicer(object):
@@ -77,6 +87,20 @@ class SpawnServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reload(self, request, context):
+        """Has live procs take up a synced workspace, and waits a bounded time for their answers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPatch(self, request, context):
+        """Starts or ends the replacement of an actor class in the job's later spawns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SpawnServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +118,16 @@ def add_SpawnServicer_to_server(servicer, server):
                     servicer.StopActors,
                     request_deserializer=mesh__api_dot_v1_dot_spawn__pb2.StopActorsRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_spawn__pb2.StopActorsResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=mesh__api_dot_v1_dot_spawn__pb2.ReloadRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_spawn__pb2.ReloadResponse.SerializeToString,
+            ),
+            'SetPatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPatch,
+                    request_deserializer=mesh__api_dot_v1_dot_spawn__pb2.SetPatchRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_spawn__pb2.SetPatchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +212,60 @@ class Spawn(object):
             '/mesh_api.v1.Spawn/StopActors',
             mesh__api_dot_v1_dot_spawn__pb2.StopActorsRequest.SerializeToString,
             mesh__api_dot_v1_dot_spawn__pb2.StopActorsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Spawn/Reload',
+            mesh__api_dot_v1_dot_spawn__pb2.ReloadRequest.SerializeToString,
+            mesh__api_dot_v1_dot_spawn__pb2.ReloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Spawn/SetPatch',
+            mesh__api_dot_v1_dot_spawn__pb2.SetPatchRequest.SerializeToString,
+            mesh__api_dot_v1_dot_spawn__pb2.SetPatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

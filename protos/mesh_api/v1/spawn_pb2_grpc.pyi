@@ -73,7 +73,39 @@ _SpawnStopActorsType = typing_extensions.TypeVar(
     ],
 )
 
-class SpawnStub(typing.Generic[_SpawnStageType, _SpawnSpawnActorsType, _SpawnStopActorsType]):
+_SpawnReloadType = typing_extensions.TypeVar(
+    '_SpawnReloadType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.spawn_pb2.ReloadRequest,
+        mesh_api.v1.spawn_pb2.ReloadResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.spawn_pb2.ReloadRequest,
+        mesh_api.v1.spawn_pb2.ReloadResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.spawn_pb2.ReloadRequest,
+        mesh_api.v1.spawn_pb2.ReloadResponse,
+    ],
+)
+
+_SpawnSetPatchType = typing_extensions.TypeVar(
+    '_SpawnSetPatchType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.spawn_pb2.SetPatchRequest,
+        mesh_api.v1.spawn_pb2.SetPatchResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.spawn_pb2.SetPatchRequest,
+        mesh_api.v1.spawn_pb2.SetPatchResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.spawn_pb2.SetPatchRequest,
+        mesh_api.v1.spawn_pb2.SetPatchResponse,
+    ],
+)
+
+class SpawnStub(typing.Generic[_SpawnStageType, _SpawnSpawnActorsType, _SpawnStopActorsType, _SpawnReloadType, _SpawnSetPatchType]):
     """Creates and stops actor meshes. Served by the coordinator, and relayed by every host agent."""
 
     @typing.overload
@@ -89,6 +121,14 @@ class SpawnStub(typing.Generic[_SpawnStageType, _SpawnSpawnActorsType, _SpawnSto
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.spawn_pb2.StopActorsRequest,
             mesh_api.v1.spawn_pb2.StopActorsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.spawn_pb2.ReloadRequest,
+            mesh_api.v1.spawn_pb2.ReloadResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.spawn_pb2.SetPatchRequest,
+            mesh_api.v1.spawn_pb2.SetPatchResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -106,6 +146,14 @@ class SpawnStub(typing.Generic[_SpawnStageType, _SpawnSpawnActorsType, _SpawnSto
             mesh_api.v1.spawn_pb2.StopActorsRequest,
             mesh_api.v1.spawn_pb2.StopActorsResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.spawn_pb2.ReloadRequest,
+            mesh_api.v1.spawn_pb2.ReloadResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.spawn_pb2.SetPatchRequest,
+            mesh_api.v1.spawn_pb2.SetPatchResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Stage: _SpawnStageType
@@ -116,6 +164,12 @@ class SpawnStub(typing.Generic[_SpawnStageType, _SpawnSpawnActorsType, _SpawnSto
 
     StopActors: _SpawnStopActorsType
     """Drains the actors, stops what they own and runs their cleanup. Repeating it is harmless."""
+
+    Reload: _SpawnReloadType
+    """Has live procs take up a synced workspace, and waits a bounded time for their answers."""
+
+    SetPatch: _SpawnSetPatchType
+    """Starts or ends the replacement of an actor class in the job's later spawns."""
 
 SpawnAsyncStub: typing_extensions.TypeAlias = SpawnStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -129,6 +183,14 @@ SpawnAsyncStub: typing_extensions.TypeAlias = SpawnStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.spawn_pb2.StopActorsRequest,
         mesh_api.v1.spawn_pb2.StopActorsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.spawn_pb2.ReloadRequest,
+        mesh_api.v1.spawn_pb2.ReloadResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.spawn_pb2.SetPatchRequest,
+        mesh_api.v1.spawn_pb2.SetPatchResponse,
     ],
 ]
 
@@ -158,5 +220,21 @@ class SpawnServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.spawn_pb2.StopActorsResponse, collections.abc.Awaitable[mesh_api.v1.spawn_pb2.StopActorsResponse]]:
         """Drains the actors, stops what they own and runs their cleanup. Repeating it is harmless."""
+
+    @abc.abstractmethod
+    def Reload(
+        self,
+        request: mesh_api.v1.spawn_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.spawn_pb2.ReloadResponse, collections.abc.Awaitable[mesh_api.v1.spawn_pb2.ReloadResponse]]:
+        """Has live procs take up a synced workspace, and waits a bounded time for their answers."""
+
+    @abc.abstractmethod
+    def SetPatch(
+        self,
+        request: mesh_api.v1.spawn_pb2.SetPatchRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.spawn_pb2.SetPatchResponse, collections.abc.Awaitable[mesh_api.v1.spawn_pb2.SetPatchResponse]]:
+        """Starts or ends the replacement of an actor class in the job's later spawns."""
 
 def add_SpawnServicer_to_server(servicer: SpawnServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,0 +1,54 @@
+"""Lets tools follow the proc meshes that this process spawns."""
+
+import logging
+from collections.abc import Callable
+
+from mesh_client import scope
+from mesh_client.procs import ProcMesh
+
+_log = logging.getLogger("actormesh")
+
+_callbacks: list[Callable[[ProcMesh], object]] = []
+_spawned: dict[ProcMesh, None] = {}
+
+
+def register_proc_mesh_spawn_callback(callback: Callable[[ProcMesh], object]) -> None:
+    """Call `callback` with each proc mesh that this process spawns, before the spawn returns.
+
+    What it raises is logged, and the spawn goes on.
+    """
+    if not callable(callback):
+        raise TypeError(f"the callback must be a function, not {callback!r}")
+    _callbacks.append(callback)
+
+
+def unregister_proc_mesh_spawn_callback(callback: Callable[[ProcMesh], object]) -> None:
+    """Stop calling `callback`. `ValueError` if it is not registered."""
+    if callback not in _callbacks:
+        raise ValueError(f"{callback!r} is not a registered callback")
+    _callbacks.remove(callback)
+
+
+def get_active_proc_meshes() -> list[ProcMesh]:
+    """Return the proc meshes that this process has spawned and that have not been stopped."""
+    _forget_ended()
+    return list(_spawned)
+
+
+def announce(procs: ProcMesh) -> None:
+    """Record a new mesh, and tell the callbacks of it."""
+    _spawned[procs] = None
+    _forget_ended()  # Looking up its route also subscribes to the news of its end.
+    for callback in list(_callbacks):
+        try:
+            callback(procs)
+        except Exception:
+            _log.exception("the spawn callback %r raised", callback)
+
+
+def _forget_ended() -> None:
+    for procs in list(_spawned):
+        whole = procs._whole
+        here = scope.process_scopes.get(whole.job)
+        if not here or whole.stop_reason is not None or here.home.router.route(whole.mesh).ended:
+            _spawned.pop(procs, None)

@@ -1,0 +1,84 @@
+"""Tells the procs of synced hosts to take up new code, and gathers their answers."""
+
+import asyncio
+import contextlib
+import itertools
+from dataclasses import dataclass, field
+
+from mesh_api.v1.agent_pb2 import ProcCommand, Refreshed
+from mesh_api.v1.spawn_pb2 import ReloadOutcome, ReloadRequest
+from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.tree import Proc
+
+_LOAD_SECONDS = 60.0  # What a proc gets to start and to run the modules, beyond the patience.
+
+
+@dataclass
+class _Round:
+    command: ProcCommand
+    awaited: set[Proc]
+    answers: dict[Proc, Refreshed] = field(default_factory=dict)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def strike(self, proc: Proc) -> None:
+        self.awaited.discard(proc)
+        if not self.awaited:
+            self.done.set()
+
+
+class Reloads:
+    """The reloads that are under way in a job."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ids = itertools.count(1)
+        self._rounds: dict[int, _Round] = {}
+        job.observers["hello"].append(self._on_hello)
+        job.observers["refreshed"].append(self._on_refreshed)
+        job.observers["gone"].append(self._on_gone)
+
+    async def run(self, request: ReloadRequest) -> list[ReloadOutcome]:
+        """Tell the procs, and wait until each has answered or ended, or the time is up."""
+        hosts = {self._job.latest(host) for host in request.hosts}
+        everyone = (proc for host in hosts for proc in host.procs.values())
+        procs = [proc for proc in everyone if proc.can_fail and _is_under(proc, request.proc_mesh)]
+        if not procs:
+            return []
+        request.refresh.id = key = next(self._ids)
+        self._rounds[key] = this = _Round(ProcCommand(refresh=request.refresh), set(procs))
+        try:
+            self._job.tell([proc for proc in procs if proc.pid], this.command)
+            with contextlib.suppress(TimeoutError):
+                limit = request.refresh.patience_seconds + _LOAD_SECONDS
+                await asyncio.wait_for(this.done.wait(), limit)
+        finally:
+            del self._rounds[key]
+        answers = this.answers | dict.fromkeys(this.awaited, Refreshed(deferred=True))
+        return [
+            ReloadOutcome(mesh_name=proc.mesh.name, rank=proc.id.rank, refreshed=answers[proc])
+            for proc in procs
+            if proc in answers
+        ]
+
+    def _on_hello(self, proc: Proc, _: object) -> None:
+        for each in self._rounds.values():
+            if proc in each.awaited:
+                self._job.tell([proc], each.command)
+
+    def _on_refreshed(self, proc: Proc, answer: Refreshed) -> None:
+        if (this := self._rounds.get(answer.id)) and proc in this.awaited:
+            this.answers[proc] = answer
+            this.strike(proc)
+
+    def _on_gone(self, proc: Proc, _: None) -> None:
+        for each in self._rounds.values():
+            each.strike(proc)
+
+
+def _is_under(proc: Proc, mesh: int) -> bool:
+    """Whether a spawned proc is in `mesh` or descends from it. Zero stands for any mesh."""
+    while proc.mesh.owner:
+        if mesh in (0, proc.mesh.id):
+            return True
+        proc = proc.mesh.owner.proc
+    return False
