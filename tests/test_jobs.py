@@ -1,5 +1,6 @@
-"""`LocalJob` and `ProcessJob`."""
+"""`LocalJob` and `ProcessJob`, and how jobs are saved and found again."""
 
+import json
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from mesh_client import StoppedError, SupervisionError, this_host
-from mesh_client.job import LocalJob, ProcessJob
+from mesh_client.job import LocalJob, ProcessJob, job_load
 from support import WAIT, Runner, eventually, is_alive, values
 
 
@@ -54,7 +55,7 @@ def test_a_local_job_gives_this_host_under_each_name(job):
         (ValueError, "at least one", lambda: ProcessJob({})),
         (ValueError, "'farm' needs a positive number", lambda: ProcessJob({"farm": 0})),
         (TypeError, "must be strings", lambda: ProcessJob({"farm": 1}, env={"A": 1})),
-        (ValueError, "must be None", lambda: ProcessJob({"farm": 1}).state("job.json")),
+        (ValueError, "lease must be", lambda: ProcessJob({"farm": 1}, lease=0)),
     ],
 )
 def test_bad_arguments_are_refused(error, match, attempt):
@@ -172,3 +173,139 @@ def test_agents_end_with_a_killed_script_whose_fork_lives_on(run):
     script.process.kill()
     eventually(lambda: not any(map(is_alive, everyone)))
     script.enter()
+
+
+class Kept(ProcessJob):
+    """Saved by default, as a cluster's job is."""
+
+    kind = "kept"
+    _saved_by_default = True
+
+
+def pids_in(path):
+    return [agent["pid"] for agent in json.loads(Path(path).read_text())["record"]["agents"]]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    for path in tmp_path.glob(".mesh/*.json"):
+        job_load(path).kill()
+
+
+def test_the_next_run_reattaches_to_a_saved_job(run, tmp_path):
+    source = """
+        from mesh_client.job import ProcessJob
+
+        job = ProcessJob({"farm": 1}, lease=int(sys.argv[2]))
+        runner = job.state(sys.argv[1]).farm.spawn_procs().spawn("runner", Runner)
+        say(runner.run.call_one(os.getenv, "RUN").get())
+        """
+    path = tmp_path / "job.json"
+    assert run(source, path, 30, env={"RUN": "first"}).succeed() == ["first"]
+    assert run(source, path, 40, env={"RUN": "second"}).succeed() == ["first"]
+    assert path.stat().st_mode & 0o777 == 0o600
+    job_load(path).kill()
+    assert not path.exists()
+
+
+def test_scripts_that_start_together_share_one_job(run, tmp_path):
+    source = """
+        from mesh_client.job import ProcessJob
+
+        job = ProcessJob({"farm": 1})
+        job.apply(sys.argv[1])
+        say(job._addresses())
+        """
+    first, second = [run(source, tmp_path / "job.json") for _ in range(2)]
+    assert first.succeed() == second.succeed()
+    job_load(tmp_path / "job.json").kill()
+
+
+def test_a_job_that_has_changed_or_ended_is_replaced(project, capsys):
+    path = project / ".mesh" / "job.json"
+    first = ProcessJob({"farm": 1})
+    first.apply(path)
+    (old,) = pids_in(path)
+    ProcessJob({"farm": 1}, env={"CROP": "rye"}).apply(path)
+    assert "has changed" in capsys.readouterr().err
+    assert not is_alive(old)
+
+    first.kill()
+    (changed,) = pids_in(path)
+    os.kill(changed, signal.SIGKILL)
+    eventually(lambda: not is_alive(changed))
+    ProcessJob({"farm": 1}, env={"CROP": "rye"}).apply(path)
+    assert "has ended" in capsys.readouterr().err
+    assert job_load(path).active
+
+
+def test_different_jobs_have_different_files_that_git_ignores(project, capsys):
+    fields, barn = Kept({"fields": 1}), Kept({"barn": 1})
+    fields.apply()
+    (path,) = project.glob(".mesh/*.json")
+    barn.apply()
+    assert f"job_load({str(path)!r}).kill()" in capsys.readouterr().err
+    assert fields.active and barn.active
+    assert (project / ".mesh" / ".gitignore").read_text() == "*\n"
+    fields.kill()
+    barn.kill()
+    assert os.listdir(".mesh") == [".gitignore"]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_an_interrupted_wait_kills_the_job(project, monkeypatch, error):
+    def interrupt():
+        raise error
+
+    farm = Kept({"farm": 1})
+    farm.apply()
+    (pid,) = pids_in(*project.glob(".mesh/*.json"))
+    monkeypatch.setattr(farm, "_addresses", interrupt)
+    with pytest.raises(error):
+        farm.state()
+    assert (is_alive(pid), os.listdir(".mesh")) == (False, [".gitignore"])
+
+
+def test_an_unsaved_job_writes_nothing_until_it_is_dumped(new_job, project):
+    farm = new_job({"farm": 1})
+    hosts = farm.state().farm
+    assert os.listdir() == []
+    with pytest.raises(ValueError, match="applied with cached_path=None"):
+        farm.state("job.json")
+    farm.dump("job.json")
+    assert job_load("job.json").state().farm == hosts
+
+
+def test_a_job_can_be_dumped_before_it_is_applied(job, project):
+    LocalJob(["front"]).dump("job.json")
+    loaded = job_load("job.json")
+    assert not loaded.active
+    assert loaded.state().front == this_host()
+
+
+@pytest.mark.parametrize(
+    ("damage", "match"),
+    [
+        ("", "Expecting value"),
+        ("[]", "format is None"),
+        ({"version": 2}, "format is 2, and this release reads 1"),
+        ({"kind": "cloud"}, "kind 'cloud'"),
+        ({"spec": 3}, "'spec' is missing or is not a dict"),
+        ({"spec": {"colour": 1}}, "colour"),
+        ({"record": {}, "addresses": {"farm": []}}, "do not fit"),
+        ({"addresses": {"farm": ["nowhere"]}}, "not an address"),
+        ({"credentials": {"version": 1}}, "'token' is missing"),
+        ({"directory": "photos"}, "not a job's directory"),
+        ({"record": {}}, "KeyError.*agents"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_an_error_and_is_kept(tmp_path, damage, match):
+    path, farm = tmp_path / "job.json", ProcessJob({"farm": 1})
+    farm.dump(path)
+    text = damage if isinstance(damage, str) else json.dumps(json.loads(path.read_text()) | damage)
+    path.write_text(text)
+    with pytest.raises(ValueError, match=f"job.json: .*{match}"):
+        farm.state(path)
+    assert path.read_text() == text

@@ -195,7 +195,11 @@ class JobTrait(ABC):
             old = job_load(path)
         except FileNotFoundError:
             return False
-        if not old.active:
+        try:
+            running = old.active
+        except (LookupError, TypeError, AttributeError) as error:
+            raise saving.unusable(path, f"its record is damaged ({error!r})") from error
+        if not running:
             _tell(f"the job saved in {path} has ended; starting a new one")
         elif old._identity() != self._identity():
             _tell(f"the job has changed since it was saved in {path}; killing the old one")
@@ -207,7 +211,7 @@ class JobTrait(ABC):
 
     def _mention_others(self, path: Path) -> None:
         for other in sorted(path.parent.glob(f"{self.kind}-*.json")):
-            with contextlib.suppress(OSError, ValueError, RuntimeError):
+            with contextlib.suppress(Exception):  # Another job's trouble must not stop this one.
                 if other != path and job_load(other).active:
                     _tell(
                         f"a different {self.kind} job was saved earlier, and is left running; "

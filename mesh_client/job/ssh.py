@@ -116,7 +116,7 @@ class SSHJob(JobTrait):
             raise detached.failure(f"cannot end the agent on {host}", result)
 
     def _run(self, host: str, script: str) -> subprocess.CompletedProcess[str]:
-        """The script travels as input, which the user's login shell, of whatever kind, never sees."""
+        """The script travels as input, so the user's login shell may be of any kind."""
         options = ["-T", "-o", "RemoteCommand=none"]
         return detached.run(["ssh", *self._ssh_args, *options, "--", host, "sh"], script)
 

@@ -1,0 +1,179 @@
+"""`SSHJob`, through the real `ssh` and a real sshd on loopback."""
+
+import json
+import os
+import shutil
+import socketserver
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+import mesh_client
+from mesh_client.job import SSHJob, hosts_from_config, job_load
+from support import WAIT, Runner, eventually, is_alive, values
+
+AWKWARD = 'it\'s $(touch owned) `id`; "a\\b" %s é\nnext'
+ENV = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
+def sshd_command(directory):
+    sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+    if not (sshd and shutil.which("ssh")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs ssh and sshd")
+    command = [sshd, "-i", "-f", directory / "sshd_config", "-E", directory / "sshd.log"]
+    if os.geteuid() or os.path.isdir("/run/sshd"):
+        return command
+    prepare = 'mount -t tmpfs -o mode=755 none /run && mkdir -m 755 /run/sshd && exec "$@"'
+    return ["unshare", "--mount", "sh", "-c", prepare, "sh", *command]
+
+
+def configure(directory, port):
+    for key in ("host_key", "key", "stranger"):
+        subprocess.run(
+            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / key], check=True
+        )
+    (directory / "known").write_text(f"farm {(directory / 'host_key.pub').read_text()}")
+    (directory / "sshd_config").write_text(
+        f"HostKey {directory}/host_key\nAuthorizedKeysFile {directory}/key.pub\n"
+        f"StrictModes no\nAuthenticationMethods publickey\nSetEnv HOME={directory}\n"
+    )
+    (directory / "config").write_text(
+        f"Host locked\nIdentityFile {directory}/stranger\n"
+        f"Host north south\nIdentityFile {directory}/key\n"
+        f"Host *\nHostName 127.0.0.1\nPort {port}\nHostKeyAlias farm\nBatchMode yes\n"
+        f"UserKnownHostsFile {directory}/known\nIdentityAgent none\nRequestTTY force\n"
+        "KexAlgorithms curve25519-sha256\n"
+    )
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """The home directory on the hosts `north` and `south`, which also holds ssh's `config`."""
+    directory = tmp_path_factory.mktemp("home")
+    command = sshd_command(directory)
+
+    class Login(socketserver.BaseRequestHandler):
+        def handle(self):
+            subprocess.run(command, stdin=self.request, stdout=self.request, check=False)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Login) as server:
+        configure(directory, server.server_address[1])
+        serving = threading.Thread(target=server.serve_forever, args=[0.05])
+        serving.start()
+        yield directory
+        server.shutdown()
+        serving.join()
+
+
+@pytest.fixture
+def new_job(job, home, tmp_path, monkeypatch):
+    def new_job(hosts, env=(), **options):
+        arguments = ["-F", str(home / "config")]
+        return SSHJob({"farm": hosts}, env={**ENV, **dict(env)}, ssh_args=arguments, **options)
+
+    monkeypatch.chdir(tmp_path)
+    yield new_job
+    for path in tmp_path.glob(".mesh/*.json"):
+        job_load(path).kill()
+    eventually(lambda: not agents_in(home), 10)
+
+
+def agents_in(home):
+    everyone = psutil.process_iter(["cmdline", "cwd"])
+    there = [each for each in everyone if Path(each.info["cwd"] or "/").is_relative_to(home)]
+    return [each for each in there if "--detach" in (each.info["cmdline"] or [])]
+
+
+def saved():
+    (path,) = Path(".mesh").glob("*.json")
+    return json.loads(path.read_text())
+
+
+def test_hosts_are_reached_by_alias_and_kept_for_the_next_run(new_job, home, monkeypatch):
+    (home / AWKWARD).mkdir()
+    options = {"env": {"NOTE": AWKWARD}, "directory": f"~/{AWKWARD}"}
+    runners = new_job(["north", "south"], **options).state().farm.spawn_procs().spawn("r", Runner)
+    found = values(runners.run.call(lambda: (os.environ["NOTE"], os.getcwd())))
+    assert found == [(AWKWARD, str(home / AWKWARD))] * 2
+    agents = [psutil.Process(each["pid"]) for each in saved()["record"]["agents"]]
+    for agent in agents:
+        assert saved()["credentials"]["token"] not in str([agent.cmdline(), agent.environ()])
+    mesh_client.shutdown_context().get(WAIT)
+
+    again = new_job(["north", "south"], **options)
+    with monkeypatch.context() as without_ssh:
+        without_ssh.setenv("PATH", "")
+        hosts = again.state().farm
+    pids = values(hosts.spawn_procs().spawn("r", Runner).run.call(os.getpid))
+    for agent, pid in zip(agents, pids, strict=True):
+        assert agent in psutil.Process(pid).parents()
+    again.kill()
+    assert not any(is_alive(agent.pid) for agent in agents)
+    assert os.listdir(".mesh") == [".gitignore"]
+
+
+def test_a_job_from_the_config_is_replaced_once_its_agent_has_ended(new_job, home, capsys):
+    Path("mesh.toml").write_text(
+        f'[hosts.farm]\nkind = "ssh"\nhosts = ["north"]\nssh_args = ["-F", "{home}/config"]\n'
+        f"env.PYTHONPATH = '{ENV['PYTHONPATH']}'\n"
+    )
+    hosts = hosts_from_config("farm")
+    assert hosts.initialized.get(WAIT)
+    hosts.shutdown().get(WAIT)
+    eventually(lambda: not agents_in(home))
+    assert hosts_from_config("farm").initialized.get(WAIT)
+    assert "hosts-farm.json has ended" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("hosts", "options", "match"),
+    [
+        (["locked", "north"], {}, r"on locked: .*Permission denied \(publickey\)"),
+        (["north"], {"python": "/no/python"}, "on north: .*/no/python: .*(not found|No such)"),
+        (["north"], {"directory": "nowhere"}, "on north: .*cd.*nowhere"),
+    ],
+)
+def test_a_failure_is_told_in_its_own_words_and_leaves_nothing(new_job, hosts, options, match):
+    with pytest.raises(RuntimeError, match=match):
+        new_job(hosts, **options).state()
+    assert os.listdir(".mesh") == [".gitignore"]
+
+
+def test_a_port_that_is_taken_is_an_error(new_job):
+    with socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as taken:
+        port = taken.server_address[1]
+        with pytest.raises(RuntimeError, match=f"127.0.0.1:{port}"):
+            new_job(["north"], port=port).state()
+
+
+def test_an_unsaved_job_ends_with_its_script(home, run):
+    script = run(
+        f"""
+        from mesh_client.job import SSHJob
+
+        job = SSHJob({{"farm": ["north"]}}, env={ENV!r}, ssh_args=["-F", sys.argv[1]])
+        job.state(cached_path=None).farm.spawn_procs().get()
+        say(os.path.exists(".mesh"), job.active)
+        """,
+        home / "config",
+    )
+    assert script.succeed() == ["False True"]
+    assert agents_in(home) == []
+
+
+@pytest.mark.parametrize(
+    ("error", "match", "meshes"),
+    [
+        (TypeError, "map names to hosts", ["north"]),
+        (TypeError, "hosts of 'farm' must be a list", {"farm": "north"}),
+        (ValueError, "positive number of hosts", {"farm": []}),
+        (ValueError, "'-V' is not a host", {"farm": ["-V"]}),
+    ],
+)
+def test_bad_hosts_are_refused(error, match, meshes):
+    with pytest.raises(error, match=match):
+        SSHJob(meshes)
