@@ -1,0 +1,235 @@
+"""The job whose hosts are nodes of a Slurm cluster."""
+
+import contextlib
+import os
+import secrets
+import shlex
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mesh_client.job.agent_process import agent_environment
+from mesh_client.job.base import JobTrait
+from mesh_client.job.slurm_commands import SlurmError, Submission, literal_pattern, run
+from mesh_client.launching import WORKER_MODULE
+from mesh_server.host.processes.roots import boot_command, find_roots
+from mesh_server.model.address import Address
+from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
+
+_AGENT_MODULE = "mesh_client.job.slurm_agent"
+_LOG_LINES = 20
+_LONGEST_PAUSE = 10.0
+"""Seconds between questions to Slurm's controller, which a whole cluster shares."""
+_CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+
+
+class SlurmJob(JobTrait):
+    """Runs a host agent on a node for each host of `meshes`, such as `{"trainers": 2}`.
+
+    It submits a batch job, with the options that are given and then `slurm_args`. Inside an
+    allocation it starts a step there instead and ignores them, unless `use_allocation` is false.
+    The nodes must see the saved job's directory, and `python_exe` (by default this interpreter).
+    """
+
+    kind = "slurm"
+
+    def __init__(
+        self,
+        meshes: Mapping[str, int],
+        *,
+        partition: str | None = None,
+        time_limit: str | int | None = None,
+        gpus_per_node: str | int | None = None,
+        cpus_per_task: int | None = None,
+        mem: str | int | None = None,
+        slurm_args: Sequence[str] = (),
+        job_name: str = "actormesh",
+        python_exe: str | None = None,
+        use_allocation: bool = True,
+        lease: float = LEASE_SECONDS,
+    ) -> None:
+        super().__init__(meshes, lease=lease)
+        self._options: dict[str, Any] = {
+            "partition": _checked("partition", partition, str, None),
+            "time_limit": _checked("time_limit", time_limit, str, int, None),
+            "gpus_per_node": _checked("gpus_per_node", gpus_per_node, str, int, None),
+            "cpus_per_task": _checked("cpus_per_task", cpus_per_task, int, None),
+            "mem": _checked("mem", mem, str, int, None),
+            "slurm_args": _checked_arguments(slurm_args),
+            "job_name": _checked("job_name", job_name, str),
+            "python_exe": _checked("python_exe", python_exe, str, None),
+            "use_allocation": _checked("use_allocation", use_allocation, bool),
+        }
+
+    @property
+    def _submission(self) -> Submission:
+        return Submission(**self._record)
+
+    @property
+    def _log(self) -> Path:
+        return self._directory / "slurm.log"
+
+    def _spec(self) -> dict[str, Any]:
+        return {"meshes": self._sizes, **self._options, "lease": self._lease}
+
+    def _create(self) -> dict[str, Any]:
+        name = f"{self._options['job_name']}-{secrets.token_hex(4)}"
+        self._log.touch()
+        if self._options["use_allocation"] and (allocation := os.environ.get("SLURM_JOB_ID")):
+            return self._start_step(Submission(allocation, name, is_step=True))._asdict()
+        return self._submit(name)._asdict()
+
+    def _is_running(self) -> bool:
+        return not self._submission.status().ended
+
+    def _addresses(self) -> list[str]:
+        self._wait_for_agents()
+        ports = [path.read_text().split() for path in self._port_files()]
+        address_of = self._submission.node_addresses([node for node, _ in ports])
+        return [str(Address(address_of.get(node, node), int(port))) for node, port in ports]
+
+    def _kill(self) -> None:
+        submission = self._submission
+        if (
+            submission.is_step
+        ):  # scancel gives a job's processes time to clean up, but not a step's.
+            submission.cancel("--signal=TERM")
+            deadline = time.monotonic() + STOP_SECONDS
+            for pause in _pauses():
+                if submission.status().ended or time.monotonic() > deadline:
+                    break
+                time.sleep(pause)
+        submission.cancel()
+
+    def _shape(self) -> list[str]:
+        hosts = sum(self._sizes.values())
+        return [f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
+
+    def _srun(self, *options: str) -> list[str]:
+        python = self._options["python_exe"] or sys.executable
+        agent = boot_command(python, find_roots(WORKER_MODULE), _AGENT_MODULE)
+        fixed = ["--overlap", "--kill-on-bad-exit=1", "--wait=0", "--cpu-bind=none", "--mpi=none"]
+        streams = ["--export=ALL", "--input=none", "--label"]
+        return ["srun", *self._shape(), *fixed, *streams, *options, *agent, str(self._directory)]
+
+    def _submit(self, name: str) -> Submission:
+        flags = {
+            "--partition": self._options["partition"],
+            "--time": self._options["time_limit"],
+            "--gpus-per-node": self._options["gpus_per_node"],
+            "--cpus-per-task": self._options["cpus_per_task"],
+            "--mem": self._options["mem"],
+        }
+        command = [
+            *("sbatch", "--export=ALL"),
+            *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
+            *self._options["slurm_args"],
+            *self._shape(),
+            # A requeued job would listen at other addresses than those that were saved.
+            *("--parsable", "--no-requeue", f"--job-name={name}"),
+            f"--output={literal_pattern(str(self._log))}",
+        ]
+        env = _environment()
+        try:
+            answer = run(command, env, f"#!/bin/sh\nexec {shlex.join(self._srun())}\n")
+        except KeyboardInterrupt:  # Slurm may have taken the job, and not told us its number.
+            with contextlib.suppress(SlurmError):
+                run(["scancel", f"--name={name}"], env)
+            raise
+        job, _, cluster = answer.strip().rpartition("\n")[2].partition(";")
+        if not job.isdecimal():
+            raise SlurmError(f"sbatch gave no job number for {shlex.join(command)}: {answer!r}")
+        return Submission(job, name, cluster=cluster)
+
+    def _start_step(self, step: Submission) -> Submission:
+        """Return once Slurm lists the step. Its `srun` outlives this script, for the next run."""
+        with self._log.open("ab") as log:
+            srun = subprocess.Popen(
+                self._srun(f"--jobid={step.job}", f"--job-name={step.name}"),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=_environment(),
+                start_new_session=True,
+            )
+        threading.Thread(target=srun.wait, name="mesh-srun-reaper", daemon=True).start()
+        try:
+            pauses = _pauses()
+            while step.status().ended:
+                if srun.returncode is not None:
+                    raise self._failure(f"srun exited with code {srun.returncode}")
+                time.sleep(next(pauses))
+        except BaseException:
+            srun.terminate()
+            raise
+        return step
+
+    def _wait_for_agents(self) -> None:
+        shown = ""
+        for pause in _pauses():
+            if (news := self._news()) != shown:
+                print(f"actormesh: {news}", file=sys.stderr, flush=True)
+                shown = news
+            deadline = time.monotonic() + pause
+            while time.monotonic() < deadline:
+                if set(self._port_files()) <= set(self._directory.iterdir()):
+                    return
+                time.sleep(0.05)
+
+    def _news(self) -> str:
+        """Describe the job, or raise if it has ended. An outage must not cost its place in line."""
+        try:
+            status = self._submission.status()
+        except SlurmError as error:
+            return f"still waiting for {self._submission}: {error}"
+        if status.ended:
+            raise self._failure(f"{self._submission} is {status}, and its hosts did not start")
+        return f"{self._submission} is {status}"
+
+    def _port_files(self) -> list[Path]:
+        ranks = range(sum(self._sizes.values()))
+        return [self._directory / f"host-{rank}.port" for rank in ranks]
+
+    def _failure(self, summary: str) -> SlurmError:
+        lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+        silence = f"It wrote nothing to {self._log}, which the nodes must be able to reach."
+        return SlurmError("\n".join([f"{summary}.", *(lines or [silence])]))
+
+
+def _pauses() -> Iterator[float]:
+    """Seconds to sleep between questions: about a tenth of the time waited so far."""
+    pause = 0.1
+    while True:
+        yield pause
+        pause = min(1.1 * pause, _LONGEST_PAUSE)
+
+
+def _environment() -> dict[str, str]:
+    """Leave out what describes a surrounding allocation, which `srun` would take for options."""
+    env = agent_environment({})
+    if "SLURM_JOB_ID" not in env:
+        return env
+    return {
+        name: value
+        for name, value in env.items()
+        if name in _CLIENT_SETTINGS or not name.startswith("SLURM_")
+    }
+
+
+def _checked(name: str, value: object, *kinds: type | None) -> object:
+    if (None if value is None else type(value)) not in kinds:
+        wanted = " or ".join(kind.__name__ for kind in kinds if kind)
+        raise TypeError(f"{name} must be {wanted}, not {value!r}")
+    if isinstance(value, str) and not value.isprintable():
+        raise ValueError(f"{name} must be one line of printable text, not {value!r}")
+    return value
+
+
+def _checked_arguments(arguments: Sequence[str]) -> list[str]:
+    if not isinstance(arguments, list | tuple) or not all(type(each) is str for each in arguments):
+        raise TypeError(f"slurm_args must be a list, such as ['--qos=high'], not {arguments!r}")
+    return list(arguments)

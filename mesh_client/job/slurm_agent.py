@@ -1,0 +1,26 @@
+"""The host agent of one Slurm task. It leaves its node's name and its port in a file."""
+
+import gc
+import os
+import sys
+from pathlib import Path
+
+from mesh_client.hosting import serve
+from mesh_server.model.address import Address
+from mesh_server.transport.credentials import Credentials
+
+
+def _announce(directory: Path, address: Address) -> None:
+    """Write a file of its own: on NFS, other machines see a shared log only after a delay."""
+    partial = directory / f"host-{os.environ['SLURM_PROCID']}.partial"
+    partial.write_text(f"{os.environ['SLURMD_NODENAME']} {address.port}")
+    partial.replace(partial.with_suffix(".port"))
+
+
+if __name__ == "__main__":
+    gc.enable()
+    serve(
+        Address.parse("*:0"),
+        Credentials.load(sys.argv[1]),
+        on_listening=lambda address: _announce(Path(sys.argv[1]), address),
+    )
