@@ -171,6 +171,15 @@ TRIALS = {
             peers=("monarch",),
         ),
     ],
+    "workspace": [
+        Case(
+            "sync-edit",
+            "sync one edit in a 10,000-file tree",
+            measurements.sync_one_edit,
+            {"actormesh": 1},
+            peers=("rsync",),
+        ),
+    ],
     "death": [
         Case(
             "kill-to-error",

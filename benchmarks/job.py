@@ -59,6 +59,12 @@ class Job:
         adapter = importlib.import_module(self._adapter)
         return adapter.spawn_for_tensors(count), adapter.tensor_api().fetch_shard
 
+    def mirror(self, source: Path, workspace: Path) -> Callable[[], object]:
+        """Return a function that brings `workspace / source.name` up to date, over loopback."""
+        sync: Callable[[], object]
+        sync = importlib.import_module(self._adapter).mirror(source, workspace)
+        return sync
+
     def stop_workers(self) -> None:
         """Return once the workers' processes are gone. The trial's time limit bounds the wait."""
         if self._workers:

@@ -17,6 +17,7 @@ from benchmarks.worker import PAGES, checksum, new_memory, new_tensor, stamp
 SAMPLING_SECONDS = 0.5
 TORCH_PROCS = 8
 KILLS, KILLING_SECONDS = 7, 8.0
+TREE_FILES, TREE_AGE_SECONDS = 10_000, 2.5
 
 
 def _seconds(action: Callable[..., object], *args: object) -> float:
@@ -237,3 +238,24 @@ def kill_to_reply(job: Job) -> float:
         return time.perf_counter() - start
 
     return _median_of_kills(kill)
+
+
+def sync_one_edit(job: Job) -> float:
+    """Edit one of `TREE_FILES` files of 2 KB, and sync. The others are not freshly written."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source, workspace = Path(scratch, "project"), Path(scratch, "workspace")
+        names = [f"part{n // 1000}/package{n // 50}/module{n}.py" for n in range(TREE_FILES)]
+        for name in names:
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).write_text(f"# {name}\n".ljust(2048))
+        (source / ".gitignore").write_text("*.log\n*.egg-info/\nbuild/\n.venv/\n")
+        time.sleep(TREE_AGE_SECONDS)
+        sync = job.mirror(source, workspace)
+
+        def action(serial: int) -> None:
+            text = f"serial = {serial}\n"
+            (source / names[serial]).write_text(text)
+            sync()
+            check((workspace / source.name / names[serial]).read_text(), text)
+
+        return _median_seconds(action, warm_ups=2, at_least=15)

@@ -11,7 +11,7 @@ from benchmarks.systems import SYSTEMS
 BySystem = Mapping[str, Sequence[Outcome]]
 
 _OURS = "actormesh"
-_PEERS = [name for name, system in SYSTEMS.items() if system.is_peer]
+_PEERS = [name for name in SYSTEMS if any(name in case.peers for case in CASES.values())]
 _SCALES = {
     "seconds": [("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)],
     "bytes": [("MB", 2.0**20)],

@@ -21,6 +21,7 @@ SYSTEMS = {
         {"BENCH_MESH_API": "mesh_client", "MESH_TRANSPORT": "grpc"},
     ),
     "monarch": System("Monarch", "mesh", {"BENCH_MESH_API": "monarch.actor"}, is_peer=True),
+    "rsync": System("rsync", "rsync"),
     "ray": System(
         "Ray",
         "ray",

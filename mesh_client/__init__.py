@@ -50,6 +50,7 @@ from mesh_client.whereabouts import (
     this_host,
     this_proc,
 )
+from mesh_client.workspace import CondaEnvironment, SyncResult, Workspace
 from mesh_server.model.extent import Extent, Point
 from mesh_server.model.shape import Shape, Slice
 
@@ -65,6 +66,7 @@ __all__ = [
     "Allocator",
     "BootstrapCommand",
     "Channel",
+    "CondaEnvironment",
     "Context",
     "DebugSessionInfo",
     "Endpoint",
@@ -90,8 +92,10 @@ __all__ = [
     "StaticRemoteAllocInitializer",
     "StoppedError",
     "SupervisionError",
+    "SyncResult",
     "UnpicklableError",
     "ValueMesh",
+    "Workspace",
     "as_endpoint",
     "attach_to_workers",
     "concurrent_endpoint",

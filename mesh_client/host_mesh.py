@@ -12,6 +12,7 @@ from mesh_client.mesh import Mesh
 from mesh_client.procs import ProcMesh
 from mesh_client.provision import CommandChoice, Conduct, Provision, start_procs
 from mesh_client.scope import FailureCallback, scope_in
+from mesh_client.workspace.api import SyncResult, Workspace, start_sync
 from mesh_server.model.limits import MAX_PROCS_PER_HOST
 from mesh_server.model.shape import Shape
 
@@ -75,6 +76,17 @@ class HostMesh(Mesh, lifetime.Startable):
         return start_procs(
             self._job, shape, provision, Conduct(bootstrap, name, restart, on_failure, post_mortem)
         )
+
+    def sync_workspace(
+        self, workspace: Workspace, conda: bool = False, auto_reload: bool = False
+    ) -> Future[SyncResult]:
+        """Mirror directories to `$WORKSPACE_DIR` on each host, and onto its procs' import path.
+
+        Only changes travel. `conda` also mirrors the active conda environment, and `auto_reload`
+        reloads the changed modules in live procs.
+        """
+        home, hosts = scope_in(self._job).home, finished(self._hosts())
+        return start_sync(home, hosts, 0, workspace, conda=conda, reload=auto_reload)
 
     def stop(self) -> Future[None]:
         """Stop the procs on these hosts, and free the hosts for another controller."""

@@ -10,10 +10,11 @@ from mesh_api.v1.common_pb2 import Patience
 from mesh_client import lifetime, logs
 from mesh_client.actor import Actor
 from mesh_client.actor_mesh import spawn_actors
-from mesh_client.future import Future, finished, following
+from mesh_client.future import Future, finished, following, mapped
 from mesh_client.mesh import Mesh
 from mesh_client.monitor import Monitor, open_monitor
 from mesh_client.scope import FailureCallback, scope_in
+from mesh_client.workspace.api import SyncResult, Workspace, start_sync
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import STOP_SECONDS
@@ -162,6 +163,24 @@ class ProcMesh(Mesh, lifetime.Startable):
         return logs.set_options(
             home, self._whole.mesh, stream_to_client, aggregate_window_sec, level
         )
+
+    def sync_workspace(
+        self, workspace: Workspace | None = None, conda: bool = False, auto_reload: bool = False
+    ) -> Future[SyncResult]:
+        """Do as `HostMesh.sync_workspace` for these procs' hosts.
+
+        By default it mirrors the working directory. Of the live procs, only this mesh's are told.
+        """
+        self._refuse_if_stopped()
+        whole = self._whole
+        workspace = Workspace(dirs=["."]) if workspace is None else workspace
+        hosts = mapped(whole.hosts or finished(self.host_mesh), self._own_hosts)
+        home = scope_in(whole.job).home
+        return start_sync(home, hosts, whole.mesh, workspace, conda=conda, reload=auto_reload)
+
+    def _own_hosts(self, hosts: "HostMesh") -> list[int]:
+        ids = hosts._hosts()
+        return [ids[rank * len(ids) // self._whole.size] for rank in self._shape.ndslice]
 
     def activate(self) -> AbstractContextManager["ProcMesh"]:
         """Within the `with` block, new torch tensors are made on every proc of this mesh."""

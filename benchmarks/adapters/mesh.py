@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.adapters import Workers
@@ -81,6 +82,16 @@ def spawn_on_hosts(hosts: int, count: int) -> Workers:
     attached.initialized.get()
     procs = attached.spawn_procs({"gpus": count // hosts})
     return _Mesh(procs, procs.spawn("workers", WorkerActor).flatten("procs"))
+
+
+def mirror(source: Path, workspace: Path) -> Callable[[], object]:
+    """Return a function that syncs to a host agent with a live proc. Not on Monarch."""
+    os.environ["WORKSPACE_DIR"] = str(workspace)
+    [address] = _free_addresses(1)
+    subprocess.Popen([sys.executable, "-c", _AGENT, address])
+    hosts = api.attach_to_workers(workers=[address], ca=_TRUST_ALL)
+    hosts.spawn_procs().initialized.get()
+    return lambda: hosts.sync_workspace(api.Workspace(dirs=[source])).get()
 
 
 def _free_addresses(count: int) -> list[str]:

@@ -9,7 +9,13 @@ from typing import TypeVar
 
 import grpc
 
-from mesh_api.v1 import allocation_pb2_grpc, logs_pb2_grpc, spawn_pb2_grpc, supervision_pb2_grpc
+from mesh_api.v1 import (
+    allocation_pb2_grpc,
+    logs_pb2_grpc,
+    spawn_pb2_grpc,
+    supervision_pb2_grpc,
+    workspace_pb2_grpc,
+)
 from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.spawn_pb2 import StageRequest
 from mesh_server.agent.lender import Lender
@@ -28,6 +34,7 @@ class Services:
         self.logs = logs_pb2_grpc.LogsStub(channel)
         self.spawn = spawn_pb2_grpc.SpawnStub(channel)
         self.supervision = supervision_pb2_grpc.SupervisionStub(channel)
+        self.workspace = workspace_pb2_grpc.WorkspaceStub(channel)
         self.lender: Lender | None = None
         """Holds the proc's one-sided buffers. A simulated proc has none."""
         self._me = me

@@ -13,13 +13,15 @@ import signal
 import socket
 import sys
 
+from mesh_api.v1 import workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import HostCommand
-from mesh_server.coordinator import remote, services
+from mesh_server.coordinator import remote, services, workspace
 from mesh_server.coordinator.gateway import Gateway
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.station import Station
+from mesh_server.host.workspace.service import WorkspaceService
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.site import Site
 from mesh_server.transport import rpc
@@ -67,6 +69,8 @@ async def serve(site: Site, processes: ProcessLauncher) -> None:
     channel = rpc.local_channel(site.grpc_socket())
     home = remote.Home(job, local.station.neighbours, channel, Tasks(), local.station.memory)
     services.add_services(job, server, functools.partial(remote.attach, home))
+    route = functools.partial(workspace.route, job, local.station.mirror)
+    workspace_pb2_grpc.add_WorkspaceServicer_to_server(WorkspaceService(route), server)
     gateway = Gateway(site, job.ownership)
     local.station.serve_on(server, lambda request, _: gateway.call(request))
     job.begin(local)

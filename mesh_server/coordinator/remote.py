@@ -2,11 +2,12 @@
 
 import asyncio
 import collections
-from typing import NamedTuple
+import os
+from typing import Any, NamedTuple
 
 import grpc
 
-from mesh_api.v1 import host_pb2_grpc
+from mesh_api.v1 import host_pb2_grpc, workspace_pb2_grpc
 from mesh_api.v1.common_pb2 import Access
 from mesh_api.v1.host_pb2 import (
     ControlRequest,
@@ -22,9 +23,10 @@ from mesh_server.host.memory import HostMemory
 from mesh_server.host.neighbours import Neighbours
 from mesh_server.host.tunnel import Exit
 from mesh_server.model.address import Address
+from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
-from mesh_server.transport import tcp
+from mesh_server.transport import rpc, tcp
 from mesh_server.transport.duplex import Pipe
 from mesh_server.transport.resumable import Resumable
 from mesh_server.transport.tasks import Tasks
@@ -63,6 +65,8 @@ class RemoteHost(Host):
         )
         self._exit = Exit(home.own_channel, lambda step: self.send(HostCommand(tunnelled=step)))
         self._control: Resumable | None = None
+        self._bulk: grpc.aio.Channel | None = None
+        self._badge = os.urandom(16).hex()
         self._joining = home.tasks.start(self._join(timeout, replaces))
 
     def send(self, command: HostCommand) -> None:
@@ -96,9 +100,23 @@ class RemoteHost(Host):
             self._joining.cancel()
         if self._control:
             self._control.close()
+        if self._bulk:
+            self._home.tasks.start(self._bulk.close())
         self._exit.close()
         self._home.memory.meet(Neighbour(host=self.id))
         self._home.neighbours.drop(self.id)
+
+    async def ask_workspace(self, method: str, request: Any) -> Any:
+        """Make a `Workspace` call, on a connection where it holds up no command."""
+        self._bulk = self._bulk or tcp.channel(self.access)
+        facts = tcp.metadata(self.access, job=self._home.job.id, host=self.id, badge=self._badge)
+        call = getattr(workspace_pb2_grpc.WorkspaceStub(self._bulk), method)
+        try:
+            return await rpc.answer(call(request, metadata=facts))
+        except asyncio.CancelledError:  # Closing the channel cancels its calls.
+            if self.lost is None:
+                raise
+            raise UnreachableError(f"it {self.lost}") from None
 
     async def leave(self, *, shutdown: bool) -> bool:
         """Have its agent end the job's procs. One that does not hear does so after the lease."""

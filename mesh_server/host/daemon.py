@@ -12,10 +12,11 @@ from typing import Any
 
 import grpc
 
-from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc
+from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc, workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from mesh_server.host.tenancy import Tenancy
 from mesh_server.host.tunnel import is_relayed
+from mesh_server.host.workspace.service import WorkspaceService
 from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
@@ -65,6 +66,9 @@ class Daemon(host_pb2_grpc.HostServicer):
         host_pb2_grpc.add_HostServicer_to_server(self, self._server)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(_Links(self), self._server)
         memory_pb2_grpc.add_MemoryServicer_to_server(_Memory(self), self._server)
+        workspace_pb2_grpc.add_WorkspaceServicer_to_server(
+            WorkspaceService(self._to_mirror), self._server
+        )
         self._server.add_generic_rpc_handlers([_ToCoordinator(self)])
 
     async def start(self) -> None:
@@ -132,6 +136,9 @@ class Daemon(host_pb2_grpc.HostServicer):
         if request.shutdown:
             self.finished.set()
         return LeaveResponse()
+
+    async def _to_mirror(self, method: str, request: Any, context: rpc.Context) -> Any:
+        return await getattr(self.tenancy_of(context).station.mirror, method)(request)
 
     def _admit(self, context: rpc.Context) -> None:
         """With no token to ask for, keep out the other users of this machine.

@@ -10,8 +10,10 @@ from mesh_api.v1.allocation_pb2 import Program
 from mesh_api.v1.host_pb2 import Launch
 from mesh_server.host.processes.launcher import Observer, ProcessLauncher
 from mesh_server.host.processes.recipe import Recipe
+from mesh_server.host.workspace.mirror import Mirror
 from mesh_server.model.ids import ProcId
 from mesh_server.model.site import Site
+from mesh_server.model.workspace import WORKSPACE_VARIABLE
 
 PROC_VARIABLE = "MESH_PROC"
 """Tells a new process which proc it is."""
@@ -41,7 +43,8 @@ class Launcher(Protocol):
 class ProcessStarter:
     """A `Launcher` of real processes."""
 
-    def __init__(self, site: Site, processes: ProcessLauncher) -> None:
+    def __init__(self, site: Site, processes: ProcessLauncher, mirror: Mirror) -> None:
+        self._mirror = mirror
         self._site = site
         self._processes = processes
 
@@ -56,13 +59,15 @@ class ProcessStarter:
             env, python, cwd = dict(os.environ), sys.executable, str(Path.cwd())
             path, user_path = tuple(sys.path), ()
         is_foreign = bool(program.command) or program.python not in ("", python)
+        has_own_path = is_foreign or "PYTHONPATH" in program.env
+        env[WORKSPACE_VARIABLE] = self._mirror.directory
         recipe = Recipe(
             python=program.python or python,
             command=tuple(program.command),
             env=env | dict(program.env) | self._site.to_environ() | {PROC_VARIABLE: str(proc)},
             cwd=cwd,
-            sys_path=None if is_foreign or "PYTHONPATH" in program.env else path,
-            extra_path=user_path if is_foreign or "PYTHONPATH" in program.env else (),
+            sys_path=None if has_own_path else path,
+            extra_path=self._mirror.import_path + (user_path if has_own_path else ()),
             preload_torch=order.preload_torch,
             bind=dict(program.bind),
             threads=max(1, len(os.sched_getaffinity(0)) // order.per_host),

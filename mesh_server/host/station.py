@@ -17,6 +17,7 @@ from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.relay import Relay
 from mesh_server.host.server import AgentService
 from mesh_server.host.starter import ProcessStarter
+from mesh_server.host.workspace.mirror import Mirror
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import MIB
 from mesh_server.model.site import Site
@@ -50,7 +51,9 @@ class Station:
         outlet = Outlet(LogFiles.of(site), report)
         self._report = report
         self.memory = HostMemory(site, host, report)
-        self.agent = HostAgent(ProcessStarter(site, processes), relay, outlet, self._on_event)
+        self.mirror = Mirror()
+        starter = ProcessStarter(site, processes, self.mirror)
+        self.agent = HostAgent(starter, relay, outlet, self._on_event)
         self._lanes = LaneNetwork(site.link_socket(), relay.accept) if site.lanes else None
         relay.link_to = self.neighbours.link_to
 

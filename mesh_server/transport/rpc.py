@@ -22,7 +22,15 @@ Servicer = TypeVar("Servicer")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
-COORDINATOR_SERVICES = ["Allocation", "Spawn", "Supervision", "Logs", "Debugger", "Inspection"]
+COORDINATOR_SERVICES = [
+    "Allocation",
+    "Spawn",
+    "Supervision",
+    "Logs",
+    "Debugger",
+    "Inspection",
+    "Workspace",
+]
 
 _MAX_STATUS_TEXT = 2000  # Characters. gRPC drops a status whose metadata passes 8 KB.
 

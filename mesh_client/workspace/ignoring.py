@@ -1,0 +1,61 @@
+"""The `.gitignore` files that apply in a directory."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+Verdict = Callable[[str], bool | None]
+"""Whether one file ignores a path, or None if it does not mention it."""
+
+
+class Level(NamedTuple):
+    """One file. It knows a path of the tree as `above + path[below:]`."""
+
+    verdict: Verdict
+    above: str
+    below: int
+
+
+Rules = tuple[Level, ...]
+"""The deepest file comes first."""
+
+
+def is_ignored(rules: Rules, path: str) -> bool:
+    """Say whether git would leave `path` out. That of a directory ends with a slash."""
+    for verdict, above, below in rules:
+        if (found := verdict(above + path[below:])) is not None:
+            return found
+    return False
+
+
+def extended(rules: Rules, directory: str, above: str, below: int) -> Rules:
+    """Return `rules`, with the file of `directory` if it has one."""
+    file = Path(directory, ".gitignore")
+    return (Level(_parse(file.read_bytes()), above, below), *rules) if file.is_file() else rules
+
+
+def inherited(top: Path) -> Rules:
+    """Return the rules of the repository around `top`, unless they ignore `top` itself."""
+    rules: Rules = ()
+    repository = next((each for each in [top, *top.parents] if (each / ".git").exists()), top)
+    for parent in reversed(top.parents):
+        if parent.is_relative_to(repository):
+            rules = extended(rules, str(parent), f"{top.relative_to(parent)}/", 0)
+    return () if is_ignored(rules, "") else rules
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: bytes) -> Verdict:
+    """Verdicts are kept, because matching a path costs far more than looking at its file."""
+    lines = []
+    for line in os.fsdecode(text).split("\n"):
+        with contextlib.suppress(ValueError):  # To git, a malformed pattern matches nothing.
+            GitIgnoreSpec.from_lines([line])
+            lines.append(line)
+    spec = GitIgnoreSpec.from_lines(lines)
+    return functools.lru_cache(maxsize=2**17)(lambda path: spec.check_file(path).include)

@@ -1,0 +1,29 @@
+"""The `Workspace` service, which only finds who is to answer."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from mesh_api.v1 import workspace_pb2_grpc
+from mesh_server.transport import rpc
+
+Route = Callable[[str, Any, rpc.Context], Awaitable[Any]]
+"""Answers a call, given its method's name."""
+
+
+class WorkspaceService(workspace_pb2_grpc.WorkspaceServicer):
+    """Passes every call to `route`."""
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+
+    @rpc.handler
+    async def Survey(self, request: Any, context: rpc.Context) -> Any:
+        return await self._route("Survey", request, context)
+
+    @rpc.handler
+    async def Update(self, request: Any, context: rpc.Context) -> Any:
+        return await self._route("Update", request, context)
+
+    @rpc.handler
+    async def Publish(self, request: Any, context: rpc.Context) -> Any:
+        return await self._route("Publish", request, context)

@@ -1,0 +1,160 @@
+"""Changes one mirrored tree. Every step is relative to a directory opened through no symlink."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mesh_api.v1 import workspace_pb2 as wire
+from mesh_server.host.workspace.record import Mirrored, Record
+from mesh_server.model.errors import RefusedError
+from mesh_server.model.workspace import parts_of
+
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_UPLOAD = re.compile(r"[0-9a-f]{32}")
+_PERMISSIONS = 0o777
+
+
+def state_of(name: str, directory: int) -> str:
+    """Return a summary that changes when a worker alters an entry. "" if there is none."""
+    try:
+        status = os.lstat(name, dir_fd=directory)
+    except OSError:
+        return ""
+    if stat.S_ISDIR(status.st_mode):
+        return "directory"
+    return f"{status.st_mode}:{status.st_size}:{status.st_mtime_ns}"
+
+
+@contextlib.contextmanager
+def opened(workspace: str, parts: Sequence[str], *, make: bool) -> Iterator[int]:
+    """Give a descriptor of a directory below `workspace`. A symlink is `NotADirectoryError`."""
+    current = os.open(workspace, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for part in parts:
+            if make and not state_of(part, current):
+                os.mkdir(part, dir_fd=current)
+            parent, current = current, os.open(part, _DIRECTORY, dir_fd=current)
+            os.close(parent)
+        yield current
+    finally:
+        os.close(current)
+
+
+class Tree:
+    """Files are finished in `scratch`, and then renamed into place."""
+
+    def __init__(self, workspace: str, name: str, record: Record, scratch: Path) -> None:
+        self._workspace = workspace
+        self._parts = parts_of(name)
+        self._record = record
+        self._scratch = scratch
+
+    def apply(self, change: wire.Change) -> None:
+        """Make one change, and note it in the record."""
+        path = os.fsdecode(change.path)
+        if not path:
+            raise ValueError("a change needs a path")
+        parts = [*self._parts, *parts_of(path)]
+        try:
+            if change.kind == wire.CHANGE_KIND_PART:
+                self._append(change)
+            elif change.kind == wire.CHANGE_KIND_DELETE:
+                self._delete(path, parts)
+            else:
+                with opened(self._workspace, parts[:-1], make=True) as parent:
+                    self._put(change, parts[-1], parent)
+                    left = state_of(parts[-1], parent)
+                self._record.note(path, Mirrored(change.stamp, change.digest, left))
+        except (NotADirectoryError, IsADirectoryError):
+            raise RefusedError(
+                f"cannot write {os.path.join(self._workspace, *parts)!r}: a symlink, file or "
+                "directory that no sync may remove is in the way"
+            ) from None
+        except OSError as error:
+            where = os.path.join(self._workspace, *parts)
+            raise RefusedError(f"cannot write {where!r}: {error.strerror}") from None
+
+    def _put(self, change: wire.Change, name: str, parent: int) -> None:
+        mode = change.mode & _PERMISSIONS
+        if change.kind == wire.CHANGE_KIND_DIRECTORY:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, dir_fd=parent)
+            _set_mode(name, parent, _DIRECTORY, mode | stat.S_IRWXU)
+        elif change.kind == wire.CHANGE_KIND_KEEP:
+            _set_mode(name, parent, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+        elif change.kind == wire.CHANGE_KIND_SYMLINK:
+            link = self._scratch / os.urandom(16).hex()
+            os.symlink(change.data, link)
+            _move(link, name, parent)
+        elif change.kind == wire.CHANGE_KIND_FILE:
+            file = self._append(change)
+            file.chmod(mode)
+            _move(file, name, parent)
+        else:
+            raise ValueError(f"{change.kind} is not a kind of change")
+
+    def _append(self, change: wire.Change) -> Path:
+        if change.upload and not _UPLOAD.fullmatch(change.upload):
+            raise ValueError(f"the upload {change.upload!r} is not 32 hexadecimal digits")
+        path = self._scratch / (change.upload or os.urandom(16).hex())
+        with path.open("ab") as file:
+            if file.tell() != change.offset:
+                raise RefusedError(
+                    f"{change.path!r} goes on at byte {change.offset}, and {file.tell()} have come"
+                )
+            file.write(change.data)
+        return path
+
+    def _delete(self, path: str, parts: Sequence[str]) -> None:
+        if not (entry := self._record.entries.get(path)):
+            return
+        with (
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            opened(self._workspace, parts[:-1], make=False) as parent,
+        ):
+            if state_of(parts[-1], parent) == entry.left:
+                _remove(parts[-1], parent)
+        self._record.note(path, None)
+
+
+def _set_mode(name: str, parent: int, flags: int, mode: int) -> None:
+    descriptor = os.open(name, flags, dir_fd=parent)
+    try:
+        os.fchmod(descriptor, mode)
+    finally:
+        os.close(descriptor)
+
+
+def _move(finished: Path, name: str, parent: int) -> None:
+    try:
+        os.rename(finished, name, dst_dir_fd=parent)
+    finally:
+        finished.unlink(missing_ok=True)
+    _drop_bytecode(name, parent)
+
+
+def _remove(name: str, parent: int) -> None:
+    if state_of(name, parent) == "directory":
+        with contextlib.suppress(OSError):  # It holds a worker's files.
+            os.rmdir(name, dir_fd=parent)
+    else:
+        os.unlink(name, dir_fd=parent)
+        _drop_bytecode(name, parent)
+
+
+def _drop_bytecode(name: str, parent: int) -> None:
+    """Python would take it for current after an edit of the same size in the same second."""
+    if not name.endswith(".py"):
+        return
+    with contextlib.suppress(OSError):
+        cache = os.open("__pycache__", _DIRECTORY, dir_fd=parent)
+        try:
+            for each in os.listdir(cache):
+                if each.startswith(name.removesuffix("py")) and each.endswith(".pyc"):
+                    os.unlink(each, dir_fd=cache)
+        finally:
+            os.close(cache)
+        os.rmdir("__pycache__", dir_fd=parent)
