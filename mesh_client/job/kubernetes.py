@@ -1,0 +1,187 @@
+"""The job whose hosts are pods."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from mesh_client.job import kubernetes_pods as pods
+from mesh_client.job.base import JobTrait
+from mesh_client.job.kubernetes_api import Json, Namespace, Place, Refused
+from mesh_client.job.kubernetes_manifests import JOB_LABEL, Template
+from mesh_server.model.address import Address
+from mesh_server.model.limits import LEASE_SECONDS
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 2.0
+
+
+class KubernetesJob(JobTrait):
+    """Runs a pod of `image` for each host of `meshes`, such as `{"trainers": 2}`.
+
+    The image's `python` must have actormesh. `resources`, such as `{"nvidia.com/gpu": 8}`, are each
+    pod's requests and limits. `pod_spec` is merged into every pod's spec, whose container is named
+    "host", and then `mesh_specs[name]` into those of one mesh. `kubeconfig`, `context` and
+    `namespace` default as in kubectl. The script must be able to reach the pods' IP addresses.
+    """
+
+    kind = "kubernetes"
+    _shares_directory = False
+
+    def __init__(
+        self,
+        meshes: Mapping[str, int],
+        *,
+        image: str,
+        namespace: str | None = None,
+        resources: Mapping[str, str | int | float] | None = None,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        pod_spec: Mapping[str, Any] | None = None,
+        mesh_specs: Mapping[str, Mapping[str, Any]] | None = None,
+        python: str = "python",
+        port: int = 7777,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+        lease: float = LEASE_SECONDS,
+    ) -> None:
+        super().__init__(meshes, lease=lease)
+        if type(port) is not int or not 0 < port < 65536:
+            raise ValueError(f"port must be a number from 1 to 65535, not {port!r}")
+        self._template = Template(
+            image=_text("image", image),
+            python=_text("python", python),
+            port=port,
+            resources=_table("resources", resources, (str, int, float), "an amount"),
+            env=_table("env", env, str, "a string"),
+            labels=_table("labels", labels, str, "a string"),
+            pod_spec=_table("pod_spec", pod_spec, object, "JSON"),
+            mesh_specs=_table("mesh_specs", mesh_specs, Mapping, "a mapping"),
+        )
+        if unknown := self._template.mesh_specs.keys() - self._sizes.keys():
+            raise ValueError(
+                f"mesh_specs names {sorted(unknown)}, but the meshes are {list(self._sizes)}"
+            )
+        if isinstance(kubeconfig, os.PathLike):
+            kubeconfig = os.fspath(kubeconfig)
+        wanted = {"kubeconfig": kubeconfig, "context": context, "namespace": namespace}
+        self._wanted = {key: None if v is None else _text(key, v) for key, v in wanted.items()}
+
+    def _spec(self) -> Json:
+        template = dataclasses.asdict(self._template)
+        return {"meshes": self._sizes, **template, **self._wanted, "lease": self._lease}
+
+    def _create(self) -> Json:
+        place, name = Place.find(**self._wanted), f"mesh-{os.urandom(5).hex()}"
+        with contextlib.closing(Namespace(place)) as namespace:
+            try:
+                service = namespace.create(self._template.service(name))
+                namespace.create(self._template.secret(service, self._credentials))
+                for pod, mesh in self._hosts(name).items():
+                    namespace.create(self._template.pod(service, pod, mesh))
+            except BaseException as error:
+                try:
+                    _delete(namespace, name)
+                except (ConnectionError, Refused) as second:
+                    error.add_note(f"Objects labelled {JOB_LABEL}={name} may be left: {second}")
+                raise
+        # The place is kept, so that a change of kubectl's context does not lose the job.
+        return {"name": name, "place": dataclasses.asdict(place)}
+
+    def _is_running(self) -> bool:
+        with self._namespace() as namespace:
+            found = self._pods(namespace)
+        return all(pod is not None and not pods.has_ended(pod) for pod in found.values())
+
+    def _addresses(self) -> list[str]:
+        shown, pause = "", _FIRST_PAUSE
+        with self._namespace() as namespace:
+            while True:
+                try:
+                    found = _viable(self._pods(namespace))
+                    if all(map(pods.is_ready, found)):
+                        port = self._template.port
+                        return [str(Address(pod["status"]["podIP"], port)) for pod in found]
+                    progress = _progress(namespace, found)
+                except ConnectionError as error:
+                    progress = str(error)
+                if progress != shown:
+                    print(f"actormesh: {progress}", file=sys.stderr, flush=True)
+                    shown, pause = progress, _FIRST_PAUSE
+                time.sleep(pause)
+                pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+    def _kill(self) -> None:
+        with self._namespace() as namespace:
+            _delete(namespace, self._record["name"])
+
+    def _namespace(self) -> contextlib.closing[Namespace]:
+        return contextlib.closing(Namespace(Place(**self._record["place"])))
+
+    def _hosts(self, job: str) -> dict[str, str]:
+        """The mesh of each pod, by the pod's name. A mesh's own name need not be fit for DNS."""
+        meshes = [mesh for mesh, size in self._sizes.items() for _ in range(size)]
+        return {f"{job}-{index}": mesh for index, mesh in enumerate(meshes)}
+
+    def _pods(self, namespace: Namespace) -> dict[str, Json | None]:
+        """Each host's pod by name, in the order of the hosts. None is one that is gone."""
+        job = self._record["name"]
+        found = namespace.find("pods", labelSelector=f"{JOB_LABEL}={job}")
+        by_name = {pod["metadata"]["name"]: pod for pod in found}
+        return {name: by_name.get(name) for name in self._hosts(job)}
+
+
+def _viable(found: Mapping[str, Json | None]) -> list[Json]:
+    for name, pod in found.items():
+        if reason := "it was deleted" if pod is None else pods.failure(pod):
+            raise RuntimeError(f"the pod {name} has failed: {reason}")
+    return [pod for pod in found.values() if pod is not None]
+
+
+def _progress(namespace: Namespace, found: list[Json]) -> str:
+    """Say how many pods are ready, and what holds back the first of the others."""
+    late = [pod for pod in found if not pods.is_ready(pod)]
+    pod = max(late, key=lambda each: pods.delay(each) != "Pending")
+    metadata, reason = pod["metadata"], pods.delay(pod)
+    # A volume that cannot be mounted shows only in events, which the user may not be let to read.
+    with contextlib.suppress(Refused):
+        selector = f"involvedObject.uid={metadata['uid']},type=Warning"
+        if events := namespace.find("events", fieldSelector=selector):
+            latest = max(events, key=lambda each: each.get("lastTimestamp") or "")
+            if latest.get("message", "").strip() not in reason:
+                reason += f" ({pods.words(latest)})"
+    ready = f"{len(found) - len(late)} of {len(found)} pods are ready"
+    return f"{ready}; waiting for {metadata['name']}: {reason}"
+
+
+def _delete(namespace: Namespace, job: str) -> None:
+    """The service goes even if another deletion fails, and the cluster collects what it owned."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(namespace.delete, f"services/{job}")
+        stack.callback(namespace.delete, f"secrets/{job}")
+        namespace.delete("pods", labelSelector=f"{JOB_LABEL}={job}")
+
+
+def _text(name: str, value: object) -> str:
+    if not (isinstance(value, str) and value):
+        raise TypeError(f"{name} must be a string that is not empty, not {value!r}")
+    return value
+
+
+def _table(name: str, table: object, types: type | tuple[type, ...], described: str) -> Json:
+    """Return a copy of a mapping, as it will be when it is read back from the saved job."""
+    if table is None:
+        return {}
+    if not isinstance(table, Mapping):
+        raise TypeError(f"{name} must be a mapping, not {table!r}")
+    for key, value in table.items():
+        if not isinstance(value, types):
+            raise TypeError(f"{name}[{key!r}] must be {described}, not {value!r}")
+    try:
+        return dict(json.loads(json.dumps(dict(table), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must hold only what JSON can: {error}") from None
