@@ -101,6 +101,8 @@ def test_a_mistake_in_the_layout_is_reported_with_its_place(file, text, complain
         ("kind = 'process'; hosts = 1; lease = -1; env = {}", "lease: lease must be a positive"),
         ("kind = 'ssh'; hosts = 'a'", "hosts: must be a list in which each item is a string"),
         ("kind = 'ssh'; hosts = ['a']; lease = 1; port = 70000", "port: port must be"),
+        ("kind = 'kubernetes'; hosts = 1", "image: is missing; it must be a string"),
+        ("kind = 'kubernetes'; hosts = 1; image = ''; port = 1", "image: image must be"),
         ("kind = 'slurm'; hosts = 1; time-limit = 5", "time-limit: no such key; did you mean"),
     ],
 )

@@ -79,7 +79,13 @@ def run(
 ) -> subprocess.CompletedProcess[str]:
     """Run a command with `script` as its input, and keep what it prints."""
     return subprocess.run(
-        command, input=script, env=env, capture_output=True, errors="replace", check=False
+        command,
+        input=script,
+        env=env,
+        capture_output=True,
+        encoding="utf-8",
+        errors="surrogateescape",
+        check=False,
     )
 
 
