@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from mesh_api.v1.agent_pb2 import ProcEvent, Refresh, Refreshed
-from mesh_api.v1.spawn_pb2 import ReloadRequest, ReloadResponse
+from mesh_api.v1.spawn_pb2 import ReloadOutcome, ReloadRequest, ReloadResponse
 from mesh_client import reloading_modules, scope
 from mesh_client.cell import Cell
 from mesh_client.errors import ActorError
@@ -24,6 +24,7 @@ PATIENCE_SECONDS = 10.0
 """How long a sync waits for a busy actor, before it leaves the reload to happen later."""
 
 _HOLD_SECONDS = 0.5  # A busy actor may be waiting for one that is held.
+_WAKE_SECONDS = 5.0  # One with no message may be slow to wake, or still in its constructor.
 _POLL_SECONDS = 0.05
 
 _log = logging.getLogger("actormesh")
@@ -63,7 +64,7 @@ def _conclude(response: ReloadResponse) -> list[str]:
         _log.warning("%s of %r will take up the new code when no longer busy", ranks, name)
     if failed := [each for each in outcomes if each.refreshed.HasField("failure")]:
         name, failure = failed[0].mesh_name, failed[0].refreshed.failure
-        alike = [e.rank for e in failed if (e.mesh_name, e.refreshed.failure) == (name, failure)]
+        alike = [e.rank for e in failed if _gist(e) == _gist(failed[0])]
         others = len(failed) - len(alike)
         message = (
             f"reloading {failure.summary} raised on {failures.name_ranks(alike)} of {name!r}, "
@@ -72,6 +73,12 @@ def _conclude(response: ReloadResponse) -> list[str]:
         error = Raised(failure.summary, failure.detail, failure.error, "").rebuild()
         raise ActorError(error, message, tuple(sorted(alike)))
     return sorted({name for each in outcomes for name in each.refreshed.modules})
+
+
+def _gist(outcome: ReloadOutcome) -> tuple[str, str, list[str]]:
+    """Whole tracebacks cannot be compared, since each host has its own paths."""
+    failure = outcome.refreshed.failure
+    return outcome.mesh_name, failure.summary, failure.detail.splitlines()[-1:]
 
 
 def install(home: scope.Home, *, is_outermost: bool) -> None:
@@ -97,11 +104,24 @@ class _Hold:
     def is_still(self) -> bool:
         return self.has_arrived or self._cell.has_ended
 
+    @property
+    def is_busy(self) -> bool:
+        return not self.is_still and bool(self._cell.running())
+
     def _wait(self) -> None:
         with self._news:
             self.has_arrived = True
             self._news.notify()
         self.release.wait()
+
+
+def _come_to_rest(holds: list[_Hold], news: threading.Condition) -> bool:
+    def are_still() -> bool:
+        return all(hold.is_still for hold in holds)
+
+    if news.wait_for(are_still, _HOLD_SECONDS):
+        return True
+    return not any(hold.is_busy for hold in holds) and news.wait_for(are_still, _WAKE_SECONDS)
 
 
 @contextlib.contextmanager
@@ -114,7 +134,7 @@ def _between_messages(home: scope.Home, exempt: int) -> Iterator[None]:
                 for mesh, cell in home.proc.residents.copy().items():
                     if mesh != exempt and mesh not in holds:
                         holds[mesh] = _Hold(cast(Cell, cell), news)
-                if news.wait_for(lambda: all(h.is_still for h in holds.values()), _HOLD_SECONDS):
+                if _come_to_rest(list(holds.values()), news):
                     break
                 for mesh in [mesh for mesh, hold in holds.items() if hold.is_still]:
                     holds.pop(mesh).release.set()

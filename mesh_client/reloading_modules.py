@@ -84,10 +84,9 @@ def _blaming(module: str) -> Iterator[None]:
         raise LoadError(module, error) from error
 
 
-def _parse(file: Path) -> ast.AST:
+def _parse(file: Path) -> ast.Module:
     linecache.cache.pop(str(file), None)
-    tree: ast.AST = compile(file.read_bytes(), file, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-    return tree
+    return ast.parse(file.read_bytes(), str(file))
 
 
 def _move(namespace: dict[str, Any], file: Path) -> None:

@@ -63,7 +63,7 @@ def _members(cls: Any) -> list[tuple[str, str]]:
 def _contents(cls: type) -> dict[str, Any]:
     """Return the attributes that are not tied to the class object itself."""
     if issubclass(cls, enum.Enum):
-        code = FunctionType | property | classmethod | staticmethod
+        code = FunctionType, property, classmethod, staticmethod
         return {name: each for name, each in vars(cls).items() if isinstance(each, code)}
     layout = GetSetDescriptorType | MemberDescriptorType
     return {k: v for k, v in vars(cls).items() if k != "_abc_impl" and not isinstance(v, layout)}
@@ -90,6 +90,10 @@ def _refill(old: type, new: type, undo: contextlib.ExitStack) -> bool:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if "__class__" in cells and cells["__class__"].cell_contents is new:
             cells["__class__"].cell_contents = old  # What `super()` goes by.
+    # `__init_subclass__` may have registered `new`, whose `super()` now needs `old` as a base.
+    if new.__bases__ != (object,) and not issubclass(new, enum.Enum):
+        with contextlib.suppress(TypeError):
+            new.__bases__ = (old,)
     return True
 
 

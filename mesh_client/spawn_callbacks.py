@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from mesh_client import scope
 from mesh_client.procs import ProcMesh
+from mesh_server.agent.routes import Route
 
 _log = logging.getLogger("actormesh")
 
 _callbacks: list[Callable[[ProcMesh], object]] = []
-_spawned: dict[ProcMesh, None] = {}
+_spawned: dict[ProcMesh, Route] = {}
 
 
 def register_proc_mesh_spawn_callback(callback: Callable[[ProcMesh], object]) -> None:
@@ -37,8 +38,8 @@ def get_active_proc_meshes() -> list[ProcMesh]:
 
 def announce(procs: ProcMesh) -> None:
     """Record a new mesh, and tell the callbacks of it."""
-    _spawned[procs] = None
-    _forget_ended()  # Looking up its route also subscribes to the news of its end.
+    _forget_ended()
+    _spawned[procs] = scope.scope_in(procs._whole.job).home.router.route(procs._whole.mesh)
     for callback in list(_callbacks):
         try:
             callback(procs)
@@ -47,8 +48,6 @@ def announce(procs: ProcMesh) -> None:
 
 
 def _forget_ended() -> None:
-    for procs in list(_spawned):
-        whole = procs._whole
-        here = scope.process_scopes.get(whole.job)
-        if not here or whole.stop_reason is not None or here.home.router.route(whole.mesh).ended:
+    for procs, route in _spawned.copy().items():
+        if route.ended or procs._whole.stop_reason is not None:
             _spawned.pop(procs, None)
