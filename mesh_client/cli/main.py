@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import grpc
 
-from mesh_client.cli import call, debug, events, hosts, jobs, logs, stacks, status, stop
+from mesh_client.cli import call, debug, events, hosts, jobs, logs, run, stacks, status, stop
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     parser = argparse.ArgumentParser(prog="mesh", description="Run and inspect actormesh jobs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (jobs, status, stacks, logs, events, call, debug, stop, hosts):
+    for group in (run, jobs, status, stacks, logs, events, call, debug, stop, hosts):
         group.add_commands(commands)
     options = parser.parse_args(arguments)
     try:

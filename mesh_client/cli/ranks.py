@@ -1,0 +1,22 @@
+"""The actor behind `mesh run`."""
+
+import os
+from pathlib import Path
+
+from mesh_client import endpoint
+from mesh_client.spmd import SPMDActor, _run_as_main
+
+
+class Rank(SPMDActor):
+    """One rank of a torchrun script."""
+
+    @endpoint
+    def run(self, directory: Path, program: list[str]) -> None:
+        """Run the program, in `directory` if this host has it. An exit with a status raises."""
+        if directory.is_dir():
+            os.chdir(directory)
+        try:
+            _run_as_main(program)
+        except SystemExit as ending:
+            if ending.code not in (None, 0):
+                raise

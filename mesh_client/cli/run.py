@@ -1,0 +1,85 @@
+"""`mesh run`."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from mesh_client import ActorError, HostMesh, SupervisionError, this_host
+from mesh_client.cli import connect
+from mesh_client.cli.ranks import Rank
+from mesh_client.job import hosts_from_config
+
+
+def add_commands(commands: connect.Commands) -> None:
+    """Add `run`."""
+    parser = commands.add_parser(
+        "run", help="run a torchrun script or a Monarch program", allow_abbrev=False
+    )
+    parser.add_argument(
+        "--nproc-per-node", "--nproc_per_node", type=int, metavar="N", help="ranks on each host"
+    )
+    parser.add_argument("--hosts", metavar="NAME", help="hosts of mesh.toml (default: this one)")
+    parser.add_argument("--monarch", action="store_true", help="the script is a Monarch program")
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module")
+    parser.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="what to run"
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    program = _program(options)
+    if options.monarch:
+        if options.hosts is not None or options.nproc_per_node is not None:
+            raise ValueError(
+                "a Monarch program starts its own procs: leave out --hosts and --nproc-per-node"
+            )
+        _become_monarch_program(program)
+    count = 1 if options.nproc_per_node is None else options.nproc_per_node
+    if count < 1:
+        raise ValueError(f"--nproc-per-node must be at least 1, not {count}")
+    hosts = this_host() if options.hosts is None else hosts_from_config(options.hosts)
+    try:
+        _run_ranks(hosts, count, program)
+    except (ActorError, SupervisionError) as error:
+        return _report(error)
+    return 0
+
+
+def _program(options: argparse.Namespace) -> list[str]:
+    words: list[str] = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not words:
+        raise ValueError("name a script to run, as in: mesh run --nproc-per-node 4 train.py")
+    if options.module:
+        return ["-m", *words]
+    if options.hosts is None and not os.path.exists(words[0]):
+        raise FileNotFoundError(f"there is no script {words[0]!r} in {os.getcwd()}")
+    return words
+
+
+def _become_monarch_program(program: list[str]) -> NoReturn:
+    """In an interpreter of its own, its errors and its exit are those of any script."""
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "mesh_client.cli.aliased", *program])
+
+
+def _run_ranks(hosts: HostMesh, count: int, program: list[str]) -> None:
+    # The call reports a failure, so the callback only keeps it from being reported twice.
+    with hosts.spawn_procs({"gpus": count}, name="ranks", on_failure=lambda _: True) as procs:
+        ranks = procs.spawn("script", Rank)
+        first = ranks.slice(**dict.fromkeys(ranks.sizes, 0))
+        address, port = first.get_host_port.call_one().get()
+        ranks.setup_env.call(address, port, sorted(set(ranks.get_host.call().get().values()))).get()
+        ranks.run.call(Path.cwd(), program).get()
+
+
+def _report(error: ActorError | SupervisionError) -> int:
+    """Say why the program failed, and return the status that `python` would have."""
+    if isinstance(error, ActorError) and isinstance(error.exception, SystemExit):
+        code = error.exception.code
+        status, words = (code, "") if isinstance(code, int) else (1, f": {code}")
+        print(f"mesh: rank {error.rank} exited with status {status}{words}", file=sys.stderr)
+        return status
+    print(f"mesh: {error}", file=sys.stderr)
+    return 1
