@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from mesh_client import Actor, HostMesh, attach_to_workers, current_rank, endpoint, this_host
+from mesh_client.job import hosts_from_config
 from mesh_client.spmd import setup_torch_elastic_env
 
 CONTEXT, WIDTH, HEADS, LAYERS = 48, 96, 4, 2
@@ -166,21 +167,27 @@ def parse_options() -> argparse.Namespace:
     add("--ranks", type=positive, default=2, help="on each host; default: %(default)s")
     add("--hosts", nargs="+", metavar="ADDR", help="`mesh host` agents; default: this machine")
     add("--credentials", metavar="DIR", help="the hosts' own, made by `mesh credentials`")
+    add("--job", metavar="NAME", help="hosts in mesh.toml, which the next run can use again")
     add("--steps", type=positive, default=1000, help="default: %(default)s")
     add("--checkpoint", type=Path, default="train_ddp.pt", help="default: %(default)s")
     options = parser.parse_args()
     if options.credentials and not options.hosts:
         parser.error("--credentials needs --hosts")
+    if options.job and options.hosts:
+        parser.error("give either --job or --hosts")
     folder = options.checkpoint.parent
     if options.checkpoint.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
         parser.error(f"--checkpoint {options.checkpoint} is not a file in a writable directory")
     return options
 
 
-def reach(addresses: list[str], credentials: str | None) -> HostMesh:
-    """Return the hosts at these addresses once all have answered, or exit saying why not."""
+def reach(options: argparse.Namespace) -> HostMesh:
+    """Return the hosts of --job or --hosts once all have answered, or exit saying why not."""
     try:
-        hosts = attach_to_workers(workers=addresses, ca=credentials)
+        if options.job:
+            hosts = hosts_from_config(options.job)
+        else:
+            hosts = attach_to_workers(workers=options.hosts, ca=options.credentials)
         hosts.initialized.get()
     except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
@@ -194,7 +201,7 @@ def main() -> None:
     alphabet = "".join(sorted(set(text)))
     token_of = {character: token for token, character in enumerate(alphabet)}
     tokens = torch.tensor([token_of[character] for character in text])
-    hosts = reach(options.hosts, options.credentials) if options.hosts else this_host()
+    hosts = reach(options) if options.job or options.hosts else this_host()
     weights = agreed(train(hosts, tokens, len(alphabet), options.ranks, options.steps))
     save(options.checkpoint, alphabet, weights)
     print(f"A sample:\n\n{sample(alphabet, weights, prompt=text[:8])}")

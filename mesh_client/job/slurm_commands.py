@@ -51,24 +51,28 @@ class Submission(NamedTuple):
             options = ["--steps", "--format=%i|RUNNING|None|%j"]
         else:
             options = ["--states=all", "--format=%i|%T|%r|%j"]
-        try:
-            rows = self._run("squeue", "--all", "--noheader", f"--jobs={self.job}", *options)
-        except SlurmError as error:
-            if "Invalid job id" not in str(error):
-                raise
-            return Status()
+        rows = self._run_if_known("squeue", "--all", "--noheader", f"--jobs={self.job}", *options)
         ours = [row for row in rows if row.endswith(f"|{self.name}")]
         return Status(*ours[0].removesuffix(f"|{self.name}").split("|", 2)) if ours else Status()
 
     def cancel(self, *options: str) -> None:
         """Run `scancel` on it, unless it has ended. A step's job is left alone."""
         if not (status := self.status()).ended:
-            self._run("scancel", "--quiet", *options, status.id)
+            self._run_if_known("scancel", "--quiet", *options, status.id)
 
     def node_addresses(self, nodes: Sequence[str]) -> dict[str, str]:
         """Map names to their NodeAddr: a node's name need not be known to any resolver."""
         options = ["--all", "--noheader", "--Node", f"--nodes={','.join(nodes)}", "--format=%N|%o"]
         return dict(row.split("|") for row in self._run("sinfo", *options) if "|" in row)
+
+    def _run_if_known(self, *command: str) -> list[str]:
+        """Slurm forgets what has ended: a job after some minutes, a step while it is signalled."""
+        try:
+            return self._run(*command)
+        except SlurmError as error:
+            if "Invalid job id" not in str(error):
+                raise
+            return []
 
     def _run(self, *command: str) -> list[str]:
         env = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
