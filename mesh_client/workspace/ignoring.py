@@ -25,8 +25,19 @@ Rules = tuple[Level, ...]
 """The deepest file comes first."""
 
 
-def is_ignored(rules: Rules, path: str) -> bool:
-    """Say whether git would leave `path` out. That of a directory ends with a slash."""
+@functools.lru_cache(maxsize=2**14)
+def ignored(
+    rules: Rules, prefix: str, names: tuple[str, ...], directories: frozenset[str]
+) -> frozenset[str]:
+    """Return the names in one directory that git would leave out.
+
+    Answers are kept, because matching a path costs far more than looking at its file.
+    """
+    paths = {name: f"{prefix}{name}/" if name in directories else prefix + name for name in names}
+    return frozenset(name for name, path in paths.items() if _is_ignored(rules, path))
+
+
+def _is_ignored(rules: Rules, path: str) -> bool:
     for verdict, above, below in rules:
         if (found := verdict(above + path[below:])) is not None:
             return found
@@ -46,16 +57,16 @@ def inherited(top: Path) -> Rules:
     for parent in reversed(top.parents):
         if parent.is_relative_to(repository):
             rules = extended(rules, str(parent), f"{top.relative_to(parent)}/", 0)
-    return () if is_ignored(rules, "") else rules
+    return () if _is_ignored(rules, "") else rules
 
 
 @functools.lru_cache(maxsize=256)
 def _parse(text: bytes) -> Verdict:
-    """Verdicts are kept, because matching a path costs far more than looking at its file."""
+    """One text gives one function, so that `ignored` knows it again."""
     lines = []
     for line in os.fsdecode(text).split("\n"):
         with contextlib.suppress(ValueError):  # To git, a malformed pattern matches nothing.
             GitIgnoreSpec.from_lines([line])
             lines.append(line)
     spec = GitIgnoreSpec.from_lines(lines)
-    return functools.lru_cache(maxsize=2**17)(lambda path: spec.check_file(path).include)
+    return lambda path: spec.check_file(path).include

@@ -1,8 +1,10 @@
 """Lists a local tree, without reading its files."""
 
+import contextlib
 import os
 import stat
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,33 +31,44 @@ def scan(top: Path, *, gitignore: bool) -> Scan:
     pending = [("", ignoring.inherited(top) if gitignore else ())]
     while pending:
         prefix, rules = pending.pop()
-        directory = f"{top}/{prefix}"
-        if gitignore:
-            rules = ignoring.extended(rules, directory, "", len(prefix))
-        for entry in _entries(directory, may_vanish=bool(prefix)):
-            path, is_directory = prefix + entry.name, entry.is_dir(follow_symlinks=False)
-            if (
-                entry.name in _NEVER_SENT
-                or (rules and ignoring.is_ignored(rules, f"{path}/" if is_directory else path))
-                or (is_directory and os.path.exists(f"{entry.path}/{OWN_DIRECTORY}"))
-                or (stamp := _stamp(entry, settled)) is None
-            ):
-                found.skipped.append(path)
-                continue
-            found.stamps[path] = stamp
-            if is_directory:
-                found.directories.add(path)
-                pending.append((f"{path}/", rules))
+        with _listed(f"{top}/{prefix}", may_vanish=bool(prefix)) as entries:
+            if gitignore and ".gitignore" in entries:
+                rules = ignoring.extended(rules, f"{top}/{prefix}", "", len(prefix))
+            below = [name for name, each in entries.items() if each.is_dir(follow_symlinks=False)]
+            left_out = {
+                *_NEVER_SENT.intersection(entries),
+                *ignoring.ignored(rules, prefix, tuple(entries), frozenset(below)),
+                *(
+                    name
+                    for name in below
+                    if os.path.exists(f"{top}/{prefix}{name}/{OWN_DIRECTORY}")
+                ),
+            }
+            for name, entry in entries.items():
+                if name in left_out or (stamp := _stamp(entry, settled)) is None:
+                    found.skipped.append(prefix + name)
+                else:
+                    found.stamps[prefix + name] = stamp
+        kept = [prefix + name for name in below if prefix + name in found.stamps]
+        found.directories.update(kept)
+        pending += [(f"{path}/", rules) for path in kept]
     return found
 
 
-def _entries(directory: str, *, may_vanish: bool) -> list[os.DirEntry[str]]:
+@contextlib.contextmanager
+def _listed(directory: str, *, may_vanish: bool) -> Iterator[dict[str, os.DirEntry[str]]]:
+    """Entries of a descriptor are quicker to `stat`, since no path is walked."""
     try:
-        return list(os.scandir(directory))
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
-        if may_vanish:
-            return []
-        raise
+        if not may_vanish:
+            raise
+        yield {}
+        return
+    try:
+        yield {entry.name: entry for entry in os.scandir(descriptor)}
+    finally:
+        os.close(descriptor)
 
 
 def _stamp(entry: os.DirEntry[str], settled: int) -> str | None:

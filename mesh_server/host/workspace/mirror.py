@@ -67,7 +67,7 @@ class Mirror:
             return wire.SurveyResponse(
                 directory=os.fsencode(self.directory),
                 identity=identity_of(os.path.join(self.directory, *parts)),
-                paths=map(os.fsencode, record.entries),
+                paths=os.fsencode("\0".join(record.entries)).split(b"\0") if found else (),
                 stamps=[entry.stamp for entry in found],
                 digests=[entry.digest for entry in found],
             )
