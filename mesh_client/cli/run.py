@@ -1,6 +1,7 @@
 """`mesh run`."""
 
 import argparse
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import NoReturn
 from mesh_client import ActorError, HostMesh, SupervisionError, this_host
 from mesh_client.cli import connect
 from mesh_client.cli.ranks import Rank
-from mesh_client.job import hosts_from_config
 
 
 def add_commands(commands: connect.Commands) -> None:
@@ -40,7 +40,10 @@ def _run(options: argparse.Namespace) -> int:
     count = 1 if options.nproc_per_node is None else options.nproc_per_node
     if count < 1:
         raise ValueError(f"--nproc-per-node must be at least 1, not {count}")
-    hosts = this_host() if options.hosts is None else hosts_from_config(options.hosts)
+    if options.hosts is None:
+        hosts = this_host()
+    else:  # Loaded here, or every other command would start more slowly.
+        hosts = importlib.import_module("mesh_client.job").hosts_from_config(options.hosts)
     try:
         _run_ranks(hosts, count, program)
     except (ActorError, SupervisionError) as error:
