@@ -37,6 +37,11 @@ from mesh_client.procs import ProcMesh
 from mesh_client.provision import Provision
 from mesh_client.scatter import per_rank
 from mesh_client.sim.allocator import SimAllocator, sim_proc_mesh
+from mesh_client.spawn_callbacks import (
+    get_active_proc_meshes,
+    register_proc_mesh_spawn_callback,
+    unregister_proc_mesh_spawn_callback,
+)
 from mesh_client.telemetry import get_meter, get_tracer, span, traced
 from mesh_client.value_mesh import ValueMesh
 from mesh_client.whereabouts import (
@@ -107,12 +112,14 @@ __all__ = [
     "default_bootstrap_cmd",
     "enable_transport",
     "endpoint",
+    "get_active_proc_meshes",
     "get_meter",
     "get_or_spawn_controller",
     "get_tracer",
     "local_proc_mesh",
     "per_rank",
     "proc_mesh",
+    "register_proc_mesh_spawn_callback",
     "run_worker_loop_forever",
     "send",
     "shutdown_context",
@@ -122,4 +129,5 @@ __all__ = [
     "this_proc",
     "traced",
     "unhandled_fault_hook",
+    "unregister_proc_mesh_spawn_callback",
 ]

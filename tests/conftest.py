@@ -19,7 +19,8 @@ _PROCESS_THREADS = ("mesh-io",)
 # What these files check does not depend on the links, so one transport is enough for them.
 _RUN_ONCE = re.compile(
     r"test_(command|debugger|grpcurl_docs|jobs|launching|logs|sim|telemetry|tensor_operators"
-    r"|distributed_tensors|fault_tolerant_ddp|rl_loop)"
+    r"|distributed_tensors|fault_tolerant_ddp|rl_loop"
+    r"|job_config|kubernetes|reload|run|slurm|ssh|testing|workspace)"
 )
 
 
