@@ -37,6 +37,11 @@ from mesh_client.procs import ProcMesh
 from mesh_client.provision import Provision
 from mesh_client.scatter import per_rank
 from mesh_client.sim.allocator import SimAllocator, sim_proc_mesh
+from mesh_client.spawn_callbacks import (
+    get_active_proc_meshes,
+    register_proc_mesh_spawn_callback,
+    unregister_proc_mesh_spawn_callback,
+)
 from mesh_client.telemetry import get_meter, get_tracer, span, traced
 from mesh_client.value_mesh import ValueMesh
 from mesh_client.whereabouts import (
@@ -50,6 +55,7 @@ from mesh_client.whereabouts import (
     this_host,
     this_proc,
 )
+from mesh_client.workspace import CondaEnvironment, SyncResult, Workspace
 from mesh_server.model.extent import Extent, Point
 from mesh_server.model.shape import Shape, Slice
 
@@ -65,6 +71,7 @@ __all__ = [
     "Allocator",
     "BootstrapCommand",
     "Channel",
+    "CondaEnvironment",
     "Context",
     "DebugSessionInfo",
     "Endpoint",
@@ -90,8 +97,10 @@ __all__ = [
     "StaticRemoteAllocInitializer",
     "StoppedError",
     "SupervisionError",
+    "SyncResult",
     "UnpicklableError",
     "ValueMesh",
+    "Workspace",
     "as_endpoint",
     "attach_to_workers",
     "concurrent_endpoint",
@@ -103,12 +112,14 @@ __all__ = [
     "default_bootstrap_cmd",
     "enable_transport",
     "endpoint",
+    "get_active_proc_meshes",
     "get_meter",
     "get_or_spawn_controller",
     "get_tracer",
     "local_proc_mesh",
     "per_rank",
     "proc_mesh",
+    "register_proc_mesh_spawn_callback",
     "run_worker_loop_forever",
     "send",
     "shutdown_context",
@@ -118,4 +129,5 @@ __all__ = [
     "this_proc",
     "traced",
     "unhandled_fault_hook",
+    "unregister_proc_mesh_spawn_callback",
 ]

@@ -1,0 +1,84 @@
+"""Lists a local tree, without reading its files."""
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mesh_client.workspace import ignoring
+from mesh_server.model.workspace import OWN_DIRECTORY
+
+_NEVER_SENT = frozenset({".git", "__pycache__", OWN_DIRECTORY})
+_CLOCK_STEP_NS = 2 * 10**9  # The coarsest that a file system's timestamps get.
+
+
+@dataclass
+class Scan:
+    """Paths are relative to the top of the tree."""
+
+    stamps: dict[str, str] = field(default_factory=dict)
+    """For each entry, parents first, text that any edit changes. "" if it is too new to tell."""
+    directories: set[str] = field(default_factory=set)
+    skipped: list[str] = field(default_factory=list)
+
+
+def scan(top: Path, *, gitignore: bool) -> Scan:
+    """List what is to be mirrored of `top`."""
+    found, settled = Scan(), time.time_ns() - _CLOCK_STEP_NS
+    pending = [("", ignoring.inherited(top) if gitignore else ())]
+    while pending:
+        prefix, rules = pending.pop()
+        with _listed(f"{top}/{prefix}", may_vanish=bool(prefix)) as entries:
+            if gitignore and ".gitignore" in entries:
+                rules = ignoring.extended(rules, f"{top}/{prefix}", "", len(prefix))
+            below = [name for name, each in entries.items() if each.is_dir(follow_symlinks=False)]
+            left_out = {
+                *_NEVER_SENT.intersection(entries),
+                *ignoring.ignored(rules, prefix, tuple(entries), frozenset(below)),
+                *(
+                    name
+                    for name in below
+                    if os.path.exists(f"{top}/{prefix}{name}/{OWN_DIRECTORY}")
+                ),
+            }
+            for name, entry in entries.items():
+                if name in left_out or (stamp := _stamp(entry, settled)) is None:
+                    found.skipped.append(prefix + name)
+                else:
+                    found.stamps[prefix + name] = stamp
+        kept = [prefix + name for name in below if prefix + name in found.stamps]
+        found.directories.update(kept)
+        pending += [(f"{path}/", rules) for path in kept]
+    return found
+
+
+@contextlib.contextmanager
+def _listed(directory: str, *, may_vanish: bool) -> Iterator[dict[str, os.DirEntry[str]]]:
+    """Entries of a descriptor are quicker to `stat`, since no path is walked."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        if not may_vanish:
+            raise
+        yield {}
+        return
+    try:
+        yield {entry.name: entry for entry in os.scandir(descriptor)}
+    finally:
+        os.close(descriptor)
+
+
+def _stamp(entry: os.DirEntry[str], settled: int) -> str | None:
+    """Return None for what cannot be mirrored."""
+    try:
+        status = entry.stat(follow_symlinks=False)
+    except FileNotFoundError:
+        return None
+    mode = status.st_mode
+    if stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+        changed = status.st_ctime_ns
+        return f"{status.st_ino}:{status.st_size}:{changed}" if changed < settled else ""
+    return f"{mode}" if stat.S_ISDIR(mode) else None
