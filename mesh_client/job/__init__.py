@@ -6,6 +6,7 @@ from mesh_client.job.kubernetes import KubernetesJob
 from mesh_client.job.local import LocalJob
 from mesh_client.job.process import ProcessJob
 from mesh_client.job.slurm import SlurmJob
+from mesh_client.job.slurm_commands import SlurmError
 from mesh_client.job.ssh import SSHJob
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "LocalJob",
     "ProcessJob",
     "SSHJob",
+    "SlurmError",
     "SlurmJob",
     "hosts_from_config",
     "job_load",
