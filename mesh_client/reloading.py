@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
@@ -150,6 +151,7 @@ class _Reloader:
     def __init__(self, home: scope.Home) -> None:
         self._home = home
         self._turn = threading.Lock()
+        self._looked = time.time()
         self._stale: dict[str, Path] = {}
         """The loaded modules that are out of date, and their new sources."""
 
@@ -170,11 +172,27 @@ class _Reloader:
         roots = [str(workspace / os.fsdecode(each)) for each in paths]
         sys.path[:0] = [root for root in roots if root not in sys.path]
         files = [workspace / os.fsdecode(each) for each in changed]
+        files += self._rewritten(workspace)
         for file in files:  # Bytecode goes by the source's size and its time in whole seconds.
             with contextlib.suppress(OSError):
                 os.unlink(importlib.util.cache_from_source(file))
         importlib.invalidate_caches()
         self._stale.update(reloading_modules.loaded_from(files, roots))
+
+    def _rewritten(self, workspace: Path) -> list[Path]:
+        """Return loaded files that are new since the last look: another sync may have sent them."""
+        since, self._looked, files = self._looked, time.time(), []
+        for module in list(sys.modules.values()):
+            name = getattr(module, "__dict__", {}).get("__file__")
+            if (
+                isinstance(name, str)
+                and name.startswith(f"{workspace}{os.sep}")
+                and name.endswith(".py")
+            ):
+                with contextlib.suppress(OSError):
+                    if os.stat(name).st_mtime > since:
+                        files.append(Path(name))
+        return files
 
     def _reload_in_turn(self, order: Refresh, answer: Refreshed) -> None:
         proc, deferred = self._home.proc, ProcEvent(refreshed=Refreshed(id=order.id, deferred=True))

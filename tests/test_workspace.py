@@ -184,6 +184,8 @@ def test_what_workers_made_is_kept_and_what_they_broke_is_mended(sync, tmp_path,
     assert names(sync().sent) == ["broken", "lost"]
     files = {name: each[1].decode() for name, each in content(mirror).items() if name != "out"}
     assert files == made | {"broken": "good", "lost": "good"}
+    [kept] = mirror.parent.glob(f"{OWN_DIRECTORY}/replaced/*/{mirror.name}/broken")
+    assert kept.read_text() == "very bad"
     write(tmp_path, {"out": "now a file"})
     with pytest.raises(RefusedError, match=r"host .*/out'.* is in the way"):
         sync()
@@ -273,6 +275,19 @@ def test_an_edit_reaches_a_live_actor_on_two_hosts(procs, runners, sync, tmp_pat
     write(tmp_path, {"synced_counter.py": source.format(5)})
     assert "synced_counter" in sync(auto_reload=True).reloaded
     assert values(counters.step.call()) == [6, 6]
+
+
+def test_a_mesh_reloads_what_a_sync_for_another_mesh_has_sent(hosts, runners, procs, tmp_path):
+    workspace = Workspace([tmp_path])
+    write(tmp_path, {"synced_shared.py": "VALUE = 1"})
+    hosts.sync_workspace(workspace).get(WAIT)
+    assert values(runners.run.call(imported, "synced_shared", "VALUE")) == [1, 1]
+    write(tmp_path, {"synced_shared.py": "VALUE = 2"})
+    with hosts.spawn_procs().get(WAIT) as others:
+        others.sync_workspace(workspace).get(WAIT)
+    result = procs.sync_workspace(workspace, auto_reload=True).get(WAIT)
+    assert (result.sent, "synced_shared" in result.reloaded) == ([], True)
+    assert values(runners.run.call(imported, "synced_shared", "VALUE")) == [2, 2]
 
 
 def test_a_slice_of_procs_syncs_the_working_directory(procs, tmp_path, places, monkeypatch):

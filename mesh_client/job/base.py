@@ -183,7 +183,11 @@ class JobTrait(ABC):
         if self._path or not self._saved_by_default:
             return self._path
         digest = hashlib.sha256(self._identity().encode()).hexdigest()[:12]
-        return Path(saving.DIRECTORY, f"{self.kind}-{digest}.json").absolute()
+        return Path(saving.DIRECTORY, f"{self.kind}-{digest}{self._place()}.json").absolute()
+
+    def _place(self) -> str:
+        """Return what tells this script's file from that of the same job started elsewhere."""
+        return ""
 
     def _identity(self) -> str:
         """The lease is left out: it belongs to a script's attachment, not to the machines."""

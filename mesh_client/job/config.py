@@ -34,7 +34,8 @@ def hosts_from_config(name: str, path: str | os.PathLike[str] | None = None) -> 
     """
     file = _find() if path is None else Path(path).absolute()
     job = read_job(name, file)
-    saved = file.parent / saving.DIRECTORY / f"hosts-{urllib.parse.quote(name, safe='')}.json"
+    stem = f"hosts-{urllib.parse.quote(name, safe='')}{job._place()}"
+    saved = file.parent / saving.DIRECTORY / f"{stem}.json"
     # A table that now stays on this machine leaves its earlier job for when it is changed back.
     hosts: HostMesh = vars(job.state(saved if job._saved_by_default else None))[name]
     return hosts

@@ -89,14 +89,26 @@ class SlurmJob(JobTrait):
     def _addresses(self) -> list[str]:
         self._wait_for_agents()
         ports = [path.read_text().split() for path in self._port_files()]
-        address_of = self._submission.node_addresses([node for node, _ in ports])
+        address_of = self._node_addresses([node for node, _ in ports])
         return [str(Address(address_of.get(node, node), int(port))) for node, port in ports]
+
+    def _node_addresses(self, nodes: list[str]) -> Mapping[str, str]:
+        """An outage must not cost an allocation that has just been granted."""
+        pauses = _pauses()
+        while True:
+            try:
+                return self._submission.node_addresses(nodes)
+            except SlurmError as error:
+                print(f"actormesh: {self._news()}; {error}", file=sys.stderr, flush=True)
+                time.sleep(next(pauses))
+
+    def _place(self) -> str:
+        allocation = os.environ.get("SLURM_JOB_ID", "") if self._options["use_allocation"] else ""
+        return f"-in-{allocation}" if allocation.isdecimal() else ""
 
     def _kill(self) -> None:
         submission = self._submission
-        if (
-            submission.is_step
-        ):  # scancel gives a job's processes time to clean up, but not a step's.
+        if submission.is_step:  # scancel gives a job time to clean up, but not a step.
             submission.cancel("--signal=TERM")
             deadline = time.monotonic() + STOP_SECONDS
             for pause in _pauses():
@@ -158,10 +170,13 @@ class SlurmJob(JobTrait):
             )
         threading.Thread(target=srun.wait, name="mesh-srun-reaper", daemon=True).start()
         try:
-            pauses = _pauses()
+            pauses, shown = _pauses(), ""
             while step.status().ended:
                 if srun.returncode is not None:
                     raise self._failure(f"srun exited with code {srun.returncode}")
+                if (said := self._log.read_text(errors="replace").strip()) != shown:
+                    print(f"actormesh: {said.splitlines()[-1]}", file=sys.stderr, flush=True)
+                    shown = said
                 time.sleep(next(pauses))
         except BaseException:
             srun.terminate()

@@ -4,13 +4,14 @@ import contextlib
 import os
 import re
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mesh_api.v1 import workspace_pb2 as wire
 from mesh_server.host.workspace.record import Mirrored, Record
 from mesh_server.model.errors import RefusedError
-from mesh_server.model.workspace import parts_of
+from mesh_server.model.workspace import OWN_DIRECTORY, parts_of
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _UPLOAD = re.compile(r"[0-9a-f]{32}")
@@ -65,6 +66,8 @@ class Tree:
                 self._delete(path, parts)
             else:
                 with opened(self._workspace, parts[:-1], make=True) as parent:
+                    if change.kind in (wire.CHANGE_KIND_FILE, wire.CHANGE_KIND_SYMLINK):
+                        self._rescue(path, parts, parent)
                     self._put(change, parts[-1], parent)
                     left = state_of(parts[-1], parent)
                 self._record.note(path, Mirrored(change.stamp, change.digest, left))
@@ -76,6 +79,15 @@ class Tree:
         except OSError as error:
             where = os.path.join(self._workspace, *parts)
             raise RefusedError(f"cannot write {where!r}: {error.strerror}") from None
+
+    def _rescue(self, path: str, parts: Sequence[str], parent: int) -> None:
+        """Keep a file that is about to be replaced, if it is not as a sync left it."""
+        state, entry = state_of(parts[-1], parent), self._record.entries.get(path)
+        if state in ("", "directory") or (entry and entry.left == state):
+            return
+        kept = Path(self._workspace, OWN_DIRECTORY, "replaced", str(time.time_ns()), *parts)
+        kept.parent.mkdir(parents=True)
+        os.link(parts[-1], kept, src_dir_fd=parent, follow_symlinks=False)
 
     def _put(self, change: wire.Change, name: str, parent: int) -> None:
         mode = change.mode & _PERMISSIONS
@@ -100,7 +112,7 @@ class Tree:
         if change.upload and not _UPLOAD.fullmatch(change.upload):
             raise ValueError(f"the upload {change.upload!r} is not 32 hexadecimal digits")
         path = self._scratch / (change.upload or os.urandom(16).hex())
-        with path.open("ab") as file:
+        with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             if file.tell() != change.offset:
                 raise RefusedError(
                     f"{change.path!r} goes on at byte {change.offset}, and {file.tell()} have come"
