@@ -80,9 +80,12 @@ class Sync:
     async def _update(self, host: int, source: Source, scanning: Awaitable[Scan]) -> None:
         tree = os.fsencode(source.remote)
         async with self._turns:
+            # The identity changes with the directory, so it is read on both sides of the survey.
+            before = await self._in_thread(identity_of, str(source.local))
             survey = await self._stub.Survey(SurveyRequest(host=host, tree=tree))
+            after = await self._in_thread(identity_of, str(source.local))
             found = await scanning
-            if survey.identity == await self._in_thread(identity_of, str(source.local)):
+            if survey.identity in (before, after):
                 return  # The source is the mirror, where a deletion would lose the original.
             moves = self._relocation(survey.directory) if source.is_environment else None
             difference = Difference(source, found, survey, moves)
