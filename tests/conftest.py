@@ -1,6 +1,7 @@
 """Fixtures for tests that start procs. Each file gets a job of its own, which must leak nothing."""
 
 import gc
+import importlib
 import os
 import re
 import threading
@@ -40,7 +41,10 @@ def _holdings():
 
 @pytest.fixture(scope="session")
 def _warmed_up():
-    """The I/O loop and gRPC keep a few threads and descriptors for as long as the process lives."""
+    """The I/O loop, gRPC and CUDA keep threads and descriptors as long as the process lives."""
+    torch = os.path.exists("/dev/nvidiactl") and importlib.import_module("torch")
+    if torch and torch.cuda.is_available():
+        torch.ones(1).pin_memory().cuda().add(1).cpu()
     mesh_client.this_host()
     mesh_client.shutdown_context().get(WAIT)
 
