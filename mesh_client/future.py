@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from mesh_client import scope
+from mesh_server.transport import tasks
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -178,12 +179,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
 
 def _wake(loop: asyncio.AbstractEventLoop, signal: asyncio.Future[None]) -> None:
     with contextlib.suppress(RuntimeError):  # The loop that waited has been closed.
-        loop.call_soon_threadsafe(_finish, signal)
-
-
-def _finish(signal: asyncio.Future[None]) -> None:
-    if not signal.done():
-        signal.set_result(None)
+        loop.call_soon_threadsafe(tasks.finish, signal)
 
 
 def raising(error: BaseException) -> Producer[Any]:

@@ -26,6 +26,7 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import MESSAGE_OVERHEAD
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
+from mesh_server.transport import tasks
 from mesh_server.transport.segments import Segment
 
 _log = logging.getLogger("actormesh")
@@ -408,7 +409,7 @@ class Router:
         placed = self._loop.create_future()
         with self._lock:
             sent = route.sent
-            route.backlog.append(lambda: self._loop.call_soon_threadsafe(_finish, placed))
+            route.backlog.append(lambda: self._loop.call_soon_threadsafe(tasks.finish, placed))
             self._changed(route)
         await placed
         if route.ended:
@@ -437,9 +438,4 @@ class _Ping(Call):
 
     def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         if not self.waiting:
-            _finish(self.answered)
-
-
-def _finish(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
+            tasks.finish(self.answered)

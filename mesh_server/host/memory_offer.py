@@ -12,7 +12,6 @@ from mesh_server.model.errors import UnreachableError
 from mesh_server.transport import rpc
 from mesh_server.transport.tasks import Tasks
 
-_STATUS_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 _ASK_AGAIN_SECONDS = 5.0
 _WRITE_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
@@ -86,7 +85,7 @@ class Backchannel:
         if answer is None:
             raise UnreachableError("the connection to the controller's host was lost")
         if answer.code:
-            raise rpc.error_of(_STATUS_BY_NUMBER[answer.code], answer.details)
+            raise rpc.error_of(rpc.STATUS_BY_NUMBER[answer.code], answer.details)
         return answer.response
 
     async def _connect(self) -> _Stream:

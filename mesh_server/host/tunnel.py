@@ -13,7 +13,6 @@ from mesh_server.transport import rpc
 from mesh_server.transport.tasks import Tasks
 
 _AHEAD = 4  # Responses that may be on their way to a client that has not taken them.
-_STATUS_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 
 Send = Callable[[Tunnelled], None]
 
@@ -82,7 +81,7 @@ class Entrance(grpc.GenericRpcHandler):
             del self._answers[call]
             self._send(Tunnelled(call=call, end=Outcome()))
         if step.end.code:
-            await context.abort(_STATUS_BY_NUMBER[step.end.code], step.end.details)
+            await context.abort(rpc.STATUS_BY_NUMBER[step.end.code], step.end.details)
 
     async def _upload(self, call: int, requests: AsyncIterator[bytes]) -> None:
         async for request in requests:

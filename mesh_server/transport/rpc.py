@@ -1,4 +1,4 @@
-"""Every gRPC channel and server is made here, and errors cross the wire by one table."""
+"""gRPC's options, local channels and servers, and the one table by which errors cross the wire."""
 
 import asyncio
 import contextlib
@@ -68,6 +68,8 @@ _LOCAL_SERVER_OPTIONS = [
 
 TCP_CHANNEL_OPTIONS = _CHANNEL_OPTIONS
 TCP_SERVER_OPTIONS = [*_OPTIONS, ("grpc.so_reuseport", 0)]
+
+STATUS_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 
 _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     ValueError: grpc.StatusCode.INVALID_ARGUMENT,

@@ -34,3 +34,9 @@ class Tasks:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
+
+
+def finish(signal: asyncio.Future[None]) -> None:
+    """Wake whoever awaits `signal`, unless it is done or cancelled. On its own loop."""
+    if not signal.done():
+        signal.set_result(None)
