@@ -21,7 +21,8 @@ _PROCESS_THREADS = ("mesh-io",)
 _RUN_ONCE = re.compile(
     r"test_(command|debugger|grpcurl_docs|jobs|launching|logs|sim|telemetry|tensor_operators"
     r"|distributed_tensors|fault_tolerant_ddp|rl_loop"
-    r"|job_config|kubernetes|reload|run|slurm|ssh|testing|workspace)"
+    r"|job_config|kubernetes|reload|run|slurm|ssh|testing|workspace"
+    r"|chaos|docs|examples|install|notebook|scale)"
 )
 
 
