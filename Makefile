@@ -11,7 +11,7 @@ FRESH_STUBS := build/stubs
 # .ci/run installs buf and grpcurl here.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help demo test lint format protos check-protos bench clean
+.PHONY: help demo test lint format protos check-protos bench scaling chaos soak clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
@@ -47,6 +47,15 @@ check-protos: .venv-protos/ready ## Fail if the stubs do not match the .proto fi
 
 bench: .venv/ready .venv-peers/ready ## Compare speed with Monarch and Ray (takes ARGS)
 	$(BIN)/python -m benchmarks --peers-python "$(CURDIR)/.venv-peers/bin/python" $(ARGS)
+
+scaling: .venv/ready ## Measure how time and memory grow with procs and bytes (takes ARGS)
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+chaos: .venv/ready ## Inject seeded faults under traffic, and check the promises (takes ARGS)
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
+
+soak: .venv/ready ## Check that memory, threads and descriptors stay flat (takes ARGS)
+	PYTHONPATH=tests $(BIN)/python -m chaos.soak $(ARGS)
 
 clean: ## Remove the environments, tools and caches
 	rm -rf .venv .venv-protos .venv-peers .tools build dist
