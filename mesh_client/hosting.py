@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import uvloop
 
 from mesh_client.launching import WORKER_MODULE
 from mesh_server.host.daemon import Daemon
+from mesh_server.model import descriptors
 from mesh_server.model.address import Address
 from mesh_server.transport.credentials import Credentials
 from mesh_server.transport.loop import keep_trimming
@@ -26,8 +26,7 @@ def serve(
     lifeline: int | None = None,
 ) -> None:
     """Serve until a controller's `shutdown()`, SIGTERM, Ctrl-C or the end of `lifeline`."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    descriptors.raise_limit()
 
     async def run() -> None:
         loop = asyncio.get_running_loop()

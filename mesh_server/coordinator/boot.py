@@ -6,7 +6,6 @@ It imports what it shares with procs, forks the first template, and only then im
 import gc
 import importlib
 import os
-import resource
 import sys
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ import uvloop
 
 import mesh_server.agent.server  # noqa: F401 (the template inherits it)
 from mesh_server.host.processes.launcher import ProcessLauncher
+from mesh_server.model import descriptors
 from mesh_server.model.site import Site
 
 
@@ -27,8 +27,7 @@ async def _serve(site: Site, processes: ProcessLauncher, adopt: Callable[[], obj
 
 def main(entry: str, preload_torch: bool) -> None:
     """Serve the job that the environment names. Its procs run the module `entry`."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    descriptors.raise_limit()
     site = Site.from_environ(os.environ)
     processes = ProcessLauncher(entry, site.directory)
     adopt = processes.fork_template(preload_torch=preload_torch)
