@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from mesh_server.host.processes import protocol
 from mesh_server.host.processes.environment import replace_environment
+from mesh_server.transport.memory import create_memfd
 
 
 class TemplateProcess:
@@ -27,7 +28,7 @@ class TemplateProcess:
             self.reports, reports = socket.socketpair(type=socket.SOCK_SEQPACKET)
             theirs.enter_context(reports)
             ours.enter_context(self.reports)
-            self.stderr = os.memfd_create("template-stderr")
+            self.stderr = create_memfd()
             ours.callback(os.close, self.stderr)
             self.descriptors, self._theirs = ours.pop_all(), theirs.pop_all()
         self._their_reports = reports
