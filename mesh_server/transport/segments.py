@@ -62,6 +62,11 @@ class Segment:
         self.fd = self._owner.fileno()
         self.size = size
 
+    @property
+    def path(self) -> str:
+        """Where the user's other processes can `map_shared` this segment, while it lives."""
+        return f"/proc/{os.readlink('/proc/self')}/fd/{self.fd}"
+
     def map(self) -> memoryview:
         """Return a writable copy-on-write view, which holds no descriptor and outlives `self`."""
         self._check_size()
@@ -88,6 +93,16 @@ class Segment:
         actual = os.fstat(self.fd).st_size
         if not 0 <= self.size <= actual:
             raise ValueError(f"a segment of {self.size:,} bytes is in a file of {actual:,}")
+
+
+def map_shared(path: str, size: int) -> memoryview | None:
+    """Map the segment that another process holds at `path`, or return None if that fails."""
+    try:
+        segment = Segment(_open_owned(os.open, path, os.O_RDONLY), size)
+        fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return segment.map()
+    except OSError:
+        return None
 
 
 class _Memfd:

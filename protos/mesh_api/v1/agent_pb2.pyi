@@ -221,6 +221,7 @@ class ProcEvent(google.protobuf.message.Message):
     DEBUG_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
     REFRESHED_FIELD_NUMBER: builtins.int
+    MAPPED_FIELD_NUMBER: builtins.int
     watch: builtins.int
     """Asks for the `view` of this proc mesh, now and whenever it changes."""
     started: builtins.int
@@ -231,6 +232,8 @@ class ProcEvent(google.protobuf.message.Message):
     """The mailbox of a stopping actor is empty."""
     ended: builtins.int
     """The actor's cleanup is over."""
+    mapped: builtins.bool
+    """Tells the host agent that the `path` of the oldest piece is no longer needed. Always true."""
     @property
     def hello(self) -> Global___Contact:
         """The proc is listening."""
@@ -279,10 +282,11 @@ class ProcEvent(google.protobuf.message.Message):
         debug: mesh_api.v1.debugger_pb2.DebugEvent | None = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         refreshed: Global___Refreshed | None = ...,
+        mapped: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed"] | None: ...
+    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed", "mapped"] | None: ...
 
 Global___ProcEvent: typing_extensions.TypeAlias = ProcEvent
 
@@ -429,7 +433,7 @@ class View(google.protobuf.message.Message):
 
     @property
     def fates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Fate]:
-        """Ranks that are not listed are alive in generation zero."""
+        """Ranks that are not listed are as the view before had them, or else alive in generation zero."""
 
     @property
     def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[mesh_api.v1.common_pb2.Failure]:

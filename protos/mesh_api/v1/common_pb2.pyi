@@ -113,18 +113,26 @@ class Piece(google.protobuf.message.Message):
 
     DATA_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    BULK_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """At most 1 MiB. Pieces are joined in the order sent."""
     rank: builtins.int
     """The only proc rank that receives it. Unset for a piece that all ranks share."""
+    bulk: builtins.int
+    """The bytes in all the pickle's pieces but the first. Zero in that one, or if it is not known."""
+    path: builtins.str
+    """Set by a host agent in place of `data`: the path of shared memory that holds those bytes."""
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         rank: builtins.int | None = ...,
+        bulk: builtins.int = ...,
+        path: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "data", b"data", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "bulk", b"bulk", "data", b"data", "path", b"path", "rank", b"rank"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 Global___Piece: typing_extensions.TypeAlias = Piece
