@@ -404,3 +404,36 @@ def test_stop_through_an_agent_ends_a_job_whose_script_goes_on(start, mesh, foll
     assert script.process.poll() is None
     agent.terminate()
     agent.wait(WAIT)
+
+
+def test_stop_ends_a_simulation_and_spares_a_script_that_goes_on(start, mesh):
+    script = start("""
+        mesh_client.unhandled_fault_hook = say
+        mesh_client.sim_proc_mesh(hosts=2, gpus=1).spawn("workers", Worker).get()
+        input("ready")
+    """)
+    assert [job["pid"] for job in mesh.json("jobs")] == [script.process.pid]
+    assert mesh("stop").startswith("stopped job")
+    script.expect("`mesh stop` ended the job")
+    assert mesh.json("jobs") == []
+    script.enter()
+    assert sum("cleaned up" in line for line in script.succeed()) == 2
+
+
+def test_an_actor_in_the_debugger_shows_as_paused(start, mesh):
+    script = start("""
+        def pause_one():
+            if current_rank().rank:
+                breakpoint()
+            hang("working")
+
+        start_runners(2).run.broadcast(pause_one)
+        hang("ready")
+    """)
+
+    def states():
+        return [proc["actors"][0]["state"] for proc in procs_of(mesh.json("status"), "runners")]
+
+    script.expect("working")
+    eventually(lambda: states() == ["running", "paused"])
+    eventually(lambda: ": paused run()" in mesh("stacks", "runners"))

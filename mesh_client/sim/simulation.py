@@ -94,17 +94,23 @@ class Simulation(root.Root):
         return asyncio.run_coroutine_threadsafe(run(), io_loop()).result()
 
     async def _open(self, settings: Settings) -> None:
-        job, path = Job(self._site.job), self._site.grpc_socket()
+        job, path = Job(self._site.job, os.getpid()), self._site.grpc_socket()
         self._server = rpc.local_server(path, rpc.COORDINATOR_SERVICES)
         services.add_services(job, self._server, _refuse_real_hosts)
         commons = Commons(self._site, Pump(), rpc.local_channel(path), SharedExecutor())
         self._cluster = cluster = Cluster(job, commons, settings)
         job.begin(cluster.home)
         await self._server.start()
+        self._tasks.start(self._serve_until_dismissed(job))
         expected = asyncio.Event()
         commons.pump.post(expected.set)
         await expected.wait()
         self._attachment = Attachment(cluster.home.launcher, CONTROLLER, self)
+
+    async def _serve_until_dismissed(self, job: Job) -> None:
+        """After `mesh stop`, go out of reach as a real coordinator does by its exit."""
+        await job.dismissed.wait()
+        await asyncio.shield(self._server.stop(None))
 
     def _leave(self, ending: Failure) -> None:
         try:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from debugger.sessions import Session, Sessions
+from debugger.sessions import Session
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1 import debugger_pb2_grpc
 from mesh_api.v1.agent_pb2 import ProcCommand
@@ -87,7 +87,7 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._sessions: Sessions[Proc] = Sessions()
+        self._sessions = job.debug_sessions
         self._wanted: dict[str, list[Proc]] = {}
         self._paused = asyncio.Event()
         self._console, self._attached = _Seat(), _Seat()

@@ -3,8 +3,6 @@
 import asyncio
 import importlib
 import math
-import os
-import signal
 import time
 from pathlib import Path
 
@@ -31,9 +29,8 @@ _LINGER_SECONDS = 2.0  # For the script to end the coordinator itself, which a n
 class InspectionService(inspection_pb2_grpc.InspectionServicer):
     """See `inspection.proto`."""
 
-    def __init__(self, job: Job, job_id: str) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
-        self._id = job_id
         self._meshes = job.ownership.meshes
         self._surveyor = Surveyor(job)
         self._began = time.monotonic()
@@ -41,10 +38,10 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
 
     @rpc.handler
     async def GetJob(self, request: api.GetJobRequest, context: rpc.Context) -> api.GetJobResponse:
-        script = os.getppid()
+        script = self._job.script_pid
         command = Path(f"/proc/{script}/cmdline").read_bytes().decode(errors="replace")
         return api.GetJobResponse(
-            job=self._id,
+            job=self._job.id,
             pid=script,
             command=command.removesuffix("\0").split("\0"),
             seconds=time.monotonic() - self._began,
@@ -60,7 +57,7 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
         status = importlib.import_module("mesh_server.coordinator.status")  # Not for every start.
         procs = self._procs()
         hosts = status.describe_hosts(self._job, procs, await self._surveyor.status(procs))
-        return api.GetStatusResponse(job=self._id, hosts=hosts)
+        return api.GetStatusResponse(job=self._job.id, hosts=hosts)
 
     @rpc.handler
     async def GetStacks(
@@ -113,10 +110,7 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
             self._job.give_up_joining(self._job.by_id.values())
             self._job.ownership.teardown.stop_mesh(root, stop)
         later = asyncio.get_running_loop().call_later
-        when_ended(
-            [root] if root else [],
-            lambda: later(_LINGER_SECONDS, signal.raise_signal, signal.SIGTERM),
-        )
+        when_ended([root] if root else [], lambda: later(_LINGER_SECONDS, self._job.dismissed.set))
 
     def _procs(self) -> list[Proc]:
         meshes = [mesh for mesh in self._meshes.values() if isinstance(mesh, ProcMesh)]
@@ -141,6 +135,5 @@ def _stop_of(request: api.StopMeshRequest | api.StopJobRequest, reason: str) -> 
 
 
 def add_service(job: Job, server: grpc.aio.Server) -> None:
-    """Serve `Inspection` for `job`, in the coordinator's own process."""
-    service = InspectionService(job, job.id)
-    inspection_pb2_grpc.add_InspectionServicer_to_server(service, server)
+    """Serve `Inspection` for `job`."""
+    inspection_pb2_grpc.add_InspectionServicer_to_server(InspectionService(job), server)

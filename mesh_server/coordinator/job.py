@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from debugger.sessions import Sessions
 from mesh_api.v1.agent_pb2 import ProcCommand, ProcEvent, View
 from mesh_api.v1.common_pb2 import Casualty, Failure, Piece
 from mesh_api.v1.host_pb2 import HostEvent
@@ -27,13 +28,15 @@ _SHUT_DOWN = "was shut down"
 class Job(Hosts):
     """Carries out the state machine's `Effects`. Everything here runs on one loop."""
 
-    def __init__(self, job_id: str) -> None:
+    def __init__(self, job_id: str, script_pid: int) -> None:
         super().__init__()
         self.id = job_id
+        self.script_pid = script_pid
         self._loop = asyncio.get_running_loop()
         self.ownership = Ownership(self._loop, self)
         self.directory = Directory(self)
         self.events: Feed[Event] = Feed(4 * MIB)
+        self.debug_sessions: Sessions[Proc] = Sessions()
         self.observers: dict[str, list[Callable[[Any, Any], object]]] = collections.defaultdict(
             list
         )
@@ -43,6 +46,8 @@ class Job(Hosts):
         """
         self.on_end: list[Callable[[], object]] = [self.events.close]
         """Called when the controller has ended the job."""
+        self.dismissed = asyncio.Event()
+        """Set when whoever serves the job is to stop, without waiting for the script."""
         self._changes: dict[int, asyncio.Event] = {}
         self._staged: dict[ProcId, dict[int, list[Piece]]] = {}
 

@@ -48,9 +48,9 @@ class LocalHost(Host):
         self.station.agent.obey(command)
 
 
-async def _until_the_controller_ends() -> None:
+async def _until_the_controller_ends(job: Job) -> None:
     """Its pipe says so at once. A child that it forked natively may keep that open, so poll too."""
-    loop, ended, parent = asyncio.get_running_loop(), asyncio.Event(), os.getppid()
+    loop, ended, parent = asyncio.get_running_loop(), job.dismissed, job.script_pid
     loop.add_reader(sys.stdin.fileno(), ended.set)
     loop.add_signal_handler(signal.SIGTERM, ended.set)
     while not ended.is_set() and os.getppid() == parent:
@@ -61,7 +61,7 @@ async def _until_the_controller_ends() -> None:
 
 async def serve(site: Site, processes: ProcessLauncher) -> None:
     """Serve one job until its controller ends, and then exit."""
-    job = Job(site.job)
+    job = Job(site.job, os.getppid())
     local = LocalHost(job, site, processes)
     server = rpc.local_server(
         site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
@@ -78,7 +78,7 @@ async def serve(site: Site, processes: ProcessLauncher) -> None:
     try:
         with contextlib.suppress(BrokenPipeError):
             os.write(sys.stdout.fileno(), b"\n")
-        await _until_the_controller_ends()
+        await _until_the_controller_ends(job)
         present = [host for host in job.by_id.values() if host.lost is None and not host.is_joining]
         await asyncio.gather(
             local.station.close(), *(host.leave(shutdown=False) for host in present)

@@ -22,12 +22,14 @@ _OUTSIDE_STACKS_SECONDS = 4.0
 class Survey:
     """The answers to one probe."""
 
-    def __init__(self) -> None:
+    def __init__(self, paused: set[tuple[Proc, int]]) -> None:
         self.of_procs: dict[Proc, Finding] = {}
         self.of_hosts: dict[int, dict[int, ProcessFinding]] = {}
         """By host id, and then by pid."""
         self.threads: dict[Proc, dict[int, int]] = {}
         """The thread of each actor mesh in a proc, as far as the proc has ever said."""
+        self.paused = paused
+        """Each proc and mesh id that has a thread waiting in the debugger."""
 
     def process(self, proc: Proc) -> ProcessFinding | None:
         """Return what its host saw of a proc."""
@@ -47,6 +49,8 @@ class Survey:
         if member.proc.pid and member.proc not in self.of_procs:
             process = self.process(member.proc)
             return api.CONDITION_FROZEN if process and process.frozen else api.CONDITION_SILENT
+        if (member.proc, member.mesh.id) in self.paused:
+            return api.CONDITION_PAUSED
         if member.phase < Phase.RUNNING:
             return api.CONDITION_STARTING
         if member.phase > Phase.RUNNING:
@@ -101,7 +105,8 @@ class Surveyor:
     @contextlib.contextmanager
     def _begin(self, procs: Sequence[Proc], *, stacks: bool) -> Iterator[tuple[Survey, Probe]]:
         probe = Probe(id=next(self._ids), stacks=stacks)
-        self._open[probe.id] = survey = Survey()
+        paused = {(each.proc, each.pause.mesh) for each in self._job.debug_sessions.paused()}
+        self._open[probe.id] = survey = Survey(paused)
         try:
             self._job.tell(_unheard(survey, procs), ProcCommand(probe=probe))
             yield survey, probe

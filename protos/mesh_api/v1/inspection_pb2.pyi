@@ -44,6 +44,8 @@ class _ConditionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """It was stopped, or the host was released."""
     CONDITION_FAILED: _Condition.ValueType  # 8
     """It failed, or the host was lost."""
+    CONDITION_PAUSED: _Condition.ValueType  # 9
+    """Its code waits in the debugger."""
 
 class Condition(_Condition, metaclass=_ConditionEnumTypeWrapper):
     """How a host, a proc or an actor is."""
@@ -66,6 +68,8 @@ CONDITION_STOPPED: Condition.ValueType  # 7
 """It was stopped, or the host was released."""
 CONDITION_FAILED: Condition.ValueType  # 8
 """It failed, or the host was lost."""
+CONDITION_PAUSED: Condition.ValueType  # 9
+"""Its code waits in the debugger."""
 Global___Condition: typing_extensions.TypeAlias = Condition
 
 @typing.final
