@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -49,11 +50,37 @@ class Packer:
         return bool(frames)
 
 
+class _Arrival:
+    """A frame whose segment is coming in. If there is no room for that, only its call fails."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._writer: SegmentWriter | None = None
+        self.remaining = frame.segment_size
+        with contextlib.suppress(OSError):
+            self._writer = SegmentWriter(frame.segment_size)
+
+    def write(self, chunk: bytes) -> None:
+        self.remaining -= len(chunk)
+        try:
+            if self._writer:
+                self._writer.write(chunk)
+        except OSError:
+            self._writer = None
+
+    def finish(self) -> tuple[Frame, Segment | None]:
+        frame = self._frame
+        if self._writer:
+            return frame, self._writer.finish()
+        frame.credit, frame.segment_size = frame.segment_size, 0
+        return frame, None
+
+
 class Unpacker:
     """Undoes a `Packer`. Raises `ValueError` for what no packer would send."""
 
     def __init__(self) -> None:
-        self._open: tuple[Frame, SegmentWriter] | None = None
+        self._open: _Arrival | None = None
 
     @property
     def is_in_segment(self) -> bool:
@@ -67,17 +94,16 @@ class Unpacker:
                 raise ValueError("a frame was too large, or came in the middle of a segment")
             frame = Frame.FromString(encoded)
             if frame.segment_size:
-                self._open = frame, SegmentWriter(frame.segment_size)
+                self._open = _Arrival(frame)
             else:
                 yield frame, None
         if chunk := batch.chunk:
-            if self._open is None or len(chunk) > self._open[1].remaining:
+            if (arrival := self._open) is None or len(chunk) > arrival.remaining:
                 raise ValueError("a chunk came that belongs to no segment")
-            frame, writer = self._open
-            writer.write(chunk)
-            if not writer.remaining:
+            arrival.write(chunk)
+            if not arrival.remaining:
                 self._open = None
-                yield frame, writer.finish()
+                yield arrival.finish()
 
 
 class StreamLink(Link, Duplex[Envelope, Any]):
