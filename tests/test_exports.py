@@ -1,19 +1,34 @@
 """`__all__` is the API, and all of it is documented."""
 
+import ast
 import functools
 import inspect
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import mesh_client
-from mesh_client import spmd
+from manual import PAGES
+from mesh_client import job, rdma, spmd, tensor, testing
 
-REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
-EXPORTS = {name: getattr(module, name) for module in (mesh_client, spmd) for name in module.__all__}
+REFERENCES = {
+    mesh_client: "docs/api.md",
+    job: "docs/api.md",
+    spmd: "docs/api.md",
+    testing: "docs/api.md",
+    rdma: "docs/buffers.md",
+    tensor: "docs/tensors.md",
+}
+each_export = pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        pytest.param(module, name, id=f"{module.__name__}.{name}")
+        for module in REFERENCES
+        for name in module.__all__
+    ],
+)
 
 
 def public(namespace):
@@ -33,25 +48,55 @@ def members_of(value):
     }
 
 
-def test_all_lists_exactly_the_public_names():
-    exposed = [name for name, value in public(mesh_client).items() if not inspect.ismodule(value)]
-    assert sorted(mesh_client.__all__) == sorted(exposed)
-    defined = [name for name, value in public(spmd).items() if inspect.getmodule(value) is spmd]
-    assert sorted(spmd.__all__) == sorted(defined)
+def test_the_manual_imports_only_public_names_of_public_modules():
+    modules = {module.__name__: module for module in REFERENCES}
+    blocks = [each for page in PAGES.values() for each in page.blocks if each.language == "python"]
+    for node in (node for block in blocks for node in ast.walk(ast.parse(block.text))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("mesh_"):
+            assert {alias.name for alias in node.names} <= set(modules[node.module].__all__)
 
 
-@pytest.mark.parametrize("name", EXPORTS)
-def test_a_name_and_its_members_have_docstrings(name):
-    written = EXPORTS[name].__doc__
-    assert written and not written.startswith(f"{name}("), "a dataclass makes that one up"
-    assert [key for key, member in members_of(EXPORTS[name]).items() if not member.__doc__] == []
+@pytest.mark.parametrize("module", REFERENCES, ids=lambda module: module.__name__)
+def test_all_lists_exactly_the_public_names(module):
+    """A package exposes what it imports, and a plain module what it defines."""
+
+    def is_exposed(value):
+        if hasattr(module, "__path__"):
+            return not inspect.ismodule(value)
+        return callable(value) and inspect.getmodule(value) is module
+
+    exposed = [name for name, value in public(module).items() if is_exposed(value)]
+    assert sorted(module.__all__) == sorted(exposed)
 
 
-@pytest.mark.parametrize("name", EXPORTS)
-def test_a_name_and_its_members_are_in_the_reference(name):
-    cited = re.findall(r"`@?([\w.]+)[`(]", REFERENCE.read_text())
+@each_export
+def test_a_name_and_its_members_have_docstrings(module, name):
+    value = getattr(module, name)
+    assert value.__doc__ and not value.__doc__.startswith(f"{name}("), "a dataclass makes that up"
+    assert [key for key, member in members_of(value).items() if not member.__doc__] == []
+
+
+@each_export
+def test_a_name_and_its_members_are_in_the_reference(module, name):
+    cited = [re.match(r"@?([\w.]*)", span)[1] for span in PAGES[REFERENCES[module]].spans]
     quoted = {part for dotted in cited for part in dotted.split(".")}
-    assert {name, *members_of(EXPORTS[name])} - quoted == set()
+    assert {name, *members_of(getattr(module, name))} - quoted == set()
+
+
+def test_the_reference_gives_the_real_parameters():
+    text, wrong = PAGES["docs/api.md"].path.read_text(), {}
+    exports = {name: getattr(module, name) for module in REFERENCES for name in module.__all__}
+    for section in re.split(r"^#+ ", text, flags=re.MULTILINE):
+        owner = exports.get(section.partition("\n")[0].strip("`"))
+        names = {**exports, **members_of(owner)}
+        for name, shown in re.findall(r"^\| `(\w+)\(([^`]*)\)`", section, re.MULTILINE):
+            if name in names and "..." not in shown:
+                arguments = ast.parse(f"lambda {shown}: 0", mode="eval").body.args
+                given = {node.arg for node in ast.walk(arguments) if isinstance(node, ast.arg)}
+                real = inspect.signature(names[name]).parameters.keys() - {"self"}
+                if given != real:
+                    wrong[name] = given ^ real
+    assert wrong == {}
 
 
 def test_importing_starts_nothing_and_loads_neither_torch_nor_numpy():
