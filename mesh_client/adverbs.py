@@ -230,7 +230,7 @@ class Endpoint(Generic[P, R, Direct]):
                 self._expire_unsent(call)
                 return
             timeout = None if timeout is None else deadline - time.monotonic()
-        head = self._head + _GATHER if isinstance(call, Settled) else self._head
+        head = self._head + _GATHER if call and call.gathers else self._head
         recorder = switch.active
         via = recorder.sending(router, self._reach.address, self._name) if recorder else router
         failure = via.send(target, head, payload, call, items)

@@ -1,12 +1,10 @@
 """One running actor: what sync and async actors have in common."""
 
 import collections
-import functools
 import inspect
 import json
 import logging
 import os
-import queue
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -30,7 +28,7 @@ from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport import codec
 
 if TYPE_CHECKING:
-    from mesh_client.future import Future
+    from mesh_client.future import Future, Sleeper
 
 _log = logging.getLogger("actormesh")
 
@@ -56,13 +54,14 @@ class Cell(ABC):
         self._mailbox = mailbox
         self._pickles = pickles
         self._rank = home.proc.id.rank
+        self._result_head = Frame(kind=_RESULT, rank=self._rank).SerializeToString()
         self._instance: Any = None
         self._error: BaseException | None = None
         self._thread = 0
         self._reports: collections.deque[Supervise] = collections.deque()
         self._interludes: collections.deque[Callable[[], object]] = collections.deque()
         self._supervising = False
-        self._sleeper: queue.SimpleQueue[None] | None = None
+        self._sleeper: Sleeper | None = None
         self._drained = False
         self._cleaning = False
         self._last_progress = 0.0
@@ -109,7 +108,7 @@ class Cell(ABC):
         """Queue the failure of something that the actor owns."""
         self._reports.append(command)
         if sleeper := self._sleeper:
-            sleeper.put(None)
+            sleeper.rouse()
         self.wake()
 
     def between_messages(self, interlude: Callable[[], object]) -> None:
@@ -126,28 +125,21 @@ class Cell(ABC):
         """Whether the running code is on the actor's thread."""
         return threading.get_ident() == self._thread
 
-    def block(self, future: "Future[Any]", timeout: float | None) -> None:
+    def block(self, future: "Future[Any]", sleeper: "Sleeper", deadline: float | None) -> None:
         """Wait for `future` on the actor's thread, handling failures in the meantime."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        outer, self._sleeper = self._sleeper, queue.SimpleQueue()
-        sleeper = self._sleeper
-        wake = functools.partial(sleeper.put, None)
-        future._on_done(wake)
+        outer, self._sleeper = self._sleeper, sleeper
         try:
+            is_waiting = True
             while True:
-                done = future.done()
                 if self._reports:
                     self._supervise_while_blocked()
                 if self._error and not self._cleaning:
                     raise self._error
-                if done:
+                if not is_waiting:  # A report that came before the outcome has been seen.
                     return
-                sleeper.get(timeout=None if deadline is None else _left_until(deadline))
-        except queue.Empty:
-            pass
+                is_waiting = future._doze(sleeper, deadline)
         finally:
             self._sleeper = outer
-            future._forget(wake)
 
     def fail(self, error: BaseException, when: str, cause: Failure | None = None) -> None:
         """End the actor because its code raised `error`."""
@@ -199,15 +191,11 @@ class Cell(ABC):
             data, segment = (
                 encode_json(value) if message.frame.json else codec.encode(value, "the result")
             )
-            size = segment.size if segment else 0
-            frame = Frame(
-                kind=_RESULT,
-                call_id=message.call_id,
-                rank=self._rank,
-                payload=data,
-                segment_size=size,
-            )
-            message.customer.peer.send(frame, segment)
+            frame, peer = Frame(), message.customer.peer  # Setting fields is quicker than passing.
+            frame.call_id, frame.payload = message.call_id, data
+            if segment:
+                frame.segment_size = segment.size
+            peer.link.send(peer.address + self._result_head + frame.SerializeToString(), segment)
 
     def _reply_error(self, message: Message, error: BaseException) -> None:
         if self._error:
@@ -298,7 +286,3 @@ class Cell(ABC):
     def _report_ended(self) -> None:
         self._instance = None
         self.home.proc.emit(ProcEvent(ended=self.mesh))
-
-
-def _left_until(deadline: float) -> float:
-    return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)

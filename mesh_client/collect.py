@@ -1,8 +1,9 @@
-"""The ways of waiting for the answers to a message. All of it runs on the I/O loop."""
+"""The ways of waiting for the answers to a message. It runs on the I/O loop, unless it says not."""
 
 import asyncio
 import collections
 import concurrent.futures
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from mesh_client.value_mesh import ValueMesh
 from mesh_server.agent.calls import Call
 from mesh_server.agent.routes import Target
 from mesh_server.model.failures import name_ranks
-from mesh_server.transport.codec import encode
+from mesh_server.transport.codec import decode, encode
 from mesh_server.transport.segments import Segment
 
 _RESULT = frames.FRAME_KIND_RESULT
@@ -30,6 +31,9 @@ class Collector(Call):
     """A call that futures wait on. `what` names the endpoint, such as "trainers.step"."""
 
     __slots__ = ("home", "timer", "what")
+
+    gathers = False
+    """Whether nothing comes of the values until all are there, so a host may hold them back."""
 
     def __init__(self, home: scope.Home, target: Target, what: str) -> None:
         self.target = target
@@ -99,7 +103,12 @@ class One(Collector):
 
     def __init__(self, home: scope.Home, target: Target, what: str) -> None:
         Collector.__init__(self, home, target, what)
-        self.future: Future[Any] = Future(self)
+        self.future: Future[Any] = Future(self, home.proc.lookout)
+
+    def take_early(self, rank: int, payload: bytes) -> bool:
+        """Finish the future, on the waiting thread."""
+        produce = functools.partial(decode, payload, None)
+        return self.future._settle_early(produce) and not self.timer
 
     def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         """Finish the future."""
@@ -119,10 +128,12 @@ class Settled(Collector):
     """Waits for every rank, and keeps each one's value or error."""
 
     needs_all = False
+    gathers = True
 
     def __init__(self, home: scope.Home, target: Target, what: str) -> None:
         super().__init__(home, target, what)
-        self.future: Future[ValueMesh[Any]] = Future(self)
+        lookout = home.proc.lookout if self.needs_all else None
+        self.future: Future[ValueMesh[Any]] = Future(self, lookout)
         self._outcomes: dict[int, Producer[Any]] = {}
 
     def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
@@ -161,6 +172,17 @@ class All(Settled):
         super().__init__(home, target, what)
         self._raised: list[tuple[int, Producer[Any]]] = []
 
+    def take_early(self, rank: int, payload: bytes) -> bool:
+        """Keep a value, on the waiting thread, and finish the future with the last."""
+        self._outcomes[rank] = functools.partial(decode, payload, None)
+        if not self._is_complete():
+            return True
+        return not self._raised and self.future._settle_early(self._values) and not self.timer
+
+    def _is_complete(self) -> bool:
+        """`waiting` cannot tell, since two threads may each be in the middle of an answer."""
+        return len(self._outcomes) + len(self._raised) >= len(self.target.ranks)
+
     def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         """Keep a value. An exception waits a moment for company, and anything else ends it."""
         kind = frame.kind
@@ -173,7 +195,7 @@ class All(Settled):
         else:
             self._fail(self._outcome(rank, frame, segment))
             return
-        if not self.waiting:
+        if self._is_complete():
             self._finish(self._raise if self._raised else self._values)
 
     def give_up(self, error: Exception) -> None:

@@ -60,8 +60,11 @@ def here() -> scope.Scope:
         return scope.outermost
 
 
-def shutdown_context() -> Future[None]:
-    """End the job and any simulation, as the script's end would. Later use starts a new one."""
+def shutdown_context(host_timeout: float | None = None) -> Future[None]:
+    """End the job and any simulation, as the script's end would. Later use starts a new one.
+
+    `host_timeout` is accepted for Monarch's sake and has no effect.
+    """
     scope.refuse_forked()
     if scope.outermost and not any(each.is_outermost for each in root.running):
         raise RuntimeError("only the controller can end the job")

@@ -4,12 +4,15 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import queue
 import threading
+import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from mesh_client import scope
 from mesh_server.transport import tasks
+from mesh_server.transport.lookout import Lookout
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -30,6 +33,28 @@ class Source(Protocol):
         """Give the work up."""
 
 
+class Sleeper(Protocol):
+    """Where a thread waits for a future."""
+
+    def rouse(self) -> None:
+        """End the current or the next `sleep`. Any thread may call."""
+
+    def sleep(self, seconds: float | None, /) -> None:
+        """Block for at most `seconds`. It may end for no reason."""
+
+
+class _Bed:
+    def __init__(self) -> None:
+        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def rouse(self) -> None:
+        self._nudges.put(None)
+
+    def sleep(self, seconds: float | None) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._nudges.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX))
+
+
 class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     """A result that any thread can wait for with `get`, and any event loop with `await`.
 
@@ -37,14 +62,15 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     it running. Only `cancel` gives it up.
     """
 
-    __slots__ = ("_callbacks", "_outcomes", "_results", "_source")
+    __slots__ = ("_callbacks", "_lookout", "_outcomes", "_results", "_source")
 
-    def __init__(self, source: Source | None = None) -> None:
+    def __init__(self, source: Source | None = None, lookout: Lookout | None = None) -> None:
         # Threads race to append to these lists, and the first entry counts. So there is no lock.
         self._outcomes: list[Producer[T_co] | None] = []
         self._results: list[tuple[Any, BaseException | None]] = []
         self._callbacks: list[Callable[[], object]] = []
         self._source = source
+        self._lookout = lookout  # Given if the main thread can find the outcome there by itself.
 
     def get(self, timeout: float | None = None) -> T_co:
         """Return the result or raise the error. `TimeoutError` after `timeout` seconds."""
@@ -115,6 +141,13 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         if self._callbacks:
             self._run_callbacks()
 
+    def _settle_early(self, produce: Producer[T_co]) -> bool:
+        """Finish the future and tell nobody. Return False if `_settle` must follow, to do that."""
+        self._outcomes.append(produce)
+        self._source = None
+        callbacks, lookout = self._callbacks, self._lookout
+        return not callbacks or (lookout is not None and callbacks == [lookout.rouse])
+
     def _on_done(self, callback: Callable[[], object]) -> None:
         """Call `callback` once, from any thread, when the future is done."""
         self._callbacks.append(callback)
@@ -130,8 +163,10 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             callback()
 
     def _forget(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(ValueError):
+        try:  # noqa: SIM105 (this is in every wait, and `suppress` is slow)
             self._callbacks.remove(callback)
+        except ValueError:
+            pass
 
     def _produce(self) -> tuple[Any, BaseException | None]:
         if produce := self._outcomes[0]:
@@ -145,24 +180,41 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     def _wait(self, timeout: float | None) -> None:
         if scope.forked:
             scope.refuse_forked()
-        source, here = self._source, scope.current.get()
-        if here and here.cell and here.cell.is_on_its_thread():
-            if source:
-                source.before_wait(blocking=True)
-            here.cell.block(self, timeout)
-        else:
-            self._sleep(timeout)
+        source, here, lookout = self._source, scope.current.get(), self._lookout
+        cell = here.cell if here and here.cell and here.cell.is_on_its_thread() else None
+        if cell and source:
+            source.before_wait(blocking=True)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if lookout and lookout.thread != threading.get_ident():
+            lookout = None
+        elif lookout and lookout.is_taken:
+            lookout.hand_over()
+            lookout = None
+        sleeper: Sleeper = lookout or _Bed()
+        self._callbacks.append(rouse := sleeper.rouse)
+        try:
+            if lookout:
+                lookout.is_taken = True
+            if cell:
+                cell.block(self, sleeper, deadline)
+            else:
+                while self._doze(sleeper, deadline):
+                    pass
+        finally:
+            if lookout:
+                lookout.is_taken = False
+            self._forget(rouse)
         if not self._outcomes:
             detail = source.describe_wait() if source else ""
             raise TimeoutError(f"no answer within {timeout} s{detail}")
 
-    def _sleep(self, timeout: float | None) -> None:
-        gate = threading.Lock()
-        gate.acquire()
-        self._on_done(gate.release)
-        limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
-        if not gate.acquire(True, limit):
-            self._forget(gate.release)
+    def _doze(self, sleeper: Sleeper, deadline: float | None) -> bool:
+        """Sleep once. Return False instead if the future is done or the deadline has passed."""
+        seconds = None if deadline is None else deadline - time.monotonic()
+        if self._outcomes or not (seconds is None or seconds > 0):
+            return False
+        sleeper.sleep(seconds)
+        return True
 
     def _signal(self) -> asyncio.Future[None]:
         """Return a future of the running loop that finishes when this one does."""

@@ -9,6 +9,7 @@ from mesh_server.agent.server import AgentServer
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.site import Site
+from mesh_server.transport.lookout import main_lookout
 
 
 def join(
@@ -18,7 +19,7 @@ def join(
 
     async def attach() -> AgentServer:
         server = AgentServer(site, CONTROLLER, runner)
-        await server.start()
+        await server.start(main_lookout())
         return server
 
     coordinator.wait_until_listening()

@@ -41,6 +41,12 @@ class ValueMesh(Mesh, Generic[T_co]):
             raise TypeError(f"item() takes integers, not {coordinates}; slice() takes ranges")
         return self._values[selected.ndslice.offset]
 
+    def get(self, rank: int) -> T_co:
+        """Return the value of one rank. The ranks count from 0, in a slice too."""
+        if not 0 <= rank < len(self):
+            raise ValueError(f"rank {rank} is out of range for {self.extent}")
+        return self.item(**Point(rank, self.extent))
+
     def values(self) -> list[T_co]:
         """Return the values in rank order."""
         return [self._values[rank] for rank in self._shape.ndslice]

@@ -15,7 +15,7 @@ from mesh_server.host.processes.settling import exit_proc
 from mesh_server.host.starter import PROC_VARIABLE
 from mesh_server.model.ids import ProcId
 from mesh_server.model.site import Site
-from mesh_server.transport.lane_network import Lookout
+from mesh_server.transport.lookout import main_lookout
 from mesh_server.transport.loop import io_loop
 
 
@@ -34,9 +34,9 @@ class WorkerRunner(Runner):
         os._exit(1)
 
 
-async def _join(runner: WorkerRunner, site: Site, me: ProcId, lookout: Lookout) -> None:
+async def _join(runner: WorkerRunner, site: Site, me: ProcId) -> None:
     runner.server = AgentServer(site, me, runner)
-    await runner.server.start(lookout)
+    await runner.server.start(main_lookout())
 
 
 def main() -> None:
@@ -47,11 +47,8 @@ def main() -> None:
     me, site = ProcId.parse(os.environ.pop(PROC_VARIABLE)), Site.from_environ(os.environ)
     switch.inherit()
     aliasing.inherit()
-    lookout = Lookout()
-    executor = ThreadExecutor(lookout)
-    asyncio.run_coroutine_threadsafe(
-        _join(WorkerRunner(executor), site, me, lookout), io_loop()
-    ).result()
+    executor = ThreadExecutor(main_lookout())
+    asyncio.run_coroutine_threadsafe(_join(WorkerRunner(executor), site, me), io_loop()).result()
     executor.work_on_main_thread()
 
 

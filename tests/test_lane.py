@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mesh_api.v1.endpoints_pb2 import Batch, Frame
 from mesh_server.model.limits import CHUNK, MAX_FRAME
 from mesh_server.transport import segments
-from mesh_server.transport.lane import Splitter
+from mesh_server.transport.framing import Splitter
 from mesh_server.transport.stream import Packer, Unpacker
 
 FRAMES = st.lists(st.binary(max_size=12) | st.binary(min_size=250, max_size=300), max_size=12)

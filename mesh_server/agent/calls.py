@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 from mesh_api.v1.common_pb2 import Failure
-from mesh_api.v1.endpoints_pb2 import FRAME_KIND_ENDED, Frame
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_BUNDLE, FRAME_KIND_ENDED, FRAME_KIND_RESULT, Frame
 from mesh_server.agent.routes import Target
 from mesh_server.transport.segments import Segment
 
@@ -28,9 +28,16 @@ class Call(ABC):
     def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         """Take a rank's answer, on the I/O loop. `waiting` no longer holds that rank."""
 
+    def take_early(self, rank: int, payload: bytes) -> bool:
+        """Take a rank's value on the waiting thread, or return False to leave it to `on_answer`.
+
+        This may be cut short anywhere, in which case `on_answer` gets the same value again.
+        """
+        return False
+
 
 class Calls:
-    """The calls and ports of one proc. Only the I/O loop takes anything out."""
+    """The calls and ports of one proc. But for `take_early`, only the I/O loop ends any."""
 
     def __init__(self) -> None:
         self.pending: dict[int, Call] = {}
@@ -43,6 +50,19 @@ class Calls:
             self._settle(call, frame.rank, frame, segment)
         elif port := self.ports.get(call_id):
             port(frame, segment)
+
+    def take_early(self, frame: Frame) -> bool:
+        """Do on any thread what `answer` would, or return False. Either may follow the other."""
+        kind = frame.kind
+        if kind != FRAME_KIND_RESULT:
+            return kind == FRAME_KIND_BUNDLE and all(map(self.take_early, frame.parts))
+        call, rank = self.pending.get(frame.call_id), frame.rank
+        if not (call and rank in call.waiting and call.take_early(rank, frame.payload)):
+            return False
+        call.waiting.discard(rank)
+        if not call.waiting:
+            self.pending.pop(call.id, None)
+        return True
 
     def fail(self, call: Call, failures: Iterable[tuple[int, Failure]]) -> None:
         """Answer for the given ranks, where they have not."""
@@ -71,8 +91,9 @@ class Calls:
 
     def _settle(self, call: Call, rank: int, frame: Frame, segment: Segment | None) -> None:
         waiting = call.waiting
-        if rank in waiting:
-            waiting.remove(rank)
-            if not waiting:
-                self.pending.pop(call.id, None)
+        is_news = rank in waiting
+        waiting.discard(rank)
+        if not waiting:
+            self.pending.pop(call.id, None)
+        if is_news:
             call.on_answer(rank, frame, segment)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
 
-from mesh_server.transport.lane_network import Lookout
+from mesh_server.transport.lookout import Lookout
 
 Job = Callable[[], object]
 Main = Callable[[], Coroutine[Any, Any, None]]
@@ -62,8 +62,7 @@ class _MainStrand:
 
     def submit(self, job: Job, /) -> None:
         self._jobs.append(job)
-        if self._asleep:
-            self._asleep = False
+        if self._asleep and threading.get_ident() != self._lookout.thread:
             self._lookout.rouse()
 
     def close(self) -> None:
@@ -73,14 +72,11 @@ class _MainStrand:
     def work(self) -> None:
         jobs, lookout = self._jobs, self._lookout
         while self._open:
-            self._asleep = True  # Before the look at `jobs`, so that no submission is missed.
-            if jobs:
-                self._asleep = False
-                jobs.popleft()()
-            else:
-                ready = lookout.wait()
-                self._asleep = False
-                lookout.read(ready)
+            self._asleep = lookout.is_taken = True  # First, so that no submission is missed.
+            while not jobs:
+                lookout.idle()
+            self._asleep = lookout.is_taken = False
+            jobs.popleft()()
 
 
 class ThreadExecutor:

@@ -96,7 +96,7 @@ class Mailbox:
             self._refuse(peer, frame)
             return
         sequence = frame.sequence
-        if sequence <= customer.last_put:  # Its sender was interrupted, and sent it again.
+        if sequence == customer.last_put:  # Its sender was interrupted, and sent it again.
             return
         customer.last_put = sequence
         message = Message(customer, frame, segment)

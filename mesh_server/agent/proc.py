@@ -26,6 +26,7 @@ from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.router import Router
 from mesh_server.model.ids import ProcId
 from mesh_server.model.site import Site
+from mesh_server.transport.lookout import Lookout
 from mesh_server.transport.segments import Segment
 
 if TYPE_CHECKING:  # It loads gRPC, which a script does not need until it starts a job.
@@ -100,6 +101,8 @@ class Proc:
         self.observers: dict[str, list[Callable[[Any], object]]] = collections.defaultdict(list)
         """Who else is given each kind of command, by the name of its field in `ProcCommand`."""
         self.guests: Guests | None = None
+        self.lookout: Lookout | None = None
+        """Through which the main thread can take answers itself."""
         self._runner = runner
         self._pickles = Pickles([], [])
         self._answer = self.router.calls.answer

@@ -134,7 +134,10 @@ class Router:
         """
         data, segment = payload
         size = segment.size if segment else 0
-        route = target.route
+        route, frame = target.route, Frame()  # Setting fields is quicker than passing them.
+        frame.payload = data
+        if size:
+            frame.segment_size = size
         with self._lock:
             if target.version != route.version:
                 self._plan(target)
@@ -144,16 +147,13 @@ class Router:
                 if call:
                     self._refuse(call, doomed)
                 return next(iter(doomed.values()))
-            sequence = next(self._sequence)
+            frame.sequence = sequence = next(self._sequence)
             if call:
-                call.id = sequence
+                frame.call_id = call.id = sequence
                 self.calls.pending[sequence] = call
-            body = Frame(
-                sequence=sequence, call_id=sequence if call else 0, payload=data, segment_size=size
-            ).SerializeToString()
             if items:
                 self._send_items(target, sequence, items)
-            self._post(target, head + body, segment, call)
+            self._post(target, head + frame.SerializeToString(), segment, call)
             if target.actor_mesh:  # Last, so that an interrupt cannot leave a debt for ever.
                 route.sent = sequence
                 target.account.charge(target.live, len(data) + size + MESSAGE_OVERHEAD)
@@ -275,7 +275,7 @@ class Router:
     def is_cut_off(self, call: Call) -> bool:
         """Whether a rank that `call` waits for has lost its link, and so is probably dying."""
         route = call.target.route
-        links = (self._peers.existing_link(route.proc(rank)) for rank in call.waiting)
+        links = (self._peers.existing_link(route.proc(rank)) for rank in list(call.waiting))
         return any(link and link.closed for link in links)
 
     def close(self, failure: Failure) -> None:

@@ -14,7 +14,8 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.site import Site
 from mesh_server.transport import rpc
 from mesh_server.transport.duplex import Pipe
-from mesh_server.transport.lane_network import LaneNetwork, Lookout
+from mesh_server.transport.lane_network import LaneNetwork
+from mesh_server.transport.lookout import Lookout
 from mesh_server.transport.stream import StreamNetwork
 from mesh_server.transport.tasks import Tasks
 
@@ -38,7 +39,7 @@ class AgentServer:
         self._lanes: LaneNetwork | None = None
 
     async def start(self, lookout: Lookout | None = None) -> None:
-        """Listen, and attach to the host agent. `lookout` is that of an idle main thread."""
+        """Listen, and attach to the host agent. Only the process's own proc has a `lookout`."""
         peers, address = self.proc.peers, self._site.link_socket(self.proc.id)
         peers.network = streams = StreamNetwork(peers.accept)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, self._server)
@@ -46,6 +47,8 @@ class AgentServer:
         await self._server.start()
         if self._site.lanes:
             peers.network = self._lanes = LaneNetwork(address, peers.accept, lookout)
+            if lookout:
+                self.proc.lookout, lookout.take = lookout, self.proc.router.calls.take_early
         contact = Contact(proc=self.proc.id.to_proto(), address=address, pid=os.getpid())
         self._control.send(ProcEvent(hello=contact))
         self._tasks.start(self._attach())

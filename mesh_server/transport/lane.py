@@ -8,24 +8,33 @@ import array
 import asyncio
 import collections
 import ctypes
+import itertools
 import os
 import socket
-import struct
 import threading
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from google.protobuf.message import DecodeError
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, Frame
-from mesh_server.model.limits import MAX_FRAME
+from mesh_server.transport.framing import LENGTH, Splitter, split
 from mesh_server.transport.link import Link
 from mesh_server.transport.segments import Segment
 
-_LENGTH = struct.Struct("<I")
+Taker = Callable[[Frame], bool]
+"""Is offered a frame early, and says whether nothing is left to do about it."""
+
+_Rights = list[tuple[int, int, bytes]]
+
 READ_SIZE = 256 * 1024
 _ONE_DESCRIPTOR = socket.CMSG_SPACE(4)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC)
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 RETRY_SECONDS = 0.05
+_ANSWERS_SIZE = 64 * 1024
+_ONE_READ = [(_ANSWERS_SIZE, _ONE_DESCRIPTOR, _RECEIVE_FLAGS)]
 
 # Linux takes a write of this size whole or not at all. So a KeyboardInterrupt in the sending
 # thread cannot leave half a frame in the socket; larger frames are left to the loop.
@@ -35,43 +44,8 @@ _ATOMIC_WRITE = 32 * 1024
 _send_holding_gil = ctypes.PyDLL(None).send
 
 
-class Splitter:
-    """Cuts a byte stream into length-prefixed frames."""
-
-    def __init__(self) -> None:
-        self._partial = bytearray()
-        self._needed = 0
-
-    def feed(self, data: bytes) -> list[bytes]:
-        """Return the frames that `data` completes. `ValueError` if one is too large."""
-        if self._partial:
-            self._partial += data
-            if len(self._partial) < self._needed:
-                return []
-            data = bytes(self._partial)
-            self._partial.clear()
-        frames, start, size = [], 0, len(data)
-        while size - start >= 4:
-            end = start + 4 + _LENGTH.unpack_from(data, start)[0]
-            if end > size:
-                self._expect(end - start)
-                break
-            frames.append(data[start + 4 : end])
-            start = end
-        else:
-            self._needed = 4
-        if start < size:
-            self._partial += data[start:]
-        return frames
-
-    def _expect(self, size: int) -> None:
-        if size - 4 > MAX_FRAME:
-            raise ValueError(f"a frame of {size - 4} bytes is past the limit of {MAX_FRAME}")
-        self._needed = size
-
-
 class Readers(Protocol):
-    """Calls a lane's `read` or `read_calls` when its socket has something."""
+    """Has a lane read when its socket has something."""
 
     lock: threading.RLock
     """Held while any lane of the process is read."""
@@ -94,6 +68,7 @@ class Lane(Link):
         self._readers = readers
         self._arrived: collections.deque[tuple[Frame, Segment | None]] = collections.deque()
         self._broken: Exception | None = None
+        self._unparsed: collections.deque[tuple[bytes, _Rights, int, Any]] = collections.deque()
         self._splitter = Splitter()
         self._descriptors: collections.deque[int | None] = collections.deque()
         self._lock = threading.RLock()
@@ -102,7 +77,7 @@ class Lane(Link):
 
     def send(self, frame: bytes, segment: Segment | None = None) -> None:
         """Write the frame now if the socket has room, and otherwise queue it."""
-        data = _LENGTH.pack(len(frame)) + frame
+        data = LENGTH.pack(len(frame)) + frame
         with self._lock:
             if self.closed:
                 return
@@ -199,7 +174,40 @@ class Lane(Link):
             except Exception as error:
                 self._broken = error
             if more or arrived or self._broken:
-                self._loop.call_soon_threadsafe(self.catch_up)
+                self.hand_over()
+
+    def read_answers(self, take: Taker) -> None:
+        """On a thread that waits for answers: offer `take` what has arrived, ahead of the loop.
+
+        A signal handler may raise, or block, between any two steps of this. So one step reads and
+        keeps the bytes, and they stay kept until every frame in them has been taken. The loop
+        delivers whatever is still kept, in order, and may thus repeat what `take` has seen.
+        """
+        connection, unparsed = self._socket, self._unparsed
+        if connection is None:
+            return
+        read_once = itertools.starmap(connection.recvmsg, _ONE_READ)
+        try:
+            with self._readers.lock:  # Python runs handlers after calls, so there is none in here.
+                if self._socket is None:
+                    return
+                is_next = not (unparsed or self._arrived or self._splitter.partial)
+                unparsed += read_once
+                read = unparsed[-1]
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            is_next = False
+        if not (is_next and _is_all_taken(read[0], take)):
+            self.hand_over()
+            return
+        with self._readers.lock:
+            if unparsed and unparsed[0] is read:
+                del unparsed[0]
+
+    def hand_over(self) -> None:
+        """Have the loop deliver what has arrived. Any thread may call."""
+        self._loop.call_soon_threadsafe(self.catch_up)
 
     def _receive(self) -> bool:
         """Read once. Return whether the socket may hold more."""
@@ -207,26 +215,33 @@ class Lane(Link):
             return False
         buffers = self._readers.buffers
         try:
+            while self._unparsed:
+                self._parse(*self._unparsed.popleft()[:3])
             size, rights, flags, _ = self._socket.recvmsg_into(
                 buffers, _ONE_DESCRIPTOR, _RECEIVE_FLAGS
             )
-            for _, _, descriptors in rights:
-                self._descriptors.extend(array.array("i", descriptors))
-            if flags & _TRUNCATED:
-                self._descriptors.append(None)
-            if size == 0:
-                raise ConnectionError("the other end closed it")
-            for encoded in self._splitter.feed(buffers[0][:size].tobytes()):
-                frame = Frame.FromString(encoded)
-                self._arrived.append(
-                    (frame, self._segment_of(frame) if frame.segment_size else None)
-                )
+            self._parse(buffers[0][:size].tobytes(), rights, flags)
         except BlockingIOError:
             return False
         except Exception as error:
             self._broken = error
             return False
         return size == READ_SIZE or bool(rights or flags & _TRUNCATED)  # A descriptor ends a read.
+
+    def _parse(self, data: bytes, rights: _Rights, flags: int) -> None:
+        if rights:
+            self._keep_descriptors(rights)
+        if flags & _TRUNCATED:
+            self._descriptors.append(None)
+        if not data:
+            raise ConnectionError("the other end closed it")
+        for encoded in self._splitter.feed(data):
+            frame = Frame.FromString(encoded)
+            self._arrived.append((frame, self._segment_of(frame) if frame.segment_size else None))
+
+    def _keep_descriptors(self, rights: _Rights) -> None:
+        for _, _, descriptors in rights:
+            self._descriptors.extend(array.array("i", descriptors))
 
     def _segment_of(self, frame: Frame) -> Segment | None:
         descriptor = self._descriptors.popleft()
@@ -240,6 +255,8 @@ class Lane(Link):
             connection, self._socket = self._socket, None
             self._outbox.clear()
             self._arrived.clear()
+            while self._unparsed:
+                self._keep_descriptors(self._unparsed.pop()[1])
         while self._descriptors:
             if (descriptor := self._descriptors.pop()) is not None:
                 os.close(descriptor)
@@ -247,6 +264,21 @@ class Lane(Link):
             self._readers.remove(connection.fileno())
             self._loop.remove_writer(connection.fileno())
             connection.close()
+
+
+def _is_all_taken(data: bytes, take: Taker) -> bool:
+    """Also false for an end of stream, for a read that may have left more, and for a segment."""
+    frames, used = split(data)
+    if not 0 < used == len(data) < _ANSWERS_SIZE:
+        return False
+    try:
+        for encoded in frames:
+            frame = Frame.FromString(encoded)
+            if frame.segment_size or not take(frame):
+                return False
+    except DecodeError:
+        return False
+    return True
 
 
 def _write(connection: socket.socket, data: bytes, segment: Segment | None) -> int:

@@ -1,63 +1,17 @@
-"""The lanes of one proc: who accepts them, and who reads them.
-
-The I/O loop always reads them. But a thread hand-off costs more than the rest of a call, so a
-worker's main thread, while it has nothing to do, waits on the same sockets and takes the CALLs
-itself. Both wait with `EPOLLEXCLUSIVE` and the main thread is registered first, so the kernel wakes
-it alone when it is waiting, and the loop when it is not.
-"""
+"""The lanes of one proc: who accepts them, and who reads them."""
 
 import asyncio
-import os
 import select
 import socket
 import threading
-import time
 from collections.abc import Callable
 
 from mesh_server.transport.lane import READ_SIZE, RETRY_SECONDS, Lane
 from mesh_server.transport.link import Link
+from mesh_server.transport.lookout import AT_ONCE, Lookout
 
-_EVENTS = select.EPOLLIN | select.EPOLLEXCLUSIVE
-_AT_ONCE = 64
-_SPIN_SECONDS = 200e-6
-
-
-class Lookout:
-    """Lets one idle thread wait for lanes, or until another thread rouses it."""
-
-    def __init__(self) -> None:
-        self.lanes: dict[int, Lane] = {}
-        self.poll = select.epoll()
-        self._is_brisk = False
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self.poll.register(self._bell, select.EPOLLIN | select.EPOLLET)
-
-    def rouse(self) -> None:
-        """End the current or the next `wait`."""
-        os.eventfd_write(self._bell, 1)
-
-    def wait(self) -> list[tuple[int, int]]:
-        """Block until something happens. The caller must pass the result to `read`.
-
-        While calls follow each other closely it polls, as a thread that has slept runs slowly.
-        """
-        ready: list[tuple[int, int]] = []
-        start = time.perf_counter()
-        while self._is_brisk and not ready and time.perf_counter() - start < _SPIN_SECONDS:
-            ready = self.poll.poll(0, _AT_ONCE)
-            if not ready:
-                os.sched_yield()
-        ready = ready or self.poll.poll(None, _AT_ONCE)
-        self._is_brisk = time.perf_counter() - start < _SPIN_SECONDS
-        return ready
-
-    def read(self, ready: list[tuple[int, int]]) -> None:
-        """Deliver the CALLs that have arrived."""
-        for descriptor, _ in ready:
-            if lane := self.lanes.get(descriptor):
-                lane.read_calls()
-        if len(ready) == _AT_ONCE:
-            self.read(self.poll.poll(0, _AT_ONCE))
+_EPOLLEXCLUSIVE = 1 << 28  # The `select` of conda's Pythons lacks the name.
+_EVENTS = select.EPOLLIN | _EPOLLEXCLUSIVE
 
 
 class LaneNetwork:
@@ -105,7 +59,7 @@ class LaneNetwork:
             owned.close()
 
     def _read(self) -> None:
-        for descriptor, _ in self._poll.poll(0, _AT_ONCE):
+        for descriptor, _ in self._poll.poll(0, AT_ONCE):
             if lane := self._lanes.get(descriptor):
                 lane.read()
 

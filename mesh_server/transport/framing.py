@@ -1,0 +1,48 @@
+"""How frames are found in a lane's stream of bytes: each follows its length."""
+
+import struct
+
+from mesh_server.model.limits import MAX_FRAME
+
+LENGTH = struct.Struct("<I")
+
+
+def split(data: bytes) -> tuple[list[bytes], int]:
+    """Return the whole frames that `data` starts with, and how many bytes they take."""
+    frames, start, size = [], 0, len(data)
+    while size - start >= 4:
+        end = start + 4 + LENGTH.unpack_from(data, start)[0]
+        if end > size:
+            break
+        frames.append(data[start + 4 : end])
+        start = end
+    return frames, start
+
+
+class Splitter:
+    """Cuts a stream into frames, wherever its reads end."""
+
+    def __init__(self) -> None:
+        self.partial = bytearray()
+        """The beginning of the next frame."""
+        self._needed = 0
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Return the frames that `data` completes. `ValueError` if one is too large."""
+        if self.partial:
+            self.partial += data
+            if len(self.partial) < self._needed:
+                return []
+            data = bytes(self.partial)
+            self.partial.clear()
+        frames, used = split(data)
+        if used < len(data):
+            self._keep(data[used:])
+        return frames
+
+    def _keep(self, beginning: bytes) -> None:
+        size = LENGTH.unpack_from(beginning)[0] if len(beginning) >= 4 else 0
+        if size > MAX_FRAME:
+            raise ValueError(f"a frame of {size} bytes is past the limit of {MAX_FRAME}")
+        self.partial += beginning
+        self._needed = 4 + size

@@ -1,0 +1,86 @@
+"""Lets the main thread read the lanes itself while it has nothing else to do.
+
+A hand-off between threads costs more than the rest of a call. So an idle worker takes its own
+CALLs, and a thread that waits for answers takes those. The I/O loop watches the same sockets. Both
+wait with `EPOLLEXCLUSIVE` and the lookout is registered first, so the kernel wakes the main thread
+alone when that is waiting, and the loop when it is not.
+"""
+
+import functools
+import os
+import select
+import threading
+import time
+
+from mesh_server.transport.lane import Lane, Taker
+
+AT_ONCE = 64
+"""How many sockets one poll reports."""
+
+_SPIN_SECONDS = 200e-6
+_LONGEST_POLL_SECONDS = 3600.0
+
+
+class Lookout:
+    """Only the main thread may wait on it. Any thread may rouse it."""
+
+    take: Taker
+    """Is offered the answers that `sleep` finds."""
+
+    def __init__(self) -> None:
+        self.lanes: dict[int, Lane] = {}
+        self.poll = select.epoll()
+        self.thread = threading.main_thread().ident
+        self.is_taken = False
+        """Set by a waiter before it looks at what it waits for. A signal handler that waits in
+        turn then goes elsewhere, and cannot swallow the rousing that is meant for that waiter."""
+        self._is_brisk = False
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.poll.register(self._bell, select.EPOLLIN | select.EPOLLET)
+
+    def rouse(self) -> None:
+        """End the current or the next wait."""
+        os.eventfd_write(self._bell, 1)
+
+    def idle(self) -> None:
+        """Wait until something happens, and deliver the CALLs that have arrived."""
+        self._watch(None, None)
+
+    def sleep(self, seconds: float | None) -> None:
+        """Wait until something happens or `seconds` pass, and offer the answers to `take`."""
+        self._watch(seconds and min(seconds, _LONGEST_POLL_SECONDS), self.take)
+
+    def hand_over(self) -> None:
+        """Have the loop deliver what a wait that was cut into has found: it alone was told."""
+        for lane in list(self.lanes.values()):
+            lane.hand_over()
+
+    def _watch(self, seconds: float | None, take: Taker | None) -> None:
+        try:
+            ready = self._wait(seconds)
+            while ready:
+                for descriptor, _ in ready:
+                    if lane := self.lanes.get(descriptor):
+                        lane.read_answers(take) if take else lane.read_calls()
+                ready = self.poll.poll(0, AT_ONCE) if len(ready) == AT_ONCE else []
+        except BaseException:
+            self.hand_over()
+            raise
+
+    def _wait(self, seconds: float | None) -> list[tuple[int, int]]:
+        """While messages follow each other closely it polls: a thread that has slept is slow."""
+        ready: list[tuple[int, int]] = []
+        start = time.perf_counter()
+        while self._is_brisk and not ready and time.perf_counter() - start < _SPIN_SECONDS:
+            ready = self.poll.poll(0, AT_ONCE)
+            if not ready:
+                os.sched_yield()
+        ready = ready or self.poll.poll(seconds, AT_ONCE)
+        self._is_brisk = time.perf_counter() - start < _SPIN_SECONDS
+        return ready
+
+
+@functools.cache
+def main_lookout() -> Lookout:
+    """Return the process's one lookout. It outlasts a job, so no wait finds it closed."""
+    return Lookout()
