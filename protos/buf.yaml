@@ -9,3 +9,6 @@ lint:
   except:
     # A service is named for its subject: `Spawn`, `Endpoints`.
     - SERVICE_SUFFIX
+breaking:
+  use:
+    - FILE
