@@ -1,0 +1,33 @@
+"""What a job needs in order to be at home in a Jupyter kernel."""
+
+import asyncio
+import contextlib
+import linecache
+import re
+import signal
+import sys
+
+_BARE_FRAME = re.compile(r'^( +)File "(.+)", line (\d+), in .+\n(?!\1 )', re.MULTILINE)
+
+
+def let_interrupts_end_awaits() -> None:
+    """In a kernel, make an interrupt end a top-level `await` at once. Call it from a cell.
+
+    ipykernel's handler queues the cancellation without waking its loop, which then sleeps on until
+    the awaited call ends. A loop that handles any signal is woken by all of them, so it is given a
+    handler that does nothing, for a signal that does nothing by default.
+    """
+    if "ipykernel" in sys.modules:
+        with contextlib.suppress(RuntimeError):  # No loop is running, or not on the main thread.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
+
+
+def with_cell_sources(report: str) -> str:
+    """Add the lines of cells to a proc's tracebacks. A cell is in no file that a proc can read."""
+    return _BARE_FRAME.sub(_with_source, report) if "IPython" in sys.modules else report
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    indent, file, number = frame.groups()
+    source = linecache.getline(file, int(number)).strip()
+    return f"{frame[0]}{indent}  {source}\n" if source else frame[0]
