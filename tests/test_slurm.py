@@ -215,3 +215,9 @@ def test_a_machine_without_slurm_is_named_as_the_cause(monkeypatch, tmp_path):
 def test_bad_options_are_refused(options, kind, message):
     with pytest.raises(kind, match=message):
         SlurmJob({"hosts": 1}, **options)
+
+
+def test_account_qos_and_exclusive_are_short_for_sbatch_options():
+    short = SlurmJob({"hosts": 1}, account="lab", qos="high", exclusive=True, slurm_args=["-H"])
+    long = SlurmJob({"hosts": 1}, slurm_args=["--account=lab", "--qos=high", "--exclusive", "-H"])
+    assert short._identity() == long._identity()

@@ -32,8 +32,12 @@ from mesh_client.tensor import (
     get_active_mesh,
     inspect,
     no_mesh,
+    reduce,
+    reduce_,
     remote,
     show,
+    slice_mesh,
+    to_mesh,
 )
 from mesh_client.tensor.shards import shards_of
 from support import WAIT, Runner, eventually, values
@@ -62,6 +66,15 @@ def fail_where(tensor):
     if tensor.any():
         raise MemoryError("no room")
     return tensor
+
+
+def test_functions_move_each_tensor_of_a_tree_once(grid):
+    tied = ranks(grid).clone()
+    tree = {"tied": [tied, tied], "step": 7}
+    assert shards(reduce(tree, "col")["tied"][1]) == [1, 1, 5, 5]
+    assert shards(to_mesh(slice_mesh(tree, row=1), grid)["tied"][0]) == [2, 3, 2, 3]
+    assert reduce_(tree, "row")["step"] == 7
+    assert shards(tied) == [2, 4, 2, 4]
 
 
 def test_factories_follow_the_innermost_block(grid):

@@ -46,6 +46,9 @@ class SlurmJob(JobTrait):
         gpus_per_node: str | int | None = None,
         cpus_per_task: int | None = None,
         mem: str | int | None = None,
+        account: str | None = None,
+        qos: str | None = None,
+        exclusive: bool = False,
         slurm_args: Sequence[str] = (),
         job_name: str = "actormesh",
         python_exe: str | None = None,
@@ -59,7 +62,7 @@ class SlurmJob(JobTrait):
             "gpus_per_node": _checked("gpus_per_node", gpus_per_node, str, int, None),
             "cpus_per_task": _checked("cpus_per_task", cpus_per_task, int, None),
             "mem": _checked("mem", mem, str, int, None),
-            "slurm_args": _checked_arguments(slurm_args),
+            "slurm_args": [*_shorthands(account, qos, exclusive), *_checked_arguments(slurm_args)],
             "job_name": _checked("job_name", job_name, str),
             "python_exe": _checked("python_exe", python_exe, str, None),
             "use_allocation": _checked("use_allocation", use_allocation, bool),
@@ -242,6 +245,15 @@ def _checked(name: str, value: object, *kinds: type | None) -> object:
     if isinstance(value, str) and not value.isprintable():
         raise ValueError(f"{name} must be one line of printable text, not {value!r}")
     return value
+
+
+def _shorthands(account: str | None, qos: str | None, exclusive: bool) -> Iterator[str]:
+    """These count as `slurm_args`, so both spellings find the same saved job."""
+    for name, value in {"account": account, "qos": qos}.items():
+        if _checked(name, value, str, None) is not None:
+            yield f"--{name}={value}"
+    if _checked("exclusive", exclusive, bool):
+        yield "--exclusive"
 
 
 def _checked_arguments(arguments: Sequence[str]) -> list[str]:

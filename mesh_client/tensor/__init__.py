@@ -5,6 +5,7 @@ from mesh_client.tensor.fetching import call_on_shard_and_fetch, fetch_shard, in
 from mesh_client.tensor.functions import Remote, remote
 from mesh_client.tensor.handle import Tensor
 from mesh_client.tensor.inference import DataDependentError
+from mesh_client.tensor.trees import reduce, reduce_, slice_mesh, to_mesh
 
 __all__ = [
     "DataDependentError",
@@ -15,6 +16,10 @@ __all__ = [
     "get_active_mesh",
     "inspect",
     "no_mesh",
+    "reduce",
+    "reduce_",
     "remote",
     "show",
+    "slice_mesh",
+    "to_mesh",
 ]
