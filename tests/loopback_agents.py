@@ -4,11 +4,8 @@ import contextlib
 import os
 import socket
 import subprocess
-import sys
 
-from support import WAIT
-
-MESH = [sys.executable, "-m", "mesh_client.cli"]
+from support import MESH, WAIT
 
 
 class Agent:

@@ -106,6 +106,28 @@ class Script:
         return self.stdout.splitlines()
 
 
+class Family:
+    """The descendants of this process, but for the children that it had before and theirs."""
+
+    def __init__(self):
+        self._strangers = set(psutil.Process().children())
+
+    def members(self):
+        found = []
+        for child in set(psutil.Process().children()) - self._strangers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child, *child.children(recursive=True)]
+        return found
+
+    def kill(self):
+        """Kill and reap them all."""
+        while members := self.members():
+            for process in members:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(members, WAIT)
+
+
 class Shell:
     """Starts scripts, and knows what they have left, since their orphans become our children."""
 
@@ -113,7 +135,7 @@ class Shell:
         self.scripts = []
         self._directory = directory
         self._sockets = sockets
-        self._strangers = set(psutil.Process().children())
+        self._family = Family()
 
     def __call__(self, source, *args, options=(), inline=False, env=()):
         """Run `source` after the preamble, from a file or with `-c`. None unsets a variable."""
@@ -132,7 +154,7 @@ class Shell:
     def leftovers(self):
         """The command lines of the processes, and the socket directories, that are still there."""
         found = list(self._sockets.iterdir())
-        for process in self._processes():
+        for process in self._family.members():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if is_alive(process.pid):
                     found.append(" ".join(process.cmdline())[:200])
@@ -150,22 +172,11 @@ class Shell:
             script.process.wait()
             script.process.stdin.close()
             print(f"stdout:\n{script.stdout[-3000:]}\nstderr:\n{script.stderr[-3000:]}")
-        while processes := self._processes():
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(processes, WAIT)
-
-    def _processes(self):
-        found = []
-        for child in set(psutil.Process().children()) - self._strangers:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found += [child, *child.children(recursive=True)]
-        return found
+        self._family.kill()
 
 
 @contextlib.contextmanager
-def _adopting_orphans():
+def adopting_orphans():
     prctl = ctypes.CDLL(None).prctl
     prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
     assert prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
@@ -181,7 +192,7 @@ def run(tmp_path):
     # A socket's path is too short for `tmp_path`.
     with (
         tempfile.TemporaryDirectory(prefix="mesh-test-", dir="/tmp") as sockets,
-        _adopting_orphans(),
+        adopting_orphans(),
         contextlib.closing(Shell(tmp_path, Path(sockets))) as shell,
     ):
         yield shell

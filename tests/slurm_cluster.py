@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from network import Launcher, Namespace, require_namespaces
-from scripts import _adopting_orphans
+from scripts import Family, adopting_orphans
 from support import WAIT, eventually
 
 NODES = {"alpha": "127.0.0.11", "beta": "127.0.0.12"}
@@ -52,7 +52,7 @@ class Cluster:
         self._launcher = Launcher(home)
         self._env = {"SLURM_CONF": str(home / "slurm.conf")}
         self._daemons = []
-        self._strangers = set(psutil.Process().children())
+        self._family = Family()
 
     def boot(self):
         # With 127.0.0.1 alone, getaddrinfo's AI_ADDRCONFIG finds no IPv4 address.
@@ -98,7 +98,7 @@ class Cluster:
     def agent(self, job, node):
         """The process of a job's host agent on a node."""
         wanted = {"SLURM_JOB_ID": job, "SLURMD_NODENAME": node}.items()
-        for process in self._family():
+        for process in self._family.members():
             with contextlib.suppress(psutil.Error):
                 words = process.cmdline()
                 is_agent = "mesh_client.job.slurm_agent" in words and words[0] == sys.executable
@@ -108,20 +108,9 @@ class Cluster:
 
     def close(self):
         """Kill what the cluster started. Its steps detach, and are adopted by this process."""
-        while family := self._family():
-            for process in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(family, WAIT)
+        self._family.kill()
         self._launcher.close()
         self._namespace.close()
-
-    def _family(self):
-        found = []
-        for child in set(psutil.Process().children()) - self._strangers:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found += [child, *child.children(recursive=True)]
-        return found
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +124,7 @@ def cluster():
     with (
         pytest.MonkeyPatch.context() as patch,
         tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as home,
-        _adopting_orphans(),
+        adopting_orphans(),
         contextlib.closing(Cluster(Path(home))) as cluster,
     ):
         for name in list(os.environ):

@@ -1,13 +1,18 @@
 """Actors and waits that the test files share."""
 
+import os
+import signal
+import sys
 import time
 
 import psutil
 
-from mesh_client import Actor, endpoint
+from mesh_client import Actor, SupervisionError, context, endpoint
 
 WAIT = 60
 """Seconds that only a hang reaches."""
+
+MESH = [sys.executable, "-m", "mesh_client.cli"]
 
 
 class Runner(Actor):
@@ -20,6 +25,26 @@ class AsyncRunner(Actor):
     @endpoint
     async def run(self, function, *args):
         return await function(*args)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def generation():
+    return context().actor_instance.generation
+
+
+def ask(runner, function, *args):
+    return runner.run.call_one(function, *args).get(WAIT)
+
+
+def failure_of(future):
+    """Return the failure of a future that must raise `SupervisionError`."""
+    error = future.exception(WAIT)
+    assert isinstance(error, SupervisionError), repr(error)
+    assert str(error) == error.failure.report()
+    return error.failure
 
 
 def values(future):

@@ -21,20 +21,12 @@ import pytest
 
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1.debugger_pb2_grpc import DebuggerStub
-from mesh_client import (
-    Actor,
-    ActorError,
-    SupervisionError,
-    current_rank,
-    endpoint,
-    local_proc_mesh,
-)
+from mesh_client import Actor, ActorError, SupervisionError, current_rank, endpoint, local_proc_mesh
 from mesh_client.controller import here
 from mesh_client.debug_control import debug_controller
 from mesh_server.transport import rpc
-from support import WAIT, Runner, eventually, is_alive, values
+from support import MESH, WAIT, Runner, eventually, is_alive, values
 
-MESH = [sys.executable, "-m", "mesh_client.cli"]
 EXAMPLE = Path(__file__).parent.parent / "examples" / "debugging.py"
 
 

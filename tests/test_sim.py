@@ -16,7 +16,6 @@ from mesh_client import (
     ProcMesh,
     SimAllocator,
     SupervisionError,
-    context,
     current_rank,
     endpoint,
     sim_proc_mesh,
@@ -24,7 +23,7 @@ from mesh_client import (
 )
 from mesh_server.host import gathering
 from mesh_server.model.site import runtime_parent
-from support import WAIT, AsyncRunner, Runner, eventually, values
+from support import WAIT, AsyncRunner, Runner, eventually, generation, values
 
 
 class Notebook(Actor):
@@ -57,10 +56,6 @@ class Parent(Actor):
 
 def rank():
     return current_rank().rank
-
-
-def generation():
-    return context().actor_instance.generation
 
 
 @pytest.fixture
