@@ -25,6 +25,7 @@ from mesh_client import (
 from mesh_client.tensor import (
     call_on_shard_and_fetch,
     fetch_shard,
+    groups,
     inspect,
     reduce,
     reduce_,
@@ -328,6 +329,26 @@ def test_a_dead_proc_fails_fetches_and_collectives_until_it_is_replaced(grid, ne
     with pytest.raises(ActorError, match="lost when its proc was replaced"):
         fetch_shard(rank, gpus=1).get(WAIT)
     assert shards(ranks(procs).reduce("gpus")) == [1, 1]
+
+
+def test_process_groups_are_shut_down_with_their_engine(new_procs, tmp_path):
+    class Watched:
+        def __init__(self, backend):
+            self.backend, self.allreduce = backend, backend.allreduce
+
+        def shutdown(self):
+            self.backend.shutdown()
+            (tmp_path / str(os.getpid())).touch()
+
+    def watch_new_groups():
+        connect = groups._connect
+        groups._connect = lambda *args: Watched(connect(*args))
+
+    procs = new_procs({"gpus": 2}, watch_new_groups)
+    assert shards(ranks(procs).reduce("gpus")) == [1, 1]
+    assert list(tmp_path.iterdir()) == []
+    procs.stop().get(WAIT)
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_collectives_and_moves_cross_hosts(grid):

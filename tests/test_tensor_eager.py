@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tensor_grid
 from custom_operator import triple
-from mesh_client.tensor import DataDependentError, Tensor, get_active_mesh, inspect, no_mesh
+from mesh_client import ActorError
+from mesh_client.tensor import DataDependentError, Tensor, get_active_mesh, inspect, no_mesh, remote
 from tensor_grid import ranks, shards
 
 grid = tensor_grid.grid
@@ -80,6 +81,28 @@ def _in_inference_mode():
         return x, torch.full((1,), x.sum().item() * bool(x[0]))
 
 
+def _given_back_in_inference_mode():
+    with torch.inference_mode():
+        x, kept = torch.arange(6.0).reshape(2, 3), torch.arange(6.0).reshape(3, 2)
+        y, z = x.float().t_(), torch.dropout(kept, 0.5, train=False).t_()
+        return x, y, x.double(), kept, z, x + kept.t()
+
+
+def _split_at_a_tensor():
+    x, at = torch.arange(12.0, requires_grad=True), torch.tensor([1, 3])
+    parts = torch.tensor_split(x.view(2, 6), at, dim=1)
+    parts[1].sum().backward()
+    with torch.inference_mode():
+        more = x.detach().tensor_split(at + 1)
+    return *parts, *more, *x.tensor_split(at[1]), x.grad
+
+
+def _sharing():
+    x = torch.zeros(4)
+    answers = [x.is_set_to(other) for other in (x, x.view(4), x[1:], x.clone())]
+    return torch.tensor(answers), torch.arange(6)[2:].as_strided((2,), (1,), 1)
+
+
 def _with_another_default_dtype():
     torch.set_default_dtype(torch.float64)
     try:
@@ -96,6 +119,9 @@ def _with_another_default_dtype():
         _complex,
         _promotion,
         _in_inference_mode,
+        _given_back_in_inference_mode,
+        _split_at_a_tensor,
+        _sharing,
         _with_another_default_dtype,
     ],
 )
@@ -180,6 +206,22 @@ def test_a_value_is_read_only_where_all_procs_agree(grid):
 def test_a_shape_that_depends_on_data_is_refused(grid, use):
     with grid.activate(), pytest.raises(DataDependentError, match="@remote"):
         use(torch.arange(3))
+
+
+def test_a_split_needs_indices_that_all_procs_agree_on(grid):
+    with grid.activate(), pytest.raises(RuntimeError, match="no single value"):
+        torch.ones(4).tensor_split(ranks(grid).view(1))
+
+
+def test_an_explicit_offset_is_refused_where_propagate_got_the_offset_wrong(grid):
+    with grid.activate():
+        x = torch.arange(4)
+    right = remote(lambda x: x[2:], propagate="mocked")(x)
+    wrong = remote(lambda x: x[2:], propagate=lambda x: x.new_empty(2))(x)
+    assert right.as_strided((1,), (1,), right.storage_offset()).tolist() == [2]
+    assert wrong.as_strided((1,), (1,)).tolist() == [2]
+    with pytest.raises(ActorError, match="starts at element 2 of its storage"):
+        inspect(wrong.as_strided((1,), (1,), wrong.storage_offset()))
 
 
 def test_a_shape_error_is_raised_at_once_and_not_logged(grid, caplog, capfd):

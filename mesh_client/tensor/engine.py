@@ -75,7 +75,8 @@ class Engine(Actor):
         return device
 
     def __cleanup__(self, error: BaseException | None) -> None:
-        self.groups.clear()
+        while self.groups:
+            self.groups.popitem()[1].backend.shutdown()
         self.shards.close()
 
     def _run(self, command: Command) -> None:
@@ -96,6 +97,8 @@ class Kernel(NamedTuple):
 
     name: str
     layouts: tuple[Layout | None, ...]
+    offset: int | None
+    """If it addresses the storage of its first argument: where that tensor is taken to start."""
 
 
 @functools.cache
@@ -133,6 +136,8 @@ def call_operator(engine: Engine, name: str, args: list[Any], kwargs: dict[str, 
 
 def operate(engine: Engine, kernel: Kernel, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Run an operator, and return the new tensors among its results."""
+    if kernel.offset is not None:
+        _check_offset(_resolve(engine, args[:1])[0], kernel.offset)
     result = call_operator(engine, kernel.name, args, kwargs)
     if not kernel.layouts:
         return []
@@ -142,6 +147,15 @@ def operate(engine: Engine, kernel: Kernel, args: list[Any], kwargs: dict[str, A
         for leaf, layout in zip(leaves, kernel.layouts, strict=True)
         if layout
     ]
+
+
+def _check_offset(shard: torch.Tensor, assumed: int) -> None:
+    if shard.storage_offset() != assumed:
+        raise RuntimeError(
+            f"the shard starts at element {shard.storage_offset()} of its storage, but the "
+            f"controller was told {assumed}, so an explicit storage_offset would misread it; "
+            "clone() it first, or give a propagate that returns the same view"
+        )
 
 
 def verify(engine: Engine, name: str, site: Site, args: list[Any], kwargs: Any) -> list[Any]:

@@ -87,15 +87,22 @@ def reduce(engine: Engine, number: int, reduction: Reduction) -> list[Any]:
     token = _agree(engine, reduction, members, state)
     try:
         if not group or group.token != token:
+            _abandon(engine, key)
             store = _Store(engine.shards.board, reduction.peers, members, token)
             backend = _connect(store, members.index(engine.shards.rank), len(members), source)
             group = engine.groups[key] = _Group(token, backend, store)
         _start(group.backend, source, result, reduction).wait()
     except Exception:
-        engine.groups.pop(key, None)  # Closing its connections frees the members that still wait.
+        _abandon(engine, key)
         del group
         raise
     return [result.div_(len(members)) if reduction.kind == "avg" else result]
+
+
+def _abandon(engine: Engine, key: object) -> None:
+    """Drop a group without waiting for its members. Closing its connections frees them."""
+    if group := engine.groups.pop(key, None):
+        group.backend.abort()
 
 
 def _members(reduction: Reduction, rank: int) -> tuple[int, ...]:

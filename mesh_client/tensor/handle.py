@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mesh_client.procs import ProcMesh
-from mesh_client.tensor import collectives, engine, packing
+from mesh_client.tensor import collectives, engine, packing, splitting
 from mesh_client.tensor.inference import LACKS_GPU, Operator, Plan, infer, stand_in_device
 from mesh_client.tensor.layout import META, Layout
 from mesh_client.tensor.lending import DistributedTensorError
@@ -22,6 +22,8 @@ from mesh_server.model.shape import Selection
 
 aten = torch.ops.aten
 
+_SCALAR_READS = frozenset({aten._local_scalar_dense.default, aten.item.default})
+_ONLY_PROCS_KNOW = _SCALAR_READS | {aten.is_set_to.default}  # Layouts do not say what is shared.
 _MAX_PLANS = 1 << 14
 _NUMBERS = frozenset({int, float, bool, complex})
 _CPU = torch.device("cpu")
@@ -197,7 +199,9 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], place: Place | No
         if function in _SCALAR_READS and refs[0].known is not None:
             with torch._C._DisableTorchDispatch():
                 return refs[0].known.item()
-        plan = None if function in _SCALAR_READS else _plan(function, operator, args, kwargs)
+        if function is splitting.BY_TENSOR:
+            return function.decompose(*args, **kwargs)
+        plan = None if function in _ONLY_PROCS_KNOW else _plan(function, operator, args, kwargs)
         if plan is None:
             what = "item()" if function in _SCALAR_READS else operator.name
             return _agreed(what, place, operator.name, sent, named)
@@ -228,9 +232,6 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], place: Place | No
     for at, layout in plan.reshaped:
         _reshape(tensors[at], layout)
     return leaves[0] if plan.structure is None else pytree.tree_unflatten(leaves, plan.structure)
-
-
-_SCALAR_READS = frozenset({aten._local_scalar_dense.default, aten.item.default})
 
 
 def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], loose: bool) -> list[Any]:

@@ -21,6 +21,7 @@ from mesh_client.tensor.layout import META, Layout
 LACKS_GPU = not torch.cuda.is_available()
 """If so, torch's C++ side is told that CUDA stand-ins are on "meta", for which it needs no GPU."""
 
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _lock = threading.RLock()
 
 
@@ -42,12 +43,17 @@ class Operator:
         self.returns_tensors = any("Tensor" in str(each.type) for each in schema.returns)
         self.returns_nothing = not schema.returns
         self.is_view = function.is_view
+        self.is_composite = function.has_kernel_for_dispatch_key(COMPOSITE)
+        """Whether torch builds it of others. Only inference mode lets such an operator through."""
         self.is_random = torch.Tag.nondeterministic_seeded in function.tags
         self._switches = [
             (index, each.name, each.default_value)
             for index, each in enumerate(schema.arguments)
             if each.name in ("dropout", "dropout_p", "train", "training")
         ]
+        names = [each.name for each in schema.arguments]
+        is_strided = self.name.startswith("aten.as_strided")
+        self._offset_at = names.index("storage_offset") if is_strided else None
         self.takes_dtype = any(
             each.name == "dtype" and each.kwarg_only for each in schema.arguments
         )
@@ -57,6 +63,13 @@ class Operator:
             if (each.alias_info and each.alias_info.is_write)
             or (each.name.startswith("running_") and "backward" not in self.name)
         ]
+
+    def addresses_storage(self, args: Any, kwargs: Any) -> bool:
+        """Whether it is given a position in the storage of its first argument."""
+        if self._offset_at is None:
+            return False
+        at = self._offset_at
+        return (args[at] if at < len(args) else kwargs.get("storage_offset")) is not None
 
     def draws(self, args: Any, kwargs: Any) -> bool:
         """Whether a random operator draws numbers, which attention without dropout does not."""
@@ -132,6 +145,7 @@ def infer(
         args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
         kwargs = pytree.tree_map_only(torch.device, stand_in_device, kwargs)
         before = list(map(Layout.of, fakes))
+        offset = before[0].offset if operator.addresses_storage(args, kwargs) else None
         try:
             result = function(*args, **kwargs)
         except (
@@ -140,7 +154,11 @@ def infer(
         ):
             if not operator.returns_tensors:
                 return None
-            raise data_dependent(operator.name) from None
+            raise DataDependentError(
+                f"the shape that {operator.name} gives depends on the data, which the controller "
+                "does not have; use a form with a fixed shape such as torch.where, call it in a "
+                "@remote function, or fetch_shard the tensor first"
+            ) from None
         except fake_tensor.UnsupportedOperatorException:
             raise NotImplementedError(
                 f"torch cannot tell the shape of {operator.name} without running it; "
@@ -148,13 +166,15 @@ def infer(
             ) from None
         targets = [args[at] if at < len(args) else kwargs.get(key) for at, key in operator.written]
         changed = set(map(id, pytree.tree_leaves(targets)))
-        written = {id(each): at for at, each in enumerate(fakes) if id(each) in changed}
+        given = {id(each): at for at, each in enumerate(fakes)}
+        written = {key: at for key, at in given.items() if key in changed}
         after = {at: Layout.of(fakes[at]) for at in written.values()}
         leaves, structure = pytree.tree_flatten(result)
-        results = [_describe(leaf, written) for leaf in leaves]
+        # An operator such as `to` or `dropout` may give back the very tensor that it was given.
+        results = [_describe(leaf, given if operator.is_composite else written) for leaf in leaves]
     layouts = tuple(layout for layout, _, _ in results)
     return Plan(
-        Kernel(operator.path, layouts if any(layouts) else ()),
+        Kernel(operator.path, layouts if any(layouts) else (), offset),
         results,
         None if structure.is_leaf() else structure,
         list(after),
@@ -162,16 +182,7 @@ def infer(
     )
 
 
-def _describe(leaf: Any, written: dict[int, int]) -> tuple[Layout | None, int | None, Any]:
+def _describe(leaf: Any, known: dict[int, int]) -> tuple[Layout | None, int | None, Any]:
     if not isinstance(leaf, torch.Tensor):
         return None, None, leaf
-    return (None, written[id(leaf)], None) if id(leaf) in written else (Layout.of(leaf), None, None)
-
-
-def data_dependent(what: str) -> DataDependentError:
-    """Return the error for an operator whose result's shape cannot be known."""
-    return DataDependentError(
-        f"the shape that {what} gives depends on the data, which the controller does not have; "
-        "use a form with a fixed shape such as torch.where, call it in a @remote function, "
-        "or fetch_shard the tensor first"
-    )
+    return (None, known[id(leaf)], None) if id(leaf) in known else (Layout.of(leaf), None, None)
