@@ -1,5 +1,6 @@
 """What a call can raise, and what a supervisor is given."""
 
+import copy
 import weakref
 
 from mesh_api.v1.common_pb2 import Failure
@@ -37,6 +38,8 @@ class MeshFailure:
 
     def __init__(self, failure: Failure) -> None:
         self._failure = failure
+        self._absorbed: set[int] | None = None
+        """The ranks in `_failure`, once that is a copy which may grow."""
 
     @property
     def mesh_name(self) -> str:
@@ -60,12 +63,14 @@ class MeshFailure:
     __str__ = report
 
     def _absorb(self, failure: Failure) -> None:
-        ranks = set(self.ranks)
-        if more := [each for each in failure.casualties if each.rank not in ranks]:
-            merged = Failure()
-            merged.CopyFrom(self._failure)
-            merged.casualties.extend(more)
-            self._failure = merged
+        if failure is self._failure:
+            return
+        if self._absorbed is None:
+            self._failure, self._absorbed = copy.deepcopy(self._failure), set(self.ranks)
+        for casualty in failure.casualties:
+            if casualty.rank not in self._absorbed:
+                self._absorbed.add(casualty.rank)
+                self._failure.casualties.append(casualty)
 
     def __repr__(self) -> str:
         return f"MeshFailure(mesh_name={self.mesh_name!r}, ranks={self.ranks})"

@@ -62,7 +62,8 @@ class Process:
 class World:
     """The `Effects` of one job. It checks each effect at the moment that it is asked for."""
 
-    def __init__(self):
+    def __init__(self, procs_join=True):
+        self.procs_join = procs_join  # If so, no death is that of a proc that never got to run.
         self.clock = FakeClock()
         self.processes = {}
         self.lives = {}  # For each mesh that there has been, every member that it has had.
@@ -81,6 +82,7 @@ class World:
     def expect(self, mesh, procs):
         for proc in procs:
             self.processes[proc] = Process()
+            proc.rank_has_run |= self.procs_join
             for member in [proc, *proc.actors.values()]:
                 self.lives[member.mesh][member] = None
 
@@ -113,7 +115,7 @@ class World:
         elif kind == events.EVENT_KIND_RESTARTING:
             self.replacements[mesh] += 1
 
-    def publish(self, mesh):
+    def publish(self, mesh, ranks=()):
         """No proc here follows a mesh."""
 
     def changed(self, mesh):

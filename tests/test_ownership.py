@@ -8,12 +8,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from fake_world import World
-from mesh_api.v1.agent_pb2 import Breakdown, ProcEvent
+from mesh_api.v1.agent_pb2 import Breakdown, Contact, ProcEvent
 from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
-from mesh_api.v1.common_pb2 import Casualty, Patience
+from mesh_api.v1.common_pb2 import Casualty, Failure, Patience
 from mesh_server.coordinator.teardown import HURRIED, PATIENT
 from mesh_server.coordinator.tree import Actor, Phase, ProcMesh, Stop
+from mesh_server.model import failures
 from mesh_server.model.errors import RefusedError
+from mesh_server.model.limits import MAX_CAUSES
 from mesh_server.model.shape import Shape
 
 STOP = Stop("the test stopped it", PATIENT)
@@ -87,7 +89,7 @@ class Job(RuleBasedStateMachine):
             return set()
         residents = [] if isinstance(member, Actor) else member.actors.values()
         meshes = [each.mesh for each in [member, *residents] if is_alive(each)]
-        owners = [mesh.owner for mesh in meshes if not getattr(mesh, "shared", False)]
+        owners = [mesh.owner for mesh in meshes if not mesh.shared]
         return {(owner, member.mesh.name, death) for owner in owners}
 
     def break_down(self, member, how):
@@ -325,3 +327,72 @@ def test_a_gathered_failure_leaves_no_timer_when_the_job_ends(draining):
     fail(world, actors.members[0])
     end_job(world)
     assert len(world.reports) == 1
+
+
+def chain_of_owners(world, depth, *, through_actors):
+    """Return the procs of `depth` meshes, each owned from the one before."""
+    owner, chain = world.root, []
+    for _ in range(depth):
+        procs = world.allocate(owner)
+        chain.append(procs.members[0])
+        owner = world.spawn(owner, procs).members[0] if through_actors else procs.members[0]
+    return chain
+
+
+@pytest.mark.parametrize("through_actors", [False, True])
+@pytest.mark.parametrize("how", ["stopped", "killed from the top"])
+def test_a_chain_of_a_thousand_owners_ends_without_recursion(how, through_actors, monkeypatch):
+    world = World()
+    monkeypatch.setattr(world, "unended_under", lambda member: [])  # That check itself recurses.
+    chain = chain_of_owners(world, 1000, through_actors=through_actors)
+    if how == "stopped":
+        world.ownership.teardown.stop_mesh(chain[0].mesh, STOP)
+    else:
+        for proc in chain:
+            world.end_process(proc)
+    for proc in [*chain, *reversed(chain)]:
+        while (process := world.processes.get(proc)) and process.answers:
+            world.answer(proc)
+    assert {proc.phase for proc in chain} == {Phase.ENDED}
+
+
+def test_a_failure_that_climbs_a_long_chain_can_be_parsed_and_keeps_its_root_cause():
+    world = World()
+    *above, bottom = chain_of_owners(world, 150, through_actors=False)
+    fail(world, bottom, "ran out of disk")
+    for proc in reversed(above):
+        fail(world, proc, "did not handle it", world.reports[-1][1])
+    owner, failure = world.reports[-1]
+    lines = failures.report(Failure.FromString(failure.SerializeToString())).splitlines()
+    assert owner is world.root and len(lines) == MAX_CAUSES
+    assert "ran out of disk" in lines[0] and repr(above[0].mesh.name) in lines[-1]
+
+
+def join(world, *procs):
+    for proc in procs:
+        world.ownership.on_event(proc, ProcEvent(hello=Contact(pid=7)))
+
+
+def test_a_proc_that_never_ran_rolls_its_mesh_back_once_restarts_are_spent():
+    world = World(procs_join=False)
+    procs = world.allocate(world.root, 3, restart=RestartPolicy(max_restarts=1, within_seconds=60))
+    join(world, procs.members[0])
+    world.end_process(procs.members[1], "could not start")
+    assert not world.reports and not any(each.killed for each in world.processes.values())
+    world.end_process(procs.members[1], "could not start")
+    [(_, failure)] = world.reports
+    assert [each.rank for each in failure.casualties] == [1, 0, 2]
+    assert failure.casualties[0].summary == "could not start"
+    world.answer_all()
+    assert list(world.processes) == [world.root]
+
+
+def test_a_replacement_that_never_ran_leaves_the_other_ranks_alone():
+    world = World(procs_join=False)
+    procs = world.allocate(world.root, 2, restart=RestartPolicy(max_restarts=1, within_seconds=60))
+    join(world, *procs.members.values())
+    world.end_process(procs.members[1])
+    world.end_process(procs.members[1], "could not start")
+    [(_, failure)] = world.reports
+    assert [each.rank for each in failure.casualties] == [1]
+    assert not world.processes[procs.members[0]].killed

@@ -1,11 +1,11 @@
 """Keeps senders up to date with the proc meshes that they send to."""
 
-import asyncio
-import contextlib
+from collections.abc import Iterable
 
 from mesh_api.v1.agent_pb2 import Fate, ProcCommand, View
 from mesh_api.v1.common_pb2 import Failure
 from mesh_server.coordinator.hosts import Hosts
+from mesh_server.coordinator.news import News
 from mesh_server.coordinator.teardown import ending_of
 from mesh_server.coordinator.tree import Proc, ProcMesh
 from mesh_server.model.ids import LOCAL_HOST
@@ -22,21 +22,21 @@ class Directory:
         self._followed: dict[Proc, set[int]] = {}
         self._views: dict[int, ProcCommand] = {}
         """Kept until the next `publish`, since every rank of a mesh may ask for the same one."""
-        self._news = asyncio.Event()
+        self._news = News()
 
     def follow(self, follower: Proc, mesh: ProcMesh) -> None:
         """Send `follower` the mesh's view, now and whenever it changes."""
         self._followers.setdefault(mesh.id, {})[follower] = 0
         self._followed.setdefault(follower, set()).add(mesh.id)
         if mesh.id not in self._views:
-            self._views[mesh.id] = ProcCommand(view=view_of(mesh))
+            self._views[mesh.id] = ProcCommand(view=_view_of(mesh, mesh.last_failures))
         self._hosts.tell([follower], self._views[mesh.id])
 
-    def publish(self, mesh: ProcMesh) -> None:
-        """Send a mesh's view to its followers."""
+    def publish(self, mesh: ProcMesh, ranks: Iterable[int]) -> None:
+        """Send a mesh's view to its followers, with the fates of just the `ranks` that changed."""
         self._views.pop(mesh.id, None)
         if followers := list(self._followers.get(mesh.id, ())):
-            self._hosts.tell(followers, ProcCommand(view=view_of(mesh)))
+            self._hosts.tell(followers, ProcCommand(view=_view_of(mesh, ranks)))
         if mesh.ended:
             for follower in self._followers.pop(mesh.id, ()):
                 self._followed[follower].discard(mesh.id)
@@ -45,30 +45,29 @@ class Directory:
         """Record that a follower routes by a view."""
         if follower in self._followers.get(view.mesh, ()):
             self._followers[view.mesh][follower] = view.generation
-            self._news.set()
+            self._news.spread()
 
     def on_exited(self, follower: Proc) -> None:
         """Forget a follower."""
         for mesh in self._followed.pop(follower, ()):
             del self._followers[mesh][follower]
-        self._news.set()
+        self._news.spread()
 
     async def confirmed(self, mesh: ProcMesh) -> None:
         """Wait until every follower knows the mesh's present generation."""
         generation = mesh.generation
         behind = list(self._followers.get(mesh.id, ()))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CONFIRM_SECONDS):
-                while behind:
-                    if self._followers.get(mesh.id, {}).get(behind[-1], generation) >= generation:
-                        behind.pop()
-                    else:
-                        self._news.clear()
-                        await self._news.wait()
+
+        def all_know() -> bool:
+            seen = self._followers.get(mesh.id, {})
+            while behind and seen.get(behind[-1], generation) >= generation:
+                behind.pop()
+            return not behind
+
+        await self._news.until(all_know, _CONFIRM_SECONDS)
 
 
-def view_of(mesh: ProcMesh) -> View:
-    """Return all that a sender must know about a mesh."""
+def _view_of(mesh: ProcMesh, ranks: Iterable[int]) -> View:
     if mesh.ended:
         return View(mesh=mesh.id, ended=ending_of(mesh))
     view = View(mesh=mesh.id, generation=mesh.generation, size=len(mesh.members))
@@ -77,9 +76,9 @@ def view_of(mesh: ProcMesh) -> View:
     elif mesh.last_failures:  # It will never be placed, and senders must not wait for that.
         view.hosts.append(LOCAL_HOST)
     indexes: dict[int, int] = {}
-    for rank, failure in mesh.last_failures.items():
+    for rank in ranks:
         proc = mesh.members[rank]
-        dead, index = proc.failure is not None, _index(view, indexes, failure)
+        dead, index = proc.failure is not None, _index(view, indexes, mesh.last_failures[rank])
         view.fates.append(Fate(rank=rank, generation=proc.id.generation, dead=dead, failure=index))
     return view
 

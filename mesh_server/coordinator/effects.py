@@ -27,8 +27,8 @@ class Effects(Protocol):
     def kill(self, proc: Proc) -> None:
         """End a proc's process. Its exit is reported in turn."""
 
-    def publish(self, mesh: ProcMesh) -> None:
-        """Send the mesh's view to those who follow it."""
+    def publish(self, mesh: ProcMesh, ranks: Sequence[int] = ()) -> None:
+        """Send the mesh's view to those who follow it. `ranks` have just lost a life."""
 
     def announce(
         self,

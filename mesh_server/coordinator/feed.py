@@ -1,6 +1,5 @@
 """A stream that many clients read at their own pace, in bounded memory."""
 
-import asyncio
 import collections
 import itertools
 from collections.abc import AsyncIterator
@@ -8,6 +7,7 @@ from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
+from mesh_server.coordinator.news import News
 from mesh_server.model.limits import CHUNK
 
 Item = TypeVar("Item", bound=Message)
@@ -23,7 +23,7 @@ class Feed(Generic[Item]):
         self._items: collections.deque[tuple[Item, int]] = collections.deque()
         self.end = 0
         """The position that the next item will have."""
-        self._grew = asyncio.Event()
+        self._news = News()
         self._closed = False
 
     def append(self, item: Item) -> None:
@@ -34,18 +34,18 @@ class Feed(Generic[Item]):
         while self._room < 0 and len(self._items) > 1:
             self._room += self._items.popleft()[1]
         self.end += 1
-        self._wake()
+        self._news.spread()
 
     def close(self) -> None:
         """End each reader's stream, once it has read everything."""
         self._closed = True
-        self._wake()
+        self._news.spread()
 
     async def read(self, position: int) -> AsyncIterator[tuple[list[Item], int]]:
         """Yield the items from `position` on in batches, each with the count skipped before it."""
         while position < self.end or not self._closed:
             if position == self.end:
-                await self._grew.wait()
+                await self._news.next()
                 continue
             skipped = max(0, self.end - len(self._items) - position)
             batch = self._batch(self.end - position - skipped)
@@ -60,7 +60,3 @@ class Feed(Generic[Item]):
             batch.append(item)
             total += size
         return batch
-
-    def _wake(self) -> None:
-        self._grew.set()
-        self._grew.clear()

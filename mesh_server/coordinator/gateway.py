@@ -14,9 +14,8 @@ from mesh_server.agent.router import Sender
 from mesh_server.agent.routes import Target
 from mesh_server.agent.server import AgentServer
 from mesh_server.coordinator.ownership import Ownership
-from mesh_server.coordinator.tree import ActorMesh
+from mesh_server.coordinator.tree import ActorMesh, named
 from mesh_server.model import failures
-from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import GATEWAY
 from mesh_server.model.limits import MAX_JSON
 from mesh_server.model.site import Site
@@ -60,12 +59,8 @@ class Gateway:
             await self._server.stop(failures.stopped("", "the job has ended"))
 
     def _find(self, name: str) -> ActorMesh:
-        meshes = [each for each in self._ownership.meshes.values() if isinstance(each, ActorMesh)]
-        found = [mesh for mesh in meshes if mesh.name == name]
-        found = found or [mesh for mesh in meshes if str(mesh.id) == name]
-        if not found:
-            names = sorted({mesh.name for mesh in meshes})
-            raise NotFoundError(f"no actor mesh is named {name!r}; the job has {names}")
+        meshes = (each for each in self._ownership.meshes.values() if isinstance(each, ActorMesh))
+        found = named(meshes, name, "actor mesh")
         if len(found) > 1:
             ids = [mesh.id for mesh in found]
             raise ValueError(f"several actor meshes are named {name!r}; give one of the ids {ids}")

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import math
 import time
 from pathlib import Path
 
@@ -15,9 +14,8 @@ from mesh_api.v1.common_pb2 import Patience
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.survey import Surveyor
 from mesh_server.coordinator.teardown import when_ended
-from mesh_server.coordinator.tree import ActorMesh, AnyMesh, Proc, ProcMesh, Stop
+from mesh_server.coordinator.tree import ActorMesh, AnyMesh, Proc, ProcMesh, Stop, named
 from mesh_server.model import failures
-from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import CONTROLLER, GATEWAY
 from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.transport import rpc
@@ -117,21 +115,12 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
         return [proc for mesh in meshes for proc in mesh.members.values() if proc.id != GATEWAY]
 
     def _find(self, name: str) -> list[AnyMesh]:
-        meshes = [mesh for mesh in self._meshes.values() if mesh.id != GATEWAY.mesh]
-        found = [mesh for mesh in meshes if mesh.name == name]
-        found = found or [mesh for mesh in meshes if str(mesh.id) == name]
-        if not found:
-            names = sorted({mesh.name for mesh in meshes})
-            raise NotFoundError(f"no mesh is named {name!r}; the job has {names}")
-        return found
+        meshes = (mesh for mesh in self._meshes.values() if mesh.id != GATEWAY.mesh)
+        return named(meshes, name, "mesh")
 
 
 def _stop_of(request: api.StopMeshRequest | api.StopJobRequest, reason: str) -> Stop:
-    patience = request.patience if request.HasField("patience") else _BRISK
-    for seconds in (patience.drain_seconds, patience.cleanup_seconds):
-        if not 0 <= seconds < math.inf:
-            raise ValueError(f"patience must be a finite number of seconds, not {seconds}")
-    return Stop(reason, patience)
+    return Stop.asked(reason, request.patience if request.HasField("patience") else _BRISK)
 
 
 def add_service(job: Job, server: grpc.aio.Server) -> None:

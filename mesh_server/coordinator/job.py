@@ -10,7 +10,7 @@ from debugger.sessions import Sessions
 from mesh_api.v1.agent_pb2 import ProcCommand, ProcEvent, View
 from mesh_api.v1.common_pb2 import Casualty, Failure, Piece
 from mesh_api.v1.host_pb2 import HostEvent
-from mesh_api.v1.supervision_pb2 import Event, EventKind
+from mesh_api.v1.supervision_pb2 import EVENT_KIND_FAILED, Event, EventKind
 from mesh_server.coordinator.directory import Directory
 from mesh_server.coordinator.feed import Feed
 from mesh_server.coordinator.hosts import Host, Hosts
@@ -49,6 +49,8 @@ class Job(Hosts):
         self.dismissed = asyncio.Event()
         """Set when whoever serves the job is to stop, without waiting for the script."""
         self._changes: dict[int, asyncio.Event] = {}
+        self._setbacks = 0
+        """Rises with each failure, so that a wait need not look at every rank for each start."""
         self._staged: dict[ProcId, dict[int, list[Piece]]] = {}
 
     def begin(self, local: Host) -> None:
@@ -173,10 +175,12 @@ class Job(Hosts):
 
     async def ready(self, mesh: AnyMesh, ranks: Iterable[int]) -> Failure | None:
         """Wait until these ranks of a mesh run, or return why one never will."""
-        wanted = set(ranks) & mesh.members.keys()
+        wanted, setbacks = set(ranks) & mesh.members.keys(), -1
         while True:
-            if failure := next(filter(None, (mesh.members[r].failure for r in wanted)), None):
-                return failure
+            if setbacks != self._setbacks:
+                setbacks = self._setbacks
+                if failure := next(filter(None, (mesh.members[r].failure for r in wanted)), None):
+                    return failure
             if mesh.starting.isdisjoint(wanted):
                 return None
             if mesh.ended:
@@ -193,9 +197,9 @@ class Job(Hosts):
         await self.directory.confirmed(mesh)
         return failure
 
-    def publish(self, mesh: ProcMesh) -> None:
+    def publish(self, mesh: ProcMesh, ranks: Sequence[int] = ()) -> None:
         """Send a mesh's view to those who follow it."""
-        self.directory.publish(mesh)
+        self.directory.publish(mesh, ranks)
         if mesh.ended:
             self.forget(mesh)
 
@@ -207,10 +211,10 @@ class Job(Hosts):
         failure: Failure | None = None,
     ) -> None:
         """Add an event to the feed."""
-        procs = mesh if isinstance(mesh, ProcMesh) else mesh.procs
         event = Event(kind=kind, time=time.time(), ranks=ranks, failure=failure)
-        event.mesh, event.mesh_name, event.proc_mesh = mesh.id, mesh.name, procs.id
+        event.mesh, event.mesh_name, event.proc_mesh = mesh.id, mesh.name, mesh.procs.id
         self.events.append(event)
+        self._setbacks += kind == EVENT_KIND_FAILED
 
     def changed(self, mesh: AnyMesh) -> None:
         """Wake those who wait for `mesh` to be ready."""

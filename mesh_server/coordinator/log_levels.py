@@ -1,12 +1,12 @@
 """Brings the level of Python's `logging` to the present and future procs of a mesh."""
 
-import asyncio
-import functools
 import itertools
+from functools import partial
 
 from mesh_api.v1.agent_pb2 import ProcCommand
 from mesh_api.v1.logs_pb2 import ConfirmRequest, LogSetting
 from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.news import News
 from mesh_server.coordinator.tree import Phase, Proc, ProcMesh
 from mesh_server.model.ids import ProcId
 from mesh_server.model.log_level import LEVEL_VARIABLE
@@ -24,35 +24,34 @@ class Levels:
         self._unborn: set[ProcId] = set()
         """Procs that were asked for before their mesh's setting, and are not listening yet."""
         self._confirmed: dict[ProcId, int] = {}
-        self._news = asyncio.Event()
+        self._news = News()
         job.observers["hello"].append(self._on_hello)
         job.observers["gone"].append(self._on_gone)
 
     async def change(self, mesh: ProcMesh, level: int) -> None:
         """Set a mesh's level, and wait until each of its procs has applied it or is ending."""
         if mesh.id not in self._settings:
-            mesh.on_ended.append(functools.partial(self._settings.pop, mesh.id))
+            mesh.on_ended.append(partial(self._settings.pop, mesh.id))
         self._settings[mesh.id] = setting = LogSetting(level=level, version=next(self._versions))
         self._bequeath(mesh)
         behind = list(mesh.members.values())
         listening = [proc for proc in behind if proc.pid and proc.phase < Phase.GONE]
         self._unborn.update(proc.id for proc in behind if proc.can_fail and not proc.pid)
         self._job.tell(listening, ProcCommand(log_setting=setting))
-        while behind:
-            if not behind[-1].can_fail or self._confirmed.get(behind[-1].id, 0) >= setting.version:
-                behind.pop()
-            else:
-                self._news.clear()
-                timer = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._news.set)
-                await self._news.wait()
-                timer.cancel()
+
+        def has_applied(proc: Proc) -> bool:
+            return not proc.can_fail or self._confirmed.get(proc.id, 0) >= setting.version
+
+        for proc in behind:
+            while not await self._news.until(partial(has_applied, proc), _RECHECK_SECONDS):
+                pass
 
     def confirm(self, request: ConfirmRequest) -> None:
         """Record a proc's confirmation."""
         life = ProcId.from_proto(request.proc)
         if any(life in host.procs for host in self._job.by_id.values()):
             self._confirmed[life] = max(request.version, self._confirmed.get(life, 0))
-            self._news.set()
+            self._news.spread()
 
     def _on_hello(self, proc: Proc, _: object) -> None:
         if proc.id in self._unborn:

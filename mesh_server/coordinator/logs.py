@@ -14,7 +14,7 @@ from mesh_api.v1.logs_pb2 import LogFile, Output
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.journal import Filter, Journal, Source
 from mesh_server.coordinator.log_levels import Levels
-from mesh_server.coordinator.tree import Proc, ProcMesh
+from mesh_server.coordinator.tree import Proc
 from mesh_server.host.output import OVERHEAD, WINDOW
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.ids import ProcId
@@ -141,8 +141,7 @@ class LogsService(logs_pb2_grpc.LogsServicer):
         known = {(each.mesh_name, each.mesh, each.mesh) for each in self._journal.kept.sources()}
         for mesh in self._job.ownership.meshes.values():
             if mesh.owner:
-                procs = mesh if isinstance(mesh, ProcMesh) else mesh.procs
-                known.add((mesh.name, mesh.id, procs.id))
+                known.add((mesh.name, mesh.id, mesh.procs.id))
         if found := {procs for called, mesh, procs in known if name in (called, str(mesh))}:
             return found
         names = ", ".join(sorted({called for called, _, _ in known})) or "none"

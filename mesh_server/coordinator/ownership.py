@@ -134,6 +134,7 @@ class Ownership:
         kind = event.WhichOneof("kind")
         if kind == "hello":
             proc.pid = event.hello.pid
+            proc.rank_has_run |= proc.can_fail
         elif kind == "started":
             self._on_started(proc.actors.get(event.started) if event.started else proc)
         elif kind == "failed":

@@ -14,9 +14,12 @@ from mesh_server.coordinator.tree import Actor, ActorMesh, AnyMesh, Phase, Proc,
 from mesh_server.model.clock import Clock
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import MAX_CAUSES
 
 FOLD_SECONDS = 0.1
 """How long an actor's failure waits for those of its peers, to be reported as one."""
+
+_ROLLED_BACK = Casualty(summary="was rolled back, because the mesh could not start in full")
 
 
 class Recovery:
@@ -40,17 +43,22 @@ class Recovery:
         procs = [proc for proc in causes if proc.can_fail]
         if not procs:
             return
-        casualties = [self._casualty(proc, causes[proc]) for proc in procs]
+        will_restart = restartable and self._spend_restart(mesh)
+        is_half_made = not (mesh.stop or all(proc.rank_has_run for proc in procs))
+        if is_half_made and restartable and not will_restart:
+            procs = _roll_back(mesh, procs)
+        casualties = [self._casualty(proc, causes.get(proc, _ROLLED_BACK)) for proc in procs]
         failure = self._new_failure(mesh, casualties, unhandled)
         owners = [actor.mesh for proc in procs for actor in proc.actors.values() if actor.can_fail]
         for proc in procs:
             self._condemn(proc, failure)
-        self._effects.announce(mesh, events.EVENT_KIND_FAILED, [p.id.rank for p in procs], failure)
-        if restartable and self._spend_restart(mesh):
+        ranks = [proc.id.rank for proc in procs]
+        self._effects.announce(mesh, events.EVENT_KIND_FAILED, ranks, failure)
+        if will_restart:
             self._restart(mesh, procs, failure)
-            return
-        self._report([mesh, *owners], failure)
-        self._publish(mesh)
+        else:
+            self._report([mesh, *owners], failure)
+            self._publish(mesh, ranks)
 
     def fail_actor(self, actor: Actor, cause: Casualty, unhandled: Failure | None) -> None:
         """Record an actor's failure. It is reported once the actor has cleaned up."""
@@ -113,10 +121,9 @@ class Recovery:
             owner = _listener(mesh)
             if owner and owner not in told:
                 told.add(owner)
-                procs = mesh if isinstance(mesh, ProcMesh) else mesh.procs
                 command = Supervise(
                     owner=owner.mesh.id if isinstance(owner, Actor) else 0,
-                    proc_mesh=procs.id if procs.owner is owner else 0,
+                    proc_mesh=mesh.procs.id if mesh.procs.owner is owner else 0,
                     failure=failure,
                 )
                 self._effects.tell([owner.proc], ProcCommand(supervise=command))
@@ -143,8 +150,9 @@ class Recovery:
             self._condemn(old, failure)
         news = [_succeed(old) for old in olds]
         self._effects.expect(mesh, news)
-        self._effects.announce(mesh, events.EVENT_KIND_RESTARTING, [new.id.rank for new in news])
-        self._publish(mesh)
+        ranks = [new.id.rank for new in news]
+        self._effects.announce(mesh, events.EVENT_KIND_RESTARTING, ranks)
+        self._publish(mesh, ranks)
         for old in olds:
             mesh.outgoing.add(old)
             when_ended([old], functools.partial(mesh.outgoing.remove, old))
@@ -164,8 +172,8 @@ class Recovery:
         if proc.phase < Phase.GONE:
             self._effects.kill(proc)
 
-    def _publish(self, mesh: ProcMesh) -> None:
-        self._effects.publish(mesh)
+    def _publish(self, mesh: ProcMesh, ranks: Sequence[int]) -> None:
+        self._effects.publish(mesh, ranks)
         self._effects.changed(mesh)
         for actors in mesh.actor_meshes.values():
             self._effects.changed(actors)
@@ -178,7 +186,7 @@ class Recovery:
             mesh_name=mesh.name,
             of_procs=isinstance(mesh, ProcMesh),
             casualties=casualties,
-            cause=cause,
+            cause=cause.cause if cause and _depth(cause) >= MAX_CAUSES else cause,
         )
 
     def _casualty(self, member: Proc | Actor, cause: Casualty) -> Casualty:
@@ -201,6 +209,17 @@ def is_tied_to_its_procs(mesh: ActorMesh) -> bool:
     return mesh.owner is mesh.procs.owner and not mesh.stop and not mesh.shared
 
 
+def _roll_back(mesh: ProcMesh, stillborn: Sequence[Proc]) -> list[Proc]:
+    """Return the procs that fail when some never got to run: those, and then all the others."""
+    for proc in mesh.members.values():
+        proc.rank_has_run = False
+    return list(dict.fromkeys(p for p in [*stillborn, *mesh.members.values()] if p.can_fail))
+
+
+def _depth(failure: Failure) -> int:
+    return 1 + (_depth(failure.cause) if failure.HasField("cause") else 0)
+
+
 def _what_broke(proc: Proc) -> Failure | None:
     actors = (mesh.members.get(proc.id.rank) for mesh in proc.mesh.actor_meshes.values())
     failures = (actor.failure for actor in actors if actor and is_tied_to_its_procs(actor.mesh))
@@ -211,7 +230,7 @@ def _succeed(old: Proc) -> Proc:
     """Put a new life in the place of `old`, with a new life for each actor that it held."""
     mesh, rank = old.mesh, old.id.rank
     new = Proc(mesh=mesh, id=ProcId(mesh.id, rank, mesh.generation), host=mesh.host_of(rank))
-    new.restarts = old.restarts + 1
+    new.restarts, new.rank_has_run = old.restarts + 1, old.rank_has_run
     mesh.members[rank] = new
     mesh.starting.add(rank)
     for actors in mesh.actor_meshes.values():
@@ -225,7 +244,7 @@ def _succeed(old: Proc) -> Proc:
 
 def _listener(mesh: AnyMesh) -> Proc | Actor | None:
     """Return the mesh's owner or, if that is being stopped, the nearest one above it."""
-    while (owner := mesh.owner) and not getattr(mesh, "shared", False):
+    while (owner := mesh.owner) and not mesh.shared:
         if owner.can_own or _is_root(owner):
             return owner
         if owner.failure:  # Its own failure is the one to report.

@@ -39,7 +39,7 @@ def add_services(job: Job, server: grpc.aio.Server, attach: Attach) -> None:
 
 
 def _stop_of(request: allocation_pb2.ReleaseRequest | spawn_pb2.StopActorsRequest) -> Stop:
-    return Stop(request.reason, request.patience if request.HasField("patience") else PATIENT)
+    return Stop.asked(request.reason, request.patience if request.HasField("patience") else PATIENT)
 
 
 class _Service:

@@ -1,9 +1,8 @@
 """Asks procs and their hosts what they are doing, and goes on without those that say nothing."""
 
-import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1.agent_pb2 import ProcCommand
@@ -11,6 +10,7 @@ from mesh_api.v1.host_pb2 import HostCommand
 from mesh_api.v1.inspection_pb2 import ActorFinding, Finding, Probe, ProcessFinding
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.news import News
 from mesh_server.coordinator.tree import Actor, Phase, Proc
 
 _STATUS_SECONDS = 0.5
@@ -24,6 +24,8 @@ class Survey:
 
     def __init__(self, paused: set[tuple[Proc, int]]) -> None:
         self.of_procs: dict[Proc, Finding] = {}
+        self.of_actors: dict[tuple[Proc, int], ActorFinding] = {}
+        """By proc and actor mesh."""
         self.of_hosts: dict[int, dict[int, ProcessFinding]] = {}
         """By host id, and then by pid."""
         self.threads: dict[Proc, dict[int, int]] = {}
@@ -37,8 +39,7 @@ class Survey:
 
     def actor(self, actor: Actor) -> ActorFinding | None:
         """Return what its proc said of an actor."""
-        finding = self.of_procs.get(actor.proc, Finding())
-        return next((each for each in finding.actors if each.mesh == actor.mesh.id), None)
+        return self.of_actors.get((actor.proc, actor.mesh.id))
 
     def condition(self, member: Proc | Actor) -> "api.Condition.ValueType":
         """Sum up what the coordinator knows of a member, and what it has just heard."""
@@ -76,7 +77,7 @@ class Surveyor:
         self._ids = itertools.count(1)
         self._open: dict[int, Survey] = {}
         self._threads: dict[Proc, dict[int, int]] = {}
-        self._news = asyncio.Event()
+        self._news = News()
         job.observers["finding"].append(self._on_finding)
         job.observers["host_finding"].append(self._on_host_finding)
         job.observers["gone"].append(lambda proc, _: self._threads.pop(proc, None))
@@ -85,17 +86,17 @@ class Surveyor:
         """Ask procs about their actors, and every host about those procs' processes."""
         with self._begin(procs, stacks=False) as (survey, probe):
             hosts = self._ask_hosts(probe, procs, self._job.by_id)
-            await self._until(lambda: not _unheard(survey, procs), _STATUS_SECONDS)
-            await self._until(lambda: hosts <= survey.of_hosts.keys(), _HOST_SECONDS)
+            await self._news.until(lambda: not _unheard(survey, procs), _STATUS_SECONDS)
+            await self._news.until(lambda: hosts <= survey.of_hosts.keys(), _HOST_SECONDS)
         return survey
 
     async def stacks(self, procs: Sequence[Proc]) -> Survey:
         """Ask procs for their stacks, and have hosts take those of the procs that do not answer."""
         with self._begin(procs, stacks=True) as (survey, probe):
-            await self._until(lambda: not _unheard(survey, procs), _OWN_STACKS_SECONDS)
+            await self._news.until(lambda: not _unheard(survey, procs), _OWN_STACKS_SECONDS)
             silent = _unheard(survey, procs)
             self._ask_hosts(probe, silent, {proc.host for proc in silent})
-            await self._until(
+            await self._news.until(
                 lambda: all(proc.host in survey.of_hosts for proc in _unheard(survey, silent)),
                 _OUTSIDE_STACKS_SECONDS,
             )
@@ -121,13 +122,6 @@ class Surveyor:
             host.send(HostCommand(probe=Probe(id=probe.id, stacks=probe.stacks, pids=pids)))
         return {host.id for host in present}
 
-    async def _until(self, done: Callable[[], bool], seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not done():
-                    self._news.clear()
-                    await self._news.wait()
-
     def _on_finding(self, proc: Proc, finding: Finding) -> None:
         threads = self._threads.get(proc, {}) | {each.mesh: each.thread for each in finding.actors}
         self._threads[proc] = {
@@ -135,12 +129,13 @@ class Surveyor:
         }
         if survey := self._open.get(finding.probe):
             survey.of_procs[proc] = finding
-            self._news.set()
+            survey.of_actors.update({(proc, each.mesh): each for each in finding.actors})
+            self._news.spread()
 
     def _on_host_finding(self, host: Host, finding: Finding) -> None:
         if survey := self._open.get(finding.probe):
             survey.of_hosts[host.id] = {each.pid: each for each in finding.processes}
-            self._news.set()
+            self._news.spread()
 
 
 def _unheard(survey: Survey, procs: Sequence[Proc]) -> list[Proc]:

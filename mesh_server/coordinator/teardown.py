@@ -1,5 +1,6 @@
 """Stopping, as a state machine: drain, stop what is owned, clean up, exit, confirm."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
@@ -55,9 +56,25 @@ def _has_ended(thing: Member | AnyMesh) -> bool:
     return thing.phase is Phase.ENDED if isinstance(thing, Member) else thing.ended
 
 
-def _run(callbacks: list[Callback]) -> None:
-    while callbacks:
-        callbacks.pop(0)()
+class _Agenda:
+    """Runs callbacks in order, none inside another, so that a chain of owners needs no stack."""
+
+    def __init__(self) -> None:
+        self._due: collections.deque[Callback] = collections.deque()
+        self._is_running = False
+
+    def run(self, callbacks: list[Callback]) -> None:
+        """Empty `callbacks`, and run them before the outermost call returns."""
+        self._due.extend(callbacks)
+        callbacks.clear()
+        if self._is_running:
+            return
+        self._is_running = True
+        try:
+            while self._due:
+                self._due.popleft()()
+        finally:
+            self._is_running = False
 
 
 class Teardown:
@@ -68,6 +85,7 @@ class Teardown:
         self._effects = effects
         self._forget = forget
         self._missed = 0
+        self._agenda = _Agenda()
 
     def stop_mesh(self, mesh: AnyMesh, stop: Stop) -> None:
         """Begin to stop a mesh, unless that has begun."""
@@ -89,7 +107,7 @@ class Teardown:
         if member.phase < Phase.RELEASING:
             member.stop = stop
             self._enter(member, Phase.RELEASING)
-            self._stop_in_turn(member.owned.values(), stop, lambda: self._clean(member, stop))
+            self._agenda.run([lambda: self._stop_estate(member, stop)])
 
     def on_drained(self, actor: Actor) -> None:
         """Move on, now that the actor's mailbox is empty."""
@@ -130,6 +148,9 @@ class Teardown:
             residents = members[:-1] if member is proc else []
             when_ended([*owned, *residents], functools.partial(self._end, member))
 
+    def _stop_estate(self, member: Proc | Actor, stop: Stop) -> None:
+        self._stop_in_turn(member.owned.values(), stop, lambda: self._clean(member, stop))
+
     def _cut_short(self, mesh: AnyMesh) -> None:
         """Kill the procs of a mesh that was being stopped patiently when its owner died."""
         if isinstance(mesh, ProcMesh) and mesh.stop and mesh.placement:
@@ -143,7 +164,7 @@ class Teardown:
 
         Once something has missed a deadline, or if the owner is dead, the rest stop together.
         """
-        everything = sorted(meshes, key=lambda mesh: (not getattr(mesh, "shared", False), mesh.id))
+        everything = sorted(meshes, key=lambda mesh: (not mesh.shared, mesh.id))
         left, missed = everything.copy(), self._missed
         timer: Timer
 
@@ -229,12 +250,12 @@ class Teardown:
         self._enter(member, Phase.ENDED)
         if isinstance(member, Actor):
             member.proc.actors.pop(member.mesh.id, None)
-        _run(member.on_ended)
+        self._agenda.run(member.on_ended)
 
     def _end_mesh(self, mesh: AnyMesh) -> None:
         mesh.ended = True
         self._forget(mesh)
-        _run(mesh.on_ended)
+        self._agenda.run(mesh.on_ended)
 
     def _enter(self, member: Member, phase: Phase) -> None:
         member.phase = phase

@@ -2,13 +2,15 @@
 
 import collections
 import enum
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
 from mesh_server.model.clock import Timer
+from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.shape import Shape
 
@@ -33,6 +35,14 @@ class Stop(NamedTuple):
 
     reason: str
     patience: Patience
+
+    @classmethod
+    def asked(cls, reason: str, patience: Patience) -> "Stop":
+        """Return the stop that a client asked for, or raise `ValueError`."""
+        for seconds in (patience.drain_seconds, patience.cleanup_seconds):
+            if not 0 <= seconds < math.inf:
+                raise ValueError(f"patience must be a finite number of seconds, not {seconds}")
+        return cls(reason, patience)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -67,6 +77,8 @@ class Proc(Member):
     host: int = 0
     pid: int = 0
     restarts: int = 0
+    rank_has_run: bool = False
+    """Whether this life, or an earlier one of its rank, got as far as joining the job."""
     actors: dict[int, "Actor"] = field(default_factory=dict)
 
     @property
@@ -102,6 +114,8 @@ class Mesh(Generic[M]):
     on_ended: list[Callback] = field(default_factory=list)
     starting: set[int] = field(default_factory=set)
     """The ranks whose latest life has not reported that it runs."""
+    shared: bool = False
+    """Whether it belongs to the job, so that its failure is reported to nobody."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -121,6 +135,11 @@ class ProcMesh(Mesh[Proc]):
     outgoing: set[Proc] = field(default_factory=set)
     """Lives that have been replaced and have not ended yet."""
 
+    @property
+    def procs(self) -> "ProcMesh":
+        """The procs that this mesh runs on: itself."""
+        return self
+
     def host_of(self, rank: int) -> int:
         """Return the id of the host on which a rank's next life would run."""
         hosts = self.placement.hosts if self.placement else [LOCAL_HOST]
@@ -133,11 +152,21 @@ class ActorMesh(Mesh[Actor]):
 
     procs: ProcMesh
     is_async: bool = False
-    shared: bool = False
-    """Whether it belongs to the job, so that its failure is reported to nobody."""
     unreported: Failure | None = None
     """Failures of members that are being gathered into one report."""
     report_timer: Timer | None = None
 
 
 AnyMesh = ProcMesh | ActorMesh
+_Named = TypeVar("_Named", bound=AnyMesh)
+
+
+def named(meshes: Iterable[_Named], name: str, kind: str) -> list[_Named]:
+    """Return the meshes with this name, or else with this id, or raise `NotFoundError`."""
+    meshes = list(meshes)
+    found = [mesh for mesh in meshes if mesh.name == name]
+    found = found or [mesh for mesh in meshes if str(mesh.id) == name]
+    if not found:
+        names = sorted({mesh.name for mesh in meshes})
+        raise NotFoundError(f"no {kind} is named {name!r}; the job has {names}")
+    return found

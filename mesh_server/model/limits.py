@@ -25,6 +25,9 @@ MAX_RPC_MESSAGE = 256 * MIB
 MAX_DETAIL = 64 * 1024
 """Characters of a traceback that a failure report keeps, counted from its end."""
 
+MAX_CAUSES = 32
+"""Levels of unhandled failure that a report keeps. Protobuf parses no nesting beyond 100."""
+
 MAX_PROCS_PER_HOST = 1024
 """In one mesh."""
 
