@@ -1,10 +1,10 @@
 """The handle to a mesh of actors."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, Self
 
-from mesh_api.v1.common_pb2 import Patience
+from mesh_api.v1.common_pb2 import Patience, Piece
 from mesh_api.v1.spawn_pb2 import SpawnActorsRequest, SpawnActorsResponse, StopActorsRequest
 from mesh_client import lifetime, patching, scatter
 from mesh_client.actor import CLASS_KEY, Propagate, check_propagate, interface_of
@@ -177,14 +177,12 @@ def spawn_actors(
     pieces = lifetime.pieces_of(codec.encode_call(args, {**kwargs, CLASS_KEY: cls}))
     for rank, item in zip(shape.ndslice, items, strict=False):
         pieces += lifetime.pieces_of(item, rank)
-    services = here.home.proc.services
 
-    async def register() -> SpawnActorsResponse:
-        request.staged, rest = await services.stage(pieces)
-        request.constructor.extend(rest)
-        return await services.spawn.SpawnActors(request)
+    def ask(key: int, rest: list[Piece]) -> Awaitable[SpawnActorsResponse]:
+        request.MergeFrom(SpawnActorsRequest(staged=key, constructor=rest))
+        return here.home.proc.services.spawn.SpawnActors(request)
 
-    response = services.start(register).result()
+    response = lifetime.register(here.home, pieces, ask)
     if response.HasField("patches"):
         patching.learn(here.home, response.patches)
         where = job, proc_mesh, shape

@@ -11,6 +11,7 @@ from mesh_client import launching
 from mesh_client.launching import WORKER_MODULE
 from mesh_server.host.processes.reaping import MARK_VARIABLE, NO_MARK
 from mesh_server.host.processes.roots import boot_command, find_roots
+from mesh_server.model import descriptors
 from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.model.site import Site
 
@@ -22,16 +23,13 @@ class CoordinatorProcess:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        command = boot_command(sys.executable, find_roots(WORKER_MODULE), _MODULE)
-        self._child = subprocess.Popen(
-            [*command, WORKER_MODULE, *(["torch"] if launching.uses_torch() else [])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if _has_stderr() else subprocess.DEVNULL,
-            # Its first template is a fork of it, and a mark can only be overwritten in place.
-            env=os.environ | site.to_environ() | {MARK_VARIABLE: NO_MARK},
-            start_new_session=True,  # Ctrl-C is for the script alone.
-        )
+        try:
+            # gRPC, which starts next, crashes if it finds no descriptor.
+            descriptors.require(descriptors.BASE, "this process", "to start a job")
+            self._child = _start(site)
+        except BaseException:
+            site.directory.rmdir()
+            raise
         self._lifeline = cast(IO[bytes], self._child.stdin)
         self._listening = cast(IO[bytes], self._child.stdout)
 
@@ -56,6 +54,19 @@ class CoordinatorProcess:
         """In a forked child, let go of the pipe whose end tells the coordinator of our death."""
         self._lifeline.close()
         self._child.returncode = 0
+
+
+def _start(site: Site) -> "subprocess.Popen[bytes]":
+    command = boot_command(sys.executable, find_roots(WORKER_MODULE), _MODULE)
+    return subprocess.Popen(
+        [*command, WORKER_MODULE, *(["torch"] if launching.uses_torch() else [])],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if _has_stderr() else subprocess.DEVNULL,
+        # Its first template is a fork of it, and a mark can only be overwritten in place.
+        env=os.environ | site.to_environ() | {MARK_VARIABLE: NO_MARK},
+        start_new_session=True,  # Ctrl-C is for the script alone.
+    )
 
 
 def _has_stderr() -> bool:

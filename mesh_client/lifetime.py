@@ -1,7 +1,7 @@
 """What proc meshes and actor meshes share: being registered, becoming ready and being stopped."""
 
 import math
-from collections.abc import Awaitable, Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
@@ -50,7 +50,21 @@ def check_name(name: object) -> str:
 
 def pieces_of(payload: Payload, rank: int | None = None) -> list[Piece]:
     """Return a pickle in the form that the coordinator keeps."""
-    return [Piece(data=data, rank=rank) for data in codec.flatten(*payload)]
+    first, *chunks = codec.flatten(*payload)
+    bulk = sum(map(len, chunks))
+    return [Piece(data=first, rank=rank), *(Piece(data=c, rank=rank, bulk=bulk) for c in chunks)]
+
+
+def register(
+    home: Home, pieces: Sequence[Piece], ask: Callable[[int, list[Piece]], Awaitable[T]]
+) -> T:
+    """Upload a pickle, and wait for `ask`, which is given its key and its last pieces."""
+    services = home.proc.services
+
+    async def run() -> T:
+        return await ask(*await services.stage(pieces))
+
+    return services.start(run).result()
 
 
 def ready(home: Home, mesh: int, shape: Shape, value: T) -> Future[T]:

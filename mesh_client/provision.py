@@ -2,11 +2,18 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from mesh_api.v1.allocation_pb2 import AllocateRequest, Placement, PlaceRequest, Program
+from mesh_api.v1.allocation_pb2 import (
+    AllocateRequest,
+    AllocateResponse,
+    Placement,
+    PlaceRequest,
+    Program,
+)
+from mesh_api.v1.common_pb2 import Piece
 from mesh_client import aliasing, launching, lifetime, patching, spawn_callbacks
 from mesh_client.future import Future, mapped
 from mesh_client.launching import BootstrapCommand, Restart, surroundings
@@ -14,6 +21,7 @@ from mesh_client.procs import ProcMesh, Whole
 from mesh_client.raised import headline_of
 from mesh_client.scope import FailureCallback, Home, scope_in
 from mesh_client.telemetry import switch
+from mesh_server.model import descriptors
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.extent import Point
 from mesh_server.model.shape import Shape
@@ -40,8 +48,11 @@ class Provision:
     def _placement(self, shape: Shape, home: Home) -> Placement:
         if self.hosts._job != home.job:
             raise ValueError("the hosts that the allocator provided belong to another job")
+        hosts = self.hosts._hosts()
+        if near := len(shape) // len(hosts) * hosts.count(home.proc.place.host):
+            descriptors.require(near, "this process", "to call the new procs")
         return Placement(
-            hosts=self.hosts._hosts(),
+            hosts=hosts,
             programs=self._programs(shape, home),
             surroundings=surroundings(home.proc.place.host),
             preload_torch=launching.uses_torch(),
@@ -98,16 +109,15 @@ def start_procs(job: str, shape: Shape, provision: Future[Provision], conduct: C
         placement=provision.get()._placement(shape, home) if is_known else None,
     )
     patching.publish(home)
-    bootstrap, services = conduct.bootstrap, home.proc.services
+    bootstrap = conduct.bootstrap
     pieces = lifetime.pieces_of(codec.encode(bootstrap, "the bootstrap")) if bootstrap else []
 
-    async def register() -> int:
-        request.staged, rest = await services.stage(pieces)
-        request.bootstrap.extend(rest)
-        return (await services.allocation.Allocate(request)).mesh
+    def ask(key: int, rest: list[Piece]) -> Awaitable[AllocateResponse]:
+        request.MergeFrom(AllocateRequest(staged=key, bootstrap=rest))
+        return home.proc.services.allocation.Allocate(request)
 
     with here.estate.registering:
-        mesh = services.start(register).result()
+        mesh = lifetime.register(home, pieces, ask).mesh
         here.estate.adopt(mesh, conduct.on_failure)
     if not is_known:
         provision._on_done(lambda: _place(home, mesh, shape, provision))

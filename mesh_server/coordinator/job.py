@@ -8,13 +8,15 @@ from typing import Any
 
 from debugger.sessions import Sessions
 from mesh_api.v1.agent_pb2 import ProcCommand, ProcEvent, View
-from mesh_api.v1.common_pb2 import Casualty, Failure, Piece
+from mesh_api.v1.allocation_pb2 import Placement
+from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.host_pb2 import HostEvent
 from mesh_api.v1.supervision_pb2 import EVENT_KIND_FAILED, Event, EventKind
 from mesh_server.coordinator.directory import Directory
 from mesh_server.coordinator.feed import Feed
 from mesh_server.coordinator.hosts import Host, Hosts
-from mesh_server.coordinator.ownership import Ownership
+from mesh_server.coordinator.ownership import Ownership, check_placement
+from mesh_server.coordinator.staging import Staging
 from mesh_server.coordinator.teardown import PATIENT, ending_of, when_ended
 from mesh_server.coordinator.tree import AnyMesh, Phase, Proc, ProcMesh, Stop
 from mesh_server.model.errors import UnreachableError
@@ -48,10 +50,12 @@ class Job(Hosts):
         """Called when the controller has ended the job."""
         self.dismissed = asyncio.Event()
         """Set when whoever serves the job is to stop, without waiting for the script."""
+        self.check_room: Callable[[int], None] = lambda count: None
+        """Raises `RefusedError` if that many more processes do not fit on the local host."""
         self._changes: dict[int, asyncio.Event] = {}
         self._setbacks = 0
         """Rises with each failure, so that a wait need not look at every rank for each start."""
-        self._staged: dict[ProcId, dict[int, list[Piece]]] = {}
+        self.staging = Staging()
 
     def begin(self, local: Host) -> None:
         """Take the local host, and expect the controller and the gateway on it."""
@@ -59,6 +63,14 @@ class Job(Hosts):
         controller = self.ownership.add_builtin("controller")
         controller.on_ended.append(lambda: [callback() for callback in self.on_end])
         self.ownership.add_builtin("gateway")
+
+    def admit(self, shape: Shape, placement: Placement) -> None:
+        """Put usable hosts into a placement, or raise if it is known now that it cannot work."""
+        check_placement(shape, placement)
+        self.renew(placement)
+        here = len(shape) // len(placement.hosts) * list(placement.hosts).count(LOCAL_HOST)
+        if here and not any(program.HasField("inside") for program in placement.programs):
+            self.check_room(here)
 
     def on_host_event(self, host: Host, event: HostEvent) -> None:
         """Act on what a host agent reports."""
@@ -158,14 +170,6 @@ class Job(Hosts):
             self._drop(host, proc)
             self.ownership.on_exited(proc, event.exited)
 
-    def stage(self, proc: ProcId, key: int, pieces: Iterable[Piece]) -> None:
-        """Hold pieces for a later request."""
-        self._staged.setdefault(proc, {}).setdefault(key, []).extend(pieces)
-
-    def unstage(self, proc: ProcId, key: int, rest: Iterable[Piece]) -> list[Piece]:
-        """Return the pieces that were held under a key, followed by `rest`."""
-        return [*self._staged.get(proc, {}).pop(key, ()), *rest]
-
     async def stop(self, mesh: AnyMesh, stop: Stop) -> None:
         """Stop a mesh, and wait until it has ended."""
         ended = asyncio.Event()
@@ -236,7 +240,7 @@ class Job(Hosts):
 
     def _drop(self, host: Host, proc: Proc) -> None:
         del host.procs[proc.id]
-        self._staged.pop(proc.id, None)
+        self.staging.forget(proc.id)
         self.directory.on_exited(proc)
         self._notify("gone", proc, None)
 

@@ -25,6 +25,7 @@ from mesh_server.host.workspace.service import WorkspaceService
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.site import Site
 from mesh_server.transport import rpc
+from mesh_server.transport.loop import keep_trimming
 from mesh_server.transport.tasks import Tasks
 
 _PARENT_POLL_SECONDS = 0.25
@@ -62,6 +63,8 @@ async def _until_the_controller_ends(job: Job) -> None:
 async def serve(site: Site, processes: ProcessLauncher) -> None:
     """Serve one job until its controller ends, and then exit."""
     job = Job(site.job, os.getppid())
+    job.check_room = processes.check_room
+    keep_trimming(asyncio.get_running_loop())
     local = LocalHost(job, site, processes)
     server = rpc.local_server(
         site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]

@@ -53,8 +53,7 @@ class Ownership:
         return mesh
 
     def place(self, mesh: ProcMesh, placement: Placement) -> None:
-        """Give a mesh its hosts, and launch its procs."""
-        check_placement(mesh.shape, placement)
+        """Give a mesh its hosts, and launch its procs. `check_placement` must have passed."""
         if mesh.stop or mesh.placement or mesh.last_failures:
             return
         mesh.placement = placement

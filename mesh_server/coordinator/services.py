@@ -17,7 +17,6 @@ from mesh_api.v1 import (
 from mesh_api.v1.common_pb2 import Access
 from mesh_server.coordinator import debugging, inspection, logs
 from mesh_server.coordinator.job import Job
-from mesh_server.coordinator.ownership import check_placement
 from mesh_server.coordinator.reloads import Reloads
 from mesh_server.coordinator.teardown import PATIENT
 from mesh_server.coordinator.tree import ActorMesh, ProcMesh, Stop
@@ -60,10 +59,9 @@ class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
         self, request: allocation_pb2.AllocateRequest, context: rpc.Context
     ) -> allocation_pb2.AllocateResponse:
         shape, uploader = shape_from_proto(request.shape), ProcId.from_proto(request.owner.proc)
-        bootstrap = self._job.unstage(uploader, request.staged, request.bootstrap)
+        bootstrap = self._job.staging.take(uploader, request.staged, request.bootstrap)
         if is_placed := request.HasField("placement"):
-            check_placement(shape, request.placement)
-            self._job.renew(request.placement)
+            self._job.admit(shape, request.placement)
         restart = request.restart if request.HasField("restart") else None
         mesh = self._ownership.add_procs(request.owner, request.name, shape, bootstrap, restart)
         mesh.post_mortem = request.post_mortem
@@ -77,7 +75,7 @@ class AllocationService(_Service, allocation_pb2_grpc.AllocationServicer):
     ) -> allocation_pb2.PlaceResponse:
         mesh = self._ownership.procs(request.mesh)
         if request.HasField("placement"):
-            self._job.renew(request.placement)
+            self._job.admit(mesh.shape, request.placement)
             self._ownership.place(mesh, request.placement)
         else:
             self._ownership.fail_to_place(mesh, request.error)
@@ -159,7 +157,7 @@ class SpawnService(_Service, spawn_pb2_grpc.SpawnServicer):
     async def Stage(
         self, request: spawn_pb2.StageRequest, context: rpc.Context
     ) -> spawn_pb2.StageResponse:
-        self._job.stage(ProcId.from_proto(request.proc), request.key, request.pieces)
+        self._job.staging.add(ProcId.from_proto(request.proc), request.key, request.pieces)
         return spawn_pb2.StageResponse()
 
     @rpc.handler
@@ -167,7 +165,7 @@ class SpawnService(_Service, spawn_pb2_grpc.SpawnServicer):
         self, request: spawn_pb2.SpawnActorsRequest, context: rpc.Context
     ) -> spawn_pb2.SpawnActorsResponse:
         uploader = ProcId.from_proto(request.owner.proc)
-        constructor = self._job.unstage(uploader, request.staged, request.constructor)
+        constructor = self._job.staging.take(uploader, request.staged, request.constructor)
         if request.HasField("patches_version") and request.patches_version != self._patches_version:
             now = spawn_pb2.Patches(version=self._patches_version, patches=self._patches.values())
             return spawn_pb2.SpawnActorsResponse(patches=now)

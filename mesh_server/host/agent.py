@@ -10,6 +10,7 @@ from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Tell
 from mesh_api.v1.inspection_pb2 import Probe
 from mesh_server.host.output import Outlet
 from mesh_server.host.probing import Prober
+from mesh_server.host.processes import exits
 from mesh_server.host.relay import Relay
 from mesh_server.host.starter import Launcher, Started
 from mesh_server.model.errors import RefusedError
@@ -27,6 +28,9 @@ class Slot:
         self.process: Started | None = None
         self.contact: Contact | None = None
         self.was_dismissed = False
+        self.is_forked = False
+        """Whether it runs no command, and so shares this process's user and namespaces."""
+        self.guests: dict[Slot, None] = {}
         self._speak: Speaker | None = None
         self._held: list[ProcCommand] = []
         self._seekers: list[Callable[[Contact], None]] = []
@@ -115,10 +119,11 @@ class HostAgent:
         for index, message in enumerate(order.procs):
             if slot := self.slots.get(ProcId.from_proto(message)):
                 program = order.programs[index % len(order.programs)]
+                slot.is_forked = not program.command
                 if program.HasField("inside"):
                     self._embed(slot, self.slots.get(ProcId.from_proto(program.inside)))
                 else:
-                    watcher = _Watcher(slot.id, self._outlet, functools.partial(self._exited, slot))
+                    watcher = _Watcher(slot, self._outlet, functools.partial(self._exited, slot))
                     slot.process = self._launcher.launch(slot.id, program, order, watcher)
 
     def _embed(self, guest: Slot, landlord: Slot | None) -> None:
@@ -126,6 +131,7 @@ class HostAgent:
             self._exited(guest, "could not start: the process that was to hold it has ended", "")
         else:
             guest.process = _Guest(guest.id, landlord)
+            landlord.guests[guest] = None
             landlord.tell(ProcCommand(embed=guest.id.to_proto()))
 
     def _on_tell(self, tell: Tell) -> None:
@@ -154,9 +160,10 @@ class HostAgent:
         del self.slots[slot.id]
         self._outlet.finish(slot.id)
         self._relay.on_exited(slot.id)
-        for guest in list(self.slots.values()):
-            if isinstance(guest.process, _Guest) and guest.process.landlord is slot:
-                self._exited(guest, f"was inside a process that {summary}", "")
+        if isinstance(slot.process, _Guest):
+            del slot.process.landlord.guests[slot]
+        for guest in list(slot.guests):
+            self._exited(guest, f"was inside a process that {summary}", "")
         pid = slot.process.pid if slot.process else 0
         casualty = Casualty(pid=pid, summary=printable(summary), detail=printable(last_words))
         event = HostEvent(proc=slot.id.to_proto(), exited=casualty)
@@ -179,11 +186,19 @@ class _Guest:
 
 
 class _Watcher:
-    def __init__(self, proc: ProcId, outlet: Outlet, exited: Callable[[str, str], None]) -> None:
-        self._proc, self._outlet, self._exited = proc, outlet, exited
+    def __init__(self, slot: Slot, outlet: Outlet, exited: Callable[[str, str], None]) -> None:
+        self._slot, self._outlet, self._exited = slot, outlet, exited
+        self._shortage = ""
 
     def on_output(self, stream: int, data: bytes) -> None:
-        self._outlet.write(self._proc, stream, data)
+        slot = self._slot
+        self._outlet.write(slot.id, stream, data)
+        if stream == 2 and slot.is_forked and slot.process and not slot.contact:
+            self._shortage = self._shortage or exits.shortage_in(data)
+            if self._shortage:
+                slot.process.kill()
 
     def on_exit(self, summary: str, last_words: str) -> None:
-        self._exited(summary, last_words)
+        self._exited(
+            f"could not start: {self._shortage}" if self._shortage else summary, last_words
+        )

@@ -8,9 +8,10 @@ from typing import Protocol
 
 from mesh_api.v1.allocation_pb2 import Program
 from mesh_api.v1.host_pb2 import Launch
-from mesh_server.host.processes.launcher import Observer, ProcessLauncher
+from mesh_server.host.processes.launcher import Observer, ProcessLauncher, stillborn
 from mesh_server.host.processes.recipe import Recipe
 from mesh_server.host.workspace.mirror import Mirror
+from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.site import Site
 from mesh_server.model.workspace import WORKSPACE_VARIABLE
@@ -47,9 +48,33 @@ class ProcessStarter:
         self._mirror = mirror
         self._site = site
         self._processes = processes
+        self._order: Launch | None = None
+        self._refusal = ""
+        self._latest: tuple[Program, Recipe] | None = None
 
     def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> Started:
-        """Start `proc` with the spawner's settings if the order has them, or else with ours."""
+        """Start `proc`, if there is room for all of its order."""
+        if order is not self._order:
+            self._order, self._refusal, self._latest = order, self._refuse(order), None
+        if self._refusal:
+            return stillborn(observer, self._refusal)
+        if self._latest is None or self._latest[0] != program:
+            self._latest = program, self._recipe(program, order)
+        return self._processes.launch(self._latest[1], observer, {PROC_VARIABLE: str(proc)})
+
+    async def close(self) -> None:
+        """Kill every proc and template."""
+        await self._processes.close()
+
+    def _refuse(self, order: Launch) -> str:
+        try:
+            self._processes.check_room(len(order.procs), relayed=not order.HasField("surroundings"))
+        except RefusedError as error:
+            return str(error)
+        return ""
+
+    def _recipe(self, program: Program, order: Launch) -> Recipe:
+        """Use the spawner's settings if the order has them, or else ours."""
         given = order.surroundings
         if order.HasField("surroundings"):
             env = dict(os.fsdecode(entry).partition("=")[::2] for entry in given.env)
@@ -61,10 +86,10 @@ class ProcessStarter:
         is_foreign = bool(program.command) or program.python not in ("", python)
         has_own_path = is_foreign or "PYTHONPATH" in program.env
         env[WORKSPACE_VARIABLE] = self._mirror.directory
-        recipe = Recipe(
+        return Recipe(
             python=program.python or python,
             command=tuple(program.command),
-            env=env | dict(program.env) | self._site.to_environ() | {PROC_VARIABLE: str(proc)},
+            env=env | dict(program.env) | self._site.to_environ(),
             cwd=cwd,
             sys_path=None if has_own_path else path,
             extra_path=self._mirror.import_path + (user_path if has_own_path else ()),
@@ -72,11 +97,6 @@ class ProcessStarter:
             bind=dict(program.bind),
             threads=max(1, len(os.sched_getaffinity(0)) // order.per_host),
         )
-        return self._processes.launch(recipe, observer)
-
-    async def close(self) -> None:
-        """Kill every proc and template."""
-        await self._processes.close()
 
 
 def _decoded(paths: Iterable[bytes]) -> tuple[str, ...]:

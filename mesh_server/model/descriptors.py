@@ -1,8 +1,15 @@
 """This process's budget of file descriptors."""
 
-import errno
 import os
 import resource
+
+from mesh_server.model.errors import RefusedError
+
+BASE = 32
+"""About what the runtime keeps open in any process, and again what a spawn leaves free."""
+
+PER_PROC = 3
+"""What a proc costs its host agent: two pipes and a stream. A link to other hosts is one more."""
 
 
 def raise_limit() -> int:
@@ -20,15 +27,17 @@ def has_one() -> bool:
     return _can_open()
 
 
-def require(count: int, who: str, purpose: str) -> None:
-    """Raise `OSError` unless `count` more can be opened. The soft limit rises if it takes that."""
+def require(count: int, who: str, purpose: str, promised: int = 0) -> None:
+    """Raise `RefusedError` unless `count` more fit. The soft limit rises if it takes that.
+
+    `promised` stands for the number that are open, if it is higher.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    used = len(os.listdir("/proc/self/fd")) - 1 if has_one() else hard
+    used = max(promised, len(os.listdir("/proc/self/fd")) - 1) if has_one() else hard
     if used + count > hard:
-        raise OSError(
-            errno.EMFILE,
-            f"{who} needs {count} more file descriptors {purpose}, but has {used} open "
-            f"of the {hard} that `ulimit -n` allows",
+        raise RefusedError(
+            f"{who} needs {count} more file descriptors {purpose}, but uses {used} "
+            f"of the {hard} that `ulimit -n` allows"
         )
     if used + count > soft:
         raise_limit()

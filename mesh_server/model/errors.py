@@ -2,7 +2,7 @@
 
 
 class RefusedError(RuntimeError):
-    """The request came too late: the mesh or its owner is stopping, or has ended."""
+    """The request came too late, as its mesh or owner is ending, or there is no room for it."""
 
 
 class NotFoundError(LookupError):

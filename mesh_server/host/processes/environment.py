@@ -4,9 +4,16 @@ import os
 from collections.abc import Mapping
 
 
-def replace_environment(env: Mapping[str, str]) -> None:
-    """Make `env` the whole environment. A variable that keeps its value stays where it lies."""
-    current = dict(os.environ)
-    for name in current.keys() - env.keys():
-        del os.environ[name]
-    os.environ.update(env.items() - current.items())
+class EnvironmentChange:
+    """The steps from this process's environment to `env`, worked out once for many children."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        current = dict(os.environ)
+        self._removed = list(current.keys() - env.keys())
+        self._added = list(env.items() - current.items())
+
+    def apply(self) -> None:
+        """Take the steps. A variable that keeps its value stays where it lies."""
+        for name in self._removed:
+            del os.environ[name]
+        os.environ.update(self._added)

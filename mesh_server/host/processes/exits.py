@@ -1,5 +1,6 @@
 """Puts the end of a process into words."""
 
+import errno
 import functools
 import re
 import signal
@@ -13,6 +14,12 @@ _LINES_BEFORE_CRASH = 10
 _CRASH_LINES = 40
 _LINE_WIDTH = 500
 _CGROUPS = Path("/sys/fs/cgroup")
+_NO_THREADS = "out of processes or threads (ulimit -u, pids.max), or of memory for their stacks"
+_SHORTAGES = {
+    b"pthread_create failed": _NO_THREADS,
+    b"can't start new thread": _NO_THREADS,
+    b"Too many open files": "out of file descriptors (ulimit -n)",
+}
 
 
 def describe_exit(code: int) -> str:
@@ -30,6 +37,19 @@ def summarize(code: int, oom_kills_at_start: int) -> str:
     if code == -signal.SIGKILL and oom_kills() > oom_kills_at_start:
         return f"{describe_exit(code)} (its cgroup recorded an out-of-memory kill)"
     return describe_exit(code)
+
+
+def why_no_fork(error: OSError) -> str:
+    """The reason for a failed fork, whose EAGAIN the system does not put into useful words."""
+    return _NO_THREADS if error.errno == errno.EAGAIN else f"the template could not fork: {error}"
+
+
+def shortage_in(stderr: bytes) -> str:
+    """What the runtime of a starting proc has run out of, going by its stderr; or nothing.
+
+    gRPC raises no error for it. It retries for ten seconds and aborts, or else crashes at once.
+    """
+    return next((reason for sign, reason in _SHORTAGES.items() if sign in stderr), "")
 
 
 def last_words(stderr: bytes) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,8 +13,9 @@ from mesh_server.host.processes.recipe import Recipe, TemplateKey, template_key
 from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.host.processes.template_handle import TemplateHandle
 from mesh_server.host.processes.template_process import TemplateProcess
+from mesh_server.model import descriptors
 
-__all__ = ["IDLE_TEMPLATES", "Observer", "Process", "ProcessLauncher"]
+__all__ = ["IDLE_TEMPLATES", "Observer", "Process", "ProcessLauncher", "stillborn"]
 
 IDLE_TEMPLATES = 3
 """How many templates without procs are kept."""
@@ -32,16 +33,30 @@ class ProcessLauncher:
         self._unfinished: set[asyncio.Task[None]] = set()
         self._closed = False
 
-    def launch(self, recipe: Recipe, observer: Observer) -> Process:
-        """Ask for a proc and return at once. Any failure to start is told to `on_exit`."""
+    def check_room(self, count: int, *, relayed: bool = False) -> None:
+        """Raise `RefusedError` unless this process has the descriptors for `count` more procs."""
+        present = sum(template.load for template in self._by_last_use.values())
+        descriptors.require(
+            count * (descriptors.PER_PROC + relayed) + descriptors.BASE,
+            *("the host agent", f"for {count} proc{'s' * (count > 1)}"),
+            promised=present * descriptors.PER_PROC + descriptors.BASE,
+        )
+
+    def launch(
+        self, recipe: Recipe, observer: Observer, own: Mapping[str, str] | None = None
+    ) -> Process:
+        """Ask for a proc and return at once. Any failure to start is told to `on_exit`.
+
+        The variables that differ from proc to proc go in `own`, as an equal recipe is cheaper.
+        """
         recipe = replace(recipe, env=dict(recipe.env), bind=dict(recipe.bind))
         if self._closed:
-            return _stillborn(observer, "the host agent is shutting down")
+            return stillborn(observer, "the host agent is shutting down")
         try:
             template = self._template_for(recipe)
         except (OSError, ValueError) as error:
-            return _stillborn(observer, f"can't run the interpreter {recipe.python!r}: {error}")
-        return template.launch(recipe, observer)
+            return stillborn(observer, f"can't run the interpreter {recipe.python!r}: {error}")
+        return template.launch(recipe, dict(own or {}), observer)
 
     def fork_template(self, *, preload_torch: bool) -> Callable[[], object]:
         """Fork the template for procs with this process's settings, which saves it our imports.
@@ -90,12 +105,13 @@ class ProcessLauncher:
         return template
 
     def _retire_idle(self) -> None:
-        idle = [key for key, template in self._by_last_use.items() if template.idle]
+        idle = [key for key, template in self._by_last_use.items() if not template.load]
         for key in idle[:-IDLE_TEMPLATES]:
             self._by_last_use.pop(key).quit()
 
 
-def _stillborn(observer: Observer, reason: str) -> Process:
+def stillborn(observer: Observer, reason: str) -> Process:
+    """Return a process that could not start, and have `observer` told why."""
     process = Process(observer, kill=lambda: None)
     process.failed(reason)
     process.ended("")

@@ -21,11 +21,18 @@ _REASON_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
+class Prepare:
+    """Start procs from this recipe, until the next `Prepare`."""
+
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
 class Fork:
-    """Start a proc, known from now on by `mark`."""
+    """Start a proc, known from now on by `mark`, with variables of its `own` added."""
 
     mark: str
-    recipe: Recipe
+    own: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Exited:
     summary: str
 
 
-Request = Configure | Fork | Kill | Quit
+Request = Configure | Prepare | Fork | Kill | Quit
 Report = Ready | Started | Failed | Exited
 
 

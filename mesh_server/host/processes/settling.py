@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import NoReturn, TextIO
 
 from mesh_server.host.processes import by_value, linux, threads
-from mesh_server.host.processes.environment import replace_environment
+from mesh_server.host.processes.environment import EnvironmentChange
 from mesh_server.host.processes.reaping import MARK_VARIABLE
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
@@ -38,17 +38,18 @@ class _ThreadSetting:
 _thread_setting = _ThreadSetting()
 
 
-def settle_forked(recipe: Recipe, env: Mapping[str, str]) -> None:
-    """Shed what a child inherited from its template, and take on `env` and `recipe`."""
+def settle_forked(recipe: Recipe, change: EnvironmentChange, own: Mapping[str, str]) -> None:
+    """Shed what a child inherited from its template, and take on `recipe` and `own` variables."""
     _thread_setting.followed = os.environ.get(THREADS_VARIABLE)
-    replace_environment(env)
+    change.apply()
+    os.environ.update(own)
     follow_thread_setting()
     time.tzset()
     tempfile.tempdir = None
     vars(multiprocessing.process)["ORIGINAL_DIR"] = os.getcwd()
     del sys.argv[1:]
     _reseed()
-    _settle(recipe.sys_path, recipe.extra_path, _share(recipe, env))
+    _settle(recipe.sys_path, recipe.extra_path, _share(recipe, own))
 
 
 def environment_for_exec(
@@ -110,6 +111,7 @@ def exit_proc(status: int) -> NoReturn:
 
 
 def flush_files() -> None:
+    """Flush every file object that is open for writing, as the end of the interpreter would."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase in kind.__mro__}
     kinds |= {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from mesh_server.host.processes import exits, linux, protocol, reaping, settling, threads
 from mesh_server.host.processes.binding import apply_bind
+from mesh_server.host.processes.environment import EnvironmentChange
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -46,6 +47,9 @@ class _Proc:
 
 class _Template:
     """Runs on one thread, so that no lock is held across a fork."""
+
+    _recipe: Recipe
+    _change: EnvironmentChange
 
     def __init__(self, requests: int, reports: socket.socket, scratch: str) -> None:
         self._requests = requests
@@ -104,8 +108,11 @@ class _Template:
         match request:
             case protocol.Configure():
                 self._configure(request)
-            case protocol.Fork(mark, recipe):
-                return self._fork(mark, recipe)
+            case protocol.Prepare(recipe):
+                self._recipe = recipe
+                self._change = EnvironmentChange({**recipe.env, **self._kept_variables(recipe)})
+            case protocol.Fork(mark, own):
+                return self._fork(mark, own)
             case protocol.Kill(mark):
                 self._kill(mark)
             case protocol.Quit():
@@ -146,21 +153,21 @@ class _Template:
         with suppress(ConnectionError):
             protocol.send_report(self._reports, report, descriptors)
 
-    def _fork(self, mark: str, recipe: Recipe) -> bool:
+    def _fork(self, mark: str, own: Mapping[str, str]) -> bool:
         proc, template = _Proc(mark, exits.oom_kills()), os.getpid()
         with ExitStack() as pipes:
             try:
                 readers, writers = zip(_pipe(pipes), _pipe(pipes), strict=True)
                 pid = os.fork()
             except OSError as error:
-                self._report(protocol.Failed(mark, f"the template could not fork: {error}"))
+                self._report(protocol.Failed(mark, exits.why_no_fork(error)))
                 self._report(protocol.Exited(mark, ""))
                 return False
             if pid:
                 self._procs[pid] = proc
                 self._announce(mark, pid, readers)
             else:
-                self._become_proc(mark, recipe, template, writers)
+                self._become_proc(mark, own, template, writers)
         return not pid
 
     def _announce(self, mark: str, pid: int, readers: Sequence[int]) -> None:
@@ -170,16 +177,21 @@ class _Template:
             self._kill(mark)
             self._report(protocol.Failed(mark, f"its output could not be connected: {error}"))
 
-    def _become_proc(self, mark: str, recipe: Recipe, parent: int, output: Sequence[int]) -> None:
+    def _become_proc(
+        self, mark: str, own: Mapping[str, str], parent: int, output: Sequence[int]
+    ) -> None:
+        recipe = self._recipe
         try:
             _detach(mark, parent, output)
             _enter(recipe.cwd)
             apply_bind(recipe.bind)
-            env = {THREADS_VARIABLE: _thread_share(recipe), **recipe.env}
-            env[reaping.MARK_VARIABLE] = mark
+            own = {**own, reaping.MARK_VARIABLE: mark}
+            if THREADS_VARIABLE not in recipe.env:
+                own[THREADS_VARIABLE] = _thread_share(recipe)
             if recipe.command:
+                env = {**recipe.env, **own}
                 _exec(recipe.command, settling.environment_for_exec(recipe, env, self._given.roots))
-            settling.settle_forked(recipe, env | self._kept_variables(recipe))
+            settling.settle_forked(recipe, self._change, own)
         except Exception as error:
             self._report(protocol.Failed.because(mark, error))
             os._exit(_COULD_NOT_START)

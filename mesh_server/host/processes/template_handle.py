@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -32,7 +32,8 @@ class TemplateHandle:
         self._given = given
         self._on_idle = on_idle
         self._procs: dict[str, Process] = {}
-        self._waiting: dict[str, Recipe] = {}
+        self._waiting: dict[str, tuple[Recipe, protocol.Fork]] = {}
+        self._prepared: Recipe | None = None
         self._unsent = bytearray()
         self._ready = False
         self._hung_up = asyncio.Event()
@@ -47,18 +48,18 @@ class TemplateHandle:
         """Done once the template and its procs are gone."""
 
     @property
-    def idle(self) -> bool:
-        """Whether it has no procs, running or asked for."""
-        return not self._procs
+    def load(self) -> int:
+        """How many procs it has, running or asked for."""
+        return len(self._procs)
 
-    def launch(self, recipe: Recipe, observer: Observer) -> Process:
+    def launch(self, recipe: Recipe, own: Mapping[str, str], observer: Observer) -> Process:
         """Have a proc forked, as soon as the template is ready."""
         mark = reaping.new_mark()
         process = self._procs[mark] = Process(observer, partial(self._kill, mark))
         if self._ready:
-            self._send(protocol.Fork(mark, recipe))
+            self._fork(recipe, protocol.Fork(mark, own))
         else:
-            self._waiting[mark] = recipe
+            self._waiting[mark] = recipe, protocol.Fork(mark, own)
         return process
 
     def quit(self) -> None:
@@ -73,6 +74,12 @@ class TemplateHandle:
             self._deadline = self._loop.call_later(_QUIT_SECONDS, self._kill_template)
         else:
             self._kill_template()
+
+    def _fork(self, recipe: Recipe, request: protocol.Fork) -> None:
+        if recipe != self._prepared:
+            self._prepared = recipe
+            self._send(protocol.Prepare(recipe))
+        self._send(request)
 
     def _send(self, request: protocol.Request) -> None:
         if not self._hung_up.is_set():
@@ -121,8 +128,8 @@ class TemplateHandle:
         self._ready = True
         self._deadline.cancel()
         self._send(self._given)
-        for mark, recipe in self._waiting.items():
-            self._send(protocol.Fork(mark, recipe))
+        for recipe, request in self._waiting.values():
+            self._fork(recipe, request)
         self._waiting.clear()
 
     def _kill(self, mark: str) -> None:
@@ -134,7 +141,7 @@ class TemplateHandle:
 
     def _end(self, mark: str, summary: str) -> None:
         self._procs.pop(mark).ended(summary)
-        if self.idle:
+        if not self._procs:
             self._on_idle()
 
     def _give_up(self) -> None:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from mesh_server.host.processes import protocol
-from mesh_server.host.processes.environment import replace_environment
+from mesh_server.host.processes.environment import EnvironmentChange
 from mesh_server.transport.memory import create_memfd
 
 
@@ -79,7 +79,7 @@ class TemplateProcess:
         os.close(null)
         self.descriptors.close()
         self._their_reports.detach()
-        replace_environment(env)
+        EnvironmentChange(env).apply()
         sys.argv[1:] = self._arguments
         runpy.run_module(entry, run_name="__main__", alter_sys=True)
         sys.exit()
