@@ -40,15 +40,20 @@ def kill_orphans(live: Mapping[int, str]) -> set[int]:
     Their own children are adopted as they die, so call this again when one has been reaped.
     """
     marks = set(live.values())
-    orphans = {pid for pid in _children() if pid not in live and not _belongs(pid, live, marks)}
+    others = set(_children(os.getpid())).difference(live)
+    orphans = {pid for pid in others if not _belongs(pid, live, marks)}
     return {pid for pid in orphans if not _is_resource_tracker(pid) and _kill(pid)}
 
 
 def kill_descendants() -> Iterator[tuple[int, int]]:
-    """Kill and reap all of a subreaper's descendants, for a bounded time. Yields as `reap`."""
-    start = time.monotonic()
-    while (children := _children()) and (spent := time.monotonic() - start) < _KILL_SECONDS:
-        for pid in children:
+    """Kill and reap all of a subreaper's descendants, for a bounded time. Yields as `reap`.
+
+    Every generation is killed at once: a large process may take longer than that time to die,
+    and only then would its children be adopted.
+    """
+    start, me = time.monotonic(), os.getpid()
+    while (family := _descendants(me)) and (spent := time.monotonic() - start) < _KILL_SECONDS:
+        for pid in family:
             if spent > _TRACKER_SECONDS or not _is_resource_tracker(pid):
                 _kill(pid)
         time.sleep(_POLL_SECONDS)
@@ -93,13 +98,21 @@ def _is_resource_tracker(pid: int) -> bool:
     return b"\0from multiprocessing.resource_tracker import main;" in _read(pid, "cmdline")
 
 
-def _children() -> list[int]:
-    me = os.getpid()
+def _descendants(ancestor: int) -> list[int]:
+    family = _children(ancestor)
+    for pid in family:
+        family += _children(pid)
+    return family
+
+
+def _children(parent: int) -> list[int]:
+    if not os.path.exists("/proc/thread-self/children"):  # It is an option of the kernel's build.
+        return [pid for pid in _pids() if _status(pid)[1:2] == [b"%d" % parent]]
     try:
-        with open(f"/proc/{me}/task/{me}/children", "rb") as listing:
-            return [int(pid) for pid in listing.read().split()]
-    except FileNotFoundError:  # The file is an option of the kernel's build.
-        return [pid for pid in _pids() if _status(pid)[1:2] == [b"%d" % me]]
+        threads = os.listdir(f"/proc/{parent}/task")
+    except OSError:
+        return []
+    return [int(pid) for each in threads for pid in _read(parent, f"task/{each}/children").split()]
 
 
 def _pids() -> list[int]:
