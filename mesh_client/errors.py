@@ -4,6 +4,7 @@ import copy
 import weakref
 
 from mesh_api.v1.common_pb2 import Failure
+from mesh_client.notebook import with_cell_sources
 from mesh_server.model import failures
 
 
@@ -58,7 +59,7 @@ class MeshFailure:
 
     def report(self) -> str:
         """Describe what happened, where and why, starting with the root cause."""
-        return failures.report(self._failure)
+        return with_cell_sources(failures.report(self._failure))
 
     __str__ = report
 

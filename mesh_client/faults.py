@@ -8,6 +8,7 @@ import traceback
 from types import FrameType
 
 from mesh_client.errors import MeshFailure
+from mesh_client.notebook import let_interrupts_end_awaits
 from mesh_client.sync_cell import resolve
 
 _SIGNAL = signal.SIGRTMIN + 7
@@ -41,7 +42,8 @@ class Fate:
         self._can_interrupt = False
 
     def prepare(self) -> None:
-        """Install the handler through which the main thread is ended, if this is that thread."""
+        """Let other threads end the main thread, and a user interrupt it, if this is that one."""
+        let_interrupts_end_awaits()
         with contextlib.suppress(ValueError):
             signal.signal(_SIGNAL, self._on_signal)
             self._can_interrupt = True
