@@ -29,6 +29,14 @@ from support import MESH, WAIT, Runner, eventually, is_alive, values
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "debugging.py"
 
+# From Python 3.13 on, pdb stops on the line of `breakpoint()`, and no longer on the next.
+STOPS_AT_ONCE = sys.version_info >= (3, 13)
+TO_NEXT_LINE = "n\n" if STOPS_AT_ONCE else ""
+
+
+def first_stop(next_line):
+    return f"-> {'breakpoint()' if STOPS_AT_ONCE else next_line}"
+
 
 def double(number):
     return 2 * number
@@ -149,7 +157,7 @@ def test_piped_console(new_procs):
     done = piped(
         "l\ncast workers ranks(:) p number > 2\ncast workers ranks(dp=1, gpus=:1) number = 10\n"
         "cast workers ranks(tp=1) n\nattach workers 9\natach\n"
-        "a workers 1\nn\nnumber += 5\nprint('it is', number)\ndetach\nc\nlist\n"
+        f"a workers 1\n{TO_NEXT_LINE}n\nnumber += 5\nprint('it is', number)\ndetach\nc\nlist\n"
     )
     assert re.search(
         rf"workers +2 +dp=1, gpus=0 +\S+ +Worker.work +{sessions[2].lineno}\n", done.stdout
@@ -175,7 +183,7 @@ def test_terminal_and_consoles_that_die_or_take_over(new_procs, tmp_path):
         screen.expect("Worker.work", "mesh>")
         screen.type("att\t", "attach")
         screen.type(" wo\t", "workers")
-        screen.type(" 1\r", "-> number = double(number)", "(Pdb)")
+        screen.type(" 1\r", first_stop("number = double(number)"), "(Pdb)")
         screen.type("number += 700; number\r", "701", "(Pdb)")
         screen.type("\x1b[A\r", "1401", "(Pdb)")
         screen.type("nonsense\x03", "(Pdb)")
@@ -330,7 +338,7 @@ def test_the_scripts_own_breakpoint_and_the_variable(run):
     )
     script.enter("c")
     lines = script.succeed()
-    assert lines[0] == "ran through" and lines[2] == '-> say("the end")'
+    assert lines[0] == "ran through" and lines[2] == first_stop('say("the end")')
 
 
 def test_the_example_through_a_host_agent(run, tmp_path):
@@ -358,7 +366,7 @@ def test_the_example_through_a_host_agent(run, tmp_path):
         assert piped("l\n", "--address", address).returncode == 1
         done = piped(
             "cast scorers ranks(:) p len(batch)\nattach scorers 2\nll\nbatch.append(1.0)\n"
-            "next\ndetach\ncontinue\n",
+            f"{TO_NEXT_LINE}next\ndetach\ncontinue\n",
             *("--address", address, "--credentials", keys),
         )
         assert "ranks 0-1, 3: 4\nrank 2: 0\n" in done.stdout
