@@ -175,11 +175,12 @@ class Cell(ABC):
         if frame.json:
             if (mark := mark_of(method)) is None:
                 raise AttributeError(f"{self.name!r} has no endpoint {frame.endpoint!r}")
-            takes_port, (args, kwargs) = mark.response_port, json.loads(message.body[0])
+            takes_port, (args, kwargs) = mark.response_port, json.loads(frame.payload)
         else:
-            args, kwargs = codec.decode(*message.body)
-            if message.item:
-                args, kwargs = scatter.join((args, kwargs), codec.decode(*message.item))
+            args, kwargs = codec.decode(frame.payload, message.memory)
+            if item := message.item:
+                own = codec.decode(item.frame.payload, item.memory)
+                args, kwargs = scatter.join((args, kwargs), own)
         if not callable(method):
             raise AttributeError(f"{self.name!r} has no method {frame.endpoint!r}")
         if takes_port:

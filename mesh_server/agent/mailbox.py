@@ -13,9 +13,6 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CREDIT_STEP, MESSAGE_OVERHEAD
 from mesh_server.transport.segments import Segment
 
-Body = tuple[bytes, memoryview | None]
-"""A received payload, with its segment mapped."""
-
 
 class Customer:
     """A proc that sends to this mailbox."""
@@ -35,22 +32,22 @@ class Customer:
 class Message:
     """One request to run an endpoint."""
 
-    __slots__ = ("body", "call_id", "cost", "customer", "frame", "item", "started")
+    __slots__ = ("call_id", "cost", "customer", "frame", "item", "memory", "started")
 
     def __init__(self, customer: Customer, frame: Frame, segment: Segment | None) -> None:
         self.customer = customer
         self.frame = frame
         self.call_id = frame.call_id
-        data = frame.payload
-        self.body: Body = data, None
-        self.cost = len(data) + frame.credit + MESSAGE_OVERHEAD
-        self.item: Body | None = None
+        self.cost = len(frame.payload) + frame.credit + MESSAGE_OVERHEAD
+        self.memory: memoryview | None = None
+        self.item: Message | None = None
+        """Has this rank's own arguments."""
         self.started = 0.0
         """When it left the mailbox, by `time.monotonic`."""
         if segment:
             self.cost += segment.size
             with contextlib.suppress(OSError):  # Decoding then fails, and only this call with it.
-                self.body = data, segment.map()
+                self.memory = segment.map()
 
 
 class Resident(Protocol):
@@ -104,7 +101,7 @@ class Mailbox:
             customer.item = None
             message.cost += item.cost
             if item.frame.sequence == sequence:
-                message.item = item.body
+                message.item = item
         self.queue.append(message)
         if len(self.queue) == 1 and self.resident:  # With more, it is still busy taking them.
             self.resident.wake()

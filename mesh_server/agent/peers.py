@@ -7,12 +7,15 @@ from collections.abc import Callable
 from typing import Protocol
 
 from mesh_api.v1 import common_pb2
-from mesh_api.v1.agent_pb2 import Contact, ProcEvent
+from mesh_api.v1.agent_pb2 import Contact, ProcEvent, View
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_HELLO, Frame
+from mesh_server.model import descriptors
 from mesh_server.model.ids import ProcId
 from mesh_server.transport.link import Link, Network
 from mesh_server.transport.loopback import Loopback
 from mesh_server.transport.segments import Segment
+
+_REDIAL_SECONDS = 0.1
 
 
 class Peer:
@@ -37,8 +40,14 @@ class Listener(Protocol):
     def on_frame(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Take a frame from `peer`."""
 
+    def on_relayed_peer(self, proc: ProcId) -> None:
+        """Learn that a proc of another host has sent its first frame."""
+
     def on_link_lost(self, peer: Peer, reason: str) -> None:
         """Learn that a direct link has ended."""
+
+    def on_link_stalled(self, proc: ProcId, reason: str) -> None:
+        """Learn, again and again, that the link to `proc` cannot be dialled yet."""
 
     def on_host_lost(self, reason: str) -> None:
         """Learn that the link to the host agent has ended."""
@@ -94,9 +103,15 @@ class Peers:
             return self._host_link
 
     def on_located(self, contact: Contact) -> None:
-        """Connect the link that waits for this proc."""
-        if link := self._direct.get(ProcId.from_proto(contact.proc)):
+        """Connect the link that waits for this proc, as soon as there is a descriptor for it."""
+        proc = ProcId.from_proto(contact.proc)
+        if (link := self._direct.get(proc)) is None or link.closed:
+            return
+        if descriptors.has_one():
             link.connect(contact.address)
+        else:
+            self._listener.on_link_stalled(proc, "is out of file descriptors (ulimit -n)")
+            self._loop.call_later(_REDIAL_SECONDS, self.on_located, contact)
 
     def accept(self, link: Link) -> None:
         """Take a link that another end dialled."""
@@ -109,10 +124,22 @@ class Peers:
 
     def forget(self, proc: ProcId) -> None:
         """Drop the link to a proc that is gone, after reading what it had sent."""
-        self._relayed.pop(proc, None)
         if link := self._direct.pop(proc, None):
             link.catch_up()
             link.close("its proc has ended")
+
+    def forget_relayed(self, view: View) -> list[ProcId]:
+        """Drop and return the peers on other hosts that are over, by a view of their mesh."""
+        first_live = {fate.rank: fate.generation + fate.dead for fate in view.fates}
+        gone = [
+            proc
+            for proc in list(self._relayed)
+            if proc.mesh == view.mesh
+            and (view.HasField("ended") or proc.generation < first_live.get(proc.rank, 0))
+        ]
+        for proc in gone:
+            del self._relayed[proc]
+        return gone
 
     @property
     def flushed(self) -> bool:
@@ -147,15 +174,16 @@ class Peers:
 
     def _sender_of(self, frame: Frame) -> Peer:
         proc = ProcId.from_proto(frame.source)
-        if proc not in self._relayed:
+        if (peer := self._relayed.get(proc)) is None:
             address = Frame(
                 proc_mesh=proc.mesh,
                 generation=proc.generation,
                 ranks=common_pb2.Shape(offset=proc.rank),
                 hosts=[frame.source_host],
             ).SerializeToString()
-            self._relayed[proc] = Peer(proc, self.host_link(), address + self.source)
-        return self._relayed[proc]
+            self._relayed[proc] = peer = Peer(proc, self.host_link(), address + self.source)
+            self._loop.call_soon_threadsafe(self._listener.on_relayed_peer, proc)
+        return peer
 
 
 class _Greeter:

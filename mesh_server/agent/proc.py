@@ -24,10 +24,11 @@ from mesh_server.agent.mailbox import Mailbox, Resident
 from mesh_server.agent.mailroom import Mailroom
 from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.router import Router
-from mesh_server.model.ids import ProcId
+from mesh_server.model.ids import CONTROLLER, ProcId
 from mesh_server.model.site import Site
+from mesh_server.transport.codec import FlatPiece
 from mesh_server.transport.lookout import Lookout
-from mesh_server.transport.segments import Segment
+from mesh_server.transport.segments import Segment, map_shared
 
 if TYPE_CHECKING:  # It loads gRPC, which a script does not need until it starts a job.
     from mesh_server.agent.services import Services
@@ -38,8 +39,8 @@ FrameHandler = Callable[[Peer, Frame, Segment | None], None]
 class Pickles(NamedTuple):
     """The pieces that came ahead of a command."""
 
-    shared: list[bytes]
-    own: list[bytes]
+    shared: list[FlatPiece]
+    own: list[FlatPiece]
 
 
 class Runner(Protocol):
@@ -123,11 +124,20 @@ class Proc:
         else:
             self._answer(frame, segment)
 
+    def on_relayed_peer(self, proc: ProcId) -> None:
+        """Follow its mesh. No link will tell of its end, when what is kept for it must go."""
+        if proc.mesh != CONTROLLER.mesh:
+            self.router.route(proc.mesh)
+
     def on_link_lost(self, peer: Peer, reason: str) -> None:
         """Learn that a direct link has ended."""
         if not self.closed:
             self.mailroom.forget_sender(peer.id)
             self.router.on_link_lost(peer, reason)
+
+    def on_link_stalled(self, proc: ProcId, reason: str) -> None:
+        """Learn that a direct link cannot be dialled yet."""
+        self.router.on_link_stalled(proc, reason)
 
     def on_host_lost(self, reason: str) -> None:
         """Give up: without its host agent, a proc can reach no other host and hears no news."""
@@ -165,7 +175,12 @@ class Proc:
             self._answer(part, None)
 
     def _on_piece(self, piece: Piece) -> None:
-        (self._pickles.own if piece.HasField("rank") else self._pickles.shared).append(piece.data)
+        pieces = self._pickles.own if piece.HasField("rank") else self._pickles.shared
+        if piece.path:
+            pieces.append(map_shared(piece.path, piece.bulk))
+            self.emit(ProcEvent(mapped=True))
+        else:
+            pieces.append(piece.data)
 
     def _take_pickles(self) -> Pickles:
         pickles, self._pickles = self._pickles, Pickles([], [])
@@ -192,6 +207,8 @@ class Proc:
 
     def _on_view(self, view: View) -> None:
         self.router.on_view(view)
+        for proc in self.peers.forget_relayed(view):
+            self.mailroom.forget_sender(proc)
         if view.generation:
             self.emit(ProcEvent(seen=View(mesh=view.mesh, generation=view.generation)))
 

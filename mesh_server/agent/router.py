@@ -267,6 +267,13 @@ class Router:
         else:
             self._later(_VERDICT_SECONDS, self._give_up, peer, reason)
 
+    def on_link_stalled(self, proc: ProcId, reason: str) -> None:
+        """End the calls that wait for a link. Their messages keep their place, as on a timeout."""
+        casualty = Casualty(rank=proc.rank, summary=f"cannot be reached yet: its caller {reason}")
+        failure = Failure(of_procs=True, casualties=[casualty])
+        for call in self.calls.to_mesh(proc.mesh):
+            self.calls.fail(call, [(proc.rank, failure)])
+
     @property
     def settled(self) -> bool:
         """Whether no frame waits for a mesh to be placed."""

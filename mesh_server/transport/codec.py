@@ -23,6 +23,9 @@ from mesh_server.transport.segments import Segment, SegmentWriter
 INLINE_LIMIT = 1 << 20
 """The most bytes that a message has outside its segment."""
 
+FlatPiece = bytes | memoryview | None
+"""A piece that `flatten` gave. All but the first may come as one mapping, or None if it failed."""
+
 _PACKED = b"P"
 _IN_SEGMENT = b"S"
 _PICKLE_OPCODE = pickle.PROTO[0]
@@ -82,13 +85,13 @@ def flatten(data: bytes, segment: Segment | None) -> list[bytes]:
     return [data] if segment is None else [data, *segment.chunks(INLINE_LIMIT)]
 
 
-def load_flat(pieces: Sequence[bytes]) -> Any:
+def load_flat(pieces: Sequence[FlatPiece]) -> Any:
     """Rebuild a value from what `flatten` gave."""
     if not pieces:
         raise ValueError("not an encoded value: it has no pieces")
-    data, *chunks = pieces
+    data, *chunks = (piece for piece in pieces if isinstance(piece, bytes))
     if not chunks:
-        return decode(data, None)
+        return decode(data, None if isinstance(pieces[-1], bytes) else pieces[-1])
     memory = mmap.mmap(-1, sum(map(len, chunks)), mmap.MAP_PRIVATE)
     for chunk in chunks:
         memory.write(chunk)

@@ -1,14 +1,18 @@
 """The lanes of one proc: who accepts them, and who reads them."""
 
 import asyncio
+import logging
 import select
 import socket
 import threading
 from collections.abc import Callable
 
+from mesh_server.model import descriptors
 from mesh_server.transport.lane import READ_SIZE, RETRY_SECONDS, Lane
 from mesh_server.transport.link import Link
 from mesh_server.transport.lookout import AT_ONCE, Lookout
+
+_log = logging.getLogger("actormesh")
 
 _EPOLLEXCLUSIVE = 1 << 28  # The `select` of conda's Pythons lacks the name.
 _EVENTS = select.EPOLLIN | _EPOLLEXCLUSIVE
@@ -30,6 +34,7 @@ class LaneNetwork:
         self._loop.add_reader(self._poll.fileno(), self._read)
         self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=4096)
         self._listener.setblocking(False)
+        self._is_full = False
         self._listen()
 
     def new_link(self) -> Lane:
@@ -70,10 +75,14 @@ class LaneNetwork:
     def _on_connection(self) -> None:
         try:
             connection, _ = self._listener.accept()
-        except OSError:  # Out of descriptors, most likely. The dialler waits in the backlog.
+        except OSError:  # The dialler waits in the backlog.
+            if not (self._is_full or descriptors.has_one()):
+                self._is_full = True
+                _log.warning("a new caller must wait: out of file descriptors (ulimit -n)")
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(RETRY_SECONDS, self._listen)
             return
+        self._is_full = False
         lane = self.new_link()
         self._accept(lane)
         lane.adopt(connection)

@@ -38,7 +38,7 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_RPC_MESSAGE),
     ("grpc.enable_channelz", 0),
 ]
-_CHANNEL_OPTIONS = [
+TCP_CHANNEL_OPTIONS = [
     *_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
@@ -48,12 +48,15 @@ _CHANNEL_OPTIONS = [
 ]
 # A process on this machine may be frozen for any time, so nothing that waits for it times out.
 _FOREVER_MS = 2**31 - 1
-_LOCAL_CHANNEL_OPTIONS = [
-    *_CHANNEL_OPTIONS,
-    ("grpc.min_reconnect_backoff_ms", _FOREVER_MS),
+_LOCAL_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 4 << 20),
     ("grpc.http2.settings_timeout", _FOREVER_MS),
+]
+_LOCAL_CHANNEL_OPTIONS = [
+    *TCP_CHANNEL_OPTIONS,
+    *_LOCAL_OPTIONS,
+    ("grpc.min_reconnect_backoff_ms", _FOREVER_MS),
     ("grpc.default_authority", "localhost"),
 ]
 _LOCAL_SERVER_OPTIONS = [
@@ -61,12 +64,8 @@ _LOCAL_SERVER_OPTIONS = [
     ("grpc.server_handshake_timeout_ms", _FOREVER_MS),
     ("grpc.server_max_unrequested_time_in_server", _FOREVER_MS // 1000),
     ("grpc.keepalive_time_ms", _FOREVER_MS),
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 4 << 20),
-    ("grpc.http2.settings_timeout", _FOREVER_MS),
+    *_LOCAL_OPTIONS,
 ]
-
-TCP_CHANNEL_OPTIONS = _CHANNEL_OPTIONS
 TCP_SERVER_OPTIONS = [*_OPTIONS, ("grpc.so_reuseport", 0)]
 
 STATUS_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
