@@ -47,11 +47,15 @@ def _parse_options() -> argparse.Namespace:
     add("--rounds", type=_positive, default=3, metavar="N", help="default: %(default)s")
     add("--limit", type=_positive, default=180, metavar="SECONDS", help="when a trial has hung")
     add("--json", type=Path, metavar="FILE", help="also write every round's figures there")
+    add("--chart", type=Path, metavar="FILE", help="draw them as SVG; needs --json and the peers")
     options = parser.parse_args()
     if not options.peers_python and any(SYSTEMS[name].is_peer for name in options.systems):
         parser.error("give --peers-python, or leave the peers out with --systems actormesh")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"cannot write {options.json}: {options.json.parent} is not a directory")
+    if options.chart and not (options.json and options.peers_python):
+        parser.error("--chart needs --json and --peers-python")
+    for path in filter(None, [options.json, options.chart]):
+        if not path.parent.is_dir():
+            parser.error(f"cannot write {path}: {path.parent} is not a directory")
     return options
 
 
@@ -76,9 +80,9 @@ def _schedule(options: argparse.Namespace) -> Iterator[tuple[int, str, list[str]
 def _measure(options: argparse.Namespace) -> Outcomes:
     outcomes: Outcomes = {name: {} for name in CASES if name in options.only}
     for number, name, cases in _schedule(options):
-        system, start = SYSTEMS[name], time.monotonic()
-        python = options.peers_python if system.is_peer else sys.executable
-        for case, each in zip(cases, run_trial(system, python, cases, options.limit), strict=True):
+        start = time.monotonic()
+        python = options.peers_python if SYSTEMS[name].is_peer else sys.executable
+        for case, each in zip(cases, run_trial(name, python, cases, options.limit), strict=True):
             outcomes[case].setdefault(name, []).append(each)
         seconds = time.monotonic() - start
         print(f"round {number}, {name}, {seconds:.0f} s: {' '.join(cases)}", file=sys.stderr)
@@ -114,6 +118,9 @@ def main() -> int:
         units = {name: CASES[name].unit for name in outcomes}
         document = {"machine": machine, "units": units, "outcomes": outcomes}
         options.json.write_text(json.dumps(document, indent=2) + "\n")
+    if options.chart:
+        draw = [options.peers_python, "-m", "benchmarks.chart", options.json, options.chart]
+        subprocess.run(draw, check=True)
     return 0 if _ours_all_ran(outcomes) else 1
 
 

@@ -3,10 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from benchmarks import measurements
-from benchmarks.job import Job
+from benchmarks import floors, measurements
+from benchmarks.carriers import TENSOR_BYTES
+from benchmarks.job import HOSTS, Job
+from benchmarks.worker import BUFFER_BYTES
+
+Measure = Callable[[Job], float]
+
+
+class Floor(NamedTuple):
+    """What a case costs with no runtime. Without a `measure`, the case's own runs on bare forks."""
+
+    title: str
+    measure: Measure | None = None
 
 
 @dataclass(frozen=True)
@@ -14,36 +25,54 @@ class Case:
     """One measurement, of which less is better.
 
     `targets` maps each of our systems that runs it to the least ratio of the better peer's
-    figure to ours, or to `None` where the figure is only reported. A figure in `memcpys` is
-    compared with one memcpy, and not with a peer.
+    figure to ours, or to `None` where the figure is only reported. A figure in `memcpys` or
+    `torchrun steps` is a ratio to start with, and is compared with one of those.
     """
 
     name: str
     title: str
-    measure: Callable[[Job], float]
+    measure: Measure
     targets: dict[str, float | None]
+    floor: Floor | None
     peers: tuple[str, ...] = ("monarch", "ray")
-    unit: Literal["seconds", "bytes", "memcpys"] = "seconds"
+    unit: Literal["seconds", "bytes", "memcpys", "torchrun steps"] = "seconds"
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether the figure is a ratio."""
+        return self.unit not in ("seconds", "bytes")
+
+    def floor_of(self, ours: str) -> str | None:
+        """Return the system that gives the floor for one of ours."""
+        return self.floor and ("floor-grpc" if ours == "actormesh-grpc" else "floor")
 
     def runs_on(self, system: str) -> bool:
         """Return whether `system` has a figure for this case."""
-        return system in self.targets or system in self.peers
+        return system in (*self.targets, *self.peers, *map(self.floor_of, self.targets))
+
+    def measure_on(self, system: str) -> Measure:
+        """Return the measurement that gives the figure of `system`."""
+        return (system == "floor" and self.floor and self.floor.measure) or self.measure
 
 
-def _tensor_cases(verb: str, target: float | None) -> list[Case]:
-    write = verb == "write"
+_SOCKET, _FORK, _MEMCPY = Floor("socket"), Floor("fork"), Floor("memcpy", floors.memcpy)
+_MONARCH = ("monarch",)
+
+
+def _streams(hosts: int, size: int = 0) -> Floor:
+    return Floor("gRPC stream", partial(floors.streams, hosts=hosts, size=size))
+
+
+def _tensor_cases(verb: str, targets: dict[str, float | None]) -> list[Case]:
+    write, done = verb == "write", "written" if verb == "write" else "read"
     ways = {
         "argument": ("as argument", partial(measurements.tensor_argument, procs=1, write=write)),
         "result": ("as result", partial(measurements.tensor_result, write=write)),
         "broadcast": ("to 4 procs", partial(measurements.tensor_argument, procs=4, write=write)),
     }
+    peers = ("monarch", "monarch-rdma", "ray", "ray-zero-copy", "ray-numpy")
     return [
-        Case(
-            f"tensor-{way}-{verb}",
-            f"64 MB tensor {how}, receiver {verb}s every page",
-            measure,
-            {"actormesh": target},
-        )
+        Case(f"tensor-{way}-{verb}", f"64 MB {how}, {done}", measure, targets, _MEMCPY, peers)
         for way, (how, measure) in ways.items()
     ]
 
@@ -56,24 +85,28 @@ TRIALS = {
             "from `import` to the first reply",
             measurements.import_to_first_reply,
             {"actormesh": 1},
+            Floor("a new Python", floors.interpreter),
         ),
         Case(
             "round-trip",
             "`call_one` round trip",
             measurements.round_trip,
-            {"actormesh": 4, "actormesh-grpc": 1.2},
+            {"actormesh": 8, "actormesh-grpc": 1.2},
+            _SOCKET,
         ),
         Case(
             "pipelined",
             "5,000 pipelined calls",
             partial(measurements.pipelined, calls=5000),
-            {"actormesh": 10, "actormesh-grpc": None},
+            {"actormesh": 20, "actormesh-grpc": None},
+            _SOCKET,
         ),
         Case(
             "call-8",
             "`call` on 8 procs",
             partial(measurements.mesh_call, procs=8),
             {"actormesh": 5},
+            _SOCKET,
         ),
     ],
     "wide": [
@@ -82,12 +115,24 @@ TRIALS = {
             "start 32 procs, until all have replied",
             partial(measurements.start, procs=32),
             {"actormesh": 10},
+            _FORK,
         ),
         Case(
             "call-32",
             "`call` on 32 procs",
             partial(measurements.mesh_call, procs=32),
-            {"actormesh": 5},
+            {"actormesh": 10},
+            _SOCKET,
+        ),
+    ],
+    "ddp": [
+        Case(
+            "ddp-step",
+            "DDP step on 2 ranks, a `call` for each, against torchrun",
+            measurements.ddp_step,
+            {"actormesh": 1 / 1.02},
+            None,
+            unit="torchrun steps",
         ),
     ],
     "torch": [
@@ -96,22 +141,25 @@ TRIALS = {
             "start 8 procs that use torch, first mesh",
             partial(measurements.start, procs=measurements.TORCH_PROCS, use_torch=True),
             {"actormesh": 3},
+            Floor("`import torch`", partial(floors.interpreter, code="import torch")),
         ),
         Case(
             "start-torch-later",
             "start 8 procs that use torch, later mesh",
             measurements.start_torch_again,
             {"actormesh": 15},
+            _FORK,
         ),
         Case(
             "memory",
             "memory (PSS) of such a proc",
             measurements.torch_proc_memory,
             {"actormesh": 4},
+            _FORK,
             unit="bytes",
         ),
-        *_tensor_cases("read", target=6),
-        *_tensor_cases("write", target=None),
+        *_tensor_cases("read", {"actormesh": 6}),
+        *_tensor_cases("write", {"actormesh": None, "actormesh-copied": None}),
     ],
     "hosts": [
         Case(
@@ -119,21 +167,24 @@ TRIALS = {
             "`call_one` round trip to another host",
             measurements.remote_round_trip,
             {"actormesh": 1},
-            peers=("monarch",),
+            _streams(1),
+            _MONARCH,
         ),
         Case(
             "hosts-call",
             "`call` on 2 hosts of 4 procs",
             measurements.remote_mesh_call,
             {"actormesh": 2},
-            peers=("monarch",),
+            _streams(HOSTS),
+            _MONARCH,
         ),
         Case(
             "hosts-broadcast",
-            "64 MB tensor to 2 hosts of 4 procs, receiver reads every page",
+            "64 MB to 2 hosts of 4 procs, read",
             measurements.remote_broadcast,
             {"actormesh": 3},
-            peers=("monarch",),
+            _streams(HOSTS, TENSOR_BYTES),
+            ("monarch", "monarch-rdma"),
         ),
     ],
     "buffers": [
@@ -142,13 +193,15 @@ TRIALS = {
             "256 MB `RDMABuffer` read on one host",
             measurements.buffer_read,
             {"actormesh": 3},
-            peers=("monarch",),
+            Floor("memcpy", partial(floors.memcpy, size=BUFFER_BYTES)),
+            ("monarch", "ray-numpy"),
         ),
         Case(
             "buffer-read-memcpy",
-            "that read, against a warm memcpy and not a peer",
+            "that read, against a memcpy",
             measurements.buffer_read_in_memcpys,
             {"actormesh": 1 / 3},
+            None,
             peers=(),
             unit="memcpys",
         ),
@@ -159,16 +212,18 @@ TRIALS = {
             "256 MB `RDMABuffer` read across hosts",
             measurements.remote_buffer_read,
             {"actormesh": 1},
-            peers=("monarch",),
+            _streams(1, BUFFER_BYTES),
+            _MONARCH,
         ),
     ],
     "engine": [
         Case(
             "operator-chain",
-            "chain of 1,000 small operators on 2 procs, result fetched",
+            "1,000 small operators on 2 procs, result fetched",
             partial(measurements.operator_chain, procs=2, operators=1000),
             {"actormesh": 10},
-            peers=("monarch",),
+            Floor("local torch", partial(floors.eager_chain, operators=1000)),
+            _MONARCH,
         ),
     ],
     "workspace": [
@@ -177,7 +232,8 @@ TRIALS = {
             "sync one edit in a 10,000-file tree",
             measurements.sync_one_edit,
             {"actormesh": 1},
-            peers=("rsync",),
+            Floor("`stat`", floors.stat_tree),
+            ("rsync",),
         ),
     ],
     "death": [
@@ -186,15 +242,17 @@ TRIALS = {
             "from SIGKILL to the caller's error",
             measurements.kill_to_error,
             {"actormesh": 1},
+            _SOCKET,
         ),
     ],
     "restart": [
         Case(
             "kill-to-reply",
-            "from SIGKILL to the first reply of a replaced torch rank",
+            "from SIGKILL to a replaced torch rank's reply",
             measurements.kill_to_reply,
             {"actormesh": 10},
-            peers=("ray",),
+            _FORK,
+            ("ray",),
         ),
     ],
 }

@@ -1,46 +1,33 @@
 """The work of each case, written once for all systems. Results are in seconds or bytes."""
 
 import importlib
-import itertools
 import os
 import signal
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Listener
 from pathlib import Path
 
-from benchmarks.adapters import Workers
+from benchmarks import floors
+from benchmarks.adapters import Workers, free_ports
+from benchmarks.carriers import PAGES, carrier, new_tensor
 from benchmarks.job import REMOTE_PROCS, Job, check
-from benchmarks.worker import PAGES, checksum, new_memory, new_tensor, stamp
+from benchmarks.timing import median_seconds, seconds
+from benchmarks.trees import aged_tree
+from benchmarks.worker import BUFFER_BYTES, checksum, stamp
 
-SAMPLING_SECONDS = 0.5
 TORCH_PROCS = 8
 KILLS, KILLING_SECONDS = 7, 8.0
-TREE_FILES, TREE_AGE_SECONDS = 10_000, 2.5
-
-
-def _seconds(action: Callable[..., object], *args: object) -> float:
-    start = time.perf_counter()
-    action(*args)
-    return time.perf_counter() - start
-
-
-def _median_seconds(action: Callable[[int], None], *, warm_ups: int, at_least: int) -> float:
-    """Time `action(serial)` for `SAMPLING_SECONDS`, or longer until there are enough samples."""
-    serials = itertools.count()
-    for serial in itertools.islice(serials, warm_ups):
-        action(serial)
-    samples: list[float] = []
-    deadline = time.monotonic() + SAMPLING_SECONDS
-    while len(samples) < at_least or time.monotonic() < deadline:
-        samples.append(_seconds(action, next(serials)))
-    return statistics.median(samples)
+DDP_RANKS, DDP_STEPS, DDP_TURNS = 2, 10, 30
 
 
 def import_to_first_reply(job: Job) -> float:
     """Everything a script waits for, `ray.init` and its like included. Must lead its trial."""
-    return _seconds(job.workers, 1)
+    return seconds(job.workers, 1)
 
 
 def round_trip(job: Job) -> float:
@@ -57,7 +44,7 @@ def _round_trip(worker: Workers) -> float:
     def action(serial: int) -> None:
         check(worker.call_one("echo", serial), serial)
 
-    return _median_seconds(action, warm_ups=300, at_least=500)
+    return median_seconds(action, warm_ups=300, at_least=500)
 
 
 def pipelined(job: Job, calls: int) -> float:
@@ -68,7 +55,7 @@ def pipelined(job: Job, calls: int) -> float:
     def action(_: int) -> None:
         check(worker.pipeline("echo", arguments), arguments)
 
-    return _median_seconds(action, warm_ups=0, at_least=1)
+    return median_seconds(action, warm_ups=0, at_least=1)
 
 
 def mesh_call(job: Job, procs: int) -> float:
@@ -85,7 +72,7 @@ def _mesh_call(workers: Workers, procs: int) -> float:
     def action(serial: int) -> None:
         check(workers.call("echo", serial), [serial] * procs)
 
-    return _median_seconds(action, warm_ups=30, at_least=50)
+    return median_seconds(action, warm_ups=30, at_least=50)
 
 
 def start(job: Job, procs: int, use_torch: bool = False) -> float:
@@ -98,14 +85,14 @@ def start(job: Job, procs: int, use_torch: bool = False) -> float:
     job.stop_workers()
     if use_torch:
         importlib.import_module("torch")
-    return _seconds(lambda: job.workers(procs, use_torch=use_torch))
+    return seconds(lambda: job.workers(procs, use_torch=use_torch))
 
 
 def start_torch_again(job: Job) -> float:
     """Like `start` with torch, once an earlier such mesh has come and gone."""
     job.workers(TORCH_PROCS, use_torch=True)
     job.stop_workers()
-    return _seconds(lambda: job.workers(TORCH_PROCS, use_torch=True))
+    return seconds(lambda: job.workers(TORCH_PROCS, use_torch=True))
 
 
 def torch_proc_memory(job: Job) -> float:
@@ -127,10 +114,10 @@ def _tensor_argument(workers: Workers, procs: int, write: bool) -> float:
     tensor = new_tensor()
 
     def action(serial: int) -> None:
-        argument = workers.share(stamp(tensor, serial))
+        argument = workers.share(carrier().pack(stamp(tensor, serial)))
         check(workers.call("consume", argument, write), [PAGES + serial] * procs)
 
-    return _median_seconds(action, warm_ups=2, at_least=3)
+    return median_seconds(action, warm_ups=2, at_least=3)
 
 
 def tensor_result(job: Job, write: bool) -> float:
@@ -140,7 +127,7 @@ def tensor_result(job: Job, write: bool) -> float:
     def action(serial: int) -> None:
         check(checksum(worker.call_one("produce", serial), write), PAGES + serial)
 
-    return _median_seconds(action, warm_ups=2, at_least=3)
+    return median_seconds(action, warm_ups=2, at_least=3)
 
 
 def buffer_read(job: Job) -> float:
@@ -157,23 +144,45 @@ def _buffer_read(workers: Workers) -> float:
     owner, reader = workers.first(1), workers.last()
     owner.call_one("allocate")
     reader.call_one("allocate")
-    buffer = owner.call_one("lend")
+    pull = reader.puller(owner)
 
     def action(serial: int) -> None:
         owner.call_one("mark", serial % 256)
-        check(reader.call_one("fetch", buffer), [serial % 256] * 2)
+        check(pull(), [serial % 256] * 2)
 
-    return _median_seconds(action, warm_ups=1, at_least=3)
+    return median_seconds(action, warm_ups=1, at_least=3)
 
 
 def buffer_read_in_memcpys(job: Job) -> float:
     """The time of `buffer_read`, as a multiple of one thread's copy between warm pages."""
-    source, target = new_memory(), new_memory()
+    return buffer_read(job) / floors.memcpy(job, BUFFER_BYTES)
 
-    def copy(_: int) -> None:
-        target[:] = source
 
-    return buffer_read(job) / _median_seconds(copy, warm_ups=1, at_least=3)
+def ddp_step(job: Job) -> float:
+    """The time of a step that the controller calls for, as a multiple of one in torchrun's loop.
+
+    Both sets of ranks live at once and take short turns, as the machine's speed drifts by more than
+    the difference. They must report the same losses.
+    """
+    workers, [ours, theirs] = job.workers(DDP_RANKS, use_torch=True), free_ports(2)
+    listener = Listener(family="AF_UNIX", backlog=DDP_RANKS)
+    flags = [f"--nproc-per-node={DDP_RANKS}", "--master-addr=127.0.0.1", f"--master-port={theirs}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *flags]
+    subprocess.Popen([*torchrun, "-m", "benchmarks.ddp", listener.address])
+    workers.call("join_ranks", workers.call("pid", False), f"tcp://127.0.0.1:{ours}")
+    ranks, called, looped = [listener.accept() for _ in range(DDP_RANKS)], [], []
+
+    def call() -> None:
+        called.extend(loss for _ in range(DDP_STEPS) for loss in workers.call("train"))
+
+    def loop() -> None:
+        for rank in ranks:
+            rank.send(DDP_STEPS)
+        looped.extend(loss for rank in ranks for loss in rank.recv())
+
+    ratios = [seconds(call) / seconds(loop) for _ in range(1 + DDP_TURNS)]
+    check(sorted(called), sorted(looped))
+    return statistics.median(ratios[1:])
 
 
 def operator_chain(job: Job, procs: int, operators: int) -> float:
@@ -189,7 +198,7 @@ def operator_chain(job: Job, procs: int, operators: int) -> float:
         for shard in [fetch_shard(value, gpus=rank) for rank in range(procs)]:
             check(shard.get().tolist(), [serial + operators] * 4)
 
-    return _median_seconds(action, warm_ups=1, at_least=3)
+    return median_seconds(action, warm_ups=1, at_least=3)
 
 
 def _median_of_kills(kill: Callable[[], float]) -> float:
@@ -241,15 +250,9 @@ def kill_to_reply(job: Job) -> float:
 
 
 def sync_one_edit(job: Job) -> float:
-    """Edit one of `TREE_FILES` files of 2 KB, and sync. The others are not freshly written."""
-    with tempfile.TemporaryDirectory() as scratch:
-        source, workspace = Path(scratch, "project"), Path(scratch, "workspace")
-        names = [f"part{n // 1000}/package{n // 50}/module{n}.py" for n in range(TREE_FILES)]
-        for name in names:
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            (source / name).write_text(f"# {name}\n".ljust(2048))
-        (source / ".gitignore").write_text("*.log\n*.egg-info/\nbuild/\n.venv/\n")
-        time.sleep(TREE_AGE_SECONDS)
+    """Edit one file of a large tree, and sync."""
+    with aged_tree() as (source, names):
+        workspace = source.with_name("workspace")
         sync = job.mirror(source, workspace)
 
         def action(serial: int) -> None:
@@ -258,4 +261,4 @@ def sync_one_edit(job: Job) -> float:
             sync()
             check((workspace / source.name / names[serial]).read_text(), text)
 
-        return _median_seconds(action, warm_ups=2, at_least=15)
+        return median_seconds(action, warm_ups=2, at_least=15)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from benchmarks.systems import System
+from benchmarks.systems import SYSTEMS, System
 
 Outcome: TypeAlias = float | Literal["failed", "hung", "not run"]
 """A figure, or why there is none. "not run" follows a failure earlier in the same trial."""
@@ -26,12 +26,13 @@ def isolated(command: Sequence[str]) -> list[str]:
     return [*unshare, "sh", "-c", 'ip link set lo up && "$@"; exit', "sh", *command]
 
 
-def run_trial(system: System, python: str, cases: Sequence[str], limit: float) -> list[Outcome]:
+def run_trial(name: str, python: str, cases: Sequence[str], limit: float) -> list[Outcome]:
     """Return an outcome for each case, within `limit` seconds. Prints a failed trial's output."""
+    system = SYSTEMS[name]
     with tempfile.TemporaryDirectory(prefix="bench") as scratch:
         figures, log = Path(scratch, "figures"), Path(scratch, "log")
         figures.touch()
-        trial = [python, "-m", "benchmarks.trial", system.adapter, str(figures), *cases]
+        trial = [python, "-m", "benchmarks.trial", name, str(figures), *cases]
         deadline = time.monotonic() + limit
         with log.open("w") as output:
             subprocess.run(

@@ -1,4 +1,4 @@
-"""A trial's process: `python -m benchmarks.trial ADAPTER FIGURES_FILE CASE...`."""
+"""A trial's process: `python -m benchmarks.trial SYSTEM FIGURES_FILE CASE...`."""
 
 import os
 import sys
@@ -6,14 +6,15 @@ import traceback
 
 from benchmarks.cases import CASES
 from benchmarks.job import Job
+from benchmarks.systems import SYSTEMS
 
 
-def main(adapter: str, figures_file: str, *cases: str) -> None:
+def main(system: str, figures_file: str, *cases: str) -> None:
     """Write each figure on a line as soon as it is known, so that a later hang does not lose it."""
-    job = Job(adapter)
+    job = Job(SYSTEMS[system].adapter)
     with open(figures_file, "w") as figures:
         for name in cases:
-            print(CASES[name].measure(job), file=figures, flush=True)
+            print(CASES[name].measure_on(system)(job), file=figures, flush=True)
 
 
 if __name__ == "__main__":

@@ -6,20 +6,12 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from benchmarks.carriers import carrier, new_buffer, new_tensor
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-TENSOR_BYTES = 64 * 2**20
-PAGE_BYTES = 4096
-PAGES = TENSOR_BYTES // PAGE_BYTES
 BUFFER_BYTES = 256 * 2**20
-
-
-def new_tensor() -> "Tensor":
-    """Return `TENSOR_BYTES` of ones, with a row for each page."""
-    import torch
-
-    return torch.ones(PAGES, PAGE_BYTES // torch.float32.itemsize, dtype=torch.float32)
 
 
 def stamp(tensor: "Tensor", serial: int) -> "Tensor":
@@ -28,9 +20,9 @@ def stamp(tensor: "Tensor", serial: int) -> "Tensor":
     return tensor
 
 
-def checksum(tensor: "Tensor", write: bool) -> int:
-    """Read every page. With `write`, change every page too."""
-    column = tensor[:, 0]
+def checksum(received: object, write: bool) -> int:
+    """Read every page of the tensor that was sent. With `write`, change every page too."""
+    column = carrier().unpack(received, write)[:, 0]
     return int(column.neg_().sum().neg() if write else column.sum())
 
 
@@ -67,24 +59,23 @@ class Worker:
         fields = Path("/proc/self/smaps_rollup").read_text().split()
         return int(fields[fields.index("Pss:") + 1]) * 1024
 
-    def consume(self, tensor: "Tensor", write: bool) -> int:
+    def consume(self, received: object, write: bool) -> int:
         """Return the tensor's `checksum`."""
-        return checksum(tensor, write)
+        return checksum(received, write)
 
-    def produce(self, serial: int) -> "Tensor":
+    def produce(self, serial: int) -> object:
         """Return a stamped tensor. It is allocated only once."""
         if self._tensor is None:
             self._tensor = new_tensor()
-        return stamp(self._tensor, serial)
+        return carrier().pack(stamp(self._tensor, serial))
 
     def allocate(self) -> None:
-        """Get the memory that the next three methods use."""
+        """Get the memory that the next methods use."""
         self._memory = new_memory()
 
     def lend(self) -> Any:
         """Return an `RDMABuffer` of the memory. Not on Ray."""
-        package = os.environ["BENCH_MESH_API"].partition(".")[0]
-        self._buffer = importlib.import_module(f"{package}.rdma").RDMABuffer(self._memory)
+        self._buffer = new_buffer(self._memory)
         return self._buffer
 
     def mark(self, value: int) -> None:
@@ -95,3 +86,21 @@ class Worker:
         """Read a buffer into the memory, and return the first and the last byte."""
         buffer.read_into(self._memory, timeout=60).get()
         return [self._memory[0], self._memory[-1]]
+
+    def as_array(self) -> Any:
+        """Return the memory as a NumPy array, which is what Ray has in place of a buffer."""
+        return importlib.import_module("numpy").frombuffer(self._memory, "uint8")
+
+    def copy_in(self, array: Any) -> list[int]:
+        """Do as `fetch`, from such an array."""
+        self._memory[:] = array.data
+        return [self._memory[0], self._memory[-1]]
+
+    def join_ranks(self, pids: list[int], init_method: str) -> None:
+        """Become the DDP rank that has this process's place in `pids`."""
+        ddp = importlib.import_module("benchmarks.ddp")
+        self._rank = ddp.Rank(pids.index(os.getpid()), len(pids), init_method)
+
+    def train(self) -> float:
+        """Take one step, and return the loss."""
+        return self._rank.step()

@@ -5,9 +5,13 @@ Each module here provides `spawn(count) -> Workers`, `spawn_mortal(restarts) -> 
 provides `spawn_on_hosts(hosts, count) -> Workers`, and one with distributed tensors
 `spawn_for_tensors(count)` and `tensor_api()`.
 
+The bare adapters have only as much of this as their cases use.
+
 Importing an adapter imports its system and starts whatever that system starts explicitly.
 """
 
+import contextlib
+import socket
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, Self
 
@@ -30,6 +34,9 @@ class Workers(Protocol):
     def share(self, value: object) -> object:
         """Return the system's cheapest way to pass one large value to all the workers."""
 
+    def puller(self, owner: Self) -> Callable[[], Any]:
+        """Return a function by which the only worker gets the memory of `owner` into its own."""
+
     def first(self, count: int) -> Self:
         """Return a view of the first `count` workers."""
 
@@ -38,3 +45,10 @@ class Workers(Protocol):
 
     def stop(self) -> None:
         """Ask the processes to end."""
+
+
+def free_ports(count: int) -> list[int]:
+    """Return ports of loopback that nothing listens on."""
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]

@@ -1,9 +1,7 @@
 """actormesh and Monarch, which share an API. `BENCH_MESH_API` names the module to use."""
 
-import contextlib
 import importlib
 import os
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -11,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.adapters import Workers
+from benchmarks.adapters import Workers, free_ports
 from benchmarks.worker import Worker
 
 api = importlib.import_module(os.environ["BENCH_MESH_API"])
@@ -51,6 +49,10 @@ class _Mesh:
 
     def share(self, value: object) -> object:
         return value
+
+    def puller(self, owner: Self) -> Callable[[], Any]:
+        buffer = owner.call_one("lend")
+        return lambda: self.call_one("fetch", buffer)
 
     def first(self, count: int) -> Self:
         return replace(self, actors=self.actors.slice(procs=slice(count)))
@@ -95,9 +97,7 @@ def mirror(source: Path, workspace: Path) -> Callable[[], object]:
 
 
 def _free_addresses(count: int) -> list[str]:
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"tcp://127.0.0.1:{each.getsockname()[1]}" for each in held]
+    return [f"tcp://127.0.0.1:{port}" for port in free_ports(count)]
 
 
 def spawn_for_tensors(count: int) -> Any:

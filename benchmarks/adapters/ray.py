@@ -37,6 +37,12 @@ class _Actors:
     def share(self, value: object) -> object:
         return ray.put(value)
 
+    def puller(self, owner: Self) -> Callable[[], Any]:
+        return lambda: self.call_one("copy_in", owner.actors[0].as_array.remote())
+
+    def last(self) -> Self:
+        return replace(self, actors=self.actors[-1:])
+
     def first(self, count: int) -> Self:
         return replace(self, actors=self.actors[:count])
 
