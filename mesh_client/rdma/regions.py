@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from mesh_client.rdma.anchoring import anchor
 from mesh_server.transport import memory
 
 if TYPE_CHECKING:
@@ -82,15 +83,16 @@ def is_tensor(value: object) -> bool:
 
 
 def region_of(data: Any, *, lasting: bool = False) -> Region:
-    """Return the memory of `data`. With `lasting`, a CPU tensor can no longer be resized."""
+    """Return the memory of `data`. With `lasting`, a CPU tensor's cannot be moved."""
     if not is_tensor(data):
         return HostRegion(_bytes_of(data))
     raw = _raw_bytes(data)
     if raw.is_cuda:
         return CudaRegion(raw)
+    region = HostRegion(_view_of(raw))
     if lasting:
-        raw.numpy()  # It is torch's only way to fix a storage in place.
-    return HostRegion(_view_of(raw))
+        anchor(raw, region)
+    return region
 
 
 def _bytes_of(data: Any) -> memoryview:
