@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import logging
+import math
 import os
 import socket
 from pathlib import Path
@@ -16,6 +17,7 @@ FILE_BYTES = 16 * MIB
 """The size at which a file becomes NAME.1, in place of the one before."""
 
 _DIRECTORY_BYTES = 1024 * MIB
+_MOST_FILES = 16_384
 _WAITING_BYTES = 16 * MIB
 _BATCH_BYTES = 4 * MIB
 _PAUSE_SECONDS = 0.02
@@ -28,7 +30,7 @@ class LogFiles:
     """Writes on another thread, so that a slow or full disk costs only lines of the files."""
 
     def __init__(self, directory: Path, quota: int | None) -> None:
-        """Beyond `quota` bytes in all, the files that have been idle longest are removed."""
+        """Past `quota` bytes or many files, the longest idle are removed. With None, all stay."""
         self._directory = directory
         self._quota = quota
         self._waiting: Backlog[ProcId] = Backlog(_WAITING_BYTES, merge=True)
@@ -108,7 +110,9 @@ class LogFiles:
         self._sizes[path] = size
 
     def _prune(self) -> None:
-        while self._quota is not None and self._total > self._quota:
+        quota = math.inf if self._quota is None else self._quota
+        while self._total > quota or len(self._sizes) > _MOST_FILES:
             path, size = self._sizes.popitem(last=False)
             self._total -= size
-            path.unlink(missing_ok=True)
+            if self._quota is not None:
+                path.unlink(missing_ok=True)
