@@ -106,7 +106,9 @@ class Neighbours:
             await link.open(lease).carry(requests, write)
 
     def drop(self, host: int) -> None:
-        """End the links to a host that has left the job."""
+        """End the links to a host that has left the job, and refuse to make one later."""
+        if host not in self._sending:
+            self._link(self._dialled, host)
         for links in (self._dialled, self._accepted):
             if host in links:
                 links[host].close("it is no longer part of the job")
