@@ -6,7 +6,7 @@ import socket
 from typing import NamedTuple, Self
 
 _FORM = re.compile(
-    r"(?:tcp://)?(?:\[(?P<six>[^\]]+)\]|(?P<name>\*|\w[\w.-]{0,252})):(?P<port>[0-9]{1,5})",
+    r"(?:tcp://)?(?:\[(?P<six>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|(?P<name>\*|\w[\w.-]{0,252})):(?P<port>[0-9]{1,5})",
     re.ASCII,
 )
 
@@ -36,7 +36,10 @@ class Address(NamedTuple):
 
     def names_loopback(self) -> bool:
         """Whether it is "localhost" or a loopback IP address. No name is looked up."""
-        return self.host in ("localhost", "::1") or bool(re.fullmatch(r"127[.0-9]+", self.host))
+        try:
+            return socket.inet_aton(self.host)[0] == 127
+        except OSError:
+            return self.host in ("localhost", "::1")
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
