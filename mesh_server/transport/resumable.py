@@ -21,6 +21,7 @@ _ACKNOWLEDGE_AT = 4 * MIB
 _OVERHEAD = 1024
 _POLL_SECONDS = 0.005
 _REDIAL_SECONDS = 0.1
+_SILENCE = "nothing came back"
 _WORTH_RETRYING = (
     grpc.StatusCode.OK,
     grpc.StatusCode.UNAVAILABLE,
@@ -135,8 +136,8 @@ class Resumable(Duplex[Any, Any]):
         self._on_lost = on_lost
         self._ledger = Ledger()
         self.lease = lease
-        self.trouble = "nothing came back"
-        """The last thing that went wrong with a connection."""
+        self.trouble = _SILENCE
+        """The last thing that went wrong since a connection worked."""
         self._heard = self._connected = self._loop.time()
         self._beat_due = True
         self._awaited = 0
@@ -243,6 +244,8 @@ class Resumable(Duplex[Any, Any]):
                 call = start(channel)
                 self._headers = asyncio.ensure_future(call.initial_metadata())
                 await self.carry(call, call.write)
+                if self._heard >= began:
+                    self.trouble = _SILENCE
                 if call.done():
                     await self._judge(call)
             if self._heard < began:
