@@ -7,7 +7,6 @@ import math
 import os
 import re
 import socket
-import urllib.parse
 from typing import Any
 
 import grpc
@@ -94,7 +93,7 @@ class Daemon(host_pb2_grpc.HostServicer):
         job, host = tcp.fact(context, "job"), tcp.fact(context, "host")
         if not host:
             return self._only_tenancy(job)
-        if tenancy := self._tenancies.get((job, int(host or 0))):
+        if tenancy := self._tenancies.get((job, int(host))):
             return tenancy
         raise NotFoundError(
             "its agent does not know this job: it was restarted, or the lease ran out"
@@ -114,7 +113,7 @@ class Daemon(host_pb2_grpc.HostServicer):
         _check(request)
         await self._end((request.job, request.replaces))
         key = request.job, request.host
-        caller = Address.parse(urllib.parse.unquote(context.peer().partition(":")[2])).host
+        caller = tcp.peer(context).host
         if self.finished.is_set():
             raise RefusedError("its agent is shutting down")
         if key not in self._tenancies:
@@ -209,7 +208,7 @@ class _ToCoordinator(grpc.GenericRpcHandler):
         async def serve(requests: Any, context: rpc.Context) -> None:
             try:
                 tenancy = self._daemon.tenancy_of(context)
-            except (NotFoundError, ValueError) as error:
+            except (NotFoundError, PermissionError, ValueError) as error:
                 await context.abort(*rpc.status_of(error))
             await tenancy.entrance.relay(method, requests, context)
 

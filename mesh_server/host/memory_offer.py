@@ -10,10 +10,10 @@ import grpc
 from mesh_api.v1.memory_pb2 import ApplyRequest, ApplyResponse, OfferRequest, OfferResponse
 from mesh_server.model.errors import UnreachableError
 from mesh_server.transport import rpc
+from mesh_server.transport.duplex import WRITE_ERRORS
 from mesh_server.transport.tasks import Tasks
 
 _ASK_AGAIN_SECONDS = 5.0
-_WRITE_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
 class _Stream:
@@ -30,7 +30,7 @@ class _Stream:
                 step = await self.steps.get()
                 if step.id in self.waiting:
                     await self._write(step)
-        except _WRITE_ERRORS:
+        except WRITE_ERRORS:
             self.fail()
 
     def settle(self, step: int, answer: OfferRequest | None) -> None:
@@ -110,7 +110,7 @@ async def offer(call: Any, apply: Callable[[ApplyRequest], Awaitable[ApplyRespon
         async with turn:
             try:
                 await call.write(reply)
-            except _WRITE_ERRORS:
+            except WRITE_ERRORS:
                 call.cancel()
 
     try:

@@ -7,6 +7,7 @@ from mesh_api.v1.endpoints_pb2 import FRAME_KIND_HELLO, Frame
 from mesh_api.v1.host_pb2 import Expect
 from mesh_server.host.gathering import Gatherer
 from mesh_server.model.clock import Clock
+from mesh_server.model.countdown import when_all
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
@@ -14,7 +15,6 @@ from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport.link import Link, Network
 from mesh_server.transport.segments import Segment
 
-_HELLO = Frame(kind=FRAME_KIND_HELLO).SerializeToString()
 _LAST_FRAMES_SECONDS = 1.0  # A stream may still hold what its proc sent before it ended.
 
 
@@ -86,17 +86,7 @@ class Relay:
 
     def when_delivered(self, then: Callable[[], object]) -> None:
         """Call `then` once other hosts have all that this host's procs have sent so far."""
-        left = set(self._sent_to)
-
-        def cross_off(host: int) -> None:
-            left.remove(host)
-            if not left:
-                then()
-
-        if not left:
-            then()
-        for host in list(left):
-            self.link_to(host).when_delivered(functools.partial(cross_off, host))
+        when_all([self.link_to(host).when_delivered for host in self._sent_to], then)
 
     def forget(self, mesh: int) -> None:
         """Drop a mesh that has ended. Frames that still come for it are dropped too."""
@@ -147,7 +137,7 @@ class Relay:
     def _dial(self, door: _Door) -> Link:
         door.link, door.dialling = self.network.new_link(), True
         self.accept(door.link)
-        door.link.send(_HELLO)
+        door.link.send(Frame(kind=FRAME_KIND_HELLO, proc_mesh=door.proc.mesh).SerializeToString())
         if door.address:
             door.link.connect(door.address)
         return door.link

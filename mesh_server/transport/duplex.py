@@ -16,6 +16,9 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 Item = TypeVar("Item", bound=Message)
 
+WRITE_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+"""What a write raises once its stream has ended."""
+
 
 class Duplex(ABC, Generic[In, Out]):
     """One end of a stream: a subclass supplies what to write, and handles what is read."""
@@ -73,7 +76,7 @@ class Duplex(ABC, Generic[In, Out]):
             self.idle = False
             try:
                 await write(message)
-            except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+            except WRITE_ERRORS:
                 return  # The stream has ended, and the reader is about to see that.
 
 

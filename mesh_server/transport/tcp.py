@@ -51,14 +51,19 @@ def fact(context: rpc.Context, name: str) -> str:
     return str(dict(context.invocation_metadata() or ()).get(f"mesh-{name}", ""))
 
 
+def peer(context: rpc.Context) -> Address:
+    """Return where a call came from."""
+    return Address.parse(urllib.parse.unquote(context.peer()).partition(":")[2])
+
+
 def local_user(context: rpc.Context, port: int) -> int | None:
     """Return the user who owns the other end of a call to our `port`, if on this machine."""
-    peer = Address.parse(urllib.parse.unquote(context.peer()).partition(":")[2])
+    caller = peer(context)
     for table in Path("/proc/self/net").glob("tcp*"):
         for row in table.read_text().splitlines()[1:]:
             _, near, far, state, _, _, _, user, *_ = row.split()
             # A socket that has been closed is listed as root's.
-            if state == _ESTABLISHED and far.endswith(f":{port:04X}") and _listed(near) == peer:
+            if state == _ESTABLISHED and far.endswith(f":{port:04X}") and _listed(near) == caller:
                 return int(user)
     return None
 
