@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import itertools
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
@@ -27,20 +28,44 @@ T = TypeVar("T")
 
 
 class Services:
-    """Stubs on the channel to the proc's host agent, which belongs to the I/O loop."""
+    """Stubs on the channel to the proc's host agent, which belongs to the I/O loop.
+
+    Each is made on first use. Most procs use none, and all five take a tenth of a proc's start.
+    """
 
     def __init__(self, me: ProcId, channel: grpc.aio.Channel) -> None:
-        self.allocation = allocation_pb2_grpc.AllocationStub(channel)
-        self.logs = logs_pb2_grpc.LogsStub(channel)
-        self.spawn = spawn_pb2_grpc.SpawnStub(channel)
-        self.supervision = supervision_pb2_grpc.SupervisionStub(channel)
-        self.workspace = workspace_pb2_grpc.WorkspaceStub(channel)
         self.lender: Lender | None = None
         """Holds the proc's one-sided buffers. A simulated proc has none."""
         self._me = me
+        self._channel = channel
         self._loop = asyncio.get_running_loop()
         self._keys = itertools.count(1)
         self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    @functools.cached_property
+    def allocation(self) -> "allocation_pb2_grpc.AllocationAsyncStub":
+        """The stub of `Allocation`."""
+        return allocation_pb2_grpc.AllocationStub(self._channel)
+
+    @functools.cached_property
+    def logs(self) -> "logs_pb2_grpc.LogsAsyncStub":
+        """The stub of `Logs`."""
+        return logs_pb2_grpc.LogsStub(self._channel)
+
+    @functools.cached_property
+    def spawn(self) -> "spawn_pb2_grpc.SpawnAsyncStub":
+        """The stub of `Spawn`."""
+        return spawn_pb2_grpc.SpawnStub(self._channel)
+
+    @functools.cached_property
+    def supervision(self) -> "supervision_pb2_grpc.SupervisionAsyncStub":
+        """The stub of `Supervision`."""
+        return supervision_pb2_grpc.SupervisionStub(self._channel)
+
+    @functools.cached_property
+    def workspace(self) -> "workspace_pb2_grpc.WorkspaceAsyncStub":
+        """The stub of `Workspace`."""
+        return workspace_pb2_grpc.WorkspaceStub(self._channel)
 
     def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
         """Run `work` on the I/O loop. A gRPC status comes out as the error that it stands for."""
