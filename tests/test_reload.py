@@ -16,10 +16,9 @@ from mesh_client import (
     Workspace,
     attach_to_workers,
     endpoint,
-    reloading,
-    reloading_modules,
     this_host,
 )
+from mesh_client.reloading import asking, modules
 from support import WAIT, AsyncRunner, Runner, eventually, values
 
 _COUNTER = """
@@ -247,7 +246,7 @@ def test_a_busy_actor_reloads_before_its_next_message(
     first, second = (busy.run.call_one(work, name, entered, leave) for _ in range(2))
     eventually(entered.exists)
     project.write(f"{name}.py", "def f(): return 2")
-    monkeypatch.setattr(reloading, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(asking, "PATIENCE_SECONDS", 0.2)
     assert project.sync() == []
     assert "rank 1 of 'crew' will take up the new code" in caplog.text
     assert read(idle, name, "f()") == [1]
@@ -314,7 +313,7 @@ def test_classes_of_every_kind_survive_a_reload(tmp_path, monkeypatch):
     live = [kinds.Mine(), kinds.Mine.Inner(), kinds.Pair(), kinds.Slotted(), kinds.Frozen()]
     project.write("kinds.py", source, VERSION=2)
     try:
-        assert reloading_modules.reload({"kinds": tmp_path / "kinds.py"}) == ["kinds"]
+        assert modules.reload({"kinds": tmp_path / "kinds.py"}) == ["kinds"]
     finally:
         del sys.modules["kinds"]
     fresh = [kinds.registry["Mine"](), kinds.Pair(), kinds.Frozen()]

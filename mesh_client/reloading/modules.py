@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mesh_client.reloading_objects import keeping_classes, update_functions
+from mesh_client.reloading.objects import keeping_classes, update_functions
 
 _RUNTIME = frozenset({"mesh_api", "mesh_client", "mesh_server", "debugger", "__main__"})
 _INSTALLED = (os.path.join(sys.prefix, "lib"), os.path.join(sys.base_prefix, "lib"))
@@ -39,10 +39,8 @@ def loaded_from(files: Sequence[Path], roots: Sequence[str]) -> dict[str, Path]:
             continue
         candidates = [origin]
         if not origin.startswith(_INSTALLED):
-            tail = name.replace(".", "/") + (
-                "/__init__.py" if "__path__" in vars(module) else ".py"
-            )
-            candidates += [os.path.join(root, tail) for root in roots]
+            ending = "/__init__.py" if "__path__" in vars(module) else ".py"
+            candidates += [os.path.join(root, *name.split(".")) + ending for root in roots]
         if file := next(filter(changed.__contains__, candidates), None):
             found[name] = Path(file)
     return found
