@@ -42,7 +42,7 @@ class Console:
         self._has_failed = False
 
     def run(self) -> int:
-        """Serve commands to the end. Return 1 if one that was piped in failed, or else 0."""
+        """Serve commands to the end. Return 1 if a piped one failed or was cut off, or else 0."""
         claim = self._stub.Claim(api.ClaimRequest())
         next(claim)
         watcher = threading.Thread(target=self._watch, args=(claim,), name="claim")
@@ -63,10 +63,13 @@ class Console:
     def _watch(self, claim: Iterator[api.ClaimResponse]) -> None:
         try:
             next(claim, None)
-            self._farewell = "The job has ended."
         except grpc.RpcError as error:
             self._note_loss(error)
-        self._keyboard.unplug()
+            if self._keyboard.unplug() and error.code() != grpc.StatusCode.CANCELLED:
+                self._has_failed = True
+        else:
+            self._farewell = "The job has ended."
+            self._keyboard.unplug()
 
     def _note_loss(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.ABORTED:
@@ -83,6 +86,7 @@ class Console:
         except grpc.RpcError as error:
             if error.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.UNAVAILABLE):
                 self._note_loss(error)
+                self._has_failed = True
                 return False
             self._complain(error.details() or error.code().name)
         except KeyboardInterrupt:

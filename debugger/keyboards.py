@@ -23,8 +23,8 @@ class Keyboard(Protocol):
     def read(self, prompt: str, suggest: Suggest) -> str:
         """Return the next line, or raise `EOFError`."""
 
-    def unplug(self) -> None:
-        """End the current read and all later ones. Any thread may call."""
+    def unplug(self) -> bool:
+        """End this read and all later ones, from any thread. Return whether input is lost."""
 
 
 class Piped:
@@ -35,7 +35,8 @@ class Piped:
     def __init__(self) -> None:
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._has_ended = False
-        threading.Thread(target=self._pump, name="stdin", daemon=True).start()
+        self._reader = threading.Thread(target=self._pump, name="stdin", daemon=True)
+        self._reader.start()
 
     def read(self, prompt: str, suggest: Suggest) -> str:
         """Return the next line, or raise `EOFError`."""
@@ -46,10 +47,12 @@ class Piped:
         print(prompt + line, flush=True)
         return line
 
-    def unplug(self) -> None:
-        """End the current read and all later ones."""
+    def unplug(self) -> bool:
+        """End this read and all later ones. Return whether stdin had more, or was still open."""
         self._has_ended = True
+        has_more = self._reader.is_alive() or self._lines.qsize() > 1  # The last marks the end.
         self._lines.put(b"")
+        return has_more
 
     def _pump(self) -> None:
         try:  # A buffered read would hold a lock that the interpreter needs at exit.
@@ -77,12 +80,13 @@ class Terminal:
                 return self._session.prompt(prompt, completer=completer, pre_run=self._check)
         raise EOFError
 
-    def unplug(self) -> None:
-        """End the current read and all later ones."""
+    def unplug(self) -> bool:
+        """End this read and all later ones. The user sees that, so nothing is lost."""
         self._is_unplugged = True
         if loop := self._session.app.loop:
             with contextlib.suppress(RuntimeError):  # That read has just ended.
                 loop.call_soon_threadsafe(self._check)
+        return False
 
     def _check(self) -> None:
         app = self._session.app

@@ -341,6 +341,23 @@ def test_the_scripts_own_breakpoint_and_the_variable(run):
     assert lines[0] == "ran through" and lines[2] == first_stop('say("the end")')
 
 
+@pytest.mark.parametrize(("is_killed", "status"), [(True, 1), (False, 0)])
+def test_piped_input_fails_if_the_job_is_lost_but_not_if_it_ends(run, is_killed, status):
+    script = run("this_host(); input('ready')")
+    script.expect("ready")
+    env = {**os.environ, "MESH_RUNTIME_DIR": str(run._sockets)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*MESH, "debug"], env=env, bufsize=0, **pipes) as console:
+        console.stdin.write(b"list\n")
+        assert b"No actor is paused.\n" in iter(console.stdout.readline, b"")
+        if is_killed:
+            script.process.kill()
+        else:
+            script.enter()
+        assert console.wait(WAIT) == status
+        assert b"The job has ended" in console.stdout.read()
+
+
 def test_the_example_through_a_host_agent(run, tmp_path):
     keys = str(tmp_path / "keys")
     subprocess.run([*MESH, "credentials", keys], check=True, capture_output=True)
