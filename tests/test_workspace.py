@@ -162,7 +162,7 @@ def test_entries_change_their_kind(sync, tmp_path, mirror):
 def test_gitignore_applies_as_in_git(hosts, tmp_path, places):
     top = tmp_path / "ignoring"
     write(tmp_path, {".git/HEAD": "", ".gitignore": "*.log\n/ignoring/top\nbad\\\n"})
-    write(top, {".gitignore": "build/\r\n", "sub/.gitignore": "!keep.log\n/only\n"})
+    write(top, {".gitignore": "\ufeffbuild/\r\n", "sub/.gitignore": "!keep.log\n/only\n"})
     others = "a.log top build/x only sub/only sub/top sub/keep.log sub/build __pycache__/x.pyc"
     write(top, dict.fromkeys(others.split(), ""))
     os.mkfifo(top / "pipe")

@@ -1,5 +1,6 @@
 """The `.gitignore` files that apply in a directory."""
 
+import codecs
 import contextlib
 import functools
 import os
@@ -64,7 +65,7 @@ def inherited(top: Path) -> Rules:
 def _parse(text: bytes) -> Verdict:
     """One text gives one function, so that `ignored` knows it again."""
     lines = []
-    for line in os.fsdecode(text).split("\n"):
+    for line in os.fsdecode(text.removeprefix(codecs.BOM_UTF8)).split("\n"):
         with contextlib.suppress(ValueError):  # To git, a malformed pattern matches nothing.
             GitIgnoreSpec.from_lines([line])
             lines.append(line)
