@@ -137,17 +137,29 @@ def test_inside_an_allocation_it_is_a_step_and_spares_the_allocation(slurm, scri
     assert slurm.queue("%i %T") == [f"{job} RUNNING"]
 
 
+def test_one_script_in_two_allocations_gets_a_step_in_each(slurm, script):
+    jobs = [slurm.ask("sbatch", "--parsable", "--wrap=sleep infinity")[0] for _ in range(2)]
+    eventually(lambda: slurm.queue("%T") == ["RUNNING"] * 2)
+    source = "survey(SlurmJob({'hosts': 1}).state().hosts)"
+    for job in (*jobs, jobs[0]):
+        [place] = output(script(source, env={"SLURM_JOB_ID": job}))
+        assert place.startswith(f"{job}.0 ")
+
+
 def test_it_waits_in_the_queue_through_an_outage_and_says_why(slurm, script, tmp_path):
-    broken = tmp_path / "squeue"
-    broken.write_text("#!/bin/sh\necho Unable to contact slurm controller >&2; exit 1\n")
-    broken.chmod(0o755)
+    squeue, sinfo = tmp_path / "squeue", tmp_path / "sinfo"
+    for broken in (squeue, sinfo):
+        broken.write_text(f"#!/bin/sh\necho {broken.name}: no slurm controller >&2; exit 1\n")
+        broken.chmod(0o755)
     source = "survey(SlurmJob({'hosts': 2}, slurm_args=['--hold']).state().hosts)"
     waiting = script(source, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
-    eventually(lambda: "Unable to contact slurm controller" in waiting.stderr)
-    broken.unlink()
+    eventually(lambda: "squeue: no slurm controller" in waiting.stderr)
+    squeue.unlink()
     eventually(lambda: "is PENDING (JobHeld" in waiting.stderr)
     [job] = slurm.queue()
     slurm.ask("scontrol", "release", job)
+    eventually(lambda: f"job {job} is RUNNING; sinfo: no slurm controller" in waiting.stderr)
+    sinfo.unlink()
     assert output(waiting) == places(f"{job}.0")
     assert waiting.stderr.count(f"Slurm job {job} is PENDING (JobHeld") == 1
 

@@ -10,7 +10,6 @@ import json
 import math
 import os
 import shutil
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,6 +18,8 @@ from typing import Any, ClassVar
 from mesh_client.attaching import attach_to_workers
 from mesh_client.host_mesh import HostMesh
 from mesh_client.job import saving
+from mesh_client.job.checks import checked_sizes
+from mesh_client.job.waiting import tell
 from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
 from mesh_server.transport.credentials import Credentials
 
@@ -204,9 +205,9 @@ class JobTrait(ABC):
         except (LookupError, TypeError, AttributeError) as error:
             raise saving.unusable(path, f"its record is damaged ({error!r})") from error
         if not running:
-            _tell(f"the job saved in {path} has ended; starting a new one")
+            tell(f"the job saved in {path} has ended; starting a new one")
         elif old._identity() != self._identity():
-            _tell(f"the job has changed since it was saved in {path}; killing the old one")
+            tell(f"the job has changed since it was saved in {path}; killing the old one")
         else:
             self._adopt(old._snapshot())
             return True
@@ -217,7 +218,7 @@ class JobTrait(ABC):
         for other in sorted(path.parent.glob(f"{self.kind}-*.json")):
             with contextlib.suppress(Exception):  # Another job's trouble must not stop this one.
                 if other != path and job_load(other).active:
-                    _tell(
+                    tell(
                         f"a different {self.kind} job was saved earlier, and is left running; "
                         f"job_load({str(other)!r}).kill() ends it"
                     )
@@ -320,10 +321,6 @@ def _stop_procs(meshes: Iterable[HostMesh]) -> None:
                 stopping.exception(STOP_SECONDS)
 
 
-def _tell(news: str) -> None:
-    print(f"actormesh: {news}", file=sys.stderr, flush=True)
-
-
 @atexit.register
 def _kill_unsaved() -> None:
     with contextlib.ExitStack() as each_in_turn:
@@ -332,25 +329,3 @@ def _kill_unsaved() -> None:
 
 
 os.register_at_fork(after_in_child=_unsaved.clear)
-
-
-def checked_names(names: Iterable[str]) -> list[str]:
-    """Return the names of a job's host meshes, or raise if they are not fit for that."""
-    if isinstance(names, str):
-        raise TypeError(f"host meshes must be named in a list, such as [{names!r}]")
-    if not (listed := list(names)):
-        raise ValueError("a job needs at least one host mesh")
-    for name in listed:
-        if not isinstance(name, str):
-            raise TypeError(f"a host mesh's name must be a string, not {name!r}")
-    return listed
-
-
-def checked_sizes(meshes: Mapping[str, int]) -> dict[str, int]:
-    """Return how many hosts each mesh has, or raise if that is no positive number."""
-    if not isinstance(meshes, Mapping):
-        raise TypeError(f"meshes must map names to sizes, as in {{'trainers': 2}}, not {meshes!r}")
-    for name in checked_names(meshes):
-        if type(meshes[name]) is not int or meshes[name] < 1:
-            raise ValueError(f"{name!r} needs a positive number of hosts, not {meshes[name]!r}")
-    return dict(meshes)

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
+from mesh_server.model.address import Address
 from mesh_server.model.limits import STOP_SECONDS
 
 _AT_ONCE = 8
@@ -57,8 +58,7 @@ def announced(result: subprocess.CompletedProcess[str], host: str, what: str) ->
     if not (match := _ANNOUNCEMENT.search(result.stdout)):
         raise failure(f"cannot start {what}", result)
     port, pid, birth = map(int, match.groups())
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    return Agent(address=address, pid=pid, birth=birth)
+    return Agent(address=str(Address(host, port)), pid=pid, birth=birth)
 
 
 def failure(what: str, result: subprocess.CompletedProcess[str]) -> RuntimeError:

@@ -2,22 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from mesh_client.job import kubernetes_pods as pods
+from mesh_client.job import waiting
 from mesh_client.job.base import JobTrait
+from mesh_client.job.checks import checked_port
 from mesh_client.job.kubernetes_api import Json, Namespace, Place, Refused
 from mesh_client.job.kubernetes_manifests import JOB_LABEL, Template
 from mesh_server.model.address import Address
 from mesh_server.model.limits import LEASE_SECONDS
 
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 2.0
+_pauses = functools.partial(waiting.pauses, growth=1.5, longest=2.0)
 
 
 class KubernetesJob(JobTrait):
@@ -50,12 +51,10 @@ class KubernetesJob(JobTrait):
         lease: float = LEASE_SECONDS,
     ) -> None:
         super().__init__(meshes, lease=lease)
-        if type(port) is not int or not 0 < port < 65536:
-            raise ValueError(f"port must be a number from 1 to 65535, not {port!r}")
         self._template = Template(
             image=_text("image", image),
             python=_text("python", python),
-            port=port,
+            port=checked_port(port, lowest=1),
             resources=_table("resources", resources, (str, int, float), "an amount"),
             env=_table("env", env, str, "a string"),
             labels=_table("labels", labels, str, "a string"),
@@ -98,7 +97,7 @@ class KubernetesJob(JobTrait):
         return all(pod is not None and not pods.has_ended(pod) for pod in found.values())
 
     def _addresses(self) -> list[str]:
-        shown, pause = "", _FIRST_PAUSE
+        bulletin, pauses = waiting.Bulletin(), _pauses()
         with self._namespace() as namespace:
             while True:
                 try:
@@ -109,11 +108,9 @@ class KubernetesJob(JobTrait):
                     progress = _progress(namespace, found)
                 except ConnectionError as error:
                     progress = str(error)
-                if progress != shown:
-                    print(f"actormesh: {progress}", file=sys.stderr, flush=True)
-                    shown, pause = progress, _FIRST_PAUSE
-                time.sleep(pause)
-                pause = min(pause * 1.5, _LONGEST_PAUSE)
+                if bulletin.post(progress):
+                    pauses = _pauses()
+                time.sleep(next(pauses))
 
     def _kill(self) -> None:
         with self._namespace() as namespace:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mesh_client.host_mesh import HostMesh
-from mesh_client.job.base import JobTrait, checked_names
+from mesh_client.job.base import JobTrait
+from mesh_client.job.checks import checked_names
 from mesh_client.whereabouts import this_host
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from mesh_client.job import detached
 from mesh_client.job.agent_process import AgentProcess, agent_command, agent_environment, end_all
 from mesh_client.job.base import JobTrait
+from mesh_client.job.checks import checked_env
 from mesh_client.job.detached import Agent
-from mesh_client.launching import BootstrapCommand
 from mesh_server.model.limits import LEASE_SECONDS
 
 
@@ -30,7 +30,7 @@ class ProcessJob(JobTrait):
         lease: float = LEASE_SECONDS,
     ) -> None:
         super().__init__(meshes, lease=lease)
-        self._env = dict(BootstrapCommand().with_env(env or {}).env)
+        self._env = checked_env(env)
         self._children: list[AgentProcess] = []
 
     def _spec(self) -> dict[str, Any]:

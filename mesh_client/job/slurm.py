@@ -1,6 +1,7 @@
 """The job whose hosts are nodes of a Slurm cluster."""
 
 import contextlib
+import functools
 import os
 import secrets
 import shlex
@@ -12,8 +13,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mesh_client.job import waiting
 from mesh_client.job.agent_process import agent_environment
 from mesh_client.job.base import JobTrait
+from mesh_client.job.checks import checked_strings
 from mesh_client.job.slurm_commands import SlurmError, Submission, literal_pattern, run
 from mesh_client.launching import WORKER_MODULE
 from mesh_server.host.processes.roots import boot_command, find_roots
@@ -22,8 +25,9 @@ from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
 
 _AGENT_MODULE = "mesh_client.job.slurm_agent"
 _LOG_LINES = 20
-_LONGEST_PAUSE = 10.0
-"""Seconds between questions to Slurm's controller, which a whole cluster shares."""
+_pauses = functools.partial(waiting.pauses, growth=1.1, longest=10.0)
+"""A whole cluster shares Slurm's controller, so a pause is a tenth of the time waited so far."""
+
 _CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
@@ -62,7 +66,10 @@ class SlurmJob(JobTrait):
             "gpus_per_node": _checked("gpus_per_node", gpus_per_node, str, int, None),
             "cpus_per_task": _checked("cpus_per_task", cpus_per_task, int, None),
             "mem": _checked("mem", mem, str, int, None),
-            "slurm_args": [*_shorthands(account, qos, exclusive), *_checked_arguments(slurm_args)],
+            "slurm_args": [
+                *_shorthands(account, qos, exclusive),
+                *checked_strings("slurm_args", slurm_args),
+            ],
             "job_name": _checked("job_name", job_name, str),
             "python_exe": _checked("python_exe", python_exe, str, None),
             "use_allocation": _checked("use_allocation", use_allocation, bool),
@@ -97,12 +104,12 @@ class SlurmJob(JobTrait):
 
     def _node_addresses(self, nodes: list[str]) -> Mapping[str, str]:
         """An outage must not cost an allocation that has just been granted."""
-        pauses = _pauses()
+        bulletin, pauses = waiting.Bulletin(), _pauses()
         while True:
             try:
                 return self._submission.node_addresses(nodes)
             except SlurmError as error:
-                print(f"actormesh: {self._news()}; {error}", file=sys.stderr, flush=True)
+                bulletin.post(f"{self._news()}; {error}")
                 time.sleep(next(pauses))
 
     def _place(self) -> str:
@@ -173,13 +180,12 @@ class SlurmJob(JobTrait):
             )
         threading.Thread(target=srun.wait, name="mesh-srun-reaper", daemon=True).start()
         try:
-            pauses, shown = _pauses(), ""
+            bulletin, pauses = waiting.Bulletin(), _pauses()
             while step.status().ended:
                 if srun.returncode is not None:
                     raise self._failure(f"srun exited with code {srun.returncode}")
-                if (said := self._log.read_text(errors="replace").strip()) != shown:
-                    print(f"actormesh: {said.splitlines()[-1]}", file=sys.stderr, flush=True)
-                    shown = said
+                if said := self._log.read_text(errors="replace").strip():
+                    bulletin.post(said.splitlines()[-1])
                 time.sleep(next(pauses))
         except BaseException:
             srun.terminate()
@@ -187,11 +193,9 @@ class SlurmJob(JobTrait):
         return step
 
     def _wait_for_agents(self) -> None:
-        shown = ""
+        bulletin = waiting.Bulletin()
         for pause in _pauses():
-            if (news := self._news()) != shown:
-                print(f"actormesh: {news}", file=sys.stderr, flush=True)
-                shown = news
+            bulletin.post(self._news())
             deadline = time.monotonic() + pause
             while time.monotonic() < deadline:
                 if set(self._port_files()) <= set(self._directory.iterdir()):
@@ -216,14 +220,6 @@ class SlurmJob(JobTrait):
         lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
         silence = f"It wrote nothing to {self._log}, which the nodes must be able to reach."
         return SlurmError("\n".join([f"{summary}.", *(lines or [silence])]))
-
-
-def _pauses() -> Iterator[float]:
-    """Seconds to sleep between questions: about a tenth of the time waited so far."""
-    pause = 0.1
-    while True:
-        yield pause
-        pause = min(1.1 * pause, _LONGEST_PAUSE)
 
 
 def _environment() -> dict[str, str]:
@@ -254,9 +250,3 @@ def _shorthands(account: str | None, qos: str | None, exclusive: bool) -> Iterat
             yield f"--{name}={value}"
     if _checked("exclusive", exclusive, bool):
         yield "--exclusive"
-
-
-def _checked_arguments(arguments: Sequence[str]) -> list[str]:
-    if not isinstance(arguments, list | tuple) or not all(type(each) is str for each in arguments):
-        raise TypeError(f"slurm_args must be a list, such as ['--qos=high'], not {arguments!r}")
-    return list(arguments)

@@ -12,8 +12,8 @@ from typing import Any
 
 from mesh_client.job import detached
 from mesh_client.job.base import JobTrait
+from mesh_client.job.checks import checked_env, checked_port, checked_strings
 from mesh_client.job.detached import Agent
-from mesh_client.launching import BootstrapCommand
 from mesh_server.model.address import Address
 from mesh_server.model.limits import LEASE_SECONDS
 from mesh_server.transport.credentials import SERVER_NAME
@@ -45,13 +45,11 @@ class SSHJob(JobTrait):
     ) -> None:
         self._meshes = _checked_hosts(meshes)
         super().__init__({name: len(hosts) for name, hosts in self._meshes.items()}, lease=lease)
-        if type(port) is not int or not 0 <= port <= 65535:
-            raise ValueError(f"port must be a number from 0 to 65535, not {port!r}")
         self._python = str(python or sys.executable)
         self._workplace = str(directory) if directory else None
-        self._env = dict(BootstrapCommand().with_env(env or {}).env)
-        self._port = port
-        self._ssh_args = _strings("ssh_args", ssh_args)
+        self._env = checked_env(env)
+        self._port = checked_port(port, lowest=0)
+        self._ssh_args = checked_strings("ssh_args", ssh_args)
 
     def _spec(self) -> dict[str, Any]:
         return {
@@ -150,18 +148,12 @@ class SSHJob(JobTrait):
 def _checked_hosts(meshes: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     if not isinstance(meshes, Mapping):
         raise TypeError(f"meshes must map names to hosts, as in {{'a': ['gpu1']}}, not {meshes!r}")
-    checked = {name: _strings(f"the hosts of {name!r}", meshes[name]) for name in meshes}
+    checked = {name: checked_strings(f"the hosts of {name!r}", meshes[name]) for name in meshes}
     for hosts in checked.values():
         for host in hosts:
             if not re.fullmatch(r"[^\s\0-][^\s\0]*", host):
                 raise ValueError(f"{host!r} is not a host such as 'gpu1' or 'me@gpu1'")
     return checked
-
-
-def _strings(what: str, values: Sequence[str]) -> list[str]:
-    if not (isinstance(values, list | tuple) and all(isinstance(each, str) for each in values)):
-        raise TypeError(f"{what} must be a list of strings, not {values!r}")
-    return list(values)
 
 
 def _path_word(path: str) -> str:
