@@ -1,7 +1,9 @@
 """Tells the user's frames from those of the runtime and the standard library."""
 
+import itertools
 import os
 import sysconfig
+import traceback
 from collections.abc import Iterable
 from types import FrameType
 
@@ -30,11 +32,8 @@ class Frames:
 
     def of_call(self, frame: FrameType) -> list[FrameType]:
         """Return the user's frames from `frame` out to the runtime's call, innermost first."""
-        found = []
-        caller: FrameType | None = frame
-        while caller and caller.f_code.co_filename not in self._entries:
-            found.append(caller)
-            caller = caller.f_back
+        callers = (each for each, _ in traceback.walk_stack(frame))
+        found = itertools.takewhile(lambda f: f.f_code.co_filename not in self._entries, callers)
         return [each for each in found if self.is_for_user(each)]
 
 

@@ -46,10 +46,8 @@ class DebugController(Actor):
         """Wait until at least `count` actors are paused."""
         if count < 0:
             raise ValueError(f"count must be zero or more, not {count}")
-        request, cell = (
-            DebuggerListRequest(at_least=count, timeout_seconds=_WAIT_SECONDS),
-            here().cell,
-        )
+        request = DebuggerListRequest(at_least=count, timeout_seconds=_WAIT_SECONDS)
+        cell = here().cell
         while len(await _pauses(request)) < count:
             if cell and is_being_stopped(cell):
                 raise RuntimeError(f"the job ended before {count} actors had paused")

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -114,12 +115,8 @@ def _awaited_by(awaitable: object) -> Iterator[Call]:
         awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "gi_yieldfrom", None)
 
 
-def _calls_to(frame: FrameType | None) -> list[Call]:
-    calls = []
-    while frame:
-        calls.append(_call(frame))
-        frame = frame.f_back
-    return calls[::-1]
+def _calls_to(frame: FrameType) -> list[Call]:
+    return [_call(each) for each, _ in traceback.walk_stack(frame)][::-1]
 
 
 def _call(frame: FrameType) -> Call:

@@ -1,23 +1,16 @@
 """Running `torch.distributed` programs on a proc mesh, as torchrun would."""
 
-import ctypes
 import enum
-import ipaddress
 import os
-import runpy
 import socket
-import sys
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Sequence
 
 from mesh_client import Actor, Point, ProcMesh, context, endpoint
+from mesh_client.interfaces import interface_towards
+from mesh_client.programs import run_as_main
 
 __all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
-
-# The offset and size of the IP address in a `struct sockaddr` of each family.
-_IP_SPAN: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
 
 
 class AddrType(enum.Enum):
@@ -62,10 +55,9 @@ class SPMDActor(Actor):
         """
         _export(context().actor_instance.rank, master_addr, master_port)
         try:
-            _run_as_main(script_args)
+            run_as_main(script_args)
         except SystemExit as ending:
-            if ending.code not in (None, 0):
-                raise RuntimeError(f"{script_args} exited with {ending.code!r}") from ending
+            raise RuntimeError(f"{script_args} exited with {ending.code!r}") from ending
         return True
 
 
@@ -84,11 +76,7 @@ def setup_torch_elastic_env(
     """
     helpers = _spawn_helpers(proc_mesh, master_port, use_ipaddr)
     try:
-        if not (master_addr and master_port):
-            address, port = _first(helpers).get_host_port.call_one(use_ipaddr).get()
-            master_addr, master_port = master_addr or address, master_port or port
-        hosts = sorted(set(helpers.get_host.call().get().values()))
-        helpers.setup_env.call(master_addr, master_port, hosts).get()
+        form_world(helpers, master_addr, master_port, use_ipaddr)
     finally:
         helpers.stop().get()
 
@@ -109,6 +97,20 @@ async def setup_torch_elastic_env_async(
         await helpers.setup_env.call(master_addr, master_port, hosts)
     finally:
         await helpers.stop()
+
+
+def form_world(
+    actors: SPMDActor,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: AddrType | None = None,
+) -> None:
+    """Do the work of `setup_torch_elastic_env` through actors that exist already."""
+    if not (master_addr and master_port):
+        address, port = _first(actors).get_host_port.call_one(use_ipaddr).get()
+        master_addr, master_port = master_addr or address, master_port or port
+    hosts = sorted(set(actors.get_host.call().get().values()))
+    actors.setup_env.call(master_addr, master_port, hosts).get()
 
 
 def _spawn_helpers(
@@ -170,71 +172,5 @@ def _export(point: Point, master_addr: str, master_port: int, hosts: Sequence[st
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     # Left alone, gloo advertises what the host's name resolves to, which is often loopback.
     spans_hosts = len(hosts) > 1 or point.extent.get("hosts", 1) > 1
-    if spans_hosts and (name := _interface_towards([master_addr, *hosts])):
+    if spans_hosts and (name := interface_towards([master_addr, *hosts])):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-
-
-def _interface_towards(hosts: Sequence[str]) -> str | None:
-    """Return the interface that leads to the first of `hosts` that is beyond loopback."""
-    for host in hosts:
-        with suppress(OSError):
-            family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, kind) as probe:
-                probe.connect(target)  # This picks a route, and sends nothing.
-                source = ipaddress.ip_address(probe.getsockname()[0])
-            if not source.is_loopback:
-                return _interfaces().get(source.packed)
-    return None
-
-
-class _InterfaceAddress(ctypes.Structure):
-    """The start of libc's `struct ifaddrs`."""
-
-    _fields_ = (
-        ("next", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("flags", ctypes.c_uint),
-        ("address", ctypes.c_void_p),
-    )
-
-
-def _interfaces() -> dict[bytes, str]:
-    """Map each of this machine's IP addresses, packed, to its interface."""
-    libc, first, found = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p(), {}
-    if libc.getifaddrs(ctypes.byref(first)):
-        raise OSError(ctypes.get_errno(), "cannot list the network interfaces")
-    at = first.value
-    while at:
-        entry = _InterfaceAddress.from_address(at)
-        if entry.address and (
-            span := _IP_SPAN.get(ctypes.c_ushort.from_address(entry.address).value)
-        ):
-            found[ctypes.string_at(entry.address + span[0], span[1])] = os.fsdecode(entry.name)
-        at = entry.next
-    libc.freeifaddrs(first)
-    return found
-
-
-def _run_as_main(script_args: Sequence[str]) -> None:
-    match script_args:
-        case ["-m", module, *args]:
-            with _command_line([module, *args], Path.cwd()):
-                runpy.run_module(module, run_name="__main__", alter_sys=True)
-        case [script, *args] if script != "-m":
-            with _command_line([script, *args], Path(script).resolve().parent):
-                runpy.run_path(script, run_name="__main__")
-        case _:
-            raise ValueError(
-                f"script_args must be [script, *args] or ['-m', module, *args], not {script_args!r}"
-            )
-
-
-@contextmanager
-def _command_line(argv: list[str], import_root: Path) -> Iterator[None]:
-    """Lend a program the `sys.argv` and `sys.path` that the `python` command would give it."""
-    saved = sys.argv, sys.path
-    sys.argv, sys.path = argv, [str(import_root), *sys.path]
-    try:
-        yield
-    finally:
-        sys.argv, sys.path = saved

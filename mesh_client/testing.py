@@ -1,17 +1,13 @@
 """Helps to test programs that spawn actors."""
 
 import functools
-import inspect
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
 
 from mesh_client import patching
 from mesh_client.actor import Actor
+from mesh_client.wrapping import F, within
 
 __all__ = ["patch_actor"]
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class patch_actor:
@@ -39,15 +35,4 @@ class patch_actor:
         """Return `function`, with the patch in force during each call."""
         if isinstance(function, type):
             raise TypeError(f"patch_actor decorates a function, not the class {function.__name__}")
-        classes = self._classes
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with patching.patched(*classes):
-                return function(*args, **kwargs)
-
-        async def run_async(*args: Any, **kwargs: Any) -> Any:
-            with patching.patched(*classes):
-                return await function(*args, **kwargs)
-
-        wrapper = run_async if inspect.iscoroutinefunction(function) else run
-        return cast(F, functools.wraps(function)(wrapper))
+        return within(functools.partial(patching.patched, *self._classes), function)

@@ -3,8 +3,8 @@
 import sys
 
 from mesh_client import aliasing
-from mesh_client.spmd import _run_as_main
+from mesh_client.programs import run_as_main
 
 if __name__ == "__main__":
     aliasing.install()
-    _run_as_main(sys.argv[1:])
+    run_as_main(sys.argv[1:])

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-import sys
 from collections.abc import Iterable, Iterator
 
 from mesh_api.v1 import logs_pb2_grpc
@@ -48,8 +47,7 @@ def _logs(options: argparse.Namespace) -> None:
             writings = (each for response in stub.Stream(request) for each in response.writings)
             texts = map(_json_lines, writings) if options.json else _tagged(writings)
         for text in texts:
-            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
-            sys.stdout.flush()
+            print(text, end="", flush=True)
 
 
 def _tagged(writings: Iterable[Writing]) -> Iterator[str]:

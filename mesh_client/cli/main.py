@@ -1,6 +1,7 @@
 """Reads the command line, and reports a command's error in one line."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for group in (run, jobs, status, stacks, logs, events, call, debug, stop, hosts):
         group.add_commands(commands)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A job's text need not fit this terminal.
+        sys.stdout.reconfigure(errors="replace")
     try:
         return int(options.run(options) or 0)
     except BrokenPipeError:  # As with `mesh logs | head`.

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from mesh_client import endpoint
-from mesh_client.spmd import SPMDActor, _run_as_main
+from mesh_client.programs import run_as_main
+from mesh_client.spmd import SPMDActor
 
 
 class Rank(SPMDActor):
@@ -15,8 +16,4 @@ class Rank(SPMDActor):
         """Run the program, in `directory` if this host has it. An exit with a status raises."""
         if directory.is_dir():
             os.chdir(directory)
-        try:
-            _run_as_main(program)
-        except SystemExit as ending:
-            if ending.code not in (None, 0):
-                raise
+        run_as_main(program)

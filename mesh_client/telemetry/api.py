@@ -5,16 +5,15 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from mesh_client.telemetry import switch
 from mesh_client.telemetry.settings import NAME
+from mesh_client.wrapping import F, within
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Meter
     from opentelemetry.trace import Span, Tracer
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _NoSpan:
@@ -62,14 +61,4 @@ def traced(fn: Any = None, *, name: str | None = None) -> Any:
         raise TypeError(f"traced takes a function, not {fn!r}; give a name as traced(name=...)")
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError(f"{fn!r} is a generator, whose call does no work; use span() inside it")
-    title = name or fn.__qualname__
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with span(title):
-            return fn(*args, **kwargs)
-
-    async def run_async(*args: Any, **kwargs: Any) -> Any:
-        with span(title):
-            return await fn(*args, **kwargs)
-
-    return functools.wraps(fn)(run_async if inspect.iscoroutinefunction(fn) else run)
+    return within(functools.partial(span, name or fn.__qualname__), fn)

@@ -148,10 +148,8 @@ def get_active_mesh() -> ProcMesh:
 def rank_tensor(procs: ProcMesh, dims: str | Sequence[str]) -> Tensor:
     """Do the work of `ProcMesh.rank_tensor`."""
     place = place_of(procs)
-    labels, ref = (
-        collectives.dimensions(place, dims),
-        Ref(place, Layout.dense((), torch.int64, "cpu")),
-    )
+    labels = collectives.dimensions(place, dims)
+    ref = Ref(place, Layout.dense((), torch.int64, "cpu"))
     place.issue("rank_tensor", engine.coordinate, place.shape, labels, makes=[ref])
     return wrap(ref)
 

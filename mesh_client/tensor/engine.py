@@ -242,7 +242,7 @@ def unless_poison(value: Any) -> Any:
     return value
 
 
-def confirm(engine: Engine, number: int, layouts: Sequence[Layout]) -> list[Any]:
+def confirm(engine: Engine, number: int) -> list[Any]:
     """Log the failure of a kept result that has no tensor to poison."""
     if type(result := engine.shards.values.get(number)) is Poison:
         _log.error("%s", result.error())

@@ -178,8 +178,10 @@ def _distributed(
         return wrap(refs[-1])
 
     made = pytree.tree_map(make, outline)
-    layouts = [ref.layout for ref in refs]
-    place.issue(what, engine.unpack if refs else engine.confirm, result.id, layouts, makes=refs)
+    if refs:
+        place.issue(what, engine.unpack, result.id, [ref.layout for ref in refs], makes=refs)
+    else:
+        place.issue(what, engine.confirm, result.id)
     return made
 
 

@@ -6,7 +6,6 @@ import io
 import os
 import stat
 from collections.abc import Iterator
-from typing import BinaryIO
 
 from mesh_api.v1 import workspace_pb2 as wire
 from mesh_client.workspace.scanning import Scan
@@ -16,6 +15,9 @@ from mesh_server.model.limits import MIB
 BATCH_BYTES = 2 * MIB
 _STEP_BYTES = 2048  # What a step counts for beside its data, which bounds the steps in a batch.
 _DIRECTORY = "directory"
+
+
+Content = io.BufferedReader | io.BytesIO
 
 
 class Difference:
@@ -85,7 +87,7 @@ class Difference:
         if change.digest != known or stamp:
             yield change
 
-    def _relocated(self, file: io.BufferedReader, path: str) -> BinaryIO:
+    def _relocated(self, file: io.BufferedReader, path: str) -> Content:
         is_prefixed = path in self._source.prefixed
         if not self._moves or (not is_prefixed and b"\0" in file.peek()):
             return file
@@ -94,15 +96,12 @@ class Difference:
         return io.BytesIO(self._moves.binary(content, file.name) if is_prefixed else content)
 
 
-def _fill(change: wire.Change, content: BinaryIO, known: str) -> Iterator[wire.Change]:
+def _fill(change: wire.Change, content: Content, known: str) -> Iterator[wire.Change]:
     """Make `change` the last step for a file, and yield the parts that must go before it."""
     if known:
-        digest = hashlib.sha256()
-        while chunk := content.read(BATCH_BYTES):
-            digest.update(chunk)
-        if known.endswith(f":{digest.hexdigest()}"):
-            change.kind = wire.CHANGE_KIND_KEEP
-            change.digest = f"{change.mode:o}:{digest.hexdigest()}"
+        present = hashlib.file_digest(content, "sha256").hexdigest()
+        if known.endswith(f":{present}"):
+            change.kind, change.digest = wire.CHANGE_KIND_KEEP, f"{change.mode:o}:{present}"
             return
         content.seek(0)
     digest = hashlib.sha256(chunk := content.read(BATCH_BYTES))
