@@ -9,6 +9,7 @@ import cloudpickle
 
 from mesh_api.v1.common_pb2 import Casualty
 from mesh_client.errors import ActorError, UnpicklableError
+from mesh_client.notebook import with_cell_sources
 from mesh_server.model import failures
 from mesh_server.model.limits import MAX_DETAIL, MIB
 
@@ -71,7 +72,8 @@ def actor_error(what: str, raised: Sequence[tuple[int, Raised]]) -> ActorError:
     for rank, each in raised:
         groups.setdefault(each.traceback, []).append((rank, each))
     first, *others = (sorted(group) for group in groups.values())
-    lines = [f"{what} raised on {_where(first)}:", first[0][1].traceback.rstrip()]
+    detail = with_cell_sources(first[0][1].traceback).rstrip()
+    lines = [f"{what} raised on {_where(first)}:", detail]
     lines += [
         f"Also on {_where(group)}: {group[0][1].headline}" for group in others[:_OTHERS_SHOWN]
     ]
