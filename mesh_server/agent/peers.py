@@ -168,9 +168,11 @@ class Peers:
             if hello.HasField("source"):
                 proc = ProcId.from_proto(hello.source)
                 self._direct.setdefault(proc, self._open(link, proc))
-            else:
+            elif hello.proc_mesh == self.me.mesh:
                 self._open(link, None)
                 self._host_link = self._host_link or link
+            else:
+                raise ValueError("a HELLO must name its proc or, from a host agent, this mesh")
 
     def _sender_of(self, frame: Frame) -> Peer:
         proc = ProcId.from_proto(frame.source)

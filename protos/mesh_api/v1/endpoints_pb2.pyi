@@ -48,7 +48,7 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     FRAME_KIND_PING: _FrameKind.ValueType  # 9
     """Answer with an empty RESULT, to show that all earlier frames have arrived."""
     FRAME_KIND_HELLO: _FrameKind.ValueType  # 10
-    """`source` is the dialler. It is unset if a host agent dialled."""
+    """`source` is the dialler. If a host agent dialled, it is unset and `proc_mesh` is the receiver's."""
     FRAME_KIND_BUNDLE: _FrameKind.ValueType  # 11
     """`parts` holds the RESULTs of several procs of one host."""
 
@@ -76,7 +76,7 @@ FRAME_KIND_CANCEL: FrameKind.ValueType  # 8
 FRAME_KIND_PING: FrameKind.ValueType  # 9
 """Answer with an empty RESULT, to show that all earlier frames have arrived."""
 FRAME_KIND_HELLO: FrameKind.ValueType  # 10
-"""`source` is the dialler. It is unset if a host agent dialled."""
+"""`source` is the dialler. If a host agent dialled, it is unset and `proc_mesh` is the receiver's."""
 FRAME_KIND_BUNDLE: FrameKind.ValueType  # 11
 """`parts` holds the RESULTs of several procs of one host."""
 Global___FrameKind: typing_extensions.TypeAlias = FrameKind
