@@ -17,9 +17,7 @@ import psutil
 import pytest
 
 from scripts import Script
-from support import WAIT, eventually, is_alive
-
-MESH = [sys.executable, "-m", "mesh_client.cli"]
+from support import MESH, WAIT, eventually, is_alive
 
 _PREAMBLE = """\
 import ctypes, os, queue, sys
@@ -74,10 +72,21 @@ class Namespace:
     def ip(self, *commands):
         self._run(["ip", "-batch", "-"], commands)
 
-    def filter(self, *rules):
-        """Replace the rules for inbound packets."""
-        chain = "table inet faults { chain input { type filter hook input priority 0;"
-        self._run(["nft", "-f", "-"], ["flush ruleset", chain, *rules, "}", "}"])
+    def filter(self, *inbound, outbound=()):
+        """Replace the rules for packets."""
+        lines = ["flush ruleset", "table inet faults {"]
+        for hook, rules in ("input", inbound), ("output", outbound):
+            lines += [f"chain {hook} {{ type filter hook {hook} priority 0;", *rules, "}"]
+        self._run(["nft", "-f", "-"], [*lines, "}"])
+
+    def processes(self):
+        """The live processes in it, but for the one that holds it."""
+        mine, found = os.readlink(f"/proc/{self.pid}/ns/net"), []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError):  # A zombie has no namespace.
+                if os.readlink(f"/proc/{process.pid}/ns/net") == mine and process.pid != self.pid:
+                    found.append(process)
+        return found
 
     def matched(self):
         """The number of packets that the rules with a `counter` have matched."""
@@ -112,6 +121,10 @@ class Launcher:
         self._started = []
         # A socket's path is too short for `tmp_path`.
         self._sockets = tempfile.TemporaryDirectory(prefix="mesh-test-", dir="/tmp")
+
+    def sites(self):
+        """The directories of sockets that the jobs have now."""
+        return list(Path(self._sockets.name).iterdir())
 
     def start(self, command, inside=None, env=()):
         directory = Path(tempfile.mkdtemp(dir=self._directory))
@@ -155,16 +168,17 @@ def address_of(agent):
 
 
 class Network:
-    """A controller's machine and hosts `a` and `b`. The bridge has a namespace too."""
+    """A controller's machine and some hosts, of which `a` and `b` are the first two."""
 
-    def __init__(self, stack):
+    def __init__(self, stack, hosts=2):
         def namespace(address=None):
             return stack.enter_context(contextlib.closing(Namespace(address)))
 
         switch = namespace()
         switch.ip("link add name bridge0 up type bridge")
-        self.machines = [namespace(f"192.0.2.{number}") for number in (1, 2, 3)]
-        self.controller, self.a, self.b = self.machines
+        self.machines = [namespace(f"192.0.2.{number}") for number in range(1, hosts + 2)]
+        self.controller, *self.hosts = self.machines
+        self.a, self.b = self.hosts[:2]
         for number, machine in enumerate(self.machines):
             switch.ip(
                 f"link add name port{number} type veth peer name eth0 netns {machine.pid}",

@@ -1,0 +1,58 @@
+"""`python -m chaos`: runs jobs under seeded faults, and exits with 1 if a promise was broken."""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import random
+import time
+
+from chaos import command, plan
+from chaos.checker import check
+from chaos.cluster import Cluster
+from chaos.runner import run_job
+
+_MOST_SHOWN = 5
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=random.randrange(1 << 16), help="default: a random one")
+    add("--faults", type=int, default=200, help="how many to inflict")
+    add("--seconds", type=float, default=1800, help="begin no fault after this long")
+    add("--patience", type=float, default=30, help="the seconds after which a wait is a hang")
+    add("--only", nargs="+", choices=plan.NAMES, default=plan.NAMES, help="the kinds of fault")
+    return command.parse(parser)
+
+
+def _run(options, directory):
+    """Return the first few violations of each promise, in the first job that has any."""
+    print(f"seed {options.seed}", flush=True)
+    began, totals, violations = time.monotonic(), collections.Counter(), []
+    deadline = began + options.seconds
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(stack, directory, options.plant)
+        for number, job in enumerate(plan.jobs(options.seed, options.faults, options.only)):
+            path = directory / f"{number}.jsonl"
+            events = run_job(cluster, job, path, options.patience, deadline)
+            totals.update(each.name if each.kind == "fault" else each.kind for each in events)
+            violations = check(events, options.patience)
+            print(f"job {number}, ended by {job.ending}: {len(violations)} violations", flush=True)
+            if violations or time.monotonic() > deadline:
+                break
+    _summarize(totals, time.monotonic() - began)
+    groups = itertools.groupby(violations, lambda violation: violation.promise)
+    shown = [each for _, alike in groups for each in itertools.islice(alike, _MOST_SHOWN)]
+    return [f"seed {options.seed}, {promise}: {text}" for promise, text in shown]
+
+
+def _summarize(totals, seconds):
+    faults = ", ".join(f"{totals[name]} {name}" for name in plan.NAMES)
+    print(f"{sum(totals[name] for name in plan.NAMES)} faults in {seconds:.0f} s: {faults}")
+    kinds = ("sent", "ran", "copy", "born", "failure", "flood", "intruded")
+    print("events:", ", ".join(f"{totals[kind]} {kind}" for kind in kinds))
+
+
+if __name__ == "__main__":
+    command.run(_run, _arguments())

@@ -1,0 +1,81 @@
+"""Three host agents with TLS, each in a network namespace, and a machine for the controller."""
+
+import contextlib
+import io
+import os
+import sys
+from pathlib import Path
+
+import psutil
+
+from chaos.plan import HOSTS
+from mesh_server.transport.certificates import new_credentials
+from network import Launcher, Network, address_of
+from support import MESH
+
+_PORT = 7777
+_TESTS = Path(__file__).parent.parent
+
+
+class Cluster(Network):
+    """The agents serve one job after another. Each process's output goes to `directory`."""
+
+    def __init__(self, stack, directory, patches=()):
+        """`patches` name the functions of `chaos.patches` that every process is to run first."""
+        super().__init__(stack, HOSTS)
+        path = [_TESTS / "chaos" / "startup", _TESTS, os.environ.get("PYTHONPATH")]
+        self._environment = {
+            "PYTHONPATH": os.pathsep.join(str(each) for each in path if each),
+            "CHAOS_PATCHES": " ".join(patches),
+            "CHAOS_DIRECTORY": str(directory),
+        }
+        self._launcher = Launcher(directory)
+        stack.callback(self._close)
+        self.credentials = new_credentials().save(directory / "credentials").parent
+        self.agents = [self._start_agent(host) for host in range(HOSTS)]
+        self.addresses = [address_of(agent) for agent in self.agents]
+
+    def restart_agent(self, host):
+        """Start an agent in the place of one that was killed, and wait until it listens."""
+        self.agents[host] = self._start_agent(host)
+        address_of(self.agents[host])
+
+    def start_controller(self, module, *arguments):
+        """Run a module on the controller's machine, with the credentials and addresses last."""
+        command = [sys.executable, "-m", module, *arguments, self.credentials, *self.addresses]
+        return self._launcher.start(command, self.controller, self._environment)
+
+    def leftovers(self):
+        """Describe the processes, sockets and shared memory of jobs that are still there."""
+        agents = {agent.process.pid for agent in self.agents}
+        found = [str(site) for site in self._launcher.sites()]
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
+                if process.pid in agents:
+                    found += [f"an agent holds {each}" for each in _job_files(process)]
+                else:
+                    found.append(f"process {process.pid}: {' '.join(process.cmdline())[:200]}")
+        return found
+
+    def _start_agent(self, host):
+        """The last host's procs use gRPC in place of lanes, so that each run covers both."""
+        machine = self.hosts[host]
+        options = ["--listen", f"{machine.address}:{_PORT}", "--credentials", self.credentials]
+        env = {**self._environment, "MESH_TRANSPORT": "grpc" if host == HOSTS - 1 else "lane"}
+        return self._launcher.start([*MESH, "host", "--until-eof", *options], machine, env)
+
+    def _processes(self):
+        return [process for machine in self.machines for process in machine.processes()]
+
+    def _close(self):
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        with contextlib.redirect_stdout(io.StringIO()):  # It would print what `directory` holds.
+            self._launcher.close()
+
+
+def _job_files(process):
+    sockets = [each.laddr for each in process.net_connections("unix") if each.laddr]
+    targets = map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir())
+    return [*sockets, *(target for target in targets if target.startswith("/memfd:"))]

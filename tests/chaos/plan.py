@@ -1,0 +1,83 @@
+"""What a run will do, as a function of its seed. Only the timing is left to chance."""
+
+import itertools
+import random
+from typing import NamedTuple
+
+HOSTS = 3
+PER_HOST = 2
+RANKS = HOSTS * PER_HOST
+LEASE = 2.0
+FAULTS_PER_JOB = 100
+ENDINGS = ("sigkill", "return", "ctrl-c", "raise", "sigterm", "sigkill with the coordinator")
+
+# Each fault's share in a hundred, and the range of its length in seconds.
+_KINDS = {
+    "kill": (19, 0, 0),
+    "kill nested": (6, 0, 0),
+    "freeze": (20, 0.05, 0.5),
+    "long freeze": (3, 2 * LEASE, 2.5 * LEASE),
+    "freeze controller": (2, 0.1, 2 * LEASE),
+    "reset": (32, 0.1, 0.3),
+    "short partition": (12, 0.1, LEASE / 2),
+    "long partition": (3, LEASE, 3 * LEASE),
+    "kill agent": (3, 0, 2 * LEASE),
+}
+COSTS_A_HOST = ("long partition", "kill agent")
+KILLS = ("kill", "kill nested")
+NAMES = tuple(_KINDS)
+
+
+class Fault(NamedTuple):
+    """It strikes `rank` or its host. A partition is from the host `peer`, or else from all."""
+
+    name: str
+    rank: int
+    seconds: float
+    peer: int | None = None
+
+    @property
+    def host(self):
+        return self.rank // PER_HOST
+
+
+class Job(NamedTuple):
+    """One controller's life."""
+
+    seed: int
+    faults: list[Fault]
+    ending: str
+    torch: bool = False
+    """Whether tensors are torch's. Each return of a host then costs an import of torch."""
+
+
+def jobs(seed, faults, names=NAMES):
+    """Return the jobs of a run with that many faults."""
+    chance, planned = random.Random(seed), []
+    for index, start in enumerate(range(0, faults, FAULTS_PER_JOB)):
+        chosen = _faults(chance, min(FAULTS_PER_JOB, faults - start), names)
+        ending = ENDINGS[(seed + index) % len(ENDINGS)]
+        planned.append(Job(chance.getrandbits(32), chosen, ending, torch=index % 10 == 1))
+    return planned
+
+
+def _faults(chance, count, names):
+    """Every kind comes once before any comes twice.
+
+    One host is spared all that kills, or the next death would end each call that hangs.
+    """
+    _, *mortal = chance.sample(range(HOSTS), HOSTS)
+    more = chance.choices(names, [_KINDS[name][0] for name in names], k=count)
+    chosen = list(itertools.islice(itertools.chain(names, more), count))
+    chance.shuffle(chosen)
+    return [
+        _fault(chance, name, mortal if name in (*KILLS, *COSTS_A_HOST) else range(HOSTS))
+        for name in chosen
+    ]
+
+
+def _fault(chance, name, hosts):
+    host, other = chance.sample(hosts, 2)
+    peer = other if name.endswith("partition") and chance.random() < 0.3 else None
+    rank = host * PER_HOST + chance.randrange(PER_HOST)
+    return Fault(name, rank, chance.uniform(*_KINDS[name][1:]), peer)

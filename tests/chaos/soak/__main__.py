@@ -1,0 +1,93 @@
+"""`python -m chaos.soak`: exits with 1 if a process grows over many calls, spawns and stops."""
+
+import argparse
+import contextlib
+import functools
+import time
+
+import psutil
+from tabulate import tabulate
+
+from chaos import command
+from chaos.cluster import Cluster
+from chaos.soak.usage import Usage
+from mesh_server.model.limits import MIB
+
+_WARM_UP_CYCLES = 12
+_SETTLE_SECONDS = 1.5  # A link to a proc is kept for a second after its end.
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
+    add = parser.add_argument
+    add("--calls", type=int, default=1_000_000, help="how many, after a fifth more to warm up")
+    add("--cycles", type=int, default=500, help="spawns and stops of a proc, likewise")
+    add("--patience", type=float, default=30, help="the seconds that a process gets to shrink")
+    return command.parse(parser)
+
+
+def _run(options, directory):
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(stack, directory, ["gauge", *options.plant])
+        script = cluster.start_controller("chaos.soak.controller")
+        _work(script, options.calls // 5, max(options.cycles // 5, _WARM_UP_CYCLES))
+        processes = dict(_family(script, ["controller", "coordinator", "template", "worker"]))
+        for host, agent in enumerate(cluster.agents):
+            processes |= _family(agent, [f"{r} {host}" for r in ("agent", "template", "worker")])
+        _least(processes, directory, 0, bool)  # The gauge itself fills some caches at first.
+        before = _least(processes, directory, _SETTLE_SECONDS, lambda _: False)
+        began = time.monotonic()
+        _work(script, options.calls, options.cycles)
+        seconds = time.monotonic() - began
+        growth = functools.partial(_growth, before, options.cycles)
+        after = _least(processes, directory, options.patience, lambda now: not growth(now))
+    print(f"{options.calls:,} calls and {options.cycles:,} cycles in {seconds:.0f} s")
+    print(_table(before, after))
+    return growth(after)
+
+
+def _work(script, calls, cycles):
+    """Each cycle says when it is done, so a hang is noticed however long the work is."""
+    done = script.stdout.count("done")
+    script.enter(f"{calls} {cycles}")
+    for cycle in range(1, cycles + 1):
+        script.expect("done", done + cycle)
+
+
+def _family(script, roles):
+    """Name a process, its only child, and so on."""
+    family = [psutil.Process(script.process.pid), *script.children(recursive=True)]
+    return zip(roles, family, strict=True)
+
+
+def _least(processes, directory, seconds, is_enough):
+    """Return the least that each process held within that time."""
+    deadline = time.monotonic() + seconds
+    least = {name: Usage.of(process, directory) for name, process in processes.items()}
+    while time.monotonic() < deadline and not is_enough(least):
+        time.sleep(_SETTLE_SECONDS / 3)
+        for name, process in processes.items():
+            least[name] = least[name].least(Usage.of(process, directory))
+    return least
+
+
+def _growth(before, cycles, after):
+    return [
+        f"{name}: {each}"
+        for name in after
+        for each in after[name].growth_since(before[name], cycles)
+    ]
+
+
+def _table(before, after):
+    def cells(usage):
+        return f"{usage.memory / MIB:.1f}", usage.threads, usage.descriptors, usage.objects.total()
+
+    rows = [
+        [name, *map("{} -> {}".format, cells(before[name]), cells(after[name]))] for name in after
+    ]
+    return tabulate(rows, ["process", "MiB", "threads", "descriptors", "objects"], "github")
+
+
+if __name__ == "__main__":
+    command.run(_run, _arguments())
