@@ -13,7 +13,7 @@ import pytest
 
 from mesh_client.cli.main import main
 from mesh_client.cli.status import _fit
-from support import WAIT, eventually, is_alive
+from support import MESH, WAIT, eventually, is_alive
 
 WORKERS = """
 import asyncio, ctypes, time
@@ -90,7 +90,7 @@ def follow():
     processes = []
 
     def follow(*words):
-        command = [sys.executable, "-m", "mesh_client.cli", *words]
+        command = [*MESH, *words]
         processes.append(subprocess.Popen(command, stdout=-1, stderr=-1, text=True))
         return processes[-1]
 
@@ -324,6 +324,13 @@ def test_call_passes_json_and_folds_the_answers(start, mesh):
         (["workers", "work", "--timeout", "0.1"], "before the deadline"),
     ]:
         assert complaint in mesh("call", *words, status=1)
+
+
+def test_an_answer_is_shown_on_a_terminal_that_lacks_its_characters(start, follow, monkeypatch):
+    start("start_workers(1); hang('ready')")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    call = follow("call", "workers", "echo", '"é"')
+    assert call.communicate(timeout=WAIT) == ('rank 0: [["?"], {}]\n', "")
 
 
 def test_events_and_status_follow_a_job_to_its_end(start, mesh, follow):
