@@ -11,7 +11,7 @@ from mesh_client.raised import Raised, actor_error
 from mesh_client.scope import Home
 from mesh_server.agent.router import Payload
 from mesh_server.model import failures
-from mesh_server.model.limits import STOP_SECONDS
+from mesh_server.model.limits import MAX_NAME, STOP_SECONDS
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport import codec
@@ -43,15 +43,17 @@ def check_name(name: object) -> str:
     """Return a mesh's name, or raise if it is no short, printable string."""
     if not isinstance(name, str):
         raise TypeError(f"a mesh's name must be a string, not {name!r}")
-    if not (0 < len(name) <= 256 and name.isprintable()):
-        raise ValueError(f"a mesh's name must be 1 to 256 printable characters, not {name[:300]!r}")
+    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+        raise ValueError(
+            f"a mesh's name must be 1 to {MAX_NAME} printable characters, not {name[:300]!r}"
+        )
     return name
 
 
 def pieces_of(payload: Payload, rank: int | None = None) -> list[Piece]:
     """Return a pickle in the form that the coordinator keeps."""
     first, *chunks = codec.flatten(*payload)
-    bulk = sum(map(len, chunks))
+    bulk = sum(map(len, chunks)) if rank is None else 0
     return [Piece(data=first, rank=rank), *(Piece(data=c, rank=rank, bulk=bulk) for c in chunks)]
 
 

@@ -21,7 +21,7 @@ from mesh_server.coordinator.teardown import PATIENT, ending_of, when_ended
 from mesh_server.coordinator.tree import AnyMesh, Phase, Proc, ProcMesh, Stop
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
-from mesh_server.model.limits import MIB
+from mesh_server.model.limits import EVENT_BYTES
 from mesh_server.model.shape import Shape
 
 _SHUT_DOWN = "was shut down"
@@ -37,7 +37,7 @@ class Job(Hosts):
         self._loop = asyncio.get_running_loop()
         self.ownership = Ownership(self._loop, self)
         self.directory = Directory(self)
-        self.events: Feed[Event] = Feed(4 * MIB)
+        self.events: Feed[Event] = Feed(EVENT_BYTES)
         self.debug_sessions: Sessions[Proc] = Sessions()
         self.observers: dict[str, list[Callable[[Any, Any], object]]] = collections.defaultdict(
             list

@@ -12,52 +12,14 @@ from mesh_server.host.output import Outlet
 from mesh_server.host.probing import Prober
 from mesh_server.host.processes import exits
 from mesh_server.host.relay import Relay
-from mesh_server.host.starter import Launcher, Started
+from mesh_server.host.slot import Slot, Speaker
+from mesh_server.host.spool import Bulk
+from mesh_server.host.starter import Launcher
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.failures import printable
 from mesh_server.model.ids import ProcId
 
-Speaker = Callable[[ProcCommand], None]
-
-
-class Slot:
-    """One life of one proc, from when it is expected until it has exited."""
-
-    def __init__(self, proc: ProcId) -> None:
-        self.id = proc
-        self.process: Started | None = None
-        self.contact: Contact | None = None
-        self.was_dismissed = False
-        self.is_forked = False
-        """Whether it runs no command, and so shares this process's user and namespaces."""
-        self.guests: dict[Slot, None] = {}
-        self._speak: Speaker | None = None
-        self._held: list[ProcCommand] = []
-        self._seekers: list[Callable[[Contact], None]] = []
-
-    def tell(self, command: ProcCommand) -> None:
-        """Send a command, as soon as the proc has attached."""
-        self.was_dismissed |= command.exit
-        if self._speak:
-            self._speak(command)
-        else:
-            self._held.append(command)
-
-    def locate(self, found: Callable[[Contact], None]) -> None:
-        """Call `found` as soon as the proc is listening."""
-        if self.contact:
-            found(self.contact)
-        else:
-            self._seekers.append(found)
-
-    def attach(self, contact: Contact, speak: Speaker) -> None:
-        """Release all that waited for the proc."""
-        self.contact, self._speak = contact, speak
-        held, seekers, self._held, self._seekers = self._held, self._seekers, [], []
-        for command in held:
-            speak(command)
-        for found in seekers:
-            found(contact)
+__all__ = ["HostAgent", "Slot"]
 
 
 class HostAgent:
@@ -75,6 +37,7 @@ class HostAgent:
         self._launcher = launcher
         self._outlet = outlet
         self._report = report
+        self._bulk: Bulk | None = None
         self._prober = Prober(lambda finding: report(HostEvent(finding=finding)))
 
     def obey(self, command: HostCommand) -> None:
@@ -98,6 +61,8 @@ class HostAgent:
         if event.HasField("evicted"):
             if guest := self.slots.get(ProcId.from_proto(event.evicted)):
                 self._exited(guest, "was ended inside its process", "")
+        elif event.mapped:
+            slot.on_mapped()
         elif not event.HasField("locate"):
             self._report(HostEvent(proc=slot.id.to_proto(), said=event))
         elif sought := self.slots.get(ProcId.from_proto(event.locate)):
@@ -135,9 +100,17 @@ class HostAgent:
             landlord.tell(ProcCommand(embed=guest.id.to_proto()))
 
     def _on_tell(self, tell: Tell) -> None:
-        for message in tell.procs:
-            if slot := self.slots.get(ProcId.from_proto(message)):
+        slots = filter(None, (self.slots.get(ProcId.from_proto(proc)) for proc in tell.procs))
+        if not (piece := tell.command.piece).bulk:
+            self._bulk = None
+            for slot in slots:
                 slot.tell(tell.command)
+            return
+        self._bulk = bulk = self._bulk or Bulk(piece.bulk)  # One pickle's pieces come in a row.
+        if bulk.add(piece.data):
+            self._bulk = None
+            for slot in slots:
+                slot.lend(bulk)
 
     def _on_output_credit(self, credit: int) -> None:
         self._outlet.grant(credit)
@@ -188,17 +161,15 @@ class _Guest:
 class _Watcher:
     def __init__(self, slot: Slot, outlet: Outlet, exited: Callable[[str, str], None]) -> None:
         self._slot, self._outlet, self._exited = slot, outlet, exited
-        self._shortage = ""
+        self._fate = ""
 
     def on_output(self, stream: int, data: bytes) -> None:
         slot = self._slot
         self._outlet.write(slot.id, stream, data)
-        if stream == 2 and slot.is_forked and slot.process and not slot.contact:
-            self._shortage = self._shortage or exits.shortage_in(data)
-            if self._shortage:
-                slot.process.kill()
+        is_starting = slot.is_forked and not slot.contact
+        if stream == 2 and slot.process and is_starting and exits.lacks_threads(data):
+            self._fate = f"could not start: {exits.NO_THREADS}"
+            slot.process.kill()
 
     def on_exit(self, summary: str, last_words: str) -> None:
-        self._exited(
-            f"could not start: {self._shortage}" if self._shortage else summary, last_words
-        )
+        self._exited(self._fate or summary, last_words)

@@ -31,6 +31,12 @@ MAX_CAUSES = 32
 MAX_PROCS_PER_HOST = 1024
 """In one mesh."""
 
+MAX_NAME = 256
+"""Characters in the name of a mesh."""
+
+EVENT_BYTES = 4 * MIB
+"""How much of its latest events a job keeps for those who watch it."""
+
 STOP_SECONDS = 10.0
 """How long a stop waits for one message, and for `__cleanup__`, unless it is told otherwise."""
 

@@ -9,17 +9,14 @@ from pathlib import Path
 TAIL_BYTES = 1 << 15
 """How much of the end of stderr `last_words` needs: faulthandler's deepest stack fits."""
 
+NO_THREADS = "out of processes or threads (ulimit -u, pids.max), or of memory for their stacks"
+
 _LAST_LINES = 20
 _LINES_BEFORE_CRASH = 10
 _CRASH_LINES = 40
 _LINE_WIDTH = 500
 _CGROUPS = Path("/sys/fs/cgroup")
-_NO_THREADS = "out of processes or threads (ulimit -u, pids.max), or of memory for their stacks"
-_SHORTAGES = {
-    b"pthread_create failed": _NO_THREADS,
-    b"can't start new thread": _NO_THREADS,
-    b"Too many open files": "out of file descriptors (ulimit -n)",
-}
+_THREAD_ERRORS = (b"pthread_create failed", b"can't start new thread")
 
 
 def describe_exit(code: int) -> str:
@@ -41,15 +38,15 @@ def summarize(code: int, oom_kills_at_start: int) -> str:
 
 def why_no_fork(error: OSError) -> str:
     """The reason for a failed fork, whose EAGAIN the system does not put into useful words."""
-    return _NO_THREADS if error.errno == errno.EAGAIN else f"the template could not fork: {error}"
+    return NO_THREADS if error.errno == errno.EAGAIN else f"the template could not fork: {error}"
 
 
-def shortage_in(stderr: bytes) -> str:
-    """What the runtime of a starting proc has run out of, going by its stderr; or nothing.
+def lacks_threads(stderr: bytes) -> bool:
+    """Whether a starting proc says that it got no thread.
 
-    gRPC raises no error for it. It retries for ten seconds and aborts, or else crashes at once.
+    gRPC raises no error for that. It retries for ten seconds, and then aborts.
     """
-    return next((reason for sign, reason in _SHORTAGES.items() if sign in stderr), "")
+    return any(sign in stderr for sign in _THREAD_ERRORS)
 
 
 def last_words(stderr: bytes) -> str:

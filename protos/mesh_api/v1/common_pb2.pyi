@@ -120,7 +120,7 @@ class Piece(google.protobuf.message.Message):
     rank: builtins.int
     """The only proc rank that receives it. Unset for a piece that all ranks share."""
     bulk: builtins.int
-    """The bytes in all the pickle's pieces but the first. Zero in that one, or if it is not known."""
+    """In a shared pickle's pieces but the first, the bytes that those hold in all. Or else zero."""
     path: builtins.str
     """Set by a host agent in place of `data`: the path of shared memory that holds those bytes."""
     def __init__(
