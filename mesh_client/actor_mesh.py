@@ -174,15 +174,15 @@ def spawn_actors(
         patches_version=patches.version,
     )
     (args, kwargs), items = scatter.split(*arguments, len(shape))
-    pieces = lifetime.pieces_of(codec.encode_call(args, {**kwargs, CLASS_KEY: cls}))
-    for rank, item in zip(shape.ndslice, items, strict=False):
-        pieces += lifetime.pieces_of(item, rank)
+    constructor = codec.encode_call(args, {**kwargs, CLASS_KEY: cls})
 
     def ask(key: int, rest: list[Piece]) -> Awaitable[SpawnActorsResponse]:
-        request.MergeFrom(SpawnActorsRequest(staged=key, constructor=rest))
-        return here.home.proc.services.spawn.SpawnActors(request)
+        whole = SpawnActorsRequest(staged=key, constructor=rest)
+        whole.MergeFrom(request)
+        return here.home.proc.services.spawn.SpawnActors(whole)
 
-    response = lifetime.register(here.home, pieces, ask)
+    own = dict(zip(shape.ndslice, items, strict=False))
+    response = lifetime.register(here.home, constructor, own, ask)
     if response.HasField("patches"):
         patching.learn(here.home, response.patches)
         where = job, proc_mesh, shape

@@ -1,7 +1,8 @@
 """What proc meshes and actor meshes share: being registered, becoming ready and being stopped."""
 
+import contextlib
 import math
-from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, Self, TypeVar
 
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
@@ -11,6 +12,8 @@ from mesh_client.raised import Raised, actor_error
 from mesh_client.scope import Home
 from mesh_server.agent.router import Payload
 from mesh_server.model import failures
+from mesh_server.model.errors import NotFoundError
+from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.limits import MAX_NAME, STOP_SECONDS
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
@@ -50,23 +53,35 @@ def check_name(name: object) -> str:
     return name
 
 
-def pieces_of(payload: Payload, rank: int | None = None) -> list[Piece]:
-    """Return a pickle in the form that the coordinator keeps."""
-    first, *chunks = codec.flatten(*payload)
-    bulk = sum(map(len, chunks)) if rank is None else 0
-    return [Piece(data=first, rank=rank), *(Piece(data=c, rank=rank, bulk=bulk) for c in chunks)]
-
-
 def register(
-    home: Home, pieces: Sequence[Piece], ask: Callable[[int, list[Piece]], Awaitable[T]]
+    home: Home,
+    shared: Payload | None,
+    own: Mapping[int, Payload],
+    ask: Callable[[int, list[Piece]], Awaitable[T]],
 ) -> T:
-    """Upload a pickle, and wait for `ask`, which is given its key and its last pieces."""
+    """Give the coordinator a pickle for all ranks and some for one each, and wait for `ask`.
+
+    That is given the key of what has been uploaded and the last pieces, and may be called twice.
+    """
     services = home.proc.services
+    items = [piece for rank, item in own.items() for piece in _pieces_of(item, rank)]
 
-    async def run() -> T:
-        return await ask(*await services.stage(pieces))
+    def send(pieces: list[Piece]) -> T:
+        async def run() -> T:
+            return await ask(*await services.stage([*pieces, *items]))
 
-    return services.start(run).result()
+        return services.start(run).result()
+
+    if shared and (segment := shared[1]) and home.proc.place.host == LOCAL_HOST:
+        with contextlib.suppress(NotFoundError):  # This proc may be in a container.
+            return send([Piece(data=shared[0]), Piece(path=segment.path, bulk=segment.size)])
+    return send(_pieces_of(shared) if shared else [])
+
+
+def _pieces_of(payload: Payload, rank: int | None = None) -> list[Piece]:
+    first, *chunks = codec.flatten(*payload)
+    bulk = sum(map(len, chunks))
+    return [Piece(data=first, rank=rank), *(Piece(data=c, rank=rank, bulk=bulk) for c in chunks)]
 
 
 def ready(home: Home, mesh: int, shape: Shape, value: T) -> Future[T]:

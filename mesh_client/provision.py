@@ -109,15 +109,15 @@ def start_procs(job: str, shape: Shape, provision: Future[Provision], conduct: C
         placement=provision.get()._placement(shape, home) if is_known else None,
     )
     patching.publish(home)
-    bootstrap = conduct.bootstrap
-    pieces = lifetime.pieces_of(codec.encode(bootstrap, "the bootstrap")) if bootstrap else []
+    bootstrap = codec.encode(conduct.bootstrap, "the bootstrap") if conduct.bootstrap else None
 
     def ask(key: int, rest: list[Piece]) -> Awaitable[AllocateResponse]:
-        request.MergeFrom(AllocateRequest(staged=key, bootstrap=rest))
-        return home.proc.services.allocation.Allocate(request)
+        whole = AllocateRequest(staged=key, bootstrap=rest)
+        whole.MergeFrom(request)
+        return home.proc.services.allocation.Allocate(whole)
 
     with here.estate.registering:
-        mesh = lifetime.register(home, pieces, ask).mesh
+        mesh = lifetime.register(home, bootstrap, {}, ask).mesh
         here.estate.adopt(mesh, conduct.on_failure)
     if not is_known:
         provision._on_done(lambda: _place(home, mesh, shape, provision))

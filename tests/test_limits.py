@@ -180,6 +180,15 @@ def test_a_host_that_is_short_of_descriptors_rolls_the_mesh_back_on_every_host(r
         check(run, source, cause, "ranks 0-3, 5-7 .* rolled back", r"\[0, 0\]", told, args=args)
 
 
+def test_more_large_constructors_than_the_coordinator_has_descriptors(run):
+    source = """
+        ration_descriptors(120)
+        procs = this_host().spawn_procs()
+        say(len([procs.spawn("holder", Holder, bytes(MIB + 1)).get() for _ in range(100)]))
+    """
+    check(run, source, "100")
+
+
 def test_a_low_soft_limit_rises_when_the_script_needs_that(run):
     source = """
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 200))
@@ -272,7 +281,8 @@ def test_a_script_a_proc_and_a_coordinator_that_are_out_of_memory(run):
             attempt(lambda: runner.run.call_one(len, large).get())
             attempt(lambda: runner.run.call_one(bytes, len(large)).get())
         with short_of_memory(coordinator().pid, 40 * MIB):
-            attempt(lambda: procs.spawn("holder", Holder, large))
+            attempt(lambda: procs.spawn("holder", Holder, large).initialized.get())
+            attempt(lambda: procs.spawn("holder", Holder, mesh_client.per_rank([large])))
         with short_of_memory(pid, 70 * MIB):
             attempt(lambda: runner.run.call_one(len, large * 2).get())
         attempt(lambda: runner.run.call_one(len, large).get())
@@ -282,6 +292,7 @@ def test_a_script_a_proc_and_a_coordinator_that_are_out_of_memory(run):
         source,
         "OSError .*out of memory",
         "Error .*out of memory",
+        "gave None",
         "RefusedError the coordinator is out of memory",
         "ActorError .*out of memory",
         f"gave {80 << 20}",

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from loopback_agents import Agent
+
 
 @pytest.mark.parametrize("transport", ["lane", "grpc"])
 def test_256_procs_run_within_1024_descriptors(run, transport):
@@ -102,7 +104,7 @@ def test_a_follower_hears_of_each_death_once_and_a_newcomer_of_all(run):
 
 def test_the_procs_of_a_host_share_one_copy_of_a_large_constructor_argument(run):
     source = """
-        import numpy, psutil
+        import numpy
 
         class Holder(Actor):
             def __init__(self, array):
@@ -141,6 +143,37 @@ def test_procs_that_a_command_started_get_a_large_bootstrap_and_constructor(run)
         "3000000",
         "3000000 3000000",
     ]
+
+
+def test_large_constructors_cross_hosts_both_ways_and_leave_no_descriptor_behind(run):
+    source = """
+        import psutil
+
+        class Holder(Actor):
+            def __init__(self, data):
+                self.data = data
+
+            @endpoint
+            def count(self):
+                return self.data.count(7)
+
+        def count_on(procs):
+            holders = procs.spawn("holders", Holder, bytes([7]) * 3_000_000)
+            counts = holders.count.call().get().values()
+            holders.stop().get()
+            return counts
+
+        far = mesh_client.attach_to_workers(workers=sys.argv[1:]).spawn_procs({"gpus": 2})
+        near = this_host().spawn_procs()
+        say(count_on(far), count_on(near))
+        say(far.slice(gpus=0).spawn("runner", Runner).run.call_one(count_on, near).get())
+        coordinator = psutil.Process().children()[0]
+        before = coordinator.num_fds()
+        say({count_on(near)[0] for _ in range(10)}, coordinator.num_fds() <= before)
+    """
+    with Agent() as agent:
+        lines = run(source, agent.address).succeed()
+    assert lines == ["[3000000, 3000000] [3000000]", "[3000000]", "{3000000} True"]
 
 
 def test_the_scaling_benchmark_prints_a_ratio_for_each_case():

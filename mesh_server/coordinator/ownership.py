@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from mesh_api.v1 import supervision_pb2 as events
 from mesh_api.v1.agent_pb2 import Breakdown, ProcEvent
 from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
-from mesh_api.v1.common_pb2 import Casualty, Failure, Owner, Piece
+from mesh_api.v1.common_pb2 import Casualty, Failure, Owner
 from mesh_server.coordinator import startup
 from mesh_server.coordinator.effects import Effects
 from mesh_server.coordinator.recovery import Recovery
 from mesh_server.coordinator.teardown import Teardown, ending_of
-from mesh_server.coordinator.tree import Actor, ActorMesh, AnyMesh, Phase, Proc, ProcMesh
+from mesh_server.coordinator.tree import Actor, ActorMesh, AnyMesh, Kept, Phase, Proc, ProcMesh
 from mesh_server.model import failures
 from mesh_server.model.clock import Clock
 from mesh_server.model.errors import RefusedError
@@ -43,7 +43,7 @@ class Ownership:
         owner: Owner,
         name: str,
         shape: Shape,
-        bootstrap: Sequence[Piece] = (),
+        bootstrap: Sequence[Kept] = (),
         restart: RestartPolicy | None = None,
     ) -> ProcMesh:
         """Add a proc mesh. Its procs wait until it is placed."""
@@ -77,7 +77,7 @@ class Ownership:
         name: str,
         procs: ProcMesh,
         shape: Shape,
-        constructor: Sequence[Piece] = (),
+        constructor: Sequence[Kept] = (),
         *,
         is_async: bool = False,
         shared: bool = False,
@@ -201,6 +201,7 @@ class Ownership:
 
     def _forget(self, mesh: AnyMesh) -> None:
         del self.meshes[mesh.id]
+        mesh.pieces.clear()  # The record itself is in cycles, and waits for the collector.
         self._endings[mesh.id] = ending = ending_of(mesh)
         if isinstance(mesh, ActorMesh):
             self.recovery.report_now(mesh)

@@ -4,9 +4,13 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from mesh_api.v1.agent_pb2 import Construct, ProcCommand
+from mesh_api.v1.common_pb2 import Piece
 from mesh_server.coordinator.effects import Effects
 from mesh_server.coordinator.tree import Actor, ActorMesh, AnyMesh, Phase, Proc, ProcMesh
+from mesh_server.model.ids import LOCAL_HOST
+from mesh_server.model.limits import CHUNK
 from mesh_server.model.wire import shape_to_proto
+from mesh_server.transport.segments import Segment
 
 
 def launch(effects: Effects, mesh: ProcMesh, procs: Sequence[Proc]) -> None:
@@ -42,7 +46,17 @@ def construct(effects: Effects, mesh: ActorMesh, actors: Iterable[Actor]) -> Non
 def _send_pieces(effects: Effects, mesh: AnyMesh, procs: Sequence[Proc]) -> None:
     by_rank = {proc.id.rank: proc for proc in procs}
     for piece in mesh.pieces if procs else ():
-        if not piece.HasField("rank"):
+        if isinstance(piece, Segment):
+            _send_segment(effects, piece, procs)
+        elif not piece.HasField("rank"):
             effects.tell(procs, ProcCommand(piece=piece))
         elif piece.rank in by_rank:
             effects.tell([by_rank[piece.rank]], ProcCommand(piece=piece))
+
+
+def _send_segment(effects: Effects, segment: Segment, procs: Sequence[Proc]) -> None:
+    near = [proc for proc in procs if proc.host == LOCAL_HOST]
+    far = [proc for proc in procs if proc.host != LOCAL_HOST]
+    effects.tell(near, ProcCommand(piece=Piece(path=segment.path, bulk=segment.size)))
+    for data in segment.chunks(CHUNK) if far else ():
+        effects.tell(far, ProcCommand(piece=Piece(data=data, bulk=segment.size)))

@@ -13,8 +13,12 @@ from mesh_server.model.clock import Timer
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.shape import Shape
+from mesh_server.transport.segments import Segment
 
 Callback = Callable[[], object]
+
+Kept = Piece | Segment
+"""Part of a pickle. All but the first piece of a shared one may be in a segment."""
 
 
 class Phase(enum.IntEnum):
@@ -107,7 +111,7 @@ class Mesh(Generic[M]):
     name: str
     owner: Proc | Actor | None
     shape: Shape
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Kept] = field(default_factory=list)
     members: dict[int, M] = field(default_factory=dict)
     stop: Stop | None = None
     ended: bool = False

@@ -101,13 +101,14 @@ class HostAgent:
 
     def _on_tell(self, tell: Tell) -> None:
         slots = filter(None, (self.slots.get(ProcId.from_proto(proc)) for proc in tell.procs))
-        if not (piece := tell.command.piece).bulk:
+        piece = tell.command.piece
+        if not piece.bulk or piece.HasField("rank"):
             self._bulk = None
             for slot in slots:
                 slot.tell(tell.command)
             return
         self._bulk = bulk = self._bulk or Bulk(piece.bulk)  # One pickle's pieces come in a row.
-        if bulk.add(piece.data):
+        if bulk.add(piece):
             self._bulk = None
             for slot in slots:
                 slot.lend(bulk)

@@ -1,11 +1,10 @@
 """Gathers a large constructor or bootstrap into shared memory, once for all of a host's procs."""
 
-import contextlib
 from collections.abc import Iterator
 
 from mesh_api.v1.common_pb2 import Piece
 from mesh_server.model.limits import CHUNK
-from mesh_server.transport.segments import Segment, SegmentWriter
+from mesh_server.transport.segments import Segment, SegmentWriter, open_shared
 
 _NOWHERE = "/proc/0"
 
@@ -17,20 +16,22 @@ class Bulk:
         self._size = self._missing = size
         self._writer: SegmentWriter | None = None
         self._segment: Segment | None = None
-        with contextlib.suppress(OSError):
-            self._writer = SegmentWriter(size)
 
-    def add(self, data: bytes) -> bool:
-        """Append a piece, and return whether it was the last."""
+    def add(self, piece: Piece) -> bool:
+        """Take the next piece, and return whether it was the last."""
+        if piece.path:
+            self._segment = open_shared(piece.path, self._size)
+            return True
+        data, is_first = piece.data, self._missing == self._size
         self._missing -= len(data)
-        writer, self._writer = self._writer, None
-        if writer:
-            with contextlib.suppress(OSError, ValueError):
-                writer.write(data)
-                if self._missing:
-                    self._writer = writer
-                else:
-                    self._segment = writer.finish()
+        try:
+            if is_first:
+                self._writer = SegmentWriter(self._size)
+            if self._writer:
+                self._writer.write(data)
+                self._segment = None if self._missing else self._writer.finish()
+        except (OSError, ValueError):
+            self._writer = None
         return self._missing <= 0
 
     def pieces(self, *, by_path: bool) -> Iterator[Piece]:

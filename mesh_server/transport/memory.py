@@ -9,6 +9,8 @@ import threading
 HUGE_PAGE = 2 << 20
 """The size of a transparent huge page, in bytes."""
 
+MEMFD_NAME = "actormesh"
+
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _MADV_COLLAPSE = 25
@@ -66,7 +68,7 @@ def _last_error() -> OSError:
 
 def create_memfd() -> int:
     """Return the descriptor of a new, empty memfd. conda's Python lacks `os.memfd_create`."""
-    fd: int = _libc.memfd_create(b"actormesh", _MFD_CLOEXEC)
+    fd: int = _libc.memfd_create(MEMFD_NAME.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise _last_error()
     return fd

@@ -6,6 +6,7 @@ description is in any descriptor table, socket or mapping of any process. So a m
 again exactly when an exclusive lock can be had, whoever has forked or died in between.
 """
 
+import contextlib
 import errno
 import fcntl
 import itertools
@@ -64,7 +65,7 @@ class Segment:
 
     @property
     def path(self) -> str:
-        """Where the user's other processes can `map_shared` this segment, while it lives."""
+        """Where the user's other processes can `open_shared` this segment, while it lives."""
         return f"/proc/{os.readlink('/proc/self')}/fd/{self.fd}"
 
     def map(self) -> memoryview:
@@ -95,14 +96,23 @@ class Segment:
             raise ValueError(f"a segment of {self.size:,} bytes is in a file of {actual:,}")
 
 
+def open_shared(path: str, size: int) -> Segment | None:
+    """Return the segment that another process holds at `path`, or None if it cannot be had."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.readlink(path).startswith(f"/memfd:{memory.MEMFD_NAME}"):
+            segment = Segment(_open_owned(os.open, path, os.O_RDONLY), size)
+            fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            segment._check_size()
+            return segment
+    return None
+
+
 def map_shared(path: str, size: int) -> memoryview | None:
     """Map the segment that another process holds at `path`, or return None if that fails."""
-    try:
-        segment = Segment(_open_owned(os.open, path, os.O_RDONLY), size)
-        fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        return segment.map()
-    except OSError:
-        return None
+    with contextlib.suppress(OSError):
+        if segment := open_shared(path, size):
+            return segment.map()
+    return None
 
 
 class _Memfd:

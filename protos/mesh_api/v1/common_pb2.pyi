@@ -120,9 +120,11 @@ class Piece(google.protobuf.message.Message):
     rank: builtins.int
     """The only proc rank that receives it. Unset for a piece that all ranks share."""
     bulk: builtins.int
-    """In a shared pickle's pieces but the first, the bytes that those hold in all. Or else zero."""
+    """In a pickle's pieces but the first, the bytes that those hold in all. Or else zero."""
     path: builtins.str
-    """Set by a host agent in place of `data`: the path of shared memory that holds those bytes."""
+    """In place of `data`, within one host: the path of shared memory that holds all those bytes.
+    A request with a path that the coordinator cannot open gets NOT_FOUND.
+    """
     def __init__(
         self,
         *,
