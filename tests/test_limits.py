@@ -37,7 +37,7 @@ DOCUMENTED = {
     "A broken link to a live proc": "mesh_server.agent.router:_VERDICT_SECONDS",
     "A script that runs on after an unhandled failure": "mesh_client.root:_UNWIND_SECONDS",
     "A buffer's read or write": "mesh_client.rdma.transfer:TIMEOUT",
-    "A reload's wait for a busy actor": "mesh_client.reloading:PATIENCE_SECONDS",
+    "A reload's wait for a busy actor": "mesh_client.reloading.asking:PATIENCE_SECONDS",
     "A job's answer to the `mesh` command": "mesh_client.cli.connect:ANSWER_SECONDS",
     "A request to Kubernetes": "mesh_client.job.kubernetes_api:_REQUEST_SECONDS",
     "A traceback in a failure report": "mesh_server.model.limits:MAX_DETAIL",
