@@ -76,7 +76,11 @@ def setup_torch_elastic_env(
     """
     helpers = _spawn_helpers(proc_mesh, master_port, use_ipaddr)
     try:
-        form_world(helpers, master_addr, master_port, use_ipaddr)
+        if not (master_addr and master_port):
+            address, port = _first(helpers).get_host_port.call_one(use_ipaddr).get()
+            master_addr, master_port = master_addr or address, master_port or port
+        hosts = sorted(set(helpers.get_host.call().get().values()))
+        helpers.setup_env.call(master_addr, master_port, hosts).get()
     finally:
         helpers.stop().get()
 
@@ -97,20 +101,6 @@ async def setup_torch_elastic_env_async(
         await helpers.setup_env.call(master_addr, master_port, hosts)
     finally:
         await helpers.stop()
-
-
-def form_world(
-    actors: SPMDActor,
-    master_addr: str | None = None,
-    master_port: int | None = None,
-    use_ipaddr: AddrType | None = None,
-) -> None:
-    """Do the work of `setup_torch_elastic_env` through actors that exist already."""
-    if not (master_addr and master_port):
-        address, port = _first(actors).get_host_port.call_one(use_ipaddr).get()
-        master_addr, master_port = master_addr or address, master_port or port
-    hosts = sorted(set(actors.get_host.call().get().values()))
-    actors.setup_env.call(master_addr, master_port, hosts).get()
 
 
 def _spawn_helpers(

@@ -10,7 +10,6 @@ from typing import NoReturn
 from mesh_client import ActorError, HostMesh, SupervisionError, this_host
 from mesh_client.cli import connect
 from mesh_client.cli.ranks import Rank
-from mesh_client.spmd import form_world
 
 
 def add_commands(commands: connect.Commands) -> None:
@@ -72,7 +71,9 @@ def _run_ranks(hosts: HostMesh, count: int, program: list[str]) -> None:
     # The call reports a failure, so the callback only keeps it from being reported twice.
     with hosts.spawn_procs({"gpus": count}, name="ranks", on_failure=lambda _: True) as procs:
         ranks = procs.spawn("script", Rank)
-        form_world(ranks)
+        first = ranks.slice(**dict.fromkeys(ranks.sizes, 0))
+        address, port = first.get_host_port.call_one().get()
+        ranks.setup_env.call(address, port, sorted(set(ranks.get_host.call().get().values()))).get()
         ranks.run.call(Path.cwd(), program).get()
 
 
