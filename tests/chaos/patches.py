@@ -1,4 +1,4 @@
-"""Changes to the product's processes: bugs that the checks must catch, and a gauge.
+"""Changes to the product's processes: bugs that the checks must catch, and aids to a soak.
 
 Each imports only what it changes, since a process that will fork must not have loaded gRPC early.
 """
@@ -16,9 +16,6 @@ from pathlib import Path
 
 BUGS = ("forget_to_resend", "accept_any_token", "keep_dead_doors")
 GAUGE_SIGNAL = signal.SIGUSR2
-
-_BOUNDED = ("Recent", "Feed", "Backlog", "LogFiles")
-"""Records of the past, which take longer than a soak to fill. Each has a test of its bound."""
 
 
 def forget_to_resend():
@@ -50,36 +47,33 @@ def keep_dead_doors():
         relay._shut = lambda self, door: (kept.append(door), shut(self, door))
 
 
+def small_tables():
+    """Make the bounded records of the past so small that a soak's warm-up fills them."""
+    _cap("mesh_server.model.recent", "Recent", 8)
+    _cap("mesh_server.coordinator.feed", "Feed", 16 << 10)
+    _cap("mesh_server.host.backlog", "Backlog", 2 << 10)
+    importlib.import_module("mesh_server.host.log_files")._MOST_FILES = 8
+
+
 def gauge():
     """At a signal, write how many objects of each type there are, to a file named by the pid."""
     directory = Path(os.environ["CHAOS_DIRECTORY"])
 
     def count(*_):
         gc.collect()
-        objects = gc.get_objects()
-        kept = _held_by([each for each in objects if type(each).__name__ in _BOUNDED])
-        counts = collections.Counter(
-            type(each).__name__ for each in objects if id(each) not in kept
-        )
+        counts = collections.Counter(type(each).__name__ for each in gc.get_objects())
+        ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps for reuse is no growth.
         unfinished = directory / f"{os.getpid()}.unfinished"
         unfinished.write_text(json.dumps(counts))
-        del objects, kept
-        ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps for reuse is no growth.
         unfinished.rename(unfinished.with_suffix(".objects"))
 
     signal.signal(GAUGE_SIGNAL, count)
 
 
-def _held_by(tables):
-    """Return the ids of all that these hold, without following references to code or to a loop."""
-    found = set()
-    while tables:
-        each = tables.pop()
-        is_data = not callable(each) and not type(each).__module__.startswith(("asyncio", "uvloop"))
-        if is_data and id(each) not in found:
-            found.add(id(each))
-            tables += gc.get_referents(each)
-    return found
+def _cap(module, name, most):
+    table = getattr(importlib.import_module(module), name)
+    make = table.__init__
+    table.__init__ = lambda self, size, **options: make(self, min(size, most), **options)
 
 
 def _is_host_agent():

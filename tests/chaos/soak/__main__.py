@@ -28,7 +28,7 @@ def _arguments():
 
 def _run(options, directory):
     with contextlib.ExitStack() as stack:
-        cluster = Cluster(stack, directory, ["gauge", *options.plant])
+        cluster = Cluster(stack, directory, ["gauge", "small_tables", *options.plant])
         script = cluster.start_controller("chaos.soak.controller")
         _work(script, options.calls // 5, max(options.cycles // 5, _WARM_UP_CYCLES))
         processes = dict(_family(script, ["controller", "coordinator", "template", "worker"]))
