@@ -18,7 +18,7 @@ _CELL = r"/mesh_client/(a?sync_)?cell\.py$"
 # Code that the runtime runs on, which counts as the user's only where the user has called it.
 _PLUMBING = (
     r"/python3[\d.t]*/(asyncio/|concurrent/|(threading|selectors|queue|contextlib|bdb|pdb|cmd)\.py)"
-    r"|-packages/(grpc|uvloop|opentelemetry)/|^<frozen runpy>"
+    r"|/(grpc/(aio/)?_|uvloop/|opentelemetry/)|^<frozen runpy>"
 )
 _MOST_FRAMES = 100
 
