@@ -1,7 +1,5 @@
 """Who hears of a failure when its owner is busy, stopping, or one of several."""
 
-import os
-import signal
 import time
 
 import pytest
@@ -15,11 +13,7 @@ from mesh_client import (
     this_host,
     this_proc,
 )
-from support import WAIT, Runner, eventually, values
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+from support import WAIT, Runner, die, eventually, values
 
 
 def throw(text):

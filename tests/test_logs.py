@@ -7,7 +7,6 @@ import logging
 import os
 import stat
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -22,10 +21,9 @@ from mesh_server.host.backlog import Backlog
 from mesh_server.host.log_files import LogFiles
 from mesh_server.host.output import WINDOW, Outlet
 from mesh_server.model.ids import ProcId
-from support import WAIT, Runner, eventually
+from support import MESH, WAIT, Runner, eventually
 from test_output import terminal, write
 
-MESH = [sys.executable, "-m", "mesh_client.cli"]
 LOUD, QUIET = ProcId(3, 0), ProcId(3, 1)
 
 

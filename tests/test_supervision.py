@@ -21,15 +21,13 @@ from mesh_client import (
     Channel,
     MeshFailure,
     Restart,
-    SupervisionError,
-    context,
     current_rank,
     endpoint,
     get_or_spawn_controller,
     this_host,
     this_proc,
 )
-from support import WAIT, Runner, eventually, values
+from support import WAIT, Runner, die, eventually, failure_of, generation, values
 
 # Otherwise each of the many procs here would spend most of its life importing pytest.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -37,10 +35,6 @@ cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 def throw(text):
     raise OSError(text)
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def segfault():
@@ -51,10 +45,6 @@ def segfault():
 def on_rank(rank, function, *args):
     if current_rank().rank == rank:
         function(*args)
-
-
-def generation():
-    return context().actor_instance.generation
 
 
 def join_group(store):
@@ -112,13 +102,6 @@ def break_worker(owner):
 
 def heard_by(owner):
     return eventually(lambda: owner.run.call_one(lambda self: self.failures).get(WAIT))
-
-
-def failure_of(future):
-    with pytest.raises(SupervisionError) as caught:
-        future.get(WAIT)
-    assert str(caught.value) == caught.value.failure.report()
-    return caught.value.failure
 
 
 @pytest.fixture
