@@ -348,6 +348,9 @@ def test_a_job_that_is_out_of_threads(run):
             with short_of_threads(template(), room):
                 attempt(this_host().spawn_procs({"gpus": 8}).get)
                 wait_for_procs(1)
+        with short_of_threads(coordinator(), -10):
+            command = mesh_client.BootstrapCommand(env={"MALLOC_ARENA_MAX": "3"})  # A new template.
+            attempt(this_host().spawn_procs({"gpus": 2}, bootstrap_command=command).get)
     """
     cause = r"could not start: out of processes or threads \(ulimit -u.* rolled back"
-    check(run, source, "failed to get a thread", cause, cause)
+    check(run, source, "failed to get a thread", cause, cause, cause)

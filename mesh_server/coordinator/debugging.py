@@ -13,8 +13,9 @@ from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1 import debugger_pb2_grpc
 from mesh_api.v1.agent_pb2 import ProcCommand
 from mesh_api.v1.debugger_pb2 import DebugCommand, DebugEvent
-from mesh_api.v1.debugger_pb2 import DebuggerAttachResponse as News
+from mesh_api.v1.debugger_pb2 import DebuggerAttachResponse as Update
 from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.news import News
 from mesh_server.coordinator.tree import Proc
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import CONTROLLER, LOCAL_HOST
@@ -45,11 +46,11 @@ class _Conversation:
         self._send = send
         self._limit = limit
         self._lines: collections.deque[str | None] = collections.deque()
-        self._news: collections.deque[News] = collections.deque()
+        self._news: collections.deque[Update] = collections.deque()
         self._change = asyncio.Event()
         self.is_ousted = False
 
-    def hear(self, news: News) -> None:
+    def hear(self, news: Update) -> None:
         self._news.append(news)
         self._change.set()
 
@@ -67,7 +68,7 @@ class _Conversation:
         self._lines.append(None)
         self._change.set()
 
-    async def run(self, write: Callable[[News], Any]) -> None:
+    async def run(self, write: Callable[[Update], Any]) -> None:
         while not self.is_ousted:
             self._change.clear()
             if self._news:
@@ -79,7 +80,7 @@ class _Conversation:
                     return
                 self._send(line)
             elif not await _within(self._limit, self._change) and not self._session.is_paused:
-                self.hear(News(ending=_STILL_RUNNING))
+                self.hear(Update(ending=_STILL_RUNNING))
 
 
 class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
@@ -89,7 +90,7 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
         self._job = job
         self._sessions = job.debug_sessions
         self._wanted: dict[str, list[Proc]] = {}
-        self._paused = asyncio.Event()
+        self._paused = News()
         self._console, self._attached = _Seat(), _Seat()
         self._has_ended = False
         job.observers["debug"].append(self._on_event)
@@ -99,10 +100,10 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
     async def List(
         self, request: api.DebuggerListRequest, context: rpc.Context
     ) -> api.DebuggerListResponse:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(request.timeout_seconds or None):
-                while len(self._sessions.paused()) < request.at_least and not self._has_ended:
-                    await self._paused.wait()
+        await self._paused.until(
+            lambda: len(self._sessions.paused()) >= request.at_least or self._has_ended,
+            request.timeout_seconds or None,
+        )
         return api.DebuggerListResponse(sessions=self._sessions.listing())
 
     @rpc.handler
@@ -113,9 +114,9 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
         session = _looked_up(lambda: self._sessions.find(first.actor, first.rank))
         talk = _Conversation(session, lambda line: self._type(session, line), first.timeout_seconds)
         self._attached.take(talk.oust)
-        talk.hear(News(output=session.prompt.banner))
+        talk.hear(Update(output=session.prompt.banner))
         if session.is_waiting:
-            talk.hear(News(prompt=session.prompt.text))
+            talk.hear(Update(prompt=session.prompt.text))
         reading = asyncio.create_task(talk.take_lines(first, requests))
         try:
             with _listening(session, talk.hear):
@@ -152,7 +153,7 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
             answer.ending = "is busy with an earlier command"
             return answer
 
-        def hear(news: News) -> None:
+        def hear(news: Update) -> None:
             if not done.is_set():
                 answer.output += news.output
                 answer.ending = news.ending
@@ -196,12 +197,11 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
         self._wake_listers()
 
     def _wake_listers(self) -> None:
-        self._paused.set()
-        self._paused.clear()
+        self._paused.spread()
 
 
 @contextlib.contextmanager
-def _listening(session: Session[Proc], listener: Callable[[News], None]) -> Iterator[None]:
+def _listening(session: Session[Proc], listener: Callable[[Update], None]) -> Iterator[None]:
     session.listeners.append(listener)
     try:
         yield

@@ -11,7 +11,6 @@ from mesh_server.coordinator.tree import (
     Actor,
     ActorMesh,
     AnyMesh,
-    Callback,
     Member,
     Phase,
     Proc,
@@ -20,6 +19,7 @@ from mesh_server.coordinator.tree import (
 )
 from mesh_server.model import failures
 from mesh_server.model.clock import Clock, Timer
+from mesh_server.model.countdown import Callback, when_all
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import STOP_SECONDS
 
@@ -39,17 +39,7 @@ def ending_of(mesh: AnyMesh) -> Failure:
 
 def when_ended(things: Iterable[Member | AnyMesh], then: Callback) -> None:
     """Call `then` once all the members and meshes have ended; now, if they already have."""
-    left = {thing for thing in things if not _has_ended(thing)}
-
-    def cross_off(thing: Member | AnyMesh) -> None:
-        left.remove(thing)
-        if not left:
-            then()
-
-    if not left:
-        then()
-    for thing in left:
-        thing.on_ended.append(functools.partial(cross_off, thing))
+    when_all([thing.on_ended.append for thing in things if not _has_ended(thing)], then)
 
 
 def _has_ended(thing: Member | AnyMesh) -> bool:

@@ -3,19 +3,18 @@
 import collections
 import enum
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
 from mesh_server.model.clock import Timer
+from mesh_server.model.countdown import Callback
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.shape import Shape
 from mesh_server.transport.segments import Segment
-
-Callback = Callable[[], object]
 
 Kept = Piece | Segment
 """Part of a pickle. All but the first piece of a shared one may be in a segment."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from mesh_server.host.processes import protocol, reaping
+from mesh_server.host.processes import exits, protocol, reaping
 from mesh_server.host.processes.process import Observer, Process
 from mesh_server.host.processes.recipe import Recipe, TemplateKey, template_key
 from mesh_server.host.processes.roots import boot_command, find_roots
@@ -54,6 +54,8 @@ class ProcessLauncher:
             return stillborn(observer, "the host agent is shutting down")
         try:
             template = self._template_for(recipe)
+        except BlockingIOError:
+            return stillborn(observer, exits.NO_THREADS)
         except (OSError, ValueError) as error:
             return stillborn(observer, f"can't run the interpreter {recipe.python!r}: {error}")
         return template.launch(recipe, dict(own or {}), observer)
