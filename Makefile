@@ -1,17 +1,30 @@
 # Each target builds the virtual environment that it needs. See docs/contributing.md.
 
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= $(firstword $(wildcard .tools/python/bin/python3.13) python3.13)
+WORKERS ?= 2
 ARGS ?=
 
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 PINS := requirements/constraints.txt
 FRESH_STUBS := build/stubs
+PACKAGES := mesh_client mesh_server debugger protos
+
+# These need no torch, and between them use every dependency. The first group runs on both transports.
+LINK_TESTS := $(patsubst %,tests/test_%.py,endpoints errors futures deadlines recovery)
+CORE_TESTS := $(LINK_TESTS) \
+	$(patsubst %,tests/test_%.py,hosts grpc_clients debugger debugger_grammar command) \
+	tests/test_security.py::test_a_controller_is_told_why_it_was_refused \
+	tests/test_telemetry.py::test_a_collector_gets_one_trace_with_its_logs_and_metrics \
+	tests/test_workspace.py::test_gitignore_applies_as_in_git
 
 # .ci/run installs buf and grpcurl here.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help demo test lint format protos check-protos bench scaling chaos soak clean
+.PHONY: help demo test test-oldest test-newest lint format dist protos check-protos check-api
+.PHONY: bench scaling chaos soak clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
@@ -20,9 +33,15 @@ demo: .venv/ready ## Train a small transformer with DDP (takes ARGS)
 	$(BIN)/python examples/train_ddp.py $(ARGS)
 
 test: .venv/ready ## Run the tests, then those that use links again over gRPC alone
-	$(BIN)/python -m compileall -q mesh_client mesh_server debugger protos
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	env -u MESH_TRANSPORT $(PYTEST)
 	MESH_TRANSPORT=grpc $(PYTEST) -m procs
+
+test-oldest: .venv-oldest/ready ## Test the core without torch, on Python 3.11 and the oldest dependencies
+	$(test-core)
+
+test-newest: .venv-newest/ready ## Test the core without torch, on Python 3.13 and the newest dependencies
+	$(test-core)
 
 lint: .venv/ready ## Check style, formatting, types and the direction of imports
 	$(BIN)/ruff check
@@ -34,6 +53,9 @@ format: .venv/ready ## Sort imports and format the code
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
+dist: .venv/ready ## Build a wheel and an sdist into dist/
+	$(BIN)/python -m hatchling build
+
 protos: .venv-protos/ready ## Generate the stubs from the .proto files
 	$(generate-stubs)
 	rm -f protos/mesh_api/v1/*_pb2*
@@ -44,6 +66,10 @@ check-protos: .venv-protos/ready ## Fail if the stubs do not match the .proto fi
 	@diff -ru -x '*.proto' -x __init__.py -x __pycache__ \
 		protos/mesh_api/v1 $(FRESH_STUBS)/mesh_api/v1 \
 		|| { echo "The stubs are stale: run 'make protos' and commit the result." >&2; exit 1; }
+
+check-api: ## Lint the .proto files, and fail if they break a client of an earlier commit
+	buf lint protos
+	.ci/check-breaking
 
 bench: .venv/ready .venv-peers/ready ## Compare speed with Monarch and Ray (takes ARGS)
 	$(BIN)/python -m benchmarks --peers-python "$(CURDIR)/.venv-peers/bin/python" $(ARGS)
@@ -58,7 +84,7 @@ soak: .venv/ready ## Check that memory, threads and descriptors stay flat (takes
 	PYTHONPATH=tests $(BIN)/python -m chaos.soak $(ARGS)
 
 clean: ## Remove the environments, tools and caches
-	rm -rf .venv .venv-protos .venv-peers .tools build dist
+	rm -rf .venv .venv-* .tools build dist
 	rm -rf .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 define generate-stubs
@@ -69,19 +95,42 @@ PATH=".venv-protos/bin:$$PATH" python -m grpc_tools.protoc --proto_path=protos \
 	protos/mesh_api/v1/*.proto
 endef
 
+define test-core
+$(<D)/bin/python -c 'from importlib.util import find_spec as has; assert not (has("torch") or has("numpy"))'
+$(<D)/bin/python -m compileall -q $(PACKAGES)
+env -u MESH_TRANSPORT $(<D)/bin/python -m pytest $(CORE_TESTS)
+MESH_TRANSPORT=grpc $(<D)/bin/python -m pytest -m procs $(LINK_TESTS)
+endef
+
 # `ready` is written last, so an install that was interrupted runs again.
 define create-venv
 @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
-	|| { echo "Python 3.11 or newer is needed: pass one, as in PYTHON=python3.12." >&2; exit 1; }
+	|| { echo "$(PYTHON) is not Python 3.11 or newer: docs/contributing.md says how to pass one." >&2; exit 1; }
 test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 endef
 
-# The build backend is installed here, since constraints do not reach an isolated build.
+# Takes an extra and constraints. The build backend is installed here, since constraints do not
+# reach an isolated build.
+define install-project
+$(@D)/bin/python -m pip install --quiet -c $(2) hatchling editables
+$(@D)/bin/python -m pip install -c $(2) --no-build-isolation -e '.[$(1)]'
+touch $@
+endef
+
 .venv/ready: pyproject.toml $(PINS)
 	$(create-venv)
-	$(@D)/bin/python -m pip install --quiet -c $(PINS) hatchling editables
-	$(@D)/bin/python -m pip install -c $(PINS) --no-build-isolation -e '.[dev]'
-	touch $@
+	$(call install-project,dev,$(PINS))
+
+.venv-oldest/ready: override PYTHON = $(OLDEST_PYTHON)
+.venv-oldest/ready: pyproject.toml requirements/oldest.txt $(PINS)
+	$(create-venv)
+	awk -F == '!seen[$$1]++' requirements/oldest.txt $(PINS) >$(@D)/constraints.txt
+	$(call install-project,test,$(@D)/constraints.txt)
+
+.venv-newest/ready: override PYTHON = $(NEWEST_PYTHON)
+.venv-newest/ready: pyproject.toml $(PINS)
+	$(create-venv)
+	$(call install-project,test,$(PINS))
 
 .venv-protos/ready: requirements/protos.txt
 	$(create-venv)

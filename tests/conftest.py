@@ -20,13 +20,20 @@ _PROCESS_THREADS = ("mesh-io",)
 # What these files check does not depend on the links, so one transport is enough for them.
 _RUN_ONCE = re.compile(
     r"test_(command|debugger|grpcurl_docs|jobs|launching|logs|sim|telemetry|tensor_operators"
-    r"|distributed_tensors|fault_tolerant_ddp|rl_loop"
+    r"|distributed_tensors|fault_tolerant_ddp|rl_loop|tensor_eager|rdma_tensors"
     r"|job_config|kubernetes|reload|run|slurm|ssh|testing|workspace"
     r"|chaos|docs|examples|install|notebook|scale)"
 )
 
+# Workers take files in order. These go first, so that none is left running alone at the end.
+_SLOW = re.compile(
+    r"test_(chaos|docs|examples|fault_tolerant_ddp|hosts|install|kubernetes|limits|network"
+    r"|payloads|scale|sim|slurm|supervision|surroundings|tensor|tensor_operators|train_ddp)"
+)
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not _SLOW.fullmatch(item.path.stem))
     for item in items:
         if {"job", "run"} & set(item.fixturenames) and not _RUN_ONCE.fullmatch(item.path.stem):
             item.add_marker(pytest.mark.procs)
