@@ -42,12 +42,16 @@ class Cost(NamedTuple):
 Costs = dict[str, Cost]
 
 
-class Worker(Actor):
-    """Reads each page of what it is given, since a mapping that nobody reads costs nothing."""
+class Idler(Actor):
+    """Needs no import, so that its start costs only what the runtime does."""
 
     @endpoint
     def pid(self) -> int:
         return os.getpid()
+
+
+class Worker(Actor):
+    """Reads each page of what it is given, since a mapping that nobody reads costs nothing."""
 
     @endpoint
     def keep(self, size: int) -> None:
@@ -131,12 +135,12 @@ def _procs_costs(count: int) -> Costs:
             all_dead.set()
         return True
 
-    def start() -> tuple[ProcMesh, Worker, list[int]]:
+    def start() -> tuple[ProcMesh, Idler, list[int]]:
         procs = this_host().spawn_procs({"procs": count}, on_failure=on_failure)
-        workers = procs.spawn("workers", Worker)
+        workers = procs.spawn("workers", Idler)
         return procs, workers, list(workers.pid.call().get(_WAIT).values())
 
-    this_host().spawn_procs().spawn("warm", Worker).pid.call().get(_WAIT)
+    this_host().spawn_procs().spawn("warm", Idler).pid.call().get(_WAIT)
     with _measured(costs, "start, to the first reply"):
         procs, workers, _ = start()
     with _measured(costs, f"{_CALLS} calls on the mesh"):
@@ -174,12 +178,13 @@ def _tensor_costs(megabytes: int) -> Costs:
     with this_host().spawn_procs() as procs:
         worker = procs.spawn("worker", Worker)
         worker.keep.call_one(size).get(_WAIT)
+        # First, since its block stays in use, and the next case would reuse a free one.
+        with _measured(costs, "as a constructor's argument"):
+            procs.spawn("holder", Holder, tensor).initialized.get(_WAIT)
         with _measured(costs, "as an argument"):
             worker.take.call_one(tensor).get(_WAIT)
         with _measured(costs, "as a result"):
             _read(worker.give.call_one().get(_WAIT))
-        with _measured(costs, "as a constructor's argument"):
-            procs.spawn("holder", Holder, tensor).initialized.get(_WAIT)
     del tensor
     with _two_hosts() as hosts:
         workers = hosts.spawn_procs().spawn("workers", Worker)
