@@ -89,7 +89,8 @@ class Nemesis:
         machine = self._cluster.hosts[fault.host]
         others = "192.0.2.0/24" if fault.peer is None else self._cluster.hosts[fault.peer].address
         if fault.name == "reset":
-            machine.filter(f"ip saddr {others} meta l4proto tcp reject with tcp reset")
+            # Dropping a SYN or a reset too would leave one end waiting, as in a partition.
+            machine.filter(f"ip saddr {others} tcp flags & (syn | rst) == 0 reject with tcp reset")
         else:
             machine.filter(f"ip saddr {others} drop", outbound=[f"ip daddr {others} drop"])
         time.sleep(fault.seconds)
