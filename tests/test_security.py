@@ -242,11 +242,11 @@ def test_without_credentials_an_agent_serves_only_its_own_user(launcher, namespa
     address = address_of(launcher.agent("127.0.0.1:0", inside=namespace))
     source = """
         import grpc
-        from mesh_api.v1 import endpoints_pb2, host_pb2
+        from mesh_api.v1 import endpoints_pb2, host_pb2, logs_pb2
 
         channel = grpc.insecure_channel(sys.argv[2], [("grpc.enable_http_proxy", 0)])
         os.seteuid(65534)
-        for module, name in (host_pb2, "Host"), (endpoints_pb2, "Endpoints"):
+        for module, name in (host_pb2, "Host"), (endpoints_pb2, "Endpoints"), (logs_pb2, "Logs"):
             service = module.DESCRIPTOR.services_by_name[name]
             for method in service.methods:
                 call = channel.stream_stream(f"/{service.full_name}/{method.name}")(iter([b""]))

@@ -67,7 +67,10 @@ class LogFiles:
     async def _write_all(self) -> None:
         await asyncio.sleep(_PAUSE_SECONDS)
         while entries := self._waiting.take(_BATCH_BYTES):
-            await asyncio.to_thread(self._store, entries)
+            try:
+                await asyncio.to_thread(self._store, entries)
+            except RuntimeError as error:  # No thread could be started.
+                self._warn_once(error)
             if self._waiting.size < _BATCH_BYTES and self._waiting.size:
                 await asyncio.sleep(_PAUSE_SECONDS)
 
@@ -82,11 +85,12 @@ class LogFiles:
                 self._append(self.path(proc), b"".join(pieces))
                 self._prune()
             except OSError as error:
-                if not self._has_warned:
-                    self._has_warned = True
-                    _log.warning(
-                        "output is missing from the files in %s: %s", self._directory, error
-                    )
+                self._warn_once(error)
+
+    def _warn_once(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("output is missing from the files in %s: %s", self._directory, error)
 
     def _append(self, path: Path, data: bytes) -> None:
         if not self._sizes:

@@ -1,11 +1,13 @@
 """Carries frames between this host's procs and other hosts."""
 
 import functools
+import logging
 from collections.abc import Callable
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_HELLO, Frame
 from mesh_api.v1.host_pb2 import Expect
 from mesh_server.host.gathering import Gatherer
+from mesh_server.model import descriptors
 from mesh_server.model.clock import Clock
 from mesh_server.model.countdown import when_all
 from mesh_server.model.ids import ProcId
@@ -16,6 +18,9 @@ from mesh_server.transport.link import Link, Network
 from mesh_server.transport.segments import Segment
 
 _LAST_FRAMES_SECONDS = 1.0  # A stream may still hold what its proc sent before it ended.
+_REDIAL_SECONDS = 0.1
+
+_log = logging.getLogger("actormesh")
 
 
 class _Door:
@@ -75,7 +80,7 @@ class Relay:
         if door := self._door(proc):
             door.address = address
             if door.link and door.dialling:
-                door.link.connect(address)
+                self._connect(door.link, address)
 
     def on_exited(self, proc: ProcId) -> None:
         """Send a proc's last answers on their way, and drop its link."""
@@ -139,8 +144,18 @@ class Relay:
         self.accept(door.link)
         door.link.send(Frame(kind=FRAME_KIND_HELLO, proc_mesh=door.proc.mesh).SerializeToString())
         if door.address:
-            door.link.connect(door.address)
+            self._connect(door.link, door.address)
         return door.link
+
+    def _connect(self, link: Link, address: str, *, is_retry: bool = False) -> None:
+        """Wait for a descriptor if need be. A link that failed to dial would drop every frame."""
+        if link.closed or descriptors.has_one():
+            link.connect(address)
+            return
+        if not is_retry:
+            _log.warning("messages wait, as a host agent is out of file descriptors (ulimit -n)")
+        retry = functools.partial(self._connect, link, address, is_retry=True)
+        self._clock.call_later(_REDIAL_SECONDS, retry)
 
     def _shut(self, door: _Door) -> None:
         if link := door.link:
