@@ -100,9 +100,12 @@ def coordinator():
 def template():
     return coordinator().children()[0]
 
-def wait_for_procs(count):
-    while len(template().children()) != count:
+def until(condition):
+    while not condition():
         threading.Event().wait(0.01)
+
+def wait_for_procs(count):
+    until(lambda: len(template().children()) == count)
 
 class Holder(Runner):
     def __init__(self, value):
@@ -167,8 +170,7 @@ def test_a_host_that_is_short_of_descriptors_rolls_the_mesh_back_on_every_host(r
         procs = hosts.spawn_procs({"gpus": 4})
         attempt(procs.get)
         attempt(lambda: procs.slice(hosts=0).spawn("runners", Runner).run.call(int).get())
-        while psutil.Process(int(sys.argv[3])).children(recursive=True)[1:]:
-            threading.Event().wait(0.01)
+        until(lambda: failures and not psutil.Process(int(sys.argv[3])).children(True)[1:])
         say(hosts.spawn_procs().spawn("runners", Runner).run.call(int).get().values())
         say([failure.ranks for failure in failures])
     """
@@ -345,8 +347,8 @@ def test_a_job_that_is_out_of_threads(run):
         with short_of_threads(psutil.Process(pid), -10):
             attempt(procs.spawn("second", Runner).get)
         for room in (-10, 20):
-            with short_of_threads(template(), room):
-                attempt(this_host().spawn_procs({"gpus": 8}).get)
+            with short_of_threads(template(), room), this_host().spawn_procs({"gpus": 8}) as many:
+                attempt(many.get)
                 wait_for_procs(1)
         with short_of_threads(coordinator(), -10):
             command = mesh_client.BootstrapCommand(env={"MALLOC_ARENA_MAX": "3"})  # A new template.
