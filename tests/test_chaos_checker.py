@@ -101,6 +101,12 @@ CASES = {
         [gone(NESTED, 40)],
     ),
     "an unreported death": (checker.failures_climb, [KILL], [failure(report(NESTED))], []),
+    "a death behind a partition": (
+        checker.failures_climb,
+        [KILL, fault("long partition", hosts=[HOST])],
+        [failure(LOST.replace(f", pid {WORKER}", ""))],
+        [failure(LOST.replace(f"pid {WORKER}", f"pid {SUCCESSOR}"))],
+    ),
     "a failure that stops climbing": (
         checker.failures_climb,
         [KILL, failure(report(NESTED), handled=False)],

@@ -14,6 +14,7 @@ VERDICT_SECONDS = 4 * LEASE
 """How long after a fault has passed a host may still be given up for it."""
 
 _PLACE = re.compile(r"ranks? \d.* of (proc|actor) mesh '\w+' \(.*host \S.*\) \w")
+_NO_PID = re.compile(r"host \S+ at [\d.:]+[;)]")
 
 
 class Violation(NamedTuple):
@@ -109,11 +110,13 @@ def failures_climb(facts):
     births = {born.process: born.time for born in facts.of["born"]}
     struck = {kill.process for kill in facts.kills}
     struck.update(pid for e in facts.of["failure"] if _lost_host(e) for pid in _pids(e.report))
+    # A proc that began behind a partition is lost with its host, before its pid was ever heard.
+    nameless = [e.time for e in facts.of["failure"] if _lost_host(e) and _NO_PID.search(e.report)]
     for kill in facts.kills:
         owner, born = owners[kill.process], births[kill.process]
-        times = [e.time for e in facts.of["dismissed"] if e.pid == owner]
-        is_dismissed = any(born < time < kill.time + VERDICT_SECONDS for time in times)
-        is_due = facts.end - kill.time > VERDICT_SECONDS and not is_dismissed
+        times = [*nameless, *(e.time for e in facts.of["dismissed"] if e.pid == owner)]
+        is_excused = any(born < time < kill.time + VERDICT_SECONDS for time in times)
+        is_due = facts.end - kill.time > VERDICT_SECONDS and not is_excused
         if is_due and kill.process not in handled and owner not in struck:
             yield f"no owner handled the death of {kill.process}"
 
