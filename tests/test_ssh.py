@@ -172,8 +172,17 @@ def test_an_unsaved_job_ends_with_its_script(home, run):
         (TypeError, "hosts of 'farm' must be a list", {"farm": "north"}),
         (ValueError, "positive number of hosts", {"farm": []}),
         (ValueError, "'-V' is not a host", {"farm": ["-V"]}),
+        (ValueError, "'gpu1,gpu2' is not one host", {"farm": ["gpu1,gpu2"]}),
+        (ValueError, "'me@a,me@b' is not one host", {"farm": ["me@a,me@b"]}),
+        (ValueError, "'gpu1:22' is not a host.*ssh://", {"farm": ["north", "gpu1:22"]}),
+        (ValueError, "no port after a colon", {"farm": ["me@[::1]:22"]}),
     ],
 )
 def test_bad_hosts_are_refused(error, match, meshes):
     with pytest.raises(error, match=match):
         SSHJob(meshes)
+
+
+def test_a_colon_may_stand_in_an_ipv6_address_or_a_uri():
+    hosts = ["::1", "me@2001:db8::7", "fe80::1%eth0", "[::1]", "ssh://me@gpu1:2222"]
+    assert SSHJob({"farm": hosts})._spec()["meshes"] == {"farm": hosts}

@@ -1,5 +1,6 @@
 """The job that starts host agents on machines that the user can log in to."""
 
+import ipaddress
 import re
 import shlex
 import socket
@@ -151,9 +152,29 @@ def _checked_hosts(meshes: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     checked = {name: checked_strings(f"the hosts of {name!r}", meshes[name]) for name in meshes}
     for hosts in checked.values():
         for host in hosts:
-            if not re.fullmatch(r"[^\s\0-][^\s\0]*", host):
-                raise ValueError(f"{host!r} is not a host such as 'gpu1' or 'me@gpu1'")
+            _check_host(host)
     return checked
+
+
+def _check_host(host: str) -> None:
+    if not re.fullmatch(r"[^\s\0-][^\s\0]*", host):
+        raise ValueError(f"{host!r} is not a host such as 'gpu1' or 'me@gpu1'")
+    if "," in host:
+        raise ValueError(f"{host!r} is not one host; list them apart, as in ['gpu1', 'gpu2']")
+    name = host.rpartition("@")[2]
+    if ":" in name and not host.startswith("ssh://") and not _is_ipv6(name):
+        raise ValueError(
+            f"{host!r} is not a host: ssh takes no port after a colon; write "
+            "'ssh://gpu1:2222' for its port, or give port= for the agent's"
+        )
+
+
+def _is_ipv6(name: str) -> bool:
+    try:
+        ipaddress.IPv6Address(name.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        return False
+    return True
 
 
 def _path_word(path: str) -> str:
