@@ -173,6 +173,15 @@ def test_gitignore_applies_as_in_git(hosts, tmp_path, places):
     }
 
 
+def test_a_pattern_loses_only_the_trailing_whitespace_that_git_drops(hosts, tmp_path):
+    top = tmp_path / "spacing"
+    lines = ["spaces  ", "tab\t", "escaped\\  \r", "Icon\r\r", "slash\\\\ "]
+    ignored = ["Icon\r", "escaped ", "slash\\", "spaces", "tab\t"]
+    kept = ["Icon", "escaped", "slash\\ ", "spaces  ", "tab"]
+    write(top, {".gitignore": "\n".join(lines), **dict.fromkeys([*ignored, *kept], "")})
+    assert names(hosts.sync_workspace(Workspace([top])).get(WAIT).skipped) == ignored
+
+
 def test_what_workers_made_is_kept_and_what_they_broke_is_mended(sync, tmp_path, mirror):
     write(tmp_path, {"out/readme": "", "replaced": "", "broken": "good", "lost": "good"})
     sync()

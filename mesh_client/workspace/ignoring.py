@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -65,9 +66,22 @@ def inherited(top: Path) -> Rules:
 def _parse(text: bytes) -> Verdict:
     """One text gives one function, so that `ignored` knows it again."""
     lines = []
-    for line in os.fsdecode(text.removeprefix(codecs.BOM_UTF8)).split("\n"):
+    for line in map(_trimmed, os.fsdecode(text.removeprefix(codecs.BOM_UTF8)).split("\n")):
         with contextlib.suppress(ValueError):  # To git, a malformed pattern matches nothing.
             GitIgnoreSpec.from_lines([line])
             lines.append(line)
     spec = GitIgnoreSpec.from_lines(lines)
     return lambda path: spec.check_file(path).include
+
+
+def _trimmed(line: str) -> str:
+    """Drop what git does from a line's end: one carriage return, and then unescaped spaces.
+
+    pathspec would drop any other whitespace too, so that goes into brackets.
+    """
+    characters = re.findall(r"\\?.", line.removesuffix("\r"))
+    while characters[-1:] == [" "]:
+        characters.pop()
+    if characters and (last := characters[-1][-1]).isspace():
+        characters[-1] = f"[{last}]"
+    return "".join(characters)
