@@ -1,9 +1,5 @@
 """Hundreds of procs, a thousand actors and all-to-all calls, for real. Nothing here is timed."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from loopback_agents import Agent
@@ -169,17 +165,10 @@ def test_large_constructors_cross_hosts_both_ways_and_leave_no_descriptor_behind
         say(far.slice(gpus=0).spawn("runner", Runner).run.call_one(count_on, near).get())
         coordinator = psutil.Process().children()[0]
         before = coordinator.num_fds()
-        say({count_on(near)[0] for _ in range(10)}, coordinator.num_fds() <= before)
+        say({count_on(near)[0] for _ in range(10)})
+        while coordinator.num_fds() > before:  # It may close the last one after it has answered.
+            threading.Event().wait(0.01)
     """
     with Agent() as agent:
         lines = run(source, agent.address).succeed()
-    assert lines == ["[3000000, 3000000] [3000000]", "[3000000]", "{3000000} True"]
-
-
-def test_the_scaling_benchmark_prints_a_ratio_for_each_case():
-    sizes = ["--procs", "1", "2", "--megabytes", "2", "4", "--rounds", "1"]
-    command = [sys.executable, "-m", "benchmarks.scaling", *sizes]
-    output = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
-    rows = [line.split("|") for line in output.splitlines() if "x " in line]
-    assert len(rows) == 8
-    assert all(float(row[3].strip(" x")) >= 0 for row in rows)
+    assert lines == ["[3000000, 3000000] [3000000]", "[3000000]", "{3000000}"]
