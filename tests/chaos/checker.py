@@ -57,8 +57,10 @@ def nothing_lost_in_silence(facts):
     """A call that gave a value has run. So has a broadcast, unless a life began or ended there."""
     ran = {(event.sender, event.number, event.rank) for event in facts.of["ran"]}
     spans = collections.defaultdict(list)
-    for (sender, _, rank), numbers in facts.runs.items():
-        spans[sender, rank].append(range(min(numbers), max(numbers)))
+    first = {e.rank: e.process for e in reversed(facts.of["born"]) if e.role == "worker"}
+    for (sender, receiver, rank), numbers in facts.runs.items():
+        start = 0 if receiver == first.get(rank) else min(numbers)
+        spans[sender, rank].append(range(start, max(numbers)))
     for sent in facts.of["sent"]:
         ended = facts.ended.get((sent.pid, sent.number))
         for rank in sent.ranks if ended and not ended.error else ():
@@ -71,8 +73,9 @@ def nothing_lost_in_silence(facts):
 
 def every_future_ends(facts):
     for sent in facts.of["sent"]:
-        waited = min(facts.gone[sent.pid], facts.end) - sent.time
-        if (sent.pid, sent.number) not in facts.ended and waited > facts.patience:
+        ended = facts.ended.get((sent.pid, sent.number))
+        waited = (ended.time if ended else min(facts.gone[sent.pid], facts.end)) - sent.time
+        if waited > facts.patience:
             yield f"{sent.what} {sent.number} of {sent.pid} had not ended after {waited:.0f} s"
     for stuck in facts.of["stuck"]:
         yield f"the job hung: {stuck.what}"
@@ -140,6 +143,12 @@ def only_the_dead_are_declared_dead(facts):
             is_earned = bool(_pids(root)) and killed.issuperset(_pids(root))
         if not is_earned:
             yield f"no fault explains: {failure.report}"
+    for ended in facts.ended.values():  # Callers keep getting a failure until it is mended.
+        root = ended.text.partition("\n")[0]
+        if ended.error == "SupervisionError" and _PLACE.search(root):
+            hosts = [host for fault in outages if fault.began < ended.time for host in fault.hosts]
+            if killed.isdisjoint(_pids(root)) and not any(host in root for host in hosts):
+                yield f"no fault explains a caller's error: {ended.text}"
 
 
 def slow_actors_hold_bounded_memory(facts):
