@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from mesh_client import Actor, endpoint
+from mesh_client import Actor, endpoint, per_rank
 from mesh_client.controller import here
 from support import WAIT, eventually
 
@@ -21,6 +21,20 @@ class Echo(Actor):
     @endpoint
     def now(self, value):
         return value
+
+
+class Diary(Actor):
+    def __init__(self):
+        self.entries = []
+
+    @endpoint
+    def write(self, entry):
+        self.entries.append(entry)
+
+    @endpoint
+    def tear_out(self):
+        entries, self.entries = self.entries, []
+        return entries
 
 
 class Handler:
@@ -108,3 +122,39 @@ def test_a_handler_may_wait_for_the_future_that_is_being_waited_for(echo):
         return handler
 
     at_every_place(attempt)
+
+
+def at_every_place_of_a_send(new_procs, outer, action):
+    """Yield what each of two ranks has run, after `action` has cut into `outer` at each place."""
+    diaries = new_procs({"gpus": 2}).spawn("diaries", Diary)
+    outer(diaries)
+    diaries.tear_out.call().get(WAIT)
+    for step in itertools.count(1):
+        with Handler(step, lambda: action(diaries)) as handler:
+            outer(diaries)
+        if handler.place is None:
+            return
+        yield list(diaries.tear_out.call().get(WAIT).values())
+
+
+def test_a_handler_that_sends_and_then_raises_makes_no_message_run_twice(new_procs):
+    def save_and_interrupt(diaries):
+        diaries.write.broadcast("inner")
+        interrupt()
+
+    def outer(diaries):
+        diaries.write.broadcast("outer")
+
+    runs = list(at_every_place_of_a_send(new_procs, outer, save_and_interrupt))
+    outcomes = {tuple("+".join(sorted(entries)) for entries in ranks) for ranks in runs}
+    assert outcomes == {("inner", "inner"), ("inner+outer", "inner+outer")}
+
+
+@pytest.mark.parametrize("inner", ["i", per_rank(["i", "i"])], ids=["shared", "per rank"])
+def test_a_handler_that_sends_leaves_each_rank_its_own_arguments(new_procs, inner):
+    def outer(diaries):
+        diaries.write.call(per_rank(["a", "b"]))
+
+    runs = list(at_every_place_of_a_send(new_procs, outer, lambda d: d.write.call(inner)))
+    outcomes = {tuple("".join(sorted(map(str, entries))) for entries in ranks) for ranks in runs}
+    assert outcomes == {("ai", "bi")}

@@ -13,20 +13,34 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CREDIT_STEP, MESSAGE_OVERHEAD
 from mesh_server.transport.segments import Segment
 
+RECENT_CALLS = 32
+"""How many CALLs a sender's signal handler may put in the middle of the send that it cuts into."""
+
 
 class Customer:
     """A proc that sends to this mailbox."""
 
-    __slots__ = ("cancelled", "item", "last_put", "last_taken", "peer", "taken")
+    __slots__ = ("cancelled", "items", "items_cost", "last_taken", "peer", "recent", "taken")
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self.taken = 0
         """Credit that has not been returned yet."""
-        self.last_put = 0
+        self.recent = collections.deque([0], RECENT_CALLS + 1)
+        """The sequence numbers of its latest CALLs, in the order that they came."""
         self.last_taken = 0
         self.cancelled: set[int] = set()
-        self.item: Message | None = None
+        self.items: dict[int, Message] = {}
+        """Own arguments that wait for their CALL, by its sequence number."""
+        self.items_cost = 0
+        """Goes back with the next CALL, as an interrupted sender may never send the right one."""
+
+    def claim_item(self, message: "Message") -> None:
+        """Give a CALL its own arguments, and drop those that have waited too long for theirs."""
+        message.item = self.items.pop(message.frame.sequence, None)
+        message.cost += self.items_cost
+        self.items_cost = 0
+        self.items = {key: item for key, item in self.items.items() if key > self.recent[0]}
 
 
 class Message:
@@ -92,16 +106,13 @@ class Mailbox:
         if self.refusal or self.sealed:
             self._refuse(peer, frame)
             return
-        sequence = frame.sequence
-        if sequence == customer.last_put:  # Its sender was interrupted, and sent it again.
+        sequence, recent = frame.sequence, customer.recent
+        if sequence <= recent[-1] and sequence in recent:  # An interrupted sender sent it again.
             return
-        customer.last_put = sequence
+        recent.append(sequence)
         message = Message(customer, frame, segment)
-        if item := customer.item:
-            customer.item = None
-            message.cost += item.cost
-            if item.frame.sequence == sequence:
-                message.item = item
+        if customer.items:
+            customer.claim_item(message)
         self.queue.append(message)
         if len(self.queue) == 1 and self.resident:  # With more, it is still busy taking them.
             self.resident.wake()
@@ -109,9 +120,8 @@ class Mailbox:
     def put_item(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Keep this rank's own arguments for the CALL that follows."""
         customer = self.customers.get(peer.id) or self._enrol(peer)
-        orphan, customer.item = customer.item, Message(customer, frame, segment)
-        if orphan:
-            customer.item.cost += orphan.cost
+        customer.items[frame.sequence] = item = Message(customer, frame, segment)
+        customer.items_cost += item.cost
 
     def take(self) -> Message | None:
         """Return the next message that still matters. The taker must `repay` it."""
