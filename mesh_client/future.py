@@ -136,7 +136,8 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
 
     def _settle(self, produce: Producer[T_co]) -> None:
         """Finish the future, unless it is done. `produce` runs later, in a thread that waits."""
-        self._outcomes.append(produce)
+        if not self._outcomes:  # A second would be kept, with all that it refers to.
+            self._outcomes.append(produce)
         self._source = None
         if self._callbacks:
             self._run_callbacks()

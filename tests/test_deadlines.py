@@ -1,11 +1,13 @@
 """A deadline or a cancel gives a call up, says who was silent, and leaves the actor alive."""
 
 import asyncio
+import gc
 import math
 import os
 import signal
 import sys
 import time
+import weakref
 from concurrent.futures import CancelledError
 
 import cloudpickle
@@ -289,3 +291,17 @@ def test_deadline_ends_the_wait_for_a_frozen_proc_whose_mailbox_is_full(procs, c
         assert sender.run.call_one(flood).get(WAIT) == [TimeoutError] * 3
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+def test_a_call_that_beats_its_deadline_is_freed_without_the_collector(clerks, gate):
+    future = clerks.hold.options(timeout=WAIT).call(gate)
+    call = weakref.ref(future._source)
+    eventually(lambda: call().timer)
+    gc.disable()
+    try:
+        gate.touch()
+        future.get(WAIT)
+        del future
+        eventually(lambda: call() is None)
+    finally:
+        gc.enable()
