@@ -141,6 +141,35 @@ def test_procs_that_a_command_started_get_a_large_bootstrap_and_constructor(run)
     ]
 
 
+def test_a_proc_that_cannot_open_shared_memory_by_its_path_gets_large_constructors(run):
+    source = """
+        class Holder(Runner):
+            def __init__(self, data, own):
+                self.got = len(data), set(data), own
+
+            @endpoint
+            def describe(self):
+                return self.got
+
+        def deny_paths():
+            def refuse(event, args):
+                if event == "open" and "/fd/" in str(args[0]) and "/self/" not in str(args[0]):
+                    raise PermissionError(args[0])
+
+            sys.addaudithook(refuse)
+
+        procs = this_host().spawn_procs(bootstrap=deny_paths)
+        procs.initialized.get()
+        meshes = [
+            procs.spawn(f"holder{n}", Holder, bytes([n]) * 3_000_000, mesh_client.per_rank([n]))
+            for n in (1, 2)
+        ]
+        for mesh in meshes:
+            say(mesh.describe.call_one().get())
+    """
+    assert run(source).succeed() == ["(3000000, {1}, 1)", "(3000000, {2}, 2)"]
+
+
 def test_large_constructors_cross_hosts_both_ways_and_leave_no_descriptor_behind(run):
     source = """
         import psutil

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -28,7 +29,7 @@ from mesh_server.model.ids import CONTROLLER, ProcId
 from mesh_server.model.site import Site
 from mesh_server.transport.codec import FlatPiece
 from mesh_server.transport.lookout import Lookout
-from mesh_server.transport.segments import Segment, map_shared
+from mesh_server.transport.segments import Segment, open_shared
 
 if TYPE_CHECKING:  # It loads gRPC, which a script does not need until it starts a job.
     from mesh_server.agent.services import Services
@@ -176,11 +177,13 @@ class Proc:
 
     def _on_piece(self, piece: Piece) -> None:
         pieces = self._pickles.own if piece.HasField("rank") else self._pickles.shared
-        if piece.path:
-            pieces.append(map_shared(piece.path, piece.bulk))
-            self.emit(ProcEvent(mapped=True))
-        else:
+        if not piece.path:
             pieces.append(piece.data)
+            return
+        if segment := open_shared(piece.path, piece.bulk):
+            with contextlib.suppress(OSError):  # Decoding then fails. A copy would not fit either.
+                pieces.append(segment.map())
+        self.emit(ProcEvent(mapped=segment is not None))
 
     def _take_pickles(self) -> Pickles:
         pickles, self._pickles = self._pickles, Pickles([], [])

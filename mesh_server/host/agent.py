@@ -61,8 +61,8 @@ class HostAgent:
         if event.HasField("evicted"):
             if guest := self.slots.get(ProcId.from_proto(event.evicted)):
                 self._exited(guest, "was ended inside its process", "")
-        elif event.mapped:
-            slot.on_mapped()
+        elif event.HasField("mapped"):
+            slot.on_mapped(could_open=event.mapped)
         elif not event.HasField("locate"):
             self._report(HostEvent(proc=slot.id.to_proto(), said=event))
         elif sought := self.slots.get(ProcId.from_proto(event.locate)):

@@ -4,7 +4,6 @@ import collections
 from collections.abc import Callable
 
 from mesh_api.v1.agent_pb2 import Contact, ProcCommand
-from mesh_server.host.processes import linux
 from mesh_server.host.spool import Bulk
 from mesh_server.host.starter import Started
 from mesh_server.model.ids import ProcId
@@ -21,34 +20,31 @@ class Slot:
         self.contact: Contact | None = None
         self.was_dismissed = False
         self.is_forked = False
-        """Whether it runs no command, and so shares this process's user and namespaces."""
+        """Whether it runs no command, and so sees the same `/proc` as this process."""
         self.guests: dict[Slot, None] = {}
         self._speak: Speaker | None = None
-        self._held: list[ProcCommand | Bulk] = []
-        self._lent: collections.deque[Bulk] = collections.deque()
+        self._held: collections.deque[ProcCommand | Bulk] = collections.deque()
+        self._lent: Bulk | None = None
+        """Was sent by its path. All else waits to hear whether the proc could open that."""
         self._seekers: list[Callable[[Contact], None]] = []
 
     def tell(self, command: ProcCommand) -> None:
         """Send a command, as soon as the proc has attached."""
         self.was_dismissed |= command.exit
-        if self._speak:
-            self._speak(command)
-        else:
-            self._held.append(command)
+        self._held.append(command)
+        self._pass_on()
 
     def lend(self, bulk: Bulk) -> None:
         """Send the rest of a pickle, in turn with the commands."""
-        if self._speak is None:
-            self._held.append(bulk)
-            return
-        for piece in bulk.pieces(by_path=self.is_forked and linux.is_dumpable()):
-            self._speak(ProcCommand(piece=piece))
-            if piece.path:
-                self._lent.append(bulk)
+        self._held.append(bulk)
+        self._pass_on()
 
-    def on_mapped(self) -> None:
-        """Let go of the oldest pickle that was sent by its path."""
-        self._lent.popleft()
+    def on_mapped(self, *, could_open: bool) -> None:
+        """Let go of the pickle that was lent, after sending its bytes if the proc needs them."""
+        bulk, self._lent = self._lent, None
+        if bulk and not could_open:
+            self._put_first(bulk)
+        self._pass_on()
 
     def locate(self, found: Callable[[Contact], None]) -> None:
         """Call `found` as soon as the proc is listening."""
@@ -60,11 +56,21 @@ class Slot:
     def attach(self, contact: Contact, speak: Speaker) -> None:
         """Release all that waited for the proc."""
         self.contact, self._speak = contact, speak
-        held, seekers, self._held, self._seekers = self._held, self._seekers, [], []
-        for item in held:
-            if isinstance(item, Bulk):
-                self.lend(item)
-            else:
-                speak(item)
+        self._pass_on()
+        seekers, self._seekers = self._seekers, []
         for found in seekers:
             found(contact)
+
+    def _pass_on(self) -> None:
+        while self._speak and self._held and not self._lent:
+            item = self._held.popleft()
+            if not isinstance(item, Bulk):
+                self._speak(item)
+            elif self.is_forked and (piece := item.by_path()):
+                self._lent = item
+                self._speak(ProcCommand(piece=piece))
+            else:
+                self._put_first(item)
+
+    def _put_first(self, bulk: Bulk) -> None:
+        self._held.extendleft(reversed([ProcCommand(piece=piece) for piece in bulk.copied()]))

@@ -6,8 +6,6 @@ from mesh_api.v1.common_pb2 import Piece
 from mesh_server.model.limits import CHUNK
 from mesh_server.transport.segments import Segment, SegmentWriter, open_shared
 
-_NOWHERE = "/proc/0"
-
 
 class Bulk:
     """All of a pickle but its first piece. If there is no room for it, its receivers fail."""
@@ -34,11 +32,11 @@ class Bulk:
             self._writer = None
         return self._missing <= 0
 
-    def pieces(self, *, by_path: bool) -> Iterator[Piece]:
-        """Yield what one proc is sent. A path is good for as long as this object lives."""
-        if self._segment is None:
-            yield Piece(bulk=self._size, path=_NOWHERE)
-        elif by_path:
-            yield Piece(bulk=self._size, path=self._segment.path)
-        else:
-            yield from (Piece(data=data) for data in self._segment.chunks(CHUNK))
+    def by_path(self) -> Piece | None:
+        """Return a piece that stands for all, and is good for as long as this object lives."""
+        return Piece(bulk=self._size, path=self._segment.path) if self._segment else None
+
+    def copied(self) -> Iterator[Piece]:
+        """Yield the pieces for a proc that cannot open the path."""
+        for data in self._segment.chunks(CHUNK) if self._segment else ():
+            yield Piece(data=data)

@@ -23,8 +23,8 @@ from mesh_server.transport.segments import Segment, SegmentWriter
 INLINE_LIMIT = 1 << 20
 """The most bytes that a message has outside its segment."""
 
-FlatPiece = bytes | memoryview | None
-"""A piece that `flatten` gave. All but the first may come as one mapping, or None if it failed."""
+FlatPiece = bytes | memoryview
+"""A piece that `flatten` gave. All but the first may come as one mapping."""
 
 _PACKED = b"P"
 _IN_SEGMENT = b"S"

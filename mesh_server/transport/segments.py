@@ -107,14 +107,6 @@ def open_shared(path: str, size: int) -> Segment | None:
     return None
 
 
-def map_shared(path: str, size: int) -> memoryview | None:
-    """Map the segment that another process holds at `path`, or return None if that fails."""
-    with contextlib.suppress(OSError):
-        if segment := open_shared(path, size):
-            return segment.map()
-    return None
-
-
 class _Memfd:
     """A sparse file in memory, with a mapping to write through."""
 

@@ -4,7 +4,6 @@ import ctypes
 import os
 
 _PR_SET_PDEATHSIG = 1
-_PR_GET_DUMPABLE = 3
 _PR_SET_CHILD_SUBREAPER = 36
 _MPOL_BIND = 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261}
@@ -23,11 +22,6 @@ def signal_on_parent_death(number: int) -> None:
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent ends."""
     _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
-
-
-def is_dumpable() -> bool:
-    """Whether the user's other processes may open this one's descriptors through `/proc`."""
-    return bool(_libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1)
 
 
 def bind_memory(nodes: set[int]) -> None:

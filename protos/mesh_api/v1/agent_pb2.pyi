@@ -233,7 +233,7 @@ class ProcEvent(google.protobuf.message.Message):
     ended: builtins.int
     """The actor's cleanup is over."""
     mapped: builtins.bool
-    """Tells the host agent that the `path` of the oldest piece is no longer needed. Always true."""
+    """Answers a piece with a `path`. If false, the host agent sends the bytes instead."""
     @property
     def hello(self) -> Global___Contact:
         """The proc is listening."""
