@@ -49,7 +49,7 @@ class Handler:
 
     def __exit__(self, kind, *_):
         sys.setprofile(None)
-        return kind is KeyboardInterrupt
+        return kind in (KeyboardInterrupt, TimeoutError)
 
     def watch(self, frame, event, _):
         if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
@@ -158,3 +158,11 @@ def test_a_handler_that_sends_leaves_each_rank_its_own_arguments(new_procs, inne
     runs = list(at_every_place_of_a_send(new_procs, outer, lambda d: d.write.call(inner)))
     outcomes = {tuple("".join(sorted(map(str, entries))) for entries in ranks) for ranks in runs}
     assert outcomes == {("ai", "bi")}
+
+
+def test_a_handler_that_raises_its_own_error_leaves_the_ranks_in_step(new_procs):
+    def alarm(_):
+        raise TimeoutError
+
+    runs = list(at_every_place_of_a_send(new_procs, lambda d: d.write.broadcast("outer"), alarm))
+    assert {tuple(map(len, ranks)) for ranks in runs} == {(0, 0), (1, 1)}

@@ -350,7 +350,7 @@ class Router:
         try:
             for link in target.links:
                 link.send(frame, segment)
-        except KeyboardInterrupt:  # Ranks must not fall out of step. A mailbox drops a repeat.
+        except BaseException:  # Ranks must not fall out of step. A mailbox drops a repeat.
             for link in target.links if target.actor_mesh else ():
                 link.send(frame, segment)
             raise
