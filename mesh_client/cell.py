@@ -20,6 +20,7 @@ from mesh_client.actor import CLASS_KEY, mark_of
 from mesh_client.port import ResponsePort, encode_json
 from mesh_client.raised import Raised
 from mesh_server.agent.executor import Executor
+from mesh_server.agent.flushing import flush
 from mesh_server.agent.mailbox import Customer, Mailbox, Message
 from mesh_server.agent.proc import Pickles
 from mesh_server.model import failures
@@ -267,11 +268,11 @@ class Cell(ABC):
             return
         self._drained, proc, meshes = True, self.home.proc, list(self.estate.proc_meshes)
 
-        async def flush() -> None:
-            await proc.router.flush(dict.fromkeys(meshes), STOP_SECONDS)
+        async def report() -> None:
+            await flush(proc.router, dict.fromkeys(meshes), STOP_SECONDS)
             proc.emit(ProcEvent(drained=self.mesh))
 
-        proc.services.start(flush)
+        proc.services.start(report)
 
     def _begin_cleanup(self) -> Any:
         """Call `__cleanup__`, if there is one, and return what it gave."""

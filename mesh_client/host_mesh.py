@@ -13,6 +13,7 @@ from mesh_client.procs import ProcMesh
 from mesh_client.provision import CommandChoice, Conduct, Provision, start_procs
 from mesh_client.scope import FailureCallback, scope_in
 from mesh_client.workspace.api import SyncResult, Workspace, start_sync
+from mesh_server.agent.flushing import flush
 from mesh_server.model.limits import MAX_PROCS_PER_HOST
 from mesh_server.model.shape import Shape
 
@@ -119,7 +120,7 @@ class HostMesh(Mesh, lifetime.Startable):
         )
 
         async def release() -> None:
-            await home.router.flush(None, _FLUSH_SECONDS)
+            await flush(home.router, None, _FLUSH_SECONDS)
             await services.allocation.ReleaseHosts(request)
 
         return following(services.start(release), lambda _: None)

@@ -10,6 +10,7 @@ from mesh_api.v1.supervision_pb2 import WaitReadyRequest
 from mesh_client.future import Future, following, mapped
 from mesh_client.raised import Raised, actor_error
 from mesh_client.scope import Home
+from mesh_server.agent.flushing import flush
 from mesh_server.agent.router import Payload
 from mesh_server.model import failures
 from mesh_server.model.errors import NotFoundError
@@ -119,7 +120,7 @@ async def stop_in_order(
     ask: Callable[[Patience], Awaitable[object]],
 ) -> None:
     """Ask for a stop once this proc's earlier messages have arrived, since it travels apart."""
-    if not await home.router.flush(proc_meshes, patience.drain_seconds):
+    if not await flush(home.router, proc_meshes, patience.drain_seconds):
         hurried = min(patience.drain_seconds, 0.25)  # Some proc is frozen, and has had its time.
         patience = Patience(
             drain_seconds=hurried,

@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mesh_api.v1.agent_pb2 import ProcEvent, View
@@ -15,7 +15,6 @@ from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.endpoints_pb2 import (
     FRAME_KIND_CANCEL,
     FRAME_KIND_ITEM,
-    FRAME_KIND_PING,
     Frame,
 )
 from mesh_server.agent.calls import Call, Calls, PortListener
@@ -185,22 +184,18 @@ class Router:
             with self._lock:
                 self._post(call.target, frame.SerializeToString(), None)
 
-    async def flush(self, meshes: Mapping[int, Shape | None] | None, timeout: float) -> bool:
-        """Wait until all that was sent to these ranks of proc meshes has arrived, or never will.
-
-        None stands for all ranks, or all meshes. Returns False if `timeout` ran out first.
-        """
+    def routes(self) -> list[Route]:
+        """Return the routes to the meshes that have not ended, once no send is half done."""
         with self._lock:
-            wanted = dict.fromkeys(self._routes) if meshes is None else meshes
-            known = filter(None, map(self._routes.get, wanted))
-            routes = [route for route in known if route.sent > route.arrived]
-        if not routes:
-            return True
-        pings = [asyncio.ensure_future(self._ping(route, wanted[route.mesh])) for route in routes]
-        _, late = await asyncio.wait(pings, timeout=timeout)
-        for ping in late:
-            ping.cancel()
-        return not late
+            return list(self._routes.values())
+
+    def placed(self, route: Route) -> asyncio.Future[None]:
+        """Return a future for when the route's backlog has gone out. On the I/O loop."""
+        placed = self._loop.create_future()
+        with self._lock:
+            route.backlog.append(lambda: self._loop.call_soon_threadsafe(tasks.finish, placed))
+            self._changed(route)
+        return placed
 
     def retire(self, target: Target, ending: Failure) -> None:
         """Refuse further messages to an actor mesh that this proc is about to stop."""
@@ -411,38 +406,3 @@ class Router:
             self._peers.forget(route.proc(rank))
         if route.ended:
             self.calls.fail_all(self.calls.to_mesh(route.mesh), route.ended)
-
-    async def _ping(self, route: Route, ranks: Shape | None) -> None:
-        placed = self._loop.create_future()
-        with self._lock:
-            sent = route.sent
-            route.backlog.append(lambda: self._loop.call_soon_threadsafe(tasks.finish, placed))
-            self._changed(route)
-        await placed
-        if route.ended:
-            return
-        ping = _Ping(self.target(route.mesh, 0, ranks or Shape.from_sizes({"procs": route.size})))
-        self.send(
-            ping.target,
-            Frame(kind=FRAME_KIND_PING, gather=True).SerializeToString(),
-            (b"", None),
-            ping,
-        )
-        try:
-            await ping.answered
-            if len(ping.target.ranks) == route.size:
-                route.arrived = max(route.arrived, sent)
-        finally:
-            self.calls.abandon(ping)
-
-
-class _Ping(Call):
-    needs_all = False
-
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        if not self.waiting:
-            tasks.finish(self.answered)
