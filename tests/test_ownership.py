@@ -396,3 +396,18 @@ def test_a_replacement_that_never_ran_leaves_the_other_ranks_alone():
     [(_, failure)] = world.reports
     assert [each.rank for each in failure.casualties] == [1]
     assert not world.processes[procs.members[0]].killed
+
+
+def test_a_rank_whose_host_was_lost_before_it_ran_no_longer_rolls_its_mesh_back():
+    world = World(procs_join=False)
+    procs = world.allocate(world.root, 2)
+    join(world, procs.members[0])
+    world.ownership.lose([procs.members[1]], Casualty(summary="lost its host"))
+    world.ownership.recovery.respawn(procs, [procs.members[1]], everything=False)
+    world.answer_all()
+    world.end_process(procs.members[1], "could not start")
+    assert [[each.rank for each in failure.casualties] for _, failure in world.reports] == [
+        [1],
+        [1],
+    ]
+    assert not world.processes[procs.members[0]].killed

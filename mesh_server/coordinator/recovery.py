@@ -47,6 +47,9 @@ class Recovery:
         is_half_made = not (mesh.stop or all(proc.rank_has_run for proc in procs))
         if is_half_made and restartable and not will_restart:
             procs = _roll_back(mesh, procs)
+        elif is_half_made and not restartable:  # The rest goes on, and is no longer being made.
+            for proc in procs:
+                proc.rank_has_run = True
         casualties = [self._casualty(proc, causes.get(proc, _ROLLED_BACK)) for proc in procs]
         failure = self._new_failure(mesh, casualties, unhandled)
         owners = [actor.mesh for proc in procs for actor in proc.actors.values() if actor.can_fail]

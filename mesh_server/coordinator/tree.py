@@ -81,7 +81,7 @@ class Proc(Member):
     pid: int = 0
     restarts: int = 0
     rank_has_run: bool = False
-    """Whether this life, or an earlier one of its rank, got as far as joining the job."""
+    """Whether this life or an earlier one joined the job, or was lost with its host."""
     actors: dict[int, "Actor"] = field(default_factory=dict)
 
     @property

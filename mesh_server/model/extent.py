@@ -8,7 +8,7 @@ from typing import SupportsIndex
 
 def as_int(value: object, what: str) -> int:
     """Return `value` as a plain int. NumPy's integers pass; bools and floats do not."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+    if isinstance(value, bool) or not isinstance(value, int | SupportsIndex):
         raise TypeError(f"{what} must be an integer, not {value!r}")
     return operator.index(value)
 
