@@ -57,6 +57,7 @@ class Case:
 
 _SOCKET, _FORK, _MEMCPY = Floor("socket"), Floor("fork"), Floor("memcpy", floors.memcpy)
 _MONARCH = ("monarch",)
+_EVERY_WAY = ("monarch", "monarch-rdma", "ray", "ray-zero-copy", "ray-numpy")
 
 
 def _streams(hosts: int, size: int = 0) -> Floor:
@@ -70,9 +71,8 @@ def _tensor_cases(verb: str, targets: dict[str, float | None]) -> list[Case]:
         "result": ("as result", partial(measurements.tensor_result, write=write)),
         "broadcast": ("to 4 procs", partial(measurements.tensor_argument, procs=4, write=write)),
     }
-    peers = ("monarch", "monarch-rdma", "ray", "ray-zero-copy", "ray-numpy")
     return [
-        Case(f"tensor-{way}-{verb}", f"64 MB {how}, {done}", measure, targets, _MEMCPY, peers)
+        Case(f"tensor-{way}-{verb}", f"64 MB {how}, {done}", measure, targets, _MEMCPY, _EVERY_WAY)
         for way, (how, measure) in ways.items()
     ]
 
@@ -125,6 +125,24 @@ TRIALS = {
             _SOCKET,
         ),
     ],
+    "graphs": [
+        Case(
+            "graph-round-trip",
+            "round trip, against Ray's compiled graph",
+            measurements.round_trip,
+            {"actormesh": None},
+            None,
+            ("ray-compiled",),
+        ),
+        Case(
+            "graph-call-8",
+            "`call` on 8 procs, against Ray's compiled graph",
+            partial(measurements.mesh_call, procs=8),
+            {"actormesh": None},
+            None,
+            ("ray-compiled",),
+        ),
+    ],
     "ddp": [
         Case(
             "ddp-step",
@@ -157,6 +175,22 @@ TRIALS = {
             {"actormesh": 4},
             _FORK,
             unit="bytes",
+        ),
+        Case(
+            "job-memory",
+            "memory (PSS) of that whole job, servers included",
+            measurements.torch_job_memory,
+            {"actormesh": None},
+            _FORK,
+            unit="bytes",
+        ),
+        Case(
+            "tensor-first",
+            "64 MB as argument, read, the job's first",
+            measurements.first_tensor_argument,
+            {"actormesh": None},
+            _MEMCPY,
+            _EVERY_WAY,
         ),
         *_tensor_cases("read", {"actormesh": 6}),
         *_tensor_cases("write", {"actormesh": None, "actormesh-copied": None}),

@@ -18,7 +18,7 @@ from benchmarks.carriers import PAGES, carrier, new_tensor
 from benchmarks.job import REMOTE_PROCS, Job, check
 from benchmarks.timing import median_seconds, seconds
 from benchmarks.trees import aged_tree
-from benchmarks.worker import BUFFER_BYTES, checksum, stamp
+from benchmarks.worker import BUFFER_BYTES, checksum, pss_of, stamp
 
 TORCH_PROCS = 8
 KILLS, KILLING_SECONDS = 7, 8.0
@@ -98,6 +98,18 @@ def start_torch_again(job: Job) -> float:
 def torch_proc_memory(job: Job) -> float:
     """The mean PSS of the procs. Must come before they handle large tensors."""
     return statistics.fmean(job.workers(TORCH_PROCS, use_torch=True).call("pss"))
+
+
+def torch_job_memory(job: Job) -> float:
+    """The PSS of every process in the trial's namespace: script, servers, templates and procs."""
+    job.workers(TORCH_PROCS, use_torch=True)
+    return sum(pss_of(name) for name in os.listdir("/proc") if name.isdecimal())
+
+
+def first_tensor_argument(job: Job) -> float:
+    """The first large tensor of a job, for which no memory is ready. Must come before others."""
+    worker, tensor = job.workers(TORCH_PROCS, use_torch=True).first(1), new_tensor()
+    return seconds(lambda: check(worker.call("consume", carrier().pack(tensor), False), [PAGES]))
 
 
 def tensor_argument(job: Job, procs: int, write: bool) -> float:

@@ -44,6 +44,9 @@ SYSTEMS = {
     "ray": System("Ray", "", "ray", _RAY),
     "ray-zero-copy": System("Ray", "zero-copy", "ray", {**_RAY, **_ZERO_COPY}),
     "ray-numpy": System("Ray", "NumPy", "ray", {**_RAY, "BENCH_CARRIER": "numpy"}),
+    "ray-compiled": System(
+        "Ray", "compiled", "ray_compiled", {**_RAY, "RAY_CGRAPH_get_timeout": "120"}
+    ),
     "rsync": System("rsync", "", "rsync"),
     "floor": System(FLOOR, "", "bare"),
     "floor-grpc": System(FLOOR, "gRPC stream", "bare_grpc"),

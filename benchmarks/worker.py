@@ -31,6 +31,15 @@ def new_memory() -> memoryview:
     return memoryview(bytearray(b"\1") * BUFFER_BYTES)
 
 
+def pss_of(process: str) -> int:
+    """Return a process's proportional share of resident memory, in bytes. Zero if it has ended."""
+    try:
+        fields = Path("/proc", process, "smaps_rollup").read_text().split()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return int(fields[fields.index("Pss:") + 1]) * 1024
+
+
 class Worker:
     """Each adapter makes an actor of this class, with an endpoint for each public method."""
 
@@ -55,9 +64,8 @@ class Worker:
         threading.Event().wait()
 
     def pss(self) -> int:
-        """Return the process's proportional share of resident memory, in bytes."""
-        fields = Path("/proc/self/smaps_rollup").read_text().split()
-        return int(fields[fields.index("Pss:") + 1]) * 1024
+        """Return this process's PSS."""
+        return pss_of("self")
 
     def consume(self, received: object, write: bool) -> int:
         """Return the tensor's `checksum`."""
