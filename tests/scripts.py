@@ -95,9 +95,9 @@ class Script:
             paths.update(m.path for m in process.memory_maps() if m.path.startswith("/dev/shm/"))
         return [Path(path) for path in paths if path.startswith("/")]
 
-    def wait(self):
+    def wait(self, within=WAIT):
         """Return the exit status, which is negative after a signal."""
-        return self.process.wait(WAIT)
+        return self.process.wait(within)
 
     def succeed(self):
         """Return the lines of stdout, once the script has ended with no error and no noise."""

@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "fault_tolerant_ddp.py"
+TRAINING = 150
+"""Seconds for two trainings that only a hang reaches, on a busy machine too."""
 
 
 def first_steps(script):
@@ -14,7 +16,7 @@ def first_steps(script):
 
 def test_killed_rank_is_named_and_training_resumes_from_the_checkpoint(run):
     script = run("import runpy; runpy.run_path(sys.argv[1], run_name='__main__')", EXAMPLE)
-    assert script.wait() == 0
+    assert script.wait(TRAINING) == 0
     assert first_steps(script) == [0, 0, 20]
     assert len(re.findall(r"^rank 1 of .* was killed by SIGKILL", script.stdout, re.M)) == 1
     assert script.stdout.endswith("bit for bit.\n")
@@ -28,7 +30,7 @@ def test_weights_are_exact_after_deaths_before_and_after_the_first_checkpoint(ru
         torch.save(runs, folder / "runs.pt")
     """
     script = run(source, EXAMPLE, tmp_path)
-    assert script.wait() == 0
+    assert script.wait(TRAINING) == 0
     assert first_steps(script) == [0, 0, 0, 50]
     calm, disturbed = torch.load(tmp_path / "runs.pt")
     torch.testing.assert_close(disturbed, calm, rtol=0, atol=0)

@@ -1,18 +1,21 @@
 """How frames are put on a lane or into the batches of a gRPC stream, and found again."""
 
+import asyncio
 import itertools
 import random
 import struct
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mesh_api.v1.endpoints_pb2 import Batch, Frame
+from mesh_api.v1.endpoints_pb2 import Batch, DeliverRequest, Frame
 from mesh_server.model.limits import CHUNK, MAX_FRAME
 from mesh_server.transport import segments
 from mesh_server.transport.framing import Splitter
-from mesh_server.transport.stream import Packer, Unpacker
+from mesh_server.transport.stream import Packer, StreamLink, Unpacker
 
 FRAMES = st.lists(st.binary(max_size=12) | st.binary(min_size=250, max_size=300), max_size=12)
 PAYLOAD_SIZES = st.sampled_from([0, 1, 100, CHUNK // 2, CHUNK])
@@ -132,3 +135,18 @@ def test_batches_out_of_order_are_refused(batches, named):
 def test_a_batched_frame_past_the_limit_is_refused():
     with pytest.raises(ValueError, match="too large"):
         list(Unpacker().feed(Batch(frames=[encoded(payload=bytes(MAX_FRAME))])))
+
+
+def test_a_link_that_ends_in_the_middle_of_a_segment_lets_go_of_it():
+    async def end_early():
+        link = StreamLink(asyncio.get_running_loop(), DeliverRequest)
+        link.receiver = SimpleNamespace(on_close=lambda reason: None)
+        segments.trim(0)
+        before = psutil.Process().num_fds()
+        link.handle(DeliverRequest(batch=Batch(frames=[encoded(segment_size=2 * CHUNK)])))
+        assert psutil.Process().num_fds() > before
+        link.close("its host was lost")
+        segments.trim(0)
+        assert psutil.Process().num_fds() <= before
+
+    asyncio.run(end_early())

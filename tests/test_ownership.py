@@ -402,6 +402,7 @@ def test_a_rank_whose_host_was_lost_before_it_ran_no_longer_rolls_its_mesh_back(
     world = World(procs_join=False)
     procs = world.allocate(world.root, 2)
     join(world, procs.members[0])
+    del world.processes[procs.members[1]]
     world.ownership.lose([procs.members[1]], Casualty(summary="lost its host"))
     world.ownership.recovery.respawn(procs, [procs.members[1]], everything=False)
     world.answer_all()

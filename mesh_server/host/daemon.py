@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import os
@@ -26,6 +27,7 @@ from mesh_server.transport.duplex import send_headers
 from mesh_server.transport.tasks import Tasks
 
 _log = logging.getLogger("actormesh")
+_UNWIND_SECONDS = (1, 10)  # For the tasks that a job's end has cancelled, and for slow ones.
 _JOB_ID = re.compile(r"[A-Za-z0-9]{1,16}")
 _NOTICE_SECONDS = 0.5
 _REMEMBERED_BADGES = 256
@@ -160,9 +162,16 @@ class Daemon(host_pb2_grpc.HostServicer):
     async def _end(self, key: Key) -> None:
         if tenancy := self._tenancies.pop(key, None):
             self._closing[key] = closing = self._tasks.start(tenancy.close())
-            closing.add_done_callback(lambda _: self._closing.pop(key, None))
+            closing.add_done_callback(lambda _: self._forget(key))
         if key in self._closing:
             await asyncio.shield(self._closing[key])
+
+    def _forget(self, key: Key) -> None:
+        """gRPC keeps a closed channel's connection until its calls are freed. They lie in cycles,
+        which an idle agent would never collect."""
+        self._closing.pop(key, None)
+        for seconds in _UNWIND_SECONDS:
+            asyncio.get_running_loop().call_later(seconds, gc.collect)
 
 
 class _Links(endpoints_pb2_grpc.EndpointsServicer):

@@ -115,7 +115,8 @@ class Relay:
             (door.link or self._dial(door)).send(encoded, segment)
 
     def close(self) -> None:
-        """End the links to procs."""
+        """End the links to procs, and drop the frames that wait."""
+        self._meshes.clear()
         for link in list(self._links):
             link.close("the host agent has stopped")
 

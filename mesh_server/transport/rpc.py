@@ -66,7 +66,16 @@ _LOCAL_SERVER_OPTIONS = [
     ("grpc.keepalive_time_ms", _FOREVER_MS),
     *_LOCAL_OPTIONS,
 ]
-TCP_SERVER_OPTIONS = [*_OPTIONS, ("grpc.so_reuseport", 0)]
+TCP_SERVER_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.so_reuseport", 0),
+    # A caller that left while the network was cut never closes its connection. A ping finds out.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 600_000),
+    ("grpc.http2.ping_timeout_ms", 600_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 STATUS_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 

@@ -26,6 +26,8 @@ from mesh_server.transport.segments import Segment, SegmentWriter
 Envelope = DeliverRequest | DeliverResponse
 JsonCaller = Callable[[CallRequest, rpc.Context], Awaitable[CallResponse]]
 
+_IMPOSSIBLE_SIZE = 1 << 50
+
 
 class Packer:
     """Packs frames into batches, and cuts their segments into chunks."""
@@ -54,6 +56,8 @@ class _Arrival:
     """A frame whose segment is coming in. If there is no room for that, only its call fails."""
 
     def __init__(self, frame: Frame) -> None:
+        if frame.segment_size > _IMPOSSIBLE_SIZE:
+            raise ValueError(f"no machine can have sent a segment of {frame.segment_size} bytes")
         self._frame = frame
         self._writer: SegmentWriter | None = None
         self.remaining = frame.segment_size
@@ -139,7 +143,7 @@ class StreamLink(Link, Duplex[Envelope, Any]):
     @property
     def is_receiving(self) -> bool:
         """Whether a large frame is on its way in."""
-        return not self.closed and self._unpacker.is_in_segment
+        return self._unpacker.is_in_segment
 
     def take(self) -> Envelope | None:
         """Return the next batch."""
@@ -189,7 +193,7 @@ class StreamLink(Link, Duplex[Envelope, Any]):
             self.close(reason)
 
     def _release(self) -> None:
-        self._packer = Packer()
+        self._packer, self._unpacker = Packer(), Unpacker()  # Either may hold a segment.
         if self._task:
             self._task.cancel()
 

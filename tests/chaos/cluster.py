@@ -14,6 +14,7 @@ from network import Launcher, Network, address_of
 from support import MESH
 
 _PORT = 7777
+_LISTENING = "0A"
 _TESTS = Path(__file__).parent.parent
 
 
@@ -76,6 +77,15 @@ class Cluster(Network):
 
 
 def _job_files(process):
-    sockets = [each.laddr for each in process.net_connections("unix") if each.laddr]
-    targets = map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir())
-    return [*sockets, *(target for target in targets if target.startswith("/memfd:"))]
+    """Its shared memory, named Unix sockets and TCP connections. psutil sees only our namespace."""
+    held = {os.readlink(each) for each in Path(f"/proc/{process.pid}/fd").iterdir()}
+    unix, tcp = (_sockets(process, kind) for kind in ("unix", "tcp*"))
+    named = {row[6]: row[7] for row in unix if len(row) > 7}
+    named |= {row[9]: f"a connection with {row[2]}" for row in tcp if row[3] != _LISTENING}
+    sockets = [name for inode, name in named.items() if f"socket:[{inode}]" in held]
+    return [*sockets, *(target for target in held if target.startswith("/memfd:"))]
+
+
+def _sockets(process, kind):
+    tables = Path(f"/proc/{process.pid}/net").glob(kind)
+    return [row.split() for table in tables for row in table.read_text().splitlines()[1:]]
