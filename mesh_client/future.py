@@ -46,6 +46,7 @@ class Sleeper(Protocol):
 class _Bed:
     def __init__(self) -> None:
         self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
+        _need_loop()
 
     def rouse(self) -> None:
         self._nudges.put(None)
@@ -222,12 +223,19 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         scope.refuse_forked()
         if source := self._source:
             source.before_wait(blocking=False)
+        _need_loop()
         loop = asyncio.get_running_loop()
         signal = loop.create_future()
         wake = functools.partial(_wake, loop, signal)
         signal.add_done_callback(lambda _: self._forget(wake) if signal.cancelled() else None)
         self._on_done(wake)
         return signal
+
+
+def _need_loop() -> None:
+    outermost = scope.outermost
+    if outermost and (lookout := outermost.home.proc.lookout):
+        lookout.need_loop()
 
 
 def _wake(loop: asyncio.AbstractEventLoop, signal: asyncio.Future[None]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from mesh_server.model import descriptors
 from mesh_server.transport.lane import READ_SIZE, RETRY_SECONDS, Lane
 from mesh_server.transport.link import Link
-from mesh_server.transport.lookout import AT_ONCE, Lookout
+from mesh_server.transport.lookout import AT_ONCE, REST_SECONDS, Lookout
 
 _log = logging.getLogger("actormesh")
 
@@ -31,7 +31,7 @@ class LaneNetwork:
         self._lookout = lookout
         self._lanes = lookout.lanes if lookout else {}
         self._poll = select.epoll()
-        self._loop.add_reader(self._poll.fileno(), self._read)
+        self._watch()
         self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=4096)
         self._listener.setblocking(False)
         self._is_full = False
@@ -63,10 +63,20 @@ class LaneNetwork:
             self._loop.remove_reader(owned.fileno())
             owned.close()
 
+    def _watch(self) -> None:
+        if not self._poll.closed:
+            self._loop.add_reader(self._poll.fileno(), self._read)
+
     def _read(self) -> None:
         for descriptor, _ in self._poll.poll(0, AT_ONCE):
             if lane := self._lanes.get(descriptor):
                 lane.read()
+        if self._lookout and self._lookout.lets_loop_rest(self._end_rest):
+            self._loop.remove_reader(self._poll.fileno())
+            self._loop.call_later(REST_SECONDS, self._watch)
+
+    def _end_rest(self) -> None:
+        self._loop.call_soon_threadsafe(self._watch)
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:

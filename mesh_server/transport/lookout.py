@@ -11,11 +11,16 @@ import os
 import select
 import threading
 import time
+from collections.abc import Callable
 
 from mesh_server.transport.lane import Lane, Taker
 
 AT_ONCE = 64
 """How many sockets one poll reports."""
+
+REST_SECONDS = 0.002
+"""How long the loop leaves the lanes to a main thread that keeps coming back to them. It would
+otherwise be woken for each frame that comes between two waits, and fight for the GIL."""
 
 _SPIN_SECONDS = 200e-6
 _LONGEST_POLL_SECONDS = 3600.0
@@ -34,7 +39,8 @@ class Lookout:
         self.is_taken = False
         """Set by a waiter before it looks at what it waits for. A signal handler that waits in
         turn then goes elsewhere, and cannot swallow the rousing that is meant for that waiter."""
-        self._is_brisk = False
+        self._brisk_at = 0.0  # When the last wait ended, if it was short.
+        self._end_rest: Callable[[], object] | None = None
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.poll.register(self._bell, select.EPOLLIN | select.EPOLLET)
 
@@ -49,6 +55,21 @@ class Lookout:
     def sleep(self, seconds: float | None) -> None:
         """Wait until something happens or `seconds` pass, and offer the answers to `take`."""
         self._watch(seconds and min(seconds, _LONGEST_POLL_SECONDS), self.take)
+
+    def lets_loop_rest(self, end_rest: Callable[[], object]) -> bool:
+        """Whether the loop may rest now. `end_rest` is called if somebody then needs it."""
+        self._end_rest = end_rest  # First, so that no `need_loop` falls between.
+        if time.perf_counter() - self._brisk_at < REST_SECONDS:
+            return True
+        self._end_rest = None
+        return False
+
+    def need_loop(self) -> None:
+        """Have the loop read at once, for a wait that is not on the lookout. From any thread."""
+        self._brisk_at = 0.0
+        if end_rest := self._end_rest:
+            self._end_rest = None
+            end_rest()
 
     def hand_over(self) -> None:
         """Have the loop deliver what a wait that was cut into has found: it alone was told."""
@@ -71,12 +92,13 @@ class Lookout:
         """While messages follow each other closely it polls: a thread that has slept is slow."""
         ready: list[tuple[int, int]] = []
         start = time.perf_counter()
-        while self._is_brisk and not ready and time.perf_counter() - start < _SPIN_SECONDS:
+        while self._brisk_at and not ready and time.perf_counter() - start < _SPIN_SECONDS:
             ready = self.poll.poll(0, AT_ONCE)
             if not ready:
                 os.sched_yield()
         ready = ready or self.poll.poll(seconds, AT_ONCE)
-        self._is_brisk = time.perf_counter() - start < _SPIN_SECONDS
+        end = time.perf_counter()
+        self._brisk_at = end if end - start < _SPIN_SECONDS else 0.0
         return ready
 
 
