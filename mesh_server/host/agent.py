@@ -19,8 +19,6 @@ from mesh_server.model.errors import RefusedError
 from mesh_server.model.failures import printable
 from mesh_server.model.ids import ProcId
 
-__all__ = ["HostAgent", "Slot"]
-
 
 class HostAgent:
     """Runs on one loop. It knows neither how procs are started nor what carries its messages."""

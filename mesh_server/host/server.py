@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 
 from mesh_api.v1 import agent_pb2_grpc
 from mesh_api.v1.agent_pb2 import AttachRequest, AttachResponse, ProcCommand
-from mesh_server.host.agent import HostAgent, Slot
+from mesh_server.host.agent import HostAgent
+from mesh_server.host.slot import Slot
 from mesh_server.model.site import Site
 from mesh_server.transport import rpc
 from mesh_server.transport.duplex import Pipe
