@@ -24,6 +24,8 @@ from tabulate import tabulate
 
 import mesh_client
 from mesh_client import Actor, HostMesh, MeshFailure, ProcMesh, endpoint, this_host
+from mesh_server.transport import segments
+from mesh_server.transport.memory import create_memfd
 
 _MB = 1 << 20
 _CALLS = 20
@@ -170,11 +172,21 @@ def _two_hosts() -> Iterator[HostMesh]:
         hosts.shutdown().get(_WAIT)
 
 
+def _filled_memfd(tensor: np.ndarray) -> int:
+    memfd = create_memfd()
+    with open(memfd, "wb", closefd=False) as file:
+        file.write(tensor.data)
+    return memfd
+
+
 def _tensor_costs(megabytes: int) -> Costs:
     """Each case is a first transfer, so it pays for its shared memory."""
     costs: Costs = {}
     size = megabytes * _MB
     tensor = _tensor(size)
+    segments.trim(0)  # The script's pool outlasts a job.
+    with _measured(costs, "floor: a write to new shared memory"):
+        os.close(_filled_memfd(tensor))
     with this_host().spawn_procs() as procs:
         worker = procs.spawn("worker", Worker)
         worker.keep.call_one(size).get(_WAIT)
