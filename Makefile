@@ -3,7 +3,7 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= $(firstword $(wildcard .tools/python/bin/python3.13) python3.13)
-WORKERS ?= 2
+WORKERS ?= 3
 ARGS ?=
 
 BIN := .venv/bin

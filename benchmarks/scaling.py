@@ -179,23 +179,30 @@ def _filled_memfd(tensor: np.ndarray) -> int:
     return memfd
 
 
+def _transfer(costs: Costs, case: str, size: int) -> contextlib.AbstractContextManager[None]:
+    """A virtual machine's host takes back pages that stay free, and is slow to return them. A small
+    case would find recently freed ones and a large one would not, so both are given some."""
+    os.close(_filled_memfd(_tensor(3 * size)))
+    return _measured(costs, case)
+
+
 def _tensor_costs(megabytes: int) -> Costs:
     """Each case is a first transfer, so it pays for its shared memory."""
     costs: Costs = {}
     size = megabytes * _MB
     tensor = _tensor(size)
     segments.trim(0)  # The script's pool outlasts a job.
-    with _measured(costs, "floor: a write to new shared memory"):
+    with _transfer(costs, "a plain write to new shared memory", size):
         os.close(_filled_memfd(tensor))
     with this_host().spawn_procs() as procs:
         worker = procs.spawn("worker", Worker)
         worker.keep.call_one(size).get(_WAIT)
         # First, since its block stays in use, and the next case would reuse a free one.
-        with _measured(costs, "as a constructor's argument"):
+        with _transfer(costs, "as a constructor's argument", size):
             procs.spawn("holder", Holder, tensor).initialized.get(_WAIT)
-        with _measured(costs, "as an argument"):
+        with _transfer(costs, "as an argument", size):
             worker.take.call_one(tensor).get(_WAIT)
-        with _measured(costs, "as a result"):
+        with _transfer(costs, "as a result", size):
             _read(worker.give.call_one().get(_WAIT))
     del tensor
     with _two_hosts() as hosts:
@@ -204,7 +211,7 @@ def _tensor_costs(megabytes: int) -> Costs:
         giver.keep.call_one(1).get(_WAIT)
         taker.take_from.call_one(giver).get(_WAIT)
         giver.keep.call_one(size).get(_WAIT)
-        with _measured(costs, "between two host agents"):
+        with _transfer(costs, "between two host agents", size):
             taker.take_from.call_one(giver).get(_WAIT)
     return costs
 
