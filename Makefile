@@ -12,6 +12,9 @@ PINS := requirements/constraints.txt
 FRESH_STUBS := build/stubs
 PACKAGES := mesh_client mesh_server debugger protos
 
+# It runs alone: hundreds of busy procs could keep another test's host agent past its short lease.
+CROWDING_TESTS := tests/test_scale.py
+
 # These need no torch, and between them use every dependency. The first group runs on both transports.
 LINK_TESTS := $(patsubst %,tests/test_%.py,endpoints errors futures deadlines recovery)
 CORE_TESTS := $(LINK_TESTS) \
@@ -34,7 +37,8 @@ demo: .venv/ready ## Train a small transformer with DDP (takes ARGS)
 
 test: .venv/ready ## Run the tests, then those that use links again over gRPC alone
 	$(BIN)/python -m compileall -q $(PACKAGES)
-	env -u MESH_TRANSPORT $(PYTEST)
+	env -u MESH_TRANSPORT $(PYTEST) --ignore=$(CROWDING_TESTS)
+	env -u MESH_TRANSPORT $(BIN)/python -m pytest $(CROWDING_TESTS)
 	MESH_TRANSPORT=grpc $(PYTEST) -m procs
 
 test-oldest: .venv-oldest/ready ## Test the core without torch, on Python 3.11 and the oldest dependencies

@@ -28,7 +28,7 @@ _RUN_ONCE = re.compile(
 # Workers take files in order. These go first, so that none is left running alone at the end.
 _SLOW = re.compile(
     r"test_(chaos|docs|examples|fault_tolerant_ddp|hosts|install|kubernetes|limits|network"
-    r"|payloads|scale|sim|slurm|supervision|surroundings|tensor|tensor_operators|train_ddp)"
+    r"|payloads|sim|slurm|supervision|surroundings|tensor|tensor_operators|train_ddp)"
 )
 
 

@@ -252,7 +252,7 @@ def test_a_proc_that_is_out_of_descriptors(run):
         source,
         "ActorError .*out of memory or of descriptors",
         "ActorError .*out of file descriptors",
-        "SupervisionError .*in its constructor.*out of memory or of descriptors",
+        "gave ActorMesh",  # A proc that cannot open a constructor's memory is sent the bytes.
         "SupervisionError .*in its event loop.*Too many open files",
         "gave 0",
     )
