@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from loopback_agents import Agent
+from mesh_server.host.processes import exits
 from mesh_server.model import descriptors, limits
 from support import eventually
 
@@ -59,7 +60,7 @@ NO_LIMITS = {"MIB", "CHUNK", "CREDIT_STEP", "PROTOCOL_VERSION", "PYTHON_VERSION"
 PAGE = Path(__file__).parent.parent / "docs" / "limits.md"
 
 HELPERS = """
-import contextlib, resource
+import contextlib, itertools, resource
 import psutil
 
 failures = []
@@ -350,9 +351,20 @@ def test_a_job_that_is_out_of_threads(run):
             with short_of_threads(template(), room), this_host().spawn_procs({"gpus": 8}) as many:
                 attempt(many.get)
                 wait_for_procs(1)
+        causes = set()
+        for room in itertools.count():  # A proc is denied each thread that it needs, in turn.
+            with short_of_threads(template(), room), this_host().spawn_procs() as one:
+                try:
+                    one.get()
+                    break
+                except mesh_client.SupervisionError as error:
+                    causes.add(str(error).splitlines()[0].partition(") ")[2])
+            wait_for_procs(1)
+        say(*causes)
         with short_of_threads(coordinator(), -10):
             command = mesh_client.BootstrapCommand(env={"MALLOC_ARENA_MAX": "3"})  # A new template.
             attempt(this_host().spawn_procs({"gpus": 2}, bootstrap_command=command).get)
     """
-    cause = r"could not start: out of processes or threads \(ulimit -u.* rolled back"
-    check(run, source, "failed to get a thread", cause, cause, cause)
+    cause = re.escape(f"could not start: {exits.NO_THREADS}")
+    undone = f"{cause}.* rolled back"
+    check(run, source, "failed to get a thread", undone, undone, f"^{cause}$", undone)

@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import urllib.parse
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
@@ -102,6 +102,20 @@ def unix_target(path: str) -> str:
     return "unix:" + urllib.parse.quote(os.fsencode(path))
 
 
+@contextlib.contextmanager
+def polling() -> Iterator[None]:
+    """Start the thread of `grpc.aio`, for a channel or server that is made inside to keep.
+
+    If there is no thread to be had this raises, where their constructors would crash in silence.
+    """
+    grpc.aio.init_grpc_aio()
+    try:
+        yield
+    finally:
+        grpc.aio.shutdown_grpc_aio()
+
+
+@polling()
 def local_channel(path: str) -> grpc.aio.Channel:
     """Return a channel to the Unix socket at `path`, for the running loop."""
     return grpc.aio.insecure_channel(unix_target(path), _LOCAL_CHANNEL_OPTIONS)
@@ -112,6 +126,7 @@ def blocking_channel(path: str) -> grpc.Channel:
     return grpc.insecure_channel(unix_target(path), _LOCAL_CHANNEL_OPTIONS)
 
 
+@polling()
 def local_server(path: str, services: Iterable[str]) -> grpc.aio.Server:
     """Return a server, not yet started, on the Unix socket at `path`."""
     server = grpc.aio.server(options=_LOCAL_SERVER_OPTIONS)

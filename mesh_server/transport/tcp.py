@@ -98,6 +98,7 @@ async def _turn_away(requests: object, context: rpc.Context) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
 
+@rpc.polling()
 def server(
     address: Address, credentials: Credentials | None, services: Iterable[str]
 ) -> tuple[grpc.aio.Server, int]:
