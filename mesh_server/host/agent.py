@@ -1,5 +1,6 @@
 """The host agent's part in one job: it starts procs, and links them to the coordinator."""
 
+import asyncio
 import functools
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from mesh_api.v1.inspection_pb2 import Probe
 from mesh_server.host.output import Outlet
 from mesh_server.host.probing import Prober
 from mesh_server.host.processes import exits
+from mesh_server.host.processes.process import Process
 from mesh_server.host.relay import Relay
 from mesh_server.host.slot import Slot, Speaker
 from mesh_server.host.spool import Bulk
@@ -113,6 +115,12 @@ class HostAgent:
 
     def _on_output_credit(self, credit: int) -> None:
         self._outlet.grant(credit)
+
+    def _on_flush_output(self, _: bool) -> None:
+        for slot in self.slots.values():
+            if isinstance(slot.process, Process):  # No other kind of proc has pipes.
+                slot.process.drain()
+        asyncio.get_running_loop().call_soon(self._outlet.flush)
 
     def _on_kill(self, message: common_pb2.ProcId) -> None:
         if slot := self.slots.get(ProcId.from_proto(message)):

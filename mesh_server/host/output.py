@@ -36,6 +36,7 @@ class Outlet:
         self._unfinished: dict[_Pipe, bytes] = {}
         """The pipes that are in mid-line, each with the bytes of its incomplete character."""
         self._introduced: set[ProcId] = set()
+        self._is_flushing = False
 
     def write(self, proc: ProcId, descriptor: int, data: bytes) -> None:
         """Take bytes that a proc wrote."""
@@ -53,6 +54,11 @@ class Outlet:
         """Take credit that the coordinator has returned."""
         self._credit += credit
         self._send(self._backlog.take(self._credit, OVERHEAD))
+
+    def flush(self) -> None:
+        """Report `output_flushed` behind all output, once none waits for credit."""
+        self._is_flushing = True
+        self._send(())
 
     def finish(self, proc: ProcId) -> None:
         """End a proc's last lines and send them, credit or not, ahead of the news of its exit."""
@@ -75,3 +81,6 @@ class Outlet:
                 output.path = printable(str(self._files.path(proc)))
             self._credit -= len(entry.data) + OVERHEAD
             self._report(HostEvent(proc=proc.to_proto(), output=output))
+        if self._is_flushing and not self._backlog.size:
+            self._is_flushing = False
+            self._report(HostEvent(output_flushed=True))

@@ -39,6 +39,11 @@ class Process:
         """Kill the process or keep it from starting; `on_exit` follows, unless it has come."""
         self._kill()
 
+    def drain(self) -> None:
+        """Have the observer hear, in the loop's next turn, all that has been written so far."""
+        for pipe in self._pipes:
+            pipe.drain()
+
     def started(self, pid: int, pipes: Sequence[int]) -> None:
         """For the launcher: take over the read ends of stdout and stderr."""
         self.pid = pid
@@ -82,10 +87,14 @@ class _OutputPipe:
         os.set_blocking(pipe, False)
         self._loop.add_reader(pipe, self._read, _READ_BYTES)
 
-    def drain_and_close(self) -> None:
-        """Deliver what the pipe holds now. Its end may never come: children inherit it."""
+    def drain(self) -> None:
+        """Deliver what the pipe holds now, with any unfinished line."""
         self._read(fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ))
         self._release(len(self._held))
+
+    def drain_and_close(self) -> None:
+        """Do not wait for the pipe's end, which may never come: children inherit it."""
+        self.drain()
         self._loop.remove_reader(self._pipe)
         os.close(self._pipe)
 

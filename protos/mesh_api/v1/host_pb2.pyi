@@ -393,10 +393,13 @@ class HostCommand(google.protobuf.message.Message):
     TUNNELLED_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
     OUTPUT_CREDIT_FIELD_NUMBER: builtins.int
+    FLUSH_OUTPUT_FIELD_NUMBER: builtins.int
     forget: builtins.int
     """Drop what is kept for this proc mesh, which has ended."""
     output_credit: builtins.int
     """The cost, in bytes, of the `Output` that has been dealt with since the last credit."""
+    flush_output: builtins.bool
+    """Read the procs' pipes to their present end. An `output_flushed` follows. Always true."""
     @property
     def expect(self) -> Global___Expect:
         """Make room for procs."""
@@ -437,10 +440,11 @@ class HostCommand(google.protobuf.message.Message):
         tunnelled: Global___Tunnelled | None = ...,
         probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
         output_credit: builtins.int = ...,
+        flush_output: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expect", b"expect", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "output_credit"] | None: ...
+    def HasField(self, field_name: typing.Literal["expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "output_credit", "flush_output"] | None: ...
 
 Global___HostCommand: typing_extensions.TypeAlias = HostCommand
 
@@ -457,9 +461,12 @@ class HostEvent(google.protobuf.message.Message):
     FIND_HOST_FIELD_NUMBER: builtins.int
     UNREACHABLE_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
+    OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
     find_host: builtins.int
     """Asks how to reach the host with this id."""
+    output_flushed: builtins.bool
+    """The answer to a `flush_output`, as soon as no output waits for credit. Always true."""
     @property
     def proc(self) -> mesh_api.v1.common_pb2.ProcId:
         """The proc concerned, if any."""
@@ -498,10 +505,11 @@ class HostEvent(google.protobuf.message.Message):
         find_host: builtins.int = ...,
         unreachable: Global___Unreachable | None = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
+        output_flushed: builtins.bool = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "finding", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "finding", "output_flushed", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent
