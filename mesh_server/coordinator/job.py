@@ -44,7 +44,8 @@ class Job(Hosts):
         )
         """Who hears of each kind of event, by the name of its field in `ProcEvent`, with the proc.
 
-        There are also "output" and "gone" for a proc, and "host_finding" for a host.
+        There are also "output" and "gone" for a proc, and "host_finding" and "output_flushed" for
+        a host.
         """
         self.on_end: list[Callable[[], object]] = [self.events.close]
         """Called when the controller has ended the job."""
@@ -79,6 +80,8 @@ class Job(Hosts):
                 self._on_proc_event(host, proc, event)
         elif event.HasField("finding"):
             self._notify("host_finding", host, event.finding)
+        elif event.HasField("output_flushed"):
+            self._notify("output_flushed", host, None)
         elif event.HasField("find_host") and event.find_host in self.by_id:
             host.introduce(self.by_id[event.find_host])
         elif event.HasField("unreachable") and event.unreachable.host in self.by_id:
