@@ -11,6 +11,7 @@ import pytest
 
 import mesh_client
 from mesh_client import launching
+from mesh_client.collect import Collector
 from mesh_server.transport import segments
 from scripts import run  # noqa: F401 (a fixture)
 from support import WAIT, eventually
@@ -80,6 +81,21 @@ def faults(job):
     job.clear()
     yield job
     job.clear()
+
+
+@pytest.fixture
+def start_clock(monkeypatch):
+    """Holds a call's deadline back. `start_clock(silent)` lets it run once only that many ranks
+    have yet to answer, so that the others are in time however busy the machine is."""
+    held, expire_in = [], Collector.expire_in
+    monkeypatch.setattr(Collector, "expire_in", lambda *arguments: held.append(arguments))
+
+    def start_clock(silent):
+        call, *times = held.pop()
+        eventually(lambda: len(call.waiting) == silent)
+        expire_in(call, *times)
+
+    return start_clock
 
 
 @pytest.fixture

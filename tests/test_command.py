@@ -385,7 +385,7 @@ def test_stop_ends_the_script_and_leaves_nothing(start, run, mesh, wait, were_id
     script = start(f"procs, workers = start_workers(2); say('ready'); {wait}")
     for words in () if were_idle else ("holding", "working"):
         script.expect(words)
-    assert mesh("stop", "--timeout", "0.1").startswith("stopped job")
+    assert mesh("stop", "--timeout", WAIT if were_idle else 0.1).startswith("stopped job")
     assert mesh.json("jobs") == []
     assert script.wait() == 1
     assert "`mesh stop` ended the job" in script.stderr

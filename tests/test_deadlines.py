@@ -26,8 +26,6 @@ from support import WAIT, Runner, eventually, values
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
-SHORT = 0.5
-
 
 class Clerk(Actor):
     def __init__(self):
@@ -121,16 +119,21 @@ def flush(procs):
     runners.stop().get(WAIT)
 
 
-def test_timeout_names_the_silent_ranks_and_the_actors_live_on(clerks, gate):
-    with pytest.raises(TimeoutError, match=r"within 0.5 s to clerks.hold from ranks 0, 2$"):
-        clerks.hold.options(timeout=SHORT).call(gate, [0, 2]).get(WAIT)
+def test_timeout_names_the_silent_ranks_and_the_actors_live_on(clerks, gate, start_clock):
+    call = clerks.hold.options(timeout=0.05).call(gate, [0, 2])
+    eventually(lambda: gate.with_suffix(".0").exists() and gate.with_suffix(".2").exists())
+    start_clock(silent=2)
+    with pytest.raises(TimeoutError, match=r"within 0.05 s to clerks.hold from ranks 0, 2$"):
+        call.get(WAIT)
     gate.touch()
     assert values(clerks.note.call()) == [["held"], [], ["held"]]
 
 
-def test_silent_rank_of_a_slice_is_counted_within_the_whole_mesh(clerks, gate):
-    with pytest.raises(TimeoutError, match=r"within 0.5 s .* from rank 2$"):
-        clerks.slice(gpus=slice(1, 3)).hold.options(timeout=SHORT).call(gate, [2]).get(WAIT)
+def test_silent_rank_of_a_slice_is_counted_within_the_whole_mesh(clerks, gate, start_clock):
+    call = clerks.slice(gpus=slice(1, 3)).hold.options(timeout=0.05).call(gate, [2])
+    start_clock(silent=1)
+    with pytest.raises(TimeoutError, match=r"within 0.05 s .* from rank 2$"):
+        call.get(WAIT)
 
 
 @pytest.mark.parametrize("adverb", ["call_one", "choose"])
@@ -140,17 +143,19 @@ def test_single_calls_have_deadlines(clerks, gate, adverb):
         send(gate).get(WAIT)
 
 
-def test_call_settled_keeps_what_came_before_the_deadline(clerks, gate):
-    call = clerks.hold.options(timeout=SHORT).call_settled(gate, [1], raising=[2])
+def test_call_settled_keeps_what_came_before_the_deadline(clerks, gate, start_clock):
+    call = clerks.hold.options(timeout=0.05).call_settled(gate, [1], raising=[2])
+    start_clock(silent=1)
     value, late, error = values(call)
     assert (value, type(late), type(error)) == (0, TimeoutError, ActorError)
     assert str(late).endswith("from rank 1")
 
 
-def test_stream_gives_the_answers_and_then_the_timeout(clerks, gate):
-    *answers, late = clerks.hold.options(timeout=SHORT).stream(gate, [1])
+def test_stream_gives_the_answers_and_then_the_timeout(clerks, gate, start_clock):
+    *answers, late = clerks.hold.options(timeout=0.05).stream(gate, [1])
+    start_clock(silent=1)
     assert sorted(each.get(WAIT) for each in answers) == [0, 2]
-    with pytest.raises(TimeoutError, match=r"within 0.5 s .* from rank 1$"):
+    with pytest.raises(TimeoutError, match=r"within 0.05 s .* from rank 1$"):
         late.get(WAIT)
 
 
@@ -228,9 +233,11 @@ def test_cancel_reaches_a_running_async_call(async_clerk, name, error):
     assert async_clerk.note.call_one("next").get(WAIT) == ["cancelled", "next"]
 
 
-def test_deadline_cancels_a_running_async_call_and_frees_the_mailbox(async_clerk):
-    port, _news = Channel.open()
-    call = async_clerk.hold.options(timeout=SHORT).call_one(port)
+def test_deadline_cancels_a_running_async_call_and_frees_the_mailbox(async_clerk, start_clock):
+    port, news = Channel.open()
+    call = async_clerk.hold.options(timeout=0.05).call_one(port)
+    assert news.recv().get(WAIT) == "started"
+    start_clock(silent=1)
     assert async_clerk.note.call_one("next").get(WAIT) == ["cancelled", "next"]
     assert isinstance(call.exception(WAIT), TimeoutError)
 

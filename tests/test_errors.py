@@ -14,6 +14,7 @@ from mesh_client import (
     Actor,
     ActorError,
     UnpicklableError,
+    collect,
     current_rank,
     endpoint,
     this_host,
@@ -122,6 +123,12 @@ def runner(runners):
 
 
 @pytest.fixture
+def _patient(monkeypatch):
+    """An error waits for the other ranks, however busy the machine is."""
+    monkeypatch.setattr(collect, "GRACE_SECONDS", WAIT)
+
+
+@pytest.fixture
 def one_proc(procs):
     return procs.slice(gpus=0)
 
@@ -156,6 +163,7 @@ def test_rank_is_that_in_the_whole_mesh_even_when_a_slice_was_called(runners):
     assert "gpus=2" in str(error)
 
 
+@pytest.mark.usefixtures("_patient")
 def test_identical_errors_fold_into_one(runners):
     error = error_of(runners.run.call(throw, OSError, "disk full"))
     assert error.ranks == (0, 1, 2)
@@ -163,6 +171,7 @@ def test_identical_errors_fold_into_one(runners):
     assert str(error).count("disk full") == 1
 
 
+@pytest.mark.usefixtures("_patient")
 def test_different_errors_are_all_named(runners):
     errors = {0: OSError("disk full"), 2: KeyError("lr")}
     error = error_of(runners.run.call(throw_on, errors))

@@ -206,8 +206,13 @@ def test_failed_constructor_is_a_fault_that_every_call_repeats(new_procs, unhand
     assert starters.slice(gpus=0).run.call_one(len, "abc").get(WAIT) == 3
 
 
-def test_identical_failures_fold_into_one(new_procs, unhandled):
-    runners = new_procs({"gpus": 3}).spawn("runners", Runner)
+def test_identical_failures_fold_into_one(new_procs, unhandled, tmp_path):
+    class Lingerer(Runner):
+        def __cleanup__(self, error):  # The report goes out soon after the first cleanup.
+            (tmp_path / str(current_rank().rank)).touch()
+            eventually(lambda: len(list(tmp_path.iterdir())) == 3)
+
+    runners = new_procs({"gpus": 3}).spawn("runners", Lingerer)
     runners.initialized.get(WAIT)
     runners.run.broadcast(float, "eleven")
     (failure,) = unhandled(1)
@@ -365,7 +370,7 @@ def test_monitor_tells_of_a_death_and_ends_with_the_stop(new_procs, unhandled):
     assert unhandled(1) == [first.failure]
 
 
-def test_silence_is_not_death(new_procs, unhandled, tmp_path):
+def test_silence_is_not_death(new_procs, unhandled, tmp_path, start_clock):
     def hold_the_gil(seconds):
         (tmp_path / "holding").touch()
         while seconds:
@@ -376,8 +381,10 @@ def test_silence_is_not_death(new_procs, unhandled, tmp_path):
     frozen = psutil.Process(pids[1])
     frozen.suspend()
     eventually(lambda: frozen.status() == psutil.STATUS_STOPPED)
+    hasty = runners.slice(gpus=slice(0, 2)).run.options(timeout=0.05).call(os.getpid)
+    start_clock(silent=1)
     with pytest.raises(TimeoutError, match="rank 1"):
-        runners.slice(gpus=slice(0, 2)).run.options(timeout=0.5).call(os.getpid).get(WAIT)
+        hasty.get(WAIT)
     runners.slice(gpus=0).run.broadcast(hold_the_gil, 3)
     patient = runners.run.call(os.getpid)
     eventually((tmp_path / "holding").exists)
