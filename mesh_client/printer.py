@@ -8,11 +8,14 @@ import time
 import grpc
 
 from mesh_api.v1 import logs_pb2_grpc
-from mesh_api.v1.logs_pb2 import ForwardRequest, Writing
+from mesh_api.v1.logs_pb2 import FlushRequest, ForwardRequest, Writing
+from mesh_client.notebook import after_each_cell
 from mesh_server.model.failures import rank_ranges
 from mesh_server.transport import rpc
 
 _POLL_SECONDS = 0.1
+_CELL_SECONDS = 2.0  # How long the end of a cell waits for output. Hosts get half of it.
+_CELL_POLL_SECONDS = 0.001  # An interrupt could leave a lock that is shared with the thread held.
 
 
 class Tagger:
@@ -64,8 +67,12 @@ class Printer(threading.Thread):
     def __init__(self, socket: str) -> None:
         super().__init__(name="mesh-output", daemon=True)
         self._channel = rpc.blocking_channel(socket)
+        self._logs = logs_pb2_grpc.LogsStub(self._channel)
         self._taggers = {1: Tagger(), 2: Tagger()}
         self._waiting_since: float | None = None
+        self._shown = self._due = 0
+        """Positions in the stream: of what has been printed, and of the latest flush."""
+        self._leave_cells = after_each_cell(self._catch_up)
         self.start()
 
     def finish(self, timeout: float) -> None:
@@ -87,12 +94,26 @@ class Printer(threading.Thread):
     def run(self) -> None:
         """Print until the job ends."""
         self._waiting_since = time.monotonic()
-        with contextlib.suppress(grpc.RpcError):
-            for response in logs_pb2_grpc.LogsStub(self._channel).Forward(ForwardRequest()):
-                self._waiting_since = None
-                for writing in response.writings:
-                    self._print(writing)
-                self._waiting_since = time.monotonic()
+        try:
+            with contextlib.suppress(grpc.RpcError):
+                for response in self._logs.Forward(ForwardRequest()):
+                    self._waiting_since = None
+                    for writing in response.writings:
+                        self._print(writing)
+                    self._shown, self._waiting_since = response.position, time.monotonic()
+        finally:
+            self._leave_cells()
+
+    def _catch_up(self) -> None:
+        """Wait briefly until all that procs have written so far has been printed."""
+        if self._shown < self._due:  # It is still busy with an earlier cell's flood.
+            return
+        deadline = time.monotonic() + _CELL_SECONDS
+        request = FlushRequest(timeout_seconds=_CELL_SECONDS / 2)
+        with contextlib.suppress(grpc.RpcError, ValueError):  # `finish` may close the channel.
+            self._due = self._logs.Flush(request, timeout=_CELL_SECONDS).position
+        while self._shown < self._due and time.monotonic() < deadline:
+            time.sleep(_CELL_POLL_SECONDS)
 
     def _print(self, writing: Writing) -> None:
         descriptor, tagger = writing.descriptor, self._taggers[writing.descriptor]

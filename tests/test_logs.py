@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 import os
 import stat
 import subprocess
@@ -14,7 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fake_world import FakeClock
+from mesh_api.v1.logs_pb2 import FlushRequest
 from mesh_client import attach_to_workers, current_rank, local_proc_mesh
+from mesh_client.controller import here
+from mesh_server.coordinator import journal
 from mesh_server.coordinator.folding import LINES_PER_SECOND, Folder
 from mesh_server.host import log_files
 from mesh_server.host.backlog import Backlog
@@ -108,6 +112,45 @@ def test_host_without_credit_sends_one_window_and_then_only_last_words(tmp_path)
     assert sum(event.ByteSize() for event in events) < 2 * WINDOW
     assert events[-1].output.data.endswith(b"last words\n")
     assert sum(e.output.skipped + e.output.data.count(b"\n") for e in events) == 1002
+
+
+def test_flush_of_a_host_is_answered_once_and_behind_the_output_that_waits_for_credit(tmp_path):
+    events = []
+
+    async def flush():
+        outlet = Outlet(LogFiles(tmp_path / "logs", None), events.append)
+        outlet.write(LOUD, 1, b"y" * WINDOW + b"\n")
+        outlet.write(QUIET, 1, b"waits\n")
+        outlet.flush()
+        assert len(events) == 1
+        outlet.grant(WINDOW)
+        outlet.write(QUIET, 1, b"later\n")
+        await outlet.close()
+
+    asyncio.run(flush())
+    said = [event.output_flushed or event.output.data for event in events[1:]]
+    assert said == [b"waits\n", True, b"later\n"]
+
+
+def test_position_of_a_reader_reaches_its_end_although_writings_were_skipped(monkeypatch):
+    monkeypatch.setattr(journal, "BACKLOG_BYTES", 4000)
+    reader = journal.Reader()
+    for _ in range(100):
+        reader.add(journal.Source(3, "loud", (0,), 1), b"line\n", 0)
+    reader.close()
+
+    async def read():
+        return [writing async for batch in reader.batches() for writing in batch]
+
+    assert len(asyncio.run(read())) < reader.position == reader.end == 100
+
+
+@pytest.mark.parametrize("seconds", [-1, math.inf, math.nan])
+def test_flush_names_a_bad_timeout(job, seconds):
+    services = here().home.proc.services
+    flushing = services.start(lambda: services.logs.Flush(FlushRequest(timeout_seconds=seconds)))
+    with pytest.raises(ValueError, match=f"timeout_seconds must be finite .* not {seconds}"):
+        flushing.result(WAIT)
 
 
 def store(files, writes):

@@ -6,17 +6,29 @@ import queue
 import re
 import tempfile
 import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 
+from loopback_agents import Agent
 from support import WAIT, eventually, is_alive
 
-FIRST_CELL = """
+# No load can end a patient cell's wait for output, and a wait in vain fails the test.
+BE_PATIENT = f"mesh_client.printer._CELL_SECONDS = {10 * WAIT}"
+BE_HASTY = "mesh_client.printer._CELL_SECONDS = 0.1"
+
+FIRST_CELL = f"""
     import asyncio, logging, os, signal, subprocess, sys, threading, time
-    from mesh_client import Actor, current_rank, endpoint, this_host
+    import mesh_client.printer
+    from mesh_client import Actor, attach_to_workers, current_rank, endpoint, this_host
+
+    {BE_PATIENT}
+
+    def printer():
+        return next(each for each in threading.enumerate() if each.name == "mesh-output")
 
     class Runner(Actor):
         @endpoint
@@ -32,7 +44,7 @@ FIRST_CELL = """
             time.sleep(0.01)
         return "released"
 
-    procs = this_host().spawn_procs({"gpus": 2})
+    procs = this_host().spawn_procs({{"gpus": 2}})
     runners = await procs.spawn("runners", Runner)
 """
 
@@ -202,6 +214,126 @@ def test_output_goes_to_the_cell_that_is_running(kernel, tmp_path):
     assert cell.stderr == "[runners 1] INFO:root:logged\n"
     (tmp_path / "go").touch()
     cell.succeed()
+
+
+@pytest.mark.parametrize("wait", ["{}.get()", "await {}"])
+def test_under_run_all_each_cell_shows_the_output_of_its_own_calls(kernel, wait):
+    kernel.start("""
+        def report(step):
+            print("step", step)
+            print("warning", step, file=sys.stderr)
+    """)
+    cells = [kernel.start(wait.format(f"runners.run.call(report, {n})")) for n in range(10)]
+    for n, cell in enumerate(cells):
+        cell.succeed()
+        assert sorted(cell.stdout.splitlines()) == [f"[runners {r}] step {n}" for r in (0, 1)]
+        assert sorted(cell.stderr.splitlines()) == [f"[runners {r}] warning {n}" for r in (0, 1)]
+
+
+@pytest.fixture
+def folding(kernel):
+    """Only the end of a cell releases what `runners` print."""
+    kernel.start("await procs.logging_option(aggregate_window_sec=3600)").succeed()
+    yield
+    kernel.start("await procs.logging_option()").succeed()
+
+
+def test_the_end_of_a_cell_ends_the_window_even_if_the_cell_raises(kernel, folding):
+    cell = kernel.start("await runners.run.call(print, 'alike'); 1 / 0").end()
+    assert (cell.stdout, cell.error) == ("[runners 0-1] alike\n", "ZeroDivisionError")
+
+
+@pytest.fixture
+def stalling(kernel, folding):
+    """Once the end of a cell waits for it, the printer shows one text and stalls until `resume`."""
+    kernel.start("""
+        resume, show = threading.Event(), mesh_client.printer._show
+
+        def stall(descriptor, text):
+            while printer()._due <= printer()._shown:
+                time.sleep(0.01)
+            time.sleep(0.1)  # A cell that did not wait would be over by now.
+            show(descriptor, text)
+            resume.wait()
+
+        mesh_client.printer._show = stall
+    """).succeed()
+    yield
+    kernel.start(f"mesh_client.printer._show = show; resume.set(); {BE_PATIENT}").succeed()
+    eventually(lambda: kernel.start("printer()._shown >= printer()._due").succeed() == "True")
+
+
+@pytest.mark.parametrize("wait", ["{}.get()", "await {}"])
+def test_a_cell_waits_for_the_printer_until_an_interrupt_and_the_next_does_not(
+    kernel, stalling, wait
+):
+    cell = kernel.start(wait.format("runners.run.call(print, 'slowly')"))
+    cell.until(lambda cell: cell.stdout)
+    assert not cell.has_ended
+    kernel.manager.interrupt_kernel()
+    cell.succeed()
+    assert (cell.stdout, cell.stderr) == ("[runners 0-1] slowly\n", "")
+    check_that_the_meshes_work(kernel)
+
+
+def test_a_cell_gives_up_on_a_stalled_printer(kernel, stalling):
+    assert kernel.start(f"{BE_HASTY}; await runners.run.call(print); 7").succeed() == "7"
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    try:
+        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
+
+
+@pytest.fixture
+def agent(kernel):
+    """The pid of another host's agent, which has the actor `far`."""
+    with Agent() as agent:
+        kernel.start(f"""
+            hosts = attach_to_workers(workers=[{agent.address!r}])
+            far = await hosts.spawn_procs().spawn("far", Runner)
+        """).succeed()
+        yield agent.process.pid
+        kernel.start("await hosts.shutdown()").succeed()
+
+
+def test_a_cell_waits_for_a_slow_host_but_not_twice_for_a_frozen_one(kernel, agent):
+    pid = kernel.start("await far.run.call_one(os.getpid)").succeed()
+    with frozen(agent):
+        Path(f"/proc/{pid}/fd/1").write_text("unfinished")
+        cell = kernel.start(f"threading.Timer(0.1, os.kill, ({agent}, signal.SIGCONT)).start()")
+        assert cell.end().stdout == "[far 0] unfinished"
+    with frozen(agent):
+        cell = kernel.start("""
+            printer()._logs.Flush(mesh_client.printer.FlushRequest(timeout_seconds=0.01))
+            await runners.slice(gpus=0).run.call_one(print, "near")
+        """)
+        cell.succeed()
+        assert cell.stdout == "\n[runners 0] near\n"
+
+
+def test_cells_outlast_a_frozen_or_dead_coordinator_and_the_hook_goes_with_its_job(kernel):
+    def hooks():
+        return kernel.start("str(get_ipython().events.callbacks).count('each_cell')").succeed()
+
+    assert hooks() == "1"
+    (coordinator,) = kernel.processes()[0].children()
+    with frozen(coordinator.pid):
+        kernel.start(BE_HASTY).succeed()
+    coordinator.kill()
+    kernel.start(BE_PATIENT).succeed()
+    eventually(lambda: hooks() == "0")
+    kernel.start("await mesh_client.shutdown_context(); this_host()").succeed()
+    assert hooks() == "1"
+    kernel.start("await mesh_client.shutdown_context()").succeed()
+    assert hooks() == "0"
+    kernel.open_notebook()
 
 
 def test_an_error_shows_the_line_of_the_cell_that_raised(kernel):

@@ -36,10 +36,15 @@ class Reader:
         self._backlog: Backlog[Source] = Backlog(BACKLOG_BYTES)
         self._grew = asyncio.Event()
         self._closed = False
+        self.end = 0
+        """How many writings have been queued."""
+        self.position = 0
+        """How many of them have been yielded or skipped."""
 
     def add(self, source: Source, data: bytes, skipped: int) -> None:
         """Queue output."""
         self._backlog.add(source, data, skipped)
+        self.end += 1
         self._grew.set()
 
     def close(self) -> None:
@@ -51,6 +56,7 @@ class Reader:
         """Yield the output as it comes."""
         while self._backlog.size or not self._closed:
             if entries := self._backlog.take_oldest(_BATCH_BYTES):
+                self.position = entries[-1].number + 1
                 yield [_writing(entry) for entry in entries]
                 await asyncio.sleep(_PAUSE_SECONDS if self._backlog.size else 0)
             else:
@@ -101,11 +107,15 @@ class Journal:
         for folder in self._folders.get(mesh, {}).values():
             folder.flush()
 
+    def flush_all(self) -> None:
+        """Forward all lines that wait to be folded."""
+        for mesh in self._folders:
+            self.flush(mesh)
+
     def close(self) -> None:
         """End every reader's stream, after all that has been written."""
         self._closed = True
-        for mesh in self._folders:
-            self.flush(mesh)
+        self.flush_all()
         for reader in (self.forwarded, *self._followers):
             reader.close()
 

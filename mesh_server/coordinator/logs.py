@@ -11,9 +11,11 @@ import grpc
 from mesh_api.v1 import logs_pb2, logs_pb2_grpc
 from mesh_api.v1.host_pb2 import HostCommand
 from mesh_api.v1.logs_pb2 import LogFile, Output
+from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.journal import Filter, Journal, Source
 from mesh_server.coordinator.log_levels import Levels
+from mesh_server.coordinator.news import News
 from mesh_server.coordinator.tree import Proc
 from mesh_server.host.output import OVERHEAD, WINDOW
 from mesh_server.model.errors import NotFoundError, RefusedError
@@ -52,6 +54,32 @@ class _Credit:
             asyncio.get_running_loop().call_later(_CREDIT_SECONDS, self._repay)
 
 
+class _Flusher:
+    """Has hosts send all their output. One that is frozen or flooded is waited for only once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._owing: set[Host] = set()
+        self._news = News()
+        job.observers["output_flushed"].append(self._on_flushed)
+
+    async def flush(self, seconds: float) -> None:
+        asked = {host for host in self._job.by_id.values() if _may_have_output(host)} - self._owing
+        self._owing |= asked
+        for host in asked:
+            host.send(HostCommand(flush_output=True))
+        await self._news.until(lambda: asked.isdisjoint(self._owing), seconds)
+
+    def _on_flushed(self, host: Host, _: None) -> None:
+        self._owing.discard(host)
+        self._news.spread()
+
+
+def _may_have_output(host: Host) -> bool:
+    """A proc's last output comes ahead of its exit, and a lost host has no procs."""
+    return bool(host.procs) and not host.is_joining
+
+
 class LogsService(logs_pb2_grpc.LogsServicer):
     """See `logs.proto`."""
 
@@ -60,6 +88,7 @@ class LogsService(logs_pb2_grpc.LogsServicer):
         self._journal = Journal(asyncio.get_running_loop())
         self._levels = Levels(job)
         self._credit = _Credit(job)
+        self._flusher = _Flusher(job)
         self._files: Recent[ProcId, tuple[str, str, str]] = Recent(_REMEMBERED_FILES)
         self._is_forwarding = False
         job.observers["output"].append(self._on_output)
@@ -84,8 +113,19 @@ class LogsService(logs_pb2_grpc.LogsServicer):
             refusal = RefusedError("the controller takes this stream; others read Logs.Stream")
             await context.abort(*rpc.status_of(refusal))
         self._is_forwarding = True
-        async for writings in self._journal.forwarded.batches():
-            yield logs_pb2.ForwardResponse(writings=writings)
+        reader = self._journal.forwarded
+        async for writings in reader.batches():
+            yield logs_pb2.ForwardResponse(writings=writings, position=reader.position)
+
+    @rpc.handler
+    async def Flush(
+        self, request: logs_pb2.FlushRequest, context: rpc.Context
+    ) -> logs_pb2.FlushResponse:
+        if not 0 <= (seconds := request.timeout_seconds) < math.inf:
+            raise ValueError(f"timeout_seconds must be finite and not negative, not {seconds}")
+        await self._flusher.flush(seconds)
+        self._journal.flush_all()
+        return logs_pb2.FlushResponse(position=self._journal.forwarded.end)
 
     @rpc.handler
     async def SetOptions(

@@ -130,6 +130,9 @@ class ForwardResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WRITINGS_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    position: builtins.int
+    """How many writings this stream has carried or skipped, these included."""
     @property
     def writings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Writing]:
         """Each proc's stdout and stderr are in order."""
@@ -138,10 +141,49 @@ class ForwardResponse(google.protobuf.message.Message):
         self,
         *,
         writings: collections.abc.Iterable[Global___Writing] | None = ...,
+        position: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["writings", b"writings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["position", b"position", "writings", b"writings"]) -> None: ...
 
 Global___ForwardResponse: typing_extensions.TypeAlias = ForwardResponse
+
+@typing.final
+class FlushRequest(google.protobuf.message.Message):
+    """Asks for the output that is still on its way."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    timeout_seconds: builtins.float
+    """How long hosts are waited for. Zero: not at all. A host that still owes the answer to an
+    earlier flush is left out.
+    """
+    def __init__(
+        self,
+        *,
+        timeout_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["timeout_seconds", b"timeout_seconds"]) -> None: ...
+
+Global___FlushRequest: typing_extensions.TypeAlias = FlushRequest
+
+@typing.final
+class FlushResponse(google.protobuf.message.Message):
+    """Says where that output ends."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: builtins.int
+    position: builtins.int
+    """The `position` of a `ForwardResponse` reaches this with the last of it."""
+    def __init__(
+        self,
+        *,
+        position: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["position", b"position"]) -> None: ...
+
+Global___FlushResponse: typing_extensions.TypeAlias = FlushResponse
 
 @typing.final
 class SetOptionsRequest(google.protobuf.message.Message):

@@ -45,6 +45,11 @@ class LogsStub(object):
                 request_serializer=mesh__api_dot_v1_dot_logs__pb2.ForwardRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_logs__pb2.ForwardResponse.FromString,
                 _registered_method=True)
+        self.Flush = channel.unary_unary(
+                '/mesh_api.v1.Logs/Flush',
+                request_serializer=mesh__api_dot_v1_dot_logs__pb2.FlushRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_logs__pb2.FlushResponse.FromString,
+                _registered_method=True)
         self.SetOptions = channel.unary_unary(
                 '/mesh_api.v1.Logs/SetOptions',
                 request_serializer=mesh__api_dot_v1_dot_logs__pb2.SetOptionsRequest.SerializeToString,
@@ -75,6 +80,13 @@ class LogsServicer(object):
 
     def Forward(self, request, context):
         """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Flush(self, request, context):
+        """Queues for `Forward` all that procs have written so far, which ends every folding window.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,6 +125,11 @@ def add_LogsServicer_to_server(servicer, server):
                     servicer.Forward,
                     request_deserializer=mesh__api_dot_v1_dot_logs__pb2.ForwardRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_logs__pb2.ForwardResponse.SerializeToString,
+            ),
+            'Flush': grpc.unary_unary_rpc_method_handler(
+                    servicer.Flush,
+                    request_deserializer=mesh__api_dot_v1_dot_logs__pb2.FlushRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_logs__pb2.FlushResponse.SerializeToString,
             ),
             'SetOptions': grpc.unary_unary_rpc_method_handler(
                     servicer.SetOptions,
@@ -185,6 +202,33 @@ class Logs(object):
             '/mesh_api.v1.Logs/Forward',
             mesh__api_dot_v1_dot_logs__pb2.ForwardRequest.SerializeToString,
             mesh__api_dot_v1_dot_logs__pb2.ForwardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Flush(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Logs/Flush',
+            mesh__api_dot_v1_dot_logs__pb2.FlushRequest.SerializeToString,
+            mesh__api_dot_v1_dot_logs__pb2.FlushResponse.FromString,
             options,
             channel_credentials,
             insecure,

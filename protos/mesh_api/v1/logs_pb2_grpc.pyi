@@ -57,6 +57,22 @@ _LogsForwardType = typing_extensions.TypeVar(
     ],
 )
 
+_LogsFlushType = typing_extensions.TypeVar(
+    '_LogsFlushType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.FlushRequest,
+        mesh_api.v1.logs_pb2.FlushResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.FlushRequest,
+        mesh_api.v1.logs_pb2.FlushResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.FlushRequest,
+        mesh_api.v1.logs_pb2.FlushResponse,
+    ],
+)
+
 _LogsSetOptionsType = typing_extensions.TypeVar(
     '_LogsSetOptionsType',
     grpc.UnaryUnaryMultiCallable[
@@ -105,7 +121,7 @@ _LogsListFilesType = typing_extensions.TypeVar(
     ],
 )
 
-class LogsStub(typing.Generic[_LogsStreamType, _LogsForwardType, _LogsSetOptionsType, _LogsConfirmType, _LogsListFilesType]):
+class LogsStub(typing.Generic[_LogsStreamType, _LogsForwardType, _LogsFlushType, _LogsSetOptionsType, _LogsConfirmType, _LogsListFilesType]):
     """What procs write to stdout and stderr. Served by the coordinator."""
 
     @typing.overload
@@ -117,6 +133,10 @@ class LogsStub(typing.Generic[_LogsStreamType, _LogsForwardType, _LogsSetOptions
         grpc.UnaryStreamMultiCallable[
             mesh_api.v1.logs_pb2.ForwardRequest,
             mesh_api.v1.logs_pb2.ForwardResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.logs_pb2.FlushRequest,
+            mesh_api.v1.logs_pb2.FlushResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.logs_pb2.SetOptionsRequest,
@@ -143,6 +163,10 @@ class LogsStub(typing.Generic[_LogsStreamType, _LogsForwardType, _LogsSetOptions
             mesh_api.v1.logs_pb2.ForwardResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.logs_pb2.FlushRequest,
+            mesh_api.v1.logs_pb2.FlushResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             mesh_api.v1.logs_pb2.SetOptionsRequest,
             mesh_api.v1.logs_pb2.SetOptionsResponse,
         ],
@@ -162,6 +186,9 @@ class LogsStub(typing.Generic[_LogsStreamType, _LogsForwardType, _LogsSetOptions
     Forward: _LogsForwardType
     """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client."""
 
+    Flush: _LogsFlushType
+    """Queues for `Forward` all that procs have written so far, which ends every folding window."""
+
     SetOptions: _LogsSetOptionsType
     """Replaces a proc mesh's options, and answers once each of its living procs has confirmed."""
 
@@ -179,6 +206,10 @@ LogsAsyncStub: typing_extensions.TypeAlias = LogsStub[
     grpc.aio.UnaryStreamMultiCallable[
         mesh_api.v1.logs_pb2.ForwardRequest,
         mesh_api.v1.logs_pb2.ForwardResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.logs_pb2.FlushRequest,
+        mesh_api.v1.logs_pb2.FlushResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.logs_pb2.SetOptionsRequest,
@@ -212,6 +243,14 @@ class LogsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.logs_pb2.ForwardResponse], collections.abc.AsyncIterator[mesh_api.v1.logs_pb2.ForwardResponse]]:
         """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client."""
+
+    @abc.abstractmethod
+    def Flush(
+        self,
+        request: mesh_api.v1.logs_pb2.FlushRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.logs_pb2.FlushResponse, collections.abc.Awaitable[mesh_api.v1.logs_pb2.FlushResponse]]:
+        """Queues for `Forward` all that procs have written so far, which ends every folding window."""
 
     @abc.abstractmethod
     def SetOptions(
