@@ -10,7 +10,6 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 PINS := requirements/constraints.txt
 FRESH_STUBS := build/stubs
-PACKAGES := mesh_client mesh_server debugger protos
 
 # It runs alone: hundreds of busy procs could keep another test's host agent past its short lease.
 CROWDING_TESTS := tests/test_scale.py
@@ -26,6 +25,9 @@ CORE_TESTS := $(LINK_TESTS) \
 # .ci/run installs buf and grpcurl here.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
+# The tests start thousands of processes, each of which would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo test test-oldest test-newest lint format dist protos check-protos check-api
 .PHONY: bench scaling chaos soak clean
 
@@ -36,7 +38,6 @@ demo: .venv/ready ## Train a small transformer with DDP (takes ARGS)
 	$(BIN)/python examples/train_ddp.py $(ARGS)
 
 test: .venv/ready ## Run the tests, then those that use links again over gRPC alone
-	$(BIN)/python -m compileall -q $(PACKAGES)
 	env -u MESH_TRANSPORT $(PYTEST) --ignore=$(CROWDING_TESTS)
 	env -u MESH_TRANSPORT $(BIN)/python -m pytest $(CROWDING_TESTS)
 	MESH_TRANSPORT=grpc $(PYTEST) -m procs
@@ -101,7 +102,6 @@ endef
 
 define test-core
 $(<D)/bin/python -c 'from importlib.util import find_spec as has; assert not (has("torch") or has("numpy"))'
-$(<D)/bin/python -m compileall -q $(PACKAGES)
 env -u MESH_TRANSPORT $(<D)/bin/python -m pytest $(CORE_TESTS)
 MESH_TRANSPORT=grpc $(<D)/bin/python -m pytest -m procs $(LINK_TESTS)
 endef

@@ -16,6 +16,9 @@ from mesh_server.transport import segments
 from scripts import run  # noqa: F401 (a fixture)
 from support import WAIT, eventually
 
+# OpenMP's idle threads would spin on the cores that other tests, and other hosts' procs, need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 _PROCESS_THREADS = ("mesh-io",)
 
 # What these files check does not depend on the links, so one transport is enough for them.

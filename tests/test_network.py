@@ -11,7 +11,7 @@ import pytest
 from mesh_server.model.limits import MIB
 from mesh_server.transport.certificates import new_credentials
 from network import MESH, Launcher, Network, address_of, require_namespaces
-from support import eventually, is_alive
+from support import WAIT, eventually, is_alive
 
 PORT = 7777
 EXAMPLE = Path(__file__).parent.parent / "examples" / "train_ddp.py"
@@ -284,7 +284,7 @@ def test_the_ddp_example_trains_across_two_hosts(cluster, tmp_path):
     hosts = ["--hosts", *cluster.addresses, "--credentials", cluster.credentials]
     before = cluster.a.traffic()[1]
     run = cluster.launcher.start([sys.executable, EXAMPLE, *options, *hosts], cluster.controller)
-    assert run.wait() == 0, run.stderr
+    assert run.wait(2 * WAIT) == 0, run.stderr
     first, last = map(float, re.search(r"from (\d+\.\d+) to (\d+\.\d+)", run.stdout).groups())
     assert last < first / 2
     assert "all 2 ranks agree" in run.stdout

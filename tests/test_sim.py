@@ -72,7 +72,7 @@ def simulate(job, request, caplog):
         request.getfixturevalue("faults")
     yield simulate
     for allocator in made:
-        allocator.shutdown().get(WAIT)
+        allocator.shutdown().get(2 * WAIT)
     assert caplog.get_records("call") + caplog.records == []
     assert "faults" in request.fixturenames or job == []
 

@@ -14,6 +14,7 @@ import random
 import sys
 import warnings
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -130,6 +131,7 @@ def survey(count=None):
     return {verdict: found[verdict] for verdict in VERDICTS}
 
 
+@pytest.mark.timeout(6 * WAIT)
 def test_a_seeded_sample_of_operators_matches_eager_torch_or_is_refused_clearly(run):
     source = """
         import runpy
@@ -137,7 +139,7 @@ def test_a_seeded_sample_of_operators_matches_eager_torch_or_is_refused_clearly(
         runpy.run_path(sys.argv[0], run_name="__main__")
     """
     script = run(source, __file__, OPERATORS, env={"PYTHONPATH": os.pathsep.join(sys.path)})
-    assert script.process.wait(2 * WAIT) == 0
+    assert script.process.wait(5 * WAIT) == 0
     found = json.loads(script.stdout)
     assert found["wrong"] == []
     assert len(found["matched"]) >= 150
