@@ -7,11 +7,11 @@ import pytest
 
 from chaos import checker
 from chaos.history import History
-from chaos.soak.usage import Usage
+from chaos.usage import Usage
 from mesh_server.model.limits import CREDIT_WINDOW, MIB
 
 PATIENCE = 30
-CONTROLLER, WORKER, NESTED, SUCCESSOR = 1, 2, 3, 4
+CONTROLLER, WORKER, NESTED, SUCCESSOR, PEER = 1, 2, 3, 4, 5
 HOST = "192.0.2.2:7777"
 
 
@@ -19,16 +19,28 @@ def event(kind, time=1, pid=CONTROLLER, **facts):
     return SimpleNamespace(kind=kind, time=time, pid=pid, **facts)
 
 
-def sent(number, what="broadcast"):
-    return event("sent", number=number, what=what, ranks=[0])
+def sent(number, what="broadcast", time=1, pid=CONTROLLER):
+    return event("sent", time, pid, number=number, what=what, ranks=[0])
 
 
-def ended(number, error=None, text=""):
-    return event("ended", number=number, error=error, text=text)
+def ended(number, error=None, text="", time=1, pid=CONTROLLER):
+    return event("ended", time, pid, number=number, error=error, text=text)
 
 
-def ran(*numbers, by=WORKER):
-    return [event("ran", pid=by, sender=CONTROLLER, number=each, rank=0) for each in numbers]
+def ran(*numbers, by=WORKER, sender=CONTROLLER):
+    return [event("ran", pid=by, sender=sender, number=each, rank=0) for each in numbers]
+
+
+def transfer(time, error=None):
+    return event("transfer", time, began=time - 0.1, hosts=["elsewhere", HOST], error=error)
+
+
+def grew(**amounts):
+    return event("grew", 101, name="coordinator 6", amounts=amounts)
+
+
+def worker(process, time, rank=0, life=0):
+    return event("born", time, process=process, role="worker", rank=rank, life=life)
 
 
 def report(pid, cause="was killed by SIGKILL"):
@@ -48,31 +60,78 @@ def gone(process, time):
 
 
 BORN = [
-    event("born", 0, process=WORKER, role="worker", rank=0),
+    worker(WORKER, 0),
     event("born", 0, process=NESTED, role="nested", owner=WORKER),
 ]
+REPLACED = [fault("kill", process=WORKER), failure(report(WORKER)), worker(SUCCESSOR, 4, life=1)]
 THREE = [step(number) for number in (1, 2, 3) for step in (sent, ended)]
+AT_FIVE = [step(number, time=5) for number in (2, 3) for step in (sent, ended)]
+FROM_PEER = [step(number, time=5, pid=PEER) for number in (1, 2) for step in (sent, ended)]
 CALL = [sent(1, "call")]
 KILL = fault("kill nested", process=NESTED)
 LOST = report(WORKER, "ended because its host was lost: no answer for 2 s")
+UNREACHABLE = "BufferLostError('the buffer of drivers is lost: connection reset')"
 
 # The check, what the two histories share, and what the sound and the broken one have beyond that.
 CASES = {
-    "reordered": (checker.in_order_and_once, THREE, ran(1, 2, 3), ran(1, 3, 2)),
-    "repeated": (checker.in_order_and_once, THREE, ran(1, 2, 3), ran(1, 2, 2, 3)),
+    "reordered": (checker.in_order, THREE, ran(1, 2, 3), ran(1, 3, 2)),
+    "reordered across lives": (
+        checker.in_order,
+        [*THREE, *REPLACED],
+        [*ran(3, by=SUCCESSOR), *ran(1, 2)],
+        [*ran(2, by=SUCCESSOR), *ran(1, 3)],
+    ),
+    "repeated": (checker.at_most_once, THREE, ran(1, 2, 3), ran(1, 2, 2, 3)),
     "repeated by a successor": (
-        checker.in_order_and_once,
-        [*THREE, *ran(1, 2)],
+        checker.at_most_once,
+        [*THREE, *REPLACED, *ran(1, 2)],
         ran(3, by=SUCCESSOR),
         ran(2, 3, by=SUCCESSOR),
     ),
     "a gap within one life": (
-        checker.nothing_lost_in_silence,
-        [*THREE, *ran(1)],
+        checker.only_a_death_loses_a_broadcast,
+        [*THREE, *REPLACED, *ran(1)],
         ran(3, by=SUCCESSOR),
         ran(3),
     ),
-    "a value from nowhere": (checker.nothing_lost_in_silence, [*CALL, ended(1)], ran(1), []),
+    "a lost beginning": (checker.only_a_death_loses_a_broadcast, THREE, ran(1, 2, 3), ran(2, 3)),
+    "lost by a sender that knew of the death": (
+        checker.only_a_death_loses_a_broadcast,
+        [*REPLACED, *CALL, *AT_FIVE, *ran(3, by=SUCCESSOR)],
+        [ended(1, "SupervisionError", report(WORKER), time=6)],
+        [ended(1, "SupervisionError", report(WORKER), time=3)],
+    ),
+    "lost on the way to a life that may never have begun": (
+        checker.only_a_death_loses_a_broadcast,
+        [*REPLACED, *CALL, ended(1, "SupervisionError", report(WORKER)), *AT_FIVE],
+        [worker(PEER, 6, life=2), *ran(3, by=PEER)],
+        ran(3, by=SUCCESSOR),
+    ),
+    "every broadcast of a young sender": (
+        checker.only_a_death_loses_a_broadcast,
+        [*REPLACED, *FROM_PEER, *ran(2, by=SUCCESSOR, sender=PEER)],
+        [worker(PEER, 0, rank=1)],
+        [worker(PEER, 4.5, rank=1)],
+    ),
+    "a value from nowhere": (checker.calls_with_a_value_ran, [*CALL, ended(1)], ran(1), []),
+    "a transfer that fails by itself": (
+        checker.only_a_fault_fails_a_transfer,
+        [fault("reset", hosts=["192.0.2.3:7777"])],
+        [transfer(3, "TimeoutError()")],
+        [transfer(3, UNREACHABLE)],
+    ),
+    "a transfer that fails on a mended way": (
+        checker.only_a_fault_fails_a_transfer,
+        [fault("reset", hosts=[HOST]), transfer(60, UNREACHABLE)],
+        [transfer(0.5), transfer(70)],
+        [transfer(3)],
+    ),
+    "a transfer from an actor that lives": (
+        checker.only_a_fault_fails_a_transfer,
+        [KILL, failure(report(NESTED)), transfer(3, UNREACHABLE)],
+        [failure(report(NESTED), handled=False)],
+        [],
+    ),
     "a hang": (checker.every_future_ends, [*CALL, *ran(1)], [ended(1)], []),
     "a hang that a death ends": (
         checker.every_future_ends,
@@ -86,7 +145,6 @@ CASES = {
         [ended(1)],
         [event("ended", 90, number=1, error=None, text="")],
     ),
-    "a lost beginning": (checker.nothing_lost_in_silence, THREE, ran(1, 2, 3), ran(2, 3)),
     "an error without a fault": (
         checker.only_the_dead_are_declared_dead,
         [*CALL, ended(1, "SupervisionError", LOST)],
@@ -144,6 +202,12 @@ CASES = {
         [fault("long partition", hosts=[HOST])],
         [fault("short partition", hosts=[HOST]), fault("kill agent", hosts=["192.0.2.3:7777"])],
     ),
+    "lost in a short fault that was slow to lift": (
+        checker.only_the_dead_are_declared_dead,
+        [failure(LOST, 5)],
+        [event("fault", 4, name="short partition", began=1, hosts=[HOST])],
+        [fault("short partition", hosts=[HOST])],
+    ),
     "lost long after": (
         checker.only_the_dead_are_declared_dead,
         [fault("long partition", hosts=[HOST])],
@@ -162,6 +226,9 @@ CASES = {
         [event("flood", accepted=0, grown=CREDIT_WINDOW)],
         [event("flood", accepted=0, grown=4 * CREDIT_WINDOW)],
     ),
+    "more memory": (checker.servers_stay_flat, [], [grew(memory=MIB)], [grew(memory=64 * MIB)]),
+    "more threads": (checker.servers_stay_flat, [], [grew(threads=1)], [grew(threads=20)]),
+    "more files": (checker.servers_stay_flat, [], [grew(descriptors=1)], [grew(descriptors=20)]),
     "a stranger's pickle": (checker.strangers_are_not_unpickled, [], [], [event("unpickled")]),
 }
 

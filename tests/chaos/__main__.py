@@ -27,12 +27,12 @@ def _arguments():
 
 
 def _run(options, directory):
-    """Return the first few violations of each promise, in the first job that has any."""
+    """Return the first few violations of each check, in the first job that has any."""
     print(f"seed {options.seed}", flush=True)
     began, totals, violations = time.monotonic(), collections.Counter(), []
     deadline = began + options.seconds
     with contextlib.ExitStack() as stack:
-        cluster = Cluster(stack, directory, options.plant)
+        cluster = Cluster(stack, directory, ["gauge", *options.plant])
         for number, job in enumerate(plan.jobs(options.seed, options.faults, options.only)):
             path = directory / f"{number}.jsonl"
             events = run_job(cluster, job, path, options.patience, deadline)
@@ -42,15 +42,15 @@ def _run(options, directory):
             if violations or time.monotonic() > deadline:
                 break
     _summarize(totals, time.monotonic() - began)
-    groups = itertools.groupby(violations, lambda violation: violation.promise)
+    groups = itertools.groupby(violations, lambda violation: violation.check)
     shown = [each for _, alike in groups for each in itertools.islice(alike, _MOST_SHOWN)]
-    return [f"seed {options.seed}, {promise}: {text}" for promise, text in shown]
+    return [f"seed {options.seed}, {promise}: {text}" for promise, _, text in shown]
 
 
 def _summarize(totals, seconds):
     faults = ", ".join(f"{totals[name]} {name}" for name in plan.NAMES)
     print(f"{sum(totals[name] for name in plan.NAMES)} faults in {seconds:.0f} s: {faults}")
-    kinds = ("sent", "ran", "copy", "born", "failure", "flood", "intruded")
+    kinds = ("sent", "ran", "copy", "transfer", "born", "failure", "flood", "intruded", "grew")
     print("events:", ", ".join(f"{totals[kind]} {kind}" for kind in kinds))
 
 

@@ -9,7 +9,7 @@ import zlib
 import numpy
 import psutil
 
-from mesh_client import Actor, current_rank, endpoint
+from mesh_client import Actor, context, current_rank, endpoint
 from mesh_client.controller import here
 from mesh_client.rdma import BufferLostError
 
@@ -24,7 +24,8 @@ def digest(tensor):
 
 def announce(history):
     """A worker's bootstrap."""
-    history.record("born", process=os.getpid(), role="worker", rank=current_rank().rank)
+    rank, life = current_rank().rank, context().actor_instance.generation
+    history.record("born", process=os.getpid(), role="worker", rank=rank, life=life)
 
 
 class Sink(Actor):
@@ -49,6 +50,11 @@ class Sink(Actor):
                 self._compare("a tensor that was kept", *self._kept)
             tensor[self._rank :: 4096] += 1
             self._kept = tensor, digest(tensor)
+
+    @endpoint
+    def volley(self, sender, number):
+        """The same under another name, by which a planted bug knows its frames."""
+        self.note(sender, number)
 
     @endpoint
     def whereabouts(self):
@@ -77,15 +83,15 @@ class Borrower(Actor):
 
     @endpoint
     def reverse(self, buffer, expected):
-        """Return the digest of what it wrote back, or None if the buffer was out of reach."""
+        """Return the digest of what it wrote back, or the error that kept it from the buffer."""
         data = bytearray(buffer.size())
         try:
             buffer.read_into(data, timeout=TRANSFER_SECONDS).get()
             self._history.record("copy", what="a read", expected=expected, found=digest(data))
             data.reverse()
             buffer.write_from(data, timeout=TRANSFER_SECONDS).get()
-        except (BufferLostError, TimeoutError):
-            return None
+        except (BufferLostError, TimeoutError) as error:
+            return error
         return digest(data)
 
 

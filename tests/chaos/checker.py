@@ -1,5 +1,6 @@
 """Checks a job's history against each promise. Nothing here looks at anything but the events."""
 
+import bisect
 import collections
 import itertools
 import math
@@ -8,17 +9,22 @@ from typing import NamedTuple
 
 from chaos.flood import MESSAGE
 from chaos.plan import COSTS_A_HOST, KILLS, LEASE
-from mesh_server.model.limits import CREDIT_WINDOW
+from mesh_server.model.limits import CREDIT_WINDOW, MIB
 
 VERDICT_SECONDS = 4 * LEASE
 """How long after a fault has passed a host may still be given up for it."""
 
+MOST_GROWTH = {"memory": 32 * MIB, "threads": 8, "descriptors": 8}
+"""Of one process, in one job. gRPC's threads, segments and links come and go by less than this."""
+
+_AFTERMATH = ("gone", "grew", "left", "stuck", "traceback")
 _PLACE = re.compile(r"ranks? \d.* of (proc|actor) mesh '\w+' \(.*host \S.*\) \w")
 _NO_PID = re.compile(r"host \S+ at [\d.:]+[;)]")
 
 
 class Violation(NamedTuple):
     promise: str
+    check: str
     text: str
 
 
@@ -30,45 +36,98 @@ class Facts:
         self.end = next((e.time for e in events if e.kind == "settled"), events[-1].time)
         self.of = collections.defaultdict(list)
         for event in events:
-            if event.time <= self.end or event.kind in ("gone", "left", "stuck", "traceback"):
+            if event.time <= self.end or event.kind in _AFTERMATH:
                 self.of[event.kind].append(event)
         self.gone = collections.defaultdict(lambda: math.inf)
         self.gone.update({event.process: event.time for event in self.of["gone"]})
         self.ended = {(event.pid, event.number): event for event in self.of["ended"]}
         self.kills = [fault for fault in self.of["fault"] if fault.name in KILLS]
+        self.cuts = [fault for fault in self.of["fault"] if hasattr(fault, "hosts")]
+        self.outages = [fault for fault in self.cuts if _may_cost_a_host(fault)]
+        self.workers = {born.process: born for born in self.of["born"] if born.role == "worker"}
         self.runs = collections.defaultdict(list)
-        """The numbers that each life of a rank ran, by sender, receiver and rank."""
-        for event in self.of["ran"]:
-            self.runs[event.sender, event.pid, event.rank].append(event.number)
+        """What a rank ran of a sender's, by both: pairs of a number and a life, life after life."""
+        for ran in sorted(self.of["ran"], key=lambda ran: self.workers[ran.pid].life):
+            self.runs[ran.sender, ran.rank].append((ran.number, self.workers[ran.pid].life))
+
+    def accepted(self):
+        """Yield each message that gave no error, with each of its ranks."""
+        for sent in self.of["sent"]:
+            ended = self.ended.get((sent.pid, sent.number))
+            if ended and not ended.error:
+                yield from ((sent, rank) for rank in sent.ranks)
 
 
-def in_order_and_once(facts):
+def at_most_once(facts):
     times = collections.Counter((e.sender, e.number, e.rank) for e in facts.of["ran"])
     for (sender, number, rank), count in times.items():
         if count > 1:
             yield f"rank {rank} ran message {number} of {sender} {count} times"
-    for (sender, _, rank), numbers in facts.runs.items():
-        for first, second in itertools.pairwise(numbers):
+
+
+def in_order(facts):
+    for (sender, rank), runs in facts.runs.items():
+        for first, second in itertools.pairwise(dict(runs)):  # A repeat keeps its first place.
             if second < first:
                 yield f"rank {rank} ran message {second} of {sender} after {first}"
 
 
-def nothing_lost_in_silence(facts):
-    """A call that gave a value has run. So has a broadcast, unless a life began or ended there."""
+def calls_with_a_value_ran(facts):
     ran = {(event.sender, event.number, event.rank) for event in facts.of["ran"]}
-    spans = collections.defaultdict(list)
-    first = {e.rank: e.process for e in reversed(facts.of["born"]) if e.role == "worker"}
-    for (sender, receiver, rank), numbers in facts.runs.items():
-        start = 0 if receiver == first.get(rank) else min(numbers)
-        spans[sender, rank].append(range(start, max(numbers)))
+    for sent, rank in facts.accepted():
+        if sent.what != "broadcast" and (sent.pid, sent.number, rank) not in ran:
+            yield f"{sent.what} {sent.number} of {sent.pid} never ran on rank {rank}"
+
+
+def only_a_death_loses_a_broadcast(facts):
+    """A life that ran a later message has run the broadcast, unless that went to an older life.
+
+    A sender's last messages may die with either end. Survivors have no last broadcast.
+    """
+    runs = collections.defaultdict(list, {key: sorted(each) for key, each in facts.runs.items()})
+    news = _news_of_lives(facts)
+    for sent, rank in facts.accepted():
+        ran = runs[sent.pid, rank]
+        at = bisect.bisect_left(ran, (sent.number,))
+        if sent.what == "broadcast" and at < len(ran) and ran[at][0] != sent.number:
+            known = [life for time, life in news[sent.pid, rank] if time < sent.time]
+            if max([ran[at - 1][1] if at else 0, *known]) >= ran[at][1]:
+                yield f"broadcast {sent.number} of {sent.pid} never ran on rank {rank}"
+
+
+def _news_of_lives(facts):
+    """By sender and rank: times from which it sent to no life before a certain one.
+
+    It knows of the lives that began before it did, and of the deaths that its errors named.
+    """
+    news = collections.defaultdict(set)
+    for sender, worker in itertools.product(facts.workers.values(), repeat=2):
+        if worker.time < sender.time:
+            news[sender.process, worker.rank].add((sender.time, worker.life))
     for sent in facts.of["sent"]:
-        ended = facts.ended.get((sent.pid, sent.number))
-        for rank in sent.ranks if ended and not ended.error else ():
-            is_due = sent.what != "broadcast" or any(
-                sent.number in s for s in spans[sent.pid, rank]
+        if sent.ranks and (ended := facts.ended.get((sent.pid, sent.number))):
+            for dead in filter(None, map(facts.workers.get, _pids(_root(ended.text)))):
+                news[sent.pid, dead.rank].add((ended.time, dead.life + 1))
+    return news
+
+
+def only_a_fault_fails_a_transfer(facts):
+    """An idle connection may be found broken long after, so a fault counts until one gets through.
+
+    A timeout proves nothing on a busy machine. But a job settles only once every way works again.
+    """
+    for failed in facts.of["transfer"]:
+        if failed.error and not failed.error.startswith("TimeoutError"):
+            alike = [e for e in facts.of["transfer"] if e.hosts == failed.hosts and not e.error]
+            worked = max((e.began for e in alike if e.time < failed.began), default=-math.inf)
+            is_excused = any(
+                cut.began < failed.time and worked < cut.time + _verdict_seconds(cut)
+                for cut in facts.cuts
+                if set(cut.hosts) & set(failed.hosts)
             )
-            if is_due and (sent.pid, sent.number, rank) not in ran:
-                yield f"{sent.what} {sent.number} of {sent.pid} never ran on rank {rank}"
+            has_failed = any(e.pid == failed.pid and not e.handled for e in facts.of["failure"])
+            if not (is_excused or has_failed):  # A buffer ends with its actor.
+                yield f"no fault explains that {failed.hosts[1]} got {failed.error}"
 
 
 def every_future_ends(facts):
@@ -133,9 +192,9 @@ def the_controller_takes_all_with_it(facts):
 def only_the_dead_are_declared_dead(facts):
     """Each failure has its root in a kill, or in a silence that outlasted the lease."""
     killed = {kill.process for kill in facts.kills}
-    outages = [fault for fault in facts.of["fault"] if fault.name in COSTS_A_HOST]
+    outages = facts.outages
     for failure in facts.of["failure"]:
-        root = failure.report.splitlines()[0]
+        root = _root(failure.report)
         if _lost_host(failure):
             recent = [f for f in outages if f.began < failure.time < f.time + VERDICT_SECONDS]
             is_earned = any(host in root for fault in recent for host in fault.hosts)
@@ -144,7 +203,7 @@ def only_the_dead_are_declared_dead(facts):
         if not is_earned:
             yield f"no fault explains: {failure.report}"
     for ended in facts.ended.values():  # Callers keep getting a failure until it is mended.
-        root = ended.text.partition("\n")[0]
+        root = _root(ended.text)
         if ended.error == "SupervisionError" and _PLACE.search(root):
             hosts = [host for fault in outages if fault.began < ended.time for host in fault.hosts]
             if killed.isdisjoint(_pids(root)) and not any(host in root for host in hosts):
@@ -157,19 +216,36 @@ def slow_actors_hold_bounded_memory(facts):
             yield f"a blocked actor was sent {flood.accepted:,} bytes and grew by {flood.grown:,}"
 
 
+def servers_stay_flat(facts):
+    for grew in facts.of["grew"]:
+        for what, more in excess(grew.amounts).items():
+            yield f"the {what} of {grew.name} grew by {more:,}"
+
+
+def excess(amounts):
+    """Return those of a process's growths that are too large."""
+    return {what: more for what, more in amounts.items() if more > MOST_GROWTH[what]}
+
+
 def strangers_are_not_unpickled(facts):
     for event in facts.of["unpickled"]:
         yield f"{event.pid} opened a stranger's pickle"
 
 
 PROMISES = {
-    "order": [in_order_and_once],
-    "answers": [nothing_lost_in_silence, every_future_ends, errors_name_their_cause],
+    "order": [at_most_once, in_order],
+    "answers": [
+        calls_with_a_value_ran,
+        only_a_death_loses_a_broadcast,
+        only_a_fault_fails_a_transfer,
+        every_future_ends,
+        errors_name_their_cause,
+    ],
     "copies": [messages_are_copies],
     "ownership": [nothing_outlives_its_owner, failures_climb],
     "cleanup": [the_controller_takes_all_with_it],
     "patience": [only_the_dead_are_declared_dead],
-    "backpressure": [slow_actors_hold_bounded_memory],
+    "backpressure": [slow_actors_hold_bounded_memory, servers_stay_flat],
     "pickles": [strangers_are_not_unpickled],
 }
 
@@ -178,7 +254,7 @@ def check(events, patience):
     """Return the violations. What should end is given `patience` seconds to."""
     facts = Facts(events, patience)
     return [
-        Violation(promise, text)
+        Violation(promise, each.__name__, text)
         for promise, checks in PROMISES.items()
         for each in checks
         for text in each(facts)
@@ -189,5 +265,18 @@ def _pids(report):
     return [int(pid) for pid in re.findall(r"\bpid (\d+)", report)]
 
 
+def _root(report):
+    return report.partition("\n")[0]
+
+
 def _lost_host(failure):
-    return "because its host" in failure.report.splitlines()[0]
+    return "because its host" in _root(failure.report)
+
+
+def _may_cost_a_host(cut):
+    """On a busy machine, a short fault may take much longer to lift than was planned."""
+    return cut.name in COSTS_A_HOST or cut.time - cut.began > 0.75 * LEASE
+
+
+def _verdict_seconds(cut):
+    return VERDICT_SECONDS if _may_cost_a_host(cut) else 0

@@ -33,6 +33,8 @@ class Cluster(Network):
         self._launcher = Launcher(directory)
         stack.callback(self._close)
         self.credentials = new_credentials().save(directory / "credentials").parent
+        self.every_agent = []
+        """Those that were killed too."""
         self.agents = [self._start_agent(host) for host in range(HOSTS)]
         self.addresses = [address_of(agent) for agent in self.agents]
 
@@ -63,7 +65,9 @@ class Cluster(Network):
         machine = self.hosts[host]
         options = ["--listen", f"{machine.address}:{_PORT}", "--credentials", self.credentials]
         env = {**self._environment, "MESH_TRANSPORT": "grpc" if host == HOSTS - 1 else "lane"}
-        return self._launcher.start([*MESH, "host", "--until-eof", *options], machine, env)
+        agent = self._launcher.start([*MESH, "host", "--until-eof", *options], machine, env)
+        self.every_agent.append(agent)
+        return agent
 
     def _processes(self):
         return [process for machine in self.machines for process in machine.processes()]

@@ -1,7 +1,7 @@
 """The script of a job under faults: it keeps traffic going, and respawns what fails.
 
-A line on stdin makes it settle. It then sends traffic again until it is ended, which a second
-line, "return" or "raise", may do.
+It waits to be measured when it is "ready" and when it has "settled". Each line on stdin takes it
+a step on: to begin, to settle, to get busy again, and to return or, if the line says so, "raise".
 """
 
 import concurrent.futures
@@ -44,15 +44,21 @@ class Workload:
         self._procs = procs = procs.flatten("rank")
         places = [this_host(), *(hosts.slice(hosts=host) for host in range(HOSTS))]
         meshes = procs.spawn("sinks", Sink, history), procs.spawn("borrowers", Borrower, history)
-        self._world = World(history, patience, seed, torch, places, *meshes)
+        self._world = World(history, patience, seed, torch, addresses, places, *meshes)
         self._drivers = procs.spawn("drivers", Driver, self._world)
         self._drivers.initialized.get()
-        self._traffic = Traffic(self._world, "controller")
+        self._traffic = Traffic(self._world)
+        for host in range(HOSTS):
+            threading.Thread(target=self._mend, args=[host], daemon=True).start()
+
+    def warm_up(self):
+        """Have each host send the next a volley, and use every way once."""
+        volley = self._drivers.slice(rank=slice(0, RANKS, PER_HOST)).volley
+        self._traffic.futures.ask("volleys", volley.call)
+        self._finish()
 
     def run_until(self, wait):
         """Keep the job busy while `wait()` blocks, and then see every future to its end."""
-        for host in range(HOSTS):
-            threading.Thread(target=self._mend, args=[host], daemon=True).start()
         drivers = [functools.partial(self._drive, rank) for rank in range(RANKS)]
         with concurrent.futures.ThreadPoolExecutor(RANKS + 2) as pool:
             running = [pool.submit(each) for each in (*drivers, self._send, self._probe)]
@@ -60,15 +66,19 @@ class Workload:
             self._calm.set()
         for each in running:
             each.result()
-        futures = self._traffic.futures
-        while not futures.attempt("finish", self._drivers.finish.call):
-            time.sleep(_RETRY_SECONDS)
-        self._traffic.finish()
+        self._finish()
 
     def stir(self):
-        """Leave the workers busy."""
+        """Leave the workers busy, each with a nested proc."""
+        futures = self._traffic.futures
+        futures.attempt("nest", self._drivers.nest.call)
         for _ in range(3):
-            self._drivers.step.broadcast()
+            futures.send("step", lambda _: self._drivers.step.broadcast())
+
+    def _finish(self):
+        while not self._traffic.futures.attempt("finish", self._drivers.finish.call):
+            time.sleep(_RETRY_SECONDS)
+        self._traffic.finish()
 
     def _on_failure(self, failure):
         self._history.record("failure", report=failure.report(), handled=True)
@@ -122,9 +132,14 @@ def main(path, patience, seed, library, credentials, *addresses):
         history, float(patience), int(seed), library == "torch", credentials, addresses
     )
     history.record("born", process=os.getpid(), role="controller")
+    workload.warm_up()
+    history.record("ready")
+    input()
     workload.run_until(input)
     history.record("settled")
+    input()
     workload.stir()
+    history.record("busy")
     if input() == "raise":
         raise RuntimeError("the script was told to raise")
 

@@ -42,7 +42,11 @@ class Futures:
 
     def attempt(self, what, action):
         """Send, wait, and return whether there was no error."""
-        return self._wait(self.send(what, lambda _: action()), _FAILED) is not _FAILED
+        return self.succeeds(self.send(what, lambda _: action()))
+
+    def succeeds(self, number):
+        """Wait for a future, and return whether it gave a value."""
+        return self._wait(number, _FAILED) is not _FAILED
 
     def collect(self, most):
         """Record the futures that have ended, and wait for the oldest while more are left."""

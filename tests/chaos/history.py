@@ -5,12 +5,13 @@ Every event has a `kind`, the writer's `pid`, and a `time` on the machine's mono
 
 | kind | written when | facts |
 | --- | --- | --- |
-| born | a process of the job begins | process, role, and rank or owner |
+| born | a process of the job begins | process, role, and rank and life, or owner |
 | gone | that process has ended | process |
 | sent | before a message, a spawn or a stop | number, what, ranks |
 | ended | its future has ended, or a broadcast returned | number, error, text |
 | ran | an actor ran a message | sender, number, rank |
 | copy | some bytes were compared with their original | what, expected, found |
+| transfer | a buffer's borrower has said how it went | began, hosts, error |
 | dismissed | an owner begins to stop its nested proc | |
 | failure | an owner is told of a failure | report, handled |
 | flood | a blocked actor was sent all that it would take | accepted, grown |
@@ -19,7 +20,10 @@ Every event has a `kind`, the writer's `pid`, and a `time` on the machine's mono
 | fault | a fault is over | name, began, and process or hosts |
 | stuck | the runner gave up a wait | what |
 | traceback | a server has printed one | text |
+| ready | every way has been used once, and no fault has begun | |
 | settled | the faults are over, and the controller has waited for every future | |
+| grew | a process that lived from `ready` to `settled` was measured | name, amounts |
+| busy | the settled job has work again | |
 | left | the controller was ended, and the job had time to follow | ending, things |
 """
 

@@ -1,4 +1,4 @@
-"""Changes to the product's processes: bugs that the checks must catch, and aids to a soak.
+"""Changes to the product's processes: bugs that the checks must catch, and aids to measuring.
 
 Each imports only what it changes, since a process that will fork must not have loaded gRPC early.
 """
@@ -8,30 +8,38 @@ import ctypes
 import gc
 import hmac
 import importlib
+import itertools
 import json
 import os
 import signal
 import sys
 from pathlib import Path
 
-BUGS = ("forget_to_resend", "accept_any_token", "keep_dead_doors")
+from chaos.plan import VOLLEY
+
+BUGS = (
+    "forget_to_resend",
+    "resend_twice",
+    "resend_backwards",
+    "accept_any_token",
+    "keep_dead_doors",
+)
 GAUGE_SIGNAL = signal.SIGUSR2
 
 
 def forget_to_resend():
-    """A host's new connection repeats the numbers of unacknowledged batches, but no frames."""
-    if not _is_host_agent():
-        return
-    ledger = importlib.import_module("mesh_server.transport.resumable").Ledger
-    rewind = ledger.rewind
+    """The first host's new connection leaves out frames that were not acknowledged."""
+    _resend_badly(0, lambda frames: [])
 
-    def forget_and_rewind(self):
-        for message, _ in self._kept:
-            if hasattr(message, "batch"):
-                message.batch.ClearField("frames")
-        rewind(self)
 
-    ledger.rewind = forget_and_rewind
+def resend_twice():
+    """The second host's new connection carries them twice."""
+    _resend_badly(1, lambda frames: frames * 2)
+
+
+def resend_backwards():
+    """The third host's new connection carries them newest first."""
+    _resend_badly(2, lambda frames: frames[::-1])
 
 
 def accept_any_token():
@@ -41,7 +49,7 @@ def accept_any_token():
 
 def keep_dead_doors():
     """The second host keeps a small record of each proc that has ended."""
-    if _is_host_agent() and any(word.startswith("192.0.2.3:") for word in sys.orig_argv):
+    if _is_agent(1):
         relay, kept = importlib.import_module("mesh_server.host.relay").Relay, []
         shut = relay._shut
         relay._shut = lambda self, door: (kept.append(door), shut(self, door))
@@ -76,5 +84,47 @@ def _cap(module, name, most):
     table.__init__ = lambda self, size, **options: make(self, min(size, most), **options)
 
 
-def _is_host_agent():
-    return "--listen" in sys.orig_argv
+def _resend_badly(host, mangle):
+    """Break a connection under each job's volley, and let the next carry `mangle(volley)`.
+
+    No part of the volley gets through before all of it is numbered and kept, so the outcome does
+    not depend on timing.
+    """
+    if not _is_agent(host):
+        return
+    resumable = importlib.import_module("mesh_server.transport.resumable")
+    take = resumable.Resumable.take
+
+    class Ledger(resumable.Ledger):
+        has_resumed = False
+
+        def batches(self):
+            return [message.batch for message, _ in self._kept if hasattr(message, "batch")]
+
+        def volley(self):
+            batches = [] if self.has_resumed else self.batches()
+            return [frame for batch in batches for frame in batch.frames if b"volley" in frame]
+
+        def next_unsent(self):
+            return None if self.volley() else super().next_unsent()
+
+        def rewind(self):
+            if len(volley := self.volley()) == VOLLEY:
+                self.has_resumed = True
+                swaps = {frame: [] for frame in volley} | {volley[-1]: mangle(volley)}
+                for batch in self.batches():
+                    batch.frames[:] = [new for old in batch.frames for new in swaps.get(old, [old])]
+            super().rewind()
+
+    def take_and_break(self):
+        message = take(self)
+        if len(self._ledger.volley()) == VOLLEY:
+            self._hang_up()
+        return message
+
+    resumable.Ledger, resumable.Resumable.take = Ledger, take_and_break
+
+
+def _is_agent(host):
+    listens = ("--listen", f"192.0.2.{host + 2}:7777")
+    return listens in itertools.pairwise(sys.orig_argv)

@@ -9,6 +9,8 @@ PER_HOST = 2
 RANKS = HOSTS * PER_HOST
 LEASE = 2.0
 FAULTS_PER_JOB = 100
+VOLLEY = 100
+"""Broadcasts in a row: more than a mailbox remembers, so that it would not hide their repeat."""
 ENDINGS = ("sigkill", "return", "ctrl-c", "raise", "sigterm", "sigkill with the coordinator")
 
 # Each fault's share in a hundred, and the range of its length in seconds.

@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from chaos import command
 from chaos.cluster import Cluster
-from chaos.soak.usage import Usage
+from chaos.usage import least
 from mesh_server.model.limits import MIB
 
 _WARM_UP_CYCLES = 12
@@ -34,13 +34,13 @@ def _run(options, directory):
         processes = dict(_family(script, ["controller", "coordinator", "template", "worker"]))
         for host, agent in enumerate(cluster.agents):
             processes |= _family(agent, [f"{r} {host}" for r in ("agent", "template", "worker")])
-        _least(processes, directory, 0, bool)  # The gauge itself fills some caches at first.
-        before = _least(processes, directory, _SETTLE_SECONDS, lambda _: False)
+        least(processes, directory)  # The gauge itself fills some caches at first.
+        before = least(processes, directory, _SETTLE_SECONDS, lambda _: False)
         began = time.monotonic()
         _work(script, options.calls, options.cycles)
         seconds = time.monotonic() - began
         growth = functools.partial(_growth, before, options.cycles)
-        after = _least(processes, directory, options.patience, lambda now: not growth(now))
+        after = least(processes, directory, options.patience, lambda now: not growth(now))
     print(f"{options.calls:,} calls and {options.cycles:,} cycles in {seconds:.0f} s")
     print(_table(before, after))
     return growth(after)
@@ -58,17 +58,6 @@ def _family(script, roles):
     """Name a process, its only child, and so on."""
     family = [psutil.Process(script.process.pid), *script.children(recursive=True)]
     return zip(roles, family, strict=True)
-
-
-def _least(processes, directory, seconds, is_enough):
-    """Return the least that each process held within that time."""
-    deadline = time.monotonic() + seconds
-    least = {name: Usage.of(process, directory) for name, process in processes.items()}
-    while time.monotonic() < deadline and not is_enough(least):
-        time.sleep(_SETTLE_SECONDS / 3)
-        for name, process in processes.items():
-            least[name] = least[name].least(Usage.of(process, directory))
-    return least
 
 
 def _growth(before, cycles, after):
