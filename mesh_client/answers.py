@@ -5,25 +5,25 @@ from typing import Any
 
 from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.endpoints_pb2 import Frame
-from mesh_client.future import Producer, raising
+from mesh_client.future import Outcome, raising, value_of
 from mesh_client.raised import Raised, actor_error
 from mesh_client.scope import Home
 from mesh_server.transport.codec import decode
 from mesh_server.transport.segments import Segment
 
 
-def body_of(frame: Frame, segment: Segment | None) -> Producer[Any]:
-    """Return a producer of a frame's payload. It holds no descriptor, however long it is kept."""
+def body_of(frame: Frame, segment: Segment | None) -> Outcome:
+    """Return a frame's payload, unopened. It holds no descriptor, however long it is kept."""
+    if segment is None:
+        return frame.payload
     try:
-        return functools.partial(decode, frame.payload, segment.map() if segment else None)
+        return functools.partial(decode, frame.payload, segment.map())
     except OSError as error:
         return raising(error)
 
 
-def outcome_of(
-    home: Home, what: str, rank: int, frame: Frame, segment: Segment | None
-) -> Producer[Any]:
-    """Return a producer that gives the value of an answer, or raises what it stands for."""
+def outcome_of(home: Home, what: str, rank: int, frame: Frame, segment: Segment | None) -> Outcome:
+    """Return the value of an answer, unopened, or what raises the error that it stands for."""
     kind = frame.kind
     if kind == frames.FRAME_KIND_ENDED:
         return raising(home.failures.error(frame.failure))
@@ -33,7 +33,7 @@ def outcome_of(
 
     def fail() -> Any:
         if kind == frames.FRAME_KIND_ERROR:
-            raise actor_error(what, [(rank, Raised(*body()))])
-        raise body()
+            raise actor_error(what, [(rank, Raised(*value_of(body)))])
+        raise value_of(body)
 
     return fail

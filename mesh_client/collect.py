@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import concurrent.futures
-import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +11,13 @@ from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_client import scope
 from mesh_client.answers import body_of, outcome_of
-from mesh_client.future import Future, Producer, raising
+from mesh_client.future import Future, Outcome, raising, value_of
 from mesh_client.raised import Raised, actor_error
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.agent.calls import Call
 from mesh_server.agent.routes import Target
 from mesh_server.model.failures import name_ranks
-from mesh_server.transport.codec import decode, encode
+from mesh_server.transport.codec import encode
 from mesh_server.transport.segments import Segment
 
 _RESULT = frames.FRAME_KIND_RESULT
@@ -92,7 +91,7 @@ class Collector(Call):
     def _position(self, rank: int) -> int:
         return self.target.whole.ndslice.index(rank)
 
-    def _outcome(self, rank: int, frame: Frame, segment: Segment | None) -> Producer[Any]:
+    def _outcome(self, rank: int, frame: Frame, segment: Segment | None) -> Outcome:
         return outcome_of(self.home, self.what, self._position(rank), frame, segment)
 
 
@@ -106,18 +105,14 @@ class One(Collector):
         self.future: Future[Any] = Future(self, home.proc.lookout)
 
     def take_early(self, rank: int, payload: bytes) -> bool:
-        """Finish the future, on the waiting thread."""
-        produce = functools.partial(decode, payload, None)
-        return self.future._settle_early(produce) and not self.timer
+        """Finish the future, on any thread."""
+        return self.future._settle_quietly(payload) and not self.timer
 
     def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         """Finish the future."""
         if self.timer:
             self._stop_timer()
-        is_value = frame.kind == _RESULT
-        self.future._settle(
-            body_of(frame, segment) if is_value else self._outcome(rank, frame, segment)
-        )
+        self.future._settle(self._outcome(rank, frame, segment))
 
     def give_up(self, error: Exception) -> None:
         """Fail the future."""
@@ -134,7 +129,7 @@ class Settled(Collector):
         super().__init__(home, target, what)
         lookout = home.proc.lookout if self.needs_all else None
         self.future: Future[ValueMesh[Any]] = Future(self, lookout)
-        self._outcomes: dict[int, Producer[Any]] = {}
+        self._outcomes: dict[int, Outcome] = {}
 
     def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         """Keep the answer, and finish the future with the last."""
@@ -147,18 +142,18 @@ class Settled(Collector):
         self._outcomes |= dict.fromkeys(self.waiting, raising(error))
         self._finish(self._values)
 
-    def _finish(self, produce: Producer[ValueMesh[Any]]) -> None:
+    def _finish(self, outcome: Outcome) -> None:
         self._stop_timer()
-        self.future._settle(produce)
+        self.future._settle(outcome)
 
     def _values(self) -> ValueMesh[Any]:
         outcomes = map(self._outcomes.__getitem__, self.target.ranks)
         return ValueMesh(self.target.shape, list(map(_value_or_error, outcomes)))
 
 
-def _value_or_error(produce: Producer[Any]) -> Any:
+def _value_or_error(outcome: Outcome) -> Any:
     try:
-        return produce()
+        return value_of(outcome)
     except Exception as error:
         return error
 
@@ -170,14 +165,14 @@ class All(Settled):
 
     def __init__(self, home: scope.Home, target: Target, what: str) -> None:
         super().__init__(home, target, what)
-        self._raised: list[tuple[int, Producer[Any]]] = []
+        self._raised: list[tuple[int, Outcome]] = []
 
     def take_early(self, rank: int, payload: bytes) -> bool:
-        """Keep a value, on the waiting thread, and finish the future with the last."""
-        self._outcomes[rank] = functools.partial(decode, payload, None)
+        """Keep a value, on any thread, and finish the future with the last."""
+        self._outcomes[rank] = payload
         if not self._is_complete():
             return True
-        return not self._raised and self.future._settle_early(self._values) and not self.timer
+        return not self._raised and self.future._settle_quietly(self._values) and not self.timer
 
     def _is_complete(self) -> bool:
         """`waiting` cannot tell, since two threads may each be in the middle of an answer."""
@@ -208,17 +203,18 @@ class All(Settled):
         elif self.waiting:
             self._fail(self._raise)
 
-    def _fail(self, produce: Producer[Any]) -> None:
+    def _fail(self, outcome: Outcome) -> None:
         """The other ranks still run the message, as they would have a moment later."""
         self.home.router.calls.abandon(self)
-        self._finish(produce)
+        self._finish(outcome)
 
     def _values(self) -> ValueMesh[Any]:
-        outcomes = self._outcomes
-        return ValueMesh(self.target.shape, [outcomes[rank]() for rank in self.target.ranks])
+        outcomes = map(self._outcomes.__getitem__, self.target.ranks)
+        return ValueMesh(self.target.shape, list(map(value_of, outcomes)))
 
     def _raise(self) -> Any:
-        raise actor_error(self.what, [(rank, Raised(*body())) for rank, body in self._raised])
+        raised = [(rank, Raised(*value_of(body))) for rank, body in self._raised]
+        raise actor_error(self.what, raised)
 
 
 class Each(Collector):

@@ -8,16 +8,27 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, Generic, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, TypeVar
 
 from mesh_client import scope
 from mesh_server.transport import tasks
+from mesh_server.transport.codec import decode
 from mesh_server.transport.lookout import Lookout
+
+if TYPE_CHECKING:
+    from mesh_client.cell import Cell
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 Producer = Callable[[], T]
+Outcome = bytes | Producer[Any]
+"""An encoded value that needs no segment, or what gives any other value or raises."""
+
+
+def value_of(outcome: Outcome) -> Any:
+    """Return the value that `outcome` stands for, or raise its error."""
+    return decode(outcome, None) if isinstance(outcome, bytes) else outcome()
 
 
 class Source(Protocol):
@@ -63,21 +74,22 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     it running. Only `cancel` gives it up.
     """
 
-    __slots__ = ("_callbacks", "_lookout", "_outcomes", "_results", "_source")
+    __slots__ = ("_callbacks", "_lookout", "_outcome", "_result", "_source")
 
     def __init__(self, source: Source | None = None, lookout: Lookout | None = None) -> None:
-        # Threads race to append to these lists, and the first entry counts. So there is no lock.
-        self._outcomes: list[Producer[T_co] | None] = []
-        self._results: list[tuple[Any, BaseException | None]] = []
+        # Threads race to set these two, and the first counts. There is no lock, since Python
+        # switches to no other thread or signal handler within a line that calls nothing.
+        self._outcome: Outcome | None = None
+        self._result: tuple[Any, BaseException | None] | None = None
         self._callbacks: list[Callable[[], object]] = []
         self._source = source
         self._lookout = lookout  # Given if the main thread can find the outcome there by itself.
 
     def get(self, timeout: float | None = None) -> T_co:
         """Return the result or raise the error. `TimeoutError` after `timeout` seconds."""
-        if not self._outcomes:
+        if self._outcome is None:
             self._wait(timeout)
-        value, error = self._results[0] if self._results else self._produce()
+        value, error = self._result or self._produce()
         if error is not None:
             raise error.with_traceback(None)
         result: T_co = value
@@ -95,7 +107,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
 
     def done(self) -> bool:
         """Whether `get` would return or raise without waiting."""
-        return bool(self._outcomes)
+        return self._outcome is not None
 
     def cancel(self) -> bool:
         """Drop a call where it is queued, and cancel it where it is running and async.
@@ -135,25 +147,27 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Future cannot be sent; send its result, from get() or await")
 
-    def _settle(self, produce: Producer[T_co]) -> None:
-        """Finish the future, unless it is done. `produce` runs later, in a thread that waits."""
-        if not self._outcomes:  # A second would be kept, with all that it refers to.
-            self._outcomes.append(produce)
-        self._source = None
+    def _settle(self, outcome: Outcome) -> None:
+        """Finish the future, unless it is done. `outcome` is opened by a thread that waits."""
+        self._settle_quietly(outcome)
         if self._callbacks:
             self._run_callbacks()
 
-    def _settle_early(self, produce: Producer[T_co]) -> bool:
-        """Finish the future and tell nobody. Return False if `_settle` must follow, to do that."""
-        self._outcomes.append(produce)
+    def _settle_quietly(self, outcome: Outcome) -> bool:
+        """Finish the future and tell nobody. Return whether no other thread or task waits."""
+        self._outcome = outcome if self._outcome is None else self._outcome
         self._source = None
-        callbacks, lookout = self._callbacks, self._lookout
-        return not callbacks or (lookout is not None and callbacks == [lookout.rouse])
+        if not self._callbacks:
+            return True
+        lookout = self._lookout
+        if lookout is None or lookout.thread != threading.get_ident():
+            return False
+        return self._callbacks == [lookout.rouse]
 
     def _on_done(self, callback: Callable[[], object]) -> None:
         """Call `callback` once, from any thread, when the future is done."""
         self._callbacks.append(callback)
-        if self._outcomes:
+        if self._outcome is not None:
             self._run_callbacks()
 
     def _run_callbacks(self) -> None:
@@ -171,13 +185,14 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             pass
 
     def _produce(self) -> tuple[Any, BaseException | None]:
-        if produce := self._outcomes[0]:
-            try:
-                self._results.append((produce(), None))
-            except Exception as error:
-                self._results.append((None, error))
-            self._outcomes[0] = None
-        return self._results[0]
+        outcome = self._outcome  # First: it is dropped only once there is a result.
+        try:
+            result = self._result or (value_of(outcome or b""), None)
+        except Exception as error:
+            result = None, error
+        self._result = result = self._result or result
+        self._outcome = b""
+        return result
 
     def _wait(self, timeout: float | None) -> None:
         if scope.forked:
@@ -187,33 +202,27 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         if cell and source:
             source.before_wait(blocking=True)
         deadline = None if timeout is None else time.monotonic() + timeout
-        if lookout and lookout.thread != threading.get_ident():
-            lookout = None
-        elif lookout and lookout.is_taken:
-            lookout.hand_over()
-            lookout = None
-        sleeper: Sleeper = lookout or _Bed()
+        if not (lookout and lookout.lend(self._wait_on, cell, deadline)):
+            self._wait_on(_Bed(), cell, deadline)
+        if self._outcome is None:
+            detail = source.describe_wait() if source else ""
+            raise TimeoutError(f"no answer within {timeout} s{detail}")
+
+    def _wait_on(self, sleeper: Sleeper, cell: "Cell | None", deadline: float | None) -> None:
         self._callbacks.append(rouse := sleeper.rouse)
         try:
-            if lookout:
-                lookout.is_taken = True
             if cell:
                 cell.block(self, sleeper, deadline)
             else:
                 while self._doze(sleeper, deadline):
                     pass
         finally:
-            if lookout:
-                lookout.is_taken = False
             self._forget(rouse)
-        if not self._outcomes:
-            detail = source.describe_wait() if source else ""
-            raise TimeoutError(f"no answer within {timeout} s{detail}")
 
     def _doze(self, sleeper: Sleeper, deadline: float | None) -> bool:
         """Sleep once. Return False instead if the future is done or the deadline has passed."""
         seconds = None if deadline is None else deadline - time.monotonic()
-        if self._outcomes or not (seconds is None or seconds > 0):
+        if self._outcome is not None or not (seconds is None or seconds > 0):
             return False
         sleeper.sleep(seconds)
         return True

@@ -13,7 +13,7 @@ from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_client import scope
 from mesh_client.answers import outcome_of
-from mesh_client.future import Future, Producer, raising
+from mesh_client.future import Future, Outcome, raising
 from mesh_client.raised import Raised
 from mesh_server.agent.mailbox import Mailbox, Message
 from mesh_server.agent.router import Payload
@@ -133,8 +133,8 @@ class Inbox:
     def __init__(self, home: scope.Home, *, once: bool) -> None:
         self._home = home
         self._once = once
-        self._values: collections.deque[Producer[Any]] = collections.deque()
-        self._ending: Producer[Any] | None = None
+        self._values: collections.deque[Outcome] = collections.deque()
+        self._ending: Outcome | None = None
         self.lines: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
         """For each event loop, the receipts that its tasks are waiting for, oldest first."""
         self.news: Future[None] = Future()
@@ -143,7 +143,7 @@ class Inbox:
         self.port = home.router.open_port(lambda *answer: (arrive() or _drop)(*answer))
         self._close = weakref.finalize(self, home.router.calls.ports.pop, self.port, None)
 
-    def take(self) -> Producer[Any] | None:
+    def take(self) -> Outcome | None:
         """Return the oldest value, or why none will come, or None."""
         try:
             return self._values.popleft()
@@ -162,11 +162,11 @@ class Inbox:
         self._home.proc.loop.call_soon_threadsafe(self._announce)
 
     def _arrive(self, frame: Frame, segment: Segment | None) -> None:
-        produce = outcome_of(self._home, "the endpoint", frame.rank, frame, segment)
+        outcome = outcome_of(self._home, "the endpoint", frame.rank, frame, segment)
         if not frame.call_id:
-            self._ending = produce
+            self._ending = outcome
         else:
-            self._values.append(produce)
+            self._values.append(outcome)
             if self._once:
                 self._ending = raising(RuntimeError("this channel was opened for one value"))
                 self._close()
@@ -191,9 +191,9 @@ class _Receipt(Future[Any]):
 
     def done(self) -> bool:
         self._news = self._inbox.news  # Before the look, so that no arrival falls between.
-        if not self._outcomes and self._is_next() and (produce := self._inbox.take()):
-            self._settle(produce)
-        if self._outcomes:
+        if self._outcome is None and self._is_next() and (outcome := self._inbox.take()):
+            self._settle(outcome)
+        if self._outcome is not None:
             self._leave_line()
         return super().done()
 

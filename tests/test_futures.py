@@ -4,11 +4,12 @@ import asyncio
 import concurrent.futures
 import math
 import threading
+import time
 
 import pytest
 import uvloop
 
-from mesh_client import Actor, ActorError, Future, concurrent_endpoint, endpoint, this_host
+from mesh_client import Actor, ActorError, Channel, Future, concurrent_endpoint, endpoint, this_host
 from support import WAIT, Runner, eventually
 
 
@@ -226,3 +227,16 @@ def test_a_deadline_must_be_a_time(lockers, timeout):
 def test_a_future_cannot_be_sent(lockers):
     with pytest.raises(TypeError, match="send its result"):
         lockers.deposit.call_one("a", lockers.history.call_one())
+
+
+def test_a_main_thread_that_never_stops_calling_keeps_nothing_from_the_loop(new_procs):
+    def send_soon(port):
+        threading.Timer(0.1, port.send, ["heard"]).start()
+
+    busy, other = (new_procs().spawn("runner", Runner) for _ in range(2))
+    port, receiver = Channel.open()
+    other.run.call_one(send_soon, port).get(WAIT)
+    news, deadline = receiver.recv(), time.monotonic() + WAIT
+    while not news.done() and time.monotonic() < deadline:
+        busy.run.call_one(int).get(WAIT)
+    assert news.done() and news.get() == "heard"

@@ -7,6 +7,7 @@ import threading
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_PING, FRAME_KIND_RESULT, Frame
 from mesh_client.answers import body_of
 from mesh_client.collect import One
+from mesh_client.future import value_of
 from mesh_client.port import Port
 from mesh_client.scope import Home
 from mesh_client.telemetry.settings import TRACE_VARIABLE, Handover, Settings
@@ -109,7 +110,7 @@ class HomeLine:
 
     def _on_frame(self, frame: Frame, segment: Segment | None) -> None:
         if frame.kind == FRAME_KIND_RESULT:
-            value = body_of(frame, segment)()
+            value = value_of(body_of(frame, segment))
             if isinstance(value, str):
                 self.complain(value)
             else:

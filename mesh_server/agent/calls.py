@@ -29,7 +29,7 @@ class Call(ABC):
         """Take a rank's answer, on the I/O loop. `waiting` no longer holds that rank."""
 
     def take_early(self, rank: int, payload: bytes) -> bool:
-        """Take a rank's value on the waiting thread, or return False to leave it to `on_answer`.
+        """Take a rank's value on any thread, or return False to leave it to `on_answer`.
 
         This may be cut short anywhere, in which case `on_answer` gets the same value again.
         """
@@ -45,10 +45,9 @@ class Calls:
 
     def answer(self, frame: Frame, segment: Segment | None) -> None:
         """Pass an answer to its call or port. One that nobody waits for is dropped."""
-        call_id = frame.call_id
-        if call := self.pending.get(call_id):
+        if call := self.pending.get(frame.call_id):
             self._settle(call, frame.rank, frame, segment)
-        elif port := self.ports.get(call_id):
+        elif port := self.ports.get(frame.call_id):
             port(frame, segment)
 
     def take_early(self, frame: Frame) -> bool:

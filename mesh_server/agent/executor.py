@@ -72,10 +72,9 @@ class _MainStrand:
     def work(self) -> None:
         jobs, lookout = self._jobs, self._lookout
         while self._open:
-            self._asleep = lookout.is_taken = True  # First, so that no submission is missed.
-            while not jobs:
-                lookout.idle()
-            self._asleep = lookout.is_taken = False
+            self._asleep = True  # First, so that no submission is missed.
+            lookout.idle_until(jobs)
+            self._asleep = False
             jobs.popleft()()
 
 

@@ -107,7 +107,7 @@ class Proc:
         """Through which the main thread can take answers itself."""
         self._runner = runner
         self._pickles = Pickles([], [])
-        self._answer = self.router.calls.answer
+        self._take, self._answer = self.router.calls.take_early, self.router.calls.answer
         self._frame_handlers: dict[int, FrameHandler] = {
             frames.FRAME_KIND_CALL: self.mailroom.on_call,
             frames.FRAME_KIND_ITEM: self.mailroom.on_item,
@@ -122,7 +122,7 @@ class Proc:
         """Pass a frame to the part that it is for."""
         if handle := self._frame_handlers.get(frame.kind):
             handle(peer, frame, segment)
-        else:
+        elif segment or not self._take(frame):
             self._answer(frame, segment)
 
     def on_relayed_peer(self, proc: ProcId) -> None:

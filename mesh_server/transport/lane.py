@@ -42,6 +42,7 @@ _ATOMIC_WRITE = 32 * 1024
 
 # `socket.send` lets go of the GIL, and winning it back from the I/O loop costs more than the write.
 _send_holding_gil = ctypes.PyDLL(None).send
+_decode = Frame.FromString
 
 
 class Readers(Protocol):
@@ -66,7 +67,7 @@ class Lane(Link):
         super().__init__()
         self._loop = loop
         self._readers = readers
-        self._arrived: collections.deque[tuple[Frame, Segment | None]] = collections.deque()
+        self._arrived: collections.deque[bytes] = collections.deque()
         self._broken: Exception | None = None
         self._unparsed: collections.deque[tuple[bytes, _Rights, int, Any]] = collections.deque()
         self._splitter = Splitter()
@@ -155,25 +156,16 @@ class Lane(Link):
         """Deliver what has arrived. On the I/O loop."""
         with self._readers.lock:
             self._receive()
-            try:
-                arrived = self._arrived
-                while arrived:
-                    self.receiver.on_frame(*arrived.popleft())
-            except Exception as error:
-                self._broken = error
+            self._deliver(calls_only=False)
         if self._broken:
             self.close(str(self._broken) or repr(self._broken))
 
     def read_calls(self) -> None:
         """On an idle actor's thread: deliver CALLs, and leave the rest to the loop, in order."""
         with self._readers.lock:
-            more, arrived = self._receive(), self._arrived
-            try:
-                while arrived and arrived[0][0].kind == FRAME_KIND_CALL:
-                    self.receiver.on_frame(*arrived.popleft())
-            except Exception as error:
-                self._broken = error
-            if more or arrived or self._broken:
+            more = self._receive()
+            self._deliver(calls_only=True)
+            if more or self._arrived or self._broken:
                 self.hand_over()
 
     def read_answers(self, take: Taker) -> None:
@@ -235,9 +227,21 @@ class Lane(Link):
             self._descriptors.append(None)
         if not data:
             raise ConnectionError("the other end closed it")
-        for encoded in self._splitter.feed(data):
-            frame = Frame.FromString(encoded)
-            self._arrived.append((frame, self._segment_of(frame) if frame.segment_size else None))
+        self._arrived += self._splitter.feed(data)
+
+    def _deliver(self, *, calls_only: bool) -> None:
+        arrived = self._arrived
+        try:
+            while arrived:
+                frame = _decode(arrived[0])
+                if calls_only and frame.kind != FRAME_KIND_CALL:
+                    return
+                del arrived[0]
+                segment = self._segment_of(frame) if frame.segment_size else None
+                self.receiver.on_frame(frame, segment)
+        except Exception as error:
+            arrived.clear()
+            self._broken = error
 
     def _keep_descriptors(self, rights: _Rights) -> None:
         for _, _, descriptors in rights:
@@ -273,7 +277,7 @@ def _is_all_taken(data: bytes, take: Taker) -> bool:
         return False
     try:
         for encoded in frames:
-            frame = Frame.FromString(encoded)
+            frame = _decode(encoded)
             if frame.segment_size or not take(frame):
                 return False
     except DecodeError:

@@ -31,6 +31,7 @@ class LaneNetwork:
         self._lookout = lookout
         self._lanes = lookout.lanes if lookout else {}
         self._poll = select.epoll()
+        self._rest: asyncio.TimerHandle | None = None
         self._watch()
         self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=4096)
         self._listener.setblocking(False)
@@ -64,6 +65,8 @@ class LaneNetwork:
             owned.close()
 
     def _watch(self) -> None:
+        if self._rest:
+            self._rest.cancel()
         if not self._poll.closed:
             self._loop.add_reader(self._poll.fileno(), self._read)
 
@@ -71,9 +74,19 @@ class LaneNetwork:
         for descriptor, _ in self._poll.poll(0, AT_ONCE):
             if lane := self._lanes.get(descriptor):
                 lane.read()
-        if self._lookout and self._lookout.lets_loop_rest(self._end_rest):
+        if self._may_rest():
             self._loop.remove_reader(self._poll.fileno())
-            self._loop.call_later(REST_SECONDS, self._watch)
+
+    def _may_rest(self) -> bool:
+        """Whether the loop may leave the lanes alone. If so, it asks again before long."""
+        if not (self._lookout and self._lookout.lets_loop_rest(self._end_rest)):
+            return False
+        self._rest = self._loop.call_later(REST_SECONDS, self._stir)
+        return True
+
+    def _stir(self) -> None:
+        if not self._may_rest():
+            self._watch()
 
     def _end_rest(self) -> None:
         self._loop.call_soon_threadsafe(self._watch)

@@ -11,15 +11,18 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from typing import TypeVarTuple
 
 from mesh_server.transport.lane import Lane, Taker
+
+Arguments = TypeVarTuple("Arguments")
 
 AT_ONCE = 64
 """How many sockets one poll reports."""
 
 REST_SECONDS = 0.002
-"""How long the loop leaves the lanes to a main thread that keeps coming back to them. It would
+"""The loop leaves the lanes to a main thread that comes back to them this often. It would
 otherwise be woken for each frame that comes between two waits, and fight for the GIL."""
 
 _SPIN_SECONDS = 200e-6
@@ -36,9 +39,9 @@ class Lookout:
         self.lanes: dict[int, Lane] = {}
         self.poll = select.epoll()
         self.thread = threading.main_thread().ident
-        self.is_taken = False
-        """Set by a waiter before it looks at what it waits for. A signal handler that waits in
-        turn then goes elsewhere, and cannot swallow the rousing that is meant for that waiter."""
+        self._is_taken = False
+        """Set before a waiter looks at what it waits for. A signal handler that waits in turn
+        then goes elsewhere, and cannot swallow the rousing that is meant for that waiter."""
         self._brisk_at = 0.0  # When the last wait ended, if it was short.
         self._end_rest: Callable[[], object] | None = None
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -48,9 +51,26 @@ class Lookout:
         """End the current or the next wait."""
         os.eventfd_write(self._bell, 1)
 
-    def idle(self) -> None:
-        """Wait until something happens, and deliver the CALLs that have arrived."""
-        self._watch(None, None)
+    def idle_until(self, jobs: Sized) -> None:
+        """Deliver the CALLs that arrive, until `jobs` is not empty."""
+        self._is_taken = True
+        while not jobs:
+            self._watch(None, None)
+        self._is_taken = False
+
+    def lend(self, wait: Callable[["Lookout", *Arguments], None], *args: *Arguments) -> bool:
+        """Call `wait(self, *args)`, which may `sleep`. False if the running code may not."""
+        if threading.get_ident() != self.thread:
+            return False
+        if self._is_taken:
+            self._hand_over()
+            return False
+        try:
+            self._is_taken = True
+            wait(self, *args)
+        finally:
+            self._is_taken = False
+        return True
 
     def sleep(self, seconds: float | None) -> None:
         """Wait until something happens or `seconds` pass, and offer the answers to `take`."""
@@ -71,7 +91,7 @@ class Lookout:
             self._end_rest = None
             end_rest()
 
-    def hand_over(self) -> None:
+    def _hand_over(self) -> None:
         """Have the loop deliver what a wait that was cut into has found: it alone was told."""
         for lane in list(self.lanes.values()):
             lane.hand_over()
@@ -85,7 +105,7 @@ class Lookout:
                         lane.read_answers(take) if take else lane.read_calls()
                 ready = self.poll.poll(0, AT_ONCE) if len(ready) == AT_ONCE else []
         except BaseException:
-            self.hand_over()
+            self._hand_over()
             raise
 
     def _wait(self, seconds: float | None) -> list[tuple[int, int]]:
