@@ -26,6 +26,8 @@ BUGS = (
 )
 GAUGE_SIGNAL = signal.SIGUSR2
 
+_M_ARENA_MAX = -8
+
 
 def forget_to_resend():
     """The first host's new connection leaves out frames that were not acknowledged."""
@@ -65,12 +67,13 @@ def small_tables():
 
 def gauge():
     """At a signal, write how many objects of each type there are, to a file named by the pid."""
-    directory = Path(os.environ["CHAOS_DIRECTORY"])
+    directory, libc = Path(os.environ["CHAOS_DIRECTORY"]), ctypes.CDLL(None)
+    libc.mallopt(_M_ARENA_MAX, 1)  # A trim leaves the free end of every arena but the first.
 
     def count(*_):
         gc.collect()
         counts = collections.Counter(type(each).__name__ for each in gc.get_objects())
-        ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps for reuse is no growth.
+        libc.malloc_trim(0)  # What malloc keeps for reuse is no growth.
         unfinished = directory / f"{os.getpid()}.unfinished"
         unfinished.write_text(json.dumps(counts))
         unfinished.rename(unfinished.with_suffix(".objects"))

@@ -51,7 +51,7 @@ class Traffic:
         luck = self.chance.random()
         if luck < 0.04:
             self._tensor()
-        elif luck < 0.06:
+        elif luck < 0.12:
             self._lend(self.chance.randrange(RANKS))
         time.sleep(self.chance.uniform(0, 2 * _PAUSE_SECONDS))
         self.futures.collect(_MOST_PENDING)
