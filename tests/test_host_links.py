@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import itertools
+import os
 from unittest.mock import AsyncMock, Mock
 
 import grpc
 
+from mesh_api.v1.agent_pb2 import Contact
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_api.v1.host_pb2 import ControlRequest, ControlResponse, Expect
 from mesh_server.host.neighbours import Neighbours
@@ -64,7 +66,7 @@ def test_frames_for_a_proc_wait_until_there_is_a_descriptor(monkeypatch, caplog)
     relay = Relay(clock, 1)
     relay.network = Mock(new_link=lambda: link)
     relay.expect(Expect(mesh=3, ranks=[0]))
-    relay.on_listening(ProcId(3, 0, 0), "lane")
+    relay.on_listening(ProcId(3, 0, 0), Contact(address="lane", pid=os.getpid()))
     relay.deliver(Frame(proc_mesh=3), None)
     for _ in range(2):
         link.connect.assert_not_called()

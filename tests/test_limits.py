@@ -259,12 +259,41 @@ def test_a_proc_that_is_out_of_descriptors(run):
     )
 
 
-def test_a_new_caller_of_a_proc_that_is_out_of_descriptors_waits_with_a_warning(run):
+def test_new_callers_of_a_proc_that_is_out_of_descriptors_hear_so_on_any_host(run):
     source = """
+        procs = mesh_client.attach_to_workers(workers=sys.argv[1:]).spawn_procs({"gpus": 3})
+        runners = procs.spawn("runners", Runner).flatten("n")
+        full, near, old = (runners.slice(n=n) for n in range(3))
+
+        def ask(caller, *work):
+            return caller.run.call_one(lambda: full.run.call_one(*work).get()).get()
+
+        ask(old, ration_descriptors, 100)
+        held = ask(old, hog)
+        attempt(lambda: ask(near, int))
+        attempt(lambda: full.run.call_one(int).get())
+        attempt(lambda: runners.run.call_settled(int).get().values()[1:])
+        ask(old, free, held)
+        until(lambda: not full.run.call_one(int).exception())
+        until(lambda: not near.run.call_one(lambda: full.run.call_one(int).get()).exception())
+        say(failures)
+    """
+    cause = r"rank 0 .* cannot be reached yet: it is out of file descriptors \(ulimit -n\)"
+    with Agent() as agent:
+        patterns = f"ActorError .*{cause}", f"SupervisionError {cause}", r"gave \[0, 0\]", r"^\[\]$"
+        check(run, source, *patterns, args=[agent.address])
+
+
+def test_a_proc_that_runs_out_just_after_its_caller_has_looked_gives_a_warning(run):
+    source = """
+        def call_without_a_look():
+            sys.modules["mesh_server.model.descriptors"]._is_full = lambda pid: False
+            return full.run.call_one(int).get()
+
         ration_descriptors(100)
         full, other = start_runners(), start_runners()
         held = full.run.call_one(hog).get()
-        answer = other.run.call_one(lambda: full.run.call_one(int).get())
+        answer = other.run.call_one(call_without_a_look)
         input()
         full.run.call_one(free, held).get()
         say(answer.get())

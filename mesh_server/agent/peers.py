@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from mesh_api.v1 import common_pb2
 from mesh_api.v1.agent_pb2 import Contact, ProcEvent, View
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_HELLO, Frame
 from mesh_server.model import descriptors
 from mesh_server.model.ids import ProcId
+from mesh_server.model.wire import way_back
 from mesh_server.transport.link import Link, Network
 from mesh_server.transport.loopback import Loopback
 from mesh_server.transport.segments import Segment
@@ -103,15 +103,15 @@ class Peers:
             return self._host_link
 
     def on_located(self, contact: Contact) -> None:
-        """Connect the link that waits for this proc, as soon as there is a descriptor for it."""
+        """Connect the link that waits for this proc, as soon as both have a descriptor."""
         proc = ProcId.from_proto(contact.proc)
         if (link := self._direct.get(proc)) is None or link.closed:
             return
-        if descriptors.has_one():
-            link.connect(contact.address)
-        else:
-            self._listener.on_link_stalled(proc, "is out of file descriptors (ulimit -n)")
+        if obstacle := descriptors.why_no_link(contact.pid, "its caller"):
+            self._listener.on_link_stalled(proc, obstacle)
             self._loop.call_later(_REDIAL_SECONDS, self.on_located, contact)
+        else:
+            link.connect(contact.address)
 
     def accept(self, link: Link) -> None:
         """Take a link that another end dialled."""
@@ -177,13 +177,8 @@ class Peers:
     def _sender_of(self, frame: Frame) -> Peer:
         proc = ProcId.from_proto(frame.source)
         if (peer := self._relayed.get(proc)) is None:
-            address = Frame(
-                proc_mesh=proc.mesh,
-                generation=proc.generation,
-                ranks=common_pb2.Shape(offset=proc.rank),
-                hosts=[frame.source_host],
-            ).SerializeToString()
-            self._relayed[proc] = peer = Peer(proc, self.host_link(), address + self.source)
+            address = way_back(frame, self.me).SerializeToString()
+            self._relayed[proc] = peer = Peer(proc, self.host_link(), address)
             self._loop.call_soon_threadsafe(self._listener.on_relayed_peer, proc)
         return peer
 

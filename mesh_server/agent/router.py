@@ -264,7 +264,7 @@ class Router:
 
     def on_link_stalled(self, proc: ProcId, reason: str) -> None:
         """End the calls that wait for a link. Their messages keep their place, as on a timeout."""
-        casualty = Casualty(rank=proc.rank, summary=f"cannot be reached yet: its caller {reason}")
+        casualty = Casualty(rank=proc.rank, summary=reason)
         failure = Failure(of_procs=True, casualties=[casualty])
         for call in self.calls.to_mesh(proc.mesh):
             self.calls.fail(call, [(proc.rank, failure)])

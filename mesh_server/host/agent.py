@@ -52,7 +52,7 @@ class HostAgent:
         if slot is None or slot.contact:
             raise RefusedError(f"proc {proc} is not expected on this host")
         slot.attach(contact, speak)
-        self._relay.on_listening(proc, contact.address)
+        self._relay.on_listening(proc, contact)
         self._report(HostEvent(proc=contact.proc, said=ProcEvent(hello=contact)))
         return slot
 

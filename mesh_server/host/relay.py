@@ -4,7 +4,8 @@ import functools
 import logging
 from collections.abc import Callable
 
-from mesh_api.v1.endpoints_pb2 import FRAME_KIND_HELLO, Frame
+from mesh_api.v1.agent_pb2 import Contact
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, FRAME_KIND_ENDED, FRAME_KIND_HELLO, Frame
 from mesh_api.v1.host_pb2 import Expect
 from mesh_server.host.gathering import Gatherer
 from mesh_server.model import descriptors
@@ -13,7 +14,7 @@ from mesh_server.model.countdown import when_all
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
-from mesh_server.model.wire import shape_from_proto
+from mesh_server.model.wire import shape_from_proto, way_back
 from mesh_server.transport.link import Link, Network
 from mesh_server.transport.segments import Segment
 
@@ -28,9 +29,11 @@ class _Door:
 
     def __init__(self, proc: ProcId) -> None:
         self.proc = proc
-        self.address = ""
+        self.contact: Contact | None = None
         self.link: Link | None = None
         self.dialling = False
+        self.obstacle = ""
+        """Why the link cannot be dialled yet."""
 
 
 class _Tenants:
@@ -75,12 +78,11 @@ class Relay:
         for frame, segment in early:
             self.deliver(frame, segment)
 
-    def on_listening(self, proc: ProcId, address: str) -> None:
+    def on_listening(self, proc: ProcId, contact: Contact) -> None:
         """Connect to a proc, if frames are waiting for it."""
         if door := self._door(proc):
-            door.address = address
-            if door.link and door.dialling:
-                self._connect(door.link, address)
+            door.contact = contact
+            self._connect(door)
 
     def on_exited(self, proc: ProcId) -> None:
         """Send a proc's last answers on their way, and drop its link."""
@@ -113,6 +115,8 @@ class Relay:
         encoded = frame.SerializeToString()
         for door in doors:
             (door.link or self._dial(door)).send(encoded, segment)
+            if door.obstacle and frame.call_id and frame.kind == FRAME_KIND_CALL:
+                self._turn_away(frame, door)
 
     def close(self) -> None:
         """End the links to procs, and drop the frames that wait."""
@@ -126,6 +130,15 @@ class Relay:
                 door.link = door.link or link
         elif not self._gatherer.hold(frame):
             self._send_out(frame, segment)
+
+    def _turn_away(self, call: Frame, door: _Door) -> None:
+        """End the wait for a call. Its message keeps its place, as on a timeout."""
+        answer = way_back(call, door.proc)
+        answer.kind, answer.call_id, answer.rank = FRAME_KIND_ENDED, call.call_id, door.proc.rank
+        answer.failure.of_procs = True
+        answer.failure.casualties.add(rank=door.proc.rank, summary=door.obstacle)
+        if not self._gatherer.hold(answer):
+            self._send_out(answer, None)
 
     def _send_out(self, frame: Frame, segment: Segment | None) -> None:
         hosts = list(frame.hosts)
@@ -144,19 +157,21 @@ class Relay:
         door.link, door.dialling = self.network.new_link(), True
         self.accept(door.link)
         door.link.send(Frame(kind=FRAME_KIND_HELLO, proc_mesh=door.proc.mesh).SerializeToString())
-        if door.address:
-            self._connect(door.link, door.address)
+        self._connect(door)
         return door.link
 
-    def _connect(self, link: Link, address: str, *, is_retry: bool = False) -> None:
-        """Wait for a descriptor if need be. A link that failed to dial would drop every frame."""
-        if link.closed or descriptors.has_one():
-            link.connect(address)
+    def _connect(self, door: _Door) -> None:
+        """Wait for descriptors if need be. A link that failed to dial would drop every frame."""
+        if not (door.dialling and door.contact and door.link) or door.link.closed:
             return
-        if not is_retry:
-            _log.warning("messages wait, as a host agent is out of file descriptors (ulimit -n)")
-        retry = functools.partial(self._connect, link, address, is_retry=True)
-        self._clock.call_later(_REDIAL_SECONDS, retry)
+        was_stalled = bool(door.obstacle)
+        door.obstacle = descriptors.why_no_link(door.contact.pid, "its host agent")
+        if not door.obstacle:
+            door.link.connect(door.contact.address)
+            return
+        if not was_stalled:
+            _log.warning("messages wait, as proc %s %s", door.proc, door.obstacle)
+        self._clock.call_later(_REDIAL_SECONDS, lambda: self._connect(door))
 
     def _shut(self, door: _Door) -> None:
         if link := door.link:

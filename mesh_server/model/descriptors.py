@@ -1,4 +1,4 @@
-"""This process's budget of file descriptors."""
+"""The budget of file descriptors of this process, and of those that it dials."""
 
 import os
 import resource
@@ -27,6 +27,15 @@ def has_one() -> bool:
     return _can_open()
 
 
+def why_no_link(pid: int, dialler: str) -> str:
+    """Say which end lacks a descriptor for a link from this process to `pid`, or nothing.
+
+    A full process would leave the dialler waiting in its backlog, and could not say so.
+    """
+    who = dialler if not has_one() else "it" if _is_full(pid) else ""
+    return who and f"cannot be reached yet: {who} is out of file descriptors (ulimit -n)"
+
+
 def require(count: int, who: str, purpose: str, promised: int = 0) -> None:
     """Raise `RefusedError` unless `count` more fit. The soft limit rises if it takes that.
 
@@ -41,6 +50,15 @@ def require(count: int, who: str, purpose: str, promised: int = 0) -> None:
         )
     if used + count > soft:
         raise_limit()
+
+
+def _is_full(pid: int) -> bool:
+    try:
+        _, most = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        os.readlink(f"/proc/{pid}/fd/{most - 1}")  # The last to be taken, so this is mostly all.
+        return len(os.listdir(f"/proc/{pid}/fd")) >= most
+    except OSError:
+        return False
 
 
 def _can_open() -> bool:

@@ -1,8 +1,10 @@
-"""Shapes in their wire form."""
+"""Shapes and return addresses in their wire form."""
 
 import functools
 
 from mesh_api.v1 import common_pb2
+from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_server.model.ids import ProcId
 from mesh_server.model.shape import Shape, Slice
 
 
@@ -17,6 +19,18 @@ def shape_to_proto(shape: Shape) -> common_pb2.Shape:
 def shape_from_proto(message: common_pb2.Shape) -> Shape:
     """Read a shape, or raise `ValueError` if the message describes none."""
     return _parse(message.SerializeToString())
+
+
+def way_back(relayed: Frame, source: ProcId) -> Frame:
+    """Return the fields that take an answer from `source` to the sender of a relayed frame."""
+    sender = relayed.source
+    return Frame(
+        proc_mesh=sender.mesh,
+        generation=sender.generation,
+        ranks=common_pb2.Shape(offset=sender.rank),
+        hosts=[relayed.source_host],
+        source=source.to_proto(),
+    )
 
 
 @functools.lru_cache(maxsize=1024)
