@@ -71,6 +71,8 @@ TCP_SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
     # A caller that left while the network was cut never closes its connection. A ping finds out.
     ("grpc.keepalive_time_ms", 5_000),
+    # No ping goes before the handshake is done. A caller gives that up after 20 s itself.
+    ("grpc.server_handshake_timeout_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 600_000),
     ("grpc.http2.ping_timeout_ms", 600_000),
     ("grpc.keepalive_permit_without_calls", 1),
