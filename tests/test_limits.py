@@ -278,7 +278,7 @@ def test_new_callers_of_a_proc_that_is_out_of_descriptors_hear_so_on_any_host(ru
         until(lambda: not near.run.call_one(lambda: full.run.call_one(int).get()).exception())
         say(failures)
     """
-    cause = r"rank 0 .* cannot be reached yet: it is out of file descriptors \(ulimit -n\)"
+    cause = "rank 0 of proc mesh 'procs' cannot be reached yet: it is out of file descriptors"
     with Agent() as agent:
         patterns = f"ActorError .*{cause}", f"SupervisionError {cause}", r"gave \[0, 0\]", r"^\[\]$"
         check(run, source, *patterns, args=[agent.address])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mesh_api.v1.agent_pb2 import ProcEvent, View
-from mesh_api.v1.common_pb2 import Casualty, Failure
+from mesh_api.v1.common_pb2 import Failure
 from mesh_api.v1.endpoints_pb2 import (
     FRAME_KIND_CANCEL,
     FRAME_KIND_ITEM,
@@ -20,7 +20,7 @@ from mesh_api.v1.endpoints_pb2 import (
 from mesh_server.agent.calls import Call, Calls, PortListener
 from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.routes import Route, Target
-from mesh_server.model.failures import name_ranks
+from mesh_server.model.failures import name_ranks, unreached
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import MESSAGE_OVERHEAD
 from mesh_server.model.shape import Shape
@@ -264,9 +264,8 @@ class Router:
 
     def on_link_stalled(self, proc: ProcId, reason: str) -> None:
         """End the calls that wait for a link. Their messages keep their place, as on a timeout."""
-        casualty = Casualty(rank=proc.rank, summary=reason)
-        failure = Failure(of_procs=True, casualties=[casualty])
         for call in self.calls.to_mesh(proc.mesh):
+            failure = unreached(call.target.route.name, proc.rank, reason)
             self.calls.fail(call, [(proc.rank, failure)])
 
     @property
@@ -382,8 +381,7 @@ class Router:
             route = self._current_route(peer)
             if route is None or self._peers.existing_link(peer.id) is not peer.link:
                 return
-            casualty = Casualty(rank=peer.id.rank, summary=f"lives, but its link broke: {reason}")
-            failure = Failure(of_procs=True, casualties=[casualty])
+            failure = unreached(route.name, peer.id.rank, f"lives, but its link broke: {reason}")
             route.lose(peer.id.rank, failure)
             self._changed(route)
             calls = self.calls.to_mesh(route.mesh)

@@ -49,6 +49,7 @@ class Route:
 
     def __init__(self, mesh: int) -> None:
         self.mesh = mesh
+        self.name = ""
         self.version = 0
         """Rises with every change that makes a `Target`'s plan stale."""
         self.generation = 0
@@ -99,6 +100,7 @@ class Route:
             if fate.dead:
                 self.lose(fate.rank, view.failures[fate.failure])
         self.generation, self.size, self.hosts = view.generation, view.size, list(view.hosts)
+        self.name = view.name
         self.version += 1
 
     def lose(self, rank: int, failure: Failure) -> None:

@@ -70,7 +70,7 @@ class Directory:
 def _view_of(mesh: ProcMesh, ranks: Iterable[int]) -> View:
     if mesh.ended:
         return View(mesh=mesh.id, ended=ending_of(mesh))
-    view = View(mesh=mesh.id, generation=mesh.generation, size=len(mesh.members))
+    view = View(mesh=mesh.id, generation=mesh.generation, size=len(mesh.members), name=mesh.name)
     if mesh.placement:
         view.hosts.extend(mesh.placement.hosts)
     elif mesh.last_failures:  # It will never be placed, and senders must not wait for that.

@@ -103,7 +103,11 @@ class Hosts:
             host.procs.update({proc.id: proc for proc in here})
             ranks = [proc.id.rank for proc in here]
             host.send(
-                HostCommand(expect=Expect(mesh=mesh.id, generation=mesh.generation, ranks=ranks))
+                HostCommand(
+                    expect=Expect(
+                        mesh=mesh.id, generation=mesh.generation, ranks=ranks, name=mesh.name
+                    )
+                )
             )
 
     def launch(self, mesh: ProcMesh, procs: Sequence[Proc]) -> None:

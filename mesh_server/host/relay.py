@@ -11,6 +11,7 @@ from mesh_server.host.gathering import Gatherer
 from mesh_server.model import descriptors
 from mesh_server.model.clock import Clock
 from mesh_server.model.countdown import when_all
+from mesh_server.model.failures import unreached
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
@@ -40,6 +41,7 @@ class _Tenants:
     """The ranks of one proc mesh that are on this host."""
 
     def __init__(self) -> None:
+        self.name = ""
         self.generation = -1
         self.doors: dict[int, _Door] = {}
         self.early: list[tuple[Frame, Segment | None]] = []
@@ -69,7 +71,7 @@ class Relay:
     def expect(self, expect: Expect) -> None:
         """Learn of a generation of a mesh, and deliver what was waiting for that."""
         tenants = self._meshes.setdefault(expect.mesh, _Tenants())
-        tenants.generation = expect.generation
+        tenants.name, tenants.generation = expect.name, expect.generation
         for rank in expect.ranks:
             if old := tenants.doors.get(rank):
                 self._shut(old)
@@ -116,7 +118,7 @@ class Relay:
         for door in doors:
             (door.link or self._dial(door)).send(encoded, segment)
             if door.obstacle and frame.call_id and frame.kind == FRAME_KIND_CALL:
-                self._turn_away(frame, door)
+                self._turn_away(frame, door, tenants.name)
 
     def close(self) -> None:
         """End the links to procs, and drop the frames that wait."""
@@ -131,12 +133,11 @@ class Relay:
         elif not self._gatherer.hold(frame):
             self._send_out(frame, segment)
 
-    def _turn_away(self, call: Frame, door: _Door) -> None:
+    def _turn_away(self, call: Frame, door: _Door, mesh_name: str) -> None:
         """End the wait for a call. Its message keeps its place, as on a timeout."""
         answer = way_back(call, door.proc)
         answer.kind, answer.call_id, answer.rank = FRAME_KIND_ENDED, call.call_id, door.proc.rank
-        answer.failure.of_procs = True
-        answer.failure.casualties.add(rank=door.proc.rank, summary=door.obstacle)
+        answer.failure.CopyFrom(unreached(mesh_name, door.proc.rank, door.obstacle))
         if not self._gatherer.hold(answer):
             self._send_out(answer, None)
 
@@ -170,7 +171,7 @@ class Relay:
             door.link.connect(door.contact.address)
             return
         if not was_stalled:
-            _log.warning("messages wait, as proc %s %s", door.proc, door.obstacle)
+            _log.warning("messages wait, as a proc %s", door.obstacle)
         self._clock.call_later(_REDIAL_SECONDS, lambda: self._connect(door))
 
     def _shut(self, door: _Door) -> None:

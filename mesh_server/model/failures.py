@@ -15,6 +15,12 @@ def stopped(mesh_name: str, reason: str, *, of_procs: bool = False) -> Failure:
     return Failure(mesh_name=mesh_name, of_procs=of_procs, stop_reason=reason)
 
 
+def unreached(mesh_name: str, rank: int, summary: str) -> Failure:
+    """Return what callers of a proc are told if it lives, but has no link to them."""
+    casualty = Casualty(rank=rank, summary=summary)
+    return Failure(mesh_name=mesh_name, of_procs=True, casualties=[casualty])
+
+
 def printable(text: str) -> str:
     """Return `text` with lone surrogates escaped, since a protobuf string cannot hold them."""
     return text.encode(errors="backslashreplace").decode()

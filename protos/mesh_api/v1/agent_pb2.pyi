@@ -421,12 +421,15 @@ class View(google.protobuf.message.Message):
     FATES_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     mesh: builtins.int
     """The proc mesh."""
     generation: builtins.int
     """Rises by one with each respawn."""
     size: builtins.int
     """The number of ranks."""
+    name: builtins.str
+    """The name of the mesh, for the failures that a sender finds by itself. Empty with `ended`."""
     @property
     def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Host ids, each holding an equal block of ranks. Empty until the mesh is placed."""
@@ -453,9 +456,10 @@ class View(google.protobuf.message.Message):
         fates: collections.abc.Iterable[Global___Fate] | None = ...,
         failures: collections.abc.Iterable[mesh_api.v1.common_pb2.Failure] | None = ...,
         ended: mesh_api.v1.common_pb2.Failure | None = ...,
+        name: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ended", b"ended"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "fates", b"fates", "generation", b"generation", "hosts", b"hosts", "mesh", b"mesh", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "fates", b"fates", "generation", b"generation", "hosts", b"hosts", "mesh", b"mesh", "name", b"name", "size", b"size"]) -> None: ...
 
 Global___View: typing_extensions.TypeAlias = View
 

@@ -291,10 +291,13 @@ class Expect(google.protobuf.message.Message):
     MESH_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     mesh: builtins.int
     """The proc mesh."""
     generation: builtins.int
     """Its generation from now on."""
+    name: builtins.str
+    """The name of the mesh, for the failures that the host agent tells callers of."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks on this host that begin a life in this generation. May be empty."""
@@ -305,8 +308,9 @@ class Expect(google.protobuf.message.Message):
         mesh: builtins.int = ...,
         generation: builtins.int = ...,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "mesh", b"mesh", "ranks", b"ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "mesh", b"mesh", "name", b"name", "ranks", b"ranks"]) -> None: ...
 
 Global___Expect: typing_extensions.TypeAlias = Expect
 
