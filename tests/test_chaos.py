@@ -38,13 +38,14 @@ def test_every_promise_is_kept_under_every_kind_of_fault(command):
 
 
 def test_planted_bugs_are_caught_with_the_seed_and_the_history(command, tmp_path):
-    bugs = "forget_to_resend resend_twice resend_backwards accept_any_token"
+    bugs = "forget_to_resend resend_twice resend_backwards refuse_transfers accept_any_token"
     done = command("chaos", f"--seed 1 --faults 1 --only freeze --plant {bugs}")
     assert done.returncode == 1
     for violation in (
         r"answers: broadcast \d+ of \d+ never ran on rank 2",
         r"order: rank 4 ran message \d+ of \d+ 2 times",
         r"order: rank 0 ran message \d+ of \d+ after \d+",
+        r"answers: no fault explains that \S+ got BufferLostError.*not even dialled",
         r"pickles: \d+ opened a stranger's pickle",
     ):
         assert re.search(f"seed 1, {violation}", done.stderr), done.stderr

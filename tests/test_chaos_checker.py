@@ -40,7 +40,7 @@ def grew(**amounts):
 
 
 def worker(process, time, rank=0, life=0):
-    return event("born", time, process=process, role="worker", rank=rank, life=life)
+    return event("born", time, process=process, role="worker", rank=rank, life=life, forked=time)
 
 
 def report(pid, cause="was killed by SIGKILL"):

@@ -4,6 +4,7 @@ import collections
 import os
 import subprocess
 import threading
+import time
 import zlib
 
 import numpy
@@ -25,7 +26,8 @@ def digest(tensor):
 def announce(history):
     """A worker's bootstrap."""
     rank, life = current_rank().rank, context().actor_instance.generation
-    history.record("born", process=os.getpid(), role="worker", rank=rank, life=life)
+    forked = time.monotonic() - (time.time() - psutil.Process().create_time())  # Rounded down.
+    history.record("born", process=os.getpid(), role="worker", rank=rank, life=life, forked=forked)
 
 
 class Sink(Actor):

@@ -102,7 +102,7 @@ def _news_of_lives(facts):
     """
     news = collections.defaultdict(set)
     for sender, worker in itertools.product(facts.workers.values(), repeat=2):
-        if worker.time < sender.time:
+        if worker.time < sender.forked:
             news[sender.process, worker.rank].add((sender.time, worker.life))
     for sent in facts.of["sent"]:
         if sent.ranks and (ended := facts.ended.get((sent.pid, sent.number))):

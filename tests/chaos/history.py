@@ -5,7 +5,7 @@ Every event has a `kind`, the writer's `pid`, and a `time` on the machine's mono
 
 | kind | written when | facts |
 | --- | --- | --- |
-| born | a process of the job begins | process, role, and rank and life, or owner |
+| born | a process of the job begins | process, role, and owner or rank, life, forked |
 | gone | that process has ended | process |
 | sent | before a message, a spawn or a stop | number, what, ranks |
 | ended | its future has ended, or a broadcast returned | number, error, text |

@@ -21,6 +21,7 @@ BUGS = (
     "forget_to_resend",
     "resend_twice",
     "resend_backwards",
+    "refuse_transfers",
     "accept_any_token",
     "keep_dead_doors",
 )
@@ -42,6 +43,21 @@ def resend_twice():
 def resend_backwards():
     """The third host's new connection carries them newest first."""
     _resend_badly(2, lambda frames: frames[::-1])
+
+
+def refuse_transfers():
+    """The first host fails its first few transfers with other hosts, which it could reach."""
+    if not _is_agent(0):
+        return
+    memory = importlib.import_module("mesh_server.host.memory")
+    apply, turns = memory.HostMemory._apply_there, itertools.count()
+
+    async def refuse_at_first(self, host, request):
+        if next(turns) < 5:
+            raise memory.UnreachableError("its host was not even dialled")
+        return await apply(self, host, request)
+
+    memory.HostMemory._apply_there = refuse_at_first
 
 
 def accept_any_token():
