@@ -204,21 +204,35 @@ def test_incomplete_character_at_the_very_end_shows(run):
 
 def test_burst_of_short_lines_waits_for_a_terminal_that_is_blocked_at_the_exit(run):
     script = run("""
-        import mesh_client.controller
-        mesh_client.controller._LAST_WORDS_SECONDS = 1
-        runners = start_runners()
+        import time
+        import mesh_client.printer
+
+        class Clock:
+            hours = 0
+
+            def monotonic(self):
+                now = 3600 * self.hours
+                if threading.current_thread() is threading.main_thread():
+                    finishing.set()
+                return now
 
         class Blocked:
             def write(self, text):
-                opened.wait()
+                if not blocked.is_set():
+                    blocked.set()
+                    finishing.wait()
+                    clock.hours += 1
+                    time.sleep(0.3)  # An exit that gave up on the terminal would do so now.
                 sys.__stdout__.write(text)
 
             def flush(self):
                 sys.__stdout__.flush()
 
-        opened, sys.stdout = threading.Event(), Blocked()
+        blocked, finishing, sys.stdout = threading.Event(), threading.Event(), Blocked()
+        mesh_client.printer.time = clock = Clock()
+        runners = start_runners()
         runners.run.call_one(lambda: [print(number) for number in range(100_000)] and 0).get()
-        threading.Timer(2, opened.set).start()
+        blocked.wait()
         mesh_client.shutdown_context().get()
         os._exit(0)
     """)
@@ -237,7 +251,8 @@ def test_flood_is_counted_and_displaces_no_last_words(run):
             def write(self, text):
                 opened.wait()
                 counts.append(text.count("x\\n"))
-                sys.__stdout__.write("" if "words" not in text else text[-40:])
+                if "words" in text:  # Their newline may come in a write of its own.
+                    print(text[-40:], file=sys.__stdout__)
 
             def flush(self):
                 pass
