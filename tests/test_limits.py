@@ -47,6 +47,7 @@ DOCUMENTED = {
     "Different causes in a report": "mesh_server.model.failures:_GROUPS_SHOWN",
     "Events that wait for a monitor": "mesh_server.model.limits:EVENT_BYTES",
     "Output that waits for a reader": "mesh_server.host.output:BACKLOG_BYTES",
+    "A notebook cell's wait for output": "mesh_client.printer:_CELL_SECONDS",
     "A proc's log file": "mesh_server.host.log_files:FILE_BYTES",
     "A host's log files without `MESH_LOG_DIR`": "mesh_server.host.log_files:_DIRECTORY_BYTES",
     "Lines folded in a second": "mesh_server.coordinator.folding:LINES_PER_SECOND",
