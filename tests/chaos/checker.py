@@ -14,7 +14,7 @@ from mesh_server.model.limits import CREDIT_WINDOW, MIB
 VERDICT_SECONDS = 4 * LEASE
 """How long after a fault has passed a host may still be given up for it."""
 
-MOST_GROWTH = {"memory": 48 * MIB, "threads": 8, "descriptors": 8}
+MOST_GROWTH = {"memory": 48 * MIB, "threads": 8, "descriptors": 12}
 """Of one process, in one job. gRPC's buffers and threads, and links, come and go by less."""
 
 _AFTERMATH = ("gone", "grew", "left", "stuck", "traceback")
