@@ -1,6 +1,7 @@
 """The two ends of `Memory.Offer`, over which hosts reach buffers on the coordinator's host."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -93,7 +94,9 @@ class Backchannel:
             if (now := asyncio.get_running_loop().time()) >= self._ask_after:
                 self._ask_after = now + _ASK_AGAIN_SECONDS
                 self._ask()
-            await self._connected.wait()
+            with contextlib.suppress(TimeoutError):  # A call may break before it gets here.
+                async with asyncio.timeout_at(self._ask_after):
+                    await self._connected.wait()
         return self._stream
 
 

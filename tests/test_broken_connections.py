@@ -1,0 +1,48 @@
+"""What a host agent does about a connection whose end it was never told of."""
+
+import asyncio
+
+from mesh_api.v1.memory_pb2 import ApplyRequest, ApplyResponse, OfferRequest
+from mesh_server.host import memory_offer
+from mesh_server.model.address import Address
+from mesh_server.transport import rpc, tcp
+from mesh_server.transport.certificates import new_credentials
+from mesh_server.transport.loop import io_loop
+from support import WAIT
+
+
+def test_a_caller_that_vanished_in_its_handshake_is_hung_up_on(monkeypatch):
+    hastened = [(name, 100 if "handshake" in name else v) for name, v in rpc.TCP_SERVER_OPTIONS]
+    monkeypatch.setattr(rpc, "TCP_SERVER_OPTIONS", hastened)
+
+    async def connect_and_say_nothing():
+        server, port = tcp.server(Address("127.0.0.1", 0), new_credentials(), [])
+        await server.start()
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        try:
+            return await asyncio.wait_for(reader.read(), WAIT)
+        finally:
+            writer.close()
+            await server.stop(None)
+
+    assert asyncio.run_coroutine_threadsafe(connect_and_say_nothing(), io_loop()).result() == b""
+
+
+def test_a_transfer_asks_again_for_an_offer_that_never_arrived(monkeypatch):
+    monkeypatch.setattr(memory_offer, "_ASK_AGAIN_SECONDS", 0.01)
+
+    async def read_after_a_lost_offer():
+        asked, steps = asyncio.Queue(), asyncio.Queue()
+        backchannel = memory_offer.Backchannel(lambda: asked.put_nowait(None))
+
+        async def answers():
+            yield OfferRequest(id=(await steps.get()).id, response=ApplyResponse(data=b"read"))
+
+        async with asyncio.timeout(WAIT):
+            read = asyncio.create_task(backchannel.apply(ApplyRequest()))
+            await asked.get()
+            await asked.get()
+            await backchannel.serve(answers(), steps.put)
+            return await read
+
+    assert asyncio.run(read_after_a_lost_offer()).data == b"read"
