@@ -197,6 +197,9 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     def _wait(self, timeout: float | None) -> None:
         if scope.forked:
             scope.refuse_forked()
+        if (outermost := scope.outermost) and outermost.home.router.is_cut_into():
+            with outermost.home.router.making_way():
+                return self._wait(timeout)
         source, here, lookout = self._source, scope.current.get(), self._lookout
         cell = here.cell if here and here.cell and here.cell.is_on_its_thread() else None
         if cell and source:

@@ -9,6 +9,8 @@ import pytest
 
 from mesh_client import Actor, endpoint, per_rank
 from mesh_client.controller import here
+from mesh_server.model.limits import MIB
+from mesh_server.transport import segments
 from support import WAIT, eventually
 
 
@@ -158,6 +160,22 @@ def test_a_handler_that_sends_leaves_each_rank_its_own_arguments(new_procs, inne
     runs = list(at_every_place_of_a_send(new_procs, outer, lambda d: d.write.call(inner)))
     outcomes = {tuple("".join(sorted(map(str, entries))) for entries in ranks) for ranks in runs}
     assert outcomes == {("ai", "bi")}
+
+
+@pytest.mark.parametrize("size", [0, MIB // 8, 2 * MIB], ids=["written", "queued", "in a segment"])
+def test_a_handler_that_waits_in_the_middle_of_a_send_does_not_hold_up_the_loop(new_procs, size):
+    def wait_for_the_loop(diaries):
+        home = here().home
+        for needs_a_lock in (home.router.routes, segments.trim):  # As credit or news would.
+            home.proc.loop.call_soon_threadsafe(needs_a_lock)
+        assert diaries.write.call(bytes(MIB // 16)).exception(WAIT) is None
+
+    def outer(diaries):
+        diaries.write.broadcast(bytes(size))
+
+    runs = at_every_place_of_a_send(new_procs, outer, wait_for_the_loop)
+    outcomes = {tuple(sorted(map(len, entries))) for ranks in runs for entries in ranks}
+    assert outcomes == {tuple(sorted([size, MIB // 16]))}
 
 
 def test_a_handler_that_raises_its_own_error_leaves_the_ranks_in_step(new_procs):

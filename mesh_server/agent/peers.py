@@ -147,6 +147,11 @@ class Peers:
         return all([link.flushed for link in list(self._links)])  # noqa: C419 (each must be asked)
 
     @property
+    def locks(self) -> list[threading.RLock]:
+        """Those that a sender takes, outermost first."""
+        return [self._lock, *(lock for link in list(self._links) for lock in link.locks)]
+
+    @property
     def is_receiving(self) -> bool:
         """Whether a large frame is on its way in from the host agent."""
         return bool(self._host_link and self._host_link.is_receiving)

@@ -1,6 +1,7 @@
 """The sending side of a proc: routes, credit, and an end to every call."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import logging
@@ -25,7 +26,7 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import MESSAGE_OVERHEAD
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
-from mesh_server.transport import tasks
+from mesh_server.transport import locks, segments, tasks
 from mesh_server.transport.segments import Segment
 
 _log = logging.getLogger("actormesh")
@@ -57,10 +58,20 @@ class Router:
         self._emit = emit
         self._lock = threading.RLock()
         self._credit = threading.Condition(self._lock)
+        self._is_sending = locks.ownership(self._lock)
+        self._is_leasing = locks.ownership(segments.pool_lock())
         self._sequence = itertools.count(1)
         self._routes: dict[int, Route] = {}
         self._closed: Failure | None = None
         self._timers: set[asyncio.TimerHandle] = set()
+
+    def is_cut_into(self) -> bool:
+        """Whether the caller is a signal handler that runs in the middle of a send."""
+        return self._is_sending() or self._is_leasing()
+
+    def making_way(self) -> contextlib.AbstractContextManager[None]:
+        """Let go of that send's locks while the handler waits, since the I/O loop needs them."""
+        return locks.let_go([self._lock, *self._peers.locks, segments.pool_lock()])
 
     def route(self, proc_mesh: int) -> Route:
         """Return the route to a proc mesh, and follow that mesh from now on."""
@@ -163,7 +174,7 @@ class Router:
         with self._lock:
             route = self.route(proc.mesh)
             if not route.hosts and not route.ended:
-                route.backlog.append(functools.partial(self.send_answer, proc, frame, segment))
+                _hold_back(route, functools.partial(self.send_answer, proc, frame, segment))
             elif route.proc(proc.rank) == proc:
                 target = Target(route, 0, Shape.single(proc.rank))
                 self._post(target, frame.SerializeToString(), segment)
@@ -303,13 +314,14 @@ class Router:
 
     def _plan(self, target: Target) -> None:
         route = target.route
+        version = route.version  # First: news may come while a signal handler waits.
         target.doomed = target.survey()
         target.live = [rank for rank in target.ranks if rank not in target.doomed]
         if target.live and target.actor_mesh:
             route.open_accounts[target.actor_mesh] = target.account
         if route.hosts:
             self._find_links(target)
-        target.version = route.version
+        target.version = version
 
     def _find_links(self, target: Target) -> None:
         route = target.route
@@ -334,7 +346,7 @@ class Router:
         """Put a frame on its links, or in the backlog. The caller holds the lock."""
         route = target.route
         if not route.hosts and not route.ended:
-            route.backlog.append(functools.partial(self._post, target, body, segment, call))
+            _hold_back(route, functools.partial(self._post, target, body, segment, call))
             return
         if target.version != route.version:
             self._plan(target)
@@ -404,3 +416,11 @@ class Router:
             self._peers.forget(route.proc(rank))
         if route.ended:
             self.calls.fail_all(self.calls.to_mesh(route.mesh), route.ended)
+
+
+def _hold_back(route: Route, send: Callable[[], object]) -> None:
+    """Put `send` in the backlog, unless the mesh was placed while a signal handler waited."""
+    if route.hosts or route.ended:
+        send()
+    else:
+        route.backlog.append(send)

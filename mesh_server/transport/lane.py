@@ -74,27 +74,35 @@ class Lane(Link):
         self._descriptors: collections.deque[int | None] = collections.deque()
         self._lock = threading.RLock()
         self._socket: socket.socket | None = None
+        self._descriptor = -1
         self._outbox: collections.deque[tuple[bytes, Segment | None]] = collections.deque()
 
     def send(self, frame: bytes, segment: Segment | None = None) -> None:
         """Write the frame now if the socket has room, and otherwise queue it."""
         data = LENGTH.pack(len(frame)) + frame
+        size, sent, rights = len(data), 0, segment and _rights_to(segment)
+        # A handler runs after a call, and may let go of the lock. So no call stands between
+        # looking at the outbox and acting on what was seen.
         with self._lock:
-            if self.closed:
+            if self._socket and not self._outbox and size <= _ATOMIC_WRITE:
+                if not rights:
+                    sent = _send_holding_gil(self._descriptor, data, size, _SEND_FLAGS)
+                else:
+                    try:  # noqa: SIM105 (`suppress` is a call)
+                        sent = self._socket.sendmsg([data], rights, _SEND_FLAGS)
+                    except OSError:
+                        pass  # The loop tries again, and knows what each error means.
+            if sent == size or self.closed:
                 return
-            if self._socket and not self._outbox:
-                size, sent = len(data), 0
-                if size <= _ATOMIC_WRITE:
-                    if segment is None:
-                        sent = _send_holding_gil(self._socket.fileno(), data, size, _SEND_FLAGS)
-                    else:
-                        sent = _write(self._socket, data, segment)
-                if sent == size:
-                    return
-                if sent > 0:
-                    data, segment = data[sent:], None
+            is_first = not self._outbox
+            self._outbox += [(data[sent:], None) if sent > 0 else (data, segment)]
+            if is_first and self._socket:
                 self._loop.call_soon_threadsafe(self._flush)
-            self._outbox.append((data, segment))
+
+    @property
+    def locks(self) -> list[threading.RLock]:
+        """The one that guards the outbox."""
+        return [self._lock]
 
     @property
     def flushed(self) -> bool:
@@ -116,7 +124,7 @@ class Lane(Link):
         """Carry the lane over a connected socket."""
         connection.setblocking(False)
         with self._lock:
-            self._socket = connection
+            self._socket, self._descriptor = connection, connection.fileno()
             self._flush()
         self._readers.add(connection.fileno(), self)
 
@@ -285,6 +293,10 @@ def _is_all_taken(data: bytes, take: Taker) -> bool:
     return True
 
 
+def _rights_to(segment: Segment) -> _Rights:
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [segment.fd]).tobytes())]
+
+
 def _write(connection: socket.socket, data: bytes, segment: Segment | None) -> int:
     """Return the bytes taken: 0 if the socket is full, and -1 if the kernel is short of room.
 
@@ -293,8 +305,7 @@ def _write(connection: socket.socket, data: bytes, segment: Segment | None) -> i
     try:
         if segment is None:
             return connection.send(data, _SEND_FLAGS)
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [segment.fd]))
-        return connection.sendmsg([data], [rights], _SEND_FLAGS)
+        return connection.sendmsg([data], _rights_to(segment), _SEND_FLAGS)
     except BlockingIOError:
         return 0
     except ConnectionError:

@@ -1,5 +1,6 @@
 """The interface behind which frames travel, whatever carries them."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
@@ -43,6 +44,11 @@ class Link(ABC):
     def is_receiving(self) -> bool:
         """Whether a large frame is on its way in."""
         return False
+
+    @property
+    def locks(self) -> list[threading.RLock]:
+        """Those that `send` takes. It bears their release wherever a signal handler can run."""
+        return []
 
     def catch_up(self) -> None:  # noqa: B027 (most links have nothing to read ahead)
         """Deliver now whatever has already arrived."""

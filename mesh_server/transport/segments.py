@@ -222,6 +222,11 @@ _pool = _Pool()
 os.register_at_fork(after_in_child=_pool.reset)
 
 
+def pool_lock() -> threading.RLock:
+    """Return the lock that a sender holds to lease memory. It may be let go at any point."""
+    return _pool._lock
+
+
 def trim(idle_seconds: float = IDLE_SECONDS) -> None:
     """Free the pooled memory that has been idle for `idle_seconds`. Call it every few seconds."""
     _pool.trim(idle_seconds)
