@@ -29,6 +29,7 @@ from mesh_server.transport.memory import create_memfd
 
 _MB = 1 << 20
 _CALLS = 20
+_BLOCK = 25
 _WAIT = 600
 _NOISE = 2 * _MB
 
@@ -148,6 +149,10 @@ def _procs_costs(count: int) -> Costs:
     with _measured(costs, f"{_CALLS} calls on the mesh"):
         for _ in range(_CALLS):
             workers.pid.call().get(_WAIT)
+    blocks = [workers.slice(procs=slice(at, at + _BLOCK)) for at in range(0, count, _BLOCK)]
+    with _measured(costs, f"those calls, on {_BLOCK} procs at a time"):
+        for block in blocks * _CALLS:
+            block.pid.call().get(_WAIT)
     with _measured(costs, "stop"):
         procs.stop().get(_WAIT)
     _, _, pids = start()

@@ -39,4 +39,4 @@ def test_the_scaling_benchmark_gives_two_times_and_their_ratio_for_each_case():
     options = "--procs 1 2 --megabytes 2 4 --rounds 1"
     table = python("-m", "benchmarks.scaling", *options.split())
     cases = re.findall(r"^\| (.+?) +\| [\d,]+ → [\d,]+ +\| [\d.]+x ", table, re.MULTILINE)
-    assert len(set(cases)) == 9, table
+    assert len(set(cases)) == 10, table
