@@ -53,7 +53,8 @@ def test_planted_bugs_are_caught_with_the_seed_and_the_history(command, tmp_path
 
 
 def test_a_soak_finds_a_planted_leak_and_no_other(command):
-    done = command("chaos.soak", "--calls 10000 --cycles 40 --patience 5 --plant keep_dead_doors")
+    # The patience outlasts the 10 s for which a proc keeps a broken link, or an idle segment.
+    done = command("chaos.soak", "--calls 10000 --cycles 40 --patience 13 --plant keep_dead_doors")
     *found, _ = done.stderr.splitlines()
     assert done.returncode == 1
     assert {line.partition(":")[0] for line in found} == {"agent 1"}, done.stderr
