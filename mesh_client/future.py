@@ -247,6 +247,11 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
 def _need_loop() -> None:
     outermost = scope.outermost
     if outermost and (lookout := outermost.home.proc.lookout):
+        if lookout.is_delivering():
+            raise RuntimeError(
+                "this signal handler cannot wait, since it has cut into the arrival of a message "
+                "and no answer can come until it returns; wait on another thread instead"
+            )
         lookout.need_loop()
 
 

@@ -11,7 +11,7 @@ from mesh_client import Actor, endpoint, per_rank
 from mesh_client.controller import here
 from mesh_server.model.limits import MIB
 from mesh_server.transport import segments
-from support import WAIT, eventually
+from support import WAIT, Runner, ask, eventually
 
 
 class Echo(Actor):
@@ -184,3 +184,20 @@ def test_a_handler_that_raises_its_own_error_leaves_the_ranks_in_step(new_procs)
 
     runs = list(at_every_place_of_a_send(new_procs, lambda d: d.write.broadcast("outer"), alarm))
     assert {tuple(map(len, ranks)) for ranks in runs} == {(0, 0), (1, 1)}
+
+
+@pytest.mark.skipif(os.environ.get("MESH_TRANSPORT") == "grpc", reason="it has no lanes")
+def test_a_handler_that_cuts_into_a_workers_arrivals_is_refused_a_wait(new_procs):
+    def install(echo):
+        def handler(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "on_call":
+                sys.setprofile(None)
+                sys.outcome = echo.now.call_one(1).exception(WAIT)
+
+        sys.setprofile(handler)
+
+    runner, echo = new_procs().spawn("runner", Runner), new_procs().spawn("echo", Echo)
+    ask(runner, install, echo)
+    outcome = eventually(lambda: ask(runner, lambda: getattr(sys, "outcome", None)))
+    assert isinstance(outcome, RuntimeError) and "signal handler cannot wait" in str(outcome)
+    assert ask(runner, lambda: echo.now.call_one(2).get(WAIT)) == 2

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 from mesh_server.model import descriptors
+from mesh_server.transport import locks
 from mesh_server.transport.lane import READ_SIZE, RETRY_SECONDS, Lane
 from mesh_server.transport.link import Link
 from mesh_server.transport.lookout import AT_ONCE, REST_SECONDS, Lookout
@@ -30,6 +31,8 @@ class LaneNetwork:
         self._accept = accept
         self._lookout = lookout
         self._lanes = lookout.lanes if lookout else {}
+        if lookout:
+            lookout.is_delivering = locks.ownership(self.lock)
         self._poll = select.epoll()
         self._rest: asyncio.TimerHandle | None = None
         self._watch()

@@ -39,6 +39,8 @@ class Lookout:
         self.lanes: dict[int, Lane] = {}
         self.poll = select.epoll()
         self.thread = threading.main_thread().ident
+        self.is_delivering: Callable[[], bool] = bool
+        """Whether the calling thread is in the middle of reading a lane, so that no other can."""
         self._is_taken = False
         """Set before a waiter looks at what it waits for. A signal handler that waits in turn
         then goes elsewhere, and cannot swallow the rousing that is meant for that waiter."""
