@@ -1,13 +1,19 @@
 """What a host agent does about a connection whose end it was never told of."""
 
 import asyncio
+import contextlib
+import gc
+import weakref
 
+from mesh_api.v1.host_pb2 import ControlRequest
 from mesh_api.v1.memory_pb2 import ApplyRequest, ApplyResponse, OfferRequest
 from mesh_server.host import memory_offer
 from mesh_server.model.address import Address
 from mesh_server.transport import rpc, tcp
 from mesh_server.transport.certificates import new_credentials
+from mesh_server.transport.duplex import Pipe
 from mesh_server.transport.loop import io_loop
+from mesh_server.transport.resumable import Resumable
 from support import WAIT
 
 
@@ -46,3 +52,36 @@ def test_a_transfer_asks_again_for_an_offer_that_never_arrived(monkeypatch):
             return await read
 
     assert asyncio.run(read_after_a_lost_offer()).data == b"read"
+
+
+def test_a_closed_stream_lets_go_of_its_call_and_so_of_its_connection():
+    calls, written = weakref.WeakSet(), asyncio.Event()
+
+    class SilentCall:
+        def __init__(self, channel):
+            calls.add(self)
+
+        async def __aiter__(self):
+            yield await asyncio.Future()
+
+        async def initial_metadata(self):
+            await asyncio.Future()
+
+        async def write(self, message):
+            written.set()
+
+        def done(self):
+            return False
+
+    async def dial_and_close():
+        stream = Resumable(Pipe(list, id), ControlRequest, WAIT, print)
+        stream.dial(contextlib.nullcontext, SilentCall)
+        await asyncio.wait_for(written.wait(), WAIT)
+        assert calls
+        stream.close()
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()}, timeout=WAIT)
+        return stream
+
+    stream = asyncio.run(dial_and_close())
+    gc.collect()
+    assert stream.closed and not calls

@@ -234,6 +234,16 @@ class Resumable(Duplex[Any, Any]):
         self._hang_up()
         if self._dialler and self._dialler is not asyncio.current_task():
             self._dialler.cancel()
+        for task in filter(None, [self._connection, self._dialler]):
+            task.add_done_callback(self._let_go)
+
+    def _let_go(self, task: asyncio.Task[Any]) -> None:
+        """A cancelled task keeps its frames and so its call, for which gRPC keeps a connection."""
+        self._headers = None
+        if task is self._connection:
+            self._connection = None
+        elif task is self._dialler:
+            self._dialler = None
 
     async def _keep_dialling(
         self, open_channel: Callable[[], grpc.aio.Channel], start: Callable[[Any], Any]
