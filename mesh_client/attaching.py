@@ -52,8 +52,7 @@ def attach_to_workers(
         lease_seconds=lease,
         timeout_seconds=timeout,
     )
-    services = home.proc.services
-    ids = list(services.start(lambda: services.allocation.AttachHosts(request)).result().hosts)
+    ids = list(home.run(lambda: home.proc.services.allocation.AttachHosts(request)).hosts)
     return HostMesh(home.job, ids, Shape.from_sizes({"hosts": len(ids)}))
 
 

@@ -43,7 +43,7 @@ class Controller(root.Root):
         self._printer.finish(root.LAST_WORDS_SECONDS)
 
     def _leave(self, ending: Failure) -> None:
-        self._server.proc.services.start(lambda: self._server.stop(ending)).result()
+        self.scope.home.run(lambda: self._server.stop(ending))
         scope.process_scopes.pop(self._site.job, None)
         scope.outermost = None
         self._coordinator.end()

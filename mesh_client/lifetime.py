@@ -71,7 +71,7 @@ def register(
         async def run() -> T:
             return await ask(*await services.stage([*pieces, *items]))
 
-        return services.start(run).result()
+        return home.run(run)
 
     if shared and (segment := shared[1]) and home.proc.place.host == LOCAL_HOST:
         with contextlib.suppress(NotFoundError):  # This proc may be in a container.

@@ -44,7 +44,7 @@ def _interrupts_raising() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ValueError):  # A subshell's cells are not on the main thread.
             previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGINT, previous)
+            stack.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
         yield
 
 

@@ -74,5 +74,4 @@ def _name(cls: type) -> str:
 
 
 def _set(home: scope.Home, patch: Patch) -> None:
-    services = home.proc.services
-    services.start(lambda: services.spawn.SetPatch(SetPatchRequest(patch=patch))).result()
+    home.run(lambda: home.proc.services.spawn.SetPatch(SetPatchRequest(patch=patch)))

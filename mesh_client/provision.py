@@ -132,7 +132,7 @@ def _place(home: Home, mesh: int, shape: Shape, provision: Future[Provision]) ->
     services = home.proc.services
 
     def place(request: PlaceRequest) -> None:
-        services.start(lambda: services.allocation.Place(request)).result()
+        home.run(lambda: services.allocation.Place(request))
 
     try:
         place(PlaceRequest(mesh=mesh, placement=provision.get()._placement(shape, home)))

@@ -40,14 +40,15 @@ class Root(Runner):
 
     def close(self, patience: Patience) -> None:
         """Stop every mesh, report the failures that are left, and let go of the job."""
-        services = self.scope.home.proc.services
-        try:
-            with contextlib.suppress(UnreachableError):
-                services.start(lambda: self._stop_everything(patience)).result()
-            self._finish_supervising()
-            self._finish_printing()
-        finally:
-            self._leave(failures.stopped("", "the job has ended"))
+        home = self.scope.home
+        with home.router.making_way():
+            try:
+                with contextlib.suppress(UnreachableError):
+                    home.run(lambda: self._stop_everything(patience))
+                self._finish_supervising()
+                self._finish_printing()
+            finally:
+                self._leave(failures.stopped("", "the job has ended"))
 
     def exit(self) -> None:
         """Do nothing: only the script ends its process."""

@@ -3,8 +3,8 @@
 import contextvars
 import os
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from mesh_api.v1.common_pb2 import Owner
 from mesh_client.errors import KnownFailures, MeshFailure
@@ -15,6 +15,8 @@ from mesh_server.model.recent import Recent
 
 if TYPE_CHECKING:
     from mesh_client.cell import Cell
+
+T = TypeVar("T")
 
 FailureCallback = Callable[[MeshFailure], object]
 
@@ -29,6 +31,11 @@ class Home:
         self.failures = KnownFailures()
         self.post_mortem: Callable[[Cell, Message, BaseException], None] | None = None
         """Called on an actor's thread when an endpoint has raised, before the caller is told."""
+
+    def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Do as `Services.start`, and wait for the result. A signal handler may call this."""
+        with self.router.making_way():
+            return self.proc.services.start(work).result()
 
 
 class Estate:

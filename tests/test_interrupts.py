@@ -3,13 +3,15 @@
 import itertools
 import os
 import sys
+import threading
 import time
 
 import pytest
 
-from mesh_client import Actor, endpoint, per_rank
+from mesh_client import Actor, Channel, endpoint, per_rank
 from mesh_client.controller import here
-from mesh_server.model.limits import MIB
+from mesh_server.agent.mailbox import RECENT_CALLS
+from mesh_server.model.limits import CREDIT_WINDOW, MIB
 from mesh_server.transport import segments
 from support import WAIT, Runner, ask, eventually
 
@@ -176,6 +178,69 @@ def test_a_handler_that_waits_in_the_middle_of_a_send_does_not_hold_up_the_loop(
     runs = at_every_place_of_a_send(new_procs, outer, wait_for_the_loop)
     outcomes = {tuple(sorted(map(len, entries))) for ranks in runs for entries in ranks}
     assert outcomes == {tuple(sorted([size, MIB // 16]))}
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_other_threads_do_not_overtake_a_send_whose_handler_waits(new_procs, raises):
+    other, threads = new_procs().spawn("runner", Runner), []
+
+    def flood(diaries):
+        for _ in range(RECENT_CALLS + 1):
+            diaries.write.broadcast(per_rank(["", ""]))
+
+    def wait_beside_a_flood(diaries):
+        threads.append(threading.Thread(target=flood, args=[diaries]))
+        threads[-1].start()
+        ask(other, time.sleep, 0.005)
+        if raises:
+            interrupt()
+
+    def outer(diaries):
+        try:
+            diaries.write.broadcast(per_rank(["a", "b"]))
+        finally:
+            sys.setprofile(None)
+            while threads:
+                threads.pop().join()
+
+    runs = at_every_place_of_a_send(new_procs, outer, wait_beside_a_flood)
+    outcomes = {tuple("".join(map(str, entries)) for entries in ranks) for ranks in runs}
+    assert outcomes == {("a", "b"), ("", "") if raises else ("a", "b")}
+
+
+def test_credit_that_comes_while_a_handler_waits_is_not_lost(new_procs):
+    def handler(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "charge":
+            sys.setprofile(None)
+            heard.append(receiver.recv().get(WAIT))  # Credit goes ahead of what the actor sends.
+
+    runner, (port, receiver), heard = new_procs().spawn("runner", Runner), Channel.open(), []
+    runner.initialized.get(WAIT)
+    sys.setprofile(handler)
+    runner.run.broadcast(lambda _: port.send("taken"), bytes(CREDIT_WINDOW))
+    assert heard == ["taken"]
+    assert runner.run.options(timeout=WAIT).call_one(int).get() == 0
+
+
+@pytest.mark.parametrize(
+    "work", ["mesh_client.shutdown_context()", "this_host().spawn_procs()", "runners.stop()"]
+)
+def test_a_handler_may_start_and_stop_things_in_the_middle_of_a_send(run, work):
+    script = run(f"""
+        def handler(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "_post":
+                sys.setprofile(None)
+                router = frame.f_locals["self"]
+                router._loop.call_soon_threadsafe(router.routes)  # It locks, as news would.
+                {work}.get()
+                say("handled")
+
+        runners = start_runners()
+        runners.run.call(int).get()
+        sys.setprofile(handler)
+        runners.run.call(int).exception()
+    """)
+    assert (script.wait(), script.stdout) == (0, "handled\n")
 
 
 def test_a_handler_that_raises_its_own_error_leaves_the_ranks_in_step(new_procs):

@@ -23,6 +23,9 @@ DOCUMENTED = {
     "The path in `MESH_RUNTIME_DIR`": "mesh_server.model.site:_LONGEST_PARENT",
     "One proc's messages in one mailbox": "mesh_server.model.limits:CREDIT_WINDOW",
     "What a message counts beyond its size": "mesh_server.model.limits:MESSAGE_OVERHEAD",
+    "A signal handler's messages to an actor, in the middle of a send to it": (
+        "mesh_server.agent.mailbox:RECENT_CALLS"
+    ),
     "A message that travels inside its frame": "mesh_server.transport.codec:INLINE_LIMIT",
     "Blocks of shared memory that a process keeps": "mesh_server.transport.segments:POOL_SIZE",
     "An idle block of shared memory": "mesh_server.transport.segments:IDLE_SECONDS",

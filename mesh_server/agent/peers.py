@@ -87,11 +87,11 @@ class Peers:
     def link_to(self, proc: ProcId) -> Link:
         """Return the link to a proc of this host. It connects when that proc is listening."""
         with self._lock:
-            if proc not in self._direct:
+            if (link := self._direct.get(proc)) is None:
                 self._direct[proc] = link = self._open(self.network.new_link(), proc)
                 link.send(self._hello)
                 self._emit(ProcEvent(locate=proc.to_proto()))
-            return self._direct[proc]
+            return link
 
     def host_link(self) -> Link:
         """Return the link to the host agent, through which other hosts are reached."""

@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mesh_api.v1.agent_pb2 import ProcEvent, View
@@ -60,6 +60,9 @@ class Router:
         self._credit = threading.Condition(self._lock)
         self._is_sending = locks.ownership(self._lock)
         self._is_leasing = locks.ownership(segments.pool_lock())
+        self._way_is_for: set[int] = set()
+        """The only threads that may send, while a send has let go of its locks."""
+        self._loop_thread = threading.get_ident()
         self._sequence = itertools.count(1)
         self._routes: dict[int, Route] = {}
         self._closed: Failure | None = None
@@ -69,9 +72,22 @@ class Router:
         """Whether the caller is a signal handler that runs in the middle of a send."""
         return self._is_sending() or self._is_leasing()
 
-    def making_way(self) -> contextlib.AbstractContextManager[None]:
-        """Let go of that send's locks while the handler waits, since the I/O loop needs them."""
-        return locks.let_go([self._lock, *self._peers.locks, segments.pool_lock()])
+    @contextlib.contextmanager
+    def making_way(self) -> Iterator[None]:
+        """Let go of the locks of any such send, for a wait that needs the I/O loop.
+
+        Other threads still wait for that send to end: a mailbox lets only so many overtake it.
+        """
+        is_first = self._is_sending() and not self._way_is_for
+        try:
+            if is_first:
+                self._way_is_for = {threading.get_ident(), self._loop_thread}
+            with locks.let_go([self._lock, *self._peers.locks, segments.pool_lock()]):
+                yield
+        finally:
+            if is_first:
+                self._way_is_for = set()
+                self._credit.notify_all()
 
     def route(self, proc_mesh: int) -> Route:
         """Return the route to a proc mesh, and follow that mesh from now on."""
@@ -149,6 +165,8 @@ class Router:
         if size:
             frame.segment_size = size
         with self._lock:
+            while self._way_is_for and threading.get_ident() not in self._way_is_for:
+                self._credit.wait()
             if target.version != route.version:
                 self._plan(target)
             stopped = target.account.stopped
@@ -165,7 +183,7 @@ class Router:
                 self._send_items(target, sequence, items)
             self._post(target, head + frame.SerializeToString(), segment, call)
             if target.actor_mesh:  # Last, so that an interrupt cannot leave a debt for ever.
-                route.sent = sequence
+                route.sent += 1
                 target.account.charge(target.live, len(data) + size + MESSAGE_OVERHEAD)
         return None
 

@@ -31,9 +31,9 @@ class Account:
                 self.full.add(rank)
 
     def repay(self, rank: int, credit: int) -> None:
-        """Take back credit from a member."""
-        if rank in self.owed:
-            self.owed[rank] -= credit
+        """Take back credit from a member. It may come before its message has been charged."""
+        if rank not in self.ended:
+            self.owed[rank] = self.owed.get(rank, 0) - credit
             if self.owed[rank] < CREDIT_WINDOW:
                 self.full.discard(rank)
 
@@ -61,9 +61,9 @@ class Route:
         self.backlog: list[Callable[[], object]] = []
         """Sends that wait for the mesh to be placed."""
         self.sent = 0
-        """The sequence number of the last message."""
+        """How many messages have been sent."""
         self.arrived = 0
-        """The sequence number up to which messages are known to have arrived."""
+        """How many of them are known to have arrived."""
         self.accounts: weakref.WeakValueDictionary[int, Account] = weakref.WeakValueDictionary()
         self.open_accounts: dict[int, Account] = {}
         """Keeps the accounts on which something is owed, whether or not a handle remains."""

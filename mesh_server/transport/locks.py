@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 
 def ownership(lock: threading.RLock) -> Callable[[], bool]:
@@ -12,15 +12,10 @@ def ownership(lock: threading.RLock) -> Callable[[], bool]:
 
 
 @contextlib.contextmanager
-def let_go(locks: Iterable[threading.RLock]) -> Iterator[None]:
+def let_go(locks: Sequence[threading.RLock]) -> Iterator[None]:
     """Release those of `locks` that this thread holds, and take them again in the same order."""
-    held = []
-    try:
-        for lock in locks:
-            while ownership(lock)():
-                lock.release()
-                held.append(lock)
+    with contextlib.ExitStack() as stack:
+        for lock in reversed(locks):
+            if ownership(lock)():  # As a `Condition` does, so that no interrupt ends the taking.
+                stack.callback(lock._acquire_restore, lock._release_save())  # type: ignore[attr-defined]
         yield
-    finally:
-        for lock in held:
-            lock.acquire()
