@@ -1,6 +1,7 @@
 """What a call can raise, and what a supervisor is given."""
 
 import copy
+import threading
 import weakref
 
 from mesh_api.v1.common_pb2 import Failure
@@ -101,13 +102,15 @@ class KnownFailures:
 
     def __init__(self) -> None:
         self._by_id: weakref.WeakValueDictionary[int, MeshFailure] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()  # That class's `setdefault` takes several steps.
 
     def get(self, failure: Failure) -> MeshFailure:
         """Return the object for `failure`, updated if more ranks have failed with it since."""
         known = MeshFailure(failure)
         if failure.id:
-            known = self._by_id.setdefault(failure.id, known)
-            known._absorb(failure)
+            with self._lock:
+                known = self._by_id.setdefault(failure.id, known)
+                known._absorb(failure)
         return known
 
     def error(self, failure: Failure) -> SupervisionError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import itertools
 import os
 import pickle
 import socket
@@ -10,6 +11,7 @@ import threading
 
 import pytest
 
+from mesh_api.v1.common_pb2 import Failure
 from mesh_client import (
     Actor,
     ActorError,
@@ -19,6 +21,7 @@ from mesh_client import (
     endpoint,
     this_host,
 )
+from mesh_client.errors import KnownFailures
 from support import WAIT, AsyncRunner, Runner, eventually, values
 
 
@@ -332,3 +335,28 @@ def test_awaiting_its_own_handle_raises(one_proc):
 
     actor = one_proc.spawn("actor", AsyncRunner)
     assert "only it can answer" in str(error_of(actor.run.call_one(ask, actor)))
+
+
+def test_threads_that_meet_one_failure_at_once_get_one_object():
+    def race(step):
+        """Another thread gets its turn at the `step`th call that this one makes."""
+        known, got, calls = KnownFailures(), [], itertools.count()
+        other = threading.Thread(target=lambda: got.append(known.get(Failure(id=1))))
+
+        def switch(frame, event, _):
+            if event == "call" and next(calls) == step:
+                other.start()
+                other.join(0.02)  # It may rightly have to wait for this thread.
+
+        sys.setprofile(switch)
+        mine = known.get(Failure(id=1))
+        sys.setprofile(None)
+        if other.ident is None:
+            return None
+        other.join(WAIT)
+        return got == [mine]
+
+    outcomes = list(
+        itertools.takewhile(lambda same: same is not None, map(race, itertools.count()))
+    )
+    assert len(outcomes) > 2 and all(outcomes)
