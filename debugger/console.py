@@ -121,7 +121,7 @@ class Console:
         requests.put(api.DebuggerAttachRequest(actor=actor, rank=rank, timeout_seconds=patience))
         call = self._stub.Attach(iter(requests.get, None))
         try:
-            for response in call:
+            for response in _read_aside(call):
                 if response.HasField("output"):
                     print(response.output, end="", flush=True)
                 elif response.HasField("ending"):
@@ -169,6 +169,24 @@ def run(channel: grpc.Channel, patience: float) -> int:
     """Run a console on stdin and stdout, and return its exit status."""
     keyboard = Terminal() if sys.stdin.isatty() and sys.stdout.isatty() else Piped()
     return Console(channel, keyboard, patience).run()
+
+
+def _read_aside(call: Iterator[api.DebuggerAttachResponse]) -> Iterator[api.DebuggerAttachResponse]:
+    """Read a stream on another thread. Ctrl-C inside gRPC's own wait can wreck its locks."""
+    items: queue.SimpleQueue[api.DebuggerAttachResponse | Exception] = queue.SimpleQueue()
+
+    def pump() -> None:
+        try:
+            while True:
+                items.put(next(call))
+        except Exception as ending:
+            items.put(ending)
+
+    threading.Thread(target=pump, name="attached", daemon=True).start()
+    while not isinstance(item := items.get(), Exception):
+        yield item
+    if not isinstance(item, StopIteration):
+        raise item
 
 
 def _attached_words() -> list[str]:

@@ -19,6 +19,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from debugger.console import Console
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1.debugger_pb2_grpc import DebuggerStub
 from mesh_client import Actor, ActorError, SupervisionError, current_rank, endpoint, local_proc_mesh
@@ -202,6 +203,47 @@ def test_terminal_and_consoles_that_die_or_take_over(new_procs, tmp_path):
         assert screen.process.wait(WAIT) == 0
     assert "Resumed 2 actors." in piped("c\n").stdout
     assert values(call) == [0, 2802]
+
+
+class Impatient:
+    """A keyboard that gives pdb a slow command, and presses Ctrl-C one step later each time."""
+
+    is_interactive = True
+
+    def __init__(self):
+        self.presses = self.left = 0
+
+    def read(self, prompt, suggest):
+        sys.setprofile(None)
+        if self.left:  # The command was over before that step.
+            raise EOFError
+        if prompt == "mesh> ":
+            return "attach workers 0"
+        self.left = self.presses + 1
+        sys.setprofile(self.watch)
+        return "p __import__('time').sleep(0.005)"
+
+    def watch(self, frame, event, _):
+        if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
+            self.left -= 1
+            if not self.left:
+                self.presses += 1
+                raise KeyboardInterrupt
+
+    def unplug(self):
+        return False
+
+
+def test_a_console_survives_ctrl_c_at_any_step_of_its_wait(new_procs):
+    call = new_procs({"gpus": 1}).spawn("workers", Worker).work.call()
+    paused(1)
+    keyboard = Impatient()
+    with rpc.blocking_channel(here().home.proc.site.grpc_socket()) as channel:
+        assert Console(channel, keyboard, WAIT).run() == 0
+    assert keyboard.presses > 2 and keyboard.left
+    paused(1)
+    assert "Resumed 1 actor." in piped("c\n").stdout
+    assert values(call) == [0]
 
 
 @pytest.mark.parametrize("kind", [Worker, AsyncWorker])
