@@ -12,15 +12,16 @@ PINS := requirements/constraints.txt
 FRESH_STUBS := build/stubs
 
 # It runs alone: hundreds of busy procs could keep another test's host agent past its short lease.
-CROWDING_TESTS := tests/test_scale.py
+CROWDING_TESTS := tests/cluster/test_scale.py
 
 # These need no torch, and between them use every dependency. The first group runs on both transports.
-LINK_TESTS := $(patsubst %,tests/test_%.py,endpoints errors futures deadlines recovery)
+LINK_TESTS := $(patsubst %,tests/integration/test_%.py,endpoints errors futures deadlines recovery)
 CORE_TESTS := $(LINK_TESTS) \
-	$(patsubst %,tests/test_%.py,hosts grpc_clients debugger debugger_grammar command) \
-	tests/test_security.py::test_a_controller_is_told_why_it_was_refused \
-	tests/test_telemetry.py::test_a_collector_gets_one_trace_with_its_logs_and_metrics \
-	tests/test_workspace.py::test_gitignore_applies_as_in_git
+	$(patsubst %,tests/integration/test_%.py,grpc_clients debugger command) \
+	tests/cluster/test_hosts.py tests/unit/test_debugger_grammar.py \
+	tests/cluster/test_security.py::test_a_controller_is_told_why_it_was_refused \
+	tests/integration/test_telemetry.py::test_a_collector_gets_one_trace_with_its_logs_and_metrics \
+	tests/cluster/test_workspace.py::test_gitignore_applies_as_in_git
 
 # .ci/run installs buf and grpcurl here.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)

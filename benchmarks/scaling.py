@@ -24,8 +24,8 @@ from tabulate import tabulate
 
 import mesh_client
 from mesh_client import Actor, HostMesh, MeshFailure, ProcMesh, endpoint, this_host
-from mesh_server.transport import segments
-from mesh_server.transport.memory import create_memfd
+from mesh_server.transport.bulk import segments
+from mesh_server.transport.bulk.memory import create_memfd
 
 _MB = 1 << 20
 _CALLS = 20

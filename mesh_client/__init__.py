@@ -3,11 +3,25 @@
 import mesh_server.transport  # noqa: F401 (it must set gRPC's variables before gRPC is imported)
 
 # isort: split
-from mesh_client.actor import Actor, concurrent_endpoint, endpoint
-from mesh_client.actor_mesh import ActorMesh, as_endpoint
-from mesh_client.adverbs import Endpoint
-from mesh_client.allocation import Allocator, AllocConstraints, AllocHandle, AllocSpec
-from mesh_client.allocators import (
+from mesh_client.actors.actor import Actor, concurrent_endpoint, endpoint
+from mesh_client.calls.channel import Accumulator, Channel, send
+from mesh_client.calls.endpoint import Endpoint
+from mesh_client.calls.future import Future
+from mesh_client.calls.port import Port, PortReceiver
+from mesh_client.calls.scatter import per_rank
+from mesh_client.controller.controller import shutdown_context
+from mesh_client.controller.fault_hook import unhandled_fault_hook
+from mesh_client.debugging.debug_controller import DebugSessionInfo, debug_controller
+from mesh_client.errors import (
+    ActorError,
+    MeshFailure,
+    StoppedError,
+    SupervisionError,
+    UnpicklableError,
+)
+from mesh_client.meshes.actor_mesh import ActorMesh, as_endpoint
+from mesh_client.meshes.allocation import Allocator, AllocConstraints, AllocHandle, AllocSpec
+from mesh_client.meshes.allocators import (
     LocalAllocator,
     ProcessAllocator,
     RemoteAllocator,
@@ -16,35 +30,8 @@ from mesh_client.allocators import (
     local_proc_mesh,
     proc_mesh,
 )
-from mesh_client.attaching import attach_to_workers, enable_transport, run_worker_loop_forever
-from mesh_client.channel import Accumulator, Channel, send
-from mesh_client.controller import shutdown_context
-from mesh_client.debug_control import DebugSessionInfo, debug_controller
-from mesh_client.errors import (
-    ActorError,
-    MeshFailure,
-    StoppedError,
-    SupervisionError,
-    UnpicklableError,
-)
-from mesh_client.faults import unhandled_fault_hook
-from mesh_client.future import Future
-from mesh_client.host_mesh import HostMesh
-from mesh_client.launching import BootstrapCommand, Restart, default_bootstrap_cmd
-from mesh_client.monitor import MeshEvent, Monitor
-from mesh_client.port import Port, PortReceiver
-from mesh_client.procs import ProcMesh
-from mesh_client.provision import Provision
-from mesh_client.scatter import per_rank
-from mesh_client.sim.allocator import SimAllocator, sim_proc_mesh
-from mesh_client.spawn_callbacks import (
-    get_active_proc_meshes,
-    register_proc_mesh_spawn_callback,
-    unregister_proc_mesh_spawn_callback,
-)
-from mesh_client.telemetry import get_meter, get_tracer, span, traced
-from mesh_client.value_mesh import ValueMesh
-from mesh_client.whereabouts import (
+from mesh_client.meshes.attach import attach_to_workers, enable_transport, run_worker_loop_forever
+from mesh_client.meshes.context import (
     ActorInstance,
     Context,
     context,
@@ -55,6 +42,19 @@ from mesh_client.whereabouts import (
     this_host,
     this_proc,
 )
+from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.launch_options import BootstrapCommand, Restart, default_bootstrap_cmd
+from mesh_client.meshes.monitor import MeshEvent, Monitor
+from mesh_client.meshes.placement import Provision
+from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_client.meshes.spawn_callbacks import (
+    get_active_proc_meshes,
+    register_proc_mesh_spawn_callback,
+    unregister_proc_mesh_spawn_callback,
+)
+from mesh_client.sim.allocator import SimAllocator, sim_proc_mesh
+from mesh_client.telemetry import get_meter, get_tracer, span, traced
+from mesh_client.value_mesh import ValueMesh
 from mesh_client.workspace import CondaEnvironment, SyncResult, Workspace
 from mesh_server.model.extent import Extent, Point
 from mesh_server.model.shape import Shape, Slice

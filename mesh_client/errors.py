@@ -5,7 +5,7 @@ import threading
 import weakref
 
 from mesh_api.v1.common_pb2 import Failure
-from mesh_client.notebook import with_cell_sources
+from mesh_client.controller.notebook import with_cell_sources
 from mesh_server.model import failures
 
 

@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Sequence
 
 from mesh_client import Actor, Point, ProcMesh, context, endpoint
-from mesh_client.interfaces import interface_towards
-from mesh_client.programs import run_as_main
+from mesh_server.host.network.interfaces import interface_towards
+from mesh_server.host.processes.run_main import run_as_main
 
 __all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
 

@@ -3,9 +3,9 @@
 import functools
 from contextlib import AbstractContextManager
 
-from mesh_client import patching
-from mesh_client.actor import Actor
-from mesh_client.wrapping import F, within
+from mesh_client.actors.actor import Actor
+from mesh_client.actors.decorators import F, within
+from mesh_client.meshes import patching
 
 __all__ = ["patch_actor"]
 

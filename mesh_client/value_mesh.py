@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Generic, Self, TypeVar
 
-from mesh_client.mesh import Mesh
 from mesh_server.model.extent import Point
+from mesh_server.model.mesh import Mesh
 from mesh_server.model.shape import Shape
 
 T_co = TypeVar("T_co", covariant=True)

@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 import mesh_client
-from mesh_client import launching
-from mesh_client.collect import Collector
-from mesh_server.transport import segments
-from scripts import run  # noqa: F401 (a fixture)
+from mesh_client.calls.collectors import Collector
+from mesh_client.meshes import launch_options
+from mesh_server.transport.bulk import segments
 from support import WAIT, eventually
+from support.scripts import run  # noqa: F401 (a fixture)
 
 # OpenMP's idle threads would spin on the cores that other tests, and other hosts' procs, need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -70,7 +70,7 @@ def job(_warmed_up, request):
         patch.setattr(mesh_client, "unhandled_fault_hook", unhandled.append)
         patch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
         # Collection imports torch for other files, which would cost every job a slow template.
-        patch.setattr(launching, "uses_torch", lambda: "torch" in vars(request.module))
+        patch.setattr(launch_options, "uses_torch", lambda: "torch" in vars(request.module))
         yield unhandled
         mesh_client.shutdown_context().get(WAIT)
     for kind, allowed in before.items():

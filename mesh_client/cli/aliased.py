@@ -2,9 +2,9 @@
 
 import sys
 
-from mesh_client import aliasing
-from mesh_client.programs import run_as_main
+from mesh_client.monarch import aliases
+from mesh_server.host.processes.run_main import run_as_main
 
 if __name__ == "__main__":
-    aliasing.install()
+    aliases.install()
     run_as_main(sys.argv[1:])

@@ -11,9 +11,9 @@ import grpc
 
 from mesh_server.model.address import Address
 from mesh_server.model.ids import CONTROLLER
-from mesh_server.model.site import Site, runtime_parent
-from mesh_server.transport import rpc, tcp
-from mesh_server.transport.credentials import Credentials, access_to
+from mesh_server.model.job_directory import JobDirectory, runtime_parent
+from mesh_server.transport.grpc import rpc, tcp
+from mesh_server.transport.grpc.credentials import Credentials, access_to
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -38,15 +38,15 @@ def seconds(text: str) -> float:
     return value
 
 
-def local_sites() -> list[Site]:
+def local_sites() -> list[JobDirectory]:
     """Return a site of each of this user's jobs that is running on this machine."""
-    found: dict[str, Site] = {}
+    found: dict[str, JobDirectory] = {}
     for directory in sorted(runtime_parent().glob("actormesh-*-*")):
-        site = Site(directory.name.split("-")[1], directory, lanes=False)
+        job_dir = JobDirectory(directory.name.split("-")[1], directory, unix_links=False)
         # A host agent's site would do, but the coordinator's own answers when that agent is frozen.
-        is_better = site.job not in found or os.path.exists(site.grpc_socket(CONTROLLER))
-        if is_better and _is_ours(directory) and _is_listening(site.grpc_socket()):
-            found[site.job] = site
+        is_better = job_dir.job not in found or os.path.exists(job_dir.grpc_socket(CONTROLLER))
+        if is_better and _is_ours(directory) and _is_listening(job_dir.grpc_socket()):
+            found[job_dir.job] = job_dir
     return list(found.values())
 
 
@@ -60,13 +60,15 @@ def open_channel(options: argparse.Namespace) -> grpc.Channel:
     if options.credentials:
         raise ValueError("--credentials needs --address")
     sites = local_sites()
-    chosen = [site for site in sites if options.job in (None, site.job)]
+    chosen = [job_dir for job_dir in sites if options.job in (None, job_dir.job)]
     if len(chosen) == 1:
         return rpc.blocking_channel(chosen[0].grpc_socket())
     if not sites:
         raise LookupError("no job is running on this machine; --address reaches one elsewhere")
     problem = f"no job {options.job} is running" if options.job else "several jobs are running"
-    raise LookupError(f"{problem}; choose with --job: {', '.join(site.job for site in sites)}")
+    raise LookupError(
+        f"{problem}; choose with --job: {', '.join(job_dir.job for job_dir in sites)}"
+    )
 
 
 def _is_ours(directory: Path) -> bool:

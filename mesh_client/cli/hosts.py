@@ -7,7 +7,7 @@ import sys
 
 from mesh_client.cli.connect import Commands
 from mesh_server.model.address import Address
-from mesh_server.transport.credentials import Credentials
+from mesh_server.transport.grpc.credentials import Credentials
 
 
 def add_commands(commands: Commands) -> None:
@@ -39,7 +39,9 @@ def _host(options: argparse.Namespace) -> int:
             return 0 if os.read(news, 1) else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os.close(news)
         os.setsid()
-    hosting = importlib.import_module("mesh_client.hosting")  # Other commands start without it.
+    hosting = importlib.import_module(
+        "mesh_client.meshes.host_agent"
+    )  # Other commands start without it.
     hosting.serve(
         address,
         credentials,
@@ -77,7 +79,7 @@ def _announce(address: Address, parent: int | None) -> None:
 
 
 def _credentials(options: argparse.Namespace) -> None:
-    certificates = importlib.import_module("mesh_server.transport.certificates")
+    certificates = importlib.import_module("mesh_server.transport.grpc.certificates")
     try:
         path = certificates.new_credentials().save(options.directory)
     except FileExistsError as error:

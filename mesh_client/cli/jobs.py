@@ -9,7 +9,7 @@ import grpc
 from mesh_api.v1.inspection_pb2 import GetJobRequest, GetJobResponse
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
 from mesh_client.cli import connect, display
-from mesh_server.transport import rpc
+from mesh_server.transport.grpc import rpc
 
 _SILENT_SECONDS = 2.0
 
@@ -40,14 +40,14 @@ def _jobs(options: argparse.Namespace) -> None:
 def _local_jobs() -> list[GetJobResponse]:
     """A job whose coordinator does not answer has only its id."""
     jobs = []
-    for site in connect.local_sites():
-        with rpc.blocking_channel(site.grpc_socket()) as channel:
+    for job_dir in connect.local_sites():
+        with rpc.blocking_channel(job_dir.grpc_socket()) as channel:
             try:
                 stub = InspectionStub(channel)
                 jobs.append(stub.GetJob(GetJobRequest(), timeout=_SILENT_SECONDS))
             except grpc.RpcError as error:
                 if error.code() not in connect.JOB_IS_GONE:
-                    jobs.append(GetJobResponse(job=site.job))
+                    jobs.append(GetJobResponse(job=job_dir.job))
     return sorted(jobs, key=lambda job: -job.seconds)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from mesh_api.v1 import logs_pb2_grpc
 from mesh_api.v1.logs_pb2 import ListFilesRequest, LogFile, StreamRequest, Writing
 from mesh_client.cli.connect import Commands, add_job_options, open_channel
-from mesh_client.printer import Tagger, skip_notice
+from mesh_client.controller.printer import Tagger, skip_notice
 
 _RANK_LIMIT = 1 << 20
 

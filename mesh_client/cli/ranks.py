@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from mesh_client import endpoint
-from mesh_client.programs import run_as_main
 from mesh_client.spmd import SPMDActor
+from mesh_server.host.processes.run_main import run_as_main
 
 
 class Rank(SPMDActor):

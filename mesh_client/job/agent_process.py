@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO, cast
 
-from mesh_client.launching import WORKER_MODULE
+from mesh_client.meshes.launch_options import WORKER_MODULE
+from mesh_server.host.processes.proc_setup import inheritable_environment
 from mesh_server.host.processes.roots import boot_command, find_roots
-from mesh_server.host.processes.settling import inheritable_environment
 from mesh_server.model.limits import STOP_SECONDS
 
 _MODULE = "mesh_client.job.agent_main"

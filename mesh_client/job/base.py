@@ -15,13 +15,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mesh_client.attaching import attach_to_workers
-from mesh_client.host_mesh import HostMesh
 from mesh_client.job import saving
 from mesh_client.job.checks import checked_sizes
 from mesh_client.job.waiting import tell
+from mesh_client.meshes.attach import attach_to_workers
+from mesh_client.meshes.host_mesh import HostMesh
 from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
-from mesh_server.transport.credentials import Credentials
+from mesh_server.transport.grpc.credentials import Credentials
 
 
 class Default(enum.Enum):
@@ -240,7 +240,7 @@ class JobTrait(ABC):
             raise
 
     def _prepare(self) -> None:
-        certificates = importlib.import_module("mesh_server.transport.certificates")  # Slow.
+        certificates = importlib.import_module("mesh_server.transport.grpc.certificates")  # Slow.
         self._credentials = certificates.new_credentials()
         unsaved_parent = Path.cwd() if self._shares_directory else None
         parent = self._path.parent if self._path else unsaved_parent

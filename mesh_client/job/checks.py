@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from mesh_client.launching import BootstrapCommand
+from mesh_client.meshes.launch_options import BootstrapCommand
 
 
 def checked_names(names: Iterable[str]) -> list[str]:

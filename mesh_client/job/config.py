@@ -11,10 +11,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mesh_client.host_mesh import HostMesh
 from mesh_client.job import saving
 from mesh_client.job.base import KINDS, JobTrait
 from mesh_client.job.local import LocalJob
+from mesh_client.meshes.host_mesh import HostMesh
 
 FILE_NAME = "mesh.toml"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mesh_client.job.kubernetes_api import Json
-from mesh_server.transport.credentials import FILE_NAME, Credentials
+from mesh_server.transport.grpc.credentials import FILE_NAME, Credentials
 
 JOB_LABEL = "actormesh/job"
 MESH_ANNOTATION = "actormesh/mesh"

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mesh_client.host_mesh import HostMesh
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_names
-from mesh_client.whereabouts import this_host
+from mesh_client.meshes.context import this_host
+from mesh_client.meshes.host_mesh import HostMesh
 
 
 class LocalJob(JobTrait):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mesh_server.model.address import Address
-from mesh_server.transport.credentials import Credentials
+from mesh_server.transport.grpc.credentials import Credentials
 
 FORMAT_VERSION = 1
 DIRECTORY = ".mesh"

@@ -18,7 +18,7 @@ from mesh_client.job.agent_process import agent_environment
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_strings
 from mesh_client.job.slurm_commands import SlurmError, Submission, literal_pattern, run
-from mesh_client.launching import WORKER_MODULE
+from mesh_client.meshes.launch_options import WORKER_MODULE
 from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.model.address import Address
 from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS

@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from mesh_client.hosting import serve
+from mesh_client.meshes.host_agent import serve
 from mesh_server.model.address import Address
-from mesh_server.transport.credentials import Credentials
+from mesh_server.transport.grpc.credentials import Credentials
 
 
 def _announce(directory: Path, address: Address) -> None:

@@ -17,7 +17,7 @@ from mesh_client.job.checks import checked_env, checked_port, checked_strings
 from mesh_client.job.detached import Agent
 from mesh_server.model.address import Address
 from mesh_server.model.limits import LEASE_SECONDS
-from mesh_server.transport.credentials import SERVER_NAME
+from mesh_server.transport.grpc.credentials import SERVER_NAME
 
 _DIAL_SECONDS = 20.0
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Literal, Self
 
-from mesh_client import scope
-from mesh_client.controller import here
-from mesh_client.future import Future, finished
+from mesh_client.calls import scope
+from mesh_client.calls.future import Future, finished
+from mesh_client.controller.controller import here
+from mesh_client.meshes.context import ActorInstance
 from mesh_client.rdma import transfer
 from mesh_client.rdma.regions import Data, region_of
 from mesh_client.rdma.transfer import TIMEOUT, Move
-from mesh_client.whereabouts import ActorInstance
 from mesh_server.agent.proc import Proc
 from mesh_server.model.errors import NotFoundError
-from mesh_server.transport import loans
+from mesh_server.transport.bulk import registrations
 
 
 class RDMABuffer:
@@ -24,13 +24,13 @@ class RDMABuffer:
     def __init__(self, data: Data) -> None:
         region, where = region_of(data, lasting=True), here()
         scope.refuse_forked()
-        proc = where.home.proc
-        if proc.services.lender is None:
+        proc = where.ctx.proc
+        if proc.coordinator.lender is None:
             raise RuntimeError("one-sided buffers need real procs, and this one is simulated")
         self._job = proc.job
         self._size, self._writable = region.size, region.writable
         self._owner = ActorInstance(where).actor_id
-        self._id = proc.services.lender.lend(region, proc.place.host, where.owner.actor_mesh)
+        self._id = proc.coordinator.lender.lend(region, proc.place.host, where.owner.actor_mesh)
 
     def size(self) -> int:
         """Return its length in bytes."""
@@ -48,7 +48,7 @@ class RDMABuffer:
         if self._id.host != proc.place.host:
             return "grpc"
         try:
-            with loans.held(proc.site, self._id) as loan:
+            with registrations.held(proc.job_dir, self._id) as loan:
                 return "process_vm" if loan.is_reachable(self._id.key) else "shared_memory"
         except NotFoundError as error:
             raise transfer.lost(self._owner, error) from None
@@ -69,7 +69,7 @@ class RDMABuffer:
         return f"RDMABuffer({self._size:,} bytes of {self._owner})"
 
     def _proc(self) -> Proc:
-        return scope.scope_in(self._job).home.proc
+        return scope.scope_in(self._job).ctx.proc
 
     def _reading(self, dst: Data) -> Move:
         local = region_of(dst)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from mesh_client.future import Future
+from mesh_client.calls.future import Future
 from mesh_client.rdma import transfer
 from mesh_client.rdma.buffer import RDMABuffer
 from mesh_client.rdma.regions import is_tensor, region_of

@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mesh_client.rdma.anchoring import anchor
-from mesh_server.transport import memory
+from mesh_server.transport.bulk import memory
 
 if TYPE_CHECKING:
     import torch

@@ -25,12 +25,13 @@ from mesh_api.v1.memory_pb2 import (
     ApplyResponse,
     BufferId,
 )
-from mesh_client.future import Future, raising
+from mesh_client.calls.future import Future, raising
 from mesh_client.rdma.regions import HostRegion, Region
 from mesh_server.agent.proc import Proc
 from mesh_server.model.errors import NotFoundError, RefusedError, UnreachableError
 from mesh_server.model.limits import CHUNK, MIB
-from mesh_server.transport import loans, rpc
+from mesh_server.transport.bulk import registrations
+from mesh_server.transport.grpc import rpc
 
 TIMEOUT = 60.0
 
@@ -161,7 +162,7 @@ class Transfer:
             self._left()
             local = HostRegion(move.local.read(offset, size)) if staged else move.local
             address = local.address + (0 if staged else offset)
-            with loans.held(self._proc.site, move.buffer) as loan:
+            with registrations.held(self._proc.job_dir, move.buffer) as loan:
                 if not loan.copy(move.buffer.key, offset, address, size, write=move.write):
                     return False
             if staged and not move.write:
@@ -171,17 +172,19 @@ class Transfer:
     def _open_window(self) -> Window:
         if self._free_windows:
             return self._free_windows.pop()
-        name = BufferId(proc=self._proc.id.to_proto(), key=os.urandom(loans.KEY_BYTES))
-        path = loans.window_of(self._proc.site, name)
+        name = BufferId(proc=self._proc.id.to_proto(), key=os.urandom(registrations.KEY_BYTES))
+        path = registrations.window_of(self._proc.job_dir, name)
         path.parent.mkdir(exist_ok=True)
         self._resources.callback(path.unlink, missing_ok=True)
         with open(path, "x+b") as file:
-            os.posix_fallocate(file.fileno(), 0, loans.MAX_STEP)  # A full disk must not SIGBUS.
+            os.posix_fallocate(
+                file.fileno(), 0, registrations.MAX_STEP
+            )  # A full disk must not SIGBUS.
             return name, self._resources.enter_context(mmap.mmap(file.fileno(), 0))
 
     def _through_agent(self, move: Move, *, use_windows: bool) -> None:
         """Chunks pass between this proc and its host agent in shared windows, or in the RPCs."""
-        for offset, size in move.spans(loans.MAX_STEP):
+        for offset, size in move.spans(registrations.MAX_STEP):
             request = self._step(move, offset, size)
             if window := self._open_window() if use_windows else None:
                 request.window.CopyFrom(window[0])
@@ -222,7 +225,7 @@ class Transfer:
 
     def _send(self, request: ApplyRequest) -> Any:
         if self._apply is None:
-            channel = rpc.blocking_channel(self._proc.site.grpc_socket())
+            channel = rpc.blocking_channel(self._proc.job_dir.grpc_socket())
             self._apply = memory_pb2_grpc.MemoryStub(self._resources.enter_context(channel)).Apply
         return self._apply.future(request, timeout=self._left())
 

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from mesh_client import root, scope
-from mesh_client.allocation import Allocator, AllocSpec
-from mesh_client.allocators import Setup, mesh_from
-from mesh_client.future import Future, finished
-from mesh_client.host_mesh import HostMesh
-from mesh_client.procs import ProcMesh
-from mesh_client.provision import Provision
+from mesh_client.calls import scope
+from mesh_client.calls.future import Future, finished
+from mesh_client.controller import root
+from mesh_client.meshes.allocation import Allocator, AllocSpec
+from mesh_client.meshes.allocators import Setup, mesh_from
+from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.placement import Provision
+from mesh_client.meshes.proc_mesh import ProcMesh
 from mesh_client.sim.faults import KINDS, Fault
 from mesh_server.model.limits import LEASE_SECONDS
 from mesh_server.model.shape import Shape

@@ -8,9 +8,9 @@ import threading
 import time
 from typing import Any
 
-from mesh_client import scope
-from mesh_client.cell import Cell
-from mesh_server.agent.executor import Done, Job, Main, Strand
+from mesh_client.actors.runner import ActorRunner
+from mesh_client.calls import scope
+from mesh_server.agent.executor import Done, Main, SerialExecutor, Work
 
 _CORE_THREADS = 2
 _STUCK_SECONDS = 0.002
@@ -22,7 +22,7 @@ class Pool:
     """Adds a spare thread when jobs wait and no thread comes back for one. Idle spares end."""
 
     def __init__(self) -> None:
-        self._jobs: collections.deque[Job] = collections.deque()
+        self._jobs: collections.deque[Work] = collections.deque()
         self._work = threading.Condition(threading.Lock())
         self._wanted = threading.Event()
         self._taken = 0
@@ -32,7 +32,7 @@ class Pool:
         for _ in range(_CORE_THREADS):
             self._add_thread(is_spare=False)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Work) -> None:
         """Have a job run. Any thread may call."""
         with self._work:
             self._jobs.append(job)
@@ -55,7 +55,7 @@ class Pool:
             job()
             del job
 
-    def _take(self, is_spare: bool) -> Job | None:
+    def _take(self, is_spare: bool) -> Work | None:
         """A spare takes the newest job, which is most likely what the blocked ones wait for."""
         with self._work:
             self._idle += 1
@@ -88,12 +88,12 @@ class _Strand:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._jobs: collections.deque[Job] = collections.deque()
+        self._jobs: collections.deque[Work] = collections.deque()
         self._lock = threading.Lock()
         self._context = contextvars.Context()
         self._open = True
 
-    def submit(self, job: Job, /) -> None:
+    def submit(self, job: Work, /) -> None:
         with self._lock:
             if self._open:
                 self._jobs.append(job)
@@ -121,7 +121,7 @@ class _SharedLoop:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(self._make_task)
         self._lives: set[asyncio.Task[None]] = set()
-        self._started: dict[Cell, set[asyncio.Task[Any]]] = {}
+        self._started: dict[ActorRunner, set[asyncio.Task[Any]]] = {}
         self._over = asyncio.Event()
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
@@ -172,7 +172,7 @@ class SharedExecutor:
         self._loops: dict[str, _SharedLoop] = {}
         self._lock = threading.Lock()
 
-    def strand(self, name: str) -> Strand:
+    def serial_executor(self, name: str) -> SerialExecutor:
         """Return a strand on the pool."""
         return _Strand(self._pool)
 

@@ -9,9 +9,9 @@ from mesh_client.sim.procs import Commons, SimLauncher
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.host.agent import HostAgent
-from mesh_server.host.log_files import LogFiles
-from mesh_server.host.output import Outlet
-from mesh_server.host.relay import Relay
+from mesh_server.host.logs.log_files import LogFiles
+from mesh_server.host.logs.output import OutputSender
+from mesh_server.host.network.relay import Relay
 from mesh_server.model.ids import LOCAL_HOST
 
 _RETURN_SECONDS = 10.0  # How long a lost host is given to answer when it is needed again.
@@ -124,9 +124,9 @@ class SimHost(Host):
         self.launcher = launcher = SimLauncher(commons)
         self._relay = relay = Relay(commons.pump.loop, host_id)
         socket = Socket(commons.pump, launcher.listening, relay.accept)
-        relay.network = launcher.listening[commons.site.link_socket()] = socket
+        relay.network = launcher.listening[commons.job_dir.link_socket()] = socket
         relay.link_to = self._link_to
-        outlet = Outlet(LogFiles.of(commons.site), self._report)
+        outlet = OutputSender(LogFiles.of(commons.job_dir), self._report)
         launcher.agent = HostAgent(launcher, relay, outlet, self._report)
 
     def send(self, command: HostCommand) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.link import Link
-from mesh_server.transport.segments import Segment
 
 _log = logging.getLogger("actormesh")
 

@@ -9,16 +9,16 @@ from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
 from mesh_api.v1.allocation_pb2 import Program
 from mesh_api.v1.common_pb2 import Failure
 from mesh_api.v1.host_pb2 import Launch
-from mesh_client.runner import Runner
+from mesh_client.actors.proc_runner import ProcRunner
 from mesh_client.sim.executor import SharedExecutor
 from mesh_client.sim.network import Pump, Socket
+from mesh_server.agent.coordinator_client import CoordinatorClient
 from mesh_server.agent.proc import Proc
-from mesh_server.agent.services import Services
 from mesh_server.host.agent import HostAgent
 from mesh_server.host.processes.launcher import Observer
 from mesh_server.model import failures
 from mesh_server.model.ids import ProcId
-from mesh_server.model.site import Site
+from mesh_server.model.job_directory import JobDirectory
 
 _FLUSH_POLL_SECONDS = 0.001
 _ENDED = failures.stopped("", "its proc has ended")
@@ -27,7 +27,7 @@ _ENDED = failures.stopped("", "its proc has ended")
 class Commons(NamedTuple):
     """What all the procs of a simulation share."""
 
-    site: Site
+    job_dir: JobDirectory
     pump: Pump
     channel: grpc.aio.Channel
     executor: SharedExecutor
@@ -36,10 +36,10 @@ class Commons(NamedTuple):
 class Attachment:
     """A proc, with its socket and its control pipe to a host agent."""
 
-    def __init__(self, launcher: "SimLauncher", me: ProcId, runner: Runner) -> None:
-        site, self._pump, channel, _ = launcher.commons
+    def __init__(self, launcher: "SimLauncher", me: ProcId, runner: ProcRunner) -> None:
+        job_dir, self._pump, channel, _ = launcher.commons
         self._agent = launcher.agent
-        self.proc = Proc(me, site, runner, Services(me, channel), self._emit)
+        self.proc = Proc(me, job_dir, runner, CoordinatorClient(me, channel), self._emit)
         self.socket = Socket(self._pump, launcher.listening, self.proc.peers.accept)
         self.proc.peers.network = launcher.listening[str(me)] = self.socket
         contact = Contact(proc=me.to_proto(), address=str(me), pid=os.getpid())
@@ -62,7 +62,7 @@ class Attachment:
             self.proc.obey(command)
 
 
-class _Worker(Runner):
+class _Worker(ProcRunner):
     is_outermost = False
 
     def __init__(self, launcher: "SimLauncher", me: ProcId, observer: Observer) -> None:

@@ -8,20 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 from mesh_api.v1.common_pb2 import Failure
-from mesh_client import root, scope
-from mesh_client.future import Future, following
+from mesh_client.calls import scope
+from mesh_client.calls.future import Future, following
+from mesh_client.controller import root
 from mesh_client.sim.executor import SharedExecutor
 from mesh_client.sim.faults import Fault, draw
 from mesh_client.sim.hosts import Cluster, Settings
 from mesh_client.sim.network import Pump
 from mesh_client.sim.procs import Attachment, Commons
-from mesh_server.coordinator import services
 from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.services import registration
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import CONTROLLER
+from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.shape import Shape
-from mesh_server.model.site import Site
-from mesh_server.transport import rpc
+from mesh_server.transport.grpc import rpc
 from mesh_server.transport.loop import io_loop
 from mesh_server.transport.tasks import Tasks
 
@@ -34,9 +35,9 @@ class Simulation(root.Root):
     is_outermost = False
 
     def __init__(self, seed: int, latency: float, lease: float) -> None:
-        self._site = Site.create(os.urandom(4).hex())
+        self._job_dir = JobDirectory.create(os.urandom(4).hex())
         super().__init__()
-        self.job = self._site.job
+        self.job = self._job_dir.job
         self.log: list[Fault] = []
         self._chance = random.Random(f"{seed}/faults")
         self._tasks = Tasks()
@@ -85,7 +86,7 @@ class Simulation(root.Root):
             return self._tasks.start(self._play(plan, mesh))
 
         playing = self._on_loop(begin)
-        return following(self.scope.home.proc.services.start(lambda: playing), list)
+        return following(self.scope.ctx.proc.coordinator.start(lambda: playing), list)
 
     def _on_loop(self, work: Callable[[], T]) -> T:
         async def run() -> T:
@@ -94,10 +95,10 @@ class Simulation(root.Root):
         return asyncio.run_coroutine_threadsafe(run(), io_loop()).result()
 
     async def _open(self, settings: Settings) -> None:
-        job, path = Job(self._site.job, os.getpid()), self._site.grpc_socket()
+        job, path = Job(self._job_dir.job, os.getpid()), self._job_dir.grpc_socket()
         self._server = rpc.local_server(path, rpc.COORDINATOR_SERVICES)
-        services.add_services(job, self._server, _refuse_real_hosts)
-        commons = Commons(self._site, Pump(), rpc.local_channel(path), SharedExecutor())
+        registration.add_services(job, self._server, _refuse_real_hosts)
+        commons = Commons(self._job_dir, Pump(), rpc.local_channel(path), SharedExecutor())
         self._cluster = cluster = Cluster(job, commons, settings)
         job.begin(cluster.home)
         await self._server.start()
@@ -117,7 +118,7 @@ class Simulation(root.Root):
             asyncio.run_coroutine_threadsafe(self._shut(ending), io_loop()).result()
         finally:
             scope.process_scopes.pop(self.job, None)
-            shutil.rmtree(self._site.directory, ignore_errors=True)
+            shutil.rmtree(self._job_dir.path, ignore_errors=True)
 
     async def _shut(self, ending: Failure) -> None:
         self._attachment.close(ending)

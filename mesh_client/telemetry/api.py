@@ -7,9 +7,9 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast, overload
 
+from mesh_client.actors.decorators import F, within
 from mesh_client.telemetry import switch
 from mesh_client.telemetry.settings import NAME
-from mesh_client.wrapping import F, within
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Meter

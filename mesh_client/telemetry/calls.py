@@ -10,16 +10,16 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from mesh_api.v1.common_pb2 import Failure
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_ENDED, FRAME_KIND_RESULT, Frame
-from mesh_client.collect import Collector, Each, One, Settled
+from mesh_client.calls.collectors import Collector, Each, One, Settled
 from mesh_client.telemetry.instruments import Instruments
 from mesh_client.telemetry.labels import ENDPOINT, MESH, OUTCOME
-from mesh_server.agent.calls import Call
+from mesh_server.agent.pending_calls import PendingCall
 from mesh_server.agent.router import Payload, Router
 from mesh_server.agent.routes import Target
-from mesh_server.transport.segments import Segment
+from mesh_server.transport.bulk.segments import Segment
 
 if TYPE_CHECKING:
-    from mesh_client.adverbs import Address
+    from mesh_client.calls.endpoint import ActorMeshInfo
 
 W3C = TraceContextTextMapPropagator()
 
@@ -28,7 +28,7 @@ class Sending:
     """One message to an endpoint."""
 
     def __init__(
-        self, instruments: Instruments, router: Router, address: "Address", endpoint: str
+        self, instruments: Instruments, router: Router, address: "ActorMeshInfo", endpoint: str
     ) -> None:
         self._instruments = instruments
         self._router = router
@@ -75,7 +75,7 @@ class Sending:
         self._span.end()
 
 
-class _Watched(Call):
+class _Watched(PendingCall):
     """Stands for a collector before the router, and sees the kind of each answer unopened."""
 
     def __init__(self, call: Collector, sending: Sending) -> None:

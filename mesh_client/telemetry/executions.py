@@ -9,18 +9,18 @@ from typing import Any
 from opentelemetry import context, trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from mesh_client.actor import mark_of
-from mesh_client.async_cell import AsyncCell
-from mesh_client.cell import Cell
-from mesh_client.raised import Raised, headline_of
-from mesh_client.sync_cell import SyncCell
+from mesh_client.actors.actor import options_of
+from mesh_client.actors.async_runner import AsyncActorRunner
+from mesh_client.actors.runner import ActorRunner
+from mesh_client.actors.sync_runner import SyncActorRunner
+from mesh_client.calls.remote_exceptions import RemoteException, headline_of
 from mesh_client.telemetry.calls import W3C
 from mesh_client.telemetry.instruments import Instruments
 from mesh_client.telemetry.labels import ENDPOINT, MESH, OUTCOME
 from mesh_server.agent.mailbox import Message
 
 
-class _Recorded(Cell):
+class _Recorded(ActorRunner):
     def __init__(self, instruments: Instruments, *args: Any) -> None:
         super().__init__(*args)
         self._instruments = instruments
@@ -30,7 +30,7 @@ class _Recorded(Cell):
     def _recording(self, message: Message) -> Iterator[None]:
         labels = {MESH: self.name, ENDPOINT: message.frame.endpoint}
         current = W3C.extract({"traceparent": message.frame.trace_parent}, context.Context())
-        mark = mark_of(getattr(type(self._instance), message.frame.endpoint, None))
+        mark = options_of(getattr(type(self._instance), message.frame.endpoint, None))
         span: trace.Span = trace.INVALID_SPAN
         if mark is None or mark.instrument:
             kind = SpanKind.SERVER if message.call_id else SpanKind.CONSUMER
@@ -57,14 +57,14 @@ def _end(span: trace.Span, outcome: str, error: BaseException | None) -> None:
         span.set_status(StatusCode.ERROR, headline_of(error))
         facts = {
             "exception.type": type(error).__qualname__,
-            "exception.stacktrace": Raised.of(error).traceback,
+            "exception.stacktrace": RemoteException.of(error).traceback,
         }
         span.add_event("exception", facts)
     span.set_attribute(OUTCOME, outcome)
     span.end()
 
 
-class RecordedSyncCell(_Recorded, SyncCell):
+class RecordedSyncCell(_Recorded, SyncActorRunner):
     """A `SyncCell` for a process whose telemetry is on."""
 
     def _run(self, message: Message) -> None:
@@ -72,7 +72,7 @@ class RecordedSyncCell(_Recorded, SyncCell):
             super()._run(message)
 
 
-class RecordedAsyncCell(_Recorded, AsyncCell):
+class RecordedAsyncCell(_Recorded, AsyncActorRunner):
     """An `AsyncCell` for a process whose telemetry is on."""
 
     async def _run(self, message: Message) -> None:

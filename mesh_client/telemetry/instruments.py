@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from opentelemetry.metrics import CallbackOptions, Observation
 
-from mesh_client.cell import Cell
-from mesh_client.scope import Home
+from mesh_client.actors.runner import ActorRunner
+from mesh_client.calls.scope import ProcContext
 from mesh_client.telemetry.labels import MESH, RANK
 from mesh_client.telemetry.providers import Providers
 
@@ -18,8 +18,8 @@ class Instruments:
 
     def __init__(self, providers: Providers) -> None:
         self.tracer, meter = providers.tracer, providers.meter
-        self.homes: list[weakref.ref[Home]] = []
-        self.cells: list[weakref.ref[Cell]] = []
+        self.contexts: list[weakref.ref[ProcContext]] = []
+        self.cells: list[weakref.ref[ActorRunner]] = []
         self.calls = meter.create_counter("actormesh.calls", "{call}", "Calls that have ended")
         self.call_duration = meter.create_histogram(
             "actormesh.call.duration",
@@ -43,12 +43,12 @@ class Instruments:
     def _depths(self, options: CallbackOptions) -> Iterator[Observation]:
         for reference in list(self.cells):
             if (cell := reference()) and not cell.has_ended:
-                rank = cell.shape.ndslice.index(cell.home.proc.id.rank)
+                rank = cell.shape.ndslice.index(cell.ctx.proc.id.rank)
                 yield Observation(len(cell._mailbox.queue), {MESH: cell.name, RANK: rank})
 
     def _restarts(self, options: CallbackOptions) -> Iterator[Observation]:
         """A gauge, since a life that is killed before it exports would take a count with it."""
-        for reference in list(self.homes):
-            if (home := reference()) and not home.proc.closed:
-                place = home.proc.place
-                yield Observation(place.restarts, {MESH: place.mesh_name, RANK: home.proc.id.rank})
+        for reference in list(self.contexts):
+            if (ctx := reference()) and not ctx.proc.closed:
+                place = ctx.proc.place
+                yield Observation(place.restarts, {MESH: place.mesh_name, RANK: ctx.proc.id.rank})

@@ -5,7 +5,7 @@ import threading
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import Span, SpanProcessor
 
-from mesh_client import scope
+from mesh_client.calls import scope
 from mesh_server.model.ids import CONTROLLER
 
 PROC = "actormesh.proc"
@@ -20,16 +20,16 @@ THREAD = "thread.name"
 def whereabouts() -> dict[str, str | int]:
     """Name the proc of the running code, and its actor or else its thread."""
     here = scope.current.get() or scope.outermost
-    labels: dict[str, str | int] = {PROC: proc_name(here.home) if here else "controller"}
+    labels: dict[str, str | int] = {PROC: proc_name(here.ctx) if here else "controller"}
     if here and (cell := here.cell):
-        rank = cell.shape.ndslice.index(here.home.proc.id.rank)
+        rank = cell.shape.ndslice.index(here.ctx.proc.id.rank)
         return labels | {ACTOR: f"{cell.name}.{cell.mesh}[{rank}]", RANK: rank}
     return labels | {THREAD: threading.current_thread().name}
 
 
-def proc_name(home: scope.Home) -> str:
+def proc_name(ctx: scope.ProcContext) -> str:
     """Return a name that no other proc of the job has, nor another life of this one."""
-    me, place = home.proc.id, home.proc.place
+    me, place = ctx.proc.id, ctx.proc.place
     if me == CONTROLLER:
         return "controller"
     life = f", restart {place.restarts}" if place.restarts else ""

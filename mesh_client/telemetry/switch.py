@@ -31,7 +31,7 @@ def prepare_for_job() -> None:
     """Look at the environment again, and raise if what it asks for cannot be done."""
     _look()
     if active:
-        active.home_line.open_file()
+        active.trace_sink.open_file()
 
 
 def recorder() -> "Recorder | None":

@@ -7,9 +7,9 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from mesh_client.telemetry import events
-from mesh_client.telemetry.home_line import HomeLine
 from mesh_client.telemetry.labels import ACTOR, PROC, THREAD
 from mesh_client.telemetry.rows import Rows
+from mesh_client.telemetry.trace_sink import TraceSink
 
 _PERIOD_SECONDS = 0.1
 _FINISH_SECONDS = 3.0
@@ -21,8 +21,8 @@ _MAX_TRACKS = 1024
 class Timeline(SpanProcessor):
     """Places each span as it ends, and has a thread take it to the file."""
 
-    def __init__(self, home_line: HomeLine) -> None:
-        self._home_line = home_line
+    def __init__(self, trace_sink: TraceSink) -> None:
+        self._trace_sink = trace_sink
         self._lock = threading.RLock()
         self._tracks: dict[events.Track, Rows] = {}
         self._waiting: collections.deque[events.Placed] = collections.deque()
@@ -44,7 +44,7 @@ class Timeline(SpanProcessor):
         if len(self._waiting) < _MAX_WAITING:
             self._waiting.append(events.Placed(span, track, row, start, end))
         else:
-            self._home_line.complain(f"{track.proc} makes spans faster than they can be written")
+            self._trace_sink.complain(f"{track.proc} makes spans faster than they can be written")
 
     def finish(self) -> None:
         """Deliver what is left, unless the controller does not take it in time."""
@@ -62,10 +62,10 @@ class Timeline(SpanProcessor):
         is_last = False
         while not is_last:
             is_last = self._ending.wait(_PERIOD_SECONDS)
-            left = len(self._waiting) if self._home_line.is_ready else 0
+            left = len(self._waiting) if self._trace_sink.is_ready else 0
             for done in range(0, left, _BATCH):
                 batch = [self._waiting.popleft() for _ in range(min(_BATCH, left - done))]
-                self._home_line.deliver(events.encode(batch))
+                self._trace_sink.deliver(events.encode(batch))
 
 
 def _track(span: ReadableSpan) -> events.Track:

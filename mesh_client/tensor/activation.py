@@ -13,14 +13,14 @@ import tabulate
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mesh_client.procs import ProcMesh
+from mesh_client.meshes.proc_mesh import ProcMesh
 from mesh_client.tensor import collectives, engine
 from mesh_client.tensor.handle import Tensor, aten, dispatch, wrap
 from mesh_client.tensor.inference import LACKS_GPU
 from mesh_client.tensor.layout import META, Layout
-from mesh_client.tensor.sites import issuing_site
+from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.tensor.stream import Place, Ref, place_of
-from mesh_server.transport import tensors as codec_tensors
+from mesh_server.transport.codec import tensors as codec_tensors
 
 active: contextvars.ContextVar[Place | None] = contextvars.ContextVar("mesh", default=None)
 """It belongs to a task, while torch's modes belong to a thread."""
@@ -70,7 +70,7 @@ class _Mode(TorchDispatchMode):
             return None
         if kwargs.get("device") == META and not (LACKS_GPU and self._is_on_gpu):
             return None  # It is meant, and no copy of a CUDA stand-in's options.
-        if issuing_site()[0] == codec_tensors.__file__:  # A message is being unpickled.
+        if issuing_line()[0] == codec_tensors.__file__:  # A message is being unpickled.
             return None
         # A backward pass may cross meshes, and run on threads of its own.
         in_backward = torch._C._current_graph_task_id() != -1

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from mesh_client.tensor import engine, groups
 from mesh_client.tensor.layout import Layout
-from mesh_client.tensor.post import Peers
-from mesh_client.tensor.sites import issuing_site
+from mesh_client.tensor.post import EnginePeers
+from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.tensor.stream import Place, Ref, new_id
 
 
@@ -27,9 +27,9 @@ def reduce(ref: Ref, dims: tuple[str, ...], kind: str, scatter: bool) -> Ref:
     place = ref.place
     size = math.prod(place.shape.extent[dim] for dim in dims)
     result = Ref(place, _reduced(ref.layout, size, kind, scatter))
-    peers = Peers.of(place.stream.posts)
+    peers = EnginePeers.of(place.stream.posts)
     reduction = groups.Reduction(
-        new_id(), issuing_site(), peers, place.shape, dims, kind, scatter, result.layout
+        new_id(), issuing_line(), peers, place.shape, dims, kind, scatter, result.layout
     )
     place.issue("reduce", groups.reduce, ref.id, reduction, makes=[result])
     return result
@@ -77,9 +77,9 @@ def move(ref: Ref, target: Place) -> Ref:
     """Issue a copy to another place."""
     source, layout = ref.place, ref.layout
     plan = groups.Move(
-        new_id(), issuing_site(), source.shape, target.shape, matching(source, target)
+        new_id(), issuing_line(), source.shape, target.shape, matching(source, target)
     )
-    senders, receivers = Peers.of(source.stream.posts), Peers.of(target.stream.posts)
+    senders, receivers = EnginePeers.of(source.stream.posts), EnginePeers.of(target.stream.posts)
     result = Ref(target, Layout.dense(layout.shape, layout.dtype, layout.device))
     source.issue("to_mesh", groups.send, ref.id, plan, receivers)
     if source.stream is not target.stream:

@@ -11,18 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from mesh_client.actor import Actor, endpoint
-from mesh_client.controller import here
+from mesh_client.actors.actor import Actor, endpoint
+from mesh_client.controller.controller import here
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.shards import Poison, PoisonedError, shards_of
-from mesh_client.tensor.sites import Site
+from mesh_client.tensor.source_lines import SourceLine
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport import codec
 
 _log = logging.getLogger("actormesh")
 
-Command = tuple[str, Shape, Site, Sequence[int], Sequence[int], Callable[..., Any], tuple[Any, ...]]
+Command = tuple[
+    str, Shape, SourceLine, Sequence[int], Sequence[int], Callable[..., Any], tuple[Any, ...]
+]
 """What it is called, who runs it, who issued it, the ids that it makes, the ids that it changes, a
 function of the engine that gives the values made, and that function's other arguments.
 
@@ -56,19 +58,21 @@ class Engine(Actor):
                     self._run(command)
 
     @endpoint
-    def evaluate(self, what: str, site: Site, function: Callable[..., Any], *args: Any) -> Any:
+    def evaluate(
+        self, what: str, source_line: SourceLine, function: Callable[..., Any], *args: Any
+    ) -> Any:
         """Return `function(self, *args)`, or the `Poison` that says why there is no value."""
         try:
             return function(self, *args)
         except Exception as error:
-            return self.shards.blame(error, what, site)
+            return self.shards.blame(error, what, source_line)
 
     @functools.cached_property
     def gpu(self) -> torch.device:
         """This proc's own GPU, which becomes the engine's current device."""
         if not torch.cuda.is_available():
             raise RuntimeError(f"device 'cuda' was asked for, but {socket.gethostname()} has none")
-        place = here().home.proc.place
+        place = here().ctx.proc.place
         per_host = len(shape_from_proto(place.shape)) // len(place.hosts)
         device = torch.device("cuda", self.shards.rank % per_host % torch.cuda.device_count())
         torch.cuda.set_device(device)
@@ -80,11 +84,11 @@ class Engine(Actor):
         self.shards.close()
 
     def _run(self, command: Command) -> None:
-        what, _, site, made, changed, function, args = command
+        what, _, source_line, made, changed, function, args = command
         try:
             self.shards.values.update(zip(made, function(self, *args), strict=True))
         except (Exception, SystemExit) as error:
-            poison = self.shards.blame(error, what, site)
+            poison = self.shards.blame(error, what, source_line)
             self.shards.values.update(dict.fromkeys(made, poison))
             self.shards.spoil(changed, poison)
             if not (made or changed or isinstance(error, PoisonedError)):
@@ -158,7 +162,9 @@ def _check_offset(shard: torch.Tensor, assumed: int) -> None:
         )
 
 
-def verify(engine: Engine, name: str, site: Site, args: list[Any], kwargs: Any) -> list[Any]:
+def verify(
+    engine: Engine, name: str, source_line: SourceLine, args: list[Any], kwargs: Any
+) -> list[Any]:
     """Run an operator that only checks its argument, such as the status of an inversion.
 
     A failure also spoils what was computed together with that argument.
@@ -167,7 +173,7 @@ def verify(engine: Engine, name: str, site: Site, args: list[Any], kwargs: Any) 
         call_operator(engine, name, args, kwargs)
     except Exception as error:
         if any({number} in args for number in engine.last_made if type(args[0]) is set):
-            engine.shards.spoil(engine.last_made, engine.shards.blame(error, name, site))
+            engine.shards.spoil(engine.last_made, engine.shards.blame(error, name, source_line))
             return []
         raise
     return []
@@ -232,7 +238,7 @@ def coordinate(engine: Engine, shape: Shape, dims: Sequence[str]) -> list[Any]:
 
 def whereabouts(engine: Engine) -> tuple[str, int]:
     """Return the name of this proc's host, and its process id."""
-    return here().home.proc.place.host_name, os.getpid()
+    return here().ctx.proc.place.host_name, os.getpid()
 
 
 def unless_poison(value: Any) -> Any:

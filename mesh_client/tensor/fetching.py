@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mesh_client.future import Future, finished, mapped
+from mesh_client.calls.future import Future, finished, mapped
 from mesh_client.tensor import engine
 from mesh_client.tensor.activation import no_mesh
 from mesh_client.tensor.functions import Remote, pack_call

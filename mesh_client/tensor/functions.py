@@ -12,16 +12,16 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 
-from mesh_client.actor import Propagate, check_propagate
-from mesh_client.adverbs import Endpoint
-from mesh_client.future import Future, mapped
-from mesh_client.procs import ProcMesh, Whole
+from mesh_client.actors.actor import Propagate, check_propagate
+from mesh_client.calls.endpoint import Endpoint
+from mesh_client.calls.future import Future, mapped
+from mesh_client.meshes.proc_mesh import ProcMesh, ProcMeshInfo
 from mesh_client.tensor import engine, inference, packing
 from mesh_client.tensor.activation import active, no_mesh
 from mesh_client.tensor.handle import Tensor, wrap
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.lending import Errand, Loan, call_and_keep
-from mesh_client.tensor.sites import issuing_site
+from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.tensor.stream import Place, Ref, common_place, place_of
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.transport import codec
@@ -126,14 +126,14 @@ def rref(endpoint: Endpoint[..., Any, Any], propagate: Propagate, args: Any, kwa
     endpoint._check(None, args, kwargs)
     address = reach.address
     place = place_of(
-        ProcMesh(Whole(address.job, address.proc_mesh, address.procs, None), reach.shape)
+        ProcMesh(ProcMeshInfo(address.job, address.proc_mesh, address.procs, None), reach.shape)
     )
     loan = Loan(reach, place)
     with packing.reducing(loan.reduce):
         packed = codec.flatten(*codec.encode_call(args, kwargs))
 
     def issue(result: Ref, changes: Sequence[Ref]) -> None:
-        call = place.stream.name, loan.id, name, issuing_site(), packed
+        call = place.stream.name, loan.id, name, issuing_line(), packed
         Errand(reach).call_settled(call_and_keep, *call)
         loan.settle(what, result, changes)
 

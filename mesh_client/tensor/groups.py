@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from mesh_client.controller import here
+from mesh_client.controller.controller import here
 from mesh_client.tensor.engine import Engine
 from mesh_client.tensor.layout import Layout
-from mesh_client.tensor.post import Peers, Watch
+from mesh_client.tensor.post import EnginePeers, Watch
 from mesh_client.tensor.shards import Board, Poison, PoisonedError
-from mesh_client.tensor.sites import Site
+from mesh_client.tensor.source_lines import SourceLine
 from mesh_server.model.shape import Shape
 
 _TIMEOUT = datetime.timedelta(minutes=10)  # It starts only when every member is ready.
@@ -31,8 +31,8 @@ class Reduction(NamedTuple):
     """One collective. `id` tells its messages from those of any other."""
 
     id: int
-    site: Site
-    peers: Peers
+    source_line: SourceLine
+    peers: EnginePeers
     shape: Shape
     dims: tuple[str, ...]
     kind: str
@@ -43,7 +43,9 @@ class Reduction(NamedTuple):
 class _Store(torch._C._distributed_c10d.Store):
     """Lets the members of a new group exchange addresses through their posts."""
 
-    def __init__(self, board: Board, peers: Peers, members: Sequence[int], token: int) -> None:
+    def __init__(
+        self, board: Board, peers: EnginePeers, members: Sequence[int], token: int
+    ) -> None:
         super().__init__()
         self._board = board
         self._peers = peers
@@ -83,7 +85,7 @@ def reduce(engine: Engine, number: int, reduction: Reduction) -> list[Any]:
         source, result = _buffers(engine.shards.get(number), reduction)
         state = group and group.token
     except Exception as error:
-        state = engine.shards.blame(error, "reduce", reduction.site)
+        state = engine.shards.blame(error, "reduce", reduction.source_line)
     token = _agree(engine, reduction, members, state)
     try:
         if not group or group.token != token:
@@ -137,7 +139,7 @@ def _agree(engine: Engine, reduction: Reduction, members: Sequence[int], state: 
             try:
                 states.append(peers.receive(shards, rank, (reduction.id, rank)))
             except Exception as error:
-                states.append(shards.blame(error, "reduce", reduction.site))
+                states.append(shards.blame(error, "reduce", reduction.source_line))
         token = state if state and set(states) == {state} else reduction.id
         verdict = next((each for each in states if type(each) is Poison), token)
         peers.send(others, (reduction.id, leader), verdict)
@@ -151,7 +153,7 @@ def _connect(store: _Store, rank: int, size: int, like: torch.Tensor) -> Any:
         return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=here().home.proc.place.host_address)]
+    options._devices = [gloo.create_device(hostname=here().ctx.proc.place.host_address)]
     options._timeout = _TIMEOUT
     return gloo(store, rank, size, options)
 
@@ -181,7 +183,7 @@ class Move(NamedTuple):
     coordinates with it or, if that is None, of the source at its own position."""
 
     id: int
-    site: Site
+    source_line: SourceLine
     source: Shape
     target: Shape
     matched: tuple[str, ...] | None
@@ -194,18 +196,18 @@ class Move(NamedTuple):
         return other.select(**{dim: point[dim] for dim in self.matched}).ranks()
 
 
-def send(engine: Engine, number: int, move: Move, targets: Peers) -> list[Any]:
+def send(engine: Engine, number: int, move: Move, targets: EnginePeers) -> list[Any]:
     """Post a shard, or the reason that there is none, without waiting for the receivers."""
     ranks = move.counterparts(engine.shards.rank, move.source, move.target)
     for rank in ranks:
         try:
             targets.send([rank], move.id, engine.shards.get(number).detach().cpu())
         except Exception as error:
-            targets.send([rank], move.id, engine.shards.blame(error, "to_mesh", move.site))
+            targets.send([rank], move.id, engine.shards.blame(error, "to_mesh", move.source_line))
     return []
 
 
-def receive(engine: Engine, move: Move, sources: Peers, layout: Layout) -> list[Any]:
+def receive(engine: Engine, move: Move, sources: EnginePeers, layout: Layout) -> list[Any]:
     """Wait for the shard that this proc is sent."""
     (rank,) = move.counterparts(engine.shards.rank, move.target, move.source)
     value = sources.receive(engine.shards, rank, move.id)

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import _pytree as pytree
 
-from mesh_client.procs import ProcMesh
+from mesh_client.meshes.proc_mesh import ProcMesh
 from mesh_client.tensor import collectives, engine, packing, splitting
 from mesh_client.tensor.inference import LACKS_GPU, Operator, Plan, infer, stand_in_device
 from mesh_client.tensor.layout import META, Layout
 from mesh_client.tensor.lending import DistributedTensorError
-from mesh_client.tensor.sites import is_recomputing, issuing_site
+from mesh_client.tensor.source_lines import is_recomputing, issuing_line
 from mesh_client.tensor.stream import Place, Ref, common_place, place_of
 from mesh_server.model.shape import Selection
 
@@ -213,7 +213,7 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], place: Place | No
         if ref.known is not None:
             _follow(ref, function, args, kwargs)
     if operator.returns_nothing and not changed:
-        place.issue(operator.name, engine.verify, operator.name, issuing_site(), sent, named)
+        place.issue(operator.name, engine.verify, operator.name, issuing_line(), sent, named)
         return None
     if not tensors and operator.takes_dtype and (layout := plan.results[0][0]):
         named = {**named, "dtype": layout.dtype}  # The procs may have another default.
@@ -227,7 +227,7 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], place: Place | No
             leaves.append(constant if argument is None else tensors[argument])
     if made or changed:
         work = plan.kernel, sent, named
-        command = operator.name, place.shape, issuing_site(), made, changed, engine.operate, work
+        command = operator.name, place.shape, issuing_line(), made, changed, engine.operate, work
         place.stream.issue(command)
     for at, layout in plan.reshaped:
         _reshape(tensors[at], layout)

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from mesh_client.adverbs import Detour, Endpoint, Reach
-from mesh_client.future import Future
+from mesh_client.calls.endpoint import ActorRef, Detour, Endpoint
+from mesh_client.calls.future import Future
 from mesh_client.tensor import packing
 from mesh_client.tensor.engine import Engine
-from mesh_client.tensor.post import Peers
+from mesh_client.tensor.post import EnginePeers
 from mesh_client.tensor.shards import Poison, PoisonedError, shards_of
-from mesh_client.tensor.sites import Site
+from mesh_client.tensor.source_lines import SourceLine
 from mesh_client.tensor.stream import Place, Ref, new_id
 from mesh_server.model.shape import Shape
 from mesh_server.transport import codec
@@ -32,7 +32,7 @@ class DistributedTensorError(Detour):
             "use fetch_shard to get its value"
         )
 
-    def resend(self, reach: Reach, send: Callable[[], None]) -> None:
+    def resend(self, reach: ActorRef, send: Callable[[], None]) -> None:
         """Send the call again, with a loan."""
         loan = Loan(reach)
         try:
@@ -45,7 +45,7 @@ class DistributedTensorError(Detour):
 class Errand(Endpoint[..., Any, Any]):
     """Calls `function(actor, *args)` in an actor's turn."""
 
-    def __init__(self, reach: Reach) -> None:
+    def __init__(self, reach: ActorRef) -> None:
         super().__init__(reach, "__errand__", False)
 
     def _check(self, form: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -55,7 +55,7 @@ class Errand(Endpoint[..., Any, Any]):
 class Loan:
     """The shards that one call takes to the actors of `reach`."""
 
-    def __init__(self, reach: Reach, place: Place | None = None) -> None:
+    def __init__(self, reach: ActorRef, place: Place | None = None) -> None:
         self.id = new_id()
         self._reach = reach
         self._place = place
@@ -80,16 +80,18 @@ class Loan:
     ) -> None:
         """Have the engines make the loan, and the actors end it. Call it after the call is sent."""
         if place := self._place:
-            peers = Peers.of(place.stream.engines)
+            peers = EnginePeers.of(place.stream.engines)
             lent = self.id, self._reach, peers, bool(result)
             place.issue(what, _lend, *lent, makes=[result] if result else [], changes=changes)
             place.stream.flush()
             Errand(self._reach).call_settled(_give_back, place.stream.name, self.id)
 
 
-def _lend(engine: Engine, loan: int, reach: Reach, peers: Peers, has_result: bool) -> list[Any]:
+def _lend(
+    engine: Engine, loan: int, reach: ActorRef, peers: EnginePeers, has_result: bool
+) -> list[Any]:
     board = engine.shards.board
-    errand = Errand(Reach(reach.address, Shape.single(engine.shards.rank)))
+    errand = Errand(ActorRef(reach.address, Shape.single(engine.shards.rank)))
     pings: list[Future[Any]] = []
 
     def check_actor() -> None:
@@ -133,14 +135,14 @@ def _do_nothing(actor: object) -> None:
 
 
 def call_and_keep(
-    actor: object, engine: str, loan: int, method: str, site: Site, packed: list[bytes]
+    actor: object, engine: str, loan: int, method: str, source_line: SourceLine, packed: list[bytes]
 ) -> Awaitable[None] | None:
     """Call a method of `actor`, and leave its result or its failure with the engine."""
     shards = shards_of(engine)
 
     def fail(error: Exception) -> None:
         what = f"{type(actor).__name__}.{method}"
-        shards.board.put(("result", loan), shards.blame(error, what, site))
+        shards.board.put(("result", loan), shards.blame(error, what, source_line))
 
     async def finish(pending: Awaitable[Any]) -> None:
         try:

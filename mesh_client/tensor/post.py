@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Self
 
-from mesh_client.actor import Actor, endpoint
-from mesh_client.actor_mesh import ActorMesh
-from mesh_client.future import Future
-from mesh_client.scope import scope_in
+from mesh_client.actors.actor import Actor, endpoint
+from mesh_client.calls.future import Future
+from mesh_client.calls.scope import scope_in
+from mesh_client.meshes.actor_mesh import ActorMesh
 from mesh_client.tensor.shards import Shards, shards_of
 from mesh_server.model.shape import Shape
 
@@ -27,7 +27,7 @@ class Post(Actor):
         """Answer."""
 
 
-class Peers(NamedTuple):
+class EnginePeers(NamedTuple):
     """The posts of a proc mesh, and the generation of that mesh when a command was issued."""
 
     posts: ActorMesh
@@ -37,7 +37,7 @@ class Peers(NamedTuple):
     def of(cls, posts: ActorMesh) -> Self:
         """Note the generation, as far as this proc has heard."""
         address = posts._reach.address
-        return cls(posts, scope_in(address.job).home.router.route(address.proc_mesh).generation)
+        return cls(posts, scope_in(address.job).ctx.router.route(address.proc_mesh).generation)
 
     def refuse_if_replaced(self) -> None:
         """Raise if procs have been replaced since, as their successors never got the command."""
@@ -57,7 +57,7 @@ class Peers(NamedTuple):
 class Watch:
     """Raises, when called again and again, once one of some ranks can no longer send."""
 
-    def __init__(self, peers: Peers, ranks: Iterable[int]) -> None:
+    def __init__(self, peers: EnginePeers, ranks: Iterable[int]) -> None:
         self._peers = peers
         self._pings: dict[int, Future[None] | None] = dict.fromkeys(ranks)
 

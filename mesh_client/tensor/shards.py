@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mesh_client.controller import here
+from mesh_client.calls.remote_exceptions import RemoteException
+from mesh_client.calls.scope import ProcContext
+from mesh_client.controller.controller import here
 from mesh_client.errors import ActorError
-from mesh_client.raised import Raised
-from mesh_client.scope import Home
-from mesh_client.tensor.sites import Site
+from mesh_client.tensor.source_lines import SourceLine
 
 _POLL_SECONDS = 0.05
 
@@ -21,13 +21,13 @@ class Poison(NamedTuple):
     """Takes the place of a value that could not be computed, and of all that depend on it."""
 
     what: str
-    site: Site
+    source_line: SourceLine
     rank: int
-    raised: Raised
+    raised: RemoteException
 
     def error(self) -> ActorError:
         """Return what a fetch raises."""
-        file, line = self.site
+        file, line = self.source_line
         lines = [
             f"{self.what} failed on rank {self.rank}. It was issued at",
             f'  File "{file}", line {line}',
@@ -121,11 +121,11 @@ class Shards:
                 self._spoiled.setdefault(value.untyped_storage(), poison)
                 self._has_spoiled = True
 
-    def blame(self, error: BaseException, what: str, site: Site) -> Poison:
+    def blame(self, error: BaseException, what: str, source_line: SourceLine) -> Poison:
         """Return the poison for a command that raised: the first cause, if it had one."""
         if isinstance(error, PoisonedError):
             return error.poison
-        return Poison(what, site, self.rank, Raised.of(error))
+        return Poison(what, source_line, self.rank, RemoteException.of(error))
 
     def close(self) -> None:
         """Let go of everything."""
@@ -133,14 +133,14 @@ class Shards:
         self.values.clear()
 
 
-_held: weakref.WeakKeyDictionary[Home, dict[str, Shards]] = weakref.WeakKeyDictionary()
+_held: weakref.WeakKeyDictionary[ProcContext, dict[str, Shards]] = weakref.WeakKeyDictionary()
 
 
 def shards_of(engine: str) -> Shards:
     """Return this proc's shards for an engine, even before that has been constructed."""
-    home = here().home
-    held = _held.setdefault(home, {})
-    return held.get(engine) or held.setdefault(engine, Shards(home.proc.id.rank))
+    ctx = here().ctx
+    held = _held.setdefault(ctx, {})
+    return held.get(engine) or held.setdefault(engine, Shards(ctx.proc.id.rank))
 
 
 def shard(engine: str, number: int) -> torch.Tensor:

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from mesh_client import scope
-from mesh_client.actor_mesh import ActorMesh, spawn_actors
-from mesh_client.future import Future, mapped
-from mesh_client.procs import ProcMesh
+from mesh_client.calls import scope
+from mesh_client.calls.future import Future, mapped
+from mesh_client.meshes.actor_mesh import ActorMesh, spawn_actors
+from mesh_client.meshes.proc_mesh import ProcMesh
 from mesh_client.tensor.engine import Command, Engine, unless_poison
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.post import Post
-from mesh_client.tensor.sites import issuing_site
+from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.model.shape import Shape
 
@@ -35,14 +35,14 @@ class Stream:
 
     def __init__(self, here: scope.Scope, procs: ProcMesh) -> None:
         self.name = f"_tensors_{os.urandom(4).hex()}"
-        self.home = here.home
+        self.ctx = here.ctx
         self.proc_mesh = procs._whole.mesh
         self.places: dict[Shape, Place] = {}
         self._whole = Shape.from_sizes({"procs": procs._whole.size})
         self._pending: collections.deque[Command | int] = collections.deque()
         self._sending = threading.RLock()
         self._is_due = False
-        self._owner = weakref.ref(here.estate), here.cell and weakref.ref(here.cell)
+        self._owner = weakref.ref(here.owned), here.cell and weakref.ref(here.cell)
         self.engines = self._spawn(self.name, Engine)
 
     @functools.cached_property
@@ -72,30 +72,30 @@ class Stream:
                 self._as_owner(self.engines.run.call_settled, batch)
 
     def _spawn(self, name: str, cls: type) -> ActorMesh:
-        where = self.home.job, self.proc_mesh, self._whole
+        where = self.ctx.job, self.proc_mesh, self._whole
         spawn = functools.partial(spawn_actors, procs=len(self._whole))
         actors: ActorMesh = self._as_owner(spawn, *where, name, cls, ((self.name,), {}))
         return actors
 
     def _as_owner(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` in the scope that made the stream, which autograd's threads lack."""
-        estate, cell = self._owner
+        owned, cell = self._owner
         context = contextvars.Context()
-        owner = scope.Scope(self.home, estate() or scope.Estate(), cell() if cell else None)
+        owner = scope.Scope(self.ctx, owned() or scope.OwnedMeshes(), cell() if cell else None)
         context.run(scope.current.set, owner)
         return context.run(function, *args)
 
     def _flush_soon(self) -> None:
         self._is_due = True
         if not scope.forked:
-            loop = self.home.proc.loop
+            loop = self.ctx.proc.loop
             with contextlib.suppress(RuntimeError):  # The loop has closed, with its job.
                 loop.call_soon_threadsafe(loop.call_later, _LINGER_SECONDS, self._start_flush)
 
     def _start_flush(self) -> None:
         """A send may wait for room in a mailbox, which the I/O loop must not."""
         self._is_due = False
-        if self.home.proc.closed:
+        if self.ctx.proc.closed:
             self._pending.clear()
         elif self._pending:
             with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
@@ -131,13 +131,13 @@ class Place:
     ) -> None:
         """Have each proc run `function(engine, *args)`, which gives the values of `makes`."""
         made, changed = [ref.id for ref in makes], [ref.id for ref in changes]
-        self.stream.issue((what, self.shape, issuing_site(), made, changed, function, args))
+        self.stream.issue((what, self.shape, issuing_line(), made, changed, function, args))
 
     def ask(self, what: str, function: Callable[..., Any], *args: Any) -> Future[ValueMesh[Any]]:
         """Give each proc's `function(engine, *args)`, after every command issued so far."""
         self.stream.flush()
         engines = self.stream.engines._with_shape(self.shape)
-        answers = engines.evaluate.call(what, issuing_site(), function, *args)
+        answers = engines.evaluate.call(what, issuing_line(), function, *args)
         return mapped(
             answers, lambda each: ValueMesh(self.shape, list(map(unless_poison, each.values())))
         )
@@ -175,7 +175,9 @@ def common_place(refs: Sequence[Ref], what: str) -> Place:
     return place
 
 
-_streams: weakref.WeakKeyDictionary[scope.Estate, dict[int, Stream]] = weakref.WeakKeyDictionary()
+_streams: weakref.WeakKeyDictionary[scope.OwnedMeshes, dict[int, Stream]] = (
+    weakref.WeakKeyDictionary()
+)
 _opening = threading.Lock()
 
 
@@ -186,9 +188,9 @@ def place_of(procs: ProcMesh) -> Place:
     procs._refuse_if_stopped()
     here = scope.scope_in(procs._whole.job)
     with _opening:
-        streams = _streams.setdefault(here.estate, {})
+        streams = _streams.setdefault(here.owned, {})
         if procs._whole.mesh not in streams:
-            for mesh in [mesh for mesh in streams if mesh not in here.estate.proc_meshes]:
+            for mesh in [mesh for mesh in streams if mesh not in here.owned.proc_meshes]:
                 del streams[mesh]
             streams[procs._whole.mesh] = Stream(here, procs)
         stream = streams[procs._whole.mesh]

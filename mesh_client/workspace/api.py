@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from mesh_client.future import Future, following
-from mesh_client.scope import Home
+from mesh_client.calls.future import Future, following
+from mesh_client.calls.scope import ProcContext
 from mesh_server.model.workspace import parts_of
 
 StrPath = str | os.PathLike[str]
@@ -84,7 +84,7 @@ class SyncResult:
 
 
 def start_sync(
-    home: Home,
+    ctx: ProcContext,
     hosts: Future[list[int]],
     proc_mesh: int,
     workspace: Workspace,
@@ -99,6 +99,6 @@ def start_sync(
         raise NotADirectoryError(f"cannot sync {missing[0]}: it is not a directory")
     env = workspace.env or (CondaEnvironment() if conda else None)
     syncing = importlib.import_module("mesh_client.workspace.syncing")  # It is slow to load.
-    sync = syncing.Sync(home, dict(workspace.dirs), env)
-    work = home.proc.services.start_in_turn(_TURN, lambda: sync.run(hosts, proc_mesh, reload))
+    sync = syncing.Sync(ctx, dict(workspace.dirs), env)
+    work = ctx.proc.coordinator.start_in_turn(_TURN, lambda: sync.run(hosts, proc_mesh, reload))
     return following(work, lambda result: result)

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mesh_api.v1.workspace_pb2 import PublishRequest, SurveyRequest, UpdateRequest
-from mesh_client import reloading
-from mesh_client.future import Future
-from mesh_client.scope import Home
+from mesh_client.calls.future import Future
+from mesh_client.calls.scope import ProcContext
 from mesh_client.workspace import conda
 from mesh_client.workspace.api import CondaEnvironment, SyncResult
 from mesh_client.workspace.changes import Difference
 from mesh_client.workspace.progress import Progress
+from mesh_client.workspace.reload.request import refresh
 from mesh_client.workspace.scanning import Scan, scan
 from mesh_client.workspace.source import Relocation, Source
 from mesh_server.model.workspace import identity_of
@@ -31,9 +31,11 @@ _THREADS = 4
 class Sync:
     """Run it once."""
 
-    def __init__(self, home: Home, dirs: Mapping[Path, str], env: CondaEnvironment | None) -> None:
-        self._home = home
-        self._stub = home.proc.services.workspace
+    def __init__(
+        self, ctx: ProcContext, dirs: Mapping[Path, str], env: CondaEnvironment | None
+    ) -> None:
+        self._ctx = ctx
+        self._stub = ctx.proc.coordinator.workspace
         self._caller = contextvars.copy_context()
         self._dirs = dirs
         self._env = env
@@ -56,8 +58,8 @@ class Sync:
             await _all(self._stub.Publish(PublishRequest(host=host, paths=paths)) for host in ids)
             self._progress.finish(result)
             refreshing = self._caller.run(
-                reloading.refresh,
-                self._home,
+                refresh,
+                self._ctx,
                 hosts=ids,
                 proc_mesh=proc_mesh,
                 paths=self._paths,

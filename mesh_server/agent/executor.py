@@ -8,17 +8,17 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
 
-from mesh_server.transport.lookout import Lookout
+from mesh_server.transport.unix.main_thread_reader import MainThreadReader
 
-Job = Callable[[], object]
+Work = Callable[[], object]
 Main = Callable[[], Coroutine[Any, Any, None]]
 Done = Callable[[BaseException | None], None]
 
 
-class Strand(Protocol):
+class SerialExecutor(Protocol):
     """Runs jobs one at a time, in order. Any thread may submit; a job must not raise."""
 
-    def submit(self, job: Job, /) -> None:
+    def submit(self, job: Work, /) -> None:
         """Add a job."""
 
     def close(self) -> None:
@@ -28,7 +28,7 @@ class Strand(Protocol):
 class Executor(Protocol):
     """Finds threads and loops for the actors of a proc."""
 
-    def strand(self, name: str) -> Strand:
+    def serial_executor(self, name: str) -> SerialExecutor:
         """Return a new strand."""
 
     def run_async(self, name: str, main: Main, done: Done) -> None:
@@ -37,9 +37,9 @@ class Executor(Protocol):
 
 class _ThreadStrand:
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Work] = queue.SimpleQueue()
         self._open = True
-        self.submit: Callable[[Job], None] = self._jobs.put
+        self.submit: Callable[[Work], None] = self._jobs.put
 
     def close(self) -> None:
         self._open = False
@@ -53,14 +53,14 @@ class _ThreadStrand:
 class _MainStrand:
     """Between jobs, it reads the lanes."""
 
-    def __init__(self, lookout: Lookout, on_close: Callable[[], None]) -> None:
+    def __init__(self, lookout: MainThreadReader, on_close: Callable[[], None]) -> None:
         self._lookout = lookout
         self._on_close = on_close
-        self._jobs: collections.deque[Job] = collections.deque()
+        self._jobs: collections.deque[Work] = collections.deque()
         self._open = True
         self._asleep = False
 
-    def submit(self, job: Job, /) -> None:
+    def submit(self, job: Work, /) -> None:
         self._jobs.append(job)
         if self._asleep and threading.get_ident() != self._lookout.thread:
             self._lookout.rouse()
@@ -81,24 +81,24 @@ class _MainStrand:
 class ThreadExecutor:
     """Gives each strand a thread: the main thread, if it is free and was lent with a `lookout`."""
 
-    def __init__(self, lookout: Lookout | None = None) -> None:
+    def __init__(self, lookout: MainThreadReader | None = None) -> None:
         self._lookout = lookout
         self._for_main: queue.SimpleQueue[_MainStrand] = queue.SimpleQueue()
         self._main_is_taken = threading.Lock()
 
-    def strand(self, name: str) -> Strand:
+    def serial_executor(self, name: str) -> SerialExecutor:
         """Return a strand with a thread to itself."""
         if self._lookout and self._main_is_taken.acquire(blocking=False):
             main = _MainStrand(self._lookout, self._main_is_taken.release)
             self._for_main.put(main)
             return main
-        strand = _ThreadStrand()
-        threading.Thread(target=strand.work, name=name, daemon=True).start()
-        return strand
+        serial_executor = _ThreadStrand()
+        threading.Thread(target=serial_executor.work, name=name, daemon=True).start()
+        return serial_executor
 
     def run_async(self, name: str, main: Main, done: Done) -> None:
         """Run `main()` on a thread and a loop of its own."""
-        strand = self.strand(name)
+        serial_executor = self.serial_executor(name)
 
         def run() -> None:
             failure = None
@@ -107,10 +107,10 @@ class ThreadExecutor:
                     runner.run(main())
             except BaseException as error:
                 failure = error
-            strand.close()
+            serial_executor.close()
             done(failure)
 
-        strand.submit(run)
+        serial_executor.submit(run)
 
     def work_on_main_thread(self) -> NoReturn:
         """Run the strands that are given the main thread, one after another."""

@@ -11,13 +11,13 @@ from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CREDIT, FRAME_KIND_ENDED, Frame
 from mesh_server.agent.peers import Peer
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CREDIT_STEP, MESSAGE_OVERHEAD
-from mesh_server.transport.segments import Segment
+from mesh_server.transport.bulk.segments import Segment
 
 RECENT_CALLS = 32
 """How many CALLs a sender's signal handler may put in the middle of the send that it cuts into."""
 
 
-class Customer:
+class SenderState:
     """A proc that sends to this mailbox."""
 
     __slots__ = ("cancelled", "items", "items_cost", "last_taken", "peer", "recent", "taken")
@@ -48,7 +48,7 @@ class Message:
 
     __slots__ = ("call_id", "cost", "customer", "frame", "item", "memory", "started")
 
-    def __init__(self, customer: Customer, frame: Frame, segment: Segment | None) -> None:
+    def __init__(self, customer: SenderState, frame: Frame, segment: Segment | None) -> None:
         self.customer = customer
         self.frame = frame
         self.call_id = frame.call_id
@@ -64,7 +64,7 @@ class Message:
                 self.memory = segment.map()
 
 
-class Resident(Protocol):
+class MailboxConsumer(Protocol):
     """Runs an actor. Called on the I/O loop, so each method only passes the word on."""
 
     def wake(self) -> None:
@@ -73,7 +73,7 @@ class Resident(Protocol):
     def supervise(self, command: Supervise) -> None:
         """Something that the actor owns has failed."""
 
-    def cancel(self, customer: Customer, call_id: int) -> None:
+    def cancel(self, customer: SenderState, call_id: int) -> None:
         """Cancel this call if it is running and can be."""
 
     def running(self) -> list[Message]:
@@ -92,13 +92,13 @@ class Mailbox:
     def __init__(self, actor_mesh: int, rank: int) -> None:
         self.actor_mesh = actor_mesh
         self.rank = rank
-        self.resident: Resident | None = None
+        self.resident: MailboxConsumer | None = None
         self.queue: collections.deque[Message] = collections.deque()
         self.refusal: Failure | None = None
         """Set once the actor is stopping: nothing more comes in."""
         self.sealed = False
         """Set once the actor will take nothing more out."""
-        self.customers: dict[ProcId, Customer] = {}
+        self.customers: dict[ProcId, SenderState] = {}
 
     def put(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Queue a CALL."""
@@ -169,8 +169,8 @@ class Mailbox:
         for customer in self.customers.values():
             customer.peer.send(farewell(self.actor_mesh, failure))
 
-    def _enrol(self, peer: Peer) -> Customer:
-        self.customers[peer.id] = customer = Customer(peer)
+    def _enrol(self, peer: Peer) -> SenderState:
+        self.customers[peer.id] = customer = SenderState(peer)
         return customer
 
     def _refuse(self, peer: Peer, frame: Frame) -> None:

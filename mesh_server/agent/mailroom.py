@@ -10,7 +10,7 @@ from mesh_server.model.failures import stopped
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
-from mesh_server.transport.segments import Segment
+from mesh_server.transport.bulk.segments import Segment
 
 _FORGOTTEN = stopped("", "it has ended")
 

@@ -11,9 +11,9 @@ from mesh_api.v1.endpoints_pb2 import FRAME_KIND_HELLO, Frame
 from mesh_server.model import descriptors
 from mesh_server.model.ids import ProcId
 from mesh_server.model.wire import way_back
+from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.link import Link, Network
 from mesh_server.transport.loopback import Loopback
-from mesh_server.transport.segments import Segment
 
 _REDIAL_SECONDS = 0.1
 
@@ -130,7 +130,7 @@ class Peers:
 
     def forget_relayed(self, view: View) -> list[ProcId]:
         """Drop and return the peers on other hosts that are over, by a view of their mesh."""
-        first_live = {fate.rank: fate.generation + fate.dead for fate in view.fates}
+        first_live = {fate.rank: fate.generation + fate.dead for fate in view.statuses}
         gone = [
             proc
             for proc in list(self._relayed)

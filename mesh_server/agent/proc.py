@@ -21,18 +21,18 @@ from mesh_api.v1.agent_pb2 import (
 )
 from mesh_api.v1.common_pb2 import Casualty, Failure, Piece
 from mesh_api.v1.endpoints_pb2 import Frame
-from mesh_server.agent.mailbox import Mailbox, Resident
+from mesh_server.agent.mailbox import Mailbox, MailboxConsumer
 from mesh_server.agent.mailroom import Mailroom
 from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.router import Router
 from mesh_server.model.ids import CONTROLLER, ProcId
-from mesh_server.model.site import Site
+from mesh_server.model.job_directory import JobDirectory
+from mesh_server.transport.bulk.segments import Segment, open_shared
 from mesh_server.transport.codec import FlatPiece
-from mesh_server.transport.lookout import Lookout
-from mesh_server.transport.segments import Segment, open_shared
+from mesh_server.transport.unix.main_thread_reader import MainThreadReader
 
 if TYPE_CHECKING:  # It loads gRPC, which a script does not need until it starts a job.
-    from mesh_server.agent.services import Services
+    from mesh_server.agent.coordinator_client import CoordinatorClient
 
 FrameHandler = Callable[[Peer, Frame, Segment | None], None]
 
@@ -44,13 +44,13 @@ class Pickles(NamedTuple):
     own: list[FlatPiece]
 
 
-class Runner(Protocol):
+class ProcHandler(Protocol):
     """Runs the user's code for a proc. Called on the I/O loop, which it must not block."""
 
     def start(self, proc: "Proc", bootstrap: Pickles) -> None:
         """Run the bootstrap, and report `started` or `failed`."""
 
-    def construct(self, mailbox: Mailbox, command: Construct, pickles: Pickles) -> Resident:
+    def construct(self, mailbox: Mailbox, command: Construct, pickles: Pickles) -> MailboxConsumer:
         """Make an actor once the bootstrap has run, and report `started` or `failed`."""
 
     def supervise(self, command: Supervise) -> None:
@@ -82,28 +82,28 @@ class Proc:
     def __init__(
         self,
         me: ProcId,
-        site: Site,
-        runner: Runner,
-        services: "Services",
+        job_dir: JobDirectory,
+        runner: ProcHandler,
+        services: "CoordinatorClient",
         emit: Callable[[ProcEvent], None],
     ) -> None:
         self.id = me
-        self.site = site
-        self.job = site.job
+        self.job_dir = job_dir
+        self.job = job_dir.job
         self.loop = asyncio.get_running_loop()
-        self.services = services
+        self.coordinator = services
         self.emit = emit
         """Tells the coordinator of an event. Any thread may call."""
-        self.peers = Peers(me, site.link_socket(), self, emit)
+        self.peers = Peers(me, job_dir.link_socket(), self, emit)
         self.router = Router(self.peers, emit)
         self.mailroom = Mailroom(me.rank)
-        self.residents: dict[int, Resident] = {}
+        self.residents: dict[int, MailboxConsumer] = {}
         self.placed = threading.Event()
         self.closed: Failure | None = None
         self.observers: dict[str, list[Callable[[Any], object]]] = collections.defaultdict(list)
         """Who else is given each kind of command, by the name of its field in `ProcCommand`."""
         self.guests: Guests | None = None
-        self.lookout: Lookout | None = None
+        self.lookout: MainThreadReader | None = None
         """Through which the main thread can take answers itself."""
         self._runner = runner
         self._pickles = Pickles([], [])
@@ -228,7 +228,7 @@ class Proc:
         if resident := self.residents.pop(actor_mesh, None):
             resident.clean_up()
 
-    def _on_condemn(self, notice: Notice) -> None:
+    def _on_close_mailbox(self, notice: Notice) -> None:
         self.mailroom.condemn(notice.mesh, notice.failure)
 
     def _on_embed(self, proc: common_pb2.ProcId) -> None:

@@ -18,16 +18,17 @@ from mesh_api.v1.endpoints_pb2 import (
     FRAME_KIND_ITEM,
     Frame,
 )
-from mesh_server.agent.calls import Call, Calls, PortListener
 from mesh_server.agent.peers import Peer, Peers
+from mesh_server.agent.pending_calls import PendingCall, PendingCalls, PortListener
 from mesh_server.agent.routes import Route, Target
 from mesh_server.model.failures import name_ranks, unreached
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import MESSAGE_OVERHEAD
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
-from mesh_server.transport import locks, segments, tasks
-from mesh_server.transport.segments import Segment
+from mesh_server.transport import locks, tasks
+from mesh_server.transport.bulk import segments
+from mesh_server.transport.bulk.segments import Segment
 
 _log = logging.getLogger("actormesh")
 
@@ -52,7 +53,7 @@ class Router:
 
     def __init__(self, peers: Peers, emit: Callable[[ProcEvent], None]) -> None:
         self.host = 0
-        self.calls = Calls()
+        self.calls = PendingCalls()
         self._loop = asyncio.get_running_loop()
         self._peers = peers
         self._emit = emit
@@ -150,7 +151,7 @@ class Router:
         target: Target,
         head: bytes,
         payload: Payload,
-        call: Call | None = None,
+        call: PendingCall | None = None,
         items: Sequence[Payload] = (),
     ) -> Failure | None:
         """Send one message to the ranks of `target`; `head` holds its kind and its endpoint.
@@ -203,7 +204,7 @@ class Router:
         self.calls.ports[port] = listener
         return port
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: PendingCall) -> None:
         """Abandon a call, and have its actors drop it. On the I/O loop."""
         if call.waiting:
             self.calls.abandon(call)
@@ -302,7 +303,7 @@ class Router:
         """Whether no frame waits for a mesh to be placed."""
         return not any(route.backlog for route in list(self._routes.values()))
 
-    def is_cut_off(self, call: Call) -> bool:
+    def is_cut_off(self, call: PendingCall) -> bool:
         """Whether a rank that `call` waits for has lost its link, and so is probably dying."""
         route = call.target.route
         links = (self._peers.existing_link(route.proc(rank)) for rank in list(call.waiting))
@@ -359,7 +360,7 @@ class Router:
             target.header += self._peers.source
 
     def _post(
-        self, target: Target, body: bytes, segment: Segment | None, call: Call | None = None
+        self, target: Target, body: bytes, segment: Segment | None, call: PendingCall | None = None
     ) -> None:
         """Put a frame on its links, or in the backlog. The caller holds the lock."""
         route = target.route
@@ -390,7 +391,7 @@ class Router:
                 self._post(one, item.SerializeToString(), segment)
                 target.account.charge([rank], len(data) + size + MESSAGE_OVERHEAD)
 
-    def _refuse(self, call: Call, doomed: dict[int, Failure]) -> None:
+    def _refuse(self, call: PendingCall, doomed: dict[int, Failure]) -> None:
         self._loop.call_soon_threadsafe(self.calls.fail, call, doomed.items())
 
     def _changed(self, route: Route) -> None:

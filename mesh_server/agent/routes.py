@@ -84,7 +84,7 @@ class Route:
         """Return the lives that were thought to be going on, and that `view` says are over."""
         return {
             self.proc(fate.rank): view.failures[fate.failure]
-            for fate in view.fates
+            for fate in view.statuses
             if fate.generation > self.born.get(fate.rank, 0)
             or (fate.dead and fate.rank not in self.dead)
             if fate.dead or self.hosts
@@ -92,7 +92,7 @@ class Route:
 
     def apply(self, view: View) -> None:
         """Take in a newer view."""
-        for fate in view.fates:
+        for fate in view.statuses:
             if fate.generation > self.born.get(fate.rank, 0):
                 self.born[fate.rank] = fate.generation
                 self.dead.pop(fate.rank, None)

@@ -7,46 +7,46 @@ import os
 from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc, memory_pb2_grpc
 from mesh_api.v1.agent_pb2 import AttachRequest, AttachResponse, Contact, ProcEvent
 from mesh_api.v1.common_pb2 import Failure
-from mesh_server.agent.lender import Lender
-from mesh_server.agent.proc import Proc, Runner
-from mesh_server.agent.services import Services
+from mesh_server.agent.buffer_registry import BufferRegistry
+from mesh_server.agent.coordinator_client import CoordinatorClient
+from mesh_server.agent.proc import Proc, ProcHandler
 from mesh_server.model.ids import ProcId
-from mesh_server.model.site import Site
-from mesh_server.transport import rpc
-from mesh_server.transport.duplex import Pipe
-from mesh_server.transport.lane_network import LaneNetwork
-from mesh_server.transport.lookout import Lookout
-from mesh_server.transport.stream import StreamNetwork
-from mesh_server.transport.tasks import Tasks
+from mesh_server.model.job_directory import JobDirectory
+from mesh_server.transport.grpc import rpc
+from mesh_server.transport.grpc.duplex import Pipe
+from mesh_server.transport.grpc.link import GrpcNetwork
+from mesh_server.transport.tasks import Tasks, log_error
+from mesh_server.transport.unix.main_thread_reader import MainThreadReader
+from mesh_server.transport.unix.network import UnixNetwork
 
 _POLL_SECONDS = 0.001
 
 
-class AgentServer:
+class ProcServer:
     """Made, started and stopped on the I/O loop."""
 
-    def __init__(self, site: Site, me: ProcId, runner: Runner) -> None:
-        self._site = site
+    def __init__(self, job_dir: JobDirectory, me: ProcId, runner: ProcHandler) -> None:
+        self._job_dir = job_dir
         self._tasks = Tasks()
-        self._channel = rpc.local_channel(site.grpc_socket())
+        self._channel = rpc.local_channel(job_dir.grpc_socket())
         self._control: Pipe[AttachResponse, AttachRequest, ProcEvent] = Pipe(
             lambda events: AttachRequest(events=events), self._obey
         )
-        services = Services(me, self._channel)
-        services.lender = self._lender = Lender(site, me)
-        self.proc = Proc(me, site, runner, services, self._emit)
-        self._server = rpc.local_server(site.grpc_socket(me), ["Endpoints", "Memory"])
-        self._lanes: LaneNetwork | None = None
+        services = CoordinatorClient(me, self._channel)
+        services.lender = self._lender = BufferRegistry(job_dir, me)
+        self.proc = Proc(me, job_dir, runner, services, self._emit)
+        self._server = rpc.local_server(job_dir.grpc_socket(me), ["Endpoints", "Memory"])
+        self._lanes: UnixNetwork | None = None
 
-    async def start(self, lookout: Lookout | None = None) -> None:
+    async def start(self, lookout: MainThreadReader | None = None) -> None:
         """Listen, and attach to the host agent. Only the process's own proc has a `lookout`."""
-        peers, address = self.proc.peers, self._site.link_socket(self.proc.id)
-        peers.network = streams = StreamNetwork(peers.accept)
+        peers, address = self.proc.peers, self._job_dir.link_socket(self.proc.id)
+        peers.network = streams = GrpcNetwork(peers.accept, log_error)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, self._server)
         memory_pb2_grpc.add_MemoryServicer_to_server(self._lender, self._server)
         await self._server.start()
-        if self._site.lanes:
-            peers.network = self._lanes = LaneNetwork(address, peers.accept, lookout)
+        if self._job_dir.unix_links:
+            peers.network = self._lanes = UnixNetwork(address, peers.accept, log_error, lookout)
             if lookout:
                 self.proc.lookout, lookout.take = lookout, self.proc.router.calls.take_early
         contact = Contact(proc=self.proc.id.to_proto(), address=address, pid=os.getpid())
@@ -66,7 +66,7 @@ class AgentServer:
         if self._lanes:
             self._lanes.close()
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._site.link_socket(self.proc.id))
+                os.unlink(self._job_dir.link_socket(self.proc.id))
         await self._channel.close()
         await self._server.stop(None)
 

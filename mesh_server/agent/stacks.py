@@ -23,7 +23,7 @@ _PLUMBING = (
 _MOST_FRAMES = 100
 
 
-class Call(NamedTuple):
+class StackEntry(NamedTuple):
     """One frame of a raw stack."""
 
     file: str
@@ -36,7 +36,7 @@ def dump_name(pid: int) -> str:
     return f"{pid}.stacks"
 
 
-def user_stack(thread: int, calls: Sequence[Call]) -> ThreadStack:
+def user_stack(thread: int, calls: Sequence[StackEntry]) -> ThreadStack:
     """Return the user's part of a stack, outermost first. It has no frames if there is none."""
     frames = [
         StackFrame(file=printable(file), line=max(line, 0), function=printable(function))
@@ -46,13 +46,13 @@ def user_stack(thread: int, calls: Sequence[Call]) -> ThreadStack:
     return ThreadStack(thread=thread, in_actor=in_actor, frames=frames)
 
 
-def _after_boot(calls: Sequence[Call]) -> Sequence[Call]:
+def _after_boot(calls: Sequence[StackEntry]) -> Sequence[StackEntry]:
     """A worker's main thread begins with whatever started it and its template."""
     starts = (index for index, call in enumerate(calls) if call.function == "work_on_main_thread")
     return calls[next(starts, 0) :]
 
 
-def _users(calls: Sequence[Call]) -> list[Call]:
+def _users(calls: Sequence[StackEntry]) -> list[StackEntry]:
     """Keep the frame through which the user entered the runtime, such as `get`, but no other."""
     kept, in_runtime = [], True
     for call in calls:

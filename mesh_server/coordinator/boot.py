@@ -14,24 +14,26 @@ import uvloop
 import mesh_server.agent.server  # noqa: F401 (the template inherits it)
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.model import descriptors
-from mesh_server.model.site import Site
+from mesh_server.model.job_directory import JobDirectory
 
 
-async def _serve(site: Site, processes: ProcessLauncher, adopt: Callable[[], object]) -> None:
+async def _serve(
+    job_dir: JobDirectory, processes: ProcessLauncher, adopt: Callable[[], object]
+) -> None:
     adopt()
     rest = importlib.import_module("mesh_server.coordinator.main")
     gc.freeze()  # A collection would copy every page that is shared with the template.
     gc.enable()
-    await rest.serve(site, processes)
+    await rest.serve(job_dir, processes)
 
 
 def main(entry: str, preload_torch: bool) -> None:
     """Serve the job that the environment names. Its procs run the module `entry`."""
     descriptors.raise_limit()
-    site = Site.from_environ(os.environ)
-    processes = ProcessLauncher(entry, site.directory)
+    job_dir = JobDirectory.from_environ(os.environ)
+    processes = ProcessLauncher(entry, job_dir.path)
     adopt = processes.fork_template(preload_torch=preload_torch)
-    uvloop.run(_serve(site, processes, adopt))
+    uvloop.run(_serve(job_dir, processes, adopt))
 
 
 if __name__ == "__main__":

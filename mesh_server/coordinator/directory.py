@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from mesh_api.v1.agent_pb2 import Fate, ProcCommand, View
+from mesh_api.v1.agent_pb2 import ProcCommand, RankStatus, View
 from mesh_api.v1.common_pb2 import Failure
+from mesh_server.coordinator.condition import Condition
 from mesh_server.coordinator.hosts import Hosts
-from mesh_server.coordinator.news import News
-from mesh_server.coordinator.teardown import ending_of
-from mesh_server.coordinator.tree import Proc, ProcMesh
+from mesh_server.coordinator.state.records import ProcMeshRecord, ProcRecord
+from mesh_server.coordinator.state.teardown import ending_of
 from mesh_server.model.ids import LOCAL_HOST
 
 _CONFIRM_SECONDS = 2.0  # A follower that is frozen must not hold up a respawn.
@@ -18,13 +18,13 @@ class Directory:
 
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
-        self._followers: dict[int, dict[Proc, int]] = {}
-        self._followed: dict[Proc, set[int]] = {}
+        self._followers: dict[int, dict[ProcRecord, int]] = {}
+        self._followed: dict[ProcRecord, set[int]] = {}
         self._views: dict[int, ProcCommand] = {}
         """Kept until the next `publish`, since every rank of a mesh may ask for the same one."""
-        self._news = News()
+        self._news = Condition()
 
-    def follow(self, follower: Proc, mesh: ProcMesh) -> None:
+    def follow(self, follower: ProcRecord, mesh: ProcMeshRecord) -> None:
         """Send `follower` the mesh's view, now and whenever it changes."""
         self._followers.setdefault(mesh.id, {})[follower] = 0
         self._followed.setdefault(follower, set()).add(mesh.id)
@@ -32,7 +32,7 @@ class Directory:
             self._views[mesh.id] = ProcCommand(view=_view_of(mesh, mesh.last_failures))
         self._hosts.tell([follower], self._views[mesh.id])
 
-    def publish(self, mesh: ProcMesh, ranks: Iterable[int]) -> None:
+    def publish(self, mesh: ProcMeshRecord, ranks: Iterable[int]) -> None:
         """Send a mesh's view to its followers, with the fates of just the `ranks` that changed."""
         self._views.pop(mesh.id, None)
         if followers := list(self._followers.get(mesh.id, ())):
@@ -41,19 +41,19 @@ class Directory:
             for follower in self._followers.pop(mesh.id, ()):
                 self._followed[follower].discard(mesh.id)
 
-    def on_seen(self, follower: Proc, view: View) -> None:
+    def on_seen(self, follower: ProcRecord, view: View) -> None:
         """Record that a follower routes by a view."""
         if follower in self._followers.get(view.mesh, ()):
             self._followers[view.mesh][follower] = view.generation
             self._news.spread()
 
-    def on_exited(self, follower: Proc) -> None:
+    def on_exited(self, follower: ProcRecord) -> None:
         """Forget a follower."""
         for mesh in self._followed.pop(follower, ()):
             del self._followers[mesh][follower]
         self._news.spread()
 
-    async def confirmed(self, mesh: ProcMesh) -> None:
+    async def confirmed(self, mesh: ProcMeshRecord) -> None:
         """Wait until every follower knows the mesh's present generation."""
         generation = mesh.generation
         behind = list(self._followers.get(mesh.id, ()))
@@ -67,7 +67,7 @@ class Directory:
         await self._news.until(all_know, _CONFIRM_SECONDS)
 
 
-def _view_of(mesh: ProcMesh, ranks: Iterable[int]) -> View:
+def _view_of(mesh: ProcMeshRecord, ranks: Iterable[int]) -> View:
     if mesh.ended:
         return View(mesh=mesh.id, ended=ending_of(mesh))
     view = View(mesh=mesh.id, generation=mesh.generation, size=len(mesh.members), name=mesh.name)
@@ -79,7 +79,9 @@ def _view_of(mesh: ProcMesh, ranks: Iterable[int]) -> View:
     for rank in ranks:
         proc = mesh.members[rank]
         dead, index = proc.failure is not None, _index(view, indexes, mesh.last_failures[rank])
-        view.fates.append(Fate(rank=rank, generation=proc.id.generation, dead=dead, failure=index))
+        view.statuses.append(
+            RankStatus(rank=rank, generation=proc.id.generation, dead=dead, failure=index)
+        )
     return view
 
 

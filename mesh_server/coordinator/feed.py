@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from google.protobuf.message import Message
 
-from mesh_server.coordinator.news import News
+from mesh_server.coordinator.condition import Condition
 from mesh_server.model.limits import CHUNK
 
 Item = TypeVar("Item", bound=Message)
@@ -23,7 +23,7 @@ class Feed(Generic[Item]):
         self._items: collections.deque[tuple[Item, int]] = collections.deque()
         self.end = 0
         """The position that the next item will have."""
-        self._news = News()
+        self._news = Condition()
         self._closed = False
 
     def append(self, item: Item) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mesh_api.v1.agent_pb2 import ProcCommand, Start
 from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.host_pb2 import Expect, HostCommand, Launch, Tell
-from mesh_server.coordinator.tree import Proc, ProcMesh
+from mesh_server.coordinator.state.records import ProcMeshRecord, ProcRecord
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.wire import shape_to_proto
@@ -20,7 +20,7 @@ class Host(ABC):
         self.id = host
         self.name = name
         self.address = address
-        self.procs: dict[ProcId, Proc] = {}
+        self.procs: dict[ProcId, ProcRecord] = {}
         """Every life that is expected there and has not exited."""
         self.lost: str | None = None
         """What became of it, as a predicate, once it is no longer part of the job."""
@@ -95,7 +95,7 @@ class Hosts:
         """Return the name by which reports call a host."""
         return self.by_id[host].name
 
-    def expect(self, mesh: ProcMesh, procs: Sequence[Proc]) -> None:
+    def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         """Tell all the mesh's hosts of its generation, and of the lives that begin in it."""
         groups = self._by_host(procs)
         for host in self._of(mesh):
@@ -110,7 +110,7 @@ class Hosts:
                 )
             )
 
-    def launch(self, mesh: ProcMesh, procs: Sequence[Proc]) -> None:
+    def launch(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         """Start processes for these procs, and tell each where it is."""
         for host, here in self._by_host(procs).items():
             if mesh.placement and mesh.placement.programs:
@@ -127,33 +127,35 @@ class Hosts:
             for start.restarts, alike in itertools.groupby(here, lambda proc: proc.restarts):
                 self.tell(list(alike), ProcCommand(start=start))
 
-    def tell(self, procs: Sequence[Proc], command: ProcCommand) -> None:
+    def tell(self, procs: Sequence[ProcRecord], command: ProcCommand) -> None:
         """Send a command to procs. It crosses the network once for each host."""
         for host, here in self._by_host(procs).items():
             ids = [proc.id.to_proto() for proc in here]
             host.send(HostCommand(tell=Tell(procs=ids, command=command)))
 
-    def kill(self, proc: Proc) -> None:
+    def kill(self, proc: ProcRecord) -> None:
         """End a proc's process."""
         self.by_id[proc.host].send(HostCommand(kill=proc.id.to_proto()))
 
-    def forget(self, mesh: ProcMesh) -> None:
+    def forget(self, mesh: ProcMeshRecord) -> None:
         """Tell a mesh's hosts that it has ended."""
         for host in self._of(mesh):
             host.send(HostCommand(forget=mesh.id))
 
-    def _of(self, mesh: ProcMesh) -> list[Host]:
+    def _of(self, mesh: ProcMeshRecord) -> list[Host]:
         ids = dict.fromkeys(mesh.placement.hosts) if mesh.placement else ()
         return [self.by_id[host] for host in ids]
 
-    def _by_host(self, procs: Sequence[Proc]) -> dict[Host, list[Proc]]:
-        groups: dict[Host, list[Proc]] = {}
+    def _by_host(self, procs: Sequence[ProcRecord]) -> dict[Host, list[ProcRecord]]:
+        groups: dict[Host, list[ProcRecord]] = {}
         for proc in procs:
             groups.setdefault(self.by_id[proc.host], []).append(proc)
         return groups
 
 
-def _order(mesh: ProcMesh, placement: Placement, host: Host, procs: Sequence[Proc]) -> Launch:
+def _order(
+    mesh: ProcMeshRecord, placement: Placement, host: Host, procs: Sequence[ProcRecord]
+) -> Launch:
     programs = placement.programs
     is_spawners = placement.HasField("surroundings") and placement.surroundings.host == host.id
     return Launch(

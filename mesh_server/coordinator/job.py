@@ -15,10 +15,10 @@ from mesh_api.v1.supervision_pb2 import EVENT_KIND_FAILED, Event, EventKind
 from mesh_server.coordinator.directory import Directory
 from mesh_server.coordinator.feed import Feed
 from mesh_server.coordinator.hosts import Host, Hosts
-from mesh_server.coordinator.ownership import Ownership, check_placement
-from mesh_server.coordinator.staging import Staging
-from mesh_server.coordinator.teardown import PATIENT, ending_of, when_ended
-from mesh_server.coordinator.tree import AnyMesh, Phase, Proc, ProcMesh, Stop
+from mesh_server.coordinator.state.ownership import Ownership, check_placement
+from mesh_server.coordinator.state.records import AnyMesh, Phase, ProcMeshRecord, ProcRecord, Stop
+from mesh_server.coordinator.state.staging import Staging
+from mesh_server.coordinator.state.teardown import PATIENT, ending_of, when_ended
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import EVENT_BYTES
@@ -38,7 +38,7 @@ class Job(Hosts):
         self.ownership = Ownership(self._loop, self)
         self.directory = Directory(self)
         self.events: Feed[Event] = Feed(EVENT_BYTES)
-        self.debug_sessions: Sessions[Proc] = Sessions()
+        self.debug_sessions: Sessions[ProcRecord] = Sessions()
         self.observers: dict[str, list[Callable[[Any, Any], object]]] = collections.defaultdict(
             list
         )
@@ -134,7 +134,9 @@ class Job(Hosts):
             host.released = True
             self.lose_host(host, "had not answered when it was released")
 
-    async def respawn(self, mesh: ProcMesh, ranks: Shape, *, everything: bool) -> Failure | None:
+    async def respawn(
+        self, mesh: ProcMeshRecord, ranks: Shape, *, everything: bool
+    ) -> Failure | None:
         """Replace procs, on hosts that have come back if theirs were lost, and wait for them."""
         if mesh.owner is None:
             raise ValueError(f"the proc of the {mesh.name} cannot be respawned")
@@ -151,7 +153,7 @@ class Job(Hosts):
         )
         return await self._ready_again(mesh, ranks.ranks())
 
-    def expect(self, mesh: ProcMesh, procs: Sequence[Proc]) -> None:
+    def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         """Tell hosts of new lives. Those that a restart put on a lost host are lost in turn."""
         super().expect(mesh, procs)
         for host in {self.by_id[proc.host] for proc in procs}:
@@ -164,7 +166,7 @@ class Job(Hosts):
             where = "" if other is victim else f" to {other.name}"
             self.lose_host(victim, f"was lost{where}: {reason}")
 
-    def _on_proc_event(self, host: Host, proc: Proc, event: HostEvent) -> None:
+    def _on_proc_event(self, host: Host, proc: ProcRecord, event: HostEvent) -> None:
         if event.HasField("said"):
             self._on_said(proc, event.said)
         elif event.HasField("output"):
@@ -194,7 +196,7 @@ class Job(Hosts):
                 return ending_of(mesh)
             await self._changes.setdefault(mesh.id, asyncio.Event()).wait()
 
-    async def _ready_again(self, mesh: ProcMesh, ranks: Sequence[int]) -> Failure | None:
+    async def _ready_again(self, mesh: ProcMeshRecord, ranks: Sequence[int]) -> Failure | None:
         """Wait until replaced procs and their actors run, and every sender can reach them."""
         failure = await self.ready(mesh, ranks)
         for actors in list(mesh.actor_meshes.values()):
@@ -204,7 +206,7 @@ class Job(Hosts):
         await self.directory.confirmed(mesh)
         return failure
 
-    def publish(self, mesh: ProcMesh, ranks: Sequence[int] = ()) -> None:
+    def publish(self, mesh: ProcMeshRecord, ranks: Sequence[int] = ()) -> None:
         """Send a mesh's view to those who follow it."""
         self.directory.publish(mesh, ranks)
         if mesh.ended:
@@ -228,25 +230,25 @@ class Job(Hosts):
         if change := self._changes.pop(mesh.id, None):
             change.set()
 
-    def _on_said(self, proc: Proc, event: ProcEvent) -> None:
+    def _on_said(self, proc: ProcRecord, event: ProcEvent) -> None:
         if event.HasField("seen"):
             self.directory.on_seen(proc, event.seen)
         elif not event.HasField("watch"):
             self.ownership.on_event(proc, event)
             if kind := event.WhichOneof("kind"):
                 self._notify(kind, proc, getattr(event, kind))
-        elif isinstance(mesh := self.ownership.meshes.get(event.watch), ProcMesh):
+        elif isinstance(mesh := self.ownership.meshes.get(event.watch), ProcMeshRecord):
             self.directory.follow(proc, mesh)
         else:
             view = View(mesh=event.watch, ended=self.ownership.ending(event.watch))
             self.tell([proc], ProcCommand(view=view))
 
-    def _drop(self, host: Host, proc: Proc) -> None:
+    def _drop(self, host: Host, proc: ProcRecord) -> None:
         del host.procs[proc.id]
         self.staging.forget(proc.id)
         self.directory.on_exited(proc)
         self._notify("gone", proc, None)
 
-    def _notify(self, kind: str, subject: Proc | Host, content: object) -> None:
+    def _notify(self, kind: str, subject: ProcRecord | Host, content: object) -> None:
         for observe in self.observers[kind]:
             observe(subject, content)

@@ -15,16 +15,17 @@ import sys
 
 from mesh_api.v1 import workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import HostCommand
-from mesh_server.coordinator import remote, services, workspace
-from mesh_server.coordinator.gateway import Gateway
+from mesh_server.coordinator import remote_host
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.services import registration, workspace
+from mesh_server.coordinator.services.endpoints import Gateway
 from mesh_server.host.processes.launcher import ProcessLauncher
-from mesh_server.host.station import Station
+from mesh_server.host.services import HostServices
 from mesh_server.host.workspace.service import WorkspaceService
 from mesh_server.model.ids import LOCAL_HOST
-from mesh_server.model.site import Site
-from mesh_server.transport import rpc
+from mesh_server.model.job_directory import JobDirectory
+from mesh_server.transport.grpc import rpc
 from mesh_server.transport.loop import keep_trimming
 from mesh_server.transport.tasks import Tasks
 
@@ -34,11 +35,11 @@ _PARENT_POLL_SECONDS = 0.25
 class LocalHost(Host):
     """The coordinator's own machine."""
 
-    def __init__(self, job: Job, site: Site, processes: ProcessLauncher) -> None:
+    def __init__(self, job: Job, job_dir: JobDirectory, processes: ProcessLauncher) -> None:
         super().__init__(LOCAL_HOST, socket.gethostname(), "127.0.0.1")
         loop = asyncio.get_running_loop()
-        self.station = Station(
-            site,
+        self.station = HostServices(
+            job_dir,
             LOCAL_HOST,
             processes,
             lambda event: loop.call_soon(job.on_host_event, self, event),
@@ -60,21 +61,21 @@ async def _until_the_controller_ends(job: Job) -> None:
     loop.remove_reader(sys.stdin.fileno())
 
 
-async def serve(site: Site, processes: ProcessLauncher) -> None:
+async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
     """Serve one job until its controller ends, and then exit."""
-    job = Job(site.job, os.getppid())
+    job = Job(job_dir.job, os.getppid())
     job.check_room = processes.check_room
     keep_trimming(asyncio.get_running_loop())
-    local = LocalHost(job, site, processes)
+    local = LocalHost(job, job_dir, processes)
     server = rpc.local_server(
-        site.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
+        job_dir.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
     )
-    channel = rpc.local_channel(site.grpc_socket())
-    home = remote.Home(job, local.station.neighbours, channel, Tasks(), local.station.memory)
-    services.add_services(job, server, functools.partial(remote.attach, home))
+    channel = rpc.local_channel(job_dir.grpc_socket())
+    home = remote_host.Home(job, local.station.neighbours, channel, Tasks(), local.station.memory)
+    registration.add_services(job, server, functools.partial(remote_host.attach, home))
     route = functools.partial(workspace.route, job, local.station.mirror)
     workspace_pb2_grpc.add_WorkspaceServicer_to_server(WorkspaceService(route), server)
-    gateway = Gateway(site, job.ownership)
+    gateway = Gateway(job_dir, job.ownership)
     local.station.serve_on(server, lambda request, _: gateway.call(request))
     job.begin(local)
     await server.start()
@@ -87,5 +88,5 @@ async def serve(site: Site, processes: ProcessLauncher) -> None:
             local.station.close(), *(host.leave(shutdown=False) for host in present)
         )
     finally:
-        shutil.rmtree(site.directory, ignore_errors=True)
+        shutil.rmtree(job_dir.path, ignore_errors=True)
     os._exit(0)  # Nothing is left to flush, and the controller waits for this exit.

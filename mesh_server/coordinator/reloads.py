@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from mesh_api.v1.agent_pb2 import ProcCommand, Refreshed
 from mesh_api.v1.spawn_pb2 import ReloadOutcome, ReloadRequest
 from mesh_server.coordinator.job import Job
-from mesh_server.coordinator.tree import Proc
+from mesh_server.coordinator.state.records import ProcRecord
 
 _LOAD_SECONDS = 60.0  # What a proc gets to start and to run the modules, beyond the patience.
 
@@ -16,11 +16,11 @@ _LOAD_SECONDS = 60.0  # What a proc gets to start and to run the modules, beyond
 @dataclass
 class _Round:
     command: ProcCommand
-    awaited: set[Proc]
-    answers: dict[Proc, Refreshed] = field(default_factory=dict)
+    awaited: set[ProcRecord]
+    answers: dict[ProcRecord, Refreshed] = field(default_factory=dict)
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def strike(self, proc: Proc) -> None:
+    def strike(self, proc: ProcRecord) -> None:
         self.awaited.discard(proc)
         if not self.awaited:
             self.done.set()
@@ -60,22 +60,22 @@ class Reloads:
             if proc in answers
         ]
 
-    def _on_hello(self, proc: Proc, _: object) -> None:
+    def _on_hello(self, proc: ProcRecord, _: object) -> None:
         for each in self._rounds.values():
             if proc in each.awaited:
                 self._job.tell([proc], each.command)
 
-    def _on_refreshed(self, proc: Proc, answer: Refreshed) -> None:
+    def _on_refreshed(self, proc: ProcRecord, answer: Refreshed) -> None:
         if (this := self._rounds.get(answer.id)) and proc in this.awaited:
             this.answers[proc] = answer
             this.strike(proc)
 
-    def _on_gone(self, proc: Proc, _: None) -> None:
+    def _on_gone(self, proc: ProcRecord, _: None) -> None:
         for each in self._rounds.values():
             each.strike(proc)
 
 
-def _is_under(proc: Proc, mesh: int) -> bool:
+def _is_under(proc: ProcRecord, mesh: int) -> bool:
     """Whether a spawned proc is in `mesh` or descends from it. Zero stands for any mesh."""
     while proc.mesh.owner:
         if mesh in (0, proc.mesh.id):

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1.inspection_pb2 import RankPlace, StackGroup, ThreadStack
+from mesh_server.coordinator.state.records import ActorRecord, Phase, ProcRecord
 from mesh_server.coordinator.survey import Survey, why_failed
-from mesh_server.coordinator.tree import Actor, Phase, Proc
 
 _NO_ACTOR = 0
 _LONGEST_CODE = 200
 
 
 def group_stacks(
-    procs: Sequence[Proc], survey: Survey, host_name: Callable[[int], str]
+    procs: Sequence[ProcRecord], survey: Survey, host_name: Callable[[int], str]
 ) -> list[StackGroup]:
     """Return the groups by mesh, largest first. A rank with several stacks is in several."""
     groups: dict[object, StackGroup] = {}
@@ -41,8 +41,8 @@ def add_code(groups: Iterable[StackGroup]) -> None:
 
 
 def _stacks_in(
-    proc: Proc, tenants: Sequence[Proc], survey: Survey
-) -> Iterator[tuple[Proc | Actor, ThreadStack]]:
+    proc: ProcRecord, tenants: Sequence[ProcRecord], survey: Survey
+) -> Iterator[tuple[ProcRecord | ActorRecord, ThreadStack]]:
     """Yield at least one stack for each actor. `tenants` are all the procs of this process."""
     owned = _by_owner(proc, tenants, survey)
     meshes = [mesh for mesh in proc.mesh.actor_meshes.values() if proc.id.rank in mesh.members]
@@ -55,7 +55,9 @@ def _stacks_in(
         yield proc, ThreadStack()
 
 
-def _by_owner(proc: Proc, tenants: Sequence[Proc], survey: Survey) -> dict[int, list[ThreadStack]]:
+def _by_owner(
+    proc: ProcRecord, tenants: Sequence[ProcRecord], survey: Survey
+) -> dict[int, list[ThreadStack]]:
     source = survey.of_procs.get(proc) or survey.process(proc)
     stacks = source.stacks if source else ()
     owners = {thread: mesh for mesh, thread in survey.threads[proc].items()}
@@ -76,10 +78,12 @@ def _by_owner(proc: Proc, tenants: Sequence[Proc], survey: Survey) -> dict[int, 
     return owned
 
 
-def _empty_group(member: Proc | Actor, stack: ThreadStack, survey: Survey) -> StackGroup:
+def _empty_group(
+    member: ProcRecord | ActorRecord, stack: ThreadStack, survey: Survey
+) -> StackGroup:
     state = survey.condition(member)
     group = StackGroup(mesh=member.mesh.id, name=member.mesh.name, state=state)
-    group.of_procs, group.detail = isinstance(member, Proc), why_failed(member)
+    group.of_procs, group.detail = isinstance(member, ProcRecord), why_failed(member)
     group.endpoint = stack.endpoint
     group.frames.extend(stack.frames)
     if state in (api.CONDITION_SILENT, api.CONDITION_FROZEN):
@@ -95,6 +99,6 @@ def _likeness(group: StackGroup) -> object:
     return group.mesh, group.state, group.endpoint, group.detail, frames
 
 
-def _place(member: Proc | Actor, host: str) -> RankPlace:
+def _place(member: ProcRecord | ActorRecord, host: str) -> RankPlace:
     point = member.mesh.shape.point_of(member.proc.id.rank)
     return RankPlace(rank=point.rank, coordinates=str(point), host=host, pid=member.proc.pid)

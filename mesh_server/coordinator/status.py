@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_server.coordinator.hosts import Host, Hosts
+from mesh_server.coordinator.state.records import ActorRecord, ProcRecord
 from mesh_server.coordinator.survey import Survey, why_failed
-from mesh_server.coordinator.tree import Actor, Proc
 
 
-def describe_hosts(hosts: Hosts, procs: Sequence[Proc], survey: Survey) -> list[api.HostStatus]:
+def describe_hosts(
+    hosts: Hosts, procs: Sequence[ProcRecord], survey: Survey
+) -> list[api.HostStatus]:
     """Return each machine once, as the host that stands for it now."""
     tree = {
         host.id: api.HostStatus(
@@ -30,7 +32,7 @@ def _condition(host: Host, survey: Survey) -> "api.Condition.ValueType":
     return api.CONDITION_RUNNING if host.id in survey.of_hosts else api.CONDITION_SILENT
 
 
-def _describe_proc(proc: Proc, survey: Survey) -> api.ProcStatus:
+def _describe_proc(proc: ProcRecord, survey: Survey) -> api.ProcStatus:
     rank, process = proc.id.rank, survey.process(proc)
     meshes = [mesh for mesh in proc.mesh.actor_meshes.values() if rank in mesh.members]
     return api.ProcStatus(
@@ -48,7 +50,7 @@ def _describe_proc(proc: Proc, survey: Survey) -> api.ProcStatus:
     )
 
 
-def _describe_actor(actor: Actor, survey: Survey) -> api.ActorStatus:
+def _describe_actor(actor: ActorRecord, survey: Survey) -> api.ActorStatus:
     finding = survey.actor(actor)
     return api.ActorStatus(
         mesh=actor.mesh.id,

@@ -8,10 +8,10 @@ from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1.agent_pb2 import ProcCommand
 from mesh_api.v1.host_pb2 import HostCommand
 from mesh_api.v1.inspection_pb2 import ActorFinding, Finding, Probe, ProcessFinding
+from mesh_server.coordinator.condition import Condition
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
-from mesh_server.coordinator.news import News
-from mesh_server.coordinator.tree import Actor, Phase, Proc
+from mesh_server.coordinator.state.records import ActorRecord, Phase, ProcRecord
 
 _STATUS_SECONDS = 0.5
 _HOST_SECONDS = 1.0  # Beyond that.
@@ -22,26 +22,26 @@ _OUTSIDE_STACKS_SECONDS = 4.0
 class Survey:
     """The answers to one probe."""
 
-    def __init__(self, paused: set[tuple[Proc, int]]) -> None:
-        self.of_procs: dict[Proc, Finding] = {}
-        self.of_actors: dict[tuple[Proc, int], ActorFinding] = {}
+    def __init__(self, paused: set[tuple[ProcRecord, int]]) -> None:
+        self.of_procs: dict[ProcRecord, Finding] = {}
+        self.of_actors: dict[tuple[ProcRecord, int], ActorFinding] = {}
         """By proc and actor mesh."""
         self.of_hosts: dict[int, dict[int, ProcessFinding]] = {}
         """By host id, and then by pid."""
-        self.threads: dict[Proc, dict[int, int]] = {}
+        self.threads: dict[ProcRecord, dict[int, int]] = {}
         """The thread of each actor mesh in a proc, as far as the proc has ever said."""
         self.paused = paused
         """Each proc and mesh id that has a thread waiting in the debugger."""
 
-    def process(self, proc: Proc) -> ProcessFinding | None:
+    def process(self, proc: ProcRecord) -> ProcessFinding | None:
         """Return what its host saw of a proc."""
         return self.of_hosts.get(proc.host, {}).get(proc.pid)
 
-    def actor(self, actor: Actor) -> ActorFinding | None:
+    def actor(self, actor: ActorRecord) -> ActorFinding | None:
         """Return what its proc said of an actor."""
         return self.of_actors.get((actor.proc, actor.mesh.id))
 
-    def condition(self, member: Proc | Actor) -> "api.Condition.ValueType":
+    def condition(self, member: ProcRecord | ActorRecord) -> "api.Condition.ValueType":
         """Sum up what the coordinator knows of a member, and what it has just heard."""
         if member.failure:
             return api.CONDITION_FAILED
@@ -56,12 +56,12 @@ class Survey:
             return api.CONDITION_STARTING
         if member.phase > Phase.RUNNING:
             return api.CONDITION_STOPPING
-        if isinstance(member, Actor) and not (self.actor(member) or ActorFinding()).running:
+        if isinstance(member, ActorRecord) and not (self.actor(member) or ActorFinding()).running:
             return api.CONDITION_IDLE
         return api.CONDITION_RUNNING
 
 
-def why_failed(member: Proc | Actor) -> str:
+def why_failed(member: ProcRecord | ActorRecord) -> str:
     """Return the cause of a member's failure as a predicate, or nothing."""
     casualties = member.failure.casualties if member.failure else ()
     rank = member.mesh.shape.ndslice.index(member.proc.id.rank)
@@ -76,13 +76,13 @@ class Surveyor:
         self._job = job
         self._ids = itertools.count(1)
         self._open: dict[int, Survey] = {}
-        self._threads: dict[Proc, dict[int, int]] = {}
-        self._news = News()
+        self._threads: dict[ProcRecord, dict[int, int]] = {}
+        self._news = Condition()
         job.observers["finding"].append(self._on_finding)
         job.observers["host_finding"].append(self._on_host_finding)
         job.observers["gone"].append(lambda proc, _: self._threads.pop(proc, None))
 
-    async def status(self, procs: Sequence[Proc]) -> Survey:
+    async def status(self, procs: Sequence[ProcRecord]) -> Survey:
         """Ask procs about their actors, and every host about those procs' processes."""
         with self._begin(procs, stacks=False) as (survey, probe):
             hosts = self._ask_hosts(probe, procs, self._job.by_id)
@@ -90,7 +90,7 @@ class Surveyor:
             await self._news.until(lambda: hosts <= survey.of_hosts.keys(), _HOST_SECONDS)
         return survey
 
-    async def stacks(self, procs: Sequence[Proc]) -> Survey:
+    async def stacks(self, procs: Sequence[ProcRecord]) -> Survey:
         """Ask procs for their stacks, and have hosts take those of the procs that do not answer."""
         with self._begin(procs, stacks=True) as (survey, probe):
             await self._news.until(lambda: not _unheard(survey, procs), _OWN_STACKS_SECONDS)
@@ -104,7 +104,9 @@ class Surveyor:
         return survey
 
     @contextlib.contextmanager
-    def _begin(self, procs: Sequence[Proc], *, stacks: bool) -> Iterator[tuple[Survey, Probe]]:
+    def _begin(
+        self, procs: Sequence[ProcRecord], *, stacks: bool
+    ) -> Iterator[tuple[Survey, Probe]]:
         probe = Probe(id=next(self._ids), stacks=stacks)
         paused = {(each.proc, each.pause.mesh) for each in self._job.debug_sessions.paused()}
         self._open[probe.id] = survey = Survey(paused)
@@ -114,7 +116,9 @@ class Surveyor:
         finally:
             del self._open[probe.id]
 
-    def _ask_hosts(self, probe: Probe, procs: Sequence[Proc], hosts: Iterable[int]) -> set[int]:
+    def _ask_hosts(
+        self, probe: Probe, procs: Sequence[ProcRecord], hosts: Iterable[int]
+    ) -> set[int]:
         present = [self._job.by_id[host] for host in hosts]
         present = [host for host in present if host.lost is None and not host.is_joining]
         for host in present:
@@ -122,7 +126,7 @@ class Surveyor:
             host.send(HostCommand(probe=Probe(id=probe.id, stacks=probe.stacks, pids=pids)))
         return {host.id for host in present}
 
-    def _on_finding(self, proc: Proc, finding: Finding) -> None:
+    def _on_finding(self, proc: ProcRecord, finding: Finding) -> None:
         threads = self._threads.get(proc, {}) | {each.mesh: each.thread for each in finding.actors}
         self._threads[proc] = {
             mesh: thread for mesh, thread in threads.items() if thread and mesh in proc.actors
@@ -138,6 +142,6 @@ class Surveyor:
             self._news.spread()
 
 
-def _unheard(survey: Survey, procs: Sequence[Proc]) -> list[Proc]:
+def _unheard(survey: Survey, procs: Sequence[ProcRecord]) -> list[ProcRecord]:
     """Return the procs that have attached, still exist, and have not answered."""
     return [p for p in procs if p.pid and p.phase < Phase.GONE and p not in survey.of_procs]

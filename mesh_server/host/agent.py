@@ -9,11 +9,11 @@ from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
 from mesh_api.v1.common_pb2 import Casualty
 from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Tell
 from mesh_api.v1.inspection_pb2 import Probe
-from mesh_server.host.output import Outlet
+from mesh_server.host.logs.output import OutputSender
+from mesh_server.host.network.relay import Relay
 from mesh_server.host.probing import Prober
 from mesh_server.host.processes import exits
 from mesh_server.host.processes.process import Process
-from mesh_server.host.relay import Relay
 from mesh_server.host.slot import Slot, Speaker
 from mesh_server.host.spool import Bulk
 from mesh_server.host.starter import Launcher
@@ -29,7 +29,7 @@ class HostAgent:
         self,
         launcher: Launcher,
         relay: Relay,
-        outlet: Outlet,
+        outlet: OutputSender,
         report: Callable[[HostEvent], object],
     ) -> None:
         self.slots: dict[ProcId, Slot] = {}
@@ -166,7 +166,9 @@ class _Guest:
 
 
 class _Watcher:
-    def __init__(self, slot: Slot, outlet: Outlet, exited: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, slot: Slot, outlet: OutputSender, exited: Callable[[str, str], None]
+    ) -> None:
         self._slot, self._outlet, self._exited = slot, outlet, exited
         self._fate = ""
 

@@ -14,16 +14,16 @@ import grpc
 
 from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc, workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
-from mesh_server.host.tenancy import Tenancy
-from mesh_server.host.tunnel import is_relayed
+from mesh_server.host.job_session import JobSession
+from mesh_server.host.network.tunnel import is_relayed
 from mesh_server.host.workspace.service import WorkspaceService
 from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.model.recent import Recent
-from mesh_server.transport import rpc, tcp
-from mesh_server.transport.credentials import Credentials
-from mesh_server.transport.duplex import send_headers
+from mesh_server.transport.grpc import rpc, tcp
+from mesh_server.transport.grpc.credentials import Credentials
+from mesh_server.transport.grpc.duplex import send_headers
 from mesh_server.transport.tasks import Tasks
 
 _log = logging.getLogger("actormesh")
@@ -55,7 +55,7 @@ class Daemon(host_pb2_grpc.HostServicer):
         self._entry = entry
         self._owner_only = credentials is None and not insecure
         self._badges: Recent[str, None] = Recent(_REMEMBERED_BADGES)
-        self._tenancies: dict[Key, Tenancy] = {}
+        self._tenancies: dict[Key, JobSession] = {}
         self._closing: dict[Key, asyncio.Task[None]] = {}
         self._tasks = Tasks()
         self.finished = asyncio.Event()
@@ -89,7 +89,7 @@ class Daemon(host_pb2_grpc.HostServicer):
             await asyncio.gather(*map(self._end, [*self._tenancies, *self._closing]))
             await self._server.stop(_NOTICE_SECONDS)
 
-    def tenancy_of(self, context: rpc.Context) -> Tenancy:
+    def tenancy_of(self, context: rpc.Context) -> JobSession:
         """Return the tenancy that a call's metadata names."""
         self._admit(context)
         job, host = tcp.fact(context, "job"), tcp.fact(context, "host")
@@ -101,7 +101,7 @@ class Daemon(host_pb2_grpc.HostServicer):
             "its agent does not know this job: it was restarted, or the lease ran out"
         )
 
-    def _only_tenancy(self, job: str) -> Tenancy:
+    def _only_tenancy(self, job: str) -> JobSession:
         """A client such as `mesh` need not name the job, if the agent has only one."""
         found = {key[0]: each for key, each in self._tenancies.items() if job in ("", key[0])}
         if len(found) != 1:
@@ -119,7 +119,7 @@ class Daemon(host_pb2_grpc.HostServicer):
         if self.finished.is_set():
             raise RefusedError("its agent is shutting down")
         if key not in self._tenancies:
-            self._tenancies[key] = Tenancy(
+            self._tenancies[key] = JobSession(
                 request, caller, self._entry, lambda why: self._expire(key, why)
             )
         await asyncio.shield(self._tenancies[key].started)

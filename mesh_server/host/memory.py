@@ -13,11 +13,12 @@ import grpc
 from mesh_api.v1 import memory_pb2_grpc
 from mesh_api.v1.host_pb2 import HostEvent, Neighbour
 from mesh_api.v1.memory_pb2 import OPERATION_DROP, OPERATION_WRITE, ApplyRequest, ApplyResponse
-from mesh_server.host.memory_offer import Backchannel, offer
+from mesh_server.host.network.memory_offer import Backchannel, offer
 from mesh_server.model.errors import NotFoundError, RefusedError, UnreachableError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
-from mesh_server.model.site import Site
-from mesh_server.transport import loans, rpc, tcp
+from mesh_server.model.job_directory import JobDirectory
+from mesh_server.transport.bulk import registrations
+from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.tasks import Tasks
 
 _DOUBT_SECONDS = 0.5
@@ -37,8 +38,10 @@ class _Line:
 class HostMemory(memory_pb2_grpc.MemoryServicer):
     """Made and used on one loop. It dials nothing until a transfer needs that."""
 
-    def __init__(self, site: Site, host: int, report: Callable[[HostEvent], object]) -> None:
-        self._site = site
+    def __init__(
+        self, job_dir: JobDirectory, host: int, report: Callable[[HostEvent], object]
+    ) -> None:
+        self._job_dir = job_dir
         self._host = host
         self._report = report
         self._neighbours: dict[int, Neighbour] = {}
@@ -65,7 +68,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
 
     def on_exited(self, proc: ProcId) -> None:
         """Remove what a proc has left in the site."""
-        shutil.rmtree(loans.directory_of(self._site, proc), ignore_errors=True)
+        shutil.rmtree(registrations.directory_of(self._job_dir, proc), ignore_errors=True)
         if channel := self._procs.pop(proc, None):
             self._tasks.start(channel.close())
 
@@ -83,10 +86,10 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
             return await self.apply_here(request)
         if not request.HasField("window"):
             return await self._apply_there(request.buffer.host, request)
-        with loans.open_window(self._site, request.window) as window:
+        with registrations.open_window(self._job_dir, request.window) as window:
             request.ClearField("window")
             if request.operation == OPERATION_WRITE:
-                request.data = window.read(min(request.size, loans.MAX_STEP))
+                request.data = window.read(min(request.size, registrations.MAX_STEP))
             response = await self._apply_there(request.buffer.host, request)
             window.write(response.data)
         return ApplyResponse(clock=response.clock)
@@ -98,23 +101,25 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
 
     async def apply_here(self, request: ApplyRequest) -> ApplyResponse:
         """Act on a buffer of this host, without its owner's help where the kernel allows."""
-        if not loans.is_kept(self._site, request.buffer):
-            raise loans.ended()
+        if not registrations.is_kept(self._job_dir, request.buffer):
+            raise registrations.ended()
         if request.operation != OPERATION_DROP and not request.HasField("window"):
-            with loans.held(self._site, request.buffer) as loan:
+            with registrations.held(self._job_dir, request.buffer) as loan:
                 loan.admit(request)
                 if (data := self._copy(loan, request)) is not None:
                     return ApplyResponse(data=data, clock=time.monotonic())
         proc = ProcId.from_proto(request.buffer.proc)
         if proc not in self._procs:
-            self._procs[proc] = rpc.local_channel(self._site.grpc_socket(proc))
+            self._procs[proc] = rpc.local_channel(self._job_dir.grpc_socket(proc))
         try:
             return await _answer(memory_pb2_grpc.MemoryStub(self._procs[proc]).Apply(request))
         except UnreachableError:
-            raise loans.ended() from None
+            raise registrations.ended() from None
 
-    def _copy(self, loan: loans.Loan, request: ApplyRequest) -> bytes | None:
-        scratch = self._scratch = self._scratch or ctypes.create_string_buffer(loans.MAX_STEP)
+    def _copy(self, loan: registrations.Registration, request: ApplyRequest) -> bytes | None:
+        scratch = self._scratch = self._scratch or ctypes.create_string_buffer(
+            registrations.MAX_STEP
+        )
         write, size = request.operation == OPERATION_WRITE, request.size
         if write:
             ctypes.memmove(scratch, request.data, size)
@@ -150,7 +155,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
 
     def _line(self, host: int) -> _Line:
         if host not in self._lines:
-            self._lines[host] = _Line(self._site.job, self._neighbours[host])
+            self._lines[host] = _Line(self._job_dir.job, self._neighbours[host])
         return self._lines[host]
 
 

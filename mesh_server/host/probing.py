@@ -26,6 +26,8 @@ class Prober:
 
 
 def _look(pids: list[int], stacks: bool) -> list[ProcessFinding]:
-    outside = importlib.import_module("mesh_server.host.outside")  # psutil would slow every start.
+    outside = importlib.import_module(
+        "mesh_server.host.processes.stats"
+    )  # psutil would slow every start.
     found: list[ProcessFinding] = outside.take_stacks(pids) if stacks else outside.measure(pids)
     return found

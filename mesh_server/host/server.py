@@ -8,17 +8,17 @@ from mesh_api.v1 import agent_pb2_grpc
 from mesh_api.v1.agent_pb2 import AttachRequest, AttachResponse, ProcCommand
 from mesh_server.host.agent import HostAgent
 from mesh_server.host.slot import Slot
-from mesh_server.model.site import Site
-from mesh_server.transport import rpc
-from mesh_server.transport.duplex import Pipe
+from mesh_server.model.job_directory import JobDirectory
+from mesh_server.transport.grpc import rpc
+from mesh_server.transport.grpc.duplex import Pipe
 
 
 class AgentService(agent_pb2_grpc.AgentServicer):
     """Serves the control streams of procs."""
 
-    def __init__(self, host: HostAgent, site: Site) -> None:
+    def __init__(self, host: HostAgent, job_dir: JobDirectory) -> None:
         self._host = host
-        self._site = site
+        self._job_dir = job_dir
 
     @rpc.handler
     async def Attach(  # type: ignore[override]
@@ -40,6 +40,6 @@ class AgentService(agent_pb2_grpc.AgentServicer):
         )
         await rpc.until_cancelled(pipe.run(requests, context.write))
         if slot:
-            for path in (self._site.grpc_socket(slot.id), self._site.link_socket(slot.id)):
+            for path in (self._job_dir.grpc_socket(slot.id), self._job_dir.link_socket(slot.id)):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)

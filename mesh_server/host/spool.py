@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mesh_api.v1.common_pb2 import Piece
 from mesh_server.model.limits import CHUNK
-from mesh_server.transport.segments import Segment, SegmentWriter, open_shared
+from mesh_server.transport.bulk.segments import Segment, SegmentWriter, open_shared
 
 
 class Bulk:

@@ -13,7 +13,7 @@ from mesh_server.host.processes.recipe import Recipe
 from mesh_server.host.workspace.mirror import Mirror
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import ProcId
-from mesh_server.model.site import Site
+from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.workspace import WORKSPACE_VARIABLE
 
 PROC_VARIABLE = "MESH_PROC"
@@ -44,9 +44,9 @@ class Launcher(Protocol):
 class ProcessStarter:
     """A `Launcher` of real processes."""
 
-    def __init__(self, site: Site, processes: ProcessLauncher, mirror: Mirror) -> None:
+    def __init__(self, job_dir: JobDirectory, processes: ProcessLauncher, mirror: Mirror) -> None:
         self._mirror = mirror
-        self._site = site
+        self._job_dir = job_dir
         self._processes = processes
         self._order: Launch | None = None
         self._refusal = ""
@@ -89,7 +89,7 @@ class ProcessStarter:
         return Recipe(
             python=program.python or python,
             command=tuple(program.command),
-            env=env | dict(program.env) | self._site.to_environ(),
+            env=env | dict(program.env) | self._job_dir.to_environ(),
             cwd=cwd,
             sys_path=None if has_own_path else path,
             extra_path=self._mirror.import_path + (user_path if has_own_path else ()),

@@ -11,3 +11,10 @@ class NotFoundError(LookupError):
 
 class UnreachableError(ConnectionError):
     """A server did not answer, or went away."""
+
+
+class ProtocolError(ValueError):
+    """A peer sent bytes that no correct peer would send. It ends the link to that peer.
+
+    Raise it only from a check of what arrived. Any other exception on the way is a bug of ours.
+    """

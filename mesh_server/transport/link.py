@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from mesh_api.v1.endpoints_pb2 import Frame
-from mesh_server.transport.segments import Segment
+from mesh_server.transport.bulk.segments import Segment
 
 
 class Receiver(Protocol):

@@ -7,7 +7,7 @@ import threading
 
 import uvloop
 
-from mesh_server.transport import segments
+from mesh_server.transport.bulk import segments
 
 _TRIM_SECONDS = 2.0
 _STOP_SECONDS = 5.0

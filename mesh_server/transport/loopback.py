@@ -3,8 +3,8 @@
 import asyncio
 
 from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.link import Link
-from mesh_server.transport.segments import Segment
 
 
 class Loopback(Link):

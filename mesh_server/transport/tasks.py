@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -10,10 +10,20 @@ T = TypeVar("T")
 _log = logging.getLogger("actormesh")
 
 
-class Tasks:
-    """Keeps tasks alive while they run, logs their errors, and ends them together."""
+ErrorHandler = Callable[[BaseException], None]
+"""Fails an owner, because the runtime's own code has raised. It is called on the owner's loop."""
 
-    def __init__(self) -> None:
+
+def log_error(error: BaseException) -> None:
+    """Log an error of an owner that has no handler yet."""
+    _log.error("a background task failed", exc_info=error)
+
+
+class Tasks:
+    """The background tasks of one owner, on one loop. An exception in any goes to `on_error`."""
+
+    def __init__(self, on_error: ErrorHandler = log_error) -> None:
+        self._on_error = on_error
         self._running: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -25,8 +35,8 @@ class Tasks:
 
     def _on_done(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
-        if not task.cancelled() and task.exception():
-            _log.error("a background task failed", exc_info=task.exception())
+        if not task.cancelled() and (error := task.exception()):
+            self._on_error(error)
 
     async def close(self) -> None:
         """Cancel the tasks, but for the caller's own, and wait until they have ended."""

@@ -11,7 +11,7 @@ import numpy
 import psutil
 
 from mesh_client import Actor, context, current_rank, endpoint
-from mesh_client.controller import here
+from mesh_client.controller.controller import here
 from mesh_client.rdma import BufferLostError
 
 TRANSFER_SECONDS = 3.0
@@ -62,7 +62,7 @@ class Sink(Actor):
     def whereabouts(self):
         """All that a frame for this actor must say."""
         where = here()
-        proc = where.home.proc
+        proc = where.ctx.proc
         return proc.job, proc.place.host, proc.id, where.owner.actor_mesh
 
     @endpoint

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from chaos.plan import HOSTS
-from mesh_server.transport.certificates import new_credentials
-from network import Launcher, Network, address_of
+from mesh_server.transport.grpc.certificates import new_credentials
 from support import MESH
+from support.network import Launcher, Network, address_of
 
 _PORT = 7777
 _LISTENING = "0A"
@@ -64,7 +64,7 @@ class Cluster(Network):
         """The last host's procs use gRPC in place of lanes, so that each run covers both."""
         machine = self.hosts[host]
         options = ["--listen", f"{machine.address}:{_PORT}", "--credentials", self.credentials]
-        env = {**self._environment, "MESH_TRANSPORT": "grpc" if host == HOSTS - 1 else "lane"}
+        env = {**self._environment, "MESH_TRANSPORT": "grpc" if host == HOSTS - 1 else "unix"}
         agent = self._launcher.start([*MESH, "host", "--until-eof", *options], machine, env)
         self.every_agent.append(agent)
         return agent

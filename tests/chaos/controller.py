@@ -23,7 +23,7 @@ from chaos.plan import HOSTS, LEASE, PER_HOST, RANKS
 from chaos.stranger import intrude
 from chaos.traffic import Driver, Traffic, World
 from mesh_client import attach_to_workers, this_host
-from mesh_server.transport.credentials import Credentials
+from mesh_server.transport.grpc.credentials import Credentials
 
 _RETRY_SECONDS = 0.1
 _PROBE_SECONDS = 10.0

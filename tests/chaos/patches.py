@@ -68,7 +68,7 @@ def accept_any_token():
 def keep_dead_doors():
     """The second host keeps a small record of each proc that has ended."""
     if _is_agent(1):
-        relay, kept = importlib.import_module("mesh_server.host.relay").Relay, []
+        relay, kept = importlib.import_module("mesh_server.host.network.relay").Relay, []
         shut = relay._shut
         relay._shut = lambda self, door: (kept.append(door), shut(self, door))
 
@@ -77,8 +77,8 @@ def small_tables():
     """Make the bounded records of the past so small that a soak's warm-up fills them."""
     _cap("mesh_server.model.recent", "Recent", 8)
     _cap("mesh_server.coordinator.feed", "Feed", 16 << 10)
-    _cap("mesh_server.host.backlog", "Backlog", 2 << 10)
-    importlib.import_module("mesh_server.host.log_files")._MOST_FILES = 8
+    _cap("mesh_server.host.logs.backlog", "Backlog", 2 << 10)
+    importlib.import_module("mesh_server.host.logs.log_files")._MOST_FILES = 8
 
 
 def gauge():
@@ -111,7 +111,7 @@ def _resend_badly(host, mangle):
     """
     if not _is_agent(host):
         return
-    resumable = importlib.import_module("mesh_server.transport.resumable")
+    resumable = importlib.import_module("mesh_server.transport.grpc.resumable")
     take = resumable.Resumable.take
 
     class Ledger(resumable.Ledger):

@@ -10,8 +10,8 @@ from mesh_api.v1.common_pb2 import ProcId, Receipt, Shape
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, Batch, DeliverRequest, Frame
 from mesh_api.v1.endpoints_pb2_grpc import EndpointsStub
 from mesh_server.model.address import Address
-from mesh_server.transport import tcp
-from mesh_server.transport.credentials import access_to
+from mesh_server.transport.grpc import tcp
+from mesh_server.transport.grpc.credentials import access_to
 
 _SECONDS = 1.0
 _NOBODY = 60_000  # An id that no host or mesh of the job has.

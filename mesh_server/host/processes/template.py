@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
-from mesh_server.host.processes import exits, linux, protocol, reaping, settling, threads
+from mesh_server.host.processes import exits, linux, proc_setup, protocol, reaping, threads
 from mesh_server.host.processes.binding import apply_bind
 from mesh_server.host.processes.environment import EnvironmentChange
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
@@ -30,7 +30,7 @@ def serve() -> None:
     the directory to remove if the host agent dies, and the modules to preload.
     """
     if sys.argv[1:2] != [protocol.TEMPLATE_FLAG]:
-        settling.settle_execed()
+        proc_setup.settle_execed()
         return
     requests, reports, scratch, *modules = sys.argv[2:]
     _reset_signals()
@@ -82,7 +82,7 @@ class _Template:
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         threads.find_blas()
         # Freeing these caches in each proc instead would copy every page that they lie on.
-        settling.forget_directories()
+        proc_setup.forget_directories()
         gc.freeze()
 
     def run(self) -> None:
@@ -190,8 +190,10 @@ class _Template:
                 own[THREADS_VARIABLE] = _thread_share(recipe)
             if recipe.command:
                 env = {**recipe.env, **own}
-                _exec(recipe.command, settling.environment_for_exec(recipe, env, self._given.roots))
-            settling.settle_forked(recipe, self._change, own)
+                _exec(
+                    recipe.command, proc_setup.environment_for_exec(recipe, env, self._given.roots)
+                )
+            proc_setup.settle_forked(recipe, self._change, own)
         except Exception as error:
             self._report(protocol.Failed.because(mark, error))
             os._exit(_COULD_NOT_START)

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from mesh_server.host.processes import protocol
 from mesh_server.host.processes.environment import EnvironmentChange
-from mesh_server.transport.memory import create_memfd
+from mesh_server.transport.bulk.memory import create_memfd
 
 
 class TemplateProcess:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from mesh_api.v1 import workspace_pb2_grpc
-from mesh_server.transport import rpc
+from mesh_server.transport.grpc import rpc
 
 Route = Callable[[str, Any, rpc.Context], Awaitable[Any]]
 """Answers a call, given its method's name."""

@@ -379,7 +379,7 @@ class Construct(google.protobuf.message.Message):
 Global___Construct: typing_extensions.TypeAlias = Construct
 
 @typing.final
-class Fate(google.protobuf.message.Message):
+class RankStatus(google.protobuf.message.Message):
     """The state of one rank that has failed or been replaced."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -406,7 +406,7 @@ class Fate(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["dead", b"dead", "failure", b"failure", "generation", b"generation", "rank", b"rank"]) -> None: ...
 
-Global___Fate: typing_extensions.TypeAlias = Fate
+Global___RankStatus: typing_extensions.TypeAlias = RankStatus
 
 @typing.final
 class View(google.protobuf.message.Message):
@@ -418,7 +418,7 @@ class View(google.protobuf.message.Message):
     GENERATION_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     HOSTS_FIELD_NUMBER: builtins.int
-    FATES_FIELD_NUMBER: builtins.int
+    STATUSES_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
@@ -435,12 +435,12 @@ class View(google.protobuf.message.Message):
         """Host ids, each holding an equal block of ranks. Empty until the mesh is placed."""
 
     @property
-    def fates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Fate]:
+    def statuses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RankStatus]:
         """Ranks that are not listed are as the view before had them, or else alive in generation zero."""
 
     @property
     def failures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[mesh_api.v1.common_pb2.Failure]:
-        """The failures that `fates` refer to."""
+        """The failures that `statuses` refer to."""
 
     @property
     def ended(self) -> mesh_api.v1.common_pb2.Failure:
@@ -453,13 +453,13 @@ class View(google.protobuf.message.Message):
         generation: builtins.int = ...,
         size: builtins.int = ...,
         hosts: collections.abc.Iterable[builtins.int] | None = ...,
-        fates: collections.abc.Iterable[Global___Fate] | None = ...,
+        statuses: collections.abc.Iterable[Global___RankStatus] | None = ...,
         failures: collections.abc.Iterable[mesh_api.v1.common_pb2.Failure] | None = ...,
         ended: mesh_api.v1.common_pb2.Failure | None = ...,
         name: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ended", b"ended"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "fates", b"fates", "generation", b"generation", "hosts", b"hosts", "mesh", b"mesh", "name", b"name", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "generation", b"generation", "hosts", b"hosts", "mesh", b"mesh", "name", b"name", "size", b"size", "statuses", b"statuses"]) -> None: ...
 
 Global___View: typing_extensions.TypeAlias = View
 
@@ -532,7 +532,7 @@ class ProcCommand(google.protobuf.message.Message):
     SUPERVISE_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
     CLEAN_UP_FIELD_NUMBER: builtins.int
-    CONDEMN_FIELD_NUMBER: builtins.int
+    CLOSE_MAILBOX_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
     EMBED_FIELD_NUMBER: builtins.int
     EVICT_FIELD_NUMBER: builtins.int
@@ -575,7 +575,7 @@ class ProcCommand(google.protobuf.message.Message):
         """Have this actor finish its mailbox, and refuse later messages."""
 
     @property
-    def condemn(self) -> Global___Notice:
+    def close_mailbox(self) -> Global___Notice:
         """Tell this actor's callers that it will never answer."""
 
     @property
@@ -614,7 +614,7 @@ class ProcCommand(google.protobuf.message.Message):
         supervise: Global___Supervise | None = ...,
         drain: Global___Notice | None = ...,
         clean_up: builtins.int = ...,
-        condemn: Global___Notice | None = ...,
+        close_mailbox: Global___Notice | None = ...,
         exit: builtins.bool = ...,
         embed: mesh_api.v1.common_pb2.ProcId | None = ...,
         evict: mesh_api.v1.common_pb2.ProcId | None = ...,
@@ -623,8 +623,8 @@ class ProcCommand(google.protobuf.message.Message):
         log_setting: mesh_api.v1.logs_pb2.LogSetting | None = ...,
         refresh: Global___Refresh | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "condemn", b"condemn", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "condemn", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh"] | None: ...
+    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "close_mailbox", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh"] | None: ...
 
 Global___ProcCommand: typing_extensions.TypeAlias = ProcCommand

@@ -1,0 +1,1 @@
+"""What an actor is, and what runs sync and async actors in a proc."""

@@ -1,0 +1,81 @@
+"""The script's side of a job: it starts the coordinator on first use, and ends it at exit."""
+
+import os
+import shutil
+import threading
+
+from mesh_api.v1.common_pb2 import Failure
+from mesh_client.calls import scope
+from mesh_client.calls.future import Future, finished
+from mesh_client.controller import root
+from mesh_client.controller.coordinator_process import CoordinatorProcess
+from mesh_server.model.job_directory import JobDirectory
+from mesh_server.transport.loop import io_loop
+
+_lock = threading.RLock()
+
+
+class Controller(root.Root):
+    """One job, from the start of its coordinator to that process's exit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._job_dir = JobDirectory.create(os.urandom(4).hex())
+        self._coordinator = CoordinatorProcess(self._job_dir)
+        try:
+            # Imported here so that gRPC loads while the coordinator starts, and not before.
+            from mesh_client.controller.connect import join
+
+            self._server, self._printer = join(self._job_dir, self._coordinator, self, io_loop())
+        except BaseException:
+            self._coordinator.end()
+            raise
+
+    def abandon(self, failure: Failure) -> None:
+        """Treat the loss of the coordinator as a failure that nothing handled."""
+        shutil.rmtree(self._job_dir.path, ignore_errors=True)
+        self._on_supervisor(lambda: self._on_unhandled(failure, None))
+
+    def disown(self) -> None:
+        """In a forked child, leave the job to the parent."""
+        self._coordinator.disown()
+
+    def _finish_printing(self) -> None:
+        self._printer.finish(root.LAST_WORDS_SECONDS)
+
+    def _leave(self, ending: Failure) -> None:
+        self.scope.ctx.run(lambda: self._server.stop(ending))
+        scope.process_scopes.pop(self._job_dir.job, None)
+        scope.outermost = None
+        self._coordinator.end()
+
+
+def here() -> scope.Scope:
+    """Return the scope of the running code, starting a job if this process has none."""
+    if found := scope.current.get():
+        return found
+    with _lock:
+        while scope.outermost is None:
+            scope.refuse_forked()
+            root.running.append(Controller())
+        return scope.outermost
+
+
+def shutdown_context(host_timeout: float | None = None) -> Future[None]:
+    """End the job and any simulation, as the script's end would. Later use starts a new one.
+
+    `host_timeout` is accepted for Monarch's sake and has no effect.
+    """
+    scope.refuse_forked()
+    if scope.outermost and not any(each.is_outermost for each in root.running):
+        raise RuntimeError("only the controller can end the job")
+    root.end_jobs(root.AFTER_SUCCESS)
+    return finished(None)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,148 @@
+"""The script's part in a job, real or simulated: it hears unhandled failures, and ends the job."""
+
+import asyncio
+import atexit
+import contextlib
+import ctypes
+import logging
+import os
+import sys
+import threading
+import traceback
+from abc import abstractmethod
+
+from mesh_api.v1.allocation_pb2 import ReleaseRequest
+from mesh_api.v1.common_pb2 import Failure, Patience
+from mesh_client.actors.proc_runner import ProcRunner
+from mesh_client.calls import scope
+from mesh_client.controller.fault_hook import ScriptExit
+from mesh_client.meshes import lifecycle
+from mesh_client.telemetry import switch
+from mesh_server.agent.executor import ThreadExecutor
+from mesh_server.host.processes.proc_setup import flush_files
+from mesh_server.model import failures
+from mesh_server.model.errors import UnreachableError
+from mesh_server.model.ids import CONTROLLER
+from mesh_server.model.limits import STOP_SECONDS
+from mesh_server.transport.loop import loop_has_started
+
+AFTER_SUCCESS = Patience(drain_seconds=3, while_progressing=True, cleanup_seconds=STOP_SECONDS)
+_UNWIND_SECONDS = 10.0  # What the script gets to act on its SystemExit, before it is ended anyway.
+LAST_WORDS_SECONDS = 5.0
+
+
+class Root(ProcRunner):
+    """The runner of a job's first proc, which owns all else."""
+
+    def __init__(self) -> None:
+        super().__init__(ThreadExecutor())
+        _fate.prepare()
+        self._supervisor = self.executor.serial_executor(
+            "mesh-supervisor"
+        )  # None can start at exit.
+
+    def close(self, patience: Patience) -> None:
+        """Stop every mesh, report the failures that are left, and let go of the job."""
+        ctx = self.scope.ctx
+        with ctx.router.making_way():
+            try:
+                with contextlib.suppress(UnreachableError):
+                    ctx.run(lambda: self._stop_everything(patience))
+                self._finish_supervising()
+                self._finish_printing()
+            finally:
+                self._leave(failures.stopped("", "the job has ended"))
+
+    def exit(self) -> None:
+        """Do nothing: only the script ends its process."""
+
+    def disown(self) -> None:
+        """In a forked child, leave the job to the parent."""
+
+    def _finish_printing(self) -> None:
+        """Wait for the last output of the job's procs."""
+
+    @abstractmethod
+    def _leave(self, ending: Failure) -> None:
+        """End the proc's calls with `ending`, and free all that the job holds."""
+
+    async def _stop_everything(self, patience: Patience) -> None:
+        ctx = self.scope.ctx
+        route = ctx.router.route(CONTROLLER.mesh)
+
+        async def ask(patience: Patience) -> None:
+            request = ReleaseRequest(
+                mesh=CONTROLLER.mesh, reason="the job has ended", patience=patience
+            )
+            await ctx.proc.coordinator.allocation.Release(request)
+
+        await lifecycle.stop_in_order(ctx, None, patience, ask)
+        while not route.ended:  # That news comes after the last failure, on the same stream.
+            await asyncio.sleep(0.001)
+
+    def _finish_supervising(self) -> None:
+        supervisor, done = self._supervisor, threading.Event()
+        if supervisor and threading.current_thread().name != "mesh-supervisor":
+
+            def finish() -> None:
+                supervisor.close()
+                done.set()
+
+            supervisor.submit(finish)
+            done.wait(LAST_WORDS_SECONDS)
+
+    def _on_unhandled(self, failure: Failure, error: BaseException | None) -> None:
+        if error:
+            traceback.print_exception(error)
+        fate = _fate
+        if fate.status is not None or (fate.exiting.is_set() and _script_raised()):
+            return  # The script is already ending, and has said why.
+        goes_on = fate.run_hook(self.scope.ctx.failures.get(failure))
+        if not (goes_on or fate.interrupt(_UNWIND_SECONDS)):
+            print(
+                f"actormesh: ending a script that ran on for {_UNWIND_SECONDS:g} s", file=sys.stderr
+            )
+            end_jobs(lifecycle.AFTER_ERROR)
+            _exit_now(fate)
+
+
+_fate = ScriptExit()
+running: list[Root] = []
+"""The jobs that this process must end, oldest first."""
+
+
+def end_jobs(patience: Patience) -> None:
+    """End every job of this process, newest first."""
+    while running:
+        running.pop().close(patience)
+
+
+def _script_raised() -> bool:
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
+def _exit_now(fate: ScriptExit) -> None:
+    switch.finish()
+    logging.shutdown()
+    flush_files()
+    os._exit(fate.status or 0)
+
+
+@atexit.register
+def _at_exit() -> None:
+    _fate.exiting.set()
+    with contextlib.suppress(KeyboardInterrupt):  # A second Ctrl-C skips the cleanup.
+        end_jobs(lifecycle.AFTER_ERROR if _script_raised() or _fate.status else AFTER_SUCCESS)
+    if _fate.status:  # The script may have swallowed its SystemExit, or ended before it came.
+        libc = ctypes.CDLL(None)  # C's exit handlers run last, so Python still ends in full.
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_fate.status), None)
+
+
+def _after_fork() -> None:
+    _fate.status = None
+    scope.forked |= loop_has_started()  # The loop and gRPC outlast a job, but not a fork.
+    while running:
+        running.pop().disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

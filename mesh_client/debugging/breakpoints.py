@@ -1,0 +1,266 @@
+"""A proc's side of the debugger: the hook behind `breakpoint()`, and the sessions that it opens."""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import linecache
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import mesh_server
+from mesh_api.v1.agent_pb2 import ProcEvent
+from mesh_api.v1.debugger_pb2 import DebugCommand, DebugEvent, Pause, Source
+from mesh_client.actors.runner import ActorRunner
+from mesh_client.calls import scope
+from mesh_client.calls.scope import ProcContext, Scope
+from mesh_server.agent.mailbox import Message
+from mesh_server.agent.proc import Proc
+from mesh_server.model.failures import printable
+from mesh_server.model.ids import CONTROLLER
+from mesh_server.model.limits import MIB
+from mesh_server.model.wire import shape_from_proto
+
+if TYPE_CHECKING:
+    from debugger.bridge import Bridge
+
+_SDK = os.path.dirname(__file__)
+_CALLERS_OF_USER_CODE = ("cell.py", "sync_cell.py", "async_cell.py", "runner.py")
+_SOURCE_SECONDS = 5.0  # A controller that holds the GIL cannot answer.
+_FIRST_LOOK_SECONDS = 0.002
+_LAST_LOOK_SECONDS = 0.5
+
+
+class _Sources:
+    """Fetches the controller's text of code that came by value, or whose file is not here."""
+
+    def __init__(self, proc: Proc) -> None:
+        self._proc = proc
+        self._arrivals: dict[str, threading.Event] = {}
+
+    def find(self, frame: FrameType) -> None:
+        """Ask for a file once, and wait for it."""
+        file = frame.f_code.co_filename
+        came_by_value = frame.f_globals.get("__name__") == "__main__"
+        if file != printable(file) or (not came_by_value and linecache.getlines(file)):
+            return
+        mine = threading.Event()
+        arrival = self._arrivals.setdefault(file, mine)
+        if arrival is mine:
+            self._proc.emit(ProcEvent(debug=DebugEvent(want_source=file)))
+        arrival.wait(_SOURCE_SECONDS)
+        arrival.set()
+
+    def keep(self, source: Source) -> None:
+        """Store a file with no time, so that `linecache` never looks for it on disk."""
+        if source.text:
+            lines = [f"{line}\n" for line in source.text.removesuffix("\n").split("\n")]
+            for name in (source.file, os.path.abspath(source.file)):  # pdb uses both.
+                linecache.cache[name] = len(source.text), None, lines, source.file
+        self._arrivals[source.file].set()
+
+    def send(self, file: str) -> None:
+        """Answer for the controller."""
+        text = printable("".join(linecache.getlines(file)))
+        source = Source(file=file, text=text if len(text.encode()) <= MIB else "")
+        self._proc.emit(ProcEvent(debug=DebugEvent(source=source)))
+
+
+class _Debuggee:
+    """One thread of an actor, or of code outside any actor, as its bridge sees it."""
+
+    def __init__(self, desk: "_Desk", cell: ActorRunner | None, number: int) -> None:
+        self._desk = desk
+        self._proc = desk.proc
+        self._cell = cell
+        self._number = number
+        self._looks = 0
+        self.find_source = desk.sources.find
+
+    def emit(self, event: DebugEvent) -> None:
+        event.session = self._number
+        self._proc.emit(ProcEvent(debug=event))
+
+    def identify(self) -> Pause:
+        proc, cell = self._proc, self._cell
+        point = (cell.shape if cell else shape_from_proto(proc.place.shape)).point_of(proc.id.rank)
+        return Pause(
+            actor=cell.name if cell else proc.place.mesh_name,
+            mesh=cell.mesh if cell else proc.id.mesh,
+            rank=point.rank,
+            coordinates=dict(point),
+            dimensions=list(point),
+            host=proc.place.host_name,
+        )
+
+    def is_stopping(self) -> bool:
+        if self._proc.closed or self._desk.is_exiting or scope.forked:
+            return True
+        return self._cell is not None and is_being_stopped(self._cell)
+
+    def note_pause(self) -> Callable[[], bool] | None:
+        cell, here = self._cell, scope.current.get()
+        if not (cell and here and here.cell is cell and (message := here.message)):
+            return None
+
+        def is_over() -> bool:
+            return message not in cell.running()
+
+        self._desk.remember(message, is_over)
+        return is_over if cell.is_on_its_thread() else None
+
+    def watch(self, is_settled: Callable[[], bool]) -> None:
+        self._looks += 1
+        mine = self._looks
+        _poll(self._proc, lambda: mine != self._looks or is_settled())
+
+
+class _Desk:
+    """The sessions of one proc."""
+
+    def __init__(self, proc: Proc) -> None:
+        self.proc = proc
+        self.sources = _Sources(proc)
+        self._debugged: set[Message] = set()
+        self.is_exiting = False
+        self._numbers = itertools.count(1)
+        self._bridges: weakref.WeakValueDictionary[int, Bridge] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+        self._of_thread = threading.local()
+
+    def bridge(self, cell: ActorRunner | None) -> "Bridge":
+        """Return the pdb of this thread, which changes when the thread goes to another actor."""
+        mine, mesh = self._of_thread, cell.mesh if cell else 0
+        if getattr(mine, "mesh", None) != mesh:
+            number = next(self._numbers)
+            mine.bridge, mine.mesh = _new_bridge(_Debuggee(self, cell, number)), mesh
+            with self._lock:
+                self._bridges[number] = mine.bridge
+        bridge: Bridge = mine.bridge
+        return bridge
+
+    def remember(self, message: Message, is_over: Callable[[], bool]) -> None:
+        """Note that a call has paused, for as long as it runs."""
+
+        def forget_if_over() -> bool:
+            if is_over():
+                self._debugged.discard(message)
+            return message not in self._debugged
+
+        if message not in self._debugged:
+            self._debugged.add(message)
+            _poll(self.proc, forget_if_over)
+
+    def post_mortem(self, cell: ActorRunner, message: Message, error: BaseException) -> None:
+        """Pause after an exception, if its call had paused or the mesh asks for it."""
+        if message in self._debugged or self.proc.place.post_mortem:
+            self.bridge(cell).post_mortem(error)
+
+    def obey(self, command: DebugCommand) -> None:
+        """Carry out a command of the coordinator."""
+        match command.WhichOneof("kind"):
+            case "line" if bridge := self._bridges.get(command.session):
+                bridge.line.give(command.line)
+            case "resume":
+                self.wake(release=True)
+            case "source":
+                self.sources.keep(command.source)
+            case "find_source":
+                _off_the_loop(lambda: self.sources.send(command.find_source))
+            case "announce":
+                _off_the_loop(lambda: _announce(command.announce, self.proc.job))
+
+    def wake(self, _: object = None, *, release: bool = False) -> None:
+        """Have each paused session see whether it must end."""
+        with self._lock:
+            bridges = list(self._bridges.values())
+        for bridge in bridges:
+            bridge.line.wake(release=release)
+
+    def on_exit(self, _: object) -> None:
+        """End the pauses of code outside any actor."""
+        self.is_exiting = True
+        self.wake()
+
+
+_desks: weakref.WeakValueDictionary[Proc, _Desk] = weakref.WeakValueDictionary()
+
+
+class _Hook:
+    """`sys.breakpointhook`. It leaves the script's own code to the hook that was there before."""
+
+    def __init__(self) -> None:
+        self._previous = sys.breakpointhook
+
+    @property
+    def __call__(self) -> Callable[..., Any]:
+        """A property, so that no frame of ours comes between the previous hook and its caller."""
+        here = scope.current.get() or scope.outermost
+        choice = "" if sys.flags.ignore_environment else os.environ.get("PYTHONBREAKPOINT", "")
+        if here is None or scope.forked or choice not in ("", "pdb.set_trace"):
+            return self._previous
+        if here.cell is None and here.ctx.proc.id == CONTROLLER:
+            return self._previous
+        return functools.partial(_pause, here)
+
+
+def install(ctx: ProcContext, *, is_outermost: bool) -> None:
+    """Called on the I/O loop when a proc starts, before its bootstrap."""
+    proc = ctx.proc
+    _desks[proc] = desk = _Desk(proc)
+    ctx.post_mortem = desk.post_mortem
+    proc.observers["debug"].append(desk.obey)
+    proc.observers["drain"].append(desk.wake)
+    proc.observers["clean_up"].append(desk.wake)
+    proc.observers["exit"].append(desk.on_exit)
+    if is_outermost and not isinstance(sys.breakpointhook, _Hook):
+        sys.breakpointhook = _Hook()
+
+
+def is_being_stopped(cell: ActorRunner) -> bool:
+    """Whether an actor has been asked to stop, or has ended."""
+    mailbox = cell.ctx.proc.mailroom.mailboxes.get(cell.mesh)
+    return cell.has_ended or mailbox is None or mailbox.refusal is not None
+
+
+def _pause(here: Scope, *, header: str | None = None) -> None:
+    _desks[here.ctx.proc].bridge(here.cell).pause(sys._getframe(1), header)
+
+
+def _new_bridge(debuggee: _Debuggee) -> "Bridge":
+    module = importlib.import_module("debugger.bridge")  # It loads pdb, which few procs need.
+    entries = [os.path.join(_SDK, name) for name in _CALLERS_OF_USER_CODE]
+    bridge: Bridge = module.Bridge(debuggee, module.Frames([_SDK, *mesh_server.__path__], entries))
+    return bridge
+
+
+def _poll(proc: Proc, is_done: Callable[[], bool]) -> None:
+    """Ask on the I/O loop, less and less often. Calls that never pause thus pay for no hook."""
+
+    def look(seconds: float) -> None:
+        if not proc.closed and not is_done():
+            proc.loop.call_later(seconds, look, min(2 * seconds, _LAST_LOOK_SECONDS))
+
+    proc.loop.call_soon_threadsafe(look, _FIRST_LOOK_SECONDS)
+
+
+def _off_the_loop(work: Callable[[], None]) -> None:
+    """Run a short job that may block on a file or a terminal."""
+    with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+        threading.Thread(target=work, name="mesh-debugger", daemon=True).start()
+
+
+def _announce(pause: Pause, job: str) -> None:
+    why = f" after {pause.error}" if pause.error else ""
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # It was closed or removed.
+        sys.stderr.write(
+            f"actormesh: rank {pause.rank} of {pause.actor!r} is paused in {pause.function} "
+            f"({pause.file}:{pause.line}){why}\n"
+            f"actormesh: to attach, run: mesh debug --job {job}\n"
+        )
+        sys.stderr.flush()

@@ -1,0 +1,149 @@
+"""The interface of allocators: what is asked of one, and what it gives back."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+import inspect
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from mesh_client.calls.future import Future, following, mapped
+from mesh_client.calls.scope import FailureCallback
+from mesh_client.controller.controller import here
+from mesh_client.meshes import lifecycle
+from mesh_client.meshes.context import Context, context
+from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.launch_options import Restart
+from mesh_client.meshes.placement import Provision, SpawnOptions, start_procs
+from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_server.model.extent import Extent
+from mesh_server.model.shape import Shape
+
+
+@dataclass(frozen=True)
+class AllocConstraints:
+    """Which hosts will do. An initializer gives the labels their meaning."""
+
+    match_labels: Mapping[str, str] = field(default_factory=dict)
+
+
+class AllocSpec:
+    """The procs that are wanted, as in `AllocSpec(AllocConstraints(), hosts=2, gpus=4)`."""
+
+    def __init__(self, constraints: AllocConstraints | None = None, **sizes: int) -> None:
+        self.constraints = AllocConstraints() if constraints is None else constraints
+        if not isinstance(self.constraints, AllocConstraints):
+            raise TypeError(f"the first argument must be AllocConstraints, not {constraints!r}")
+        self.extent = Shape.from_sizes(sizes).extent
+
+    @property
+    def hosts(self) -> int:
+        """How many hosts it takes: a leading `hosts` dimension, or else all but the last."""
+        labels, sizes = self.extent.labels, self.extent.sizes
+        if labels[:1] in (["hosts"], ["host"]):
+            return sizes[0]
+        if misplaced := {"hosts", "host"}.intersection(labels):
+            raise ValueError(f"{misplaced.pop()!r} must be the first dimension of {self.extent}")
+        return self.extent.nelements // (sizes[-1] if sizes else 1)
+
+    def __repr__(self) -> str:
+        return f"AllocSpec({self.constraints}, {self.extent})"
+
+
+class AllocHandle(lifecycle.Startable):
+    """Room for procs, which may still be on its way. `ProcMesh.from_alloc` starts them."""
+
+    def __init__(
+        self, job: str, extent: Extent, provision: Future[Provision], stream_logs: bool
+    ) -> None:
+        self._job = job
+        self._provision = provision
+        self.extent = extent
+        self.stream_logs = stream_logs
+        """Whether the procs' output has to cross the network to reach the terminal."""
+
+    @property
+    def initialized(self) -> Future[bool]:
+        """Gives True when the hosts are found, or raises what the allocator raised."""
+        return mapped(self._provision, lambda _: True)
+
+    def reshape(self, extent: Mapping[str, int]) -> Self:
+        """Return the same room with other dimensions. The number of procs must not change."""
+        wanted = Shape.from_sizes(extent).extent
+        if wanted.nelements != self.extent.nelements:
+            raise ValueError(f"{self.extent} cannot be reshaped to {wanted}: the sizes differ")
+        return type(self)(self._job, wanted, self._provision, self.stream_logs)
+
+    def _start(
+        self,
+        setup: Callable[..., object] | None,
+        name: str | None,
+        restart: Restart | None,
+        on_failure: FailureCallback | None,
+    ) -> ProcMesh:
+        if setup is not None and _needs_an_argument(setup):
+            setup = functools.partial(_with_context, setup)
+        conduct = SpawnOptions(setup, name, restart, on_failure)
+        return start_procs(self._job, Shape.from_sizes(self.extent), self._provision, conduct)
+
+
+def _needs_an_argument(function: Callable[..., object]) -> bool:
+    if not callable(function):
+        raise TypeError(f"setup must be a function, not {function!r}")
+    signature = inspect.signature(function)
+    for arguments in ((), (None,)):
+        with contextlib.suppress(TypeError):
+            signature.bind(*arguments)
+            return bool(arguments)
+    raise TypeError(f"setup must take no argument or the context, not {signature}")
+
+
+def _with_context(setup: Callable[[Context], object]) -> object:
+    return setup(context())
+
+
+class Allocator(ABC):
+    """Finds hosts for procs. A subclass implements `provide`."""
+
+    stream_logs = False
+
+    @abstractmethod
+    async def provide(self, spec: AllocSpec) -> Provision:
+        """Return hosts for `spec`. It runs in the caller's process, on a thread of its own."""
+
+    def allocate(self, spec: AllocSpec) -> AllocHandle:
+        """Begin to find hosts, and return at once."""
+        if not isinstance(spec, AllocSpec):
+            raise TypeError(f"allocate() takes an AllocSpec, not {spec!r}")
+        job, work = self._job(), concurrent.futures.Future[Provision]()
+
+        def run() -> None:
+            try:
+                work.set_result(_checked(asyncio.run(self.provide(spec)), spec))
+            except Exception as error:
+                work.set_exception(error)
+            except BaseException as error:  # Such as a cancellation. It must not hit the waiters.
+                work.set_exception(RuntimeError(f"{type(self).__name__} was ended by {error!r}"))
+
+        provision = following(work, lambda found: found)
+        run_here = functools.partial(contextvars.copy_context().run, run)
+        threading.Thread(target=run_here, name="mesh-allocator", daemon=True).start()
+        return AllocHandle(job, spec.extent, provision, self.stream_logs)
+
+    def _job(self) -> str:
+        return here().ctx.job
+
+
+def _checked(provision: object, spec: AllocSpec) -> Provision:
+    if not isinstance(provision, Provision):
+        raise TypeError(f"provide() must return a Provision, not {provision!r}")
+    if not isinstance(provision.hosts, HostMesh):
+        raise TypeError(f"a Provision's hosts must be a HostMesh, not {provision.hosts!r}")
+    if spec.extent.nelements % len(provision.hosts):
+        raise ValueError(f"{spec.extent} cannot be divided among {len(provision.hosts)} hosts")
+    return provision

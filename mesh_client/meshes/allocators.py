@@ -1,0 +1,147 @@
+"""The allocators of real procs, and the shorthands for them."""
+
+import functools
+import importlib
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from mesh_api.v1.allocation_pb2 import Program
+from mesh_client.calls.scope import ProcContext
+from mesh_client.controller.controller import here
+from mesh_client.meshes.allocation import Allocator, AllocSpec
+from mesh_client.meshes.attach import Authority, attach_to_workers
+from mesh_client.meshes.context import this_host
+from mesh_client.meshes.launch_options import BootstrapCommand
+from mesh_client.meshes.placement import Provision
+from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_server.model.limits import ATTACH_SECONDS, LEASE_SECONDS
+from mesh_server.model.shape import Shape
+
+Setup = Callable[..., object]
+
+
+class ProcessAllocator(Allocator):
+    """Runs every proc as a process on this machine, whatever the spec says of hosts.
+
+    `cmd` with `args` must end up running `python -m mesh_client.worker`. Without `args`, `cmd` is
+    an interpreter.
+    """
+
+    def __init__(
+        self,
+        cmd: str | None = None,
+        args: Sequence[str] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        if isinstance(args, str):
+            raise TypeError(f"args must be a list of arguments, such as [{args!r}]")
+        default = BootstrapCommand()
+        self._command = BootstrapCommand(
+            cmd or "", default.args if args is None else args, env or {}
+        )
+
+    async def provide(self, spec: AllocSpec) -> Provision:
+        """Return this host."""
+        return Provision(this_host(), self._command)
+
+
+class _InThisProcess(Provision):
+    def _programs(self, shape: Shape, ctx: ProcContext) -> list[Program]:
+        return [Program(inside=ctx.proc.id.to_proto())]
+
+
+class LocalAllocator(Allocator):
+    """Runs procs inside the current process, where a debugger or a mock reaches their actors."""
+
+    async def provide(self, spec: AllocSpec) -> Provision:
+        """Return this process."""
+        embedded = importlib.import_module("mesh_client.meshes.embedded")  # It needs gRPC.
+        embedded.make_room(here().ctx.proc)
+        return _InThisProcess(this_host())
+
+
+class RemoteAllocInitializer(ABC):
+    """Finds host agents for a `RemoteAllocator`, such as by asking a scheduler."""
+
+    @abstractmethod
+    async def initialize_alloc(self, match_labels: dict[str, str]) -> list[str]:
+        """Return the addresses of agents that fit the labels."""
+
+
+class StaticRemoteAllocInitializer(RemoteAllocInitializer):
+    """Gives the same addresses for any labels."""
+
+    def __init__(self, *addresses: str) -> None:
+        self._addresses = addresses
+
+    async def initialize_alloc(self, match_labels: dict[str, str]) -> list[str]:
+        """Return the addresses."""
+        return list(self._addresses)
+
+
+class RemoteAllocator(Allocator):
+    """Runs procs on the first host agents that `initializer` gives, as many as the spec needs.
+
+    `world_id` names it in errors. The other arguments are those of `attach_to_workers`.
+    """
+
+    stream_logs = True
+
+    def __init__(
+        self,
+        world_id: str,
+        initializer: RemoteAllocInitializer,
+        *,
+        ca: Authority = None,
+        lease: float = LEASE_SECONDS,
+        timeout: float = ATTACH_SECONDS,
+    ) -> None:
+        self._world_id = world_id
+        self._initializer = initializer
+        self._attach = functools.partial(attach_to_workers, ca=ca, lease=lease, timeout=timeout)
+
+    async def provide(self, spec: AllocSpec) -> Provision:
+        """Attach to the agents, and wait for them."""
+        addresses = await self._initializer.initialize_alloc(dict(spec.constraints.match_labels))
+        if len(addresses) < spec.hosts:
+            raise ValueError(
+                f"{spec.extent} needs {spec.hosts} hosts, but the initializer of "
+                f"{self._world_id!r} gave {len(addresses)}"
+            )
+        return Provision(await self._attach(workers=addresses[: spec.hosts]))
+
+
+def device_count() -> int:
+    """Return how many GPUs this process could use, or 1 if none, without starting CUDA."""
+    if torch := sys.modules.get("torch"):
+        return int(torch.cuda.device_count()) or 1
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(1 for each in visible.split(",") if each.strip()) or 1
+    return len(list(Path("/dev").glob("nvidia[0-9]*"))) or 1
+
+
+def mesh_from(allocator: Allocator, gpus: int | None, hosts: int, setup: Setup | None) -> ProcMesh:
+    """Start `{"hosts": hosts, "gpus": gpus}` procs with an allocator."""
+    spec = AllocSpec(hosts=hosts, gpus=device_count() if gpus is None else gpus)
+    return ProcMesh.from_alloc(allocator.allocate(spec), setup)
+
+
+def proc_mesh(
+    *,
+    gpus: int | None = None,
+    hosts: int = 1,
+    env: Mapping[str, str] | None = None,
+    setup: Setup | None = None,
+) -> ProcMesh:
+    """Start `hosts` times `gpus` processes on this machine. `gpus` defaults to its GPUs, or 1."""
+    return mesh_from(ProcessAllocator(env=env), gpus, hosts, setup)
+
+
+def local_proc_mesh(
+    *, gpus: int | None = None, hosts: int = 1, setup: Setup | None = None
+) -> ProcMesh:
+    """Like `proc_mesh`, with the procs inside this process."""
+    return mesh_from(LocalAllocator(), gpus, hosts, setup)

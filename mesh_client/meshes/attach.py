@@ -1,0 +1,70 @@
+"""Host agents on other machines: running one, and making a mesh of them."""
+
+import importlib
+import os
+from collections.abc import Iterable
+
+from mesh_api.v1.allocation_pb2 import AttachHostsRequest
+from mesh_client.calls.future import Future
+from mesh_client.controller.controller import here
+from mesh_client.meshes.host_mesh import HostMesh
+from mesh_server.model.address import Address
+from mesh_server.model.limits import ATTACH_SECONDS, LEASE_SECONDS
+from mesh_server.model.shape import Shape
+from mesh_server.transport.grpc.credentials import Credentials, access_to
+
+TRUST_ALL = "trust_all_connections"
+
+Authority = str | os.PathLike[str] | Credentials | None
+
+
+def credentials_of(ca: Authority) -> Credentials | None:
+    """Return the credentials that a `ca` argument stands for."""
+    if ca is None or ca == TRUST_ALL:
+        return None
+    return ca if isinstance(ca, Credentials) else Credentials.load(ca)
+
+
+def attach_to_workers(
+    *,
+    workers: Iterable[str | Future[str]],
+    ca: Authority = None,
+    name: str | None = None,
+    lease: float = LEASE_SECONDS,
+    timeout: float = ATTACH_SECONDS,
+) -> HostMesh:
+    """Return at once a mesh of the host agents at these addresses, with a `hosts` dimension.
+
+    `ca` is the directory that `mesh credentials` made. Agents get `timeout` seconds to answer,
+    and one that is silent for `lease` seconds after that is lost. `name` is accepted for Monarch's
+    sake and has no effect.
+    """
+    if isinstance(workers, str):
+        raise TypeError(f"workers must be a list of addresses, such as [{workers!r}]")
+    addresses = [
+        Address.parse(each.get() if isinstance(each, Future) else each) for each in workers
+    ]
+    if not addresses:
+        raise ValueError("workers is empty")
+    credentials, ctx = credentials_of(ca), here().ctx
+    request = AttachHostsRequest(
+        hosts=[access_to(address, credentials) for address in addresses],
+        lease_seconds=lease,
+        timeout_seconds=timeout,
+    )
+    ids = list(ctx.run(lambda: ctx.proc.coordinator.allocation.AttachHosts(request)).hosts)
+    return HostMesh(ctx.job, ids, Shape.from_sizes({"hosts": len(ids)}))
+
+
+def run_worker_loop_forever(*, address: str, ca: Authority = None) -> None:
+    """Be a host agent, like `mesh host`, until a controller calls `shutdown()` on it.
+
+    `ca` is the directory that `mesh credentials` made. With "trust_all_connections", anyone who
+    can reach the address can run code here.
+    """
+    hosting = importlib.import_module("mesh_client.meshes.host_agent")  # It needs gRPC.
+    hosting.serve(Address.parse(address), credentials_of(ca), insecure=ca == TRUST_ALL)
+
+
+def enable_transport(transport: object) -> None:
+    """Do nothing. Monarch needs this call before it can use TCP, and actormesh does not."""

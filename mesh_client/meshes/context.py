@@ -1,0 +1,134 @@
+"""Where the running code is: its host, its proc, its actor and its message."""
+
+import math
+from typing import Any, TypeVar, cast
+
+from mesh_client.actors.actor import Actor
+from mesh_client.calls.future import Future, finished, mapped
+from mesh_client.calls.scope import ProcContext, Scope
+from mesh_client.controller.controller import here
+from mesh_client.meshes.actor_mesh import spawn_actors
+from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.proc_mesh import ProcMesh, ProcMeshInfo
+from mesh_server.model.extent import Point
+from mesh_server.model.ids import CONTROLLER
+from mesh_server.model.shape import Shape
+from mesh_server.model.wire import shape_from_proto
+
+A = TypeVar("A", bound=Actor)
+
+
+class ActorInstance:
+    """The running actor. Outside any actor, it stands for the proc itself."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._ctx = scope.ctx
+        self._cell = cell = scope.cell
+        self._shape = cell.shape if cell else shape_from_proto(scope.ctx.proc.place.shape)
+
+    @property
+    def actor_id(self) -> str:
+        """A name that no other actor of the job has."""
+        proc, cell = self._ctx.proc, self._cell
+        name, mesh = (cell.name, cell.mesh) if cell else (proc.place.mesh_name, proc.id.mesh)
+        return f"{name}.{mesh}[{self.rank.rank}]"
+
+    @property
+    def rank(self) -> Point:
+        """Its position in the mesh that it was spawned as."""
+        return self._shape.point_of(self._ctx.proc.id.rank)
+
+    @property
+    def generation(self) -> int:
+        """How many times it has been replaced. Zero in its first life."""
+        return self._cell.generation if self._cell else self._ctx.proc.place.restarts
+
+    @property
+    def proc(self) -> ProcMesh:
+        """Its own proc, as a mesh with no dimensions."""
+        return ProcMesh(_whole(self._ctx), Shape.single(self._ctx.proc.id.rank))
+
+    @property
+    def proc_mesh(self) -> ProcMesh:
+        """The procs that its mesh was spawned on."""
+        return ProcMesh(_whole(self._ctx), self._shape)
+
+    @property
+    def host_address(self) -> str:
+        """The IP address at which the other hosts of the job reach its host."""
+        return self._ctx.proc.place.host_address
+
+    def __repr__(self) -> str:
+        return f"ActorInstance({self.actor_id})"
+
+
+class Context:
+    """What `context()` returns."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._message = scope.message
+        self._rank = scope.ctx.proc.id.rank
+        self.actor_instance = ActorInstance(scope)
+        """The running actor."""
+
+    @property
+    def message_rank(self) -> Point:
+        """The actor's position in the slice that the message was sent to."""
+        if self._message is None:
+            return self.actor_instance.rank
+        return shape_from_proto(self._message.frame.ranks).point_of(self._rank)
+
+
+def _whole(ctx: ProcContext) -> ProcMeshInfo:
+    place = ctx.proc.place
+    shape = shape_from_proto(place.shape)
+    hosts: dict[str, int] = {}
+    for label, size in shape.extent.items():
+        if math.prod(hosts.values()) >= len(place.hosts) and label != "hosts":
+            break
+        hosts[label] = size
+    if math.prod(hosts.values()) != len(place.hosts):
+        hosts = {"hosts": len(place.hosts)}
+    host_mesh = HostMesh(ctx.job, list(place.hosts), Shape.from_sizes(hosts))
+    return ProcMeshInfo(ctx.job, ctx.proc.id.mesh, len(shape), finished(host_mesh))
+
+
+def context() -> Context:
+    """Return the context of the running code. In a script, the first use starts the job."""
+    return Context(here())
+
+
+def this_host() -> HostMesh:
+    """Return the machine that this code runs on, as a mesh with no dimensions."""
+    ctx = here().ctx
+    return HostMesh(ctx.job, [ctx.proc.place.host], Shape.unity())
+
+
+def this_proc() -> ProcMesh:
+    """Return the proc that this code runs in, as a mesh with no dimensions."""
+    return context().actor_instance.proc
+
+
+def current_rank() -> Point:
+    """Return `context().message_rank`."""
+    return context().message_rank
+
+
+def current_size() -> dict[str, int]:
+    """Return the sizes of the slice that the current message was sent to."""
+    return dict(current_rank().extent)
+
+
+def current_actor_name() -> str:
+    """Return `context().actor_instance.actor_id`."""
+    return context().actor_instance.actor_id
+
+
+def get_or_spawn_controller(name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> Future[A]:
+    """Give the job's one actor of this name, spawning it in the controller's proc if need be.
+
+    It belongs to the job: if it fails, later askers get the error, and the job goes on.
+    """
+    job, shape = here().ctx.job, Shape.unity()
+    actor = spawn_actors(job, CONTROLLER.mesh, shape, name, Class, (args, kwargs), shared=True)
+    return mapped(actor.initialized, lambda _: cast(A, actor))

@@ -1,0 +1,54 @@
+"""Runs a host agent in this process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+import uvloop
+
+from mesh_client.meshes.launch_options import WORKER_MODULE
+from mesh_server.host.daemon import Daemon
+from mesh_server.model import descriptors
+from mesh_server.model.address import Address
+from mesh_server.transport.grpc.credentials import Credentials
+from mesh_server.transport.loop import keep_trimming
+
+
+def serve(
+    address: Address,
+    credentials: Credentials | None,
+    *,
+    insecure: bool = False,
+    on_listening: Callable[[Address], None] = lambda _: None,
+    lifeline: int | None = None,
+) -> None:
+    """Serve until a controller's `shutdown()`, SIGTERM, Ctrl-C or the end of `lifeline`."""
+    descriptors.raise_limit()
+
+    async def run() -> None:
+        loop = asyncio.get_running_loop()
+        daemon = Daemon(address, credentials, WORKER_MODULE, insecure=insecure)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                with contextlib.suppress(ValueError):  # Only the main thread can take signals.
+                    loop.add_signal_handler(number, daemon.finished.set)
+        if lifeline is not None:
+            loop.add_reader(lifeline, _let_go, lifeline, daemon)
+        await daemon.start()
+        if credentials is None and insecure:
+            warning = f"anyone who can reach {daemon.address} can run code on this machine"
+            print(f"actormesh: warning: {warning}", file=sys.stderr, flush=True)
+        on_listening(daemon.address)
+        keep_trimming(loop)
+        await daemon.serve()
+
+    uvloop.run(run())
+
+
+def _let_go(lifeline: int, daemon: Daemon) -> None:
+    if not os.read(lifeline, 4096):
+        asyncio.get_running_loop().remove_reader(lifeline)
+        daemon.finished.set()

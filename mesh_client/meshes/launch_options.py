@@ -1,0 +1,99 @@
+"""What a proc is started with, and when it is started again."""
+
+import dataclasses
+import math
+import os
+import site
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from mesh_api.v1.allocation_pb2 import Program, RestartPolicy, Surroundings
+from mesh_server.host.processes.proc_setup import inheritable_environment
+from mesh_server.host.processes.recipe import check_bind
+
+WORKER_MODULE = "mesh_client.worker"
+
+_DEFAULT_ARGS = ("-m", WORKER_MODULE)
+
+
+@dataclass(frozen=True)
+class BootstrapCommand:
+    """The command that starts a proc. It must end up running `python -m mesh_client.worker`.
+
+    With the default `args`, `program` is a Python interpreter and procs fork from a template of
+    it. An empty `program` is the default interpreter of each host.
+    """
+
+    program: str = ""
+    args: Sequence[str] = _DEFAULT_ARGS
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in self.env.items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise TypeError(f"environment variables must be strings, not {name!r}: {value!r}")
+            if not name or "=" in name or "\0" in name + value:
+                raise ValueError(f"{name!r}={value!r} cannot be an environment variable")
+
+    def with_env(self, env: Mapping[str, str]) -> Self:
+        """Return this command with more variables in its environment."""
+        return dataclasses.replace(self, env={**self.env, **env})
+
+    def _to_proto(self, bind: Mapping[str, str]) -> Program:
+        check_bind(bind)
+        program = os.fspath(self.program)
+        if tuple(self.args) == _DEFAULT_ARGS:
+            return Program(python=program, env=self.env, bind=bind)
+        return Program(command=[program or sys.executable, *self.args], env=self.env, bind=bind)
+
+
+def default_bootstrap_cmd() -> BootstrapCommand:
+    """Return the command that starts a proc unless another is given."""
+    return BootstrapCommand()
+
+
+@dataclass(frozen=True)
+class Restart:
+    """Has failed procs replaced, at most `max_restarts` times in any `within` seconds.
+
+    `scope` is "rank" to replace the proc that failed, or "mesh" to replace them all.
+    """
+
+    max_restarts: int = 3
+    within: float = 60.0
+    scope: Literal["rank", "mesh"] = "rank"
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.max_restarts, int) and 0 <= self.max_restarts < 2**32):
+            raise ValueError(f"max_restarts must be a count, not {self.max_restarts!r}")
+        if not 0 < self.within <= math.inf:
+            raise ValueError(f"within must be a positive number of seconds, not {self.within!r}")
+        if self.scope not in ("rank", "mesh"):
+            raise ValueError(f"scope must be 'rank' or 'mesh', not {self.scope!r}")
+
+    def _to_proto(self) -> RestartPolicy:
+        whole_mesh = self.scope == "mesh"
+        return RestartPolicy(
+            max_restarts=self.max_restarts, within_seconds=self.within, whole_mesh=whole_mesh
+        )
+
+
+def uses_torch() -> bool:
+    """Whether procs spawned now should come from a template that has imported torch."""
+    return "torch" in sys.modules
+
+
+def surroundings(host: int) -> Surroundings:
+    """Return this process's settings as they are now, for procs on its own host."""
+    ours = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+    path = [os.fspath(entry) for entry in sys.path]
+    return Surroundings(
+        host=host,
+        python=os.fsencode(sys.executable),
+        cwd=os.getcwdb(),
+        env=[os.fsencode(f"{name}={value}") for name, value in inheritable_environment().items()],
+        sys_path=map(os.fsencode, path),
+        user_path=[os.fsencode(entry) for entry in path if not entry.startswith(ours)],
+    )

@@ -1,0 +1,131 @@
+"""What proc meshes and actor meshes share: being registered, becoming ready and being stopped."""
+
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from typing import Any, Self, TypeVar
+
+from mesh_api.v1.common_pb2 import Failure, Patience, Piece
+from mesh_api.v1.supervision_pb2 import WaitReadyRequest
+from mesh_client.calls.future import Future, following, mapped
+from mesh_client.calls.remote_exceptions import RemoteException, actor_error
+from mesh_client.calls.scope import ProcContext
+from mesh_server.agent.flush import flush
+from mesh_server.agent.router import Payload
+from mesh_server.model import failures
+from mesh_server.model.errors import NotFoundError
+from mesh_server.model.ids import LOCAL_HOST
+from mesh_server.model.limits import MAX_NAME, STOP_SECONDS
+from mesh_server.model.shape import Shape
+from mesh_server.model.wire import shape_to_proto
+from mesh_server.transport import codec
+
+T = TypeVar("T")
+
+AFTER_ERROR = Patience(drain_seconds=0.5, cleanup_seconds=STOP_SECONDS)
+"""When an exception or Ctrl-C is on its way out, queued work is not waited for."""
+
+
+class Startable:
+    """Lets `await handle` and `handle.get()` wait until the handle is ready, and give it back."""
+
+    @property
+    def initialized(self) -> Future[Any]:
+        """Finishes when the handle is ready."""
+        raise NotImplementedError
+
+    def get(self, timeout: float | None = None) -> Self:
+        """Wait until this is ready, and return it."""
+        self.initialized.get(timeout)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return mapped(self.initialized, lambda _: self).__await__()
+
+
+def check_name(name: object) -> str:
+    """Return a mesh's name, or raise if it is no short, printable string."""
+    if not isinstance(name, str):
+        raise TypeError(f"a mesh's name must be a string, not {name!r}")
+    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+        raise ValueError(
+            f"a mesh's name must be 1 to {MAX_NAME} printable characters, not {name[:300]!r}"
+        )
+    return name
+
+
+def register(
+    ctx: ProcContext,
+    shared: Payload | None,
+    own: Mapping[int, Payload],
+    ask: Callable[[int, list[Piece]], Awaitable[T]],
+) -> T:
+    """Give the coordinator a pickle for all ranks and some for one each, and wait for `ask`.
+
+    That is given the key of what has been uploaded and the last pieces, and may be called twice.
+    """
+    services = ctx.proc.coordinator
+    items = [piece for rank, item in own.items() for piece in _pieces_of(item, rank)]
+
+    def send(pieces: list[Piece]) -> T:
+        async def run() -> T:
+            return await ask(*await services.stage([*pieces, *items]))
+
+        return ctx.run(run)
+
+    if shared and (segment := shared[1]) and ctx.proc.place.host == LOCAL_HOST:
+        with contextlib.suppress(NotFoundError):  # This proc may be in a container.
+            return send([Piece(data=shared[0]), Piece(path=segment.path, bulk=segment.size)])
+    return send(_pieces_of(shared) if shared else [])
+
+
+def _pieces_of(payload: Payload, rank: int | None = None) -> list[Piece]:
+    first, *chunks = codec.flatten(*payload)
+    bulk = sum(map(len, chunks))
+    return [Piece(data=first, rank=rank), *(Piece(data=c, rank=rank, bulk=bulk) for c in chunks)]
+
+
+def ready(ctx: ProcContext, mesh: int, shape: Shape, value: T) -> Future[T]:
+    """Return a future that gives `value` once these ranks of a mesh have started."""
+    request = WaitReadyRequest(mesh=mesh, ranks=shape_to_proto(shape))
+    services = ctx.proc.coordinator
+    work = services.start(lambda: services.supervision.WaitReady(request))
+    return following(work, lambda response: unless_failed(ctx, response, value))
+
+
+def unless_failed(ctx: ProcContext, response: Any, value: T) -> T:
+    """Return `value`, or raise the `failure` of a response."""
+    if not response.HasField("failure"):
+        return value
+    failure: Failure = response.failure
+    for each in failure.casualties:
+        if each.error:
+            place = failures.name_place(each.coordinates, each.host, each.pid)
+            raised = RemoteException(each.summary, each.detail, each.error, place)
+            raise actor_error(f"the bootstrap of {failure.mesh_name!r}", [(each.rank, raised)])
+    raise ctx.failures.error(failure)
+
+
+def patience_for(timeout: float) -> Patience:
+    """Return the patience of a stop that the user asked for."""
+    if not 0 <= timeout < math.inf:
+        raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
+    return Patience(drain_seconds=timeout, while_progressing=True, cleanup_seconds=timeout)
+
+
+async def stop_in_order(
+    ctx: ProcContext,
+    proc_meshes: Mapping[int, Shape | None] | None,
+    patience: Patience,
+    ask: Callable[[Patience], Awaitable[object]],
+) -> None:
+    """Ask for a stop once this proc's earlier messages have arrived, since it travels apart."""
+    if not await flush(ctx.router, proc_meshes, patience.drain_seconds):
+        hurried = min(patience.drain_seconds, 0.25)  # Some proc is frozen, and has had its time.
+        patience = Patience(
+            drain_seconds=hurried,
+            while_progressing=patience.while_progressing,
+            cleanup_seconds=patience.cleanup_seconds,
+        )
+    if not ctx.proc.closed:
+        await ask(patience)

@@ -1,0 +1,77 @@
+"""The actor classes that stand in for others. The coordinator holds them for the whole job."""
+
+import contextlib
+import os
+import pickle
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import cloudpickle
+
+from mesh_api.v1.spawn_pb2 import Patch, Patches, SetPatchRequest
+from mesh_client.calls import scope
+from mesh_server.model.errors import RefusedError
+
+
+@dataclass
+class _Own:
+    patch: Patch
+    fake: type
+    told: dict[str, scope.ProcContext] = field(default_factory=dict)
+
+
+_own: dict[str, _Own] = {}
+_known: weakref.WeakKeyDictionary[scope.ProcContext, Patches] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def patched(real: type, fake: type) -> Iterator[None]:
+    """Replace `real` in this process's jobs, and in those that it starts within the block."""
+    key = os.urandom(8).hex()
+    _own[key] = own = _Own(Patch(key=key, real=_name(real), fake=cloudpickle.dumps(fake)), fake)
+    try:
+        for each in list(scope.process_scopes.values()):
+            publish(each.ctx)
+        yield
+    finally:
+        del _own[key]
+        for ctx in own.told.values():
+            if not ctx.proc.closed:
+                with contextlib.suppress(RefusedError, ConnectionError):  # The job is ending.
+                    _set(ctx, Patch(key=key))
+
+
+def publish(ctx: scope.ProcContext) -> None:
+    """Tell a job of this process's patches, if it has not heard of them."""
+    for own in list(_own.values()):
+        if ctx.job not in own.told and not ctx.proc.closed:
+            _set(ctx, own.patch)
+            own.told[ctx.job] = ctx
+
+
+def known(ctx: scope.ProcContext) -> Patches:
+    """Return the job's patches, as this proc last heard them."""
+    return _known.get(ctx) or Patches()
+
+
+def learn(ctx: scope.ProcContext, patches: Patches) -> None:
+    """Keep the job's patches."""
+    _known[ctx] = patches
+
+
+def stand_in(cls: type, patches: Patches) -> type:
+    """Return the class to spawn in place of `cls`, which is `cls` unless it is patched."""
+    for patch in reversed(patches.patches):
+        if isinstance(cls, type) and patch.real == _name(cls):
+            own = _own.get(patch.key)
+            return own.fake if own else pickle.loads(patch.fake)
+    return cls
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _set(ctx: scope.ProcContext, patch: Patch) -> None:
+    ctx.run(lambda: ctx.proc.coordinator.spawn.SetPatch(SetPatchRequest(patch=patch)))

@@ -1,0 +1,1 @@
+"""Runs programs that were written for Monarch, under its module names."""

@@ -1,0 +1,100 @@
+"""The coordinator's services, as a proc calls them."""
+
+import asyncio
+import concurrent.futures
+import functools
+import itertools
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import grpc
+
+from mesh_api.v1 import (
+    allocation_pb2_grpc,
+    logs_pb2_grpc,
+    spawn_pb2_grpc,
+    supervision_pb2_grpc,
+    workspace_pb2_grpc,
+)
+from mesh_api.v1.common_pb2 import Piece
+from mesh_api.v1.spawn_pb2 import StageRequest
+from mesh_server.agent.buffer_registry import BufferRegistry
+from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import CHUNK
+from mesh_server.transport.grpc import rpc
+
+T = TypeVar("T")
+
+
+class CoordinatorClient:
+    """Stubs on the channel to the proc's host agent, which belongs to the I/O loop.
+
+    Each is made on first use. Most procs use none, and all five take a tenth of a proc's start.
+    """
+
+    def __init__(self, me: ProcId, channel: grpc.aio.Channel) -> None:
+        self.lender: BufferRegistry | None = None
+        """Holds the proc's one-sided buffers. A simulated proc has none."""
+        self._me = me
+        self._channel = channel
+        self._loop = asyncio.get_running_loop()
+        self._keys = itertools.count(1)
+        self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    @functools.cached_property
+    def allocation(self) -> "allocation_pb2_grpc.AllocationAsyncStub":
+        """The stub of `Allocation`."""
+        return allocation_pb2_grpc.AllocationStub(self._channel)
+
+    @functools.cached_property
+    def logs(self) -> "logs_pb2_grpc.LogsAsyncStub":
+        """The stub of `Logs`."""
+        return logs_pb2_grpc.LogsStub(self._channel)
+
+    @functools.cached_property
+    def spawn(self) -> "spawn_pb2_grpc.SpawnAsyncStub":
+        """The stub of `Spawn`."""
+        return spawn_pb2_grpc.SpawnStub(self._channel)
+
+    @functools.cached_property
+    def supervision(self) -> "supervision_pb2_grpc.SupervisionAsyncStub":
+        """The stub of `Supervision`."""
+        return supervision_pb2_grpc.SupervisionStub(self._channel)
+
+    @functools.cached_property
+    def workspace(self) -> "workspace_pb2_grpc.WorkspaceAsyncStub":
+        """The stub of `Workspace`."""
+        return workspace_pb2_grpc.WorkspaceStub(self._channel)
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
+        """Run `work` on the I/O loop. A gRPC status comes out as the error that it stands for."""
+
+        async def run() -> T:
+            return await rpc.answer(work())
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def start_in_turn(
+        self, mesh: int, work: Callable[[], Awaitable[T]]
+    ) -> concurrent.futures.Future[T]:
+        """Do as `start`, after the earlier work for `mesh`: gRPC does not order separate calls."""
+
+        async def run() -> T:
+            async with self._turns.setdefault(mesh, asyncio.Lock()):
+                return await work()
+
+        return self.start(run)
+
+    async def stage(self, pieces: Sequence[Piece]) -> tuple[int, list[Piece]]:
+        """Upload all of `pieces` but the last chunk or so. Return the key, and what is left."""
+        key, batch, size = next(self._keys), [], 0
+        for piece in pieces:
+            batch.append(piece)
+            size += piece.ByteSize()
+            if size >= CHUNK:
+                await self.spawn.Stage(
+                    StageRequest(proc=self._me.to_proto(), key=key, pieces=batch)
+                )
+                batch, size = [], 0
+        return key, batch

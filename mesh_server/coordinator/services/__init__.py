@@ -1,0 +1,1 @@
+"""The coordinator's gRPC services, one file for each. They only translate."""

@@ -1,0 +1,193 @@
+"""The `Logs` service."""
+
+import asyncio
+import collections
+import contextlib
+import math
+from collections.abc import AsyncIterator, Iterable
+
+import grpc
+
+from mesh_api.v1 import logs_pb2, logs_pb2_grpc
+from mesh_api.v1.host_pb2 import HostCommand
+from mesh_api.v1.logs_pb2 import LogFile, Output
+from mesh_server.coordinator.condition import Condition
+from mesh_server.coordinator.hosts import Host
+from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.logs.journal import Filter, Journal, Source
+from mesh_server.coordinator.logs.levels import Levels
+from mesh_server.coordinator.state.records import ProcRecord
+from mesh_server.host.logs.output import OVERHEAD, WINDOW
+from mesh_server.model.errors import NotFoundError, RefusedError
+from mesh_server.model.ids import ProcId
+from mesh_server.model.recent import Recent
+from mesh_server.transport.grpc import rpc
+
+_CREDIT_SECONDS = 0.01
+_REMEMBERED_FILES = 16_384
+
+
+class _Credit:
+    """Returns the hosts' credit. Four windows a pause is all that they get, however many flood."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._owed: collections.Counter[int] = collections.Counter()
+        self._due: dict[int, None] = {}
+
+    def charge(self, host: int, output: Output) -> None:
+        self._owed[host] += len(output.data) + OVERHEAD
+        if self._owed[host] >= WINDOW // 4:
+            if not self._due:
+                asyncio.get_running_loop().call_later(_CREDIT_SECONDS, self._repay)
+            self._due[host] = None
+
+    def _repay(self) -> None:
+        budget = 4 * WINDOW
+        while self._due and budget > 0:
+            host = next(iter(self._due))
+            del self._due[host]
+            credit = self._owed.pop(host)
+            budget -= credit
+            self._job.by_id[host].send(HostCommand(output_credit=credit))
+        if self._due:
+            asyncio.get_running_loop().call_later(_CREDIT_SECONDS, self._repay)
+
+
+class _Flusher:
+    """Has hosts send all their output. One that is frozen or flooded is waited for only once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._owing: set[Host] = set()
+        self._news = Condition()
+        job.observers["output_flushed"].append(self._on_flushed)
+
+    async def flush(self, seconds: float) -> None:
+        asked = {host for host in self._job.by_id.values() if _may_have_output(host)} - self._owing
+        self._owing |= asked
+        for host in asked:
+            host.send(HostCommand(flush_output=True))
+        await self._news.until(lambda: asked.isdisjoint(self._owing), seconds)
+
+    def _on_flushed(self, host: Host, _: None) -> None:
+        self._owing.discard(host)
+        self._news.spread()
+
+
+def _may_have_output(host: Host) -> bool:
+    """A proc's last output comes ahead of its exit, and a lost host has no procs."""
+    return bool(host.procs) and not host.is_joining
+
+
+class LogsService(logs_pb2_grpc.LogsServicer):
+    """See `logs.proto`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._journal = Journal(asyncio.get_running_loop())
+        self._levels = Levels(job)
+        self._credit = _Credit(job)
+        self._flusher = _Flusher(job)
+        self._files: Recent[ProcId, tuple[str, str, str]] = Recent(_REMEMBERED_FILES)
+        self._is_forwarding = False
+        job.observers["output"].append(self._on_output)
+        job.observers["gone"].append(self._on_gone)
+        job.on_end.append(self._journal.close)
+
+    async def Stream(
+        self, request: logs_pb2.StreamRequest, context: rpc.Context
+    ) -> AsyncIterator[logs_pb2.StreamResponse]:
+        try:
+            wants = self._filter(request.mesh, request.ranks)
+        except NotFoundError as error:
+            await context.abort(*rpc.status_of(error))
+        async with contextlib.aclosing(self._journal.read(wants, follow=request.follow)) as batches:
+            async for writings in batches:
+                yield logs_pb2.StreamResponse(writings=writings)
+
+    async def Forward(
+        self, request: logs_pb2.ForwardRequest, context: rpc.Context
+    ) -> AsyncIterator[logs_pb2.ForwardResponse]:
+        if self._is_forwarding:
+            refusal = RefusedError("the controller takes this stream; others read Logs.Stream")
+            await context.abort(*rpc.status_of(refusal))
+        self._is_forwarding = True
+        reader = self._journal.forwarded
+        async for writings in reader.batches():
+            yield logs_pb2.ForwardResponse(writings=writings, position=reader.position)
+
+    @rpc.handler
+    async def Flush(
+        self, request: logs_pb2.FlushRequest, context: rpc.Context
+    ) -> logs_pb2.FlushResponse:
+        if not 0 <= (seconds := request.timeout_seconds) < math.inf:
+            raise ValueError(f"timeout_seconds must be finite and not negative, not {seconds}")
+        await self._flusher.flush(seconds)
+        self._journal.flush_all()
+        return logs_pb2.FlushResponse(position=self._journal.forwarded.end)
+
+    @rpc.handler
+    async def SetOptions(
+        self, request: logs_pb2.SetOptionsRequest, context: rpc.Context
+    ) -> logs_pb2.SetOptionsResponse:
+        mesh, window = self._job.ownership.procs(request.mesh), request.window_seconds
+        if not 0 <= window < math.inf or (window and not request.stream_to_client):
+            raise ValueError(f"a window ({window} s) must be positive, and needs stream_to_client")
+        if mesh.owner is None:
+            raise ValueError(f"the proc of the {mesh.name} has no output to forward")
+        self._journal.configure(mesh, is_forwarded=request.stream_to_client, window=window)
+        await self._levels.change(mesh, request.level)
+        return logs_pb2.SetOptionsResponse()
+
+    async def Confirm(
+        self, request: logs_pb2.ConfirmRequest, context: rpc.Context
+    ) -> logs_pb2.ConfirmResponse:
+        self._levels.confirm(request)
+        return logs_pb2.ConfirmResponse()
+
+    @rpc.handler
+    async def ListFiles(
+        self, request: logs_pb2.ListFilesRequest, context: rpc.Context
+    ) -> logs_pb2.ListFilesResponse:
+        wants = self._filter(request.mesh, request.ranks)
+        return logs_pb2.ListFilesResponse(
+            files=[
+                LogFile(proc=proc.to_proto(), mesh_name=name, host=host, path=path)
+                for proc, (name, host, path) in sorted(self._files.items())
+                if wants(Source(proc.mesh, name, (proc.rank,), 1))
+            ]
+        )
+
+    def _on_output(self, proc: ProcRecord, output: Output) -> None:
+        if output.path:
+            self._files[proc.id] = proc.mesh.name, self._job.host_name(proc.host), output.path
+        self._credit.charge(proc.host, output)
+        self._journal.add(proc, output)
+
+    def _on_gone(self, proc: ProcRecord, _: None) -> None:
+        if proc.can_fail or proc.failure:  # Those that were told to exit wait for their peers.
+            self._journal.flush(proc.mesh.id)
+
+    def _filter(self, name: str, ranks: Iterable[int]) -> Filter:
+        """Select ranks of the meshes that go by a name, and of later ones with that name."""
+        meshes, chosen = self._meshes_called(name) if name else set(), set(ranks)
+        return lambda source: (
+            (not name or source.mesh in meshes or source.mesh_name == name)
+            and (not chosen or source.ranks[0] in chosen)
+        )
+
+    def _meshes_called(self, name: str) -> set[int]:
+        known = {(each.mesh_name, each.mesh, each.mesh) for each in self._journal.kept.sources()}
+        for mesh in self._job.ownership.meshes.values():
+            if mesh.owner:
+                known.add((mesh.name, mesh.id, mesh.procs.id))
+        if found := {procs for called, mesh, procs in known if name in (called, str(mesh))}:
+            return found
+        names = ", ".join(sorted({called for called, _, _ in known})) or "none"
+        raise NotFoundError(f"the job has no mesh called {name!r}; it has {names}")
+
+
+def add_service(job: Job, server: grpc.aio.Server) -> None:
+    """Serve `Logs` for `job`."""
+    logs_pb2_grpc.add_LogsServicer_to_server(LogsService(job), server)

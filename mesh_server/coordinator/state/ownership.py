@@ -1,0 +1,242 @@
+"""The job's tree of owners, as a state machine: requests, events and a clock in; effects out."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from mesh_api.v1 import supervision_pb2 as events
+from mesh_api.v1.agent_pb2 import Breakdown, ProcEvent
+from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
+from mesh_api.v1.common_pb2 import Casualty, Failure, Owner
+from mesh_server.coordinator.state import startup
+from mesh_server.coordinator.state.effects import Effects
+from mesh_server.coordinator.state.records import (
+    ActorMeshRecord,
+    ActorRecord,
+    AnyMesh,
+    Kept,
+    Phase,
+    ProcMeshRecord,
+    ProcRecord,
+)
+from mesh_server.coordinator.state.recovery import Recovery
+from mesh_server.coordinator.state.teardown import Teardown, ending_of
+from mesh_server.model import failures
+from mesh_server.model.clock import Clock
+from mesh_server.model.errors import RefusedError
+from mesh_server.model.ids import LOCAL_HOST, ProcId
+from mesh_server.model.limits import MAX_PROCS_PER_HOST, REMEMBERED_ENDINGS
+from mesh_server.model.recent import Recent
+from mesh_server.model.shape import Shape
+
+
+class Ownership:
+    """Holds every mesh that has not ended. `teardown` stops them, and `recovery` mends them."""
+
+    def __init__(self, clock: Clock, effects: Effects) -> None:
+        self.meshes: dict[int, AnyMesh] = {}
+        self.teardown = Teardown(clock, effects, self._forget)
+        self.recovery = Recovery(clock, effects, self.teardown)
+        self._effects = effects
+        self._ids = itertools.count(1)
+        self._endings: Recent[int, Failure] = Recent(REMEMBERED_ENDINGS)
+
+    def add_builtin(self, name: str) -> ProcMeshRecord:
+        """Add a mesh of one proc on the local host, which nobody owns and nobody launches."""
+        mesh = self._add_procs(None, name, Shape.unity())
+        self.place(mesh, Placement(hosts=[LOCAL_HOST]))
+        return mesh
+
+    def add_procs(
+        self,
+        owner: Owner,
+        name: str,
+        shape: Shape,
+        bootstrap: Sequence[Kept] = (),
+        restart: RestartPolicy | None = None,
+    ) -> ProcMeshRecord:
+        """Add a proc mesh. Its procs wait until it is placed."""
+        mesh = self._add_procs(self._owner(owner), name or "procs", shape.renumbered())
+        mesh.is_named = bool(name)
+        mesh.pieces, mesh.restart = list(bootstrap), restart
+        return mesh
+
+    def place(self, mesh: ProcMeshRecord, placement: Placement) -> None:
+        """Give a mesh its hosts, and launch its procs. `check_placement` must have passed."""
+        if mesh.stop or mesh.placement or mesh.last_failures:
+            return
+        mesh.placement = placement
+        procs = list(mesh.members.values())
+        for proc in procs:
+            proc.host = mesh.host_of(proc.id.rank)
+        self._effects.expect(mesh, procs)
+        startup.launch(self._effects, mesh, procs)
+        self._effects.publish(mesh)
+
+    def fail_to_place(self, mesh: ProcMeshRecord, error: str) -> None:
+        """Fail the procs of a mesh for which no hosts were found."""
+        if not mesh.placement:
+            self.lose(
+                list(mesh.members.values()), Casualty(summary=f"could not be placed: {error}")
+            )
+
+    def add_actors(
+        self,
+        owner: Owner,
+        name: str,
+        procs: ProcMeshRecord,
+        shape: Shape,
+        constructor: Sequence[Kept] = (),
+        *,
+        is_async: bool = False,
+        shared: bool = False,
+    ) -> ActorMeshRecord:
+        """Add an actor mesh, and construct its members wherever their procs are up."""
+        if procs.stop:
+            raise RefusedError(failures.report(ending_of(procs)))
+        homes = self.select(procs, shape)
+        if shared and homes[0].failure:
+            raise RefusedError(failures.report(homes[0].failure))
+        mesh = ActorMeshRecord(
+            id=next(self._ids),
+            name=name,
+            owner=homes[0] if shared else self._owner(owner),
+            shape=shape,
+            pieces=list(constructor),
+            procs=procs,
+            is_async=is_async,
+            shared=shared,
+        )
+        for proc in homes:
+            mesh.members[proc.id.rank] = actor = ActorRecord(
+                mesh=mesh, proc=proc, failure=proc.failure
+            )
+            if proc.failure:
+                actor.phase = Phase.ENDED
+            else:
+                proc.actors[mesh.id] = actor
+        procs.actor_meshes[mesh.id], procs.last_actor_mesh = mesh, mesh.id
+        if not procs.is_named and not name.startswith("_"):
+            procs.name, procs.is_named = name, True
+        self._register(mesh)
+        startup.construct(self._effects, mesh, mesh.members.values())
+        return mesh
+
+    def procs(self, mesh_id: int) -> ProcMeshRecord:
+        """Return a proc mesh, or raise `RefusedError` with the reason why it has ended."""
+        mesh = self.meshes.get(mesh_id)
+        if not isinstance(mesh, ProcMeshRecord):
+            raise RefusedError(failures.report(self.ending(mesh_id)))
+        return mesh
+
+    def select(self, mesh: ProcMeshRecord, ranks: Shape) -> list[ProcRecord]:
+        """Return the latest lives of some ranks."""
+        if ranks.ndslice[-1] >= len(mesh.members) or len(ranks) > len(mesh.members):
+            raise ValueError(f"{ranks} reaches outside {mesh.shape.extent} of {mesh.name!r}")
+        return [mesh.members[rank] for rank in ranks.ndslice]
+
+    def ending(self, mesh_id: int) -> Failure:
+        """Return why a mesh that is not here any more has ended."""
+        return self._endings.get(mesh_id) or failures.stopped("", "it has ended")
+
+    def on_event(self, proc: ProcRecord, event: ProcEvent) -> None:
+        """Act on what a proc says about itself and its actors."""
+        kind = event.WhichOneof("kind")
+        if kind == "hello":
+            proc.pid = event.hello.pid
+            proc.rank_has_run |= proc.can_fail
+        elif kind == "started":
+            self._on_started(proc.actors.get(event.started) if event.started else proc)
+        elif kind == "failed":
+            self._on_failed(proc, event.failed)
+        elif kind == "progress" and event.progress in proc.actors:
+            self.teardown.on_progress(proc.actors[event.progress])
+        elif kind == "drained" and event.drained in proc.actors:
+            self.teardown.on_drained(proc.actors[event.drained])
+        elif kind == "ended" and event.ended in proc.actors:
+            self.teardown.on_cleaned(proc.actors[event.ended])
+
+    def on_exited(self, proc: ProcRecord, cause: Casualty) -> None:
+        """Act on the end of a proc's process, which is a failure unless it was meant to end."""
+        self.recovery.fail_procs(proc.mesh, {proc: cause})
+        self.teardown.on_gone(proc)
+
+    def lose(self, procs: Iterable[ProcRecord], cause: Casualty) -> None:
+        """Give up procs that have no host, with one failure for each mesh and no restart."""
+        by_mesh: dict[ProcMeshRecord, dict[ProcRecord, Casualty]] = {}
+        for proc in procs:
+            by_mesh.setdefault(proc.mesh, {})[proc] = cause
+        for mesh, causes in by_mesh.items():
+            self.recovery.fail_procs(mesh, causes, restartable=False)
+        for proc in itertools.chain.from_iterable(by_mesh.values()):
+            self.teardown.on_gone(proc)
+
+    def _add_procs(
+        self, owner: ProcRecord | ActorRecord | None, name: str, shape: Shape
+    ) -> ProcMeshRecord:
+        mesh = ProcMeshRecord(id=next(self._ids), name=name, owner=owner, shape=shape)
+        mesh.members = {
+            rank: ProcRecord(mesh=mesh, id=ProcId(mesh.id, rank)) for rank in shape.ndslice
+        }
+        self._register(mesh)
+        return mesh
+
+    def _register(self, mesh: AnyMesh) -> None:
+        self.meshes[mesh.id] = mesh
+        mesh.starting = set(mesh.members)
+        if mesh.owner:
+            mesh.owner.owned[mesh.id] = mesh
+        self._effects.announce(mesh, events.EVENT_KIND_CREATED)
+
+    def _owner(self, owner: Owner) -> ProcRecord | ActorRecord:
+        life = ProcId.from_proto(owner.proc)
+        mesh = self.meshes.get(life.mesh)
+        proc = mesh.members.get(life.rank) if isinstance(mesh, ProcMeshRecord) else None
+        member = proc.actors.get(owner.actor_mesh) if proc and owner.actor_mesh else proc
+        if member is None or member.proc.id != life or not member.can_own:
+            raise RefusedError("an actor or proc that has failed or is ending cannot make a mesh")
+        return member
+
+    def _on_started(self, member: ProcRecord | ActorRecord | None) -> None:
+        if member is None or member.failure:
+            return
+        member.phase = max(member.phase, Phase.RUNNING)
+        mesh = member.mesh
+        mesh.starting.discard(member.proc.id.rank)
+        if not mesh.starting:
+            self._effects.announce(mesh, events.EVENT_KIND_READY)
+        self._effects.changed(mesh)
+
+    def _on_failed(self, proc: ProcRecord, breakdown: Breakdown) -> None:
+        unhandled = breakdown.cause if breakdown.HasField("cause") else None
+        if not breakdown.actor_mesh:
+            self.recovery.fail_procs(proc.mesh, {proc: breakdown.casualty}, unhandled)
+        elif actor := proc.actors.get(breakdown.actor_mesh):
+            self.recovery.fail_actor(actor, breakdown.casualty, unhandled)
+
+    def _forget(self, mesh: AnyMesh) -> None:
+        del self.meshes[mesh.id]
+        mesh.pieces.clear()  # The record itself is in cycles, and waits for the collector.
+        self._endings[mesh.id] = ending = ending_of(mesh)
+        if isinstance(mesh, ActorMeshRecord):
+            self.recovery.report_now(mesh)
+            del mesh.procs.actor_meshes[mesh.id]
+        else:
+            self._effects.publish(mesh)
+        if mesh.owner:
+            del mesh.owner.owned[mesh.id]
+        self._effects.announce(mesh, events.EVENT_KIND_STOPPED, failure=ending)
+        self._effects.changed(mesh)
+
+
+def check_placement(shape: Shape, placement: Placement) -> None:
+    """Raise `ValueError` unless the ranks of `shape` divide among the hosts within the limit."""
+    hosts = len(placement.hosts)
+    if not hosts or len(shape) % hosts:
+        raise ValueError(f"{shape.extent} cannot be divided equally among {hosts} hosts")
+    if len(shape) // hosts > MAX_PROCS_PER_HOST:
+        raise ValueError(
+            f"{shape.extent} would put {len(shape) // hosts} procs on one host; "
+            f"the limit is {MAX_PROCS_PER_HOST}"
+        )
+    if len(placement.programs) not in (0, 1, len(shape)):
+        raise ValueError(f"{len(placement.programs)} programs were given for {len(shape)} procs")

@@ -1,0 +1,175 @@
+"""The records of a job: meshes, their members, and who owns what."""
+
+import collections
+import enum
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
+from mesh_api.v1.common_pb2 import Failure, Patience, Piece
+from mesh_server.model.clock import Timer
+from mesh_server.model.countdown import Callback
+from mesh_server.model.errors import NotFoundError
+from mesh_server.model.ids import LOCAL_HOST, ProcId
+from mesh_server.model.shape import Shape
+from mesh_server.transport.bulk.segments import Segment
+
+Kept = Piece | Segment
+"""Part of a pickle. All but the first piece of a shared one may be in a segment."""
+
+
+class Phase(enum.IntEnum):
+    """A member only moves forward through these, and may skip any but the last."""
+
+    WAITING = enum.auto()  # Not launched yet.
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    DRAINING = enum.auto()  # Finishing its mailbox.
+    RELEASING = enum.auto()  # What it owns is being stopped.
+    CLEANING = enum.auto()  # An actor runs `__cleanup__`; a proc exits.
+    GONE = enum.auto()  # Its code no longer runs, but what it owns is still being stopped.
+    ENDED = enum.auto()
+
+
+class Stop(NamedTuple):
+    """Why something is being stopped, and how long that may take."""
+
+    reason: str
+    patience: Patience
+
+    @classmethod
+    def asked(cls, reason: str, patience: Patience) -> "Stop":
+        """Return the stop that a client asked for, or raise `ValueError`."""
+        for seconds in (patience.drain_seconds, patience.cleanup_seconds):
+            if not 0 <= seconds < math.inf:
+                raise ValueError(f"patience must be a finite number of seconds, not {seconds}")
+        return cls(reason, patience)
+
+
+@dataclass(eq=False, kw_only=True)
+class Member:
+    """One life of a proc or an actor: the things that can own meshes."""
+
+    phase: Phase = Phase.WAITING
+    owned: dict[int, "ProcMeshRecord | ActorMeshRecord"] = field(default_factory=dict)
+    failure: Failure | None = None
+    stop: Stop | None = None
+    timer: Timer | None = None
+    unresponsive: bool = False
+    on_ended: list[Callback] = field(default_factory=list)
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether its end would be news: it has not failed, and is not meant to end."""
+        return self.failure is None and self.phase < Phase.RELEASING
+
+    @property
+    def can_own(self) -> bool:
+        """Whether it may still make meshes and hear of their failures."""
+        return self.can_fail and self.phase > Phase.WAITING
+
+
+@dataclass(eq=False, kw_only=True)
+class ProcRecord(Member):
+    """One life of a proc."""
+
+    mesh: "ProcMeshRecord"
+    id: ProcId
+    host: int = 0
+    pid: int = 0
+    restarts: int = 0
+    rank_has_run: bool = False
+    """Whether this life or an earlier one joined the job, or was lost with its host."""
+    actors: dict[int, "ActorRecord"] = field(default_factory=dict)
+
+    @property
+    def proc(self) -> "ProcRecord":
+        """The proc that this member runs in: itself."""
+        return self
+
+
+@dataclass(eq=False, kw_only=True)
+class ActorRecord(Member):
+    """One life of an actor."""
+
+    mesh: "ActorMeshRecord"
+    proc: ProcRecord
+    generation: int = 0
+
+
+M = TypeVar("M", ProcRecord, ActorRecord)
+
+
+@dataclass(eq=False, kw_only=True)
+class MeshRecord(Generic[M]):
+    """What the two kinds of mesh share. `members` holds the latest lives, by proc rank."""
+
+    id: int
+    name: str
+    owner: ProcRecord | ActorRecord | None
+    shape: Shape
+    pieces: list[Kept] = field(default_factory=list)
+    members: dict[int, M] = field(default_factory=dict)
+    stop: Stop | None = None
+    ended: bool = False
+    on_ended: list[Callback] = field(default_factory=list)
+    starting: set[int] = field(default_factory=set)
+    """The ranks whose latest life has not reported that it runs."""
+    shared: bool = False
+    """Whether it belongs to the job, so that its failure is reported to nobody."""
+
+
+@dataclass(eq=False, kw_only=True)
+class ProcMeshRecord(MeshRecord[ProcRecord]):
+    """A mesh of procs."""
+
+    is_named: bool = True
+    post_mortem: bool = False
+    placement: Placement | None = None
+    restart: RestartPolicy | None = None
+    restarts: collections.deque[float] = field(default_factory=collections.deque)
+    generation: int = 0
+    actor_meshes: dict[int, "ActorMeshRecord"] = field(default_factory=dict)
+    last_actor_mesh: int = 0
+    last_failures: dict[int, Failure] = field(default_factory=dict)
+    """For each rank that has lost a life, what ended the latest one that is over."""
+    outgoing: set[ProcRecord] = field(default_factory=set)
+    """Lives that have been replaced and have not ended yet."""
+
+    @property
+    def procs(self) -> "ProcMeshRecord":
+        """The procs that this mesh runs on: itself."""
+        return self
+
+    def host_of(self, rank: int) -> int:
+        """Return the id of the host on which a rank's next life would run."""
+        hosts = self.placement.hosts if self.placement else [LOCAL_HOST]
+        return hosts[rank * len(hosts) // len(self.shape)]
+
+
+@dataclass(eq=False, kw_only=True)
+class ActorMeshRecord(MeshRecord[ActorRecord]):
+    """A mesh of actors."""
+
+    procs: ProcMeshRecord
+    is_async: bool = False
+    unreported: Failure | None = None
+    """Failures of members that are being gathered into one report."""
+    report_timer: Timer | None = None
+
+
+AnyMesh = ProcMeshRecord | ActorMeshRecord
+_Named = TypeVar("_Named", bound=AnyMesh)
+
+
+def named(meshes: Iterable[_Named], name: str, kind: str) -> list[_Named]:
+    """Return the meshes with this name, or else with this id, or raise `NotFoundError`."""
+    meshes = list(meshes)
+    found = [mesh for mesh in meshes if mesh.name == name]
+    found = found or [mesh for mesh in meshes if str(mesh.id) == name]
+    if not found:
+        names = sorted({mesh.name for mesh in meshes})
+        raise NotFoundError(f"no {kind} is named {name!r}; the job has {names}")
+    return found

@@ -1,0 +1,272 @@
+"""Failures, as a state machine: who is told, and when procs are replaced instead."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+
+from mesh_api.v1 import supervision_pb2 as events
+from mesh_api.v1.agent_pb2 import Notice, ProcCommand, Supervise
+from mesh_api.v1.common_pb2 import Casualty, Failure
+from mesh_server.coordinator.state import startup
+from mesh_server.coordinator.state.effects import Effects
+from mesh_server.coordinator.state.records import (
+    ActorMeshRecord,
+    ActorRecord,
+    AnyMesh,
+    Phase,
+    ProcMeshRecord,
+    ProcRecord,
+    Stop,
+)
+from mesh_server.coordinator.state.teardown import PATIENT, Teardown, when_ended
+from mesh_server.model.clock import Clock
+from mesh_server.model.errors import RefusedError
+from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import MAX_CAUSES
+
+FOLD_SECONDS = 0.1
+"""How long an actor's failure waits for those of its peers, to be reported as one."""
+
+_ROLLED_BACK = Casualty(summary="was rolled back, because the mesh could not start in full")
+
+
+class Recovery:
+    """Each owner that a failure concerns hears of it once, unless a restart policy absorbs it."""
+
+    def __init__(self, clock: Clock, effects: Effects, teardown: Teardown) -> None:
+        self._clock = clock
+        self._effects = effects
+        self._teardown = teardown
+        self._ids = itertools.count(1)
+
+    def fail_procs(
+        self,
+        mesh: ProcMeshRecord,
+        causes: Mapping[ProcRecord, Casualty],
+        unhandled: Failure | None = None,
+        *,
+        restartable: bool = True,
+    ) -> None:
+        """Record that procs failed together. Those that were meant to end are passed over."""
+        procs = [proc for proc in causes if proc.can_fail]
+        if not procs:
+            return
+        will_restart = restartable and self._spend_restart(mesh)
+        is_half_made = not (mesh.stop or all(proc.rank_has_run for proc in procs))
+        if is_half_made and restartable and not will_restart:
+            procs = _roll_back(mesh, procs)
+        elif is_half_made and not restartable:  # The rest goes on, and is no longer being made.
+            for proc in procs:
+                proc.rank_has_run = True
+        casualties = [self._casualty(proc, causes.get(proc, _ROLLED_BACK)) for proc in procs]
+        failure = self._new_failure(mesh, casualties, unhandled)
+        owners = [actor.mesh for proc in procs for actor in proc.actors.values() if actor.can_fail]
+        for proc in procs:
+            self._condemn(proc, failure)
+        ranks = [proc.id.rank for proc in procs]
+        self._effects.announce(mesh, events.EVENT_KIND_FAILED, ranks, failure)
+        if will_restart:
+            self._restart(mesh, procs, failure)
+        else:
+            self._report([mesh, *owners], failure)
+            self._publish(mesh, ranks)
+
+    def fail_actor(self, actor: ActorRecord, cause: Casualty, unhandled: Failure | None) -> None:
+        """Record an actor's failure. It is reported once the actor has cleaned up."""
+        if not actor.can_own:
+            return
+        mesh, casualty = actor.mesh, self._casualty(actor, cause)
+        actor.failure = failure = self._new_failure(mesh, [casualty], unhandled)
+        will_restart = is_tied_to_its_procs(mesh) and self._spend_restart(mesh.procs)
+        if not will_restart:
+            self._gather(actor, failure)
+            self._effects.tell(
+                [actor.proc], ProcCommand(close_mailbox=Notice(mesh=mesh.id, failure=failure))
+            )
+        self._effects.announce(mesh, events.EVENT_KIND_FAILED, [casualty.rank], failure)
+        self._teardown.release(actor, Stop(f"its owner, {mesh.name!r}, failed", PATIENT))
+        if will_restart:
+            self._restart(mesh.procs, [actor.proc], failure)
+        self._effects.changed(mesh)
+
+    def respawn(
+        self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord], *, everything: bool
+    ) -> None:
+        """Replace those of `procs` that are broken, or all of them."""
+        if mesh.stop or mesh.placement is None:
+            raise RefusedError(f"proc mesh {mesh.name!r} is stopping, or was never placed on hosts")
+        broken = {proc: failure for proc in procs if (failure := _what_broke(proc))}
+        healthy = [proc for proc in procs if proc not in broken] if everything else []
+        if healthy:
+            replaced = Casualty(summary="was replaced by respawn(all=True)")
+            failure = self._new_failure(mesh, [self._casualty(proc, replaced) for proc in healthy])
+            broken |= dict.fromkeys(healthy, failure)
+        if broken:
+            self._replace(mesh, broken)
+
+    def report_now(self, mesh: ActorMeshRecord) -> None:
+        """Report the failures that are being gathered, if any."""
+        if mesh.report_timer:
+            mesh.report_timer.cancel()
+        failure, mesh.unreported, mesh.report_timer = mesh.unreported, None, None
+        if failure:
+            self._report([mesh], failure)
+
+    def _gather(self, actor: ActorRecord, failure: Failure) -> None:
+        mesh = actor.mesh
+        if mesh.unreported and mesh.unreported.cause.id != failure.cause.id:
+            self.report_now(mesh)  # One report has room for one root cause.
+        if mesh.unreported:
+            failure.id = mesh.unreported.id
+            mesh.unreported.casualties.extend(failure.casualties)
+        else:
+            mesh.unreported = Failure()
+            mesh.unreported.CopyFrom(failure)
+            actor.on_ended.append(functools.partial(self._report_soon, mesh))
+
+    def _report_soon(self, mesh: ActorMeshRecord) -> None:
+        if not mesh.ended and mesh.unreported and not mesh.report_timer:
+            mesh.report_timer = self._clock.call_later(FOLD_SECONDS, lambda: self.report_now(mesh))
+
+    def _report(self, meshes: Sequence[AnyMesh], failure: Failure) -> None:
+        told = set()
+        for mesh in meshes:
+            owner = _listener(mesh)
+            if owner and owner not in told:
+                told.add(owner)
+                command = Supervise(
+                    owner=owner.mesh.id if isinstance(owner, ActorRecord) else 0,
+                    proc_mesh=mesh.procs.id if mesh.procs.owner is owner else 0,
+                    failure=failure,
+                )
+                self._effects.tell([owner.proc], ProcCommand(supervise=command))
+
+    def _spend_restart(self, mesh: ProcMeshRecord) -> bool:
+        if mesh.restart is None or mesh.stop:
+            return False
+        now = self._clock.time()
+        while mesh.restarts and mesh.restarts[0] <= now - mesh.restart.within_seconds:
+            mesh.restarts.popleft()
+        if len(mesh.restarts) >= mesh.restart.max_restarts:
+            return False
+        mesh.restarts.append(now)
+        return True
+
+    def _restart(
+        self, mesh: ProcMeshRecord, failed: Sequence[ProcRecord], failure: Failure
+    ) -> None:
+        whole = mesh.restart is not None and mesh.restart.whole_mesh
+        self._replace(mesh, dict.fromkeys(mesh.members.values() if whole else failed, failure))
+
+    def _replace(self, mesh: ProcMeshRecord, olds: Mapping[ProcRecord, Failure]) -> None:
+        """Senders are told at once. New lives start when the old, and all they owned, are over."""
+        mesh.generation += 1
+        for old, failure in olds.items():
+            self._condemn(old, failure)
+        news = [_succeed(old) for old in olds]
+        self._effects.expect(mesh, news)
+        ranks = [new.id.rank for new in news]
+        self._effects.announce(mesh, events.EVENT_KIND_RESTARTING, ranks)
+        self._publish(mesh, ranks)
+        for old in olds:
+            mesh.outgoing.add(old)
+            when_ended([old], functools.partial(mesh.outgoing.remove, old))
+        when_ended(mesh.outgoing.copy(), lambda: startup.launch(self._effects, mesh, news))
+
+    def _condemn(self, proc: ProcRecord, failure: Failure) -> None:
+        """Mark a life as lost, and kill it once its failed actors have had their cleanup."""
+        proc.mesh.last_failures[proc.id.rank] = proc.failure or failure
+        if proc.failure is None:
+            proc.failure = failure
+            cleaning = [actor for actor in proc.actors.values() if actor.failure]
+            for actor in proc.actors.values():
+                actor.failure = actor.failure or failure
+            when_ended(cleaning, lambda: self._kill(proc))
+
+    def _kill(self, proc: ProcRecord) -> None:
+        if proc.phase < Phase.GONE:
+            self._effects.kill(proc)
+
+    def _publish(self, mesh: ProcMeshRecord, ranks: Sequence[int]) -> None:
+        self._effects.publish(mesh, ranks)
+        self._effects.changed(mesh)
+        for actors in mesh.actor_meshes.values():
+            self._effects.changed(actors)
+
+    def _new_failure(
+        self, mesh: AnyMesh, casualties: Sequence[Casualty], cause: Failure | None = None
+    ) -> Failure:
+        return Failure(
+            id=next(self._ids),
+            mesh_name=mesh.name,
+            of_procs=isinstance(mesh, ProcMeshRecord),
+            casualties=casualties,
+            cause=cause.cause if cause and _depth(cause) >= MAX_CAUSES else cause,
+        )
+
+    def _casualty(self, member: ProcRecord | ActorRecord, cause: Casualty) -> Casualty:
+        proc = member.proc
+        point = member.mesh.shape.point_of(proc.id.rank)
+        residents = proc.actors.values() if member is proc else ()
+        casualty = Casualty(
+            rank=point.rank,
+            coordinates=str(point) if len(point) else "",
+            host=self._effects.host_name(proc.host) if proc.mesh.placement else "",
+            pid=proc.pid,
+            actors=[actor.mesh.name for actor in residents],
+        )
+        casualty.MergeFrom(cause)
+        return casualty
+
+
+def is_tied_to_its_procs(mesh: ActorMeshRecord) -> bool:
+    """Whether replacing a proc is a fair way to mend this mesh: both have the same owner."""
+    return mesh.owner is mesh.procs.owner and not mesh.stop and not mesh.shared
+
+
+def _roll_back(mesh: ProcMeshRecord, stillborn: Sequence[ProcRecord]) -> list[ProcRecord]:
+    """Return the procs that fail when some never got to run: those, and then all the others."""
+    for proc in mesh.members.values():
+        proc.rank_has_run = False
+    return list(dict.fromkeys(p for p in [*stillborn, *mesh.members.values()] if p.can_fail))
+
+
+def _depth(failure: Failure) -> int:
+    return 1 + (_depth(failure.cause) if failure.HasField("cause") else 0)
+
+
+def _what_broke(proc: ProcRecord) -> Failure | None:
+    actors = (mesh.members.get(proc.id.rank) for mesh in proc.mesh.actor_meshes.values())
+    failures = (actor.failure for actor in actors if actor and is_tied_to_its_procs(actor.mesh))
+    return proc.failure or next(filter(None, failures), None)
+
+
+def _succeed(old: ProcRecord) -> ProcRecord:
+    """Put a new life in the place of `old`, with a new life for each actor that it held."""
+    mesh, rank = old.mesh, old.id.rank
+    new = ProcRecord(mesh=mesh, id=ProcId(mesh.id, rank, mesh.generation), host=mesh.host_of(rank))
+    new.restarts, new.rank_has_run = old.restarts + 1, old.rank_has_run
+    mesh.members[rank] = new
+    mesh.starting.add(rank)
+    for actors in mesh.actor_meshes.values():
+        if rank in actors.members and not actors.stop:
+            generation = actors.members[rank].generation + 1
+            actor = ActorRecord(mesh=actors, proc=new, generation=generation)
+            actors.members[rank] = new.actors[actors.id] = actor
+            actors.starting.add(rank)
+    return new
+
+
+def _listener(mesh: AnyMesh) -> ProcRecord | ActorRecord | None:
+    """Return the mesh's owner or, if that is being stopped, the nearest one above it."""
+    while (owner := mesh.owner) and not mesh.shared:
+        if owner.can_own or _is_root(owner):
+            return owner
+        if owner.failure:  # Its own failure is the one to report.
+            break
+        mesh = owner.mesh
+    return None
+
+
+def _is_root(owner: ProcRecord | ActorRecord) -> bool:
+    return owner.mesh.owner is None

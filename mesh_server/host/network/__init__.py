@@ -1,0 +1,1 @@
+"""A host agent's connections to other hosts and to the coordinator."""

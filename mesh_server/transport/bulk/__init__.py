@@ -1,0 +1,1 @@
+"""Large values: shared memory, and memory that other processes read and write directly."""

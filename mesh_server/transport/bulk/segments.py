@@ -1,0 +1,281 @@
+"""Pooled shared memory for large messages, with no release protocol.
+
+The pool owns memfds. For each message it opens a memfd anew, read-only, and takes a shared `flock`
+on that open file description: this is the `Segment`. The kernel keeps the lock while the
+description is in any descriptor table, socket or mapping of any process. So a memfd may be written
+again exactly when an exclusive lock can be had, whoever has forked or died in between.
+"""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import mmap
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from mesh_server.transport.bulk import memory
+from mesh_server.transport.bulk.memory import HUGE_PAGE, round_up
+
+POOL_SIZE = 16
+"""The most memfds, and so descriptors, that a process's pool keeps."""
+
+IDLE_SECONDS = 10.0
+"""How long a memfd that nobody uses is kept."""
+
+_MACHINE_MEMORY = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+_REMEDIES = {
+    errno.EMFILE: "this process is out of file descriptors (see `ulimit -n`)",
+    errno.ENFILE: "this machine is out of file descriptors",
+    errno.ENOMEM: "out of memory, address space or mappings (see vm.max_map_count)",
+    errno.ENOSPC: "out of memory",
+}
+
+
+def _failure(action: str, size: int, cause: OSError) -> OSError:
+    reason = _REMEDIES.get(cause.errno or 0, cause.strerror)
+    return OSError(cause.errno, f"cannot {action} {size:,} bytes of shared memory: {reason}")
+
+
+# An epoll object closes any descriptor when it is collected, silently and in C. A file object would
+# warn, and a finalizer written in Python would swallow a Ctrl-C that arrives while it runs.
+_Owner = select.epoll
+
+
+def _open_owned(opener: Callable[..., int], *args: object) -> _Owner:
+    """Give what `opener` returns an owner, with no bytecode in between for a Ctrl-C to hit."""
+    return next(map(_Owner.fromfd, itertools.starmap(opener, [args])))
+
+
+class Segment:
+    """The first `size` bytes of a memfd, which do not change while anyone can reach them.
+
+    Owns `fd` and closes it when collected. Any thread may use a segment and its mappings.
+    """
+
+    __slots__ = ("__weakref__", "_owner", "fd", "size")
+
+    def __init__(self, fd: int | _Owner, size: int) -> None:
+        self._owner = _Owner.fromfd(fd) if isinstance(fd, int) else fd
+        self.fd = self._owner.fileno()
+        self.size = size
+
+    @property
+    def path(self) -> str:
+        """Where the user's other processes can `open_shared` this segment, while it lives."""
+        return f"/proc/{os.readlink('/proc/self')}/fd/{self.fd}"
+
+    def map(self) -> memoryview:
+        """Return a writable copy-on-write view, which holds no descriptor and outlives `self`."""
+        self._check_size()
+        if not self.size:
+            return memoryview(bytearray())
+        try:
+            return memory.map_file(self.fd, self.size, shared=False)
+        except OSError as error:
+            raise _failure("map", self.size, error) from None
+
+    def chunks(self, limit: int) -> Iterator[bytes]:
+        """Yield the contents in pieces of at most `limit` bytes."""
+        if limit < 1:
+            raise ValueError(f"a chunk must hold at least one byte, not {limit}")
+        self._check_size()
+        offset = 0
+        while offset < self.size:
+            chunk = os.pread(self.fd, min(limit, self.size - offset), offset)
+            offset += len(chunk)
+            yield chunk
+
+    def _check_size(self) -> None:
+        # Touching a mapping past the end of its file is a SIGBUS.
+        actual = os.fstat(self.fd).st_size
+        if not 0 <= self.size <= actual:
+            raise ValueError(f"a segment of {self.size:,} bytes is in a file of {actual:,}")
+
+
+def open_shared(path: str, size: int) -> Segment | None:
+    """Return the segment that another process holds at `path`, or None if it cannot be had."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.readlink(path).startswith(f"/memfd:{memory.MEMFD_NAME}"):
+            segment = Segment(_open_owned(os.open, path, os.O_RDONLY), size)
+            fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            segment._check_size()
+            return segment
+    return None
+
+
+class _Memfd:
+    """A sparse file in memory, with a mapping to write through."""
+
+    def __init__(self, capacity: int) -> None:
+        self._owner = _open_owned(memory.create_memfd)
+        self._fd = self._owner.fileno()
+        os.ftruncate(self._fd, capacity)
+        self._view = memory.map_file(self._fd, capacity, shared=True)
+        self._backed = 0
+        self._huge = capacity >= HUGE_PAGE
+        self.capacity = capacity
+        self.last_busy = time.monotonic()
+
+    def lease(self, size: int) -> Segment | None:
+        """Return a segment that keeps this file busy, or None if it is busy already."""
+        segment = Segment(_open_owned(os.open, f"/proc/self/fd/{self._fd}", os.O_RDONLY), size)
+        if not _try_exclusive(segment.fd):
+            return None
+        fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        self.last_busy = time.monotonic()
+        return segment
+
+    def busy(self) -> bool:
+        """Say whether any process can still reach a segment of this file. Opens nothing."""
+        try:
+            return not _try_exclusive(self._fd)
+        finally:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def write(self, lease: Segment, offset: int, data: memoryview) -> None:
+        """Store `data`. Only the holder of a new lease may, and it writes from front to back."""
+        end = offset + len(data)
+        if end > self._backed and self._huge:
+            self._back_with_huge_pages(round_up(end, HUGE_PAGE))
+        if end <= self._backed:
+            memory.copy(self._view[offset:end], data, keep=lease)
+            return
+        # New small pages come faster from a write than from faults, and can fail without a signal.
+        while offset < end:
+            offset += os.pwrite(self._fd, data[offset - end :], offset)
+        self._backed = end
+
+    def _back_with_huge_pages(self, end: int) -> None:
+        # The kernel skips a range with no page in it.
+        for start in range(self._backed, end, HUGE_PAGE):
+            os.posix_fallocate(self._fd, start, 1)
+        self._huge = memory.make_huge(self._view[self._backed : end])
+        if self._huge:
+            self._backed = end
+
+
+def _try_exclusive(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _capacity_for(size: int) -> int:
+    """Round up, by about an eighth, so that messages of similar sizes can share a file."""
+    unit = HUGE_PAGE if size > HUGE_PAGE // 2 else mmap.PAGESIZE
+    return round_up(max(size, 1), max(unit, 1 << size.bit_length() >> 4))
+
+
+class _Pool:
+    """Memfds, least recently leased first.
+
+    Which of them are in use is known only to the kernel, so an exception at any point, even a
+    `KeyboardInterrupt`, leaves nothing to repair. Forgetting a busy memfd is safe too: its memory
+    goes with its last user.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every memfd. A forked child must, as they remain its parent's."""
+        # Re-entrant, because a signal handler or a finalizer may send a message.
+        self._lock = threading.RLock()
+        self._files: list[_Memfd] = []
+
+    def lease(self, size: int) -> tuple[_Memfd, Segment]:
+        """Return a file to write `size` bytes to, and the segment that reserves it."""
+        capacity = _capacity_for(size)
+        with self._lock:
+            # Holding the old list puts off freeing memory, which is slow, until the lock is free.
+            before = self._files
+            fitting = [file for file in before[::-1] if size <= file.capacity <= 2 * capacity]
+            for file in sorted(fitting, key=lambda file: file.capacity):
+                if not file.busy() and (segment := file.lease(size)):
+                    break
+            else:
+                file = _Memfd(capacity)
+                segment = file.lease(size)
+                assert segment is not None
+            others = [other for other in self._files if other is not file]
+            self._files = [*others, file][-POOL_SIZE:]
+        return file, segment
+
+    def trim(self, idle_seconds: float) -> None:
+        """Forget the files that have not been seen busy for `idle_seconds`."""
+        with self._lock:
+            before = self._files
+            now = time.monotonic()
+            for file in before:
+                if file.busy():
+                    file.last_busy = now
+            self._files = [file for file in before if now - file.last_busy <= idle_seconds]
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_pool.reset)
+
+
+def pool_lock() -> threading.RLock:
+    """Return the lock that a sender holds to lease memory. It may be let go at any point."""
+    return _pool._lock
+
+
+def trim(idle_seconds: float = IDLE_SECONDS) -> None:
+    """Free the pooled memory that has been idle for `idle_seconds`. Call it every few seconds."""
+    _pool.trim(idle_seconds)
+
+
+class SegmentWriter:
+    """Fills a segment of `size` bytes from the process's pool. Dropping it returns the memory.
+
+    Never waits for a segment to come free. Raises `OSError` when out of memory or descriptors.
+    """
+
+    def __init__(self, size: int) -> None:
+        if size < 0:
+            raise ValueError(f"a segment cannot have {size} bytes")
+        self._size = size
+        self._offset = 0
+        try:
+            if size > _MACHINE_MEMORY:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._lease: tuple[_Memfd, Segment] | None = _pool.lease(size)
+        except OSError as error:
+            raise _failure("allocate", size, error) from None
+
+    @property
+    def remaining(self) -> int:
+        """The number of bytes still to be written."""
+        return self._size - self._offset
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        """Append a contiguous buffer."""
+        file, segment = self._open_lease()
+        view = memoryview(data).cast("B")
+        if len(view) > self.remaining:
+            raise ValueError(f"cannot write {len(view):,} bytes: {self.remaining:,} remain")
+        try:
+            file.write(segment, self._offset, view)
+        except OSError as error:
+            raise _failure("allocate", self._size, error) from None
+        self._offset += len(view)
+
+    def finish(self) -> Segment:
+        """Return the segment, once every byte of it is written. The writer is then spent."""
+        _, segment = self._open_lease()
+        if self.remaining:
+            raise ValueError(f"{self.remaining:,} of a segment's {self._size:,} bytes are missing")
+        self._lease = None
+        return segment
+
+    def _open_lease(self) -> tuple[_Memfd, Segment]:
+        if self._lease is None:
+            raise ValueError("this segment is already finished")
+        return self._lease

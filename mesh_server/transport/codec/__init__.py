@@ -1,0 +1,155 @@
+"""Turns values into messages and back.
+
+A message is at most `INLINE_LIMIT` bytes and, if the value needs more, one segment. Its first byte
+tells which of three forms it has:
+
+- a plain pickle;
+- `_PACKED`, a count, that many sizes, and then the pickle and its out-of-band buffers, each of
+  them starting on a multiple of 64 bytes;
+- `_IN_SEGMENT` alone, with the packed form in the segment.
+"""
+
+import mmap
+import pickle
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from mesh_server.transport.bulk.memory import round_up
+from mesh_server.transport.bulk.segments import Segment, SegmentWriter
+from mesh_server.transport.codec import pickle_errors
+from mesh_server.transport.codec.pickling import PROTOCOL, Pickled, Pickler, Piece
+
+INLINE_LIMIT = 1 << 20
+"""The most bytes that a message has outside its segment."""
+
+FlatPiece = bytes | memoryview
+"""A piece that `flatten` gave. All but the first may come as one mapping."""
+
+_PACKED = b"P"
+_IN_SEGMENT = b"S"
+_PICKLE_OPCODE = pickle.PROTO[0]
+_HEADER = struct.Struct("<c3xI")
+_ALIGNMENT = 64
+_SCALARS = frozenset({type(None), bool, int, float})
+_STRINGS = frozenset({str, bytes})
+_SHORT = 32 << 10
+
+
+def encode(value: object, what: str = "the value") -> tuple[bytes, Segment | None]:
+    """Snapshot a value: later changes to it do not reach the message.
+
+    Raises `TypeError` if it cannot be pickled, naming the part at fault by its path from `what`.
+    """
+    kind = type(value)
+    if kind in _SCALARS or (kind in _STRINGS and len(value) <= _SHORT):  # type: ignore[arg-type]
+        data = pickle.dumps(value, PROTOCOL)
+        if len(data) <= INLINE_LIMIT:
+            return data, None
+    return _pack(_pickle(value, what))
+
+
+def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Segment | None]:
+    """Do as `encode((args, kwargs))`, with errors that name the argument."""
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(value)
+        if kind not in _SCALARS and (kind not in _STRINGS or len(value) > _SHORT):
+            break
+    else:
+        data = pickle.dumps((args, kwargs), PROTOCOL)
+        if len(data) <= INLINE_LIMIT:
+            return data, None
+    return _pack(_pickle((args, kwargs), None))
+
+
+def decode(data: bytes, memory: memoryview | None) -> Any:
+    """Rebuild a value. `memory` is `segment.map()`, which large arrays and tensors then keep."""
+    if data and data[0] == _PICKLE_OPCODE:
+        return pickle.loads(data)
+    if data[:1] == _PACKED:
+        pickled, *buffers = _unpack(memoryview(data))
+        return pickle.loads(pickled, buffers=map(bytearray, buffers))
+    if data != _IN_SEGMENT:
+        raise ValueError(f"not an encoded value: it starts with {data[:8]!r}")
+    if memory is None:
+        raise ValueError(
+            "the value's shared memory is missing: a process on its way was out of memory or of "
+            "descriptors (ulimit -n)"
+        )
+    pickled, *buffers = _unpack(memory)
+    return pickle.loads(pickled, buffers=buffers)
+
+
+def flatten(data: bytes, segment: Segment | None) -> list[bytes]:
+    """Return a message as pieces of at most `INLINE_LIMIT` bytes, to store or to send by RPC."""
+    return [data] if segment is None else [data, *segment.chunks(INLINE_LIMIT)]
+
+
+def load_flat(pieces: Sequence[FlatPiece]) -> Any:
+    """Rebuild a value from what `flatten` gave."""
+    if not pieces:
+        raise ValueError("not an encoded value: it has no pieces")
+    data, *chunks = (piece for piece in pieces if isinstance(piece, bytes))
+    if not chunks:
+        return decode(data, None if isinstance(pieces[-1], bytes) else pieces[-1])
+    memory = mmap.mmap(-1, sum(map(len, chunks)), mmap.MAP_PRIVATE)
+    for chunk in chunks:
+        memory.write(chunk)
+    return decode(data, memoryview(memory))
+
+
+def _pickle(value: Any, what: str | None) -> Pickled:
+    """Pickle a value called `what`, or a call's `(args, kwargs)` if that is None."""
+    output = Pickled()
+    try:
+        Pickler(output).dump(value)
+    except MemoryError:
+        raise
+    except Exception as error:
+        roots = pickle_errors.arguments(*value) if what is None else [(what, value)]
+        raise TypeError(pickle_errors.describe(roots, error)) from error
+    return output
+
+
+def _pack(pickled: Pickled) -> tuple[bytes, Segment | None]:
+    if not pickled.buffers and pickled.size <= INLINE_LIMIT:
+        return b"".join(pickled.pieces), None
+    pieces, size = _lay_out(pickled)
+    if size <= INLINE_LIMIT:
+        return b"".join(pieces), None
+    writer = SegmentWriter(size)
+    for piece in pieces:
+        writer.write(piece)
+    return _IN_SEGMENT, writer.finish()
+
+
+def _lay_out(pickled: Pickled) -> tuple[list[Piece], int]:
+    """Return the packed form, uncopied, and its size."""
+    sizes = [pickled.size, *map(len, pickled.buffers)]
+    header = _HEADER.pack(_PACKED, len(sizes)) + struct.pack(f"<{len(sizes)}Q", *sizes)
+    pieces: list[Piece] = [header, bytes(-len(header) % _ALIGNMENT), *pickled.pieces]
+    end = round_up(len(header), _ALIGNMENT) + pickled.size
+    for buffer in pickled.buffers:
+        if padding := -end % _ALIGNMENT:
+            pieces.append(bytes(padding))
+        pieces.append(buffer)
+        end += padding + len(buffer)
+    return pieces, end
+
+
+def _unpack(packed: memoryview) -> list[memoryview]:
+    """Return the pickle and then its buffers."""
+    try:
+        _, count = _HEADER.unpack_from(packed)
+        sizes = struct.unpack_from(f"<{count}Q", packed, _HEADER.size)
+    except struct.error:
+        raise ValueError(f"an encoded value is cut short at {len(packed):,} bytes") from None
+    parts = []
+    end = _HEADER.size + 8 * count
+    for size in sizes:
+        start = round_up(end, _ALIGNMENT)
+        end = start + size
+        parts.append(packed[start:end])
+    if end > len(packed):
+        raise ValueError(f"an encoded value of {end:,} bytes is cut short at {len(packed):,}")
+    return parts

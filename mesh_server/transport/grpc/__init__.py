@@ -1,0 +1,1 @@
+"""Everything that is built on gRPC: channels, servers, TLS, streams and links."""

@@ -1,0 +1,229 @@
+"""A link over gRPC: the `Endpoints.Deliver` stream."""
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import grpc
+
+from mesh_api.v1 import endpoints_pb2_grpc
+from mesh_api.v1.endpoints_pb2 import (
+    Batch,
+    CallRequest,
+    CallResponse,
+    DeliverRequest,
+    DeliverResponse,
+    Frame,
+)
+from mesh_server.model.limits import CHUNK, MAX_FRAME
+from mesh_server.transport.bulk.segments import Segment, SegmentWriter
+from mesh_server.transport.grpc import rpc
+from mesh_server.transport.grpc.duplex import Duplex, send_headers
+from mesh_server.transport.link import Link
+from mesh_server.transport.tasks import ErrorHandler
+
+Envelope = DeliverRequest | DeliverResponse
+JsonCaller = Callable[[CallRequest, rpc.Context], Awaitable[CallResponse]]
+
+_IMPOSSIBLE_SIZE = 1 << 50
+
+
+class Packer:
+    """Packs frames into batches, and cuts their segments into chunks."""
+
+    def __init__(self) -> None:
+        self.queue: collections.deque[tuple[bytes, Segment | None]] = collections.deque()
+        self._chunks: Iterator[bytes] = iter(())
+
+    def fill(self, batch: Batch) -> bool:
+        """Put what comes next into `batch`. False if there is nothing."""
+        if chunk := next(self._chunks, None):
+            batch.chunk = chunk
+            return True
+        frames, size, segment = [], 0, None
+        while self.queue and size < CHUNK and segment is None:
+            frame, segment = self.queue.popleft()
+            frames.append(frame)
+            size += len(frame)
+        if segment is not None:
+            self._chunks = segment.chunks(CHUNK)
+        batch.frames.extend(frames)
+        return bool(frames)
+
+
+class _Arrival:
+    """A frame whose segment is coming in. If there is no room for that, only its call fails."""
+
+    def __init__(self, frame: Frame) -> None:
+        if frame.segment_size > _IMPOSSIBLE_SIZE:
+            raise ValueError(f"no machine can have sent a segment of {frame.segment_size} bytes")
+        self._frame = frame
+        self._writer: SegmentWriter | None = None
+        self.remaining = frame.segment_size
+        with contextlib.suppress(OSError):
+            self._writer = SegmentWriter(frame.segment_size)
+
+    def write(self, chunk: bytes) -> None:
+        self.remaining -= len(chunk)
+        try:
+            if self._writer:
+                self._writer.write(chunk)
+        except OSError:
+            self._writer = None
+
+    def finish(self) -> tuple[Frame, Segment | None]:
+        frame = self._frame
+        if self._writer:
+            return frame, self._writer.finish()
+        frame.credit, frame.segment_size = frame.segment_size, 0
+        return frame, None
+
+
+class Unpacker:
+    """Undoes a `Packer`. Raises `ValueError` for what no packer would send."""
+
+    def __init__(self) -> None:
+        self._open: _Arrival | None = None
+
+    @property
+    def is_in_segment(self) -> bool:
+        """Whether a segment has begun to arrive, and is not complete."""
+        return self._open is not None
+
+    def feed(self, batch: Batch) -> Iterator[tuple[Frame, Segment | None]]:
+        """Yield the frames that `batch` completes."""
+        for encoded in batch.frames:
+            if self._open or len(encoded) > MAX_FRAME:
+                raise ValueError("a frame was too large, or came in the middle of a segment")
+            frame = Frame.FromString(encoded)
+            if frame.segment_size:
+                self._open = _Arrival(frame)
+            else:
+                yield frame, None
+        if chunk := batch.chunk:
+            if (arrival := self._open) is None or len(chunk) > arrival.remaining:
+                raise ValueError("a chunk came that belongs to no segment")
+            arrival.write(chunk)
+            if not arrival.remaining:
+                self._open = None
+                yield arrival.finish()
+
+
+class GrpcLink(Link, Duplex[Envelope, Any]):
+    """One end of a `Deliver` stream. `envelope` is the type of message that this end writes."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, envelope: type[Envelope]) -> None:
+        Link.__init__(self)
+        Duplex.__init__(self, loop)
+        self._envelope = envelope
+        self._packer = Packer()
+        self._unpacker = Unpacker()
+        self._task: asyncio.Task[Any] | None = None
+        self._wants_confirmation = self._owes_confirmation = False
+        self._unconfirmed = self._in_doubt = False
+
+    def send(self, frame: bytes, segment: Segment | None = None) -> None:
+        """Queue the frame for the next batch."""
+        if not self.closed:
+            self._packer.queue.append((frame, segment))
+            self.wake()
+
+    @property
+    def flushed(self) -> bool:
+        """Whether the other end has handled every frame. If that is not known, it is asked.
+
+        Having written them is not enough: gRPC drops what it has not delivered when we exit.
+        """
+        if self._unconfirmed and not self._in_doubt:
+            self._wants_confirmation = True
+            self.wake()
+        return self.closed or not (self._packer.queue or self._unconfirmed or self._in_doubt)
+
+    @property
+    def is_receiving(self) -> bool:
+        """Whether a large frame is on its way in."""
+        return self._unpacker.is_in_segment
+
+    def take(self) -> Envelope | None:
+        """Return the next batch."""
+        message = self._envelope()
+        batch = message.batch
+        if self._owes_confirmation:
+            batch.confirmed, self._owes_confirmation = True, False
+        elif self._packer.fill(batch):
+            self._unconfirmed = True
+        elif self._wants_confirmation:
+            batch.confirm = self._in_doubt = True
+            self._wants_confirmation = self._unconfirmed = False
+        else:
+            return None
+        return message
+
+    def handle(self, message: Envelope) -> None:
+        """Deliver the frames of a batch."""
+        batch = message.batch
+        for frame, segment in self._unpacker.feed(batch):
+            self.receiver.on_frame(frame, segment)
+        if batch.confirmed:
+            self._in_doubt = False
+        if batch.confirm:
+            self._owes_confirmation = True
+            self.wake()
+
+    def connect(self, address: str) -> None:
+        """Dial the gRPC socket at `address`."""
+        if not self.closed:
+            self._task = self._loop.create_task(self._dial(address))
+
+    async def _dial(self, address: str) -> None:
+        async with rpc.local_channel(address) as channel:
+            call = endpoints_pb2_grpc.EndpointsStub(channel).Deliver()
+            await self.carry(call, call.write)
+
+    async def carry(self, messages: Any, write: Any) -> None:
+        """Run the link over a stream, and close it when that ends."""
+        self._task, reason = asyncio.current_task(), "the other end closed it"
+        try:
+            await self.run(messages, write)
+        except Exception as error:
+            reason = str(error) or repr(error)
+        finally:
+            self._task = None
+            self.close(reason)
+
+    def _release(self) -> None:
+        self._packer, self._unpacker = Packer(), Unpacker()  # Either may hold a segment.
+        if self._task:
+            self._task.cancel()
+
+
+class GrpcNetwork(endpoints_pb2_grpc.EndpointsServicer):
+    """Accepts `Deliver` streams, and makes links that dial them."""
+
+    def __init__(
+        self, accept: Callable[[Link], None], on_error: ErrorHandler, call: JsonCaller | None = None
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._accept = accept
+        self._on_error = on_error
+        self._call = call
+
+    def new_link(self) -> GrpcLink:
+        """Return a link that is not connected yet."""
+        return GrpcLink(self._loop, DeliverRequest)
+
+    async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        """Serve one link."""
+        await send_headers(context)
+        link = GrpcLink(self._loop, DeliverResponse)
+        self._accept(link)
+        await rpc.until_cancelled(link.carry(requests, context.write))
+
+    @rpc.handler
+    async def Call(self, request: CallRequest, context: rpc.Context) -> CallResponse:
+        """Pass the call on. A proc cannot, since only the coordinator knows actors by name."""
+        if self._call is None:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "send Call to the job's coordinator")
+        return await self._call(request, context)

@@ -1,0 +1,296 @@
+"""A stream between hosts that outlives its connections.
+
+Each message is numbered and kept until the other end acknowledges it. A new connection begins by
+sending again all that is kept, and the reader drops what it has seen. So nothing is lost, repeated
+or reordered, however often the connection breaks, until the other end is silent for a whole lease.
+"""
+
+import asyncio
+import collections
+from collections.abc import AsyncIterable, Awaitable, Callable
+from typing import Any, Protocol
+
+import grpc
+
+from mesh_api.v1.common_pb2 import Receipt
+from mesh_server.model.limits import MIB
+from mesh_server.transport.grpc.duplex import Duplex
+
+_WINDOW = 32 * MIB  # Unacknowledged bytes at which the writer pauses.
+_ACKNOWLEDGE_AT = 4 * MIB
+_OVERHEAD = 1024
+_POLL_SECONDS = 0.005
+_REDIAL_SECONDS = 0.1
+_SILENCE = "nothing came back"
+_WORTH_RETRYING = (
+    grpc.StatusCode.OK,
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.INTERNAL,
+)
+
+
+class Numbered(Protocol):
+    """A message of a resumable stream."""
+
+    @property
+    def receipt(self) -> Receipt:
+        """Its number, and what its sender has received."""
+
+    def ByteSize(self) -> int:
+        """Return the size of its encoding."""
+
+
+class Ledger:
+    """The numbering and the copies of one end. No I/O happens here."""
+
+    def __init__(self) -> None:
+        self._kept: collections.deque[tuple[Numbered, int]] = collections.deque()
+        self._kept_bytes = 0
+        self._acknowledged = 0
+        self._sent = 0
+        self._received = 0
+        self._unconfirmed_bytes = 0
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another message may be numbered."""
+        return self._kept_bytes < _WINDOW
+
+    @property
+    def owes_receipt(self) -> bool:
+        """Whether so much has come in that the other end should hear of it now."""
+        return self._unconfirmed_bytes >= _ACKNOWLEDGE_AT
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether anything has come in since this end's last receipt."""
+        return self._unconfirmed_bytes > 0
+
+    @property
+    def numbered(self) -> int:
+        """The number of the last message that was added."""
+        return self._acknowledged + len(self._kept)
+
+    def has_arrived(self, number: int) -> bool:
+        """Whether the other end has acknowledged the message with this number."""
+        return self._acknowledged >= number
+
+    def rewind(self) -> None:
+        """Begin a new connection."""
+        self._sent = self._acknowledged
+
+    def add(self, message: Numbered) -> None:
+        """Number a message, and keep it."""
+        size = message.ByteSize() + _OVERHEAD
+        self._kept.append((message, size))
+        self._kept_bytes += size
+        message.receipt.number = self._acknowledged + len(self._kept)
+
+    def next_unsent(self) -> Numbered | None:
+        """Return the oldest message that this connection has not carried."""
+        if self._sent == self._acknowledged + len(self._kept):
+            return None
+        self._sent += 1
+        return self._kept[self._sent - self._acknowledged - 1][0]
+
+    def sign(self, message: Numbered) -> None:
+        """Write into `message` what this end has received."""
+        message.receipt.received, self._unconfirmed_bytes = self._received, 0
+
+    def accept(self, message: Numbered) -> bool:
+        """Take in a message's receipt, and return whether its content is new."""
+        receipt = message.receipt
+        received, number = receipt.received, receipt.number
+        if received > self._acknowledged + len(self._kept) or number > self._received + 1:
+            raise ValueError("a message was numbered out of turn")
+        while self._acknowledged < received:
+            self._kept_bytes -= self._kept.popleft()[1]
+            self._acknowledged += 1
+        self._sent = max(self._sent, self._acknowledged)
+        if number <= self._received:
+            return False
+        self._received = number
+        self._unconfirmed_bytes += message.ByteSize() + _OVERHEAD
+        return True
+
+
+class Resumable(Duplex[Any, Any]):
+    """Carries the messages of `content` over one connection after another. Lives on one loop.
+
+    `blank` makes an empty outgoing message. `on_lost` is called once, unless `close` comes first.
+    """
+
+    def __init__(
+        self,
+        content: Duplex[Any, Any],
+        blank: Callable[[], Numbered],
+        lease: float,
+        on_lost: Callable[[str], None],
+    ) -> None:
+        super().__init__(asyncio.get_running_loop())
+        self.closed = False
+        self._content = content
+        self._blank = blank
+        self._on_lost = on_lost
+        self._ledger = Ledger()
+        self.lease = lease
+        self.trouble = _SILENCE
+        """The last thing that went wrong since a connection worked."""
+        self._heard = self._connected = self._loop.time()
+        self._beat_due = True
+        self._awaited = 0
+        self._patience = 3 * self._beat_seconds
+        self._headers: asyncio.Future[Any] | None = None
+        self._connection: asyncio.Task[Any] | None = None
+        self._dialler: asyncio.Task[None] | None = None
+        self._timer = self._loop.call_later(self._beat_seconds, self._beat)
+        content.carrier = self
+
+    @property
+    def _beat_seconds(self) -> float:
+        return min(1.0, self.lease / 8)
+
+    def take(self) -> Numbered | None:
+        """Return a message to send again, a new one, or a bare receipt."""
+        ledger = self._ledger
+        message = ledger.next_unsent()
+        if message is None and ledger.has_room and (fresh := self._content.take()) is not None:
+            ledger.add(fresh)
+            message = ledger.next_unsent()
+        if message is None and (self._beat_due or ledger.owes_receipt):
+            message = self._blank()
+        if message is not None:
+            ledger.sign(message)
+            message.receipt.urgent = not ledger.has_arrived(self._awaited)
+            self._beat_due = False
+        return message
+
+    def handle(self, message: Numbered) -> None:
+        """Pass on a message that is new."""
+        now, was_full = self._loop.time(), not self._ledger.has_room
+        if now - self._heard < self._beat_seconds / 2:
+            self._patience = 3 * self._beat_seconds
+        self._heard = now
+        if self._ledger.accept(message):
+            self._content.handle(message)
+        if message.receipt.urgent and self._ledger.is_unconfirmed:
+            self._beat_due = True
+        if was_full or self._beat_due or self._ledger.owes_receipt:
+            self.wake()
+
+    async def carry(
+        self, messages: AsyncIterable[Any], write: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        """Use a connection until it breaks, or another takes its place."""
+        while self._connection and not self._connection.done():  # Its writer must be still first.
+            self._hang_up()
+            await asyncio.wait([self._connection])
+        if self.closed:
+            return
+        self._ledger.rewind()
+        self._connected, self._beat_due = self._loop.time(), True
+        self._connection = connection = asyncio.create_task(self.run(messages, write))
+        try:
+            await asyncio.wait([connection])
+        finally:
+            _cancel_once(connection)
+        if not connection.cancelled() and (error := connection.exception()):
+            self.lose(f"it sent something malformed: {error or type(error).__name__}")
+
+    def dial(
+        self, open_channel: Callable[[], grpc.aio.Channel], start: Callable[[Any], Any]
+    ) -> None:
+        """Keep a connection open. `start` begins the call on a channel."""
+        self._dialler = asyncio.create_task(self._keep_dialling(open_channel, start))
+
+    async def written(self) -> None:
+        """Wait until all that was queued has gone to a connection."""
+        while not (self.idle or self.closed):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def acknowledged(self) -> None:
+        """Wait until the other end has all that was taken from `content` so far, or is lost."""
+        self._awaited = number = self._ledger.numbered
+        self._beat_due = True
+        self.wake()
+        while not (self.closed or self._ledger.has_arrived(number)):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def lose(self, reason: str) -> None:
+        """Give the other end up."""
+        if not self.closed:
+            self.close()
+            self._on_lost(reason)
+
+    def close(self) -> None:
+        """End the stream, and drop what is unsent."""
+        self.closed = True
+        self._ledger = Ledger()
+        self._timer.cancel()
+        if self._headers:
+            self._headers.cancel()
+        self._hang_up()
+        if self._dialler and self._dialler is not asyncio.current_task():
+            self._dialler.cancel()
+        for task in filter(None, [self._connection, self._dialler]):
+            task.add_done_callback(self._let_go)
+
+    def _let_go(self, task: asyncio.Task[Any]) -> None:
+        """A cancelled task keeps its frames and so its call, for which gRPC keeps a connection."""
+        self._headers = None
+        if task is self._connection:
+            self._connection = None
+        elif task is self._dialler:
+            self._dialler = None
+
+    async def _keep_dialling(
+        self, open_channel: Callable[[], grpc.aio.Channel], start: Callable[[Any], Any]
+    ) -> None:
+        while not self.closed:
+            began = self._loop.time()
+            async with open_channel() as channel:  # A new one, so that no backoff carries over.
+                call = start(channel)
+                self._headers = asyncio.ensure_future(call.initial_metadata())
+                await self.carry(call, call.write)
+                if self._heard >= began:
+                    self.trouble = _SILENCE
+                if call.done():
+                    await self._judge(call)
+            if self._heard < began:
+                await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _judge(self, call: Any) -> None:
+        code, details = await call.code(), await call.details()
+        if code not in _WORTH_RETRYING:
+            self.lose(details)
+        elif code is grpc.StatusCode.UNAVAILABLE:
+            self.trouble = details
+
+    def _beat(self) -> None:
+        now = self._loop.time()
+        if now - self._timer.when() > self._beat_seconds:  # We were the ones who did not run.
+            self._heard += now - self._timer.when()
+        if now - self._heard > self.lease + 4 * self._beat_seconds:  # Time to dial again is extra.
+            self.lose(f"no answer for {self.lease:g} s ({self.trouble})")
+            return
+        # TCP would take long to notice that a partition has healed, so the dialler starts afresh.
+        # But a connection that was made may only be slow, so the next one gets longer.
+        is_made = bool(self._headers and self._headers.done())
+        patience = self._patience if is_made else 3 * self._beat_seconds
+        if self._dialler and now - max(self._heard, self._connected) > patience:
+            self._patience = min(self._patience * (2 if is_made else 1), self.lease / 2)
+            self._hang_up()
+        self._beat_due = True
+        self.wake()
+        self._timer = self._loop.call_later(self._beat_seconds, self._beat)
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            _cancel_once(self._connection)
+
+
+def _cancel_once(task: asyncio.Task[Any]) -> None:
+    if not task.cancelling():  # A second time would cut short its wait for its writer.
+        task.cancel()

@@ -1,0 +1,1 @@
+"""Links over Unix sockets: the fast path between the processes of one machine."""

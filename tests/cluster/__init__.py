@@ -1,0 +1,1 @@
+"""Tests of jobs with host agents, networks and schedulers."""

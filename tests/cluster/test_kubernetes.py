@@ -1,0 +1,270 @@
+"""`KubernetesJob` against a real API server. `Kubelet` starts the pods' commands."""
+
+import contextlib
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mesh_client.job.base import job_load
+from mesh_client.job.kubernetes import KubernetesJob
+from mesh_client.job.kubernetes_api import Namespace, Place
+from support import WAIT, eventually
+from support.kube_cluster import Cluster, free_port, own_address, require_programs
+
+AWKWARD = "$(HOSTNAME) $$ $HOME 'a' \"b\"\nkind: é"
+
+
+@pytest.fixture(autouse=True)
+def _no_other_cluster(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    require_programs()
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as cluster:
+        cluster.start()
+        yield cluster
+
+
+@pytest.fixture
+def kubelet(cluster):
+    with contextlib.closing(cluster.new_namespace()) as kubelet:
+        yield kubelet
+
+
+@pytest.fixture
+def options(cluster, kubelet):
+    return {
+        "image": "trainer:1",
+        "kubeconfig": str(cluster.kubeconfig),
+        "namespace": kubelet.namespace,
+    }
+
+
+def failure_of(job, meanwhile):
+    with ThreadPoolExecutor(1) as pool:
+        acting = pool.submit(meanwhile)
+        with pytest.raises(RuntimeError) as raised:
+            job.state()
+        acting.result(WAIT)
+    return str(raised.value)
+
+
+def test_a_script_waits_for_its_pods_and_its_next_run_reuses_them(kubelet, options, run, tmp_path):
+    options |= {"python": sys.executable, "port": free_port(), "env": {"TEXT": AWKWARD}}
+    source = """
+        import json
+        from mesh_client.job.kubernetes import KubernetesJob
+
+        job = KubernetesJob({"Trainers_": 2, "judges": 1}, **json.loads(sys.argv[1]))
+        state = job.state(sys.argv[2])
+        for hosts in state.Trainers_, state.judges:
+            runners = hosts.spawn_procs({"gpus": 1}).spawn("runners", Runner)
+            seen = runners.run.call(lambda: [os.getenv("HOSTNAME"), os.getenv("TEXT")]).get()
+            say(json.dumps(list(seen.values())))
+        if sys.argv[3:]:
+            job.kill()
+    """
+    arguments = json.dumps(options), tmp_path / "job.json"
+    try:
+        first = run(source, *arguments)
+        pods = kubelet.wait_for_pods(3)
+        names = [pod["metadata"]["name"] for pod in pods]
+        full = {"reason": "Unschedulable", "message": "0/4 nodes are available"}
+        kubelet.report(pods[1], conditions=[{"type": "PodScheduled", "status": "False", **full}])
+        news = f"0 of 3 pods are ready; waiting for {names[1]}: Unschedulable: 0/4 nodes are"
+        eventually(lambda: news in first.stderr)
+        kubelet.run(*reversed(pods))
+        assert first.wait() == 0
+        seen = [[name, AWKWARD] for name in names]
+        assert list(map(json.loads, first.stdout.splitlines())) == [seen[:2], seen[2:]]
+        assert run(source, *arguments, "kill").succeed() == first.stdout.splitlines()
+        assert kubelet.everything() == []
+    finally:
+        kubelet.close()
+
+
+def test_the_objects_hold_what_was_asked_for(kubelet, options, tmp_path):
+    mounts = [{"name": "data", "mountPath": path} for path in ("/a", "/b")]
+    job = KubernetesJob(
+        {"trainers": 1, "judges": 1},
+        resources={"cpu": 0.5, "nvidia.com/gpu": 8},
+        labels={"team": "vision"},
+        pod_spec={
+            "automountServiceAccountToken": None,
+            "volumes": [{"name": "data", "emptyDir": {}}],
+            "containers": [{"name": "host", "volumeMounts": mounts}],
+        },
+        mesh_specs={"judges": {"containers": [{"name": "host", "image": "judge:2"}]}},
+        **options,
+    )
+    job.apply(tmp_path / "job.json")
+    trainer, judge, secret, service = objects = kubelet.everything()
+    name = service["metadata"]["name"]
+    assert service["spec"]["clusterIP"] == "None"
+    for each in objects:
+        assert each["metadata"]["labels"] == {"team": "vision", **service["spec"]["selector"]}
+    for each in trainer, judge, secret:
+        assert each["metadata"]["ownerReferences"][0]["uid"] == service["metadata"]["uid"]
+    for pod, image in (trainer, "trainer:1"), (judge, "judge:2"):
+        spec, (host,) = pod["spec"], pod["spec"]["containers"]
+        assert (spec["hostname"], spec["subdomain"]) == (pod["metadata"]["name"], name)
+        assert "automountServiceAccountToken" not in spec
+        assert host["image"] == image
+        amounts = {"cpu": "500m", "nvidia.com/gpu": "8"}
+        assert host["resources"] == {"requests": amounts, "limits": amounts}
+        paths = [each["mountPath"] for each in host["volumeMounts"]]
+        assert paths == ["/var/run/secrets/actormesh", "/dev/shm", "/a", "/b"]
+    assert job._credentials.token not in json.dumps([trainer, judge, service])
+
+    neighbour = KubernetesJob({"trainers": 1}, **options)
+    neighbour.apply()
+    job_load(tmp_path / "job.json").kill()
+    assert (job.active, neighbour.active) == (False, True)
+    job.kill()
+    neighbour.kill()
+    assert kubelet.everything() == []
+
+
+def test_a_job_that_has_lost_a_pod_is_replaced(kubelet, options):
+    KubernetesJob({"trainers": 2}, **options).apply()
+    old = kubelet.everything()
+    kubelet.report(old[1], phase="Failed", reason="Evicted")
+    job = KubernetesJob({"trainers": 2}, **options)
+    job.apply()
+    new = kubelet.everything()
+    assert job.active and len(new) == 4
+    assert not {o["metadata"]["name"] for o in old} & {n["metadata"]["name"] for n in new}
+    assert old[2]["data"] != new[2]["data"]
+
+
+@pytest.mark.parametrize(
+    ("phase", "state", "words"),
+    [
+        (
+            "Failed",
+            {"terminated": {"exitCode": 1, "reason": "Error", "message": "No module named x\n"}},
+            "exit code 1, Error: No module named x",
+        ),
+        ("Running", {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}, "137, OOMKilled"),
+        ("Pending", {"waiting": {"reason": "InvalidImageName", "message": "bad"}}, "Name: bad"),
+    ],
+)
+def test_a_failed_pod_raises_and_leaves_nothing(kubelet, options, phase, state, words):
+    def fail():
+        kubelet.report_container(kubelet.wait_for_pods(2)[1], phase, state=state)
+
+    message = failure_of(KubernetesJob({"trainers": 2}, **options), fail)
+    assert "-1 has failed: " in message and message.endswith(words)
+    assert kubelet.everything() == []
+
+
+def test_a_deleted_pod_raises(kubelet, options):
+    def delete():
+        kubelet.request("DELETE", f"pods/{kubelet.wait_for_pods(1)[0]['metadata']['name']}")
+
+    assert "deleted" in failure_of(KubernetesJob({"trainers": 1}, **options), delete)
+
+
+def test_a_wait_outlasts_a_server_that_is_away(kubelet, options, monkeypatch, capsys):
+    def away(*args, **kwargs):
+        monkeypatch.setattr(Namespace, "find", find)
+        kubelet.report(kubelet.list("pods")[0], phase="Failed", reason="Evicted", message="no disk")
+        raise ConnectionError("the server is away")
+
+    find = Namespace.find
+    monkeypatch.setattr(Namespace, "find", away)
+    with pytest.raises(RuntimeError, match="has failed: Evicted: no disk"):
+        KubernetesJob({"trainers": 1}, **options).state()
+    assert "the server is away" in capsys.readouterr().err
+
+
+def test_ctrl_c_ends_a_wait_that_shows_warnings(kubelet, options, run):
+    source = """
+        import json
+        from mesh_client.job.kubernetes import KubernetesJob
+        KubernetesJob({"trainers": 1}, **json.loads(sys.argv[1])).state()
+    """
+    script = run(source, json.dumps(options))
+    (pod,) = kubelet.wait_for_pods(1)
+    about = {key: pod["metadata"][key] for key in ("name", "namespace", "uid")}
+    event = {"type": "Warning", "reason": "FailedMount", "message": "no such volume"}
+    kubelet.request("POST", "events", {"metadata": {"name": "e"}, "involvedObject": about, **event})
+    kubelet.report_container(pod, "Pending", state={"waiting": {"reason": "ContainerCreating"}})
+    eventually(lambda: "ContainerCreating (FailedMount: no such volume)" in script.stderr)
+    script.press_ctrl_c()
+    assert script.wait() != 0
+    assert kubelet.everything() == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"mesh_specs": {"b": {"nodeSelecter": {}}}}, 'unknown field "spec.nodeSelecter"'),
+        ({"resources": {"memory": "lots"}}, "quantities must match"),
+        ({"labels": {"team": "a b"}}, 'metadata.labels: Invalid value: "a b"'),
+        ({"namespace": "absent"}, 'namespaces "absent" not found'),
+        ({"context": "guest"}, 'User "guest" cannot create resource "services"'),
+    ],
+)
+def test_a_rejected_job_raises_and_leaves_nothing(kubelet, options, changes, words):
+    job = KubernetesJob({"a": 1, "b": 1}, **options | changes)
+    with pytest.raises(RuntimeError, match=words):
+        job.state()
+    assert not job.active
+    assert kubelet.everything() == []
+
+
+def test_a_job_stays_in_the_context_that_it_was_made_in(cluster, kubelet, tmp_path, monkeypatch):
+    path = cluster.write_kubeconfig(tmp_path / "config", namespace=kubelet.namespace)
+    monkeypatch.setenv("KUBECONFIG", str(path))
+    KubernetesJob({"trainers": 1}, image="x").apply("job.json")
+    assert len(kubelet.everything()) == 3
+
+    cluster.write_kubeconfig(path, server=f"https://{own_address()}:{free_port()}")
+    with pytest.raises(ConnectionError, match="cannot reach Kubernetes at https://127"):
+        job_load("job.json").kill()
+
+    cluster.write_kubeconfig(path, current="guest")
+    job_load("job.json").kill()
+    assert kubelet.everything() == []
+
+
+def test_a_kubeconfig_that_is_named_must_be_usable(cluster, tmp_path):
+    with pytest.raises(ValueError, match="absent: there is no such file"):
+        Place.find(None, None, None)
+    with pytest.raises(ValueError, match="name staging"):
+        Place.find(os.fspath(cluster.kubeconfig), "staging", None)
+    (tmp_path / "damaged").write_text("{")
+    with pytest.raises(ValueError, match=r"cannot use the kubeconfig .*damaged"):
+        Place.find("damaged", None, None)
+
+
+def test_a_missing_client_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kubernetes", None)
+    job = KubernetesJob({"trainers": 1}, image="x")
+    with pytest.raises(ModuleNotFoundError, match=r"actormesh\[kubernetes\]"):
+        job.apply()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"image": ""}, "image must be a string"),
+        ({"port": 0}, "port must be a number"),
+        ({"env": {"SEED": 1}}, r"env\['SEED'\] must be a string, not 1"),
+        ({"labels": ["a"]}, "labels must be a mapping"),
+        ({"pod_spec": {"volumes": {1}}}, "pod_spec must hold only what JSON can"),
+        ({"mesh_specs": {"b": {}}}, r"mesh_specs names \['b'\]"),
+    ],
+)
+def test_a_bad_argument_is_named(changes, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        KubernetesJob({"a": 1}, **{"image": "x", **changes})

@@ -1,0 +1,235 @@
+"""`SlurmJob` against a real Slurm, from scripts that run as a user's would."""
+
+import os
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from mesh_client.job import SlurmJob
+from mesh_client.job.slurm_commands import SlurmError
+from support import WAIT, eventually
+from support.slurm_cluster import NODES, cluster  # noqa: F401 (a fixture)
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
+HOSTILE = 'it\'s "$(touch pwned)"; `touch pwned` %j | a,b #'
+
+_PREAMBLE = """\
+import os, signal, sys
+from mesh_client import Actor, context, endpoint
+from mesh_client.job import SlurmJob
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+class Probe(Actor):
+    @endpoint
+    def where(self):
+        job, step = os.environ["SLURM_JOB_ID"], os.environ["SLURM_STEP_ID"]
+        address = context().actor_instance.host_address
+        return f"{job}.{step} {os.environ['SLURMD_NODENAME']} {address}"
+
+def survey(hosts):
+    for place in hosts.spawn_procs().spawn("probes", Probe).where.call().get().values():
+        print(place, flush=True)
+"""
+
+
+@pytest.fixture
+def slurm(cluster):  # noqa: F811
+    """The cluster, whose queue is emptied after the test."""
+    yield cluster
+    if jobs := cluster.queue():
+        cluster.ask("scancel", *jobs)
+
+
+@pytest.fixture
+def script(slurm, tmp_path):
+    """Starts a script on the login node, in the same directory each time."""
+
+    def script(source, *args, under=(), env=()):
+        program = [sys.executable, "-c", _PREAMBLE + textwrap.dedent(source), *args]
+        return slurm.start("env", "-C", tmp_path, *under, *program, env=env)
+
+    return script
+
+
+def output(script):
+    assert script.wait() == 0, script.stderr
+    return script.stdout.splitlines()
+
+
+def error(script):
+    assert script.wait() == 1, script.stderr
+    return script.stderr.partition("SlurmError: ")[2]
+
+
+def places(step):
+    return [f"{step} {node} {address}" for node, address in NODES.items()]
+
+
+def test_a_job_is_kept_for_the_next_run_and_replaced_once_it_has_ended(slurm, script, tmp_path):
+    source = """
+        job = SlurmJob(
+            {"trainers": 1, "generators": 1},
+            partition="main",
+            time_limit="00:07:00",
+            cpus_per_task=2,
+            job_name=sys.argv[1],
+            slurm_args=["--comment", sys.argv[1]],
+        )
+        state = job.state(os.path.join(sys.argv[1], "job.json"))
+        survey(state.trainers)
+        survey(state.generators)
+        if sys.argv[2:]:
+            job.kill()
+            assert not job.active
+    """
+    first = output(script(source, HOSTILE))
+    [job] = slurm.queue()
+    assert first == places(f"{job}.0")
+    assert slurm.queue("%P %l %C %k") == [f"main 7:00 4 {HOSTILE}"]
+    assert slurm.queue("%j")[0].startswith(HOSTILE)
+    assert len(list((tmp_path / HOSTILE).rglob("slurm.log"))) == 1
+    assert not list(tmp_path.rglob("pwned"))
+
+    assert output(script(source, HOSTILE, env={"SQUEUE_PARTITION": "closed"})) == first
+
+    slurm.ask("scancel", job)
+    assert output(script(source, HOSTILE, "kill")) == places(f"{int(job) + 1}.0")
+    assert slurm.queue() == []
+
+
+def test_two_jobs_share_the_nodes_and_a_crashed_agent_ends_only_its_own(slurm, script):
+    source = "survey(SlurmJob({'hosts': 2}).state(sys.argv[1]).hosts)"
+    scripts = [script(source, path) for path in ("one.json", "other.json")]
+    assert sorted(map(output, scripts)) == sorted(places(f"{job}.0") for job in slurm.queue())
+
+    crashing, spared = slurm.queue()
+    slurm.agent(crashing, "beta").kill()
+    eventually(lambda: slurm.queue() == [spared])
+
+
+def test_inside_an_allocation_it_is_a_step_and_spares_the_allocation(slurm, script):
+    [job] = slurm.ask("sbatch", "--parsable", "--nodes=2", "--wrap=sleep infinity")
+    eventually(lambda: slurm.queue("%T") == ["RUNNING"])
+    source = """
+        job = SlurmJob({"hosts": int(sys.argv[1])}, partition="closed")
+        survey(job.state().hosts)
+        if sys.argv[2:]:
+            job.kill()
+            assert not job.active
+    """
+    shell = {"SLURM_JOB_ID": job, "SLURM_NTASKS": "1", "SLURM_CPUS_PER_TASK": "8"}
+    assert output(script(source, 2, env=shell)) == places(f"{job}.0")
+
+    in_a_step = ["srun", f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1"]
+    assert output(script(source, 2, "kill", under=in_a_step)) == places(f"{job}.0")
+    assert f"{job}.0" not in slurm.ask("squeue", "-h", "--steps", "-o", "%i")
+
+    unsaved = script("SlurmJob({'hosts': 1}).state(None)", env=shell)
+    assert unsaved.wait() == 0
+    assert "Traceback" not in unsaved.stderr
+    assert slurm.ask("squeue", "-h", "--steps", "-o", "%i") == [f"{job}.batch"]
+
+    assert "srun: error:" in error(script(source, 3, env=shell))
+    assert slurm.queue("%i %T") == [f"{job} RUNNING"]
+
+
+def test_one_script_in_two_allocations_gets_a_step_in_each(slurm, script):
+    jobs = [slurm.ask("sbatch", "--parsable", "--wrap=sleep infinity")[0] for _ in range(2)]
+    eventually(lambda: slurm.queue("%T") == ["RUNNING"] * 2)
+    source = "survey(SlurmJob({'hosts': 1}).state().hosts)"
+    for job in (*jobs, jobs[0]):
+        [place] = output(script(source, env={"SLURM_JOB_ID": job}))
+        assert place.startswith(f"{job}.0 ")
+
+
+def test_it_waits_in_the_queue_through_an_outage_and_says_why(slurm, script, tmp_path):
+    squeue, sinfo = tmp_path / "squeue", tmp_path / "sinfo"
+    for broken in (squeue, sinfo):
+        broken.write_text(f"#!/bin/sh\necho {broken.name}: no slurm controller >&2; exit 1\n")
+        broken.chmod(0o755)
+    source = "survey(SlurmJob({'hosts': 2}, slurm_args=['--hold']).state().hosts)"
+    waiting = script(source, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    eventually(lambda: "squeue: no slurm controller" in waiting.stderr)
+    squeue.unlink()
+    eventually(lambda: "is PENDING (JobHeld" in waiting.stderr)
+    [job] = slurm.queue()
+    slurm.ask("scontrol", "release", job)
+    eventually(lambda: f"job {job} is RUNNING; sinfo: no slurm controller" in waiting.stderr)
+    sinfo.unlink()
+    assert output(waiting) == places(f"{job}.0")
+    assert waiting.stderr.count(f"Slurm job {job} is PENDING (JobHeld") == 1
+
+
+def test_ctrl_c_cancels_a_waiting_job(slurm, script):
+    waiting = script("SlurmJob({'hosts': 2}, partition='closed').state()")
+    eventually(lambda: "is PENDING (PartitionDown)" in waiting.stderr)
+    waiting.press_ctrl_c()
+    assert waiting.wait() != 0
+    assert waiting.stderr.endswith("KeyboardInterrupt\n")
+    assert slurm.queue() == []
+
+
+def test_a_job_that_is_cancelled_in_the_queue_raises(slurm, script):
+    waiting = script("SlurmJob({'hosts': 1}, partition='closed').state()")
+    [job] = eventually(slurm.queue)
+    slurm.ask("scancel", job)
+    assert error(waiting).startswith(f"Slurm job {job} is CANCELLED")
+
+
+def test_a_rejected_job_raises_with_slurms_words(slurm, script):
+    source = "SlurmJob({'hosts': 1}, gpus_per_node=8).state()"
+    assert "Invalid generic resource" in error(script(source))
+    assert slurm.queue() == []
+
+
+@pytest.mark.parametrize("folder", [HOSTILE, r"back\slash %j"])
+def test_a_failed_job_raises_with_its_log(script, folder):
+    source = "SlurmJob({'hosts': 2}, python_exe='/no such python').state(sys.argv[1])"
+    message = error(script(source, f"{folder}/job.json"))
+    assert re.match(r"Slurm job \d+ is (FAILED|COMPLETING)", message)
+    assert "/no such python: No such file or directory" in message
+
+
+def test_the_ddp_example_trains_on_both_nodes_twice_in_one_allocation(slurm, tmp_path):
+    (tmp_path / "mesh.toml").write_text('[hosts.trainers]\nkind = "slurm"\nhosts = 2\n')
+    options = ["--job", "trainers", "--ranks", "1", "--steps", "3"]
+    one_thread = {"OMP_NUM_THREADS": "1"}  # Each node takes this machine's cores for its own.
+    queues = []
+    for _ in range(2):
+        run = slurm.start("env", "-C", tmp_path, sys.executable, EXAMPLE, *options, env=one_thread)
+        assert run.process.wait(2 * WAIT) == 0, run.stderr
+        first, last = re.search(r"from (\d+\.\d+) to (\d+\.\d+)", run.stdout).groups()
+        assert float(last) < float(first)
+        assert "all 2 ranks agree" in run.stdout
+        queues.append(slurm.queue("%i %N"))
+    [job] = slurm.queue()
+    assert queues == [[f"{job} alpha,beta"]] * 2
+
+
+def test_a_machine_without_slurm_is_named_as_the_cause(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SlurmError, match="sbatch is not on the PATH"):
+        SlurmJob({"hosts": 1}, use_allocation=False).state(tmp_path / "job.json")
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"slurm_args": "--qos=high"}, TypeError, "slurm_args must be a list"),
+        ({"time_limit": 1.5}, TypeError, "time_limit must be str or int, not 1.5"),
+        ({"job_name": "two\nlines"}, ValueError, "job_name must be one line"),
+    ],
+)
+def test_bad_options_are_refused(options, kind, message):
+    with pytest.raises(kind, match=message):
+        SlurmJob({"hosts": 1}, **options)
+
+
+def test_account_qos_and_exclusive_are_short_for_sbatch_options():
+    short = SlurmJob({"hosts": 1}, account="lab", qos="high", exclusive=True, slurm_args=["-H"])
+    long = SlurmJob({"hosts": 1}, slurm_args=["--account=lab", "--qos=high", "--exclusive", "-H"])
+    assert short._identity() == long._identity()

@@ -1,0 +1,1 @@
+"""Tests of real jobs on one host."""
