@@ -1,1 +1,1 @@
-"""Runs jobs under faults, and checks what happened against the promises. See docs/chaos.md."""
+"""Runs jobs under faults, and checks the runtime's promises. See docs/reference/chaos.md."""

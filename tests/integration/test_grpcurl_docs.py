@@ -1,4 +1,4 @@
-"""The commands of docs/grpcurl.md, run as they are written against a real job."""
+"""The commands of docs/reference/grpcurl.md, run as they are written against a real job."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import pytest
 
 from support import WAIT
 
-PAGE = (Path(__file__).parents[2] / "docs" / "grpcurl.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/grpcurl.md").read_text()
 BLOCKS = dict(re.findall(r"^## ([^\n]+)\n.*?```sh\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
 
 EXPECTED = {

@@ -63,7 +63,7 @@ DOCUMENTED = {
     "Spans that wait for the timeline": "mesh_client.telemetry.timeline:_MAX_WAITING",
 }
 NO_LIMITS = {"MIB", "CHUNK", "CREDIT_STEP", "PROTOCOL_VERSION", "PYTHON_VERSION"}
-PAGE = Path(__file__).parents[2] / "docs" / "limits.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/limits.md"
 
 HELPERS = """
 import contextlib, itertools, resource

@@ -438,7 +438,7 @@ def test_a_bundle_carries_a_model_to_another_host(torch, routes):
 
 
 def test_the_page_names_everything_and_importing_loads_no_torch():
-    page = (Path(__file__).parents[2] / "docs" / "buffers.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/buffers.md").read_text()
     members = [name for each in rdma.__all__ for name in vars(getattr(rdma, each))]
     assert [name for name in rdma.__all__ + members if name[0] != "_" and name not in page] == []
     script = "import sys, mesh_client.rdma; print('torch' in sys.modules)"

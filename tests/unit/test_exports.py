@@ -14,12 +14,12 @@ from mesh_client import job, rdma, spmd, tensor, testing
 from support.manual import PAGES
 
 REFERENCES = {
-    mesh_client: "docs/api.md",
-    job: "docs/api.md",
-    spmd: "docs/api.md",
-    testing: "docs/api.md",
-    rdma: "docs/buffers.md",
-    tensor: "docs/tensors.md",
+    mesh_client: "docs/reference/api.md",
+    job: "docs/reference/api.md",
+    spmd: "docs/reference/api.md",
+    testing: "docs/reference/api.md",
+    rdma: "docs/reference/buffers.md",
+    tensor: "docs/reference/tensors.md",
 }
 each_export = pytest.mark.parametrize(
     ("module", "name"),
@@ -84,7 +84,7 @@ def test_a_name_and_its_members_are_in_the_reference(module, name):
 
 
 def test_the_reference_gives_the_real_parameters():
-    text, wrong = PAGES["docs/api.md"].path.read_text(), {}
+    text, wrong = PAGES["docs/reference/api.md"].path.read_text(), {}
     exports = {name: getattr(module, name) for module in REFERENCES for name in module.__all__}
     for section in re.split(r"^#+ ", text, flags=re.MULTILINE):
         owner = exports.get(section.partition("\n")[0].strip("`"))

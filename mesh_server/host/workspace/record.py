@@ -1,4 +1,4 @@
-"""The file that says which entries of a tree were mirrored. docs/workspace.md gives its format."""
+"""The file that says which entries of a tree were mirrored: see docs/reference/workspace.md."""
 
 import json
 import os
