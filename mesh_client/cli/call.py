@@ -1,4 +1,4 @@
-"""`mesh call`."""
+"""`mesh call`: calls an endpoint with JSON arguments, and prints each rank's reply."""
 
 import argparse
 import json
@@ -75,6 +75,7 @@ def _parse(text: str) -> Any:
 
 
 def _exact(text: str) -> float:
+    """Parse a JSON number, or raise `ValueError` if a double cannot hold it."""
     is_whole = text.lstrip("-").isdecimal()
     if abs(int(text)) > _LARGEST_EXACT if is_whole else not abs(float(text)) < float("inf"):
         raise ValueError(f"the number {text} does not fit a double; pass it as a string")
@@ -102,6 +103,7 @@ def _plain(value: Value) -> Any:
 
 
 def _print_folded(replies: list[Reply]) -> None:
+    """Print each distinct reply once, with the ranks that gave it. Errors go to stderr."""
     alike: dict[tuple[bool, str], list[int]] = {}
     for reply in replies:
         failed = reply.HasField("error")

@@ -38,12 +38,12 @@ def seconds(text: str) -> float:
     return value
 
 
-def local_sites() -> list[JobDirectory]:
-    """Return a site of each of this user's jobs that is running on this machine."""
+def local_job_directories() -> list[JobDirectory]:
+    """Return one job directory for each of this user's jobs that is running on this machine."""
     found: dict[str, JobDirectory] = {}
     for directory in sorted(runtime_parent().glob("actormesh-*-*")):
         job_dir = JobDirectory(directory.name.split("-")[1], directory, unix_links=False)
-        # A host agent's site would do, but the coordinator's own answers when that agent is frozen.
+        # Prefer the coordinator's directory to a host agent's: it answers even if that is frozen.
         is_better = job_dir.job not in found or os.path.exists(job_dir.grpc_socket(CONTROLLER))
         if is_better and _is_ours(directory) and _is_listening(job_dir.grpc_socket()):
             found[job_dir.job] = job_dir
@@ -55,19 +55,19 @@ def open_channel(options: argparse.Namespace) -> grpc.Channel:
     if options.address:
         credentials = Credentials.load(options.credentials) if options.credentials else None
         access = access_to(Address.parse(options.address), credentials)
-        signer = _Signer(tcp.metadata(access, job=options.job or ""))
-        return grpc.intercept_channel(tcp.blocking_channel(access), signer)
+        interceptor = _MetadataInterceptor(tcp.metadata(access, job=options.job or ""))
+        return grpc.intercept_channel(tcp.blocking_channel(access), interceptor)
     if options.credentials:
         raise ValueError("--credentials needs --address")
-    sites = local_sites()
-    chosen = [job_dir for job_dir in sites if options.job in (None, job_dir.job)]
+    running = local_job_directories()
+    chosen = [job_dir for job_dir in running if options.job in (None, job_dir.job)]
     if len(chosen) == 1:
         return rpc.blocking_channel(chosen[0].grpc_socket())
-    if not sites:
+    if not running:
         raise LookupError("no job is running on this machine; --address reaches one elsewhere")
     problem = f"no job {options.job} is running" if options.job else "several jobs are running"
     raise LookupError(
-        f"{problem}; choose with --job: {', '.join(job_dir.job for job_dir in sites)}"
+        f"{problem}; choose with --job: {', '.join(job_dir.job for job_dir in running)}"
     )
 
 
@@ -84,18 +84,18 @@ def _is_listening(path: str) -> bool:
         return probe.connect_ex(path) in (0, errno.EAGAIN)
 
 
-class _Signer(
+class _MetadataInterceptor(
     grpc.UnaryUnaryClientInterceptor,
     grpc.UnaryStreamClientInterceptor,
     grpc.StreamStreamClientInterceptor,
 ):
-    """Adds the token and the job to every call."""
+    """Adds the token and the job's id to the metadata of every call."""
 
     def __init__(self, metadata: tuple[tuple[str, str], ...]) -> None:
         self._metadata = metadata
 
-    def _sign(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+    def _add_metadata(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
         return continuation(client_call_details._replace(metadata=self._metadata), request)
 
-    intercept_unary_unary = intercept_unary_stream = _sign
-    intercept_stream_stream = _sign  # type: ignore[assignment]
+    intercept_unary_unary = intercept_unary_stream = _add_metadata
+    intercept_stream_stream = _add_metadata  # type: ignore[assignment]

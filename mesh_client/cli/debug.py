@@ -1,7 +1,6 @@
-"""`mesh debug`."""
+"""`mesh debug`: runs the debugger's console against a job."""
 
 import argparse
-import importlib
 import math
 
 from mesh_client.cli.connect import Commands, add_job_options, open_channel
@@ -24,6 +23,7 @@ def add_commands(commands: Commands) -> None:
 def _debug(options: argparse.Namespace) -> int:
     if not 0 <= options.timeout < math.inf:
         raise ValueError(f"--timeout must be zero or more seconds, not {options.timeout}")
-    console = importlib.import_module("debugger.console")  # Other commands need not wait for it.
+    from debugger import console  # Imported late, so that other commands start faster.
+
     with open_channel(options) as channel:
-        return int(console.run(channel, options.timeout))
+        return console.run(channel, options.timeout)

@@ -30,7 +30,7 @@ def plain(message: Message) -> dict[str, Any]:
         if field.has_presence and not message.HasField(field.name):
             fields[field.name] = None
         elif field.enum_type:
-            fields[field.name] = word(field.enum_type.values_by_number[value].name)
+            fields[field.name] = enum_word(field.enum_type.values_by_number[value].name)
         elif not isinstance(value, bytes):  # Those are pickles.
             fields[field.name] = _plain_value(value)
     return fields
@@ -42,7 +42,7 @@ def _plain_value(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else list(map(_plain_value, value))
 
 
-def word(constant: str) -> str:
+def enum_word(constant: str) -> str:
     """Return "idle" for "CONDITION_IDLE"."""
     for prefix in _ENUM_PREFIXES:
         constant = constant.removeprefix(prefix)
@@ -50,8 +50,8 @@ def word(constant: str) -> str:
 
 
 def state_word(state: "Condition.ValueType") -> str:
-    """Return the word for a condition."""
-    return word(Condition.Name(state))
+    """Return the lower-case name of a `Condition`, as `mesh status` shows it."""
+    return enum_word(Condition.Name(state))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -1,10 +1,11 @@
-"""`mesh events`."""
+"""`mesh events`: prints the starts, failures and stops of a job's meshes."""
 
 import argparse
 import sys
 import textwrap
 import time
 
+from debugger.interruptible import read_stream
 from mesh_api.v1.supervision_pb2 import Event, EventKind, WatchRequest
 from mesh_api.v1.supervision_pb2_grpc import SupervisionStub
 from mesh_client.cli import connect, display
@@ -26,7 +27,7 @@ def _events(options: argparse.Namespace) -> None:
     request = WatchRequest(past=True, until_now=not options.follow)
     timeout, has_shown = None if options.follow else connect.ANSWER_SECONDS, False
     with connect.open_channel(options) as channel:
-        for response in SupervisionStub(channel).Watch(request, timeout=timeout):
+        for response in read_stream(SupervisionStub(channel).Watch(request, timeout=timeout)):
             if response.skipped:
                 print(f"mesh: {response.skipped} events are no longer kept", file=sys.stderr)
             for event in response.events:
@@ -48,7 +49,7 @@ def _show(event: Event, *, as_json: bool) -> None:
         return
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
     kind = "procs" if event.mesh == event.proc_mesh else "actors"
-    line = f"{when}  {display.word(EventKind.Name(event.kind)):10}  {kind} {event.mesh_name!r}"
+    line = f"{when}  {display.enum_word(EventKind.Name(event.kind)):10}  {kind} {event.mesh_name!r}"
     line += f" (id {event.mesh})"
     if event.ranks:
         line += f", {failures.name_ranks(event.ranks)}"

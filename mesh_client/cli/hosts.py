@@ -1,7 +1,6 @@
-"""`mesh host` and `mesh credentials`."""
+"""`mesh host`, which runs a host agent, and `mesh credentials`, which makes its secrets."""
 
 import argparse
-import importlib
 import os
 import sys
 
@@ -19,9 +18,11 @@ def add_commands(commands: Commands) -> None:
         "--credentials", metavar="DIR", help="made by `mesh credentials`; - reads them from stdin"
     )
     trust.add_argument("--insecure", action="store_true", help="let anyone who connects run code")
-    life = host.add_mutually_exclusive_group()
-    life.add_argument("--until-eof", action="store_true", help="exit when stdin is closed")
-    life.add_argument("--detach", action="store_true", help="go to the background once listening")
+    lifetime = host.add_mutually_exclusive_group()
+    lifetime.add_argument("--until-eof", action="store_true", help="exit when stdin is closed")
+    lifetime.add_argument(
+        "--detach", action="store_true", help="go to the background once listening"
+    )
     host.set_defaults(run=_host)
 
     credentials = commands.add_parser("credentials", help="make a token and certificates")
@@ -30,19 +31,18 @@ def add_commands(commands: Commands) -> None:
 
 
 def _host(options: argparse.Namespace) -> int:
+    from mesh_client.meshes.host_agent import serve  # Late, so that other commands start faster.
+
     address, credentials = Address.parse(options.listen), _read_credentials(options)
     listening = None
     if options.detach:
-        news, listening = os.pipe()
+        ready, listening = os.pipe()
         if child := os.fork():
             os.close(listening)
-            return 0 if os.read(news, 1) else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        os.close(news)
+            return 0 if os.read(ready, 1) else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os.close(ready)
         os.setsid()
-    hosting = importlib.import_module(
-        "mesh_client.meshes.host_agent"
-    )  # Other commands start without it.
-    hosting.serve(
+    serve(
         address,
         credentials,
         insecure=options.insecure,
@@ -64,11 +64,16 @@ def _read_credentials(options: argparse.Namespace) -> Credentials | None:
 
 
 def _announce(address: Address, parent: int | None) -> None:
-    """A detached agent then lets go of its streams, which ssh would wait for, and of its parent."""
+    """Print the host agent's address. With `--detach`, `parent` is a pipe to the waiting parent.
+
+    A detached host agent then closes its standard streams, which ssh would otherwise wait for, and
+    tells its parent to exit.
+    """
     print(f"listening on {address}", flush=True)
     if parent is None:
         return
-    detached = importlib.import_module("mesh_client.job.detached")
+    from mesh_client.job import detached
+
     print(detached.announcement(os.getpid()), flush=True)
     nothing = os.open(os.devnull, os.O_RDWR)
     for stream in range(3):
@@ -79,7 +84,8 @@ def _announce(address: Address, parent: int | None) -> None:
 
 
 def _credentials(options: argparse.Namespace) -> None:
-    certificates = importlib.import_module("mesh_server.transport.grpc.certificates")
+    from mesh_server.transport.grpc import certificates  # Slow to import.
+
     try:
         path = certificates.new_credentials().save(options.directory)
     except FileExistsError as error:

@@ -1,4 +1,4 @@
-"""`mesh jobs`."""
+"""`mesh jobs`: lists the user's jobs on this machine."""
 
 import argparse
 import shlex
@@ -38,9 +38,9 @@ def _jobs(options: argparse.Namespace) -> None:
 
 
 def _local_jobs() -> list[GetJobResponse]:
-    """A job whose coordinator does not answer has only its id."""
+    """Describe each local job, oldest first. If its coordinator is silent, only the id is set."""
     jobs = []
-    for job_dir in connect.local_sites():
+    for job_dir in connect.local_job_directories():
         with rpc.blocking_channel(job_dir.grpc_socket()) as channel:
             try:
                 stub = InspectionStub(channel)

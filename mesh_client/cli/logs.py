@@ -1,10 +1,11 @@
-"""`mesh logs`."""
+"""`mesh logs`: prints the output of a job's procs, or lists their log files."""
 
 import argparse
 import json
 import re
 from collections.abc import Iterable, Iterator
 
+from debugger.interruptible import read_stream
 from mesh_api.v1 import logs_pb2_grpc
 from mesh_api.v1.logs_pb2 import ListFilesRequest, LogFile, StreamRequest, Writing
 from mesh_client.cli.connect import Commands, add_job_options, open_channel
@@ -44,7 +45,8 @@ def _logs(options: argparse.Namespace) -> None:
             texts: Iterable[str] = (_file_line(each, options.json) for each in listing.files)
         else:
             request = StreamRequest(mesh=options.mesh, ranks=options.ranks, follow=options.follow)
-            writings = (each for response in stub.Stream(request) for each in response.writings)
+            responses = read_stream(stub.Stream(request))
+            writings = (each for response in responses for each in response.writings)
             texts = map(_json_lines, writings) if options.json else _tagged(writings)
         for text in texts:
             print(text, end="", flush=True)

@@ -1,15 +1,16 @@
-"""`mesh run`."""
+"""`mesh run`: runs a torchrun script on a proc mesh, or a Monarch program unchanged."""
 
 import argparse
-import importlib
 import os
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from mesh_client import ActorError, HostMesh, SupervisionError, this_host
 from mesh_client.cli import connect
-from mesh_client.cli.ranks import Rank
+from mesh_client.cli.run_actor import ScriptRank
+from mesh_client.errors import ActorError, SupervisionError
+from mesh_client.meshes.context import this_host
+from mesh_client.meshes.host_mesh import HostMesh
 
 
 def add_commands(commands: connect.Commands) -> None:
@@ -36,14 +37,16 @@ def _run(options: argparse.Namespace) -> int:
             raise ValueError(
                 "a Monarch program starts its own procs: leave out --hosts and --nproc-per-node"
             )
-        _become_monarch_program(program)
+        _exec_monarch_program(program)
     count = 1 if options.nproc_per_node is None else options.nproc_per_node
     if count < 1:
         raise ValueError(f"--nproc-per-node must be at least 1, not {count}")
     if options.hosts is None:
         hosts = this_host()
-    else:  # Loaded here, or every other command would start more slowly.
-        hosts = importlib.import_module("mesh_client.job").hosts_from_config(options.hosts)
+    else:
+        from mesh_client.job import hosts_from_config  # Late, so that other commands start faster.
+
+        hosts = hosts_from_config(options.hosts)
     try:
         _run_ranks(hosts, count, program)
     except (ActorError, SupervisionError) as error:
@@ -52,25 +55,25 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _program(options: argparse.Namespace) -> list[str]:
-    words: list[str] = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if not words:
+    program: list[str] = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not program:
         raise ValueError("name a script to run, as in: mesh run --nproc-per-node 4 train.py")
     if options.module:
-        return ["-m", *words]
-    if options.hosts is None and not os.path.exists(words[0]):
-        raise FileNotFoundError(f"there is no script {words[0]!r} in {os.getcwd()}")
-    return words
+        return ["-m", *program]
+    if options.hosts is None and not os.path.exists(program[0]):
+        raise FileNotFoundError(f"there is no script {program[0]!r} in {os.getcwd()}")
+    return program
 
 
-def _become_monarch_program(program: list[str]) -> NoReturn:
-    """In an interpreter of its own, its errors and its exit are those of any script."""
+def _exec_monarch_program(program: list[str]) -> NoReturn:
+    """Replace this process by a fresh interpreter, so that the program ends as any script does."""
     os.execv(sys.executable, [sys.executable, "-P", "-m", "mesh_client.cli.aliased", *program])
 
 
 def _run_ranks(hosts: HostMesh, count: int, program: list[str]) -> None:
     # The call reports a failure, so the callback only keeps it from being reported twice.
     with hosts.spawn_procs({"gpus": count}, name="ranks", on_failure=lambda _: True) as procs:
-        ranks = procs.spawn("script", Rank)
+        ranks = procs.spawn("script", ScriptRank)
         first = ranks.slice(**dict.fromkeys(ranks.sizes, 0))
         address, port = first.get_host_port.call_one().get()
         ranks.setup_env.call(address, port, sorted(set(ranks.get_host.call().get().values()))).get()
@@ -81,8 +84,8 @@ def _report(error: ActorError | SupervisionError) -> int:
     """Say why the program failed, and return the status that `python` would have."""
     if isinstance(error, ActorError) and isinstance(error.exception, SystemExit):
         code = error.exception.code
-        status, words = (code, "") if isinstance(code, int) else (1, f": {code}")
-        print(f"mesh: rank {error.rank} exited with status {status}{words}", file=sys.stderr)
+        status, detail = (code, "") if isinstance(code, int) else (1, f": {code}")
+        print(f"mesh: rank {error.rank} exited with status {status}{detail}", file=sys.stderr)
         return status
     print(f"mesh: {error}", file=sys.stderr)
     return 1

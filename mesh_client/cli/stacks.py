@@ -1,4 +1,4 @@
-"""`mesh stacks`."""
+"""`mesh stacks`: prints the Python stacks of a job's ranks, with equal ones grouped."""
 
 import argparse
 import itertools

@@ -1,4 +1,4 @@
-"""`mesh status`."""
+"""`mesh status`: prints a table of a job's hosts, procs and actors."""
 
 import argparse
 import bisect
@@ -41,15 +41,15 @@ def _status(options: argparse.Namespace) -> None:
         _show(first, options)
         while options.watch:
             time.sleep(options.interval)
-            status = _ask_again(stub)
+            status = _poll(stub)
             if status is None or status.job != first.job:
                 print(f"job {first.job} has ended", file=sys.stderr)
                 return
             _show(status, options)
 
 
-def _ask_again(stub: InspectionStub) -> api.GetStatusResponse | None:
-    """Return None if the job has ended."""
+def _poll(stub: InspectionStub) -> api.GetStatusResponse | None:
+    """Ask for the status until the job answers. Return None if it has ended."""
     while True:
         try:
             return stub.GetStatus(api.GetStatusRequest(), timeout=connect.ANSWER_SECONDS)

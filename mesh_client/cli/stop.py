@@ -1,4 +1,4 @@
-"""`mesh stop`."""
+"""`mesh stop`: stops a job, or one of its meshes."""
 
 import argparse
 import time
@@ -55,7 +55,7 @@ def _stop_job(stub: InspectionStub, job: str, patience: Patience | None) -> None
 
 
 def _is_running(stub: InspectionStub, job: str) -> bool:
-    """Once the job has gone, a host agent may answer for another."""
+    """Whether `job` still runs. The id is compared, as a host agent may go on to serve another."""
     try:
         return stub.GetJob(api.GetJobRequest(), timeout=_RETRY_SECONDS).job == job
     except grpc.RpcError as error:

@@ -13,7 +13,7 @@ from mesh_server.host.processes.proc_setup import inheritable_environment
 from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.model.limits import STOP_SECONDS
 
-_MODULE = "mesh_client.job.agent_main"
+_MODULE = "mesh_client.cli"
 
 _lifelines: dict["AgentProcess", int] = {}
 """Plain descriptors, which neither a dropped job nor the interpreter's cleanup closes: the agents

@@ -348,6 +348,26 @@ def test_events_and_status_follow_a_job_to_its_end(start, mesh, follow):
     assert (events.wait(WAIT), status.returncode) == (0, 0)
 
 
+@pytest.mark.parametrize("command", ["logs", "events"])
+def test_ctrl_c_ends_a_follower_and_never_lands_inside_grpcs_wait(start, mesh, command):
+    start("start_workers(1)[1].work.broadcast(); hang('ready')")
+    eventually(lambda: "working" in mesh("logs"))
+    functions = set()
+
+    def press_after_some_output(frame, event, function):
+        functions.add((frame.f_globals["__name__"], frame.f_code.co_name))
+        if event == "c_return" and function is print:
+            raise KeyboardInterrupt
+
+    sys.setprofile(press_after_some_output)
+    try:
+        assert mesh(command, "--follow", status=130) == ""
+    finally:
+        sys.setprofile(None)
+    assert ("grpc._channel", "__call__") in functions
+    assert ("grpc._channel", "__next__") not in functions
+
+
 def test_watch_fits_a_terminal_on_which_its_lines_wrap(start, mesh, monkeypatch):
     start("start_workers(3); hang('ready')")
     monkeypatch.setenv("COLUMNS", "40")

@@ -1,14 +1,14 @@
-"""The actor behind `mesh run`."""
+"""The actor that runs the user's script on each rank of `mesh run`."""
 
 import os
 from pathlib import Path
 
-from mesh_client import endpoint
+from mesh_client.actors.actor import endpoint
 from mesh_client.spmd import SPMDActor
 from mesh_server.host.processes.run_main import run_as_main
 
 
-class Rank(SPMDActor):
+class ScriptRank(SPMDActor):
     """One rank of a torchrun script."""
 
     @endpoint
