@@ -72,6 +72,32 @@ def test_a_page_that_shows_other_output_fails(perform, tmp_path):
         perform(Page(tmp_path / "page.md"))
 
 
+def opens_with_a_program(page):
+    """Whether a paragraph, and then Python that the tests run, come before the first section."""
+    has_python = any(block.language == "python" for block in page.opening)
+    return has_python and any(block.runs for block in page.opening)
+
+
+@pages(lambda page: page.path.parent.name == "guides")
+def test_a_guide_opens_with_its_job_and_a_program_that_runs(page):
+    assert opens_with_a_program(page)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# Title\n```python\npass\n```\n",
+        "# Title\nThe job.\n## Section\n```python\npass\n```\n",
+        "# Title\nThe job.\n\n<!-- not run: needs Slurm -->\n```python\npass\n```\n",
+        "# Title\nThe job.\n\n<!-- run -->\n```sh\ntrue\n```\n",
+    ],
+    ids=["no job", "late program", "not run", "no python"],
+)
+def test_another_opening_is_rejected(text, tmp_path):
+    (tmp_path / "page.md").write_text(text)
+    assert not opens_with_a_program(Page(tmp_path / "page.md"))
+
+
 def resolve(node, names):
     """What a name or a dotted name stands for, if it starts with an import."""
     if isinstance(node, ast.Attribute):
@@ -175,7 +201,7 @@ def test_links_and_the_files_that_it_names_exist(page):
             target = page.path.parent / name if name else page.path
             assert target.exists(), link
             assert not anchor or anchor in Page(target).anchors, link
-    file = re.compile(r"(benchmarks|docs|examples|protos|tests|mesh_\w+)/[\w/]+\.\w+")
+    file = re.compile(r"(benchmarks|debugger|docs|examples|protos|tests|mesh_\w+)/[\w/]*(\.\w+)?")
     assert [
         span for span in page.spans if file.fullmatch(span) and not (ROOT / span).exists()
     ] == []

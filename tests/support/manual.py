@@ -22,15 +22,21 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[2]
 
 _MARKER = re.compile(r"<!-- (run|file|not run)(?:: (\S.*))? -->\n?")
-_MESH = f'mesh() {{ {shlex.quote(sys.executable)} -m mesh_client.cli "$@"; }}\n'
+# Makes `python` and `mesh` in a page's shell blocks use the interpreter that runs the tests.
+_SHELL = f"""
+python() {{ {shlex.quote(sys.executable)} "$@"; }}
+mesh() {{ python -m mesh_client.cli "$@"; }}
+"""
 
 
 @dataclass(frozen=True)
 class Block:
+    """A fenced code block, with the marker that precedes it, if any."""
+
     language: str
     text: str
     line: int
-    """That of its first line of text, counted from 1."""
+    """The line of the page on which the block's text starts, counted from 1."""
     marker: str = ""
     detail: str = ""
 
@@ -40,16 +46,17 @@ class Block:
 
     @property
     def statements(self):
-        """What it adds to its page's script. That is never more lines than it takes on the page."""
+        """The code that the block adds to the page's script, in at most as many lines."""
         if self.marker == "file":
             path = f"__import__('pathlib').Path({self.detail!r})"
             return f"{path}.parent.mkdir(exist_ok=True); {path}.write_text({self.text!r})\n"
         if self.marker == "run":
-            return f"__import__('subprocess').check_call({['bash', '-euc', _MESH + self.text]})\n"
+            return f"__import__('subprocess').check_call({['bash', '-euc', _SHELL + self.text]})\n"
         return self.text if self.runs else ""
 
     @property
     def output(self):
+        """The text that the block expects the page's script to print."""
         if self.language == "output":
             return self.text
         code = self.text if self.runs else ""
@@ -57,6 +64,8 @@ class Block:
 
 
 class Page:
+    """One Markdown file of the manual."""
+
     def __init__(self, path):
         self.path = path
         self._tokens = MarkdownIt().enable("table").parse(path.read_text())
@@ -71,8 +80,17 @@ class Page:
         return found
 
     @property
+    def opening(self):
+        """The blocks before the page's second heading, or none unless a paragraph comes first."""
+        kinds = [token.type for token in self._tokens]
+        if kinds[:4] != ["heading_open", "inline", "heading_close", "paragraph_open"]:
+            return []
+        first_section = itertools.takewhile(lambda kind: kind != "heading_open", kinds[1:])
+        return self.blocks[: list(first_section).count("fence")]
+
+    @property
     def script(self):
-        """Its line numbers are the page's, so a traceback points into the page."""
+        """The page as a Python script with the page's line numbers, for readable tracebacks."""
         script = ""
         for block in self.blocks:
             script += "\n" * (block.line - 1 - script.count("\n")) + block.statements
@@ -91,6 +109,7 @@ class Page:
 
     @property
     def spans(self):
+        """The text of each piece of inline code."""
         return [token.content for token in self._inline("code_inline")]
 
     @property
@@ -100,7 +119,7 @@ class Page:
 
     @property
     def anchors(self):
-        """As GitHub makes them from headings."""
+        """The link anchors that GitHub makes from the page's headings."""
         pairs = zip(self._tokens, self._tokens[1:], strict=False)
         titles = [title.content for token, title in pairs if token.type == "heading_open"]
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
