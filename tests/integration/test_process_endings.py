@@ -47,7 +47,7 @@ def test_an_unfinished_line_arrives_while_running_and_after_sigkill(host, comman
     code = "print('out', end=''); print('err', end='', file=sys.stderr); os.kill(os.getpid(), 9)"
     killed = host.launch(code, command=command)
     assert killed.end() == "was killed by SIGKILL"
-    assert (killed.output, killed.last_words) == ({1: b"out", 2: b"err"}, "err")
+    assert (killed.output, killed.stderr_tail) == ({1: b"out", 2: b"err"}, "err")
     eventually(lambda: waiting.output[1] == b"so far")
 
 
@@ -58,7 +58,7 @@ def test_a_flood_arrives_whole_and_starves_nobody(host):
     assert finite.end() == "exited with code 0"
     assert finite.output[1] == bytes(range(256)) * 40_000
     assert host.kill(endless) == "was killed by SIGKILL"
-    assert len(endless.last_words) < 1000
+    assert len(endless.stderr_tail) < 1000
 
 
 def test_a_segfault_leaves_the_innermost_frames(host):
@@ -74,8 +74,8 @@ def test_a_segfault_leaves_the_innermost_frames(host):
     """
     proc = host.launch(code)
     assert proc.end() == "was killed by SIGSEGV"
-    assert "about to crash" in proc.last_words and "in culprit" in proc.last_words
-    assert len(proc.last_words.splitlines()) < 100
+    assert "about to crash" in proc.stderr_tail and "in culprit" in proc.stderr_tail
+    assert len(proc.stderr_tail.splitlines()) < 100
 
 
 @pytest.mark.parametrize("text", ["oom_kill_disable 0\noom_kill 3\n", "oom 9\noom_kill 3\n"])
@@ -110,7 +110,7 @@ def test_a_template_that_cannot_start_gives_its_stderr(host, tmp_path):
     (tmp_path / "cloudpickle.py").write_text("raise RuntimeError('a broken install')")
     proc = host.launch(env={"PYTHONPATH": "."}, cwd=str(tmp_path))
     assert proc.end().startswith("could not start: its template")
-    assert "RuntimeError: a broken install" in proc.last_words
+    assert "RuntimeError: a broken install" in proc.stderr_tail
 
 
 def test_kill_works_at_every_stage(host):

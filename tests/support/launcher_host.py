@@ -41,8 +41,8 @@ class Watched:
         self.output[stream] += data
         self.events.append("output")
 
-    def on_exit(self, summary, last_words):
-        self.summary, self.last_words = summary, last_words
+    def on_exit(self, summary, stderr_tail):
+        self.summary, self.stderr_tail = summary, stderr_tail
         self.events.append("exit")
         self.ended.set()
 
@@ -52,11 +52,11 @@ class Watched:
 
     def said(self):
         eventually(lambda: b"\n" in self.output[1] or self.ended.is_set())
-        assert b"\n" in self.output[1], (self.summary, self.last_words)
+        assert b"\n" in self.output[1], (self.summary, self.stderr_tail)
         return json.loads(self.output[1].splitlines()[0])
 
     def result(self):
-        assert (self.end(), self.last_words) == ("exited with code 0", "")
+        assert (self.end(), self.stderr_tail) == ("exited with code 0", "")
         return self.said()
 
 

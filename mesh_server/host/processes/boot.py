@@ -4,7 +4,7 @@ It runs the module ENTRY with its parent's own copy of the runtime, installed or
 is a JSON map from each of the runtime's packages to the directory that holds it. A user's
 modules may lie there too, so those directories are searched last for anything else.
 
-Imports make little garbage, so the collector is off. ENTRY turns it on once it has loaded.
+Imports make little garbage, so garbage collection is off. ENTRY turns it on once it has loaded.
 """
 
 import gc

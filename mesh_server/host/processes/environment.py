@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 
 class EnvironmentChange:
-    """The steps from this process's environment to `env`, worked out once for many children."""
+    """The difference from this process's environment to `env`, computed once for many forks."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         current = dict(os.environ)
@@ -13,7 +13,7 @@ class EnvironmentChange:
         self._added = list(env.items() - current.items())
 
     def apply(self) -> None:
-        """Take the steps. A variable that keeps its value stays where it lies."""
+        """Change `os.environ`. A variable that keeps its value is not moved in memory."""
         for name in self._removed:
             del os.environ[name]
         os.environ.update(self._added)

@@ -1,4 +1,4 @@
-"""Puts the end of a process into words."""
+"""Builds the messages that say why a process ended or could not start."""
 
 import errno
 import functools
@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 TAIL_BYTES = 1 << 15
-"""How much of the end of stderr `last_words` needs: faulthandler's deepest stack fits."""
+"""How much of the end of stderr `stderr_tail` needs: faulthandler's deepest stack fits."""
 
 NO_THREADS = "out of processes or threads (ulimit -u, pids.max), or of memory for their stacks"
 
@@ -20,7 +20,7 @@ _THREAD_ERRORS = (b"pthread_create failed", b"can't start new thread")
 
 
 def describe_exit(code: int) -> str:
-    """A predicate such as "exited with code 43", for a code that is negative after a signal."""
+    """Return a phrase such as "exited with code 43". A negative code stands for a signal."""
     if code >= 0:
         return f"exited with code {code}"
     try:
@@ -30,27 +30,27 @@ def describe_exit(code: int) -> str:
 
 
 def summarize(code: int, oom_kills_at_start: int) -> str:
-    """`describe_exit`, with a note if the kernel may have killed the process for its memory."""
+    """Return `describe_exit`, with a note if the kernel may have killed the process for memory."""
     if code == -signal.SIGKILL and oom_kills() > oom_kills_at_start:
         return f"{describe_exit(code)} (its cgroup recorded an out-of-memory kill)"
     return describe_exit(code)
 
 
-def why_no_fork(error: OSError) -> str:
-    """The reason for a failed fork, whose EAGAIN the system does not put into useful words."""
+def describe_fork_error(error: OSError) -> str:
+    """Return why a fork failed. The system's own text for EAGAIN would not name the limit."""
     return NO_THREADS if error.errno == errno.EAGAIN else f"the template could not fork: {error}"
 
 
 def lacks_threads(stderr: bytes) -> bool:
-    """Whether a starting proc says that it got no thread.
+    """Whether the stderr of a starting proc shows that it could not create a thread.
 
     gRPC raises no error for that. It retries for ten seconds, and then aborts.
     """
     return any(sign in stderr for sign in _THREAD_ERRORS)
 
 
-def last_words(stderr: bytes) -> str:
-    """The last lines of `stderr`, and the innermost frames of a crash that is reported in it."""
+def stderr_tail(stderr: bytes) -> str:
+    """Return the last lines of `stderr`, and the innermost frames of a crash reported in it."""
     lines = stderr[-TAIL_BYTES:].decode(errors="replace").splitlines()
     lines = [line for line in lines if line.strip() and not line.startswith("Extension modules:")]
     last = max(len(lines) - _LAST_LINES, 0)

@@ -1,4 +1,4 @@
-"""Starts procs from templates, and keeps the few templates that are worth their memory."""
+"""Starts procs from templates, and keeps a few idle templates for later procs."""
 
 import asyncio
 import os
@@ -45,9 +45,10 @@ class ProcessLauncher:
     def launch(
         self, recipe: Recipe, observer: Observer, own: Mapping[str, str] | None = None
     ) -> Process:
-        """Ask for a proc and return at once. Any failure to start is told to `on_exit`.
+        """Ask for a proc and return at once. A failure to start is reported to `observer.on_exit`.
 
-        The variables that differ from proc to proc go in `own`, as an equal recipe is cheaper.
+        Put the variables that differ from proc to proc in `own`: a recipe that equals the previous
+        one need not be sent to the template again.
         """
         recipe = replace(recipe, env=dict(recipe.env), bind=dict(recipe.bind))
         if self._closed:
@@ -61,16 +62,17 @@ class ProcessLauncher:
         return template.launch(recipe, dict(own or {}), observer)
 
     def fork_template(self, *, preload_torch: bool) -> Callable[[], object]:
-        """Fork the template for procs with this process's settings, which saves it our imports.
+        """Fork a template from this process, so that it need not repeat this process's imports.
 
-        Call this before any thread, loop or gRPC has started, in a process that `boot_command`
-        started with `NO_MARK`. Then call the result on the loop, before the first `launch`.
+        It serves the procs that have this process's settings. Call this before any thread, loop or
+        gRPC has started, in a process that `boot_command` started with `NO_MARK`. Then call the
+        result on the loop, before the first `launch`.
         """
         recipe = Recipe(sys.executable, (), os.environ, os.getcwd(), None, (), preload_torch, {}, 1)
         key = template_key(recipe)
-        child, given = self._new_process(key), self._configuration(key, recipe)
-        child.fork(self._entry, given.env)
-        return lambda: self._by_last_use.setdefault(key, self._adopt(child, given))
+        child, config = self._new_process(key), self._configuration(key, recipe)
+        child.fork(self._entry, config.env)
+        return lambda: self._by_last_use.setdefault(key, self._open_handle(child, config))
 
     async def close(self) -> None:
         """Kill all procs and templates, and wait for their end. `scratch` is left to the caller."""
@@ -88,9 +90,9 @@ class ProcessLauncher:
         return template
 
     def _start_template(self, key: TemplateKey, recipe: Recipe) -> TemplateHandle:
-        child, given = self._new_process(key), self._configuration(key, recipe)
-        child.execute(boot_command(key.python, self._roots, self._entry), given.env)
-        return self._adopt(child, given)
+        child, config = self._new_process(key), self._configuration(key, recipe)
+        child.execute(boot_command(key.python, self._roots, self._entry), config.env)
+        return self._open_handle(child, config)
 
     def _new_process(self, key: TemplateKey) -> TemplateProcess:
         return TemplateProcess([str(self._scratch), *(["torch"] if key.preload_torch else [])])
@@ -100,8 +102,8 @@ class ProcessLauncher:
         env |= {**dict(key.variables), reaping.MARK_VARIABLE: reaping.NO_MARK}
         return protocol.Configure(env, tuple(dict.fromkeys(self._roots.values())))
 
-    def _adopt(self, child: TemplateProcess, given: protocol.Configure) -> TemplateHandle:
-        template = TemplateHandle(child, given, self._retire_idle)
+    def _open_handle(self, child: TemplateProcess, config: protocol.Configure) -> TemplateHandle:
+        template = TemplateHandle(child, config, self._retire_idle)
         self._unfinished.add(template.finished)
         template.finished.add_done_callback(self._unfinished.discard)
         return template
@@ -113,7 +115,7 @@ class ProcessLauncher:
 
 
 def stillborn(observer: Observer, reason: str) -> Process:
-    """Return a process that could not start, and have `observer` told why."""
+    """Return a `Process` that could not start, and report `reason` to `observer.on_exit`."""
     process = Process(observer, kill=lambda: None)
     process.failed(reason)
     process.ended("")

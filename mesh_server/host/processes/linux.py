@@ -37,7 +37,10 @@ def bind_memory(nodes: set[int]) -> None:
 
 
 def overwrite_variable(name: str, value: str) -> None:
-    """Change a variable where it lies, if its length allows: `/proc` does not show `setenv`."""
+    """Overwrite a variable's value in memory, if the new one has the same length.
+
+    `/proc/PID/environ` shows such a change, but not one made by `setenv`.
+    """
     address, data = _libc.getenv(name.encode()), value.encode()
     if address and len(ctypes.string_at(address)) == len(data):
         ctypes.memmove(address, data, len(data))

@@ -17,30 +17,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn, TextIO
 
-from mesh_server.host.processes import by_value, linux, threads
+from mesh_server.host.processes import linux, multiprocessing_pickling, thread_pools
 from mesh_server.host.processes.environment import EnvironmentChange
 from mesh_server.host.processes.reaping import MARK_VARIABLE
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
-_HANDOVER_VARIABLE = "MESH_PROC_SETTLING"
+_SETUP_VARIABLE = "MESH_PROC_SETUP"
 
 
 @dataclass
 class _ThreadSetting:
     """Values of OMP_NUM_THREADS in this process."""
 
-    followed: str | None = None
-    """The one that the loaded libraries have been sized by."""
+    applied: str | None = None
+    """The value that the thread pools of the loaded libraries were sized by."""
     share: str | None = None
-    """The one that the host agent chose, if the user chose none."""
+    """The value that the host agent chose, if the user set none."""
 
 
 _thread_setting = _ThreadSetting()
 
 
-def settle_forked(recipe: Recipe, change: EnvironmentChange, own: Mapping[str, str]) -> None:
-    """Shed what a child inherited from its template, and take on `recipe` and `own` variables."""
-    _thread_setting.followed = os.environ.get(THREADS_VARIABLE)
+def set_up_forked(recipe: Recipe, change: EnvironmentChange, own: Mapping[str, str]) -> None:
+    """Set up a forked proc: reset the template's state, and apply `recipe` and `own` variables."""
+    _thread_setting.applied = os.environ.get(THREADS_VARIABLE)
     change.apply()
     os.environ.update(own)
     follow_thread_setting()
@@ -49,34 +49,34 @@ def settle_forked(recipe: Recipe, change: EnvironmentChange, own: Mapping[str, s
     vars(multiprocessing.process)["ORIGINAL_DIR"] = os.getcwd()
     del sys.argv[1:]
     _reseed()
-    _settle(recipe.sys_path, recipe.extra_path, _share(recipe, own))
+    _set_up(recipe.sys_path, recipe.extra_path, _share(recipe, own))
 
 
 def environment_for_exec(
     recipe: Recipe, env: Mapping[str, str], roots: Sequence[str]
 ) -> dict[str, str]:
-    """`env`, with what a command needs to find the runtime in `roots` and to `settle_execed`."""
-    given = env.get("PYTHONPATH")
+    """Return `env` plus what a command needs to import from `roots` and run `set_up_execed`."""
+    inherited = env.get("PYTHONPATH")
     # Another interpreter must not see this one's installed packages ahead of its own.
     installed = {*site.getsitepackages(), site.getusersitepackages()}
-    search = os.pathsep.join(path for path in (given, *roots) if path and path not in installed)
-    handover = [recipe.sys_path, recipe.extra_path, _share(recipe, env), given, search]
-    return {**env, "PYTHONPATH": search, _HANDOVER_VARIABLE: json.dumps(handover)}
+    search = os.pathsep.join(path for path in (inherited, *roots) if path and path not in installed)
+    settings = [recipe.sys_path, recipe.extra_path, _share(recipe, env), inherited, search]
+    return {**env, "PYTHONPATH": search, _SETUP_VARIABLE: json.dumps(settings)}
 
 
-def settle_execed() -> None:
-    """Settle a proc that a command has started."""
-    if _HANDOVER_VARIABLE not in os.environ:
-        raise SystemExit(f"only a host agent can start a proc: {_HANDOVER_VARIABLE} is not set")
-    sys_path, extra_path, share, given, search = json.loads(os.environ.pop(_HANDOVER_VARIABLE))
+def set_up_execed() -> None:
+    """Set up a proc that was started by a bootstrap command instead of a plain fork."""
+    if _SETUP_VARIABLE not in os.environ:
+        raise SystemExit(f"only a host agent can start a proc: {_SETUP_VARIABLE} is not set")
+    sys_path, extra_path, share, inherited, search = json.loads(os.environ.pop(_SETUP_VARIABLE))
     if os.environ.get("PYTHONPATH") == search:
         del os.environ["PYTHONPATH"]
-        os.environ.update({} if given is None else {"PYTHONPATH": given})
-    _thread_setting.followed = os.environ.get(THREADS_VARIABLE)
-    _settle(sys_path, extra_path, share)
+        os.environ.update({} if inherited is None else {"PYTHONPATH": inherited})
+    _thread_setting.applied = os.environ.get(THREADS_VARIABLE)
+    _set_up(sys_path, extra_path, share)
 
 
-def forget_directories() -> None:
+def clear_import_caches() -> None:
     """Drop what the import system remembers about the contents of directories."""
     sys.path_importer_cache.clear()
     importlib.invalidate_caches()
@@ -86,13 +86,13 @@ def follow_thread_setting() -> None:
     """Make a loaded torch follow OMP_NUM_THREADS, if that has changed since it last did."""
     setting = os.environ.get(THREADS_VARIABLE, "")
     outermost = setting.partition(",")[0].strip()
-    if setting != _thread_setting.followed and outermost.isdecimal() and int(outermost):
-        threads.resize_pools(int(outermost))
-        _thread_setting.followed = setting
+    if setting != _thread_setting.applied and outermost.isdecimal() and int(outermost):
+        thread_pools.resize_pools(int(outermost))
+        _thread_setting.applied = setting
 
 
 def inheritable_environment() -> dict[str, str]:
-    """The environment for the procs that this process spawns, which get their own thread share."""
+    """Return the environment for new procs, without this proc's mark and thread share."""
     env = dict(os.environ)
     env.pop(MARK_VARIABLE, None)
     if env.get(THREADS_VARIABLE) == _thread_setting.share:
@@ -125,15 +125,15 @@ def _share(recipe: Recipe, env: Mapping[str, str]) -> str | None:
     return None if THREADS_VARIABLE in recipe.env else env[THREADS_VARIABLE]
 
 
-def _settle(sys_path: Sequence[str] | None, extra_path: Sequence[str], share: str | None) -> None:
+def _set_up(sys_path: Sequence[str] | None, extra_path: Sequence[str], share: str | None) -> None:
     _thread_setting.share = share
     sys.path[:] = [*extra_path, *(sys.path if sys_path is None else sys_path)]
-    forget_directories()
+    clear_import_caches()
     for name in ("stdout", "stderr"):
         stream = _write_through(getattr(sys, f"__{name}__"))
         vars(sys).update({name: stream, f"__{name}__": stream})
     faulthandler.enable(all_threads=False)
-    by_value.install()
+    multiprocessing_pickling.install()
     # Given either of these, a child that multiprocessing spawns would run the entry module.
     vars(sys.modules["__main__"]).update(__spec__=None)
     vars(sys.modules["__main__"]).pop("__file__", None)

@@ -1,4 +1,4 @@
-"""One proc as its host agent sees it: a pid, two output pipes and an end."""
+"""One proc as its host agent sees it: a pid, two output pipes and an exit."""
 
 import asyncio
 import fcntl
@@ -15,12 +15,12 @@ _HOLD_SECONDS = 0.02
 
 
 class Observer(Protocol):
-    """Hears what a process does. It is called on the launcher's loop, never inside `launch`."""
+    """Receives a process's output and exit, on the launcher's loop and never inside `launch`."""
 
     def on_output(self, stream: int, data: bytes) -> None:
         """The process wrote `data` to stdout (1) or stderr (2)."""
 
-    def on_exit(self, summary: str, last_words: str) -> None:
+    def on_exit(self, summary: str, stderr_tail: str, /) -> None:
         """The process has ended or could not start. Called exactly once, after all output."""
 
 
@@ -40,7 +40,7 @@ class Process:
         self._kill()
 
     def drain(self) -> None:
-        """Have the observer hear, in the loop's next turn, all that has been written so far."""
+        """Deliver all output written so far to the observer, in the loop's next turn."""
         for pipe in self._pipes:
             pipe.drain()
 
@@ -55,13 +55,11 @@ class Process:
         self._failure = self._failure or f"could not start: {reason}"
 
     def ended(self, summary: str, template_stderr: bytes = b"") -> None:
-        """For the launcher: deliver the rest of the output, and then the end."""
+        """For the launcher: deliver the rest of the output, and then call `on_exit`."""
         while self._pipes:
             self._pipes.pop(0).drain_and_close()
-        words = exits.last_words(self._stderr + template_stderr)
-        asyncio.get_running_loop().call_soon(
-            self._observer.on_exit, self._failure or summary, words
-        )
+        tail = exits.stderr_tail(self._stderr + template_stderr)
+        asyncio.get_running_loop().call_soon(self._observer.on_exit, self._failure or summary, tail)
         self._stderr = b""
 
     def _deliver(self, stream: int, data: bytes) -> None:
@@ -72,7 +70,7 @@ class Process:
 
 
 class _OutputPipe:
-    """Reads once per turn of the loop, so that a flood can't starve it.
+    """Reads a proc's stdout or stderr, once per turn of the loop so that a flood can't starve it.
 
     An unbuffered `print` writes its pieces one by one. An unfinished line is therefore held
     for a moment, which keeps the lines of different procs apart.
@@ -93,7 +91,7 @@ class _OutputPipe:
         self._release(len(self._held))
 
     def drain_and_close(self) -> None:
-        """Do not wait for the pipe's end, which may never come: children inherit it."""
+        """Deliver what the pipe holds, and close it. EOF may never come, as children inherit it."""
         self.drain()
         self._loop.remove_reader(self._pipe)
         os.close(self._pipe)

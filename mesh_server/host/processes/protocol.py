@@ -1,7 +1,7 @@
-"""What a host agent and its template say to each other, on descriptors that only they hold.
+"""The messages between a host agent and its template, on descriptors that only they hold.
 
-Requests go down a pipe, since an environment has no size limit. Reports come back as packets,
-which can carry descriptors and which a forked child can send without tearing its parent's.
+Requests go through a pipe, since an environment has no size limit. Reports come back as packets,
+which can carry descriptors, and which a forked child can send without mixing with its parent's.
 """
 
 import os

@@ -1,7 +1,8 @@
-"""Finds and kills what procs leave behind.
+"""Reaps child processes, and finds and kills the processes that a dead proc leaves behind.
 
-A process belongs to a proc if it is in the proc's session or has the proc's mark in its
-environment. The first survives a cleared environment, the second survives `setsid`.
+Each proc has a mark: a random id in its environment, which its children inherit. A process
+belongs to a proc if it is in the proc's session or has the proc's mark. The session survives a
+cleared environment, and the mark survives `setsid`.
 """
 
 import os
@@ -48,8 +49,8 @@ def kill_orphans(live: Mapping[int, str]) -> set[int]:
 def kill_descendants() -> Iterator[tuple[int, int]]:
     """Kill and reap all of a subreaper's descendants, for a bounded time. Yields as `reap`.
 
-    Every generation is killed at once: a large process may take longer than that time to die,
-    and only then would its children be adopted.
+    Descendants at every depth are killed at once: a large process may take longer than that time
+    to die, and only then would its children be adopted.
     """
     start, me = time.monotonic(), os.getpid()
     while (family := _descendants(me)) and (spent := time.monotonic() - start) < _KILL_SECONDS:
@@ -61,7 +62,7 @@ def kill_descendants() -> Iterator[tuple[int, int]]:
 
 
 def kill_strays(sessions: Collection[int], marks: Collection[str]) -> None:
-    """Kill all that belongs to procs whose template has died. Blocks for a bounded time."""
+    """Kill the processes of procs whose template has died. Blocks for a bounded time."""
     deadline = time.monotonic() + _KILL_SECONDS
     while time.monotonic() < deadline:
         strays = [pid for pid in _pids() if _belongs(pid, sessions, marks) and _is_running(pid)]
@@ -86,7 +87,7 @@ def _environment(pid: int) -> bytes:
 
 
 def _is_in_exec(pid: int) -> bool:
-    """Whether it is between two programs, when it shows neither arguments nor environment."""
+    """Whether a process is in the middle of `exec`, when it shows no arguments or environment."""
     status = _status(pid)
     if not status or status[0] == b"Z" or int(status[6]) & (_PF_EXITING | _PF_KTHREAD):
         return False
@@ -124,7 +125,7 @@ def _is_running(pid: int) -> bool:
 
 
 def _status(pid: int) -> list[bytes]:
-    """The fields after the command's name: state, parent and so on."""
+    """Return the fields of `/proc/PID/stat` after the command's name: state, parent and so on."""
     return _read(pid, "stat").rpartition(b")")[2].split()
 
 

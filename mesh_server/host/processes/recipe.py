@@ -1,4 +1,4 @@
-"""What a proc is started from, and which part of that decides its template."""
+"""The settings that a proc starts with, and which of them decide its template."""
 
 import os
 import re
@@ -41,7 +41,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class TemplateKey:
-    """What a fork cannot change. Recipes with equal keys share a template."""
+    """The settings that a fork cannot change. Recipes with equal keys share a template."""
 
     python: str
     preload_torch: bool

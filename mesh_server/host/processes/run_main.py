@@ -32,7 +32,7 @@ def _run(script_args: Sequence[str]) -> None:
 
 @contextmanager
 def _command_line(argv: list[str], import_root: Path) -> Iterator[None]:
-    """Lend a program the `sys.argv` and `sys.path` that the `python` command would give it."""
+    """Set `sys.argv` and `sys.path` as the `python` command would, and restore them afterwards."""
     saved = sys.argv, sys.path
     sys.argv, sys.path = argv, [str(import_root), *sys.path]
     try:

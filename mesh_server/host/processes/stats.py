@@ -1,4 +1,4 @@
-"""What can be learnt of a process without its help. Everything here blocks."""
+"""Reads a process's CPU use, memory and stacks from outside it. Every function here blocks."""
 
 import concurrent.futures
 import contextlib
@@ -46,7 +46,7 @@ def measure(pids: Sequence[int]) -> list[ProcessFinding]:
     time.sleep(_SAMPLE_SECONDS)
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            finding = _glance(process)
+            finding = _basic_finding(process)
             finding.cpu_percent = process.cpu_percent()
             findings.append(finding)
     return findings
@@ -58,7 +58,7 @@ def take_stacks(pids: Sequence[int]) -> list[ProcessFinding]:
         return list(pool.map(_stacks_of, pids))
 
 
-def _glance(process: psutil.Process) -> ProcessFinding:
+def _basic_finding(process: psutil.Process) -> ProcessFinding:
     frozen = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     return ProcessFinding(pid=process.pid, frozen=frozen, memory_bytes=process.memory_info().rss)
 
@@ -66,7 +66,7 @@ def _glance(process: psutil.Process) -> ProcessFinding:
 def _stacks_of(pid: int) -> ProcessFinding:
     try:
         process = psutil.Process(pid)
-        finding = _glance(process)
+        finding = _basic_finding(process)
     except psutil.Error:
         return ProcessFinding(pid=pid, error="its process has gone")
     reasons = []
@@ -97,29 +97,29 @@ def _by_py_spy(process: psutil.Process) -> list[ThreadStack]:
     if ended.returncode:
         raise _NoStacksError(ended.stderr.decode(errors="replace").strip().partition("\n")[0])
     return [
-        user_stack(thread["thread_id"], list(map(_spied_call, reversed(thread["frames"]))))
+        user_stack(thread["thread_id"], list(map(_py_spy_entry, reversed(thread["frames"]))))
         for thread in json.loads(ended.stdout)
     ]
 
 
-def _spied_call(frame: dict[str, Any]) -> StackEntry:
-    """py-spy qualifies a method with its class, which the other sources of stacks do not."""
+def _py_spy_entry(frame: dict[str, Any]) -> StackEntry:
+    """Convert a py-spy frame. A method's class is dropped, as the other tools do not give it."""
     return StackEntry(frame["filename"], frame["line"], frame["name"].rpartition(".")[2])
 
 
 def _by_faulthandler(process: psutil.Process) -> list[ThreadStack]:
-    if _glance(process).frozen:
+    if _basic_finding(process).frozen:
         raise _NoStacksError("a frozen process cannot handle a signal")
     dump = next(_dump_files(process.pid), None)
     if dump is None or not _catches_dump_signal(process.pid):  # The signal would kill it.
         raise _NoStacksError("the process has no handler for the signal")
     os.truncate(dump, 0)
     process.send_signal(DUMP_SIGNAL)
-    threads = _THREAD.findall(_when_written(dump))
-    return [user_stack(int(thread, 16), _calls_in(lines)) for thread, lines in threads]
+    threads = _THREAD.findall(_wait_for_dump(dump))
+    return [user_stack(int(thread, 16), _entries_in(lines)) for thread, lines in threads]
 
 
-def _calls_in(lines: str) -> list[StackEntry]:
+def _entries_in(lines: str) -> list[StackEntry]:
     frames = reversed(_FRAME.findall(lines))
     return [
         StackEntry(file, int(line.strip("?") or 0), function) for file, line, function in frames
@@ -138,7 +138,7 @@ def _catches_dump_signal(pid: int) -> bool:
     return bool(caught and int(caught[1], 16) >> (DUMP_SIGNAL - 1) & 1)
 
 
-def _when_written(dump: Path) -> str:
+def _wait_for_dump(dump: Path) -> str:
     deadline, text = time.monotonic() + _DUMP_SECONDS, ""
     while time.monotonic() < deadline:
         time.sleep(_QUIET_SECONDS)

@@ -1,4 +1,4 @@
-"""The template: a process that has done the slow imports once, and forks and reaps procs."""
+"""The template: a process that does the slow imports once, and then forks procs on request."""
 
 import gc
 import importlib
@@ -8,14 +8,14 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import NoReturn
 
-from mesh_server.host.processes import exits, linux, proc_setup, protocol, reaping, threads
-from mesh_server.host.processes.binding import apply_bind
+from mesh_server.host.processes import exits, linux, proc_setup, protocol, reaping, thread_pools
+from mesh_server.host.processes.cpu_binding import apply_bind
 from mesh_server.host.processes.environment import EnvironmentChange
+from mesh_server.host.processes.proc_exit_watcher import ProcExitWatcher
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -24,13 +24,13 @@ _COULD_NOT_START = 127
 
 
 def serve() -> None:
-    """Return in a process that is ready to be a proc. A template itself never returns.
+    """Run as a template if the arguments ask for that. Returns only in a process that is a proc.
 
     A template's arguments are `--template REQUESTS REPORTS SCRATCH [MODULE...]`: two descriptors,
     the directory to remove if the host agent dies, and the modules to preload.
     """
     if sys.argv[1:2] != [protocol.TEMPLATE_FLAG]:
-        proc_setup.settle_execed()
+        proc_setup.set_up_execed()
         return
     requests, reports, scratch, *modules = sys.argv[2:]
     _reset_signals()
@@ -39,14 +39,8 @@ def serve() -> None:
     template.run()
 
 
-@dataclass(frozen=True)
-class _Proc:
-    mark: str
-    oom_kills_at_start: int
-
-
 class _Template:
-    """Runs on one thread, so that no lock is held across a fork."""
+    """The template's main loop. It runs on one thread, so that no lock is held across a fork."""
 
     _recipe: Recipe
     _change: EnvironmentChange
@@ -55,23 +49,21 @@ class _Template:
         self._requests = requests
         self._reports = reports
         self._scratch = scratch
-        self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._watcher = ProcExitWatcher(self._report)
         self._poller = select.poll()
         self._poller.register(requests, select.POLLIN)
-        self._poller.register(self._woken, select.POLLIN)
-        self._given = protocol.Configure({}, ())
+        self._poller.register(self._watcher, select.POLLIN)
+        self._config = protocol.Configure({}, ())
         self._set_while_loading: dict[str, str] = {}
-        self._procs: dict[int, _Proc] = {}
-        self._dying_orphans: set[int] = set()
         os.set_inheritable(requests, False)
         reports.set_inheritable(False)
 
     def preload(self, modules: Sequence[str]) -> None:
         """Import `modules`. That takes seconds, and the host agent may die meanwhile."""
-        signal.signal(signal.SIGHUP, lambda *_: self._abandon())
+        signal.signal(signal.SIGHUP, lambda *_: self._exit_without_host_agent())
         linux.signal_on_parent_death(signal.SIGHUP)
         if self._poller.poll(0):
-            self._abandon()
+            self._exit_without_host_agent()
         gc.freeze()
         gc.enable()
         for name in modules:
@@ -80,22 +72,19 @@ class _Template:
                 importlib.import_module(name)
         linux.signal_on_parent_death(0)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
-        threads.find_blas()
+        thread_pools.find_blas()
         # Freeing these caches in each proc instead would copy every page that they lie on.
-        proc_setup.forget_directories()
+        proc_setup.clear_import_caches()
         gc.freeze()
 
     def run(self) -> None:
         """Serve the host agent. Returns only in a forked child."""
-        linux.adopt_orphans()
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        self._watcher.start()
         self._report(protocol.Ready())
         while True:
             ready = dict(self._poller.poll())
-            if self._woken in ready:
-                os.read(self._woken, 1 << 16)
-                self._reap()
+            if self._watcher.fileno() in ready:
+                self._watcher.reap()
             if self._requests in ready and self._serve_request():
                 return
 
@@ -104,7 +93,7 @@ class _Template:
         try:
             request = protocol.read_request(self._requests)
         except EOFError:
-            self._abandon()
+            self._exit_without_host_agent()
         match request:
             case protocol.Configure():
                 self._configure(request)
@@ -114,67 +103,49 @@ class _Template:
             case protocol.Fork(mark, own):
                 return self._fork(mark, own)
             case protocol.Kill(mark):
-                self._kill(mark)
+                self._watcher.kill(mark)
             case protocol.Quit():
-                self._report_exits(reaping.kill_descendants())
+                self._watcher.kill_all()
                 os._exit(0)
         return False
 
-    def _configure(self, given: protocol.Configure) -> None:
-        self._given = given
-        changed = os.environ.items() - given.env.items()
+    def _configure(self, config: protocol.Configure) -> None:
+        self._config = config
+        changed = os.environ.items() - config.env.items()
         self._set_while_loading = {name: v for name, v in changed if name not in _SHELL_VARIABLES}
 
-    def _abandon(self) -> NoReturn:
-        self._report_exits(reaping.kill_descendants())
+    def _exit_without_host_agent(self) -> NoReturn:
+        self._watcher.kill_all()
         shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(0)
 
-    def _kill(self, mark: str) -> None:
-        for pid, proc in self._procs.items():
-            if proc.mark == mark:
-                os.kill(pid, signal.SIGKILL)
-
-    def _reap(self) -> None:
-        ended = dict(reaping.reap())
-        if any(pid in self._procs or pid in self._dying_orphans for pid in ended):
-            live = {pid: proc.mark for pid, proc in self._procs.items() if pid not in ended}
-            self._dying_orphans = reaping.kill_orphans(live)
-        self._report_exits(ended.items())
-
-    def _report_exits(self, ended: Iterable[tuple[int, int]]) -> None:
-        for pid, code in ended:
-            if proc := self._procs.pop(pid, None):
-                summary = exits.summarize(code, proc.oom_kills_at_start)
-                self._report(protocol.Exited(proc.mark, summary))
-
     def _report(self, report: protocol.Report, descriptors: Sequence[int] = ()) -> None:
-        # The end of the requests tells of a host agent's death.
+        # If the host agent has died, the next read of a request finds that out.
         with suppress(ConnectionError):
             protocol.send_report(self._reports, report, descriptors)
 
     def _fork(self, mark: str, own: Mapping[str, str]) -> bool:
-        proc, template = _Proc(mark, exits.oom_kills()), os.getpid()
+        oom_kills, template = exits.oom_kills(), os.getpid()
         with ExitStack() as pipes:
             try:
                 readers, writers = zip(_pipe(pipes), _pipe(pipes), strict=True)
                 pid = os.fork()
             except OSError as error:
-                self._report(protocol.Failed(mark, exits.why_no_fork(error)))
+                self._report(protocol.Failed(mark, exits.describe_fork_error(error)))
                 self._report(protocol.Exited(mark, ""))
                 return False
             if pid:
-                self._procs[pid] = proc
-                self._announce(mark, pid, readers)
+                self._watcher.add(pid, mark, oom_kills)
+                self._report_start(mark, pid, readers)
             else:
                 self._become_proc(mark, own, template, writers)
         return not pid
 
-    def _announce(self, mark: str, pid: int, readers: Sequence[int]) -> None:
+    def _report_start(self, mark: str, pid: int, readers: Sequence[int]) -> None:
         try:
             self._report(protocol.Started(mark, pid), readers)
         except OSError as error:
-            self._kill(mark)
+            self._watcher.kill(mark)
             self._report(protocol.Failed(mark, f"its output could not be connected: {error}"))
 
     def _become_proc(
@@ -183,6 +154,7 @@ class _Template:
         recipe = self._recipe
         try:
             _detach(mark, parent, output)
+            self._watcher.close()
             _enter(recipe.cwd)
             apply_bind(recipe.bind)
             own = {**own, reaping.MARK_VARIABLE: mark}
@@ -191,27 +163,26 @@ class _Template:
             if recipe.command:
                 env = {**recipe.env, **own}
                 _exec(
-                    recipe.command, proc_setup.environment_for_exec(recipe, env, self._given.roots)
+                    recipe.command, proc_setup.environment_for_exec(recipe, env, self._config.roots)
                 )
-            proc_setup.settle_forked(recipe, self._change, own)
+            proc_setup.set_up_forked(recipe, self._change, own)
         except Exception as error:
             self._report(protocol.Failed.because(mark, error))
             os._exit(_COULD_NOT_START)
         self._reports.close()
-        for descriptor in (self._requests, self._woken, self._wake):
-            os.close(descriptor)
+        os.close(self._requests)
 
     def _kept_variables(self, recipe: Recipe) -> dict[str, str]:
-        """What imports, or a script that wraps the interpreter, would set in a fresh start too."""
+        """Return what imports or a wrapper script would set in a fresh interpreter too."""
         return {
             name: value
             for name, value in self._set_while_loading.items()
-            if recipe.env.get(name) == self._given.env.get(name)
+            if recipe.env.get(name) == self._config.env.get(name)
         }
 
 
 def _reset_signals() -> None:
-    """Undo what the host agent ignores or blocks, as both outlast an exec."""
+    """Reset the signals that the host agent ignores or blocks, as both survive an exec."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.valid_signals().difference(_IGNORED_BY_PYTHON):
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -232,8 +203,6 @@ def _detach(mark: str, parent: int, output: Sequence[int]) -> None:
         os._exit(_COULD_NOT_START)
     os.setsid()
     linux.overwrite_variable(reaping.MARK_VARIABLE, mark)
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for stream, writer in enumerate(output, start=1):
         os.dup2(writer, stream)
 

@@ -19,37 +19,40 @@ _NEVER_STARTED = "was killed before it started"
 
 
 class TemplateHandle:
-    """Has a template fork procs, and ends them all when it ends."""
+    """Sends requests to a template, and passes its reports on to each proc's `Process`.
+
+    If the template dies, every proc that it forked is reported as ended.
+    """
 
     def __init__(
         self,
         child: TemplateProcess,
-        given: protocol.Configure,
+        config: protocol.Configure,
         on_idle: Callable[[], None],
     ) -> None:
         """Take charge of `child`, which was started with `given`."""
         self._loop = asyncio.get_running_loop()
-        self._given = given
+        self._config = config
         self._on_idle = on_idle
         self._procs: dict[str, Process] = {}
         self._waiting: dict[str, tuple[Recipe, protocol.Fork]] = {}
         self._prepared: Recipe | None = None
         self._unsent = bytearray()
         self._ready = False
-        self._hung_up = asyncio.Event()
+        self._disconnected = asyncio.Event()
         self._child, self._requests, self._reports = child, child.requests, child.reports
         os.set_blocking(self._requests, False)
         self._reports.setblocking(False)
-        self._deadline = self._loop.call_later(_START_SECONDS, self._give_up)
+        self._deadline = self._loop.call_later(_START_SECONDS, self._on_start_timeout)
         self._loop.add_reader(self._reports.fileno(), self._receive)
         self.usable = True
         """Whether it still takes launches."""
-        self.finished = self._loop.create_task(self._outlive())
+        self.finished = self._loop.create_task(self._await_end())
         """Done once the template and its procs are gone."""
 
     @property
     def load(self) -> int:
-        """How many procs it has, running or asked for."""
+        """The number of its procs, running or asked for."""
         return len(self._procs)
 
     def launch(self, recipe: Recipe, own: Mapping[str, str], observer: Observer) -> Process:
@@ -82,7 +85,7 @@ class TemplateHandle:
         self._send(request)
 
     def _send(self, request: protocol.Request) -> None:
-        if not self._hung_up.is_set():
+        if not self._disconnected.is_set():
             self._unsent += protocol.encode_request(request)
             self._flush()
 
@@ -91,7 +94,7 @@ class TemplateHandle:
             del self._unsent[: os.write(self._requests, self._unsent)]
         except BlockingIOError:
             pass
-        except BrokenPipeError:  # The end of the reports tells of the template's death.
+        except BrokenPipeError:  # The template has died, which `_receive` finds out.
             self._unsent.clear()
         if self._unsent:
             self._loop.add_writer(self._requests, self._flush)
@@ -108,12 +111,12 @@ class TemplateHandle:
             self.usable = False
             self._loop.remove_reader(self._reports.fileno())
             self._loop.remove_writer(self._requests)
-            self._hung_up.set()
+            self._disconnected.set()
 
     def _handle(self, report: protocol.Report, pipes: list[int]) -> None:
         match report:
             case protocol.Ready():
-                self._begin()
+                self._on_ready()
             case protocol.Started(mark, pid):
                 self._procs[mark].started(pid, pipes)
                 if len(pipes) < 2:
@@ -124,10 +127,10 @@ class TemplateHandle:
             case protocol.Exited(mark, summary):
                 self._end(mark, summary)
 
-    def _begin(self) -> None:
+    def _on_ready(self) -> None:
         self._ready = True
         self._deadline.cancel()
-        self._send(self._given)
+        self._send(self._config)
         for recipe, request in self._waiting.values():
             self._fork(recipe, request)
         self._waiting.clear()
@@ -144,7 +147,7 @@ class TemplateHandle:
         if not self._procs:
             self._on_idle()
 
-    def _give_up(self) -> None:
+    def _on_start_timeout(self) -> None:
         for process in self._procs.values():
             process.failed(f"its template was not ready after {_START_SECONDS} s")
         self._kill_template()
@@ -155,9 +158,9 @@ class TemplateHandle:
                 os.kill(self._child.pid, signal.SIGKILL)  # A new fork has no group yet.
                 os.killpg(self._child.pid, signal.SIGKILL)
 
-    async def _outlive(self) -> None:
+    async def _await_end(self) -> None:
         with self._child.descriptors:
-            await self._hung_up.wait()
+            await self._disconnected.wait()
             self._deadline.cancel()
             self._deadline = self._loop.call_later(_QUIT_SECONDS, self._kill_template)
             while (code := self._child.poll()) is None:
@@ -170,10 +173,10 @@ class TemplateHandle:
             finally:
                 self._end_all(exits.describe_exit(code))
 
-    def _end_all(self, fate: str) -> None:
+    def _end_all(self, ending: str) -> None:
         start = max(os.fstat(self._child.stderr).st_size - exits.TAIL_BYTES, 0)
         stderr = os.pread(self._child.stderr, exits.TAIL_BYTES, start)
         procs, self._procs, self._waiting = self._procs, {}, {}
         for process in procs.values():
             verb = "was killed because" if process.pid else "could not start:"
-            process.ended(f"{verb} its template (pid {self._child.pid}) {fate}", stderr)
+            process.ended(f"{verb} its template (pid {self._child.pid}) {ending}", stderr)

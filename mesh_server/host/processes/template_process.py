@@ -15,12 +15,12 @@ from mesh_server.transport.bulk.memory import create_memfd
 
 
 class TemplateProcess:
-    """Needs no event loop. Start it once, with `execute` or with `fork`."""
+    """Starts a template, once, with `execute` or with `fork`. It needs no event loop."""
 
     pid: int
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        """`arguments` follow the two descriptors in those that `template.serve` reads."""
+        """Open the descriptors. `arguments` is the `SCRATCH [MODULE...]` of `template.serve`."""
         with ExitStack() as ours, ExitStack() as theirs:
             requests, self.requests = os.pipe()
             theirs.callback(os.close, requests)
@@ -70,7 +70,7 @@ class TemplateProcess:
         return self.returncode
 
     def _become_template(self, entry: str, env: Mapping[str, str]) -> NoReturn:
-        """Take on the surroundings that `execute` gives."""
+        """In the forked child, set up what `execute` would have, and run `entry`."""
         os.setsid()
         os.chdir("/")
         null = os.open(os.devnull, os.O_RDWR)

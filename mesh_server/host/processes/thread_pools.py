@@ -27,7 +27,7 @@ def find_blas() -> None:
 
 
 def resize_pools(count: int) -> None:
-    """Do what `OMP_NUM_THREADS=count` would have done at load time: a library's own one wins."""
+    """Apply `OMP_NUM_THREADS=count` to loaded libraries, unless their own variable is set."""
     if "torch" in sys.modules and "MKL_NUM_THREADS" not in os.environ:
         sys.modules["torch"].set_num_threads(count)
     if "OPENBLAS_NUM_THREADS" not in os.environ:
