@@ -21,7 +21,7 @@ class Address(NamedTuple):
     def parse(cls, text: str) -> Self:
         """Read `host:port`, `tcp://host:port` or `[IPv6]:port`. The host `*` is every interface."""
         match = _FORM.fullmatch(text.strip()) if isinstance(text, str) else None
-        if not match or int(match["port"]) > 65535 or (match["six"] and not _is_six(match["six"])):
+        if not match or int(match["port"]) > 65535 or (match["six"] and not is_ipv6(match["six"])):
             raise ValueError(
                 f"{text!r} is not an address such as 'node1:7777', 'tcp://10.0.0.1:7777' "
                 "or '[::1]:7777'"
@@ -45,7 +45,8 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def _is_six(text: str) -> bool:
+def is_ipv6(text: str) -> bool:
+    """Whether `text` is an IPv6 address, without brackets."""
     try:
         ipaddress.IPv6Address(text)
     except ValueError:

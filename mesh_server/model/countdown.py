@@ -1,4 +1,4 @@
-"""Waiting for several things, with callbacks."""
+"""Runs a callback after several other callbacks have run."""
 
 from collections.abc import Callable, Collection
 
@@ -6,10 +6,13 @@ Callback = Callable[[], object]
 
 
 def when_all(subscriptions: Collection[Callable[[Callback], object]], then: Callback) -> None:
-    """Give each a callback to call once, and call `then` after the last; now, if there is none."""
+    """Call `then` once every subscription has fired, or at once if there is none.
+
+    Each subscription is a function that takes a callback, and calls it once when its event occurs.
+    """
     left = len(subscriptions)
 
-    def cross_off() -> None:
+    def count_down() -> None:
         nonlocal left
         left -= 1
         if not left:
@@ -18,4 +21,4 @@ def when_all(subscriptions: Collection[Callable[[Callback], object]], then: Call
     if not left:
         then()
     for subscribe in subscriptions:
-        subscribe(cross_off)
+        subscribe(count_down)

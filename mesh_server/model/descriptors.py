@@ -1,4 +1,4 @@
-"""The budget of file descriptors of this process, and of those that it dials."""
+"""Checks that this process, or one that it connects to, has file descriptors to spare."""
 
 import os
 import resource
@@ -6,7 +6,7 @@ import resource
 from mesh_server.model.errors import RefusedError
 
 BASE = 32
-"""About what the runtime keeps open in any process, and again what a spawn leaves free."""
+"""About how many descriptors the runtime uses in any process. A spawn leaves as many free."""
 
 PER_PROC = 3
 """What a proc costs its host agent: two pipes and a stream. A link to other hosts is one more."""
@@ -20,7 +20,7 @@ def raise_limit() -> int:
 
 
 def has_one() -> bool:
-    """Whether a descriptor can be opened now, after raising the soft limit if it takes that."""
+    """Whether a descriptor can be opened now. The soft limit rises if that is needed."""
     if _can_open():
         return True
     raise_limit()
@@ -28,18 +28,19 @@ def has_one() -> bool:
 
 
 def why_no_link(pid: int, dialler: str) -> str:
-    """Say which end lacks a descriptor for a link from this process to `pid`, or nothing.
+    """Say which end lacks a descriptor for a link from this process to `pid`, or return "".
 
-    A full process would leave the dialler waiting in its backlog, and could not say so.
+    `dialler` names this process in the message. The check is made here because a process with no
+    free descriptor leaves a connection waiting in its backlog, and cannot report that.
     """
     who = dialler if not has_one() else "it" if _is_full(pid) else ""
     return who and f"cannot be reached yet: {who} is out of file descriptors (ulimit -n)"
 
 
 def require(count: int, who: str, purpose: str, promised: int = 0) -> None:
-    """Raise `RefusedError` unless `count` more fit. The soft limit rises if it takes that.
+    """Raise `RefusedError` unless `count` more descriptors fit. The soft limit rises if needed.
 
-    `promised` stands for the number that are open, if it is higher.
+    `who` and `purpose` go into the message. At least `promised` descriptors count as open already.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     used = max(promised, len(os.listdir("/proc/self/fd")) - 1) if has_one() else hard
@@ -55,7 +56,7 @@ def require(count: int, who: str, purpose: str, promised: int = 0) -> None:
 def _is_full(pid: int) -> bool:
     try:
         _, most = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-        os.readlink(f"/proc/{pid}/fd/{most - 1}")  # The last to be taken, so this is mostly all.
+        os.readlink(f"/proc/{pid}/fd/{most - 1}")  # A quick check: the highest is taken last.
         return len(os.listdir(f"/proc/{pid}/fd")) >= most
     except OSError:
         return False

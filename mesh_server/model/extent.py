@@ -30,10 +30,23 @@ def _check_labels(labels: tuple[str, ...]) -> None:
 
 
 class Extent(Mapping[str, int]):
-    """An ordered mapping from the labels of dimensions to their sizes.
+    """An ordered mapping from the labels of a mesh's dimensions to their sizes.
 
     Two extents are equal only if their dimensions come in the same order, because the order
     decides the ranks.
+
+    Args:
+        labels: A different string for each dimension, outermost first.
+        sizes: A positive integer for each label.
+
+    Raises:
+        TypeError: A label is not a string, or a size is not an integer.
+        ValueError: A label occurs twice, a size is below 1, or the two lengths differ.
+
+    Example:
+        >>> extent = Extent(["hosts", "gpus"], [2, 8])
+        >>> extent["gpus"], extent.nelements
+        (8, 16)
     """
 
     __slots__ = ("_nelements", "_sizes")
@@ -96,7 +109,17 @@ class Extent(Mapping[str, int]):
 class Point(Mapping[str, int]):
     """A position in an extent, as a mapping from labels to coordinates.
 
-    Ranks count in row-major order: the last dimension changes fastest.
+    Args:
+        rank: The position as one number, in row-major order: the last dimension changes fastest.
+        extent: The dimensions.
+
+    Raises:
+        ValueError: `rank` is out of range.
+
+    Example:
+        >>> point = Point(11, Extent(["hosts", "gpus"], [2, 8]))
+        >>> dict(point)
+        {'hosts': 1, 'gpus': 3}
     """
 
     __slots__ = ("_extent", "_rank")
@@ -118,7 +141,7 @@ class Point(Mapping[str, int]):
         return self._extent
 
     def size(self, label: str) -> int:
-        """Return the size of the dimension `label`."""
+        """Return the size of the dimension `label`. Raises `KeyError` if there is none."""
         return self._extent[label]
 
     def __getitem__(self, label: str) -> int:

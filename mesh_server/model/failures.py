@@ -1,4 +1,4 @@
-"""Failures in words."""
+"""Builds `Failure` messages, and formats them as the reports that users read."""
 
 import itertools
 import textwrap
@@ -11,12 +11,12 @@ _GROUPS_SHOWN = 8
 
 
 def stopped(mesh_name: str, reason: str, *, of_procs: bool = False) -> Failure:
-    """Return what callers of a stopped mesh are told."""
+    """Return the failure that calls to a stopped mesh end with."""
     return Failure(mesh_name=mesh_name, of_procs=of_procs, stop_reason=reason)
 
 
 def unreached(mesh_name: str, rank: int, summary: str) -> Failure:
-    """Return what callers of a proc are told if it lives, but has no link to them."""
+    """Return the failure that calls end with when a proc is alive but cannot be reached."""
     casualty = Casualty(rank=rank, summary=summary)
     return Failure(mesh_name=mesh_name, of_procs=True, casualties=[casualty])
 

@@ -1,4 +1,4 @@
-"""The names of procs, and the ids that every job reserves."""
+"""The ids of procs, and the ids that every job reserves."""
 
 from typing import NamedTuple, Self
 
@@ -9,7 +9,7 @@ LOCAL_HOST = 0
 
 
 class ProcId(NamedTuple):
-    """One life of one proc: a replacement keeps `mesh` and `rank`, in a later `generation`."""
+    """Identifies one proc. A replacement keeps `mesh` and `rank`, and has a later `generation`."""
 
     mesh: int
     rank: int

@@ -1,4 +1,4 @@
-"""Where a job's sockets are on one host, and how its procs talk there."""
+"""The job directory: where a job keeps its sockets on one host."""
 
 import os
 import tempfile
@@ -14,7 +14,10 @@ _LONGEST_PARENT = 50  # A socket's path holds 107 bytes, and our own part of it 
 
 @dataclass(frozen=True)
 class JobDirectory:
-    """One job's presence on one host. Its directory is private, which is what admits a peer."""
+    """One job's directory on one host, and the kind of link that its procs use there.
+
+    Only the job's user can enter it, so a peer that connects to a socket in it is trusted.
+    """
 
     job: str
     path: Path
@@ -36,7 +39,7 @@ class JobDirectory:
         return cls(environ["MESH_JOB"], Path(environ["MESH_JOB_DIR"]), unix_links)
 
     def to_environ(self) -> dict[str, str]:
-        """Return the variables that tell a child process of this site."""
+        """Return the variables that pass this job directory on to a child process."""
         transport = "unix" if self.unix_links else "grpc"
         return {"MESH_JOB": self.job, "MESH_JOB_DIR": str(self.path), "MESH_TRANSPORT": transport}
 
@@ -52,7 +55,7 @@ class JobDirectory:
 
 
 def runtime_parent(environ: Mapping[str, str] = os.environ) -> Path:
-    """Return the directory that holds the sites. It is not `TMPDIR`, which is often too long."""
+    """Return the parent of the job directories. It is not `TMPDIR`, which is often too long."""
     parent = Path(environ.get("MESH_RUNTIME_DIR") or "/tmp").absolute()
     if len(bytes(parent)) > _LONGEST_PARENT:
         raise ValueError(

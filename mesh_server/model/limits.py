@@ -8,19 +8,19 @@ CREDIT_WINDOW = 64 * MIB
 """Bytes that one proc may have in one actor's mailbox before its next send blocks."""
 
 CREDIT_STEP = CREDIT_WINDOW // 8
-"""Credit is returned in amounts of at least this, so that small messages need no answer each."""
+"""The least credit that is returned at once, so that small messages need no frame each."""
 
 MESSAGE_OVERHEAD = 512
-"""What a message costs beyond its payload, which bounds the count of tiny ones."""
+"""Bytes of credit that a message costs beyond its payload. It bounds the count of tiny ones."""
 
 CHUNK = MIB
 """The size that gRPC messages are filled to."""
 
 MAX_FRAME = 32 * MIB
-"""A larger frame ends its link. Real ones hold at most 1 MiB of payload."""
+"""The largest frame in bytes; a larger one ends its link. Real payloads are at most 1 MiB."""
 
 MAX_RPC_MESSAGE = 256 * MIB
-"""Far above any chunk: the largest real message describes a failure on thousands of ranks."""
+"""The largest gRPC message in bytes. It must hold a failure on thousands of ranks."""
 
 MAX_DETAIL = 64 * 1024
 """Characters of a traceback that a failure report keeps, counted from its end."""
@@ -29,28 +29,28 @@ MAX_CAUSES = 32
 """Levels of unhandled failure that a report keeps. Protobuf parses no nesting beyond 100."""
 
 MAX_PROCS_PER_HOST = 1024
-"""In one mesh."""
+"""The most procs that one mesh may have on one host."""
 
 MAX_NAME = 256
 """Characters in the name of a mesh."""
 
 EVENT_BYTES = 4 * MIB
-"""How much of its latest events a job keeps for those who watch it."""
+"""Bytes of its latest events that a job keeps for monitors and `mesh events`."""
 
 STOP_SECONDS = 10.0
 """How long a stop waits for one message, and for `__cleanup__`, unless it is told otherwise."""
 
 REMEMBERED_ENDINGS = 1024
-"""How many ended meshes can still tell a late caller why they ended."""
+"""How many ended meshes are remembered, so that a late caller learns why they ended."""
 
 MAX_JSON = 4 * MIB
-"""The arguments of an `Endpoints.Call`, and each rank's answer."""
+"""The most bytes in the arguments of an `Endpoints.Call`, and in each rank's reply."""
 
 PROTOCOL_VERSION = 1
 """Rises when a coordinator and a host agent of different releases could not work together."""
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-"""All hosts of a job must agree on it, since code travels as bytecode."""
+"""This interpreter's version. All hosts of a job must share it, as code travels as bytecode."""
 
 LEASE_SECONDS = 30.0
 """How long a host may be silent before it is lost, unless the user says otherwise."""

@@ -19,31 +19,65 @@ class Mesh(ABC):
         """Return a view of the members at the ranks of `shape`, which derives from `_shape`."""
 
     def slice(self, /, **selections: Selection) -> Self:
-        """Narrow the named dimensions, as in `slice(hosts=0, gpus=slice(0, 4))`.
+        """Return a view of part of the mesh.
 
-        An integer drops its dimension and a slice keeps it. Raises `TypeError` for an unknown
-        label, `IndexError` for an integer that is negative or too large, and `ValueError` for
-        a slice that is empty or runs backwards.
+        Args:
+            **selections: For each dimension to narrow, an integer, which drops the dimension, or
+                a `slice`, which keeps it.
+
+        Raises:
+            TypeError: A label is unknown.
+            IndexError: An integer is negative or too large.
+            ValueError: A slice is empty or runs backwards.
+
+        Example:
+            mesh.slice(hosts=0, gpus=slice(0, 4))  # {hosts: 2, gpus: 8} gives {gpus: 4}
         """
         return self._with_shape(self._shape.select(**selections))
 
     def split(self, /, **arguments: SplitArgument) -> Self:
-        """Replace dimensions by several each, as in `split(gpus=("dp", "tp"), tp=2)`.
+        """Return a view in which dimensions are replaced by several each.
 
-        One size for each replaced dimension may be left out, and is worked out.
+        Args:
+            **arguments: A tuple of new labels for each dimension to replace, and the sizes of the
+                new dimensions. One size for each replaced dimension may be left out.
+
+        Raises:
+            ValueError: A label is unknown or occurs twice, or the sizes do not fit.
+
+        Example:
+            mesh.split(gpus=("dp", "tp"), tp=2)  # {gpus: 8} gives {dp: 4, tp: 2}
         """
         return self._with_shape(self._shape.split(**arguments))
 
     def flatten(self, name: str) -> Self:
-        """Merge all dimensions into one. The members must be evenly spaced, or `ValueError`."""
+        """Return a view with all dimensions merged into one, labelled `name`.
+
+        Raises:
+            ValueError: The members are not evenly spaced, as in some slices.
+
+        Example:
+            mesh.flatten("rank")  # {hosts: 2, gpus: 8} gives {rank: 16}
+        """
         return self._with_shape(self._shape.flatten(name))
 
     def rename(self, /, **labels: str) -> Self:
-        """Give dimensions new labels, as in `rename(gpus="tp")`."""
+        """Return a view in which dimensions have new labels.
+
+        Raises:
+            ValueError: An old label is unknown, or a label would occur twice.
+
+        Example:
+            mesh.rename(gpus="tp")  # {gpus: 8} gives {tp: 8}
+        """
         return self._with_shape(self._shape.rename(**labels))
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
-        """Return the size of a dimension, the product for several, or by default for all."""
+        """Return the size of a dimension, the product for several, or by default for all.
+
+        Raises:
+            KeyError: A label is unknown.
+        """
         if dim is None:
             return len(self._shape)
         labels = [dim] if isinstance(dim, str) else dim

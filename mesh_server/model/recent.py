@@ -7,7 +7,7 @@ V = TypeVar("V")
 
 
 class Recent(dict[K, V]):
-    """Keeps the `limit` keys that were added last."""
+    """A dict that keeps only the `limit` keys that were added last."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Strided views of a set of ranks. Only iteration costs more at a million ranks than at two."""
+"""Strided views of a set of ranks. Except for iteration, no cost grows with the count of ranks."""
 
 import itertools
 import math
@@ -19,10 +19,22 @@ def _row_major_strides(sizes: Sequence[int], innermost: int = 1) -> list[int]:
 
 
 class Slice:
-    """The ranks `offset + sum(coordinate * stride)`, in row-major order of their coordinates.
+    """A strided set of ranks: `offset + sum(coordinate * stride)`, in row-major order.
 
     Dimensions must nest: each stride steps over all that the smaller strides can reach. So no
     rank occurs twice, and division finds a rank's position.
+
+    Args:
+        offset: The first rank.
+        sizes: The size of each dimension, outermost first.
+        strides: How far the rank moves for one step in each dimension.
+
+    Raises:
+        ValueError: The dimensions overlap, the two lengths differ, or a number is out of range.
+
+    Example:
+        >>> list(Slice(offset=1, sizes=[2, 2], strides=[4, 1]))
+        [1, 2, 5, 6]
     """
 
     __slots__ = ("_axes", "_length", "_offset", "_sizes", "_strides")
@@ -133,10 +145,19 @@ class _Dimension(NamedTuple):
 
 
 class Shape:
-    """A `Slice` with a label for each dimension.
+    """The layout of a mesh or of a view of one: a `Slice` with a label for each dimension.
 
     Its ranks are *base* ranks: those of the whole mesh from which the view was taken. Its
     points count from 0 within the view.
+
+    Args:
+        labels: A different string for each dimension of `ndslice`.
+        ndslice: The base ranks.
+
+    Example:
+        >>> shape = Shape.from_sizes({"hosts": 2, "gpus": 4}).select(gpus=1)
+        >>> shape.labels, shape.ranks()
+        (['hosts'], [1, 5])
     """
 
     __slots__ = ("_extent", "_ndslice", "_renumbered")
@@ -218,7 +239,8 @@ class Shape:
     def split(self, /, **arguments: SplitArgument) -> "Shape":
         """Replace dimensions by several each, as in `split(gpus=("dp", "tp"), tp=2)`.
 
-        One size for each replaced dimension may be left out, and is worked out.
+        One size for each replaced dimension may be left out. Raises `ValueError` if a label is
+        unknown or the sizes do not fit.
         """
         parts, sizes = _sort_split_arguments(arguments)
         self._require(parts, ValueError)

@@ -22,7 +22,7 @@ def shape_from_proto(message: common_pb2.Shape) -> Shape:
 
 
 def way_back(relayed: Frame, source: ProcId) -> Frame:
-    """Return the fields that take an answer from `source` to the sender of a relayed frame."""
+    """Return a frame that is addressed from `source` to the sender of a relayed frame."""
     sender = relayed.source
     return Frame(
         proc_mesh=sender.mesh,

@@ -4,11 +4,11 @@ import os
 
 WORKSPACE_VARIABLE = "WORKSPACE_DIR"
 OWN_DIRECTORY = ".actormesh-sync"
-"""Holds a host's records and unfinished files, at the top of its workspace."""
+"""The directory at the top of a host's workspace that holds its records and unfinished files."""
 
 
 def parts_of(path: str) -> list[str]:
-    """Split a path that stays below where it starts, or raise `ValueError`. "" has no parts."""
+    """Split a relative path, or raise `ValueError` if it could leave its tree. "" has no parts."""
     parts = path.split("/") if path else []
     if "\0" in path or not {"", ".", "..", OWN_DIRECTORY}.isdisjoint(parts):
         raise ValueError(
@@ -19,7 +19,7 @@ def parts_of(path: str) -> list[str]:
 
 
 def identity_of(directory: str) -> str:
-    """Return what two machines that see the same directory agree on. "" if there is none."""
+    """Return an id that is equal on machines that share `directory`, or "" if it is missing."""
     try:
         status = os.stat(directory)
     except OSError:

@@ -1,1 +1,1 @@
-"""A host's end of workspace sync."""
+"""The host's side of workspace sync: it keeps copies of the directories that a script sends."""

@@ -1,4 +1,4 @@
-"""One job's use of a host's workspace."""
+"""Carries out one job's `Workspace` RPCs on this host's workspace directory."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mesh_api.v1 import workspace_pb2 as wire
-from mesh_server.host.workspace.record import Mirrored, Record
-from mesh_server.host.workspace.tree import Tree, opened, state_of
+from mesh_server.host.workspace.record import Entry, Record
+from mesh_server.host.workspace.tree import Tree, open_directory, state_of
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.workspace import OWN_DIRECTORY, WORKSPACE_VARIABLE, identity_of, parts_of
 
 _ABANDONED_SECONDS = 3600
-_ALTERED = Mirrored("", "", "")
+_ALTERED = Entry("", "", "")
 
 
 def _workspace_directory() -> str:
@@ -26,7 +26,7 @@ def _workspace_directory() -> str:
 
 
 class Mirror:
-    """Has the methods of the `Workspace` service. Touches no disk until one is called."""
+    """Implements the methods of the `Workspace` service. It touches no disk until one is called."""
 
     def __init__(self) -> None:
         self.directory = _workspace_directory()
@@ -37,11 +37,11 @@ class Mirror:
         self._records: dict[bytes, Record] = {}
 
     async def Survey(self, request: wire.SurveyRequest) -> wire.SurveyResponse:
-        """List a tree."""
+        """List a tree's mirrored entries. One that was altered here has no stamp or digest."""
         return await asyncio.to_thread(self._survey, request.tree)
 
     async def Update(self, request: wire.UpdateRequest) -> wire.UpdateResponse:
-        """Change a tree."""
+        """Apply changes to a tree."""
         await asyncio.to_thread(self._update, request)
         return wire.UpdateResponse()
 
@@ -54,14 +54,14 @@ class Mirror:
     def _survey(self, tree: bytes) -> wire.SurveyResponse:
         parts = parts_of(os.fsdecode(tree))
         with self._locked(tree) as record:
-            self._sweep()
+            self._remove_abandoned()
             found = [_ALTERED] * len(record.entries)
             with (
                 contextlib.suppress(FileNotFoundError, NotADirectoryError),
-                opened(self.directory, parts, make=False) as top,
+                open_directory(self.directory, parts, make=False) as top,
             ):
                 found = [
-                    entry if state_of(path, top) == entry.left else _ALTERED
+                    entry if state_of(path, top) == entry.host_state else _ALTERED
                     for path, entry in record.entries.items()
                 ]
             return wire.SurveyResponse(
@@ -83,10 +83,10 @@ class Mirror:
 
     @contextlib.contextmanager
     def _locked(self, tree: bytes) -> Iterator[Record]:
-        """Other jobs and agents may share the workspace. The lock keeps our threads apart too."""
+        """Lock the workspace against other jobs, host agents and threads. Yield a tree's record."""
         try:
             os.makedirs(self.directory, mode=0o700, exist_ok=True)
-            with opened(self.directory, self._scratch.parts[-2:], make=True):
+            with open_directory(self.directory, self._scratch.parts[-2:], make=True):
                 lock = (self._own / "lock").open("a")
             with lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -97,7 +97,7 @@ class Mirror:
         except OSError as error:
             raise RefusedError(f"cannot use the workspace {self.directory}: {error}") from None
 
-    def _sweep(self) -> None:
+    def _remove_abandoned(self) -> None:
         for path in self._scratch.iterdir():
             if path.lstat().st_mtime < time.time() - _ABANDONED_SECONDS:
                 path.unlink()

@@ -11,34 +11,41 @@ VERSION = 1
 _SPARE_LINES = 1000
 
 
-class Mirrored(NamedTuple):
-    """One entry. `stamp` and `digest` are the caller's, and `left` is how the host left it."""
+class Entry(NamedTuple):
+    """A mirrored file, symlink or directory.
+
+    `stamp` and `digest` come from the sender. `host_state` is `state_of` the entry just after it
+    was written, which shows whether something on this host has altered it since.
+    """
 
     stamp: str
     digest: str
-    left: str
+    host_state: str
 
 
 class Record:
-    """A journal, so that a change costs one line. Use it only while the workspace is locked."""
+    """A tree's entries, in a file to which each change appends one line.
+
+    Use it only while the workspace is locked.
+    """
 
     def __init__(self, file: Path) -> None:
-        self.entries: dict[str, Mirrored] = {}
+        self.entries: dict[str, Entry] = {}
         self._file = file
-        self._seen: tuple[int, ...] = ()
+        self._file_state: tuple[int, ...] = ()
         self._lines = 0
         self._unsaved: list[str] = []
 
     def refresh(self) -> None:
-        """Read the file, if another agent or job has written it since we last did."""
+        """Read the file again, if another host agent or job has written it."""
         if not self._file.exists():
             self.entries = {}
             self._rewrite()
-        elif self._seen != self._state():
+        elif self._file_state != self._stat():
             self._load()
 
-    def note(self, path: str, entry: Mirrored | None) -> None:
-        """Remember an entry, or with None forget it."""
+    def update(self, path: str, entry: Entry | None) -> None:
+        """Set the entry of `path`, or with None remove it. `save` writes the change."""
         if entry:
             self.entries[path] = entry
         else:
@@ -46,40 +53,40 @@ class Record:
         self._unsaved.append(_line([path, *(entry or ())]))
 
     def save(self) -> None:
-        """Write what was noted."""
-        lines, self._unsaved, self._seen = self._unsaved, [], ()
+        """Append the unsaved changes, or rewrite the file if most of its lines are out of date."""
+        lines, self._unsaved, self._file_state = self._unsaved, [], ()
         self._lines += len(lines)
         if self._lines > 2 * len(self.entries) + _SPARE_LINES:
             self._rewrite()
             return
         with self._file.open("a", encoding="ascii") as file:
             file.writelines(lines)
-        self._seen = self._state()
+        self._file_state = self._stat()
 
     def _load(self) -> None:
-        *lines, torn = self._file.read_bytes().split(b"\n")
+        *lines, unfinished = self._file.read_bytes().split(b"\n")
         try:
             header, *rows = json.loads(b"[" + b",".join(lines) + b"]")
             if header["version"] != VERSION:
                 raise ValueError(f"its version is {header['version']!r}, and ours {VERSION}")
-            latest = {path: Mirrored(*rest) if rest else None for path, *rest in rows}
+            latest = {path: Entry(*rest) if rest else None for path, *rest in rows}
         except (ValueError, TypeError, KeyError) as error:
             raise RefusedError(
                 f"cannot read {self._file}: {error}; remove it to send everything again"
             ) from None
         self.entries = {path: entry for path, entry in latest.items() if entry}
-        self._lines, self._seen = len(rows), self._state()
-        if torn:
+        self._lines, self._file_state = len(rows), self._stat()
+        if unfinished:
             self._rewrite()
 
     def _rewrite(self) -> None:
         rows = [[path, *entry] for path, entry in self.entries.items()]
-        fresh = self._file.with_suffix(".new")
-        fresh.write_text("".join(map(_line, [{"version": VERSION}, *rows])), encoding="ascii")
-        fresh.replace(self._file)
-        self._lines, self._seen = len(rows), self._state()
+        temporary = self._file.with_suffix(".new")
+        temporary.write_text("".join(map(_line, [{"version": VERSION}, *rows])), encoding="ascii")
+        temporary.replace(self._file)
+        self._lines, self._file_state = len(rows), self._stat()
 
-    def _state(self) -> tuple[int, ...]:
+    def _stat(self) -> tuple[int, ...]:
         status = os.stat(self._file)
         return status.st_ino, status.st_size, status.st_ctime_ns
 

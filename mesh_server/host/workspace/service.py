@@ -1,4 +1,4 @@
-"""The `Workspace` service, which only finds who is to answer."""
+"""The gRPC servicer of `Workspace`, which forwards each call to whatever holds the files."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -7,7 +7,7 @@ from mesh_api.v1 import workspace_pb2_grpc
 from mesh_server.transport.grpc import rpc
 
 Route = Callable[[str, Any, rpc.Context], Awaitable[Any]]
-"""Answers a call, given its method's name."""
+"""Handles a call, given its method's name, its request and its context."""
 
 
 class WorkspaceService(workspace_pb2_grpc.WorkspaceServicer):

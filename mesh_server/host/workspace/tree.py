@@ -1,4 +1,4 @@
-"""Changes one mirrored tree. Every step is relative to a directory opened through no symlink."""
+"""Changes the files of one mirrored tree, without ever following a symlink inside the workspace."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mesh_api.v1 import workspace_pb2 as wire
-from mesh_server.host.workspace.record import Mirrored, Record
+from mesh_server.host.workspace.record import Entry, Record
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.workspace import OWN_DIRECTORY, parts_of
 
@@ -30,8 +30,8 @@ def state_of(name: str, directory: int) -> str:
 
 
 @contextlib.contextmanager
-def opened(workspace: str, parts: Sequence[str], *, make: bool) -> Iterator[int]:
-    """Give a descriptor of a directory below `workspace`. A symlink is `NotADirectoryError`."""
+def open_directory(workspace: str, parts: Sequence[str], *, make: bool) -> Iterator[int]:
+    """Open a directory below `workspace`. A symlink on the way raises `NotADirectoryError`."""
     current = os.open(workspace, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for part in parts:
@@ -45,7 +45,7 @@ def opened(workspace: str, parts: Sequence[str], *, make: bool) -> Iterator[int]
 
 
 class Tree:
-    """Files are finished in `scratch`, and then renamed into place."""
+    """Applies changes to one tree. A file is written in `scratch`, and then renamed into place."""
 
     def __init__(self, workspace: str, name: str, record: Record, scratch: Path) -> None:
         self._workspace = workspace
@@ -65,12 +65,12 @@ class Tree:
             elif change.kind == wire.CHANGE_KIND_DELETE:
                 self._delete(path, parts)
             else:
-                with opened(self._workspace, parts[:-1], make=True) as parent:
+                with open_directory(self._workspace, parts[:-1], make=True) as parent:
                     if change.kind in (wire.CHANGE_KIND_FILE, wire.CHANGE_KIND_SYMLINK):
-                        self._rescue(path, parts, parent)
+                        self._back_up(path, parts, parent)
                     self._put(change, parts[-1], parent)
-                    left = state_of(parts[-1], parent)
-                self._record.note(path, Mirrored(change.stamp, change.digest, left))
+                    host_state = state_of(parts[-1], parent)
+                self._record.update(path, Entry(change.stamp, change.digest, host_state))
         except (NotADirectoryError, IsADirectoryError):
             raise RefusedError(
                 f"cannot write {os.path.join(self._workspace, *parts)!r}: a symlink, file or "
@@ -80,10 +80,10 @@ class Tree:
             where = os.path.join(self._workspace, *parts)
             raise RefusedError(f"cannot write {where!r}: {error.strerror}") from None
 
-    def _rescue(self, path: str, parts: Sequence[str], parent: int) -> None:
-        """Keep a file that is about to be replaced, if it is not as a sync left it."""
+    def _back_up(self, path: str, parts: Sequence[str], parent: int) -> None:
+        """Keep a copy of a file that is about to be replaced, unless it is as a sync wrote it."""
         state, entry = state_of(parts[-1], parent), self._record.entries.get(path)
-        if state in ("", "directory") or (entry and entry.left == state):
+        if state in ("", "directory") or (entry and entry.host_state == state):
             return
         kept = Path(self._workspace, OWN_DIRECTORY, "replaced", str(time.time_ns()), *parts)
         kept.parent.mkdir(parents=True)
@@ -125,11 +125,11 @@ class Tree:
             return
         with (
             contextlib.suppress(FileNotFoundError, NotADirectoryError),
-            opened(self._workspace, parts[:-1], make=False) as parent,
+            open_directory(self._workspace, parts[:-1], make=False) as parent,
         ):
-            if state_of(parts[-1], parent) == entry.left:
+            if state_of(parts[-1], parent) == entry.host_state:
                 _remove(parts[-1], parent)
-        self._record.note(path, None)
+        self._record.update(path, None)
 
 
 def _set_mode(name: str, parent: int, flags: int, mode: int) -> None:
@@ -158,7 +158,7 @@ def _remove(name: str, parent: int) -> None:
 
 
 def _drop_bytecode(name: str, parent: int) -> None:
-    """Python would take it for current after an edit of the same size in the same second."""
+    """Remove a module's .pyc files. Python would miss a same-size edit within the same second."""
     if not name.endswith(".py"):
         return
     with contextlib.suppress(OSError):

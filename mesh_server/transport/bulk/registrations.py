@@ -1,8 +1,11 @@
-"""Memory that a proc has lent out, as the other processes of its host reach it.
+"""Registered memory: buffers of a proc that the other processes of its host read and write.
 
-Each loan has a file in the site, which says where the memory is. Whoever touches the memory holds a
-shared `flock` on that file, and has seen it in place since taking the lock. The owner ends a loan
-by moving the file, and frees the memory once it can lock the file exclusively.
+Each registration has a file in the job directory, which says where the memory is. A process that
+copies the memory holds a shared `flock` on that file, and checks after locking that the file is
+still in place. The owner ends a registration by renaming the file, and frees the memory once it can
+lock the file exclusively.
+
+A window is a file through which a transfer's bytes pass when the memory cannot be copied directly.
 """
 
 import contextlib
@@ -39,14 +42,14 @@ _readv, _writev = _Copy(("process_vm_readv", _libc)), _Copy(("process_vm_writev"
 
 
 class Registration(NamedTuple):
-    """What a loan's file holds."""
+    """The contents of a registration's file."""
 
     pid: int
     address: int
     """Zero for memory that only its owner can copy, such as a GPU's."""
     size: int
     key_address: int
-    """Where the owner keeps the key, which tells it from a later process with the same pid."""
+    """Where the owner keeps the key, which distinguishes it from a later process with its pid."""
     writable: bool
 
     def pack(self) -> bytes:
@@ -72,7 +75,7 @@ class Registration(NamedTuple):
             raise RefusedError("the write came after its sender had given up")
 
     def is_reachable(self, key: bytes) -> bool:
-        """Whether the owner lives, and the kernel lets this process at its memory."""
+        """Whether the owner is alive, and the kernel lets this process access its memory."""
         seen = ctypes.create_string_buffer(KEY_BYTES)
         near, far = _Span(ctypes.addressof(seen), KEY_BYTES), _Span(self.key_address, KEY_BYTES)
         copied = _readv(self.pid, near, 1, far, 1, 0) if self.address or not self.size else 0
@@ -86,30 +89,30 @@ class Registration(NamedTuple):
 
 
 def directory_of(job_dir: JobDirectory, proc: ProcId) -> Path:
-    """Return the directory of a proc's loans and windows, which goes when the proc does."""
+    """Return the directory of a proc's registrations and windows. It is removed with the proc."""
     return job_dir.path / f"{proc}.memory"
 
 
 def path_of(job_dir: JobDirectory, name: BufferId) -> Path:
-    """Return the file of a loan or a window."""
+    """Return the file of a registration."""
     if len(name.key) != KEY_BYTES:
         raise ValueError(f"a key has {KEY_BYTES} bytes, not {len(name.key)}")
     return directory_of(job_dir, ProcId.from_proto(name.proc)) / name.key.hex()
 
 
 def recalled(path: Path) -> Path:
-    """Return where a loan's file is from the loan's end until nobody is copying its memory."""
+    """Return the name that an ended registration's file has until nobody copies its memory."""
     return path.with_suffix(".ended")
 
 
 def is_kept(job_dir: JobDirectory, buffer: BufferId) -> bool:
-    """Whether a loan lasts, or has ended while a copy may still be under way."""
+    """Whether a registration is live, or has ended while a copy may still be under way."""
     path = path_of(job_dir, buffer)
     return path.exists() or recalled(path).exists()
 
 
 def window_of(job_dir: JobDirectory, name: BufferId) -> Path:
-    """Return the file of a window. Its suffix keeps a loan's file from being taken for one."""
+    """Return the file of a window. Its suffix keeps a registration from being opened as one."""
     return path_of(job_dir, name).with_suffix(".window")
 
 
@@ -122,13 +125,13 @@ def open_window(job_dir: JobDirectory, name: BufferId) -> BinaryIO:
 
 
 def ended() -> NotFoundError:
-    """Return the error for a loan that is over."""
+    """Return the error for a registration that has ended."""
     return NotFoundError("it was dropped, or its owner has ended")
 
 
 @contextlib.contextmanager
 def held(job_dir: JobDirectory, buffer: BufferId) -> Iterator[Registration]:
-    """Keep a loan's memory from being freed. `NotFoundError` if the loan is over."""
+    """Keep a registration's memory from being freed. Raises `NotFoundError` if it has ended."""
     path = path_of(job_dir, buffer)
     try:
         descriptor = os.open(path, os.O_RDONLY)
@@ -144,7 +147,7 @@ def held(job_dir: JobDirectory, buffer: BufferId) -> Iterator[Registration]:
 
 
 def is_idle(path: Path) -> bool:
-    """Whether nobody holds the loan whose file was moved to `path`."""
+    """Whether no process holds the ended registration whose file is `path`."""
     with open(path, "rb") as file:
         return _try_lock(file.fileno(), fcntl.LOCK_EX)
 

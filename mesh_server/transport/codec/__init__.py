@@ -24,7 +24,7 @@ INLINE_LIMIT = 1 << 20
 """The most bytes that a message has outside its segment."""
 
 FlatPiece = bytes | memoryview
-"""A piece that `flatten` gave. All but the first may come as one mapping."""
+"""One piece of a flattened message. All pieces after the first may be given as one mapping."""
 
 _PACKED = b"P"
 _IN_SEGMENT = b"S"
@@ -50,7 +50,7 @@ def encode(value: object, what: str = "the value") -> tuple[bytes, Segment | Non
 
 
 def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Segment | None]:
-    """Do as `encode((args, kwargs))`, with errors that name the argument."""
+    """Return `encode((args, kwargs))`, but with errors that name the argument at fault."""
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind not in _SCALARS and (kind not in _STRINGS or len(value) > _SHORT):

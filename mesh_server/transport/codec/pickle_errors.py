@@ -42,7 +42,7 @@ def describe(roots: list[Part], error: Exception) -> str:
 
 
 class _Probe(Pickler):
-    """Skips the objects on the path, so that a reference back to them is not blamed."""
+    """A pickler that skips the objects on the path, so that a cycle back to them is not blamed."""
 
     def __init__(self, skipped: set[int]) -> None:
         super().__init__(Pickled())
@@ -94,7 +94,7 @@ def _items(value: Any) -> Iterator[Part]:
 
 
 def _object_parts(value: Any) -> Iterator[Part]:
-    """Follow what pickle follows, so that an attribute which `__getstate__` drops is not blamed."""
+    """Yield only what pickle follows: an attribute that `__getstate__` drops is not blamed."""
     yield from _items(value)
     _, args, *rest = value.__reduce_ex__(PROTOCOL)
     state = rest[0] if rest else None

@@ -30,13 +30,13 @@ class Pickled:
         self.buffers: list[memoryview] = []
 
     def write(self, data: bytes | bytearray | pickle.PickleBuffer) -> None:
-        """Take the next piece. A pickler hands over large `bytes` as they are, uncopied."""
+        """Append a piece of the pickle. A pickler passes large `bytes` as they are, uncopied."""
         piece = data if type(data) is bytes else pickle.PickleBuffer(data).raw()
         self.pieces.append(piece)
         self.size += len(piece)
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        """Take a buffer if it is large, or else leave it to the pickler."""
+        """The pickler's `buffer_callback`: keep a large buffer, or return True for a small one."""
         view = buffer.raw()
         if len(view) < MIN_OUT_OF_BAND:
             return True

@@ -140,7 +140,7 @@ def _describe_sparse(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _reduce_quantized(tensor: torch.Tensor) -> Any:
-    """Leave the work to torch, but on a copy if it would send bytes that the tensor lacks."""
+    """Use torch's own reducer, but on a copy if the tensor views only part of its storage."""
     if tensor.untyped_storage().nbytes() <= tensor.numel() * tensor.element_size():
         return NotImplemented
     own = tensor.clone()
@@ -158,7 +158,7 @@ def _arrival_device(cuda_index: int | None) -> torch.device:
 
 
 def _rebuild_storage(data: bytes | memoryview, cuda_index: int | None) -> torch.UntypedStorage:
-    """Adopt a view of a segment. Copy anything else, into an ordinary, resizable storage."""
+    """Wrap a view of a segment without copying. Copy other data into a resizable storage."""
     import torch
 
     device = _arrival_device(cuda_index)
