@@ -1,4 +1,4 @@
-"""Jobs get machines, and give them to a script as named host meshes."""
+"""Jobs: objects that get machines from a scheduler and give them to a script as host meshes."""
 
 from mesh_client.job.base import JobState, JobTrait, job_load
 from mesh_client.job.config import hosts_from_config

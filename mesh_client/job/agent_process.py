@@ -1,4 +1,4 @@
-"""A host agent, as a child process that cannot outlive this one."""
+"""Runs a host agent as a child process that exits when this process does."""
 
 import atexit
 import os
@@ -16,12 +16,18 @@ from mesh_server.model.limits import STOP_SECONDS
 _MODULE = "mesh_client.cli"
 
 _lifelines: dict["AgentProcess", int] = {}
-"""Plain descriptors, which neither a dropped job nor the interpreter's cleanup closes: the agents
-must still be there while the controller stops its procs at exit."""
+"""The write end of each host agent's stdin. A host agent exits when that pipe is closed.
+
+They are raw descriptors, which neither garbage collection nor the interpreter's cleanup closes,
+because the host agents must still run while the controller stops its procs at exit.
+"""
 
 
 class AgentProcess:
-    """Starts when it is made, on a free loopback port, with the credentials in `directory`."""
+    """A child host agent on a free loopback port, with the credentials in `directory`.
+
+    The constructor starts it, with `env` added to this process's environment.
+    """
 
     def __init__(self, directory: str, env: Mapping[str, str]) -> None:
         self.address = ""
@@ -44,7 +50,7 @@ class AgentProcess:
         self._output = cast(IO[bytes], self._child.stdout)
 
     def wait_until_listening(self) -> None:
-        """Return once `address` is known. Raises RuntimeError if the agent exits first."""
+        """Return once `address` is known. Raises `RuntimeError` if the host agent exits first."""
         with self._output:
             for line in self._output:
                 if line.startswith(b"listening on "):
@@ -52,11 +58,13 @@ class AgentProcess:
                     return
         raise RuntimeError(f"a host agent exited with code {self._child.wait()} as it started")
 
-    def _let_go(self) -> None:
+    def close_lifeline(self) -> None:
+        """Close this process's end of the host agent's stdin, which asks it to exit."""
         if self in _lifelines:
             os.close(_lifelines.pop(self))
 
-    def _reap(self) -> None:
+    def reap(self) -> None:
+        """Wait for the host agent to exit, and kill it if that takes too long."""
         try:
             self._child.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
@@ -64,20 +72,21 @@ class AgentProcess:
             self._child.wait()
         self._output.close()
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
+        """Keep `subprocess` from warning that the host agent still runs, or waiting for it."""
         self._child.returncode = 0
 
 
 def end_all(agents: Sequence[AgentProcess]) -> None:
-    """Ask the agents to exit, and kill those that do not."""
+    """Ask the host agents to exit, and kill those that do not."""
     for agent in agents:
-        agent._let_go()
+        agent.close_lifeline()
     for agent in agents:
-        agent._reap()
+        agent.reap()
 
 
 def agent_command(directory: str) -> list[str]:
-    """Return the command for an agent on a free loopback port, from this copy of the runtime."""
+    """Return the command that runs a host agent on loopback, from this copy of the runtime."""
     command = boot_command(sys.executable, find_roots(WORKER_MODULE), _MODULE)
     return [*command, "host", "--listen", "127.0.0.1:0", "--credentials", directory]
 
@@ -99,13 +108,13 @@ def _own_path() -> list[str]:
 @atexit.register
 def _at_exit() -> None:
     for agent in _lifelines:
-        agent._disown()
+        agent.disown()
 
 
 def _after_fork() -> None:
     for agent in list(_lifelines):
-        agent._let_go()
-        agent._disown()
+        agent.close_lifeline()
+        agent.disown()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,47 +1,65 @@
-"""What every kind of job offers, and how it is found again by the next run of its script."""
+"""The base class of jobs: their life cycle, and how the next run of a script finds them again."""
 
 import atexit
 import contextlib
-import enum
 import hashlib
-import importlib
 import itertools
 import json
 import math
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 from mesh_client.job import saving
 from mesh_client.job.checks import checked_sizes
-from mesh_client.job.waiting import tell
+from mesh_client.job.waiting import notify
 from mesh_client.meshes.attach import attach_to_workers
 from mesh_client.meshes.host_mesh import HostMesh
 from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
 from mesh_server.transport.grpc.credentials import Credentials
 
 
-class Default(enum.Enum):
-    """The `cached_path` that leaves the choice to the kind of job."""
+@dataclass(frozen=True)
+class DefaultPath:
+    """A `cached_path` that lets the kind of job decide whether it is saved, and in which file."""
 
-    DEFAULT = "default"
+    directory: Path = Path(saving.DIRECTORY)
+    stem: str = ""
+    """The start of the file's name. By default, the job's kind and a digest of its arguments."""
 
 
-DEFAULT = Default.DEFAULT
+DEFAULT = DefaultPath()
 
-CachedPath = str | os.PathLike[str] | Default | None
+CachedPath = str | os.PathLike[str] | DefaultPath | None
 
-KINDS: dict[str, type["JobTrait"]] = {}
+
+class Kind(NamedTuple):
+    """A subclass of `JobTrait`, and the function that rebuilds its jobs from saved files."""
+
+    job_class: type["JobTrait"]
+    restore: Callable[[saving.SavedJob, Path], "JobTrait"]
+
+
+KINDS: dict[str, Kind] = {}
+"""Every kind of job, by the name that saved files and mesh.toml use."""
 
 _unsaved: list["JobTrait"] = []
 """Jobs that no later script could find, and that therefore end with this one."""
 
 
 class JobState:
-    """The host meshes of a running job, each as the attribute of its name."""
+    """The host meshes of a running job, as `JobTrait.state` returns them.
+
+    Each mesh is the attribute of its name. Any other name raises `AttributeError`.
+
+    Example:
+        state = ProcessJob({"trainers": 2}).state()
+        procs = state.trainers.spawn_procs({"gpus": 4})
+    """
 
     def __init__(self, meshes: Mapping[str, HostMesh]) -> None:
         vars(self).update(meshes)
@@ -54,10 +72,17 @@ class JobState:
 
 
 class JobTrait(ABC):
-    """A request for machines. `lease` is that of `attach_to_workers`.
+    """The base class of jobs. A job gets machines, and runs a host agent on each.
+
+    Making a job starts nothing. `state` starts it and returns its host meshes, and `kill` gives the
+    machines back. A job that is saved outlives the script, and the next run reattaches to it.
 
     A subclass sets `kind`, and implements `_spec`, `_create`, `_is_running`, `_addresses` and
     `_kill`. The last three may run in a later script, so they rely on `_record` alone.
+
+    Args:
+        meshes: The number of hosts in each host mesh, by the mesh's name.
+        lease: Seconds that a host may be silent before it counts as lost.
     """
 
     kind: ClassVar[str]
@@ -65,15 +90,15 @@ class JobTrait(ABC):
 
     _saved_by_default: ClassVar[bool] = True
     _shares_directory: ClassVar[bool] = True
-    """Whether other machines read `_directory`, so that the temporary directory will not do."""
+    """Whether other machines read `_directory`, which then cannot be a temporary directory."""
 
     _credentials: Credentials
     _directory: Path
-    """Private, and holds credentials.json from before `_create` until after `_kill`."""
+    """A private directory that holds credentials.json from before `_create` until after `_kill`."""
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
-            KINDS[cls.kind] = cls
+            KINDS[cls.kind] = Kind(cls, cls._restore)
 
     def __init__(self, meshes: Mapping[str, int], *, lease: float = LEASE_SECONDS) -> None:
         self._sizes = checked_sizes(meshes)
@@ -83,7 +108,7 @@ class JobTrait(ABC):
         self._applied = False
         self._record: dict[str, Any] = {}
         self._path: Path | None = None
-        self._known: dict[str, list[str]] | None = None
+        self._mesh_addresses: dict[str, list[str]] | None = None
         self._attached: dict[str, HostMesh] = {}
 
     @property
@@ -92,10 +117,17 @@ class JobTrait(ABC):
         return self._applied and self._is_running()
 
     def apply(self, cached_path: CachedPath = DEFAULT) -> None:
-        """Take over the same job from `cached_path` if it still runs, or else ask for the machines.
+        """Ask for the machines, or take over the same job from `cached_path` if it still runs.
 
-        The default is a file in `.mesh/`, except for the jobs that stay on this machine. With None
-        nothing is saved, and the job ends with the script. An active job is left running.
+        It does not wait for a queued job, and leaves an active one as it is.
+
+        Args:
+            cached_path: The file that the job is saved in. The default is a file in `.mesh/`, but
+                `LocalJob` and `ProcessJob` are not saved by default. With None nothing is saved,
+                and the job ends with the script.
+
+        Raises:
+            ValueError: The saved file is unusable, or the job was applied with another path.
         """
         if self.active:
             if cached_path not in (DEFAULT, None) and self._resolve(cached_path) != self._path:
@@ -109,33 +141,42 @@ class JobTrait(ABC):
         if path is None:
             self._start()
             return
-        with saving.turn_in(path.parent):
+        with saving.locked(path.parent):
             if not self._resume(path):
                 if cached_path is DEFAULT:
-                    self._mention_others(path)
+                    self._warn_of_other_jobs(path)
                 self._start()
 
     def state(self, cached_path: CachedPath = DEFAULT) -> JobState:
         """Apply the job, wait for its machines, and return its host meshes.
 
         An error or Ctrl-C during the wait kills the job.
+
+        Args:
+            cached_path: As for `apply`.
+
+        Example:
+            hosts = SlurmJob({"trainers": 2}).state().trainers
         """
         self.apply(cached_path)
-        if self._known is None:
+        if self._mesh_addresses is None:
             try:
                 addresses = iter(self._addresses())
-                self._known = {
+                self._mesh_addresses = {
                     name: list(itertools.islice(addresses, size))
                     for name, size in self._sizes.items()
                 }
                 self._save()
             except BaseException as error:
-                self._abandon(error)
+                self._kill_after(error)
                 raise
-        return JobState(self._attach(self._known))
+        return JobState(self._attach(self._mesh_addresses))
 
     def kill(self) -> None:
-        """Give the machines back. It is harmless to repeat, and the job can be applied again."""
+        """Stop this script's procs on the job's hosts, and give the machines back.
+
+        It also removes the saved file. It is harmless to repeat, and the job can be applied again.
+        """
         if not self._applied:
             return
         attached, self._attached = self._attached, {}
@@ -143,10 +184,13 @@ class JobTrait(ABC):
             _stop_procs(attached.values())
         finally:
             self._kill()
-            self._forget()
+            self._clear()
 
     def dump(self, path: str | os.PathLike[str]) -> None:
-        """Write the job, with its credentials, to a private file for `job_load`."""
+        """Save the job to `path`, for `job_load`.
+
+        The file holds the job's credentials, so only this user can read it.
+        """
         saving.write(Path(path).absolute(), self._snapshot())
         if self in _unsaved:
             _unsaved.remove(self)
@@ -157,15 +201,15 @@ class JobTrait(ABC):
 
     @abstractmethod
     def _create(self) -> dict[str, Any]:
-        """Ask for the machines, and return `_record`, as JSON. If it raises it leaves nothing."""
+        """Ask for the machines, and return `_record`, as JSON. If it raises, leave nothing."""
 
     @abstractmethod
     def _is_running(self) -> bool:
-        """Whether the job of `_record` is queued or running. Raise if there is no telling."""
+        """Whether the job of `_record` is queued or running. Raise if that cannot be found out."""
 
     @abstractmethod
     def _addresses(self) -> list[str]:
-        """Wait for the agents, and return their addresses in the order of `_sizes`."""
+        """Wait for the host agents, and return their addresses in the order of `_sizes`."""
 
     @abstractmethod
     def _kill(self) -> None:
@@ -179,25 +223,30 @@ class JobTrait(ABC):
         return self._attached
 
     def _resolve(self, cached_path: CachedPath) -> Path | None:
-        if cached_path is not DEFAULT:
+        """Return the file that the job is saved in, or None if it is not saved."""
+        if not isinstance(cached_path, DefaultPath):
             return None if cached_path is None else Path(cached_path).absolute()
         if self._path or not self._saved_by_default:
             return self._path
         digest = hashlib.sha256(self._identity().encode()).hexdigest()[:12]
-        return Path(saving.DIRECTORY, f"{self.kind}-{digest}{self._place()}.json").absolute()
+        stem = cached_path.stem or f"{self.kind}-{digest}"
+        return (cached_path.directory / f"{stem}{self._file_suffix()}.json").absolute()
 
-    def _place(self) -> str:
-        """Return what tells this script's file from that of the same job started elsewhere."""
+    def _file_suffix(self) -> str:
+        """Return the end of a default file's name, which keeps equal jobs in two places apart."""
         return ""
 
     def _identity(self) -> str:
-        """The lease is left out: it belongs to a script's attachment, not to the machines."""
+        """Return text that is equal for equal jobs. The lease is left out, as each run sets it."""
         return json.dumps([self.kind, {**self._spec(), "lease": None}], sort_keys=True)
 
     def _resume(self, path: Path) -> bool:
-        """Take over the job in `path` if it is this one and runs. Clear it away if not."""
+        """Take over the job saved in `path` and return True, if it equals this one and runs.
+
+        Any other job in that file is killed.
+        """
         try:
-            old = job_load(path)
+            old: JobTrait = job_load(path)
         except FileNotFoundError:
             return False
         try:
@@ -205,20 +254,20 @@ class JobTrait(ABC):
         except (LookupError, TypeError, AttributeError) as error:
             raise saving.unusable(path, f"its record is damaged ({error!r})") from error
         if not running:
-            tell(f"the job saved in {path} has ended; starting a new one")
+            notify(f"the job saved in {path} has ended; starting a new one")
         elif old._identity() != self._identity():
-            tell(f"the job has changed since it was saved in {path}; killing the old one")
+            notify(f"the job has changed since it was saved in {path}; killing the old one")
         else:
             self._adopt(old._snapshot())
             return True
         old.kill()
         return False
 
-    def _mention_others(self, path: Path) -> None:
+    def _warn_of_other_jobs(self, path: Path) -> None:
         for other in sorted(path.parent.glob(f"{self.kind}-*.json")):
             with contextlib.suppress(Exception):  # Another job's trouble must not stop this one.
                 if other != path and job_load(other).active:
-                    tell(
+                    notify(
                         f"a different {self.kind} job was saved earlier, and is left running; "
                         f"job_load({str(other)!r}).kill() ends it"
                     )
@@ -236,18 +285,19 @@ class JobTrait(ABC):
         try:
             self._save()
         except BaseException as error:
-            self._abandon(error)
+            self._kill_after(error)
             raise
 
     def _prepare(self) -> None:
-        certificates = importlib.import_module("mesh_server.transport.grpc.certificates")  # Slow.
+        from mesh_server.transport.grpc import certificates  # Slow to import.
+
         self._credentials = certificates.new_credentials()
         unsaved_parent = Path.cwd() if self._shares_directory else None
         parent = self._path.parent if self._path else unsaved_parent
         self._directory = saving.make_private_directory(parent)
         self._credentials.save(self._directory)
 
-    def _abandon(self, cause: BaseException) -> None:
+    def _kill_after(self, cause: BaseException) -> None:
         try:
             self.kill()
         except (OSError, RuntimeError) as error:
@@ -257,39 +307,47 @@ class JobTrait(ABC):
         if self._path:
             saving.write(self._path, self._snapshot())
 
-    def _snapshot(self) -> saving.Saved:
+    def _snapshot(self) -> saving.SavedJob:
         if not self._applied:
-            return saving.Saved(self.kind, self._spec(), None, None, None, None)
+            return saving.SavedJob(self.kind, self._spec(), None, None, None, None)
         credentials, directory = vars(self).get("_credentials"), vars(self).get("_directory")
-        return saving.Saved(
+        return saving.SavedJob(
             self.kind,
             self._spec(),
             self._record,
-            self._known,
+            self._mesh_addresses,
             credentials,
             directory and str(directory),
         )
 
-    def _adopt(self, saved: saving.Saved) -> None:
+    @classmethod
+    def _restore(cls, saved: saving.SavedJob, path: Path) -> Self:
+        """Rebuild the job that was saved in `path`."""
+        job = cls(**saved.spec)
+        job._adopt(saved)
+        job._path = path
+        return job
+
+    def _adopt(self, saved: saving.SavedJob) -> None:
         if saved.record is None:
             return
         known = saved.addresses
         if known is not None and {name: len(known[name]) for name in known} != self._sizes:
             raise ValueError(f"its addresses do not fit the sizes {self._sizes}")
-        self._applied, self._record, self._known = True, saved.record, known
+        self._applied, self._record, self._mesh_addresses = True, saved.record, known
         if saved.credentials:
             self._credentials = saved.credentials
         if saved.directory:
             self._directory = Path(saved.directory)
 
-    def _forget(self) -> None:
+    def _clear(self) -> None:
         """Remove the saved file, unless another script has put a newer job there."""
         if self._path:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 if saving.read(self._path).credentials == vars(self).get("_credentials"):
                     self._path.unlink()
         self._remove_directory()
-        self._applied, self._record, self._known = False, {}, None
+        self._applied, self._record, self._mesh_addresses = False, {}, None
         if self in _unsaved:
             _unsaved.remove(self)
 
@@ -299,22 +357,27 @@ class JobTrait(ABC):
 
 
 def job_load(path: str | os.PathLike[str]) -> JobTrait:
-    """Return the job that `state` or `dump` saved in `path`, which is then its `cached_path`."""
+    """Return the job that was saved in `path`, which becomes its `cached_path`.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        ValueError: The file is damaged, belongs to another user, or is from a newer release.
+
+    Example:
+        job_load(".mesh/slurm-4f1c09a7be52.json").kill()
+    """
     path = Path(path).absolute()
     saved = saving.read(path)
     if saved.kind not in KINDS:
         raise saving.unusable(path, f"its kind {saved.kind!r} is none of {sorted(KINDS)}")
     try:
-        job = KINDS[saved.kind](**saved.spec)
-        job._adopt(saved)
+        return KINDS[saved.kind].restore(saved, path)
     except (TypeError, ValueError) as error:
         raise saving.unusable(path, error) from None
-    job._path = path
-    return job
 
 
 def _stop_procs(meshes: Iterable[HostMesh]) -> None:
-    """Their owners would otherwise take the loss of a host for a failure."""
+    """Stop the procs on these hosts, or their owners would see the hosts' end as a failure."""
     with contextlib.suppress(RuntimeError):  # The controller's job has ended.
         for stopping in [hosts.stop() for hosts in meshes]:
             with contextlib.suppress(TimeoutError):
@@ -323,9 +386,9 @@ def _stop_procs(meshes: Iterable[HostMesh]) -> None:
 
 @atexit.register
 def _kill_unsaved() -> None:
-    with contextlib.ExitStack() as each_in_turn:
+    with contextlib.ExitStack() as stack:
         for job in _unsaved:
-            each_in_turn.callback(job.kill)
+            stack.callback(job.kill)
 
 
 os.register_at_fork(after_in_child=_unsaved.clear)

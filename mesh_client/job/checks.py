@@ -6,7 +6,7 @@ from mesh_client.meshes.launch_options import BootstrapCommand
 
 
 def checked_names(names: Iterable[str]) -> list[str]:
-    """Return the names of a job's host meshes, or raise if they are not fit for that."""
+    """Return the names of a job's host meshes, or raise unless there are some, all strings."""
     if isinstance(names, str):
         raise TypeError(f"host meshes must be named in a list, such as [{names!r}]")
     if not (listed := list(names)):
@@ -42,5 +42,5 @@ def checked_port(port: int, *, lowest: int) -> int:
 
 
 def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
-    """Return a copy of variables that are fit for an environment."""
+    """Return a copy of `env`, or raise if it cannot be part of a process's environment."""
     return dict(BootstrapCommand().with_env(env or {}).env)

@@ -12,32 +12,42 @@ from pathlib import Path
 from typing import Any
 
 from mesh_client.job import saving
-from mesh_client.job.base import KINDS, JobTrait
+from mesh_client.job.base import KINDS, DefaultPath, JobTrait
 from mesh_client.job.local import LocalJob
 from mesh_client.meshes.host_mesh import HostMesh
 
 FILE_NAME = "mesh.toml"
 
-_NOUNS = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}
+_TYPE_NAMES = {str: "a string", int: "a whole number", float: "a number", bool: "true or false"}
 
 
-class _MistakeError(Exception):
-    def __init__(self, key: str, complaint: object) -> None:
-        super().__init__(f"{key}: {complaint}")
+class _ConfigError(Exception):
+    """A mistake in mesh.toml, at the dotted `key`."""
+
+    def __init__(self, key: str, problem: object) -> None:
+        super().__init__(f"{key}: {problem}")
 
 
 def hosts_from_config(name: str, path: str | os.PathLike[str] | None = None) -> HostMesh:
-    """Return the hosts of the table `[hosts.NAME]`, starting their job unless it runs already.
+    """Return the hosts of a table in mesh.toml, and start their job unless it runs already.
 
-    `path` is by default the mesh.toml in the working directory, or the nearest one above it.
-    `ValueError` names the file and the key of a mistake.
+    Args:
+        name: The NAME of the table `[hosts.NAME]`.
+        path: The file. By default, the mesh.toml in the working directory or the nearest above it.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        PermissionError: The file was found above the working directory, and is another user's.
+        ValueError: The file has a mistake. The message names its key.
+
+    Example:
+        procs = hosts_from_config("trainers").spawn_procs({"gpus": 8})
     """
     file = _find() if path is None else Path(path).absolute()
     job = read_job(name, file)
-    stem = f"hosts-{urllib.parse.quote(name, safe='')}{job._place()}"
-    saved = file.parent / saving.DIRECTORY / f"{stem}.json"
-    # A table that now stays on this machine leaves its earlier job for when it is changed back.
-    hosts: HostMesh = vars(job.state(saved if job._saved_by_default else None))[name]
+    stem = f"hosts-{urllib.parse.quote(name, safe='')}"
+    # A kind that is not saved ignores this file, so the table's earlier job can be found again.
+    hosts: HostMesh = vars(job.state(DefaultPath(file.parent / saving.DIRECTORY, stem)))[name]
     return hosts
 
 
@@ -48,7 +58,7 @@ def read_job(name: str, file: Path) -> JobTrait:
         return _job(name, _table(name, document))
     except UnicodeDecodeError as error:
         raise ValueError(f"{file}: TOML must be saved as UTF-8: {error}") from None
-    except (_MistakeError, tomllib.TOMLDecodeError) as error:
+    except (_ConfigError, tomllib.TOMLDecodeError) as error:
         raise ValueError(f"{file}: {error}") from None
 
 
@@ -65,13 +75,13 @@ def _find() -> Path:
 def _table(name: str, document: dict[str, Any]) -> dict[str, Any]:
     for key in document:
         if key != "hosts":
-            raise _MistakeError(key, "no such key; jobs are tables such as [hosts.trainers]")
+            raise _ConfigError(key, "no such key; jobs are tables such as [hosts.trainers]")
     if not isinstance(tables := document.get("hosts", {}), dict):
-        raise _MistakeError("hosts", "must hold tables such as [hosts.trainers]")
+        raise _ConfigError("hosts", "must hold tables such as [hosts.trainers]")
     if name not in tables:
-        raise _MistakeError(f"hosts.{name}", f"no such table; {_choices(name, tables)}")
+        raise _ConfigError(f"hosts.{name}", f"no such table; {_choices(name, tables)}")
     if not isinstance(table := tables[name], dict):
-        raise _MistakeError(f"hosts.{name}", f"must be a table, not {table!r}")
+        raise _ConfigError(f"hosts.{name}", f"must be a table, not {table!r}")
     return table
 
 
@@ -79,18 +89,21 @@ def _job(name: str, table: dict[str, Any]) -> JobTrait:
     options = dict(table)
     kind = options.pop("kind", None)
     if not (isinstance(kind, str) and kind in KINDS):
-        complaint = "is missing" if kind is None else f"{kind!r} is no kind of job"
-        raise _MistakeError(f"hosts.{name}.kind", f"{complaint}; {_choices(str(kind), KINDS)}")
-    if KINDS[kind] is LocalJob:
+        problem = "is missing" if kind is None else f"{kind!r} is no kind of job"
+        raise _ConfigError(f"hosts.{name}.kind", f"{problem}; {_choices(str(kind), KINDS)}")
+    if (job_class := KINDS[kind].job_class) is LocalJob:
         _check(f"hosts.{name}", options, {}, [])
         return LocalJob([name])
-    hints, required = _keys_of(KINDS[kind])
+    hints, required = _keys_of(job_class)
     _check(f"hosts.{name}", options, hints, required)
-    return _construct(KINDS[kind], name, options, required)
+    return _construct(job_class, name, options, required)
 
 
 def _keys_of(kind: type[JobTrait]) -> tuple[dict[str, Any], list[str]]:
-    """Return the type of each key, and the required keys. `hosts` stands for one of `meshes`."""
+    """Return the type of each key of a table, and the required keys, from the class's constructor.
+
+    The key `hosts` stands for one value of the constructor's `meshes`.
+    """
     written = typing.get_type_hints(kind.__init__)
     first, *others = inspect.signature(kind).parameters.values()
     size = typing.get_args(written.get(first.name)) or (Any,)
@@ -101,18 +114,22 @@ def _keys_of(kind: type[JobTrait]) -> tuple[dict[str, Any], list[str]]:
 def _check(where: str, options: dict[str, Any], hints: dict[str, Any], required: list[str]) -> None:
     for key, value in options.items():
         if key not in hints:
-            raise _MistakeError(f"{where}.{key}", f"no such key; {_choices(key, ['kind', *hints])}")
+            raise _ConfigError(f"{where}.{key}", f"no such key; {_choices(key, ['kind', *hints])}")
         if not _fits(value, hints[key]):
-            raise _MistakeError(f"{where}.{key}", f"must be {_noun(hints[key])}, not {value!r}")
+            raise _ConfigError(
+                f"{where}.{key}", f"must be {_describe_type(hints[key])}, not {value!r}"
+            )
     for key in required:
         if key not in options:
-            raise _MistakeError(f"{where}.{key}", f"is missing; it must be {_noun(hints[key])}")
+            raise _ConfigError(
+                f"{where}.{key}", f"is missing; it must be {_describe_type(hints[key])}"
+            )
 
 
 def _construct(
     kind: type[JobTrait], name: str, options: dict[str, Any], required: list[str]
 ) -> JobTrait:
-    """If the constructor refuses, blame the first key whose addition makes it do so."""
+    """Build the job. If its constructor raises, blame the first key whose addition causes that."""
 
     def build(keys: Iterable[str]) -> JobTrait:
         return kind({name: options["hosts"]}, **{k: options[k] for k in keys if k != "hosts"})
@@ -130,7 +147,7 @@ def _construct(
             if str(error) == refusal:
                 break
         keys.append(blamed := key)
-    raise _MistakeError(f"hosts.{name}.{blamed}", refusal)
+    raise _ConfigError(f"hosts.{name}.{blamed}", refusal)
 
 
 def _fits(value: object, hint: Any) -> bool:
@@ -141,21 +158,21 @@ def _fits(value: object, hint: Any) -> bool:
         return isinstance(value, dict) and all(_fits(v, arguments[1]) for v in value.values())
     if origin in (Sequence, Iterable, list):
         return isinstance(value, list) and all(_fits(each, arguments[0]) for each in value)
-    if hint in _NOUNS:
+    if hint in _TYPE_NAMES:
         return type(value) is hint or (hint is float and type(value) is int)
     return hint is not types.NoneType and origin is not os.PathLike
 
 
-def _noun(hint: Any) -> str:
+def _describe_type(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        nouns = [_noun(each) for each in arguments if each is not types.NoneType]
+        nouns = [_describe_type(each) for each in arguments if each is not types.NoneType]
         return " or ".join(dict.fromkeys(nouns))
     if origin in (Mapping, dict):
-        return f"a table in which each value is {_noun(arguments[1])}"
+        return f"a table in which each value is {_describe_type(arguments[1])}"
     if origin in (Sequence, Iterable, list):
-        return f"a list in which each item is {_noun(arguments[0])}"
-    return "a string" if origin is os.PathLike else _NOUNS.get(hint, "a value")
+        return f"a list in which each item is {_describe_type(arguments[0])}"
+    return "a string" if origin is os.PathLike else _TYPE_NAMES.get(hint, "a value")
 
 
 def _choices(given: str, known: Iterable[str]) -> str:

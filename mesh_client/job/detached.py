@@ -1,4 +1,4 @@
-"""Host agents that outlive whoever started them, as `mesh host --detach` leaves them."""
+"""Starts and ends host agents that outlive their parent, as `mesh host --detach` runs them."""
 
 import re
 import subprocess
@@ -15,7 +15,7 @@ _AT_ONCE = 8
 
 _ANNOUNCEMENT = re.compile(r"listening on \S+:(\d+)\ndetached as process (\d+), born at (\d+)\n")
 
-_ENDING = """\
+_KILL_SCRIPT = """\
 alive() {{
     set -- $(sed 's/.*) //' /proc/{pid}/stat 2>/dev/null)
     [ "$1" != Z ] && [ "${{20}}" = {birth} ]
@@ -31,15 +31,18 @@ done
 Item = TypeVar("Item")
 
 
-class Agent(TypedDict):
-    """Where an agent listens. `birth` tells it from a later process with the same `pid`."""
+class HostAgent(TypedDict):
+    """A detached host agent, as a saved job records it.
+
+    `birth` is its start time, which distinguishes it from a later process with the same `pid`.
+    """
 
     address: str
     pid: int
     birth: int
 
 
-def birth_of(pid: int) -> int | None:
+def start_time_of(pid: int) -> int | None:
     """Return the clock tick at which a process of this machine started, or None if it has ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
@@ -49,27 +52,27 @@ def birth_of(pid: int) -> int | None:
 
 
 def announcement(pid: int) -> str:
-    """Return the line with which an agent follows its address."""
-    return f"detached as process {pid}, born at {birth_of(pid)}"
+    """Return the line that a detached host agent prints after its address."""
+    return f"detached as process {pid}, born at {start_time_of(pid)}"
 
 
-def announced(result: subprocess.CompletedProcess[str], host: str, what: str) -> Agent:
-    """Return the agent that a command left on `host`, or raise with the command's own words."""
+def parse_announcement(result: subprocess.CompletedProcess[str], host: str, what: str) -> HostAgent:
+    """Return the host agent that a command started on `host`, or raise with its output."""
     if not (match := _ANNOUNCEMENT.search(result.stdout)):
         raise failure(f"cannot start {what}", result)
     port, pid, birth = map(int, match.groups())
-    return Agent(address=str(Address(host, port)), pid=pid, birth=birth)
+    return HostAgent(address=str(Address(host, port)), pid=pid, birth=birth)
 
 
 def failure(what: str, result: subprocess.CompletedProcess[str]) -> RuntimeError:
-    """Return an error that quotes what a command said."""
-    words = result.stderr.strip() or result.stdout.strip()
-    return RuntimeError(f"{what}: {words or f'it exited with code {result.returncode}'}")
+    """Return an error that quotes the output of a failed command."""
+    output = result.stderr.strip() or result.stdout.strip()
+    return RuntimeError(f"{what}: {output or f'it exited with code {result.returncode}'}")
 
 
-def ending_script(agent: Agent) -> str:
-    """Return a shell script that asks the agent to exit, waits, kills it, and confirms."""
-    return _ENDING.format(
+def kill_script(agent: HostAgent) -> str:
+    """Return a shell script that sends SIGTERM, later SIGKILL, and fails if the process lives."""
+    return _KILL_SCRIPT.format(
         pid=int(agent["pid"]), birth=int(agent["birth"]), tries=int(STOP_SECONDS * 20)
     )
 
@@ -90,18 +93,20 @@ def run(
 
 
 def start_all(
-    places: Sequence[Item], start: Callable[[Item], Agent], end: Callable[[Item, Agent], None]
-) -> list[Agent]:
-    """Start an agent in each place, or else none."""
-    starts: list[Future[Agent]] = []
+    targets: Sequence[Item],
+    start: Callable[[Item], HostAgent],
+    end: Callable[[Item, HostAgent], None],
+) -> list[HostAgent]:
+    """Start a host agent for each target, in parallel. If one fails, end the others and raise."""
+    starts: list[Future[HostAgent]] = []
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         try:
-            starts.extend(pool.submit(start, place) for place in places)
+            starts.extend(pool.submit(start, target) for target in targets)
             return [each.result() for each in starts]
         except BaseException:
             for each in starts:
                 each.cancel()
-            for place, each in zip(places, starts, strict=False):
+            for target, each in zip(targets, starts, strict=False):
                 if not each.cancelled() and each.exception() is None:
-                    pool.submit(end, place, each.result())
+                    pool.submit(end, target, each.result())
             raise

@@ -13,21 +13,34 @@ from mesh_client.job import kubernetes_pods as pods
 from mesh_client.job import waiting
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_port
-from mesh_client.job.kubernetes_api import Json, Namespace, Place, Refused
-from mesh_client.job.kubernetes_manifests import JOB_LABEL, Template
+from mesh_client.job.kubernetes_api import Json, Location, Namespace, Refused
+from mesh_client.job.kubernetes_manifests import JOB_LABEL, Manifests
 from mesh_server.model.address import Address
 from mesh_server.model.limits import LEASE_SECONDS
 
-_pauses = functools.partial(waiting.pauses, growth=1.5, longest=2.0)
+_backoff = functools.partial(waiting.backoff, growth=1.5, longest=2.0)
 
 
 class KubernetesJob(JobTrait):
-    """Runs a pod of `image` for each host of `meshes`, such as `{"trainers": 2}`.
+    """A job that runs a Kubernetes pod for each host. The script must reach the pods' IPs.
 
-    The image's `python` must have actormesh. `resources`, such as `{"nvidia.com/gpu": 8}`, are each
-    pod's requests and limits. `pod_spec` is merged into every pod's spec, whose container is named
-    "host", and then `mesh_specs[name]` into those of one mesh. `kubeconfig`, `context` and
-    `namespace` default as in kubectl. The script must be able to reach the pods' IP addresses.
+    Args:
+        meshes: The number of hosts in each host mesh, by the mesh's name.
+        image: The container image. Its `python` must have actormesh.
+        namespace: The namespace of the pods. The default is kubectl's.
+        resources: Each pod's requests and limits, such as `{"nvidia.com/gpu": 8}`.
+        env: Environment variables for each pod.
+        labels: Labels for every object of the job.
+        pod_spec: Merged into every pod's spec, whose container is named "host".
+        mesh_specs: Specs by mesh name, merged into that mesh's pods after `pod_spec`.
+        python: The interpreter in the image.
+        port: The port that the host agents listen on.
+        kubeconfig: The cluster's configuration file. The default is kubectl's.
+        context: A context in that file. The default is its current one.
+        lease: Seconds that a host may be silent before it counts as lost.
+
+    Example:
+        hosts = KubernetesJob({"trainers": 2}, image="me/train:1").state().trainers
     """
 
     kind = "kubernetes"
@@ -51,7 +64,7 @@ class KubernetesJob(JobTrait):
         lease: float = LEASE_SECONDS,
     ) -> None:
         super().__init__(meshes, lease=lease)
-        self._template = Template(
+        self._manifests = Manifests(
             image=_text("image", image),
             python=_text("python", python),
             port=checked_port(port, lowest=1),
@@ -61,35 +74,37 @@ class KubernetesJob(JobTrait):
             pod_spec=_table("pod_spec", pod_spec, object, "JSON"),
             mesh_specs=_table("mesh_specs", mesh_specs, Mapping, "a mapping"),
         )
-        if unknown := self._template.mesh_specs.keys() - self._sizes.keys():
+        if unknown := self._manifests.mesh_specs.keys() - self._sizes.keys():
             raise ValueError(
                 f"mesh_specs names {sorted(unknown)}, but the meshes are {list(self._sizes)}"
             )
         if isinstance(kubeconfig, os.PathLike):
             kubeconfig = os.fspath(kubeconfig)
         wanted = {"kubeconfig": kubeconfig, "context": context, "namespace": namespace}
-        self._wanted = {key: None if v is None else _text(key, v) for key, v in wanted.items()}
+        self._location_args = {
+            key: None if v is None else _text(key, v) for key, v in wanted.items()
+        }
 
     def _spec(self) -> Json:
-        template = dataclasses.asdict(self._template)
-        return {"meshes": self._sizes, **template, **self._wanted, "lease": self._lease}
+        manifests = dataclasses.asdict(self._manifests)
+        return {"meshes": self._sizes, **manifests, **self._location_args, "lease": self._lease}
 
     def _create(self) -> Json:
-        place, name = Place.find(**self._wanted), f"mesh-{os.urandom(5).hex()}"
-        with contextlib.closing(Namespace(place)) as namespace:
+        location, name = Location.find(**self._location_args), f"mesh-{os.urandom(5).hex()}"
+        with contextlib.closing(Namespace(location)) as namespace:
             try:
-                service = namespace.create(self._template.service(name))
-                namespace.create(self._template.secret(service, self._credentials))
+                service = namespace.create(self._manifests.service(name))
+                namespace.create(self._manifests.secret(service, self._credentials))
                 for pod, mesh in self._hosts(name).items():
-                    namespace.create(self._template.pod(service, pod, mesh))
+                    namespace.create(self._manifests.pod(service, pod, mesh))
             except BaseException as error:
                 try:
                     _delete(namespace, name)
                 except (ConnectionError, Refused) as second:
                     error.add_note(f"Objects labelled {JOB_LABEL}={name} may be left: {second}")
                 raise
-        # The place is kept, so that a change of kubectl's context does not lose the job.
-        return {"name": name, "place": dataclasses.asdict(place)}
+        # The location is saved, so that a change of kubectl's context does not lose the job.
+        return {"name": name, "place": dataclasses.asdict(location)}
 
     def _is_running(self) -> bool:
         with self._namespace() as namespace:
@@ -97,27 +112,27 @@ class KubernetesJob(JobTrait):
         return all(pod is not None and not pods.has_ended(pod) for pod in found.values())
 
     def _addresses(self) -> list[str]:
-        bulletin, pauses = waiting.Bulletin(), _pauses()
+        printer, delays = waiting.ProgressPrinter(), _backoff()
         with self._namespace() as namespace:
             while True:
                 try:
-                    found = _viable(self._pods(namespace))
+                    found = _require_viable(self._pods(namespace))
                     if all(map(pods.is_ready, found)):
-                        port = self._template.port
+                        port = self._manifests.port
                         return [str(Address(pod["status"]["podIP"], port)) for pod in found]
                     progress = _progress(namespace, found)
                 except ConnectionError as error:
                     progress = str(error)
-                if bulletin.post(progress):
-                    pauses = _pauses()
-                time.sleep(next(pauses))
+                if printer.update(progress):
+                    delays = _backoff()
+                time.sleep(next(delays))
 
     def _kill(self) -> None:
         with self._namespace() as namespace:
             _delete(namespace, self._record["name"])
 
     def _namespace(self) -> contextlib.closing[Namespace]:
-        return contextlib.closing(Namespace(Place(**self._record["place"])))
+        return contextlib.closing(Namespace(Location(**self._record["place"])))
 
     def _hosts(self, job: str) -> dict[str, str]:
         """The mesh of each pod, by the pod's name. A mesh's own name need not be fit for DNS."""
@@ -132,7 +147,8 @@ class KubernetesJob(JobTrait):
         return {name: by_name.get(name) for name in self._hosts(job)}
 
 
-def _viable(found: Mapping[str, Json | None]) -> list[Json]:
+def _require_viable(found: Mapping[str, Json | None]) -> list[Json]:
+    """Return the pods, or raise `RuntimeError` if one of them will never be ready."""
     for name, pod in found.items():
         if reason := "it was deleted" if pod is None else pods.failure(pod):
             raise RuntimeError(f"the pod {name} has failed: {reason}")
@@ -142,21 +158,21 @@ def _viable(found: Mapping[str, Json | None]) -> list[Json]:
 def _progress(namespace: Namespace, found: list[Json]) -> str:
     """Say how many pods are ready, and what holds back the first of the others."""
     late = [pod for pod in found if not pods.is_ready(pod)]
-    pod = max(late, key=lambda each: pods.delay(each) != "Pending")
-    metadata, reason = pod["metadata"], pods.delay(pod)
+    pod = max(late, key=lambda each: pods.pending_reason(each) != "Pending")
+    metadata, reason = pod["metadata"], pods.pending_reason(pod)
     # A volume that cannot be mounted shows only in events, which the user may not be let to read.
     with contextlib.suppress(Refused):
         selector = f"involvedObject.uid={metadata['uid']},type=Warning"
         if events := namespace.find("events", fieldSelector=selector):
             latest = max(events, key=lambda each: each.get("lastTimestamp") or "")
             if latest.get("message", "").strip() not in reason:
-                reason += f" ({pods.words(latest)})"
+                reason += f" ({pods.describe(latest)})"
     ready = f"{len(found) - len(late)} of {len(found)} pods are ready"
     return f"{ready}; waiting for {metadata['name']}: {reason}"
 
 
 def _delete(namespace: Namespace, job: str) -> None:
-    """The service goes even if another deletion fails, and the cluster collects what it owned."""
+    """Delete a job's objects. The service is deleted even after an error, as it owns the rest."""
     with contextlib.ExitStack() as stack:
         stack.callback(namespace.delete, f"services/{job}")
         stack.callback(namespace.delete, f"secrets/{job}")

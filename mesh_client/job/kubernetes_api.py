@@ -18,7 +18,8 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 class Refused(RuntimeError):
     """The API server has answered a request with an error that a retry would not cure."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int = 0) -> None:
+        # Pickle passes only the message, and then restores `status` as an attribute.
         super().__init__(message)
         self.status = status
 
@@ -35,7 +36,7 @@ def _kubernetes() -> ModuleType:
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A namespace of a cluster. With no `kubeconfig`, the cluster is the one this process is in."""
 
     kubeconfig: str | None
@@ -65,25 +66,26 @@ class Place:
 
 
 class Namespace:
-    """Sends and returns plain JSON. The client's models are slow to import, and drop unknown keys.
+    """A client for one namespace, which sends and returns plain JSON.
 
+    The official client's model classes are not used: they import slowly and drop unknown keys.
     A request raises `ConnectionError` if it may work later, and otherwise `Refused`.
     """
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, location: Location) -> None:
         kubernetes = _kubernetes()
         settings = kubernetes.client.Configuration()
         settings.retries = False
         try:
-            if place.kubeconfig is None:
+            if location.kubeconfig is None:
                 kubernetes.config.load_incluster_config(settings)
             else:
-                kubernetes.config.load_kube_config(place.kubeconfig, place.context, settings)
+                kubernetes.config.load_kube_config(location.kubeconfig, location.context, settings)
         except kubernetes.config.ConfigException as error:
-            source = place.kubeconfig or "of this pod"
+            source = location.kubeconfig or "of this pod"
             raise ValueError(f"cannot use the kubeconfig {source}: {error}") from None
         self._client = kubernetes.client.ApiClient(settings)
-        self._name = place.namespace
+        self._name = location.namespace
         self._unreachable = (
             importlib.import_module("urllib3").exceptions.HTTPError,
             kubernetes.client.ApiException,
@@ -130,14 +132,14 @@ class Namespace:
             raise ConnectionError(f"cannot reach Kubernetes at {server}: {error}") from None
         if response.status < HTTPStatus.MULTIPLE_CHOICES:
             return dict(json.loads(text))
-        words = f"Kubernetes refused {method} {path} in {self._name!r}: {_message(text)}"
+        problem = f"Kubernetes refused {method} {path} in {self._name!r}: {_message(text)}"
         if response.status == HTTPStatus.TOO_MANY_REQUESTS or response.status >= 500:
-            raise ConnectionError(words)
-        raise Refused(words, response.status)
+            raise ConnectionError(problem)
+        raise Refused(problem, response.status)
 
 
 def _message(text: str) -> str:
-    """The server sends a Status object, and a proxy before it may send anything."""
+    """Return the message of a Status object, or else the whole text, as a proxy may send it."""
     try:
         return str(json.loads(text)["message"])
     except (ValueError, LookupError, TypeError):

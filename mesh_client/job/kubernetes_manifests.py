@@ -16,8 +16,8 @@ _START_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Template:
-    """What the user has chosen for a job's objects. The fields are those of `KubernetesJob`."""
+class Manifests:
+    """Builds a job's service, secret and pods. The fields are arguments of `KubernetesJob`."""
 
     image: str
     python: str
@@ -65,7 +65,7 @@ class Template:
                 {"name": "mesh-shm", "emptyDir": {"medium": "Memory"}},
             ],
         }
-        spec = amended(amended(spec, self.pod_spec), self.mesh_specs.get(mesh, {}))
+        spec = merged_spec(merged_spec(spec, self.pod_spec), self.mesh_specs.get(mesh, {}))
         return self._object("Pod", job, metadata) | {"spec": spec}
 
     def _container(self) -> Json:
@@ -95,10 +95,10 @@ class Template:
         return {"apiVersion": "v1", "kind": kind, "metadata": {**metadata, "labels": labels}}
 
 
-def amended(original: Any, changes: Any) -> Any:
+def merged_spec(original: Any, changes: Any) -> Any:
     """Merge objects by key and lists of named objects by name. None removes a key."""
     if isinstance(original, Mapping) and isinstance(changes, Mapping):
-        merged = {key: amended(original.get(key), value) for key, value in changes.items()}
+        merged = {key: merged_spec(original.get(key), value) for key, value in changes.items()}
         return {key: value for key, value in {**original, **merged}.items() if value is not None}
     if not (_is_named(original) and _is_named(changes)):
         return changes
@@ -109,7 +109,7 @@ def amended(original: Any, changes: Any) -> Any:
         if (index := unchanged.pop(item["name"], None)) is None:
             items.append(item)
         else:
-            items[index] = amended(items[index], item)
+            items[index] = merged_spec(items[index], item)
     return items
 
 
@@ -120,7 +120,7 @@ def _is_named(items: Any) -> bool:
 
 
 def _literal(text: str) -> str:
-    """The kubelet expands `$(NAME)` in commands and variables, and reads `$$` as `$`."""
+    """Escape `$`, since the kubelet expands `$(NAME)` in commands and variables."""
     return text.replace("$", "$$")
 
 

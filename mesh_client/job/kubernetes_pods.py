@@ -1,14 +1,14 @@
-"""What a pod's status says, in Kubernetes' words."""
+"""Reads a pod's status: whether it is ready or has failed, and why."""
 
 from mesh_client.job.kubernetes_api import Json
 
 # The kubelet keeps such a pod waiting for ever. A failed pull is not here, as a retry may cure it.
-_HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
+_PERMANENT_WAITS = ("InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
 
 
 def has_ended(pod: Json) -> bool:
-    """Whether its agent will never run again."""
-    # Beside a sidecar that still runs, an agent that has exited leaves the phase at Running.
+    """Whether the pod's host agent will never run again."""
+    # While a sidecar still runs, the phase stays Running even if the host agent has exited.
     exited = pod["spec"]["restartPolicy"] == "Never" and any(
         "terminated" in each.get("state", {}) and each["name"] == "host"
         for each in pod["status"].get("containerStatuses", ())
@@ -19,7 +19,7 @@ def has_ended(pod: Json) -> bool:
 
 
 def is_ready(pod: Json) -> bool:
-    """Whether its agent listens, at the pod's IP address."""
+    """Whether the pod's host agent is listening at the pod's IP address."""
     status = pod["status"]
     return "podIP" in status and any(
         (each["type"], each["status"]) == ("Ready", "True") for each in status.get("conditions", ())
@@ -30,23 +30,23 @@ def failure(pod: Json) -> str | None:
     """Return why the pod will never be ready, or None if it may yet be."""
     if "deletionTimestamp" in pod["metadata"]:
         return "; ".join(["it is being deleted", *_conditions(pod, "DisruptionTarget", "True")])
-    waiting = [each for each in _states(pod, "waiting") if each.get("reason") in _HOPELESS]
+    waiting = [each for each in _states(pod, "waiting") if each.get("reason") in _PERMANENT_WAITS]
     if not (has_ended(pod) or waiting):
         return None
     exits = [*_states(pod, "terminated"), *_states(pod, "terminated", "lastState")]
-    reasons = [words(pod["status"]), *map(words, waiting)]
-    reasons += [f"exit code {each['exitCode']}, {words(each)}".rstrip(", ") for each in exits]
+    reasons = [describe(pod["status"]), *map(describe, waiting)]
+    reasons += [f"exit code {each['exitCode']}, {describe(each)}".rstrip(", ") for each in exits]
     return "; ".join(filter(None, reasons)) or _phase(pod)
 
 
-def delay(pod: Json) -> str:
+def pending_reason(pod: Json) -> str:
     """Return why the pod is not ready yet."""
-    reasons = [*_conditions(pod, "PodScheduled", "False"), *map(words, _states(pod, "waiting"))]
+    reasons = [*_conditions(pod, "PodScheduled", "False"), *map(describe, _states(pod, "waiting"))]
     reasons = reasons or _conditions(pod, "Ready", "False")
     return "; ".join(filter(None, reasons)) or _phase(pod)
 
 
-def words(report: Json) -> str:
+def describe(report: Json) -> str:
     """Return the reason and the message of a status, a condition, a state or an event."""
     return ": ".join(report[key].strip() for key in ("reason", "message") if report.get(key))
 
@@ -57,7 +57,9 @@ def _phase(pod: Json) -> str:
 
 def _conditions(pod: Json, kind: str, status: str) -> list[str]:
     conditions = pod["status"].get("conditions", ())
-    return [words(each) for each in conditions if (each["type"], each["status"]) == (kind, status)]
+    return [
+        describe(each) for each in conditions if (each["type"], each["status"]) == (kind, status)
+    ]
 
 
 def _states(pod: Json, kind: str, when: str = "state") -> list[Json]:

@@ -10,7 +10,14 @@ from mesh_client.meshes.host_mesh import HostMesh
 
 
 class LocalJob(JobTrait):
-    """Gives `this_host()` under each of the names in `hosts`. Killing it stops no proc."""
+    """A job that gives `this_host()` under each name. Killing it stops no proc.
+
+    Args:
+        hosts: The names of the host meshes.
+
+    Example:
+        procs = LocalJob(["trainers"]).state().trainers.spawn_procs({"gpus": 2})
+    """
 
     kind = "local"
     _saved_by_default = False
@@ -22,7 +29,7 @@ class LocalJob(JobTrait):
         return {"hosts": list(self._sizes)}
 
     def _prepare(self) -> None:
-        """With no agent, there is no use for credentials."""
+        """Make no credentials, since no host agent is started."""
 
     def _create(self) -> dict[str, Any]:
         return {}
@@ -37,4 +44,4 @@ class LocalJob(JobTrait):
         return dict.fromkeys(self._sizes, this_host())
 
     def _kill(self) -> None:
-        """This machine is not the job's to give back."""
+        """Do nothing, since the job holds no machine."""

@@ -7,15 +7,23 @@ from mesh_client.job import detached
 from mesh_client.job.agent_process import AgentProcess, agent_command, agent_environment, end_all
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_env
-from mesh_client.job.detached import Agent
+from mesh_client.job.detached import HostAgent
 from mesh_server.model.limits import LEASE_SECONDS
 
 
 class ProcessJob(JobTrait):
-    """Runs a host agent on loopback for each host of `meshes`, such as `{"trainers": 2}`.
+    """A job that runs a host agent on this machine for each host, to try a cluster's script here.
 
-    The agents get the script's environment with `env` added, its working directory and its
-    `sys.path`. They end when the script does, unless `state` is given a `cached_path`.
+    The host agents get the script's environment, working directory and `sys.path`. They end when
+    the script does, unless `state` is given a `cached_path`.
+
+    Args:
+        meshes: The number of hosts in each host mesh, by the mesh's name.
+        env: Environment variables to add for the host agents.
+        lease: Seconds that a host may be silent before it counts as lost.
+
+    Example:
+        hosts = ProcessJob({"trainers": 2}).state().trainers
     """
 
     kind = "process"
@@ -47,7 +55,7 @@ class ProcessJob(JobTrait):
         self._remove_directory()
         return {"agents": agents}
 
-    def _start_children(self, count: int) -> list[Agent]:
+    def _start_children(self, count: int) -> list[HostAgent]:
         try:
             for _ in range(count):
                 self._children.append(AgentProcess(str(self._directory), self._env))
@@ -57,14 +65,16 @@ class ProcessJob(JobTrait):
             self._end_children()
             raise
         return [
-            Agent(address=child.address, pid=child.pid, birth=detached.birth_of(child.pid) or 0)
+            HostAgent(
+                address=child.address, pid=child.pid, birth=detached.start_time_of(child.pid) or 0
+            )
             for child in self._children
         ]
 
-    def _start_detached(self) -> Agent:
+    def _start_detached(self) -> HostAgent:
         command = [*agent_command(str(self._directory)), "--detach"]
         result = detached.run(command, env=agent_environment(self._env))
-        return detached.announced(result, "127.0.0.1", "a host agent")
+        return detached.parse_announcement(result, "127.0.0.1", "a host agent")
 
     def _is_running(self) -> bool:
         return all(map(_is_alive, self._record["agents"]))
@@ -82,10 +92,10 @@ class ProcessJob(JobTrait):
         end_all(children)
 
 
-def _is_alive(agent: Agent) -> bool:
-    return detached.birth_of(agent["pid"]) == agent["birth"]
+def _is_alive(agent: HostAgent) -> bool:
+    return detached.start_time_of(agent["pid"]) == agent["birth"]
 
 
-def _end(agent: Agent) -> None:
-    if (result := detached.run(["sh"], detached.ending_script(agent))).returncode:
+def _end(agent: HostAgent) -> None:
+    if (result := detached.run(["sh"], detached.kill_script(agent))).returncode:
         raise detached.failure(f"cannot end the host agent {agent['pid']}", result)

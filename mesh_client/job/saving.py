@@ -1,4 +1,4 @@
-"""The file in which a job waits for the next run of its script."""
+"""Reads and writes the JSON file through which the next run of a script finds its job."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,7 @@ from mesh_server.transport.grpc.credentials import Credentials
 FORMAT_VERSION = 1
 DIRECTORY = ".mesh"
 PRIVATE_PREFIX = ".mesh-job-"
-"""Begins the name of a job's private directory. No other directory is ever removed."""
+"""The name prefix of a job's private directory. A saved file that names another is refused."""
 
 _FIELDS: dict[str, tuple[type, ...]] = {
     "kind": (str,),
@@ -29,8 +29,8 @@ _FIELDS: dict[str, tuple[type, ...]] = {
 
 
 @dataclass(frozen=True)
-class Saved:
-    """What was asked for and, unless `record` is None, what was started."""
+class SavedJob:
+    """The contents of a saved file. `record` is None for a job that has not been applied."""
 
     kind: str
     spec: dict[str, Any]
@@ -40,7 +40,7 @@ class Saved:
     directory: str | None
 
 
-def write(path: Path, saved: Saved) -> None:
+def write(path: Path, saved: SavedJob) -> None:
     """Replace the file in one step, with one that only this user can read."""
     credentials = saved.credentials and json.loads(saved.credentials.to_json())
     document = {"version": FORMAT_VERSION, **vars(saved), "credentials": credentials}
@@ -57,10 +57,10 @@ def write(path: Path, saved: Saved) -> None:
         raise
 
 
-def read(path: Path) -> Saved:
+def read(path: Path) -> SavedJob:
     """Read what `write` wrote. `ValueError` names the file and what is wrong with it."""
     with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_uid != os.geteuid():  # It names programs to run.
+        if os.fstat(file.fileno()).st_uid != os.geteuid():  # A saved job names programs to run.
             raise unusable(path, "it belongs to another user")
         try:
             return _parse(json.load(file))
@@ -69,14 +69,14 @@ def read(path: Path) -> Saved:
 
 
 def unusable(path: Path, reason: object) -> ValueError:
-    """Return the error for a file that is left for its user to look at."""
+    """Return the error for a saved file that cannot be used. The user must remove the file."""
     return ValueError(
         f"cannot use the saved job {path}: {reason}. The file was left as it is; "
         "end that job if it still runs, and delete the file"
     )
 
 
-def _parse(document: Any) -> Saved:
+def _parse(document: Any) -> SavedJob:
     version = document.get("version") if isinstance(document, dict) else None
     if version != FORMAT_VERSION:
         raise ValueError(f"its format is {version!r}, and this release reads {FORMAT_VERSION}")
@@ -93,7 +93,7 @@ def _parse(document: Any) -> Saved:
         raise ValueError(f"{values['directory']!r} is not a job's directory")
     if values["credentials"] is not None:
         values["credentials"] = Credentials.from_json(json.dumps(values["credentials"]))
-    return Saved(**values)
+    return SavedJob(**values)
 
 
 def make_directory(directory: Path) -> None:
@@ -116,8 +116,8 @@ def _ignore(directory: Path) -> None:
 
 
 @contextlib.contextmanager
-def turn_in(directory: Path) -> Iterator[None]:
-    """Keep two scripts that start together from both starting the job."""
+def locked(directory: Path) -> Iterator[None]:
+    """Lock a directory of saved jobs, so that two scripts do not both start the same job."""
     make_directory(directory)
     descriptor = os.open(directory, os.O_RDONLY)
     try:

@@ -25,18 +25,31 @@ from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
 
 _AGENT_MODULE = "mesh_client.job.slurm_agent"
 _LOG_LINES = 20
-_pauses = functools.partial(waiting.pauses, growth=1.1, longest=10.0)
-"""A whole cluster shares Slurm's controller, so a pause is a tenth of the time waited so far."""
+_backoff = functools.partial(waiting.backoff, growth=1.1, longest=10.0)
+"""A whole cluster shares Slurm's controller, so a delay is a tenth of the time waited so far."""
 
 _CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
 class SlurmJob(JobTrait):
-    """Runs a host agent on a node for each host of `meshes`, such as `{"trainers": 2}`.
+    """A job that runs a host agent on a Slurm node for each host.
 
-    It submits a batch job, with the options that are given and then `slurm_args`. Inside an
-    allocation it starts a step there instead and ignores them, unless `use_allocation` is false.
-    The nodes must see the saved job's directory, and `python_exe` (by default this interpreter).
+    It submits a batch job. Inside an allocation it starts a step there instead, and ignores the
+    options for `sbatch`. The nodes must see the saved job's directory and `python_exe`.
+
+    Args:
+        meshes: The number of hosts in each host mesh, by the mesh's name.
+        partition, gpus_per_node, cpus_per_task, mem, account, qos, exclusive: The options of
+            `sbatch` with these names.
+        time_limit: The `--time` of `sbatch`.
+        slurm_args: More arguments for `sbatch`, which follow those above.
+        job_name: The start of the job's name in Slurm. A random suffix is added.
+        python_exe: The interpreter on the nodes. The default is this one.
+        use_allocation: False submits a batch job even from inside an allocation.
+        lease: Seconds that a host may be silent before it counts as lost.
+
+    Example:
+        hosts = SlurmJob({"trainers": 2}, gpus_per_node=8, time_limit="2:00:00").state().trainers
     """
 
     kind = "slurm"
@@ -67,7 +80,7 @@ class SlurmJob(JobTrait):
             "cpus_per_task": _checked("cpus_per_task", cpus_per_task, int, None),
             "mem": _checked("mem", mem, str, int, None),
             "slurm_args": [
-                *_shorthands(account, qos, exclusive),
+                *_shorthand_args(account, qos, exclusive),
                 *checked_strings("slurm_args", slurm_args),
             ],
             "job_name": _checked("job_name", job_name, str),
@@ -103,16 +116,16 @@ class SlurmJob(JobTrait):
         return [str(Address(address_of.get(node, node), int(port))) for node, port in ports]
 
     def _node_addresses(self, nodes: list[str]) -> Mapping[str, str]:
-        """An outage must not cost an allocation that has just been granted."""
-        bulletin, pauses = waiting.Bulletin(), _pauses()
+        """Look up the nodes' addresses. Retry while Slurm is down, to keep the allocation."""
+        printer, delays = waiting.ProgressPrinter(), _backoff()
         while True:
             try:
                 return self._submission.node_addresses(nodes)
             except SlurmError as error:
-                bulletin.post(f"{self._news()}; {error}")
-                time.sleep(next(pauses))
+                printer.update(f"{self._describe_progress()}; {error}")
+                time.sleep(next(delays))
 
-    def _place(self) -> str:
+    def _file_suffix(self) -> str:
         allocation = os.environ.get("SLURM_JOB_ID", "") if self._options["use_allocation"] else ""
         return f"-in-{allocation}" if allocation.isdecimal() else ""
 
@@ -121,13 +134,13 @@ class SlurmJob(JobTrait):
         if submission.is_step:  # scancel gives a job time to clean up, but not a step.
             submission.cancel("--signal=TERM")
             deadline = time.monotonic() + STOP_SECONDS
-            for pause in _pauses():
+            for delay in _backoff():
                 if submission.status().ended or time.monotonic() > deadline:
                     break
-                time.sleep(pause)
+                time.sleep(delay)
         submission.cancel()
 
-    def _shape(self) -> list[str]:
+    def _node_options(self) -> list[str]:
         hosts = sum(self._sizes.values())
         return [f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
 
@@ -136,7 +149,8 @@ class SlurmJob(JobTrait):
         agent = boot_command(python, find_roots(WORKER_MODULE), _AGENT_MODULE)
         fixed = ["--overlap", "--kill-on-bad-exit=1", "--wait=0", "--cpu-bind=none", "--mpi=none"]
         streams = ["--export=ALL", "--input=none", "--label"]
-        return ["srun", *self._shape(), *fixed, *streams, *options, *agent, str(self._directory)]
+        srun = ["srun", *self._node_options(), *fixed, *streams, *options]
+        return [*srun, *agent, str(self._directory)]
 
     def _submit(self, name: str) -> Submission:
         flags = {
@@ -150,7 +164,7 @@ class SlurmJob(JobTrait):
             *("sbatch", "--export=ALL"),
             *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
             *self._options["slurm_args"],
-            *self._shape(),
+            *self._node_options(),
             # A requeued job would listen at other addresses than those that were saved.
             *("--parsable", "--no-requeue", f"--job-name={name}"),
             f"--output={literal_pattern(str(self._log))}",
@@ -180,30 +194,33 @@ class SlurmJob(JobTrait):
             )
         threading.Thread(target=srun.wait, name="mesh-srun-reaper", daemon=True).start()
         try:
-            bulletin, pauses = waiting.Bulletin(), _pauses()
+            printer, delays = waiting.ProgressPrinter(), _backoff()
             while step.status().ended:
                 if srun.returncode is not None:
                     raise self._failure(f"srun exited with code {srun.returncode}")
-                if said := self._log.read_text(errors="replace").strip():
-                    bulletin.post(said.splitlines()[-1])
-                time.sleep(next(pauses))
+                if output := self._log.read_text(errors="replace").strip():
+                    printer.update(output.splitlines()[-1])
+                time.sleep(next(delays))
         except BaseException:
             srun.terminate()
             raise
         return step
 
     def _wait_for_agents(self) -> None:
-        bulletin = waiting.Bulletin()
-        for pause in _pauses():
-            bulletin.post(self._news())
-            deadline = time.monotonic() + pause
+        printer = waiting.ProgressPrinter()
+        for delay in _backoff():
+            printer.update(self._describe_progress())
+            deadline = time.monotonic() + delay
             while time.monotonic() < deadline:
                 if set(self._port_files()) <= set(self._directory.iterdir()):
                     return
                 time.sleep(0.05)
 
-    def _news(self) -> str:
-        """Describe the job, or raise if it has ended. An outage must not cost its place in line."""
+    def _describe_progress(self) -> str:
+        """Describe the job's state, or raise if it has ended.
+
+        An outage of Slurm is only described, since an error would cancel the queued job.
+        """
         try:
             status = self._submission.status()
         except SlurmError as error:
@@ -223,7 +240,10 @@ class SlurmJob(JobTrait):
 
 
 def _environment() -> dict[str, str]:
-    """Leave out what describes a surrounding allocation, which `srun` would take for options."""
+    """Return the environment for `sbatch` and `srun`.
+
+    The variables of a surrounding allocation are left out, as `srun` would take them for options.
+    """
     env = agent_environment({})
     if "SLURM_JOB_ID" not in env:
         return env
@@ -243,8 +263,8 @@ def _checked(name: str, value: object, *kinds: type | None) -> object:
     return value
 
 
-def _shorthands(account: str | None, qos: str | None, exclusive: bool) -> Iterator[str]:
-    """These count as `slurm_args`, so both spellings find the same saved job."""
+def _shorthand_args(account: str | None, qos: str | None, exclusive: bool) -> Iterator[str]:
+    """Turn these options into `slurm_args`, so that both spellings find the same saved job."""
     for name, value in {"account": account, "qos": qos}.items():
         if _checked(name, value, str, None) is not None:
             yield f"--{name}={value}"

@@ -1,4 +1,4 @@
-"""The host agent of one Slurm task. It leaves its node's name and its port in a file."""
+"""The entry point of each Slurm task: a host agent that writes its node and port to a file."""
 
 import gc
 import os
@@ -11,7 +11,7 @@ from mesh_server.transport.grpc.credentials import Credentials
 
 
 def _announce(directory: Path, address: Address) -> None:
-    """Write a file of its own: on NFS, other machines see a shared log only after a delay."""
+    """Write this task's port file. A shared log would not do: on NFS, others see it late."""
     partial = directory / f"host-{os.environ['SLURM_PROCID']}.partial"
     partial.write_text(f"{os.environ['SLURMD_NODENAME']} {address.port}")
     partial.replace(partial.with_suffix(".port"))

@@ -14,7 +14,7 @@ _FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
 
 
 class SlurmError(RuntimeError):
-    """Slurm refused a request, or a job failed. The message has Slurm's own words."""
+    """Slurm refused a request, or a job failed. The message quotes Slurm's output."""
 
 
 class Status(NamedTuple):
@@ -66,7 +66,10 @@ class Submission(NamedTuple):
         return dict(row.split("|") for row in self._run("sinfo", *options) if "|" in row)
 
     def _run_if_known(self, *command: str) -> list[str]:
-        """Slurm forgets what has ended: a job after some minutes, a step while it is signalled."""
+        """Run a command, and return no lines if Slurm no longer knows the job.
+
+        Slurm forgets a job some minutes after its end, and a step while it is being signalled.
+        """
         try:
             return self._run(*command)
         except SlurmError as error:
@@ -81,7 +84,7 @@ class Submission(NamedTuple):
 
 
 def run(command: Sequence[str], env: Mapping[str, str], script: str = "") -> str:
-    """Return the output of a Slurm command, or raise `SlurmError` with its complaint."""
+    """Return the output of a Slurm command, or raise `SlurmError` with its error output."""
     try:
         done = subprocess.run(
             command, input=os.fsencode(script), env=env, capture_output=True, start_new_session=True
@@ -89,8 +92,8 @@ def run(command: Sequence[str], env: Mapping[str, str], script: str = "") -> str
     except FileNotFoundError:
         raise SlurmError(f"{command[0]} is not on the PATH: is this a Slurm cluster?") from None
     if done.returncode:
-        words = os.fsdecode(done.stderr).strip()
-        raise SlurmError(words or f"{command[0]} exited with code {done.returncode}")
+        output = os.fsdecode(done.stderr).strip()
+        raise SlurmError(output or f"{command[0]} exited with code {done.returncode}")
     return os.fsdecode(done.stdout)
 
 

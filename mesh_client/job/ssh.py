@@ -1,6 +1,5 @@
 """The job that starts host agents on machines that the user can log in to."""
 
-import ipaddress
 import re
 import shlex
 import socket
@@ -14,8 +13,8 @@ from typing import Any
 from mesh_client.job import detached
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_env, checked_port, checked_strings
-from mesh_client.job.detached import Agent
-from mesh_server.model.address import Address
+from mesh_client.job.detached import HostAgent
+from mesh_server.model.address import Address, is_ipv6
 from mesh_server.model.limits import LEASE_SECONDS
 from mesh_server.transport.grpc.credentials import SERVER_NAME
 
@@ -23,11 +22,20 @@ _DIAL_SECONDS = 20.0
 
 
 class SSHJob(JobTrait):
-    """Starts an agent on each host of `meshes`, such as `{"trainers": ["gpu1", "me@gpu2"]}`.
+    """A job that starts a host agent over ssh on each of the given machines.
 
-    A host is whatever `ssh` takes, with `ssh_args` before it. There, `python` (by default this
-    interpreter's path) runs in `directory` (by default the home directory) with `env` added. The
-    agents listen on `port`, or on a free one, which this machine must reach directly.
+    Args:
+        meshes: The hosts of each host mesh, by the mesh's name. A host is whatever `ssh` takes.
+        python: The interpreter on the hosts. The default is this interpreter's path.
+        directory: The working directory on the hosts. The default is the home directory.
+        env: Environment variables to add on the hosts.
+        port: The port that the host agents listen on, or 0 for a free one. This machine must reach
+            it directly.
+        ssh_args: Arguments for `ssh`, which go before the host.
+        lease: Seconds that a host may be silent before it counts as lost.
+
+    Example:
+        hosts = SSHJob({"trainers": ["gpu1", "me@gpu2"]}).state().trainers
     """
 
     kind = "ssh"
@@ -47,7 +55,7 @@ class SSHJob(JobTrait):
         self._meshes = _checked_hosts(meshes)
         super().__init__({name: len(hosts) for name, hosts in self._meshes.items()}, lease=lease)
         self._python = str(python or sys.executable)
-        self._workplace = str(directory) if directory else None
+        self._remote_directory = str(directory) if directory else None
         self._env = checked_env(env)
         self._port = checked_port(port, lowest=0)
         self._ssh_args = checked_strings("ssh_args", ssh_args)
@@ -56,7 +64,7 @@ class SSHJob(JobTrait):
         return {
             "meshes": self._meshes,
             "python": self._python,
-            "directory": self._workplace,
+            "directory": self._remote_directory,
             "env": self._env,
             "port": self._port,
             "ssh_args": self._ssh_args,
@@ -70,11 +78,11 @@ class SSHJob(JobTrait):
 
     def _is_running(self) -> bool:
         with ThreadPoolExecutor() as pool:
-            return all(pool.map(self._answers, self._record["agents"]))
+            return all(pool.map(self._is_listening, self._record["agents"]))
 
     def _addresses(self) -> list[str]:
-        for host, agent in self._placed():
-            if not self._answers(agent):
+        for host, agent in self._agents_by_host():
+            if not self._is_listening(agent):
                 raise ConnectionError(
                     f"the agent on {host} started, but does not answer at {agent['address']}; "
                     "this machine must reach that port directly, and port= chooses another"
@@ -82,9 +90,9 @@ class SSHJob(JobTrait):
         return [agent["address"] for agent in self._record["agents"]]
 
     def _kill(self) -> None:
-        """It runs at exit too, when no thread can be started."""
+        """End the host agents one by one: this may run at exit, when no thread can be started."""
         errors = []
-        for host, agent in self._placed():
+        for host, agent in self._agents_by_host():
             try:
                 self._end(host, agent)
             except RuntimeError as error:
@@ -93,29 +101,35 @@ class SSHJob(JobTrait):
             advice = f"\nif those hosts are gone for good, delete {self._path}"
             raise RuntimeError("\n".join(errors) + (advice if self._path else ""))
 
-    def _placed(self) -> list[tuple[str, Agent]]:
+    def _agents_by_host(self) -> list[tuple[str, HostAgent]]:
         return list(zip(self._record["hosts"], self._record["agents"], strict=True))
 
-    def _launch(self, host: str) -> Agent:
+    def _launch(self, host: str) -> HostAgent:
         name = self._name_of(host)
         interface = name if Address(name, 0).names_loopback() else "*"
         listen = shlex.quote(str(Address(interface, self._port)))
         credentials = shlex.quote(self._credentials.to_json())
         lines = [
-            *([f"cd -- {_path_word(self._workplace)} || exit"] if self._workplace else []),
+            *(
+                [f"cd -- {_quote_path(self._remote_directory)} || exit"]
+                if self._remote_directory
+                else []
+            ),
             *(f"export {shlex.quote(f'{key}={value}')}" for key, value in self._env.items()),
             # The shell's own printf is no process, so the credentials are on no command line.
-            f"printf %s {credentials} | {_path_word(self._python)} -P -m mesh_client.cli"
+            f"printf %s {credentials} | {_quote_path(self._python)} -P -m mesh_client.cli"
             f" host --listen {listen} --credentials - --detach\n",
         ]
-        return detached.announced(self._run(host, "\n".join(lines)), name, f"an agent on {host}")
+        return detached.parse_announcement(
+            self._run(host, "\n".join(lines)), name, f"an agent on {host}"
+        )
 
-    def _end(self, host: str, agent: Agent) -> None:
-        if (result := self._run(host, detached.ending_script(agent))).returncode:
+    def _end(self, host: str, agent: HostAgent) -> None:
+        if (result := self._run(host, detached.kill_script(agent))).returncode:
             raise detached.failure(f"cannot end the agent on {host}", result)
 
     def _run(self, host: str, script: str) -> subprocess.CompletedProcess[str]:
-        """The script travels as input, so the user's login shell may be of any kind."""
+        """Run `script` in `sh` on a host. It goes in on stdin, so any login shell will do."""
         options = ["-T", "-o", "RemoteCommand=none"]
         return detached.run(["ssh", *self._ssh_args, *options, "--", host, "sh"], script)
 
@@ -126,8 +140,8 @@ class SSHJob(JobTrait):
             raise detached.failure(f"ssh cannot look up {host}", result)
         return match[1]
 
-    def _answers(self, agent: Agent) -> bool:
-        """Whether the port is open, and is held by one who has this job's certificate."""
+    def _is_listening(self, agent: HostAgent) -> bool:
+        """Whether a server with this job's certificate is listening at the host agent's address."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(cadata=self._credentials.authority)
         context.set_alpn_protocols(["h2"])
@@ -161,22 +175,14 @@ def _check_host(host: str) -> None:
         raise ValueError(f"{host!r} is not a host such as 'gpu1' or 'me@gpu1'")
     if "," in host:
         raise ValueError(f"{host!r} is not one host; list them apart, as in ['gpu1', 'gpu2']")
-    name = host.rpartition("@")[2]
-    if ":" in name and not host.startswith("ssh://") and not _is_ipv6(name):
+    name = host.rpartition("@")[2].removeprefix("[").removesuffix("]")
+    if ":" in name and not host.startswith("ssh://") and not is_ipv6(name):
         raise ValueError(
             f"{host!r} is not a host: ssh takes no port after a colon; write "
             "'ssh://gpu1:2222' for its port, or give port= for the agent's"
         )
 
 
-def _is_ipv6(name: str) -> bool:
-    try:
-        ipaddress.IPv6Address(name.removeprefix("[").removesuffix("]"))
-    except ValueError:
-        return False
-    return True
-
-
-def _path_word(path: str) -> str:
+def _quote_path(path: str) -> str:
     """Quote a path, but for a leading `~/`, which only the other machine can expand."""
     return f"~/{shlex.quote(path[2:])}" if f"{path}/".startswith("~/") else shlex.quote(path)

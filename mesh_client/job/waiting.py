@@ -1,31 +1,31 @@
-"""How a job waits for its machines, and tells the user meanwhile."""
+"""Progress messages and polling delays, for a job that waits for its machines."""
 
 import sys
 from collections.abc import Iterator
 
 
-def tell(news: str) -> None:
-    """Print a line for the user."""
-    print(f"actormesh: {news}", file=sys.stderr, flush=True)
+def notify(message: str) -> None:
+    """Print a line for the user on stderr."""
+    print(f"actormesh: {message}", file=sys.stderr, flush=True)
 
 
-class Bulletin:
-    """Tells the user of a state only when it has changed."""
+class ProgressPrinter:
+    """Prints a progress message only when it differs from the previous one."""
 
     def __init__(self) -> None:
         self._shown = ""
 
-    def post(self, news: str) -> bool:
-        """Tell `news` unless it is the same as last time, and return whether it was new."""
-        is_new, self._shown = news != self._shown, news
+    def update(self, message: str) -> bool:
+        """Print `message` unless it is the same as last time, and return whether it was printed."""
+        is_new, self._shown = message != self._shown, message
         if is_new:
-            tell(news)
+            notify(message)
         return is_new
 
 
-def pauses(growth: float, longest: float) -> Iterator[float]:
-    """Yield the seconds to sleep between questions, each `growth` times the last."""
-    pause = 0.1
+def backoff(growth: float, longest: float) -> Iterator[float]:
+    """Yield the seconds to sleep between polls, each `growth` times the last, up to `longest`."""
+    delay = 0.1
     while True:
-        yield pause
-        pause = min(growth * pause, longest)
+        yield delay
+        delay = min(growth * delay, longest)

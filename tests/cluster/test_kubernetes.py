@@ -10,7 +10,7 @@ import pytest
 
 from mesh_client.job.base import job_load
 from mesh_client.job.kubernetes import KubernetesJob
-from mesh_client.job.kubernetes_api import Namespace, Place
+from mesh_client.job.kubernetes_api import Location, Namespace
 from support import WAIT, eventually
 from support.kube_cluster import Cluster, free_port, own_address, require_programs
 
@@ -239,12 +239,12 @@ def test_a_job_stays_in_the_context_that_it_was_made_in(cluster, kubelet, tmp_pa
 
 def test_a_kubeconfig_that_is_named_must_be_usable(cluster, tmp_path):
     with pytest.raises(ValueError, match="absent: there is no such file"):
-        Place.find(None, None, None)
+        Location.find(None, None, None)
     with pytest.raises(ValueError, match="name staging"):
-        Place.find(os.fspath(cluster.kubeconfig), "staging", None)
+        Location.find(os.fspath(cluster.kubeconfig), "staging", None)
     (tmp_path / "damaged").write_text("{")
     with pytest.raises(ValueError, match=r"cannot use the kubeconfig .*damaged"):
-        Place.find("damaged", None, None)
+        Location.find("damaged", None, None)
 
 
 def test_a_missing_client_names_the_extra(monkeypatch):
