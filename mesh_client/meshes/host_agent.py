@@ -15,6 +15,7 @@ from mesh_server.model import descriptors
 from mesh_server.model.address import Address
 from mesh_server.transport.grpc.credentials import Credentials
 from mesh_server.transport.loop import keep_trimming
+from mesh_server.transport.tasks import own_callbacks
 
 
 def serve(
@@ -25,18 +26,22 @@ def serve(
     on_listening: Callable[[Address], None] = lambda _: None,
     lifeline: int | None = None,
 ) -> None:
-    """Serve until a controller's `shutdown()`, SIGTERM, Ctrl-C or the end of `lifeline`."""
+    """Serve jobs until a controller's `shutdown()`, SIGTERM, Ctrl-C or the end of `lifeline`.
+
+    `on_listening` gets the address once it takes calls. `lifeline` is the descriptor of a pipe.
+    """
     descriptors.raise_limit()
 
     async def run() -> None:
         loop = asyncio.get_running_loop()
         daemon = Daemon(address, credentials, WORKER_MODULE, insecure=insecure)
+        own_callbacks(daemon.fail_sessions)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 with contextlib.suppress(ValueError):  # Only the main thread can take signals.
                     loop.add_signal_handler(number, daemon.finished.set)
         if lifeline is not None:
-            loop.add_reader(lifeline, _let_go, lifeline, daemon)
+            loop.add_reader(lifeline, _stop_at_eof, lifeline, daemon)
         await daemon.start()
         if credentials is None and insecure:
             warning = f"anyone who can reach {daemon.address} can run code on this machine"
@@ -48,7 +53,7 @@ def serve(
     uvloop.run(run())
 
 
-def _let_go(lifeline: int, daemon: Daemon) -> None:
+def _stop_at_eof(lifeline: int, daemon: Daemon) -> None:
     if not os.read(lifeline, 4096):
         asyncio.get_running_loop().remove_reader(lifeline)
         daemon.finished.set()

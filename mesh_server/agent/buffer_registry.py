@@ -133,11 +133,6 @@ class BufferRegistry(memory_pb2_grpc.MemoryServicer):
         threading.Thread(target=work, name="mesh-lender", daemon=True).start()
         return ApplyResponse(data=await asyncio.wrap_future(done), clock=time.monotonic())
 
-    @rpc.handler
-    async def Offer(self, requests: object, context: rpc.Context) -> None:  # type: ignore[override]
-        """Refuse."""
-        raise RefusedError("only a host agent's TCP port takes an offer")
-
     def _copy(self, request: ApplyRequest) -> bytes:
         with registrations.held(self._job_dir, request.buffer) as loan:
             if (entry := self._lent.get(request.buffer.key)) is None:

@@ -1,7 +1,8 @@
 """The coordinator's process, which is also the job's local host agent.
 
-The controller starts it with the site in its environment. It writes a line to stdout when it
-listens, and ends the job when stdin closes.
+The controller starts it with the job directory in its environment. It writes a line to stdout when
+it listens, and ends the job when stdin closes. A bug of its own ends the job too: it prints the
+traceback and exits with code 1.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import shutil
 import signal
 import socket
 import sys
+import traceback
 
 from mesh_api.v1 import workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import HostCommand
@@ -27,7 +29,7 @@ from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.loop import keep_trimming
-from mesh_server.transport.tasks import Tasks
+from mesh_server.transport.tasks import ErrorHandler, own_callbacks
 
 _PARENT_POLL_SECONDS = 0.25
 
@@ -35,23 +37,29 @@ _PARENT_POLL_SECONDS = 0.25
 class LocalHost(Host):
     """The coordinator's own machine."""
 
-    def __init__(self, job: Job, job_dir: JobDirectory, processes: ProcessLauncher) -> None:
+    def __init__(
+        self, job: Job, job_dir: JobDirectory, processes: ProcessLauncher, on_error: ErrorHandler
+    ) -> None:
         super().__init__(LOCAL_HOST, socket.gethostname(), "127.0.0.1")
         loop = asyncio.get_running_loop()
-        self.station = HostServices(
+        self.services = HostServices(
             job_dir,
             LOCAL_HOST,
             processes,
             lambda event: loop.call_soon(job.on_host_event, self, event),
+            on_error,
         )
 
     def send(self, command: HostCommand) -> None:
         """Carry the command out."""
-        self.station.agent.obey(command)
+        self.services.agent.obey(command)
 
 
 async def _until_the_controller_ends(job: Job) -> None:
-    """Its pipe says so at once. A child that it forked natively may keep that open, so poll too."""
+    """Wait until stdin closes, the script's process is gone, or the job is told to stop.
+
+    A child that the script forked natively may keep stdin open, so the parent's pid is polled too.
+    """
     loop, ended, parent = asyncio.get_running_loop(), job.dismissed, job.script_pid
     loop.add_reader(sys.stdin.fileno(), ended.set)
     loop.add_signal_handler(signal.SIGTERM, ended.set)
@@ -64,29 +72,45 @@ async def _until_the_controller_ends(job: Job) -> None:
 async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
     """Serve one job until its controller ends, and then exit."""
     job = Job(job_dir.job, os.getppid())
+    exit_code = 0
+
+    def fail(error: BaseException) -> None:
+        nonlocal exit_code
+        exit_code = 1
+        job.dismissed.set()
+        trace = "".join(traceback.format_exception(error))
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"actormesh: internal error in the job's coordinator:\n{trace}")
+            sys.stderr.flush()
+
+    own_callbacks(fail)
     job.check_room = processes.check_room
     keep_trimming(asyncio.get_running_loop())
-    local = LocalHost(job, job_dir, processes)
+    local = LocalHost(job, job_dir, processes, fail)
     server = rpc.local_server(
         job_dir.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
     )
     channel = rpc.local_channel(job_dir.grpc_socket())
-    home = remote_host.Home(job, local.station.neighbours, channel, Tasks(), local.station.memory)
-    registration.add_services(job, server, functools.partial(remote_host.attach, home))
-    route = functools.partial(workspace.route, job, local.station.mirror)
+    parts = remote_host.CoordinatorParts(
+        job, local.services.neighbours, channel, local.services.memory, fail
+    )
+    registration.add_services(job, server, functools.partial(remote_host.attach, parts))
+    route = functools.partial(workspace.route, job, local.services.mirror)
     workspace_pb2_grpc.add_WorkspaceServicer_to_server(WorkspaceService(route), server)
     gateway = Gateway(job_dir, job.ownership)
-    local.station.serve_on(server, lambda request, _: gateway.call(request))
+    local.services.serve_on(server, lambda request, _: gateway.call(request))
     job.begin(local)
     await server.start()
     try:
         with contextlib.suppress(BrokenPipeError):
             os.write(sys.stdout.fileno(), b"\n")
         await _until_the_controller_ends(job)
+        if exit_code:  # Or the script would be told that its procs were killed, and blame them.
+            await server.stop(None)
         present = [host for host in job.by_id.values() if host.lost is None and not host.is_joining]
         await asyncio.gather(
-            local.station.close(), *(host.leave(shutdown=False) for host in present)
+            local.services.close(), *(host.leave(shutdown=False) for host in present)
         )
     finally:
         shutil.rmtree(job_dir.path, ignore_errors=True)
-    os._exit(0)  # Nothing is left to flush, and the controller waits for this exit.
+    os._exit(exit_code)  # Nothing is left to flush, and the controller waits for this exit.

@@ -1,4 +1,4 @@
-"""A host that the coordinator dials."""
+"""The coordinator's end of a remote host: joining it, its control stream, and losing it."""
 
 import asyncio
 import collections
@@ -20,16 +20,17 @@ from mesh_api.v1.host_pb2 import (
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.host.memory import HostMemory
+from mesh_server.host.network.bulk_tunnel import BulkStream
 from mesh_server.host.network.neighbours import Neighbours
-from mesh_server.host.network.tunnel import Exit
+from mesh_server.host.network.tunnel import Send, TunnelExit
 from mesh_server.model.address import Address
-from mesh_server.model.errors import UnreachableError
+from mesh_server.model.errors import ProtocolError, UnreachableError
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.grpc.duplex import Pipe
 from mesh_server.transport.grpc.resumable import Resumable
-from mesh_server.transport.tasks import Tasks
+from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _RETRY_SECONDS = 0.1
 _JOIN_SECONDS = 10.0
@@ -38,36 +39,49 @@ _RETURN_SECONDS = 10.0  # How long a lost host is given to answer when it is nee
 _TLS_SIGNS = ("Ssl handshake failed", "Tls handshake failed", "Handshake failed")
 
 
-class Home(NamedTuple):
-    """What remote hosts need of the coordinator's process."""
+class CoordinatorParts(NamedTuple):
+    """The parts of the coordinator that each `RemoteHost` uses."""
 
     job: Job
     neighbours: Neighbours
     own_channel: grpc.aio.Channel
-    tasks: Tasks
+    """Leads to the coordinator's own server, for tunnelled calls."""
     memory: HostMemory
+    on_error: ErrorHandler
 
 
 class RemoteHost(Host):
-    """Takes commands from the start, and sends them once its agent has answered."""
+    """A host whose host agent the coordinator dials. Commands are queued until that answers.
+
+    The host is lost if it does not answer in `timeout` seconds, or is later silent for `lease`.
+    `replaces` is the id that the same machine had before it was lost.
+    """
 
     def __init__(
-        self, home: Home, access: Access, lease: float, timeout: float, replaces: int = 0
+        self,
+        parts: CoordinatorParts,
+        access: Access,
+        lease: float,
+        timeout: float,
+        replaces: int = 0,
     ) -> None:
         super().__init__(
-            home.job.next_host_id(), access.address, Address.parse(access.address).host
+            parts.job.next_host_id(), access.address, Address.parse(access.address).host
         )
         self.access = access
-        self._home = home
+        self._parts = parts
         self.lease = lease
         self._pipe: Pipe[ControlResponse, ControlRequest, HostCommand] = Pipe(
-            lambda commands: ControlRequest(commands=commands), self._hear
+            lambda commands: ControlRequest(commands=commands), self._handle
         )
-        self._exit = Exit(home.own_channel, lambda step: self.send(HostCommand(tunnelled=step)))
+        self._tasks = Tasks(parts.on_error)
+        self._tunnel = self._new_tunnel(lambda step: self.send(HostCommand(tunnelled=step)))
         self._control: Resumable | None = None
         self._bulk: grpc.aio.Channel | None = None
-        self._badge = os.urandom(16).hex()
-        self._joining = home.tasks.start(self._join(timeout, replaces))
+        self._metadata = tcp.metadata(
+            access, job=parts.job.id, host=self.id, client=os.urandom(16).hex()
+        )
+        self._joining = self._tasks.start(self._join(timeout, replaces))
 
     def send(self, command: HostCommand) -> None:
         """Queue a command, unless the host is lost."""
@@ -76,23 +90,24 @@ class RemoteHost(Host):
 
     @property
     def is_joining(self) -> bool:
-        """Whether its agent has neither answered nor been given up."""
+        """Whether its host agent has neither answered nor been given up."""
         return not self._joining.done()
 
     async def joined(self) -> None:
-        """Wait until its agent has answered, or has been given up."""
+        """Wait until its host agent has answered, or has been given up."""
         await asyncio.wait([self._joining])
 
     def introduce(self, other: Host) -> None:
-        """Tell this host how to dial `other`, once that has joined. Ours dials it instead."""
-        if other.id == LOCAL_HOST:
-            self._home.memory.offer_to(self.id)
-        else:
-            self._home.tasks.start(self._introduce(other))
+        """Tell this host how to dial `other`, once that has joined.
+
+        The controller's host cannot be dialled, so for that one the coordinator opens a tunnel.
+        """
+        is_local = other.id == LOCAL_HOST
+        self._tasks.start(self._serve_bulk_tunnel() if is_local else self._introduce(other))
 
     def dial_again(self) -> "RemoteHost":
-        """Return a new host for the same agent."""
-        return RemoteHost(self._home, self.access, self.lease, _RETURN_SECONDS, self.id)
+        """Return a new host for the same host agent."""
+        return RemoteHost(self._parts, self.access, self.lease, _RETURN_SECONDS, self.id)
 
     def hang_up(self) -> None:
         """End the streams to it."""
@@ -101,29 +116,27 @@ class RemoteHost(Host):
         if self._control:
             self._control.close()
         if self._bulk:
-            self._home.tasks.start(self._bulk.close())
-        self._exit.close()
-        self._home.memory.meet(Neighbour(host=self.id))
-        self._home.neighbours.drop(self.id)
-        for other in self._home.job.by_id.values():  # Or they would wait out its lease.
+            self._tasks.start(self._bulk.close())
+        self._tunnel.close()
+        self._parts.memory.set_neighbour(Neighbour(host=self.id))
+        self._parts.neighbours.drop(self.id)
+        for other in self._parts.job.by_id.values():  # Or they would wait out its lease.
             if isinstance(other, RemoteHost) and not other.released:
                 other.send(HostCommand(neighbour=Neighbour(host=self.id)))
 
     async def ask_workspace(self, method: str, request: Any) -> Any:
         """Make a `Workspace` call, on a connection where it holds up no command."""
-        self._bulk = self._bulk or tcp.channel(self.access)
-        facts = tcp.metadata(self.access, job=self._home.job.id, host=self.id, badge=self._badge)
-        call = getattr(workspace_pb2_grpc.WorkspaceStub(self._bulk), method)
+        call = getattr(workspace_pb2_grpc.WorkspaceStub(self._bulk_channel()), method)
         try:
-            return await rpc.answer(call(request, metadata=facts))
+            return await rpc.answer(call(request, metadata=self._metadata))
         except asyncio.CancelledError:  # Closing the channel cancels its calls.
             if self.lost is None:
                 raise
             raise UnreachableError(f"it {self.lost}") from None
 
     async def leave(self, *, shutdown: bool) -> bool:
-        """Have its agent end the job's procs. One that does not hear does so after the lease."""
-        request = LeaveRequest(job=self._home.job.id, host=self.id, shutdown=shutdown)
+        """Have its host agent end the job's procs, as it would anyway after the lease."""
+        request = LeaveRequest(job=self._parts.job.id, host=self.id, shutdown=shutdown)
         async with tcp.channel(self.access) as channel:
             try:
                 await host_pb2_grpc.HostStub(channel).Leave(
@@ -135,7 +148,7 @@ class RemoteHost(Host):
 
     async def _join(self, timeout: float, replaces: int) -> None:
         request = JoinRequest(
-            job=self._home.job.id,
+            job=self._parts.job.id,
             host=self.id,
             protocol=PROTOCOL_VERSION,
             python=PYTHON_VERSION,
@@ -146,10 +159,10 @@ class RemoteHost(Host):
         deadline = loop.time() + timeout
         while error := await self._try_to_join(request, deadline - loop.time()):
             if refusal := _refusal(error):
-                self._home.job.lose_host(self, f"refused the job: {refusal}")
+                self._parts.job.lose_host(self, f"refused the job: {refusal}")
                 return
             if loop.time() + _RETRY_SECONDS >= deadline:
-                self._home.job.lose_host(
+                self._parts.job.lose_host(
                     self, f"did not answer in {timeout:g} s{self._hint(error)}"
                 )
                 return
@@ -175,27 +188,54 @@ class RemoteHost(Host):
         return f" ({cause}{'; if it has credentials, pass them as ca' if needs_tls else ''})"
 
     def _connect(self) -> None:
-        job, access = self._home.job, self.access
-        facts = tcp.metadata(access, job=self._home.job.id, host=self.id)
+        job, access = self._parts.job, self.access
         self._control = Resumable(
             self._pipe,
             ControlRequest,
             self.lease,
             lambda why: job.lose_host(self, f"was lost: {why}"),
+            self._parts.on_error,
         )
         self._control.dial(
             lambda: tcp.channel(access),
-            lambda channel: host_pb2_grpc.HostStub(channel).Control(metadata=facts),
+            lambda channel: host_pb2_grpc.HostStub(channel).Control(metadata=self._metadata),
         )
-        self._home.neighbours.connect(Neighbour(host=self.id, access=access), self.lease)
-        self._home.memory.meet(Neighbour(host=self.id, access=access))
+        self._parts.neighbours.connect(Neighbour(host=self.id, access=access), self.lease)
+        self._parts.memory.set_neighbour(Neighbour(host=self.id, access=access))
 
-    def _hear(self, response: ControlResponse) -> None:
+    def _handle(self, response: ControlResponse) -> None:
         for event in response.events:
             if event.HasField("tunnelled"):
-                self._exit.on_step(event.tunnelled)
+                self._tunnel.on_step(event.tunnelled)
             else:
-                self._home.job.on_host_event(self, event)
+                self._parts.job.on_host_event(self, event)
+
+    def _bulk_channel(self) -> grpc.aio.Channel:
+        """Return the connection for files and buffers, which the control stream does not share."""
+        self._bulk = self._bulk or tcp.channel(self.access)
+        return self._bulk
+
+    def _new_tunnel(self, send: Send) -> TunnelExit:
+        parts = self._parts
+        return TunnelExit(parts.own_channel, parts.memory.apply_here, send, parts.on_error)
+
+    async def _serve_bulk_tunnel(self) -> None:
+        if self.lost is not None:
+            return
+        stream = BulkStream(lambda step: tunnel.on_step(step))
+        tunnel = self._new_tunnel(stream.send)
+        stub = host_pb2_grpc.HostStub(self._bulk_channel())
+        call = stub.Tunnel(metadata=self._metadata, wait_for_ready=True)
+        try:
+            await stream.run(call, call.write)
+            code, details = await call.code(), await call.details()
+            if rpc.is_internal_error(code, details):
+                self._parts.job.lose_host(self, f"was lost: {rpc.error_of(code, details)}")
+        except ProtocolError as error:
+            self._parts.job.lose_host(self, f"was lost: it sent something malformed: {error}")
+        finally:
+            call.cancel()
+            tunnel.close()
 
     async def _introduce(self, other: Host) -> None:
         await other.joined()
@@ -212,9 +252,11 @@ def _refusal(error: grpc.aio.AioRpcError) -> str | None:
     return None if is_silence else details
 
 
-def attach(home: Home, accesses: list[Access], lease: float, timeout: float) -> list[int]:
+def attach(
+    parts: CoordinatorParts, accesses: list[Access], lease: float, timeout: float
+) -> list[int]:
     """Return the ids of the hosts at these addresses, and begin to dial those that are new."""
-    remote = [host for host in home.job.by_id.values() if isinstance(host, RemoteHost)]
+    remote = [host for host in parts.job.by_id.values() if isinstance(host, RemoteHost)]
     live = {host.access.address: host for host in remote if host.lost is None and not host.released}
     addresses = [str(Address.parse(access.address)) for access in accesses]
     if twice := [address for address, count in collections.Counter(addresses).items() if count > 1]:
@@ -228,6 +270,9 @@ def attach(home: Home, accesses: list[Access], lease: float, timeout: float) -> 
         if (known := live.get(access.address)) and (known.access, known.lease) != (access, lease):
             raise ValueError(f"{access.address} is attached already, with another lease or token")
     return [
-        (live.get(access.address) or home.job.add_host(RemoteHost(home, access, lease, timeout))).id
+        (
+            live.get(access.address)
+            or parts.job.add_host(RemoteHost(parts, access, lease, timeout))
+        ).id
         for access in accesses
     ]

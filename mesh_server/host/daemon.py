@@ -1,4 +1,4 @@
-"""A host agent that waits on a TCP port for coordinators."""
+"""The server behind `mesh host`: it waits on a TCP port, and keeps a session for each job."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,10 @@ import re
 import socket
 from typing import Any
 
-import grpc
-
 from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc, workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from mesh_server.host.job_session import JobSession
-from mesh_server.host.network.tunnel import is_relayed
+from mesh_server.host.network.tunnel import CoordinatorProxy
 from mesh_server.host.workspace.service import WorkspaceService
 from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, RefusedError
@@ -27,16 +25,21 @@ from mesh_server.transport.grpc.duplex import send_headers
 from mesh_server.transport.tasks import Tasks
 
 _log = logging.getLogger("actormesh")
-_UNWIND_SECONDS = (1, 10)  # For the tasks that a job's end has cancelled, and for slow ones.
+_COLLECT_AFTER_SECONDS = (1, 10)  # Once a job's cancelled tasks have ended, and for slow ones.
 _JOB_ID = re.compile(r"[A-Za-z0-9]{1,16}")
 _NOTICE_SECONDS = 0.5
-_REMEMBERED_BADGES = 256
+_REMEMBERED = 256  # Of the clients that were admitted, and of the sessions that failed.
 
 Key = tuple[str, int]
+"""A job's id, and the id that this host has in that job."""
 
 
 class Daemon(host_pb2_grpc.HostServicer):
-    """Made on the loop that it runs on. Its procs run the module `entry`."""
+    """Serves `Host`, and routes calls of the other services to the session that they name.
+
+    Make it on the loop that it runs on. Its procs run the module `entry`. Without `credentials` it
+    listens only on loopback and serves only its own user, unless it is `insecure`.
+    """
 
     def __init__(
         self,
@@ -54,10 +57,11 @@ class Daemon(host_pb2_grpc.HostServicer):
             )
         self._entry = entry
         self._owner_only = credentials is None and not insecure
-        self._badges: Recent[str, None] = Recent(_REMEMBERED_BADGES)
-        self._tenancies: dict[Key, JobSession] = {}
+        self._admitted: Recent[str, None] = Recent(_REMEMBERED)
+        self._failed: Recent[Key, str] = Recent(_REMEMBERED)
+        self._sessions: dict[Key, JobSession] = {}
         self._closing: dict[Key, asyncio.Task[None]] = {}
-        self._tasks = Tasks()
+        self._tasks = Tasks(self.fail_sessions)
         self.finished = asyncio.Event()
         """Set it to make `serve` end."""
         self._server, port = tcp.server(
@@ -65,12 +69,14 @@ class Daemon(host_pb2_grpc.HostServicer):
         )
         self.address = Address(address.host, port)
         host_pb2_grpc.add_HostServicer_to_server(self, self._server)
-        endpoints_pb2_grpc.add_EndpointsServicer_to_server(_Links(self), self._server)
-        memory_pb2_grpc.add_MemoryServicer_to_server(_Memory(self), self._server)
+        endpoints_pb2_grpc.add_EndpointsServicer_to_server(_EndpointsRouter(self), self._server)
+        memory_pb2_grpc.add_MemoryServicer_to_server(_MemoryRouter(self), self._server)
         workspace_pb2_grpc.add_WorkspaceServicer_to_server(
             WorkspaceService(self._to_mirror), self._server
         )
-        self._server.add_generic_rpc_handlers([_ToCoordinator(self)])
+        self._server.add_generic_rpc_handlers(
+            [CoordinatorProxy(lambda context: self.session_of(context).tunnel)]
+        )
 
     async def start(self) -> None:
         """Begin to take calls."""
@@ -81,31 +87,38 @@ class Daemon(host_pb2_grpc.HostServicer):
         try:
             await self.finished.wait()
             notices = [
-                each.give_notice("its agent was shut down") for each in self._tenancies.values()
+                each.announce_shutdown("its agent was shut down")
+                for each in self._sessions.values()
             ]
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*notices), _NOTICE_SECONDS)
         finally:
-            await asyncio.gather(*map(self._end, [*self._tenancies, *self._closing]))
+            await asyncio.gather(*map(self._end, [*self._sessions, *self._closing]))
             await self._server.stop(_NOTICE_SECONDS)
 
-    def tenancy_of(self, context: rpc.Context) -> JobSession:
-        """Return the tenancy that a call's metadata names."""
+    def fail_sessions(self, error: BaseException) -> None:
+        """End every session because of a bug that cannot be traced to one of them."""
+        self._fail(list(self._sessions), error)
+
+    def session_of(self, context: rpc.Context) -> JobSession:
+        """Return the session that a call's metadata names."""
         self._admit(context)
-        job, host = tcp.fact(context, "job"), tcp.fact(context, "host")
+        job, host = tcp.metadata_value(context, "job"), tcp.metadata_value(context, "host")
         if not host:
-            return self._only_tenancy(job)
-        if tenancy := self._tenancies.get((job, int(host))):
-            return tenancy
+            return self._only_session(job)
+        if session := self._sessions.get((job, int(host))):
+            return session
+        if (job, int(host)) in self._failed:
+            raise rpc.InternalError(self._failed[job, int(host)])
         raise NotFoundError(
             "its agent does not know this job: it was restarted, or the lease ran out"
         )
 
-    def _only_tenancy(self, job: str) -> JobSession:
-        """A client such as `mesh` need not name the job, if the agent has only one."""
-        found = {key[0]: each for key, each in self._tenancies.items() if job in ("", key[0])}
+    def _only_session(self, job: str) -> JobSession:
+        """Return the session of `job`. A client need not name the job if there is only one."""
+        found = {key[0]: each for key, each in self._sessions.items() if job in ("", key[0])}
         if len(found) != 1:
-            jobs = sorted({key[0] for key in self._tenancies})
+            jobs = sorted({key[0] for key in self._sessions})
             raise NotFoundError(f"name one of the jobs that this agent serves: {jobs}")
         return found.popitem()[1]
 
@@ -118,17 +131,28 @@ class Daemon(host_pb2_grpc.HostServicer):
         caller = tcp.peer(context).host
         if self.finished.is_set():
             raise RefusedError("its agent is shutting down")
-        if key not in self._tenancies:
-            self._tenancies[key] = JobSession(
-                request, caller, self._entry, lambda why: self._expire(key, why)
+        if key not in self._sessions:
+            self._failed.pop(key, None)
+            self._sessions[key] = JobSession(
+                request,
+                caller,
+                self._entry,
+                lambda why: self._expire(key, why),
+                lambda error: self._fail([key], error),
             )
-        await asyncio.shield(self._tenancies[key].started)
+        await asyncio.shield(self._sessions[key].started)
         return JoinResponse(host_name=socket.gethostname())
 
     @rpc.handler
     async def Control(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
         await send_headers(context)
-        await rpc.until_cancelled(self.tenancy_of(context).control.carry(requests, context.write))
+        await rpc.until_cancelled(self.session_of(context).control.carry(requests, context.write))
+
+    @rpc.handler
+    async def Tunnel(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        await send_headers(context)
+        tunnel = self.session_of(context).services.memory.tunnel
+        await rpc.until_cancelled(tunnel.serve(requests, context.write))
 
     @rpc.handler
     async def Leave(self, request: LeaveRequest, context: rpc.Context) -> LeaveResponse:
@@ -139,89 +163,81 @@ class Daemon(host_pb2_grpc.HostServicer):
         return LeaveResponse()
 
     async def _to_mirror(self, method: str, request: Any, context: rpc.Context) -> Any:
-        return await getattr(self.tenancy_of(context).station.mirror, method)(request)
+        return await getattr(self.session_of(context).services.mirror, method)(request)
 
     def _admit(self, context: rpc.Context) -> None:
-        """With no token to ask for, keep out the other users of this machine.
+        """Refuse the other users of this machine, if there is no token to ask for.
 
-        Finding the user is slow, so a caller that was let in is known by its secret badge.
+        Finding the user is slow, so an admitted client is then known by its secret `mesh-client`.
         """
-        if not self._owner_only or (badge := tcp.fact(context, "badge")) in self._badges:
+        client = tcp.metadata_value(context, "client")
+        if not self._owner_only or client in self._admitted:
             return
         if tcp.local_user(context, self.address.port) != os.geteuid():
             raise PermissionError(
                 "an agent without credentials serves only the user who started it"
             )
-        if badge:
-            self._badges[badge] = None
+        if client:
+            self._admitted[client] = None
 
     def _expire(self, key: Key, reason: str) -> None:
         _log.warning("ending the procs of job %s, whose coordinator is lost: %s", key[0], reason)
         self._tasks.start(self._end(key))
 
+    def _fail(self, keys: list[Key], error: BaseException) -> None:
+        """End sessions because of a bug. Their coordinators dial again, and get the traceback."""
+        jobs = [job for job, _ in keys]
+        _log.error("internal error of actormesh; ending the jobs %s", jobs, exc_info=error)
+        for key in keys:
+            if key in self._sessions and key not in self._failed:
+                self._failed[key] = str(rpc.InternalError.from_exception(error, "its host agent"))
+                self._sessions[key].control.close()
+                self._tasks.start(self._end(key))
+
     async def _end(self, key: Key) -> None:
-        if tenancy := self._tenancies.pop(key, None):
-            self._closing[key] = closing = self._tasks.start(tenancy.close())
+        if session := self._sessions.pop(key, None):
+            self._closing[key] = closing = self._tasks.start(session.close())
             closing.add_done_callback(lambda _: self._forget(key))
         if key in self._closing:
             await asyncio.shield(self._closing[key])
 
     def _forget(self, key: Key) -> None:
-        """gRPC keeps a closed channel's connection until its calls are freed. They lie in cycles,
-        which an idle agent would never collect."""
+        """Drop a closed session, and collect its garbage soon.
+
+        gRPC keeps a closed channel's connection until its calls are freed. They lie in reference
+        cycles, which an idle host agent would never collect.
+        """
         self._closing.pop(key, None)
-        for seconds in _UNWIND_SECONDS:
+        for seconds in _COLLECT_AFTER_SECONDS:
             asyncio.get_running_loop().call_later(seconds, gc.collect)
 
 
-class _Links(endpoints_pb2_grpc.EndpointsServicer):
+class _EndpointsRouter(endpoints_pb2_grpc.EndpointsServicer):
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
 
     @rpc.handler
     async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
         await send_headers(context)
-        tenancy, dialler = self._daemon.tenancy_of(context), int(tcp.fact(context, "from"))
-        neighbours = tenancy.station.neighbours
-        await rpc.until_cancelled(neighbours.serve(dialler, tenancy.lease, requests, context.write))
+        session, dialler = (
+            self._daemon.session_of(context),
+            int(tcp.metadata_value(context, "from")),
+        )
+        neighbours = session.services.neighbours
+        await rpc.until_cancelled(neighbours.serve(dialler, session.lease, requests, context.write))
 
     @rpc.handler
     async def Call(self, request: Any, context: rpc.Context) -> Any:
-        return await self._daemon.tenancy_of(context).entrance.call(request, context)
+        return await self._daemon.session_of(context).tunnel.call(request, context)
 
 
-class _Memory(memory_pb2_grpc.MemoryServicer):
+class _MemoryRouter(memory_pb2_grpc.MemoryServicer):
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
 
     @rpc.handler
     async def Apply(self, request: Any, context: rpc.Context) -> Any:
-        return await self._daemon.tenancy_of(context).station.memory.apply_here(request)
-
-    @rpc.handler
-    async def Offer(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
-        await send_headers(context)
-        backchannel = self._daemon.tenancy_of(context).station.memory.backchannel
-        await rpc.until_cancelled(backchannel.serve(requests, context.write))
-
-
-class _ToCoordinator(grpc.GenericRpcHandler):
-    """Lets a client on another machine reach a job's coordinator, which has no port."""
-
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        method = handler_call_details.method
-
-        async def serve(requests: Any, context: rpc.Context) -> None:
-            try:
-                tenancy = self._daemon.tenancy_of(context)
-            except (NotFoundError, PermissionError, ValueError) as error:
-                await context.abort(*rpc.status_of(error))
-            await tenancy.entrance.relay(method, requests, context)
-
-        return grpc.stream_stream_rpc_method_handler(serve) if is_relayed(method) else None
+        return await self._daemon.session_of(context).services.memory.apply_here(request)
 
 
 def _check(request: JoinRequest) -> None:

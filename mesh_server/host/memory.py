@@ -13,70 +13,71 @@ import grpc
 from mesh_api.v1 import memory_pb2_grpc
 from mesh_api.v1.host_pb2 import HostEvent, Neighbour
 from mesh_api.v1.memory_pb2 import OPERATION_DROP, OPERATION_WRITE, ApplyRequest, ApplyResponse
-from mesh_server.host.network.memory_offer import Backchannel, offer
-from mesh_server.model.errors import NotFoundError, RefusedError, UnreachableError
+from mesh_server.host.network.bulk_tunnel import BulkTunnel
+from mesh_server.model.errors import NotFoundError, UnreachableError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.transport.bulk import registrations
 from mesh_server.transport.grpc import rpc, tcp
-from mesh_server.transport.tasks import Tasks
+from mesh_server.transport.tasks import ErrorHandler, Tasks
 
-_DOUBT_SECONDS = 0.5
+_RECHECK_SECONDS = 0.5
 
 
-class _Line:
-    """The way to another host's memory. It shares no connection with calls."""
+class _HostConnection:
+    """A connection to another host's `Memory` service. Actors' messages do not share it."""
 
     def __init__(self, job: str, neighbour: Neighbour) -> None:
         self.channel = tcp.channel(neighbour.access)
         self.stub: Any = memory_pb2_grpc.MemoryStub(self.channel)
-        self.facts = tcp.metadata(
-            neighbour.access, job=job, host=neighbour.host, badge=secrets.token_hex(16)
+        self.metadata = tcp.metadata(
+            neighbour.access, job=job, host=neighbour.host, client=secrets.token_hex(16)
         )
 
 
 class HostMemory(memory_pb2_grpc.MemoryServicer):
-    """Made and used on one loop. It dials nothing until a transfer needs that."""
+    """Serves any buffer of the job to this host's procs, dialling other hosts when needed."""
 
     def __init__(
-        self, job_dir: JobDirectory, host: int, report: Callable[[HostEvent], object]
+        self,
+        job_dir: JobDirectory,
+        host: int,
+        report: Callable[[HostEvent], object],
+        on_error: ErrorHandler,
     ) -> None:
         self._job_dir = job_dir
         self._host = host
         self._report = report
         self._neighbours: dict[int, Neighbour] = {}
-        self._news = asyncio.Event()
-        self._lines: dict[int, _Line] = {}
+        self._neighbours_changed = asyncio.Event()
+        self._connections: dict[int, _HostConnection] = {}
         self._procs: dict[ProcId, grpc.aio.Channel] = {}
         self._scratch: ctypes.Array[ctypes.c_char] | None = None
-        self._tasks = Tasks()
-        self.backchannel = Backchannel(lambda: self._find(LOCAL_HOST))
+        self._tasks = Tasks(on_error)
+        self.tunnel = BulkTunnel(lambda: self._find(LOCAL_HOST))
 
-    def meet(self, neighbour: Neighbour) -> None:
+    def set_neighbour(self, neighbour: Neighbour) -> None:
         """Learn how to dial a host or, if it has no address, that it has left the job."""
         self._neighbours[neighbour.host] = neighbour
-        self._news.set()
-        if not neighbour.access.address and (line := self._lines.pop(neighbour.host, None)):
-            self._tasks.start(line.channel.close())
-
-    def offer_to(self, host: int) -> None:
-        """Serve this host's buffers to one that cannot dial it."""
-        if self._neighbours[host].access.address:
-            line = self._line(host)
-            call = line.stub.Offer(metadata=line.facts, wait_for_ready=True)
-            self._tasks.start(offer(call, self.apply_here))
+        self._neighbours_changed.set()
+        if not neighbour.access.address and (
+            connection := self._connections.pop(neighbour.host, None)
+        ):
+            self._tasks.start(connection.channel.close())
 
     def on_exited(self, proc: ProcId) -> None:
-        """Remove what a proc has left in the site."""
+        """Remove the registrations that a proc has left in the job directory."""
         shutil.rmtree(registrations.directory_of(self._job_dir, proc), ignore_errors=True)
         if channel := self._procs.pop(proc, None):
             self._tasks.start(channel.close())
 
     async def close(self) -> None:
         """End every connection."""
-        for channel in [*self._procs.values(), *(line.channel for line in self._lines.values())]:
+        for channel in [
+            *self._procs.values(),
+            *(connection.channel for connection in self._connections.values()),
+        ]:
             await channel.close()
-        self.backchannel.close()
         await self._tasks.close()
 
     @rpc.handler
@@ -94,29 +95,28 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
             window.write(response.data)
         return ApplyResponse(clock=response.clock)
 
-    @rpc.handler
-    async def Offer(self, requests: object, context: rpc.Context) -> None:  # type: ignore[override]
-        """Refuse."""
-        raise RefusedError("only a host agent's TCP port takes an offer")
-
     async def apply_here(self, request: ApplyRequest) -> ApplyResponse:
         """Act on a buffer of this host, without its owner's help where the kernel allows."""
         if not registrations.is_kept(self._job_dir, request.buffer):
             raise registrations.ended()
         if request.operation != OPERATION_DROP and not request.HasField("window"):
-            with registrations.held(self._job_dir, request.buffer) as loan:
-                loan.admit(request)
-                if (data := self._copy(loan, request)) is not None:
+            with registrations.held(self._job_dir, request.buffer) as registration:
+                registration.admit(request)
+                if (data := self._copy(registration, request)) is not None:
                     return ApplyResponse(data=data, clock=time.monotonic())
         proc = ProcId.from_proto(request.buffer.proc)
         if proc not in self._procs:
             self._procs[proc] = rpc.local_channel(self._job_dir.grpc_socket(proc))
         try:
-            return await _answer(memory_pb2_grpc.MemoryStub(self._procs[proc]).Apply(request))
+            return await _await_response(
+                memory_pb2_grpc.MemoryStub(self._procs[proc]).Apply(request)
+            )
         except UnreachableError:
             raise registrations.ended() from None
 
-    def _copy(self, loan: registrations.Registration, request: ApplyRequest) -> bytes | None:
+    def _copy(
+        self, registration: registrations.Registration, request: ApplyRequest
+    ) -> bytes | None:
         scratch = self._scratch = self._scratch or ctypes.create_string_buffer(
             registrations.MAX_STEP
         )
@@ -124,42 +124,44 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         if write:
             ctypes.memmove(scratch, request.data, size)
         address = ctypes.addressof(scratch)
-        if not loan.copy(request.buffer.key, request.offset, address, size, write=write):
+        if not registration.copy(request.buffer.key, request.offset, address, size, write=write):
             return None
         return b"" if write else ctypes.string_at(address, size)
 
     async def _apply_there(self, host: int, request: ApplyRequest) -> ApplyResponse:
         if host == LOCAL_HOST:
-            return await self.backchannel.apply(request)
+            return await self.tunnel.apply(request)
         if host not in self._neighbours:
             self._find(host)
         while host not in self._neighbours:
-            self._news.clear()
-            await self._news.wait()
+            self._neighbours_changed.clear()
+            await self._neighbours_changed.wait()
         if not self._neighbours[host].access.address:
             raise NotFoundError("its host is no longer part of the job")
-        line = self._line(host)
+        connection = self._connection(host)
         # A silent host may have been given up, which only the coordinator knows.
-        doubt = asyncio.get_running_loop().call_later(_DOUBT_SECONDS, self._doubt, host)
+        recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._recheck, host)
         try:
-            return await _answer(line.stub.Apply(request, metadata=line.facts))
+            return await _await_response(
+                connection.stub.Apply(request, metadata=connection.metadata)
+            )
         finally:
-            doubt.cancel()
+            recheck.cancel()
 
     def _find(self, host: int) -> None:
         self._report(HostEvent(find_host=host))
 
-    def _doubt(self, host: int) -> None:
+    def _recheck(self, host: int) -> None:
         if self._host != LOCAL_HOST:
             self._find(host)
 
-    def _line(self, host: int) -> _Line:
-        if host not in self._lines:
-            self._lines[host] = _Line(self._job_dir.job, self._neighbours[host])
-        return self._lines[host]
+    def _connection(self, host: int) -> _HostConnection:
+        if host not in self._connections:
+            self._connections[host] = _HostConnection(self._job_dir.job, self._neighbours[host])
+        return self._connections[host]
 
 
-async def _answer(call: Any) -> ApplyResponse:
+async def _await_response(call: Any) -> ApplyResponse:
     """Await a call whose channel may be closed under it, which gRPC reports as a cancellation."""
     try:
         response: ApplyResponse = await rpc.answer(call)

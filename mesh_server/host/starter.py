@@ -1,4 +1,4 @@
-"""How a host agent has procs started: the interface, and real processes behind it."""
+"""The interface through which a host agent starts procs, and its form for real processes."""
 
 import os
 import sys
@@ -28,7 +28,7 @@ class Started(Protocol):
         """Its process id, or zero while that is unknown."""
 
     def kill(self) -> None:
-        """End it now. Its observer hears of the exit."""
+        """End it now. Its observer is told of the exit."""
 
 
 class Launcher(Protocol):
@@ -53,7 +53,7 @@ class ProcessStarter:
         self._latest: tuple[Program, Recipe] | None = None
 
     def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> Started:
-        """Start `proc`, if there is room for all of its order."""
+        """Start `proc`, if this host has room for all the procs of `order`."""
         if order is not self._order:
             self._order, self._refusal, self._latest = order, self._refuse(order), None
         if self._refusal:
@@ -74,7 +74,7 @@ class ProcessStarter:
         return ""
 
     def _recipe(self, program: Program, order: Launch) -> Recipe:
-        """Use the spawner's settings if the order has them, or else ours."""
+        """Build a proc's recipe from the spawner's settings, or else from this process's."""
         given = order.surroundings
         if order.HasField("surroundings"):
             env = dict(os.fsdecode(entry).partition("=")[::2] for entry in given.env)

@@ -1,4 +1,4 @@
-"""Background tasks that have an owner."""
+"""Gives background tasks and loop callbacks an owner, which their exceptions fail."""
 
 import asyncio
 import logging
@@ -39,14 +39,30 @@ class Tasks:
             self._on_error(error)
 
     async def close(self) -> None:
-        """Cancel the tasks, but for the caller's own, and wait until they have ended."""
+        """Cancel every task except the calling one, and wait until they have ended."""
         others = self._running - {asyncio.current_task()}
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
 
 
+def own_callbacks(on_error: ErrorHandler) -> None:
+    """Pass the exceptions of the running loop's plain callbacks to `on_error`.
+
+    Use it only on a loop that runs no user code. The loop's other complaints are logged as usual.
+    """
+
+    def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        # gRPC's poller raises harmlessly when two loops of one process wake for the same event.
+        if "handle" in context and "PollerCompletionQueue" not in context["message"]:
+            on_error(context["exception"])
+        else:
+            loop.default_exception_handler(context)
+
+    asyncio.get_running_loop().set_exception_handler(handle)
+
+
 def finish(signal: asyncio.Future[None]) -> None:
-    """Wake whoever awaits `signal`, unless it is done or cancelled. On its own loop."""
+    """Wake whoever awaits `signal`, unless it is done or cancelled. Call this on its loop."""
     if not signal.done():
         signal.set_result(None)

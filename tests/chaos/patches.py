@@ -69,8 +69,8 @@ def keep_dead_doors():
     """The second host keeps a small record of each proc that has ended."""
     if _is_agent(1):
         relay, kept = importlib.import_module("mesh_server.host.network.relay").Relay, []
-        shut = relay._shut
-        relay._shut = lambda self, door: (kept.append(door), shut(self, door))
+        disconnect = relay._disconnect
+        relay._disconnect = lambda self, link: (kept.append(link), disconnect(self, link))
 
 
 def small_tables():

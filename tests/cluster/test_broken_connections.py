@@ -5,9 +5,9 @@ import contextlib
 import gc
 import weakref
 
-from mesh_api.v1.host_pb2 import ControlRequest
-from mesh_api.v1.memory_pb2 import ApplyRequest, ApplyResponse, OfferRequest
-from mesh_server.host.network import memory_offer
+from mesh_api.v1.host_pb2 import ControlRequest, Tunnelled
+from mesh_api.v1.memory_pb2 import ApplyRequest, ApplyResponse
+from mesh_server.host.network import bulk_tunnel
 from mesh_server.model.address import Address
 from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.grpc.certificates import new_credentials
@@ -34,24 +34,24 @@ def test_a_caller_that_vanished_in_its_handshake_is_hung_up_on(monkeypatch):
     assert asyncio.run_coroutine_threadsafe(connect_and_say_nothing(), io_loop()).result() == b""
 
 
-def test_a_transfer_asks_again_for_an_offer_that_never_arrived(monkeypatch):
-    monkeypatch.setattr(memory_offer, "_ASK_AGAIN_SECONDS", 0.01)
+def test_a_transfer_asks_again_for_a_tunnel_that_never_arrived(monkeypatch):
+    monkeypatch.setattr(bulk_tunnel, "_ASK_AGAIN_SECONDS", 0.01)
 
-    async def read_after_a_lost_offer():
+    async def read_after_a_lost_tunnel():
         asked, steps = asyncio.Queue(), asyncio.Queue()
-        backchannel = memory_offer.Backchannel(lambda: asked.put_nowait(None))
+        tunnel = bulk_tunnel.BulkTunnel(lambda: asked.put_nowait(None))
 
-        async def answers():
-            yield OfferRequest(id=(await steps.get()).id, response=ApplyResponse(data=b"read"))
+        async def responses():
+            yield Tunnelled(call=(await steps.get()).call, applied=ApplyResponse(data=b"read"))
 
         async with asyncio.timeout(WAIT):
-            read = asyncio.create_task(backchannel.apply(ApplyRequest()))
+            read = asyncio.create_task(tunnel.apply(ApplyRequest()))
             await asked.get()
             await asked.get()
-            await backchannel.serve(answers(), steps.put)
+            await tunnel.serve(responses(), steps.put)
             return await read
 
-    assert asyncio.run(read_after_a_lost_offer()).data == b"read"
+    assert asyncio.run(read_after_a_lost_tunnel()).data == b"read"
 
 
 def test_a_closed_stream_lets_go_of_its_call_and_so_of_its_connection():
@@ -74,7 +74,7 @@ def test_a_closed_stream_lets_go_of_its_call_and_so_of_its_connection():
             return False
 
     async def dial_and_close():
-        stream = Resumable(Pipe(list, id), ControlRequest, WAIT, print)
+        stream = Resumable(Pipe(list, id), ControlRequest, WAIT, print, print)
         stream.dial(contextlib.nullcontext, SilentCall)
         await asyncio.wait_for(written.wait(), WAIT)
         assert calls

@@ -147,6 +147,12 @@ MALFORMED = {
     ),
     "oversized segment": lambda: numbered(frames=[Frame(segment_size=2**60).SerializeToString()]),
     "oversized message": lambda: bytes(MAX_RPC_MESSAGE + 1),
+    "shapeless ranks": lambda: numbered(
+        frames=[Frame(proc_mesh=1, ranks={"sizes": [0]}).SerializeToString()]
+    ),
+    "endless ranks": lambda: numbered(
+        frames=[Frame(proc_mesh=1, ranks={"sizes": [2**63], "strides": [1]}).SerializeToString()]
+    ),
     "stray chunk": lambda: numbered(chunk=b"stray"),
     "out of turn": lambda: numbered(7),
 }

@@ -1,4 +1,4 @@
-"""How a host bundles the answers to a mesh call, on a scripted clock."""
+"""How a host bundles the replies to a mesh call, on a scripted clock."""
 
 import pytest
 
@@ -34,11 +34,11 @@ class Host:
         for timer in list(self.timers):
             self.timers.pop(timer)()
 
-    def call(self, answers, call_id=1, caller=0):
+    def call(self, replies, call_id=1, caller=0):
         source = {"mesh": 5, "rank": caller, "generation": 2}
-        self.gatherer.expect(Frame(call_id=call_id, source=source), answers)
+        self.gatherer.expect(Frame(call_id=call_id, source=source), replies)
 
-    def answer(self, rank, call_id=1, caller=0, **fields):
+    def reply(self, rank, call_id=1, caller=0, **fields):
         to = {"proc_mesh": 5, "ranks": {"offset": caller}, "generation": 2, "hosts": [9]}
         frame = Frame(**{"kind": FRAME_KIND_RESULT, **to, **fields}, call_id=call_id, rank=rank)
         if not self.gatherer.hold(frame):
@@ -54,11 +54,11 @@ def host():
     return Host()
 
 
-def test_the_last_answer_sends_all_in_one_frame_to_the_caller(host):
+def test_the_last_reply_sends_all_in_one_frame_to_the_caller(host):
     host.call(3, call_id=7, caller=4)
     for rank in (2, 0, 1):
         assert host.sent == []
-        host.answer(rank, call_id=7, caller=4, payload=bytes([rank]))
+        host.reply(rank, call_id=7, caller=4, payload=bytes([rank]))
     (bundle,) = host.sent
     assert (bundle.kind, list(bundle.hosts)) == (FRAME_KIND_BUNDLE, [9])
     assert (bundle.proc_mesh, bundle.ranks.offset, bundle.generation) == (5, 4, 2)
@@ -68,22 +68,22 @@ def test_the_last_answer_sends_all_in_one_frame_to_the_caller(host):
     assert host.timers == {}
 
 
-def test_an_answer_that_nobody_expected_goes_alone(host):
-    host.answer(0)
+def test_a_reply_that_nobody_expected_goes_alone(host):
+    host.reply(0)
     host.call(2)
-    host.answer(1, call_id=2)
-    host.answer(2, caller=1)
+    host.reply(1, call_id=2)
+    host.reply(2, caller=1)
     assert host.ranks() == [0, 1, 2]
 
 
-def test_answers_wait_for_a_slow_rank_only_for_a_while(host):
+def test_replies_wait_for_a_slow_rank_only_for_a_while(host):
     host.call(4)
-    host.answer(0)
-    host.answer(1)
+    host.reply(0)
+    host.reply(1)
     host.linger()
     assert host.ranks() == [[0, 1]]
-    host.answer(2)
-    host.answer(3)
+    host.reply(2)
+    host.reply(3)
     assert (host.ranks(), host.timers) == ([[0, 1], [2, 3]], {})
 
 
@@ -92,40 +92,40 @@ def test_calls_and_callers_are_bundled_apart(host):
     for key in keys:
         host.call(2, *key)
     for rank, key in enumerate(keys * 2):
-        host.answer(rank, *key)
+        host.reply(rank, *key)
     assert host.ranks() == [[0, 3], [1, 4], [2, 5]]
 
 
 @pytest.mark.parametrize("fields", [{"kind": ERROR}, {"segment_size": 1}])
-def test_another_kind_of_answer_follows_those_held_and_counts(host, fields):
+def test_another_kind_of_reply_follows_those_held_and_counts(host, fields):
     host.call(3)
-    host.answer(0)
-    host.answer(1, **fields)
-    host.answer(2)
+    host.reply(0)
+    host.reply(1, **fields)
+    host.reply(2)
     assert (host.ranks(), host.timers) == ([[0], 1, [2]], {})
 
 
-def test_a_message_never_overtakes_an_answer_to_the_same_proc(host):
+def test_a_message_never_overtakes_a_reply_to_the_same_proc(host):
     host.call(2)
-    host.answer(0)
-    host.answer(8, caller=1, sequence=1)
-    host.answer(9, sequence=1)
-    host.answer(1)
+    host.reply(0)
+    host.reply(8, caller=1, sequence=1)
+    host.reply(9, sequence=1)
+    host.reply(1)
     assert host.ranks() == [8, [0], 9, [1]]
 
 
 def test_a_full_bundle_goes_at_once(host):
     host.call(5)
     for rank in range(3):
-        host.answer(rank, payload=bytes(CHUNK // 2))
+        host.reply(rank, payload=bytes(CHUNK // 2))
     assert host.ranks() == [[0, 1]]
 
 
 def test_a_reset_sends_what_is_held_and_holds_no_more(host):
     host.call(3)
-    host.answer(0)
+    host.reply(0)
     host.gatherer.reset()
-    host.answer(1)
+    host.reply(1)
     assert (host.ranks(), host.timers) == ([[0], 1], {})
 
 
@@ -134,5 +134,5 @@ def test_the_oldest_unanswered_call_is_forgotten(host, monkeypatch):
     for call_id in (1, 2, 3):
         host.call(2, call_id)
     for call_id in (1, 2, 3):
-        host.answer(call_id, call_id)
+        host.reply(call_id, call_id)
     assert host.ranks() == [1]

@@ -22,7 +22,10 @@ from support import WAIT
 
 def test_a_frame_for_a_host_that_was_dropped_before_any_link_holds_up_no_stop():
     async def send_late():
-        neighbours, delivered = Neighbours("job", LOCAL_HOST, print, [].append), asyncio.Event()
+        neighbours, delivered = (
+            Neighbours("job", LOCAL_HOST, print, [].append, print),
+            asyncio.Event(),
+        )
         neighbours.drop(7)
         neighbours.link_to(7).send(b"")
         neighbours.link_to(7).when_delivered(delivered.set)
@@ -53,7 +56,7 @@ def test_a_loss_names_the_present_trouble_and_not_one_that_had_passed():
 
     async def dial():
         lost, calls = asyncio.Queue(), map(Call, itertools.count())
-        stream = Resumable(Pipe(list, id), ControlRequest, 1, lost.put_nowait)
+        stream = Resumable(Pipe(list, id), ControlRequest, 1, lost.put_nowait, print)
         stream.dial(contextlib.nullcontext, lambda _: next(calls))
         return await asyncio.wait_for(lost.get(), WAIT)
 
@@ -66,10 +69,10 @@ def test_frames_for_a_proc_wait_until_there_is_a_descriptor(monkeypatch, caplog)
     relay = Relay(clock, 1)
     relay.network = Mock(new_link=lambda: link)
     relay.expect(Expect(mesh=3, ranks=[0]))
-    relay.on_listening(ProcId(3, 0, 0), Contact(address="lane", pid=os.getpid()))
+    relay.on_listening(ProcId(3, 0, 0), Contact(address="socket", pid=os.getpid()))
     relay.deliver(Frame(proc_mesh=3), None)
     for _ in range(2):
         link.connect.assert_not_called()
         clock.call_later.call_args.args[1]()
-    link.connect.assert_called_once_with("lane")
+    link.connect.assert_called_once_with("socket")
     assert ["ulimit -n" in message for message in caplog.messages] == [True]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from mesh_api.v1.common_pb2 import Receipt
 from mesh_api.v1.endpoints_pb2 import Batch, DeliverRequest
+from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import MIB
 from mesh_server.transport.grpc.resumable import Ledger
 
@@ -84,5 +85,5 @@ def test_the_writer_pauses_until_the_receipt_that_the_reader_owes():
 
 @pytest.mark.parametrize("receipt", [Receipt(number=2), Receipt(number=1, received=1)])
 def test_a_gap_or_a_receipt_for_nothing_is_refused(receipt):
-    with pytest.raises(ValueError, match="out of turn"):
+    with pytest.raises(ProtocolError, match="out of turn"):
         Ledger().accept(DeliverRequest(receipt=receipt))

@@ -1,1 +1,1 @@
-"""The output of a host's procs: its log files, and its way to the coordinator."""
+"""The output of a host's procs: written to log files, and sent to the coordinator."""

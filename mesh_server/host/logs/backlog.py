@@ -34,28 +34,28 @@ class _Queue(Generic[Source]):
         self.size -= len(entry.data) + _OVERHEAD
         return entry
 
-    def shed(self) -> None:
-        """Drop the oldest entry or, to spare the last words, the first half of the only one."""
+    def drop_oldest(self) -> None:
+        """Drop the oldest entry or, if it is the only one, its first half."""
         self.has_overflowed = True
         oldest = self.pop()
         lost = oldest.data
         if self.entries:
-            heir = self.pop()
+            following = self.pop()
         elif len(lost) > _OVERHEAD:
             cut = lost.find(b"\n", len(lost) // 2, -1) + 1 or len(lost) // 2
-            lost, heir = lost[:cut], oldest._replace(data=lost[cut:], skipped=0)
+            lost, following = lost[:cut], oldest._replace(data=lost[cut:], skipped=0)
         else:
             return
         # A line of which only a part is lost counts as one, however many pieces that part had.
         skipped = oldest.skipped + lost.count(b"\n") or 1
-        self.entries.appendleft(heir._replace(skipped=heir.skipped + skipped))
-        self.size += len(heir.data) + _OVERHEAD
+        self.entries.appendleft(following._replace(skipped=following.skipped + skipped))
+        self.size += len(following.data) + _OVERHEAD
 
 
 class Backlog(Generic[Source]):
     """Holds `capacity` bytes. Beyond that, the sources that hold most lose their oldest lines.
 
-    So a flood displaces only itself, and the latest words of every source stay. With `merge`,
+    So a flood displaces only itself, and the latest lines of every source stay. With `merge`,
     small writes of a source are joined, at the price of their order among other sources.
     """
 
@@ -114,7 +114,7 @@ class Backlog(Generic[Source]):
         queue = self._queues.pop(source, None) or _Queue()
         self.size -= queue.size
         while queue.has_overflowed and queue.size > tail:
-            queue.shed()
+            queue.drop_oldest()
         return list(queue.entries)
 
     def entries(self) -> list[Entry[Source]]:
@@ -133,7 +133,7 @@ class Backlog(Generic[Source]):
         while self.size > self._capacity - self._capacity // 16:
             negated, index = heapq.heappop(largest)
             source, queue = queues[index]
-            queue.shed()
+            queue.drop_oldest()
             self.size += negated + queue.size
             if queue.entries:
                 heapq.heappush(largest, (-queue.size, index))

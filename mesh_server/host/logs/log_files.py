@@ -12,9 +12,10 @@ from mesh_server.host.logs.backlog import Backlog, Entry
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import MIB
+from mesh_server.transport.tasks import ErrorHandler, Tasks, log_error
 
 FILE_BYTES = 16 * MIB
-"""The size at which a file becomes NAME.1, in place of the one before."""
+"""The size at which a log file is renamed to NAME.1, replacing the previous NAME.1."""
 
 _DIRECTORY_BYTES = 1024 * MIB
 _MOST_FILES = 16_384
@@ -27,10 +28,17 @@ _log = logging.getLogger("actormesh")
 
 
 class LogFiles:
-    """Writes on another thread, so that a slow or full disk costs only lines of the files."""
+    """Appends each proc's output to a file in `directory`.
 
-    def __init__(self, directory: Path, quota: int | None) -> None:
-        """Past `quota` bytes or many files, the longest idle are removed. With None, all stay."""
+    It writes on another thread, so a slow or full disk loses lines from the files and delays
+    nothing. Past `quota` bytes, or very many files, it removes the files that have been idle
+    longest. With no quota it removes none.
+    """
+
+    def __init__(
+        self, directory: Path, quota: int | None, on_error: ErrorHandler = log_error
+    ) -> None:
+        self._tasks = Tasks(on_error)
         self._directory = directory
         self._quota = quota
         self._waiting: Backlog[ProcId] = Backlog(_WAITING_BYTES, merge=True)
@@ -40,13 +48,13 @@ class LogFiles:
         self._has_warned = False
 
     @classmethod
-    def of(cls, job_dir: JobDirectory) -> "LogFiles":
-        """Return files that go with the site, or stay under `MESH_LOG_DIR` if that is set."""
+    def of(cls, job_dir: JobDirectory, on_error: ErrorHandler = log_error) -> "LogFiles":
+        """Return a job's log files: in its directory, or kept under `MESH_LOG_DIR` if set."""
         if parent := os.environ.get("MESH_LOG_DIR"):
-            # Nobody can make the directory ahead of us, even where all may write.
+            # The random suffix keeps another user from making the directory first.
             name = f"{job_dir.job}-{socket.gethostname()}-{os.urandom(4).hex()}"
-            return cls(Path(parent).absolute() / name, None)
-        return cls(job_dir.path / "logs", _DIRECTORY_BYTES)
+            return cls(Path(parent).absolute() / name, None, on_error)
+        return cls(job_dir.path / "logs", _DIRECTORY_BYTES, on_error)
 
     def path(self, proc: ProcId) -> Path:
         """Return where a proc's latest output is."""
@@ -56,7 +64,7 @@ class LogFiles:
         """Append to a proc's file soon."""
         self._waiting.add(proc, data)
         if self._writer is None or self._writer.done():
-            self._writer = asyncio.create_task(self._write_all())
+            self._writer = self._tasks.start(self._write_all())
 
     async def close(self) -> None:
         """Wait for what is unwritten, unless the disk hangs."""

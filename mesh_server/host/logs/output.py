@@ -1,4 +1,4 @@
-"""Sends what a host's procs write to the coordinator, no faster than that gives credit."""
+"""Sends the output of a host's procs to the coordinator, as fast as it grants credit."""
 
 import codecs
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import MIB
 
 WINDOW = MIB
-"""The most output that is ahead of any other event on the way to the coordinator."""
+"""Bytes of output that may be in flight, and so ahead of any other event on the control stream."""
 
 OVERHEAD = 8 << 10
 """What an `Output` costs beyond its data. It makes a stream of tiny writes travel in batches."""
@@ -20,13 +20,13 @@ OVERHEAD = 8 << 10
 BACKLOG_BYTES = 32 * MIB
 """How much output may wait, at each stage, before lines are skipped."""
 
-_LAST_WORDS_BYTES = 256 << 10
+_FINAL_OUTPUT_BYTES = 256 << 10
 
 _Pipe = tuple[ProcId, int]
 
 
 class OutputSender:
-    """Always takes output at once, so a proc never waits for a reader."""
+    """Writes output to the log files and reports it. It never blocks, so no proc waits for it."""
 
     def __init__(self, files: LogFiles, report: Callable[[HostEvent], object]) -> None:
         self._files = files
@@ -35,7 +35,7 @@ class OutputSender:
         self._credit = WINDOW
         self._unfinished: dict[_Pipe, bytes] = {}
         """The pipes that are in mid-line, each with the bytes of its incomplete character."""
-        self._introduced: set[ProcId] = set()
+        self._path_sent: set[ProcId] = set()
         self._is_flushing = False
 
     def write(self, proc: ProcId, descriptor: int, data: bytes) -> None:
@@ -61,23 +61,23 @@ class OutputSender:
         self._send(())
 
     def finish(self, proc: ProcId) -> None:
-        """End a proc's last lines and send them, credit or not, ahead of the news of its exit."""
+        """Send the last lines of a proc that has exited, even without credit."""
         for pipe in ((proc, 1), (proc, 2)):
             if pipe in self._unfinished:
                 self._backlog.add(pipe, self._unfinished.pop(pipe) + b"\n")
-            self._send(self._backlog.take_source(pipe, _LAST_WORDS_BYTES))
-        self._introduced.discard(proc)
+            self._send(self._backlog.take_source(pipe, _FINAL_OUTPUT_BYTES))
+        self._path_sent.discard(proc)
 
     async def close(self) -> None:
-        """Finish the files."""
+        """Wait until the log files are written."""
         await self._files.close()
 
     def _send(self, entries: Iterable[Entry[_Pipe]]) -> None:
         for entry in entries:
             proc, descriptor = entry.source
             output = Output(descriptor=descriptor, data=entry.data, skipped=entry.skipped)
-            if proc not in self._introduced:
-                self._introduced.add(proc)
+            if proc not in self._path_sent:
+                self._path_sent.add(proc)
                 output.path = printable(str(self._files.path(proc)))
             self._credit -= len(entry.data) + OVERHEAD
             self._report(HostEvent(proc=proc.to_proto(), output=output))

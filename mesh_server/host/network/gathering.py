@@ -1,4 +1,4 @@
-"""Bundles the answers of one host's procs, so that a mesh call comes back in one frame a host."""
+"""Bundles the replies of one host's procs, so that a mesh call returns one frame per host."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,12 @@ from mesh_server.model.clock import Clock, Timer
 from mesh_server.model.limits import CHUNK
 
 LINGER_SECONDS = 0.05
-"""How long an answer waits for the others. A deadline must still name only the silent ranks."""
+"""How long a reply waits for the others. Short, so that a timeout names only the silent ranks."""
 
-_MOST_OPEN = 65536  # Calls of one caller. Those that are never answered must not pile up.
+_MOST_OPEN = 65536  # Calls of one caller. Those that never get a reply must not pile up.
 
 Caller = tuple[int, int, int]
+"""The mesh, rank and generation of the proc that made a call."""
 
 
 class _Gather:
@@ -23,7 +24,10 @@ class _Gather:
 
 
 class Gatherer:
-    """Holds back only RESULTs. Anything else for the same caller sends them first, in order."""
+    """Holds the RESULT frames of a mesh call, and sends them as one BUNDLE.
+
+    Any other frame for the same caller first releases what is held, so that order is kept.
+    """
 
     def __init__(self, clock: Clock, send: Callable[[Frame], None]) -> None:
         self._clock = clock
@@ -31,16 +35,16 @@ class Gatherer:
         self._open: dict[Caller, dict[int, _Gather]] = {}
         self._holding: dict[Caller, dict[_Gather, None]] = {}
 
-    def expect(self, call: Frame, answers: int) -> None:
-        """Note that `answers` procs of this host were given a call."""
+    def expect(self, call: Frame, replies: int) -> None:
+        """Note that `replies` procs of this host were given a call."""
         source = call.source
         calls = self._open.setdefault((source.mesh, source.rank, source.generation), {})
-        calls[call.call_id] = _Gather(answers)
+        calls[call.call_id] = _Gather(replies)
         if len(calls) > _MOST_OPEN:
             del calls[next(iter(calls))]
 
     def hold(self, frame: Frame) -> bool:
-        """Take a frame on its way out. False means that the caller must send it, now."""
+        """Hold an outgoing frame for a bundle, or return False if it must be sent at once."""
         if not self._open and not self._holding:
             return False
         caller = frame.proc_mesh, frame.ranks.offset, frame.generation

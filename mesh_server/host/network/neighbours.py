@@ -13,35 +13,44 @@ from mesh_server.transport.grpc import tcp
 from mesh_server.transport.grpc.link import Envelope, GrpcLink
 from mesh_server.transport.grpc.resumable import Resumable
 from mesh_server.transport.link import Link
-from mesh_server.transport.tasks import Tasks
+from mesh_server.transport.tasks import ErrorHandler
 
-_MARK = Frame().SerializeToString()  # For no mesh, so the other host drops it.
+_MARK = Frame().SerializeToString()  # It names no mesh, so the other host drops it.
 _POLL_SECONDS = 0.005
 
 Deliver = Callable[[Frame, Segment | None], None]
 
 
 class _HostLink(GrpcLink):
-    """A link that resumes. It is its own receiver, and passes frames and its end on."""
+    """A link to another host, over a `Resumable`. Frames go to `deliver`, and its end to `lost`."""
 
     def __init__(
-        self, envelope: type[Envelope], deliver: Deliver, lost: Callable[[str], None]
+        self,
+        envelope: type[Envelope],
+        deliver: Deliver,
+        lost: Callable[[str], None],
+        on_error: ErrorHandler,
     ) -> None:
-        super().__init__(asyncio.get_running_loop(), envelope)
+        super().__init__(asyncio.get_running_loop(), envelope, on_error)
         self.receiver = self
         self.on_frame = deliver
         self.on_close = lost
         self.stream: Resumable | None = None
-        self._waits = Tasks()
 
     def open(self, lease: float) -> Resumable:
-        """Start the lease. It is longer than the host's own, whose end names the right host."""
-        self.stream = self.stream or Resumable(self, self._envelope, 1.25 * lease + 1, self.close)
+        """Return the link's stream, whose lease starts with the first call.
+
+        That lease is longer than the control stream's, so that a silent host is noticed first by
+        the coordinator, which knows which of the two hosts is at fault.
+        """
+        self.stream = self.stream or Resumable(
+            self, self._envelope, 1.25 * lease + 1, self.close, self._on_error
+        )
         return self.stream
 
     def when_delivered(self, then: Callable[[], object]) -> None:
         """Call `then` once the other host has acknowledged what was sent so far, or is lost."""
-        self._waits.start(self._delivered()).add_done_callback(lambda _: then())
+        self._tasks.start(self._delivered()).add_done_callback(lambda _: then())
 
     async def _delivered(self) -> None:
         queue = self._packer.queue
@@ -61,18 +70,25 @@ class _HostLink(GrpcLink):
 
 
 class Neighbours:
-    """A host dials another when it first has a frame for it, but nobody dials the controller's.
+    """The links to other hosts, by host id. A link that is lost is reported as `Unreachable`.
 
+    A host dials another when it first has a frame for it, but nobody dials the controller's host.
     A link that has ended stays in its place and drops frames: a host that returns has a new id.
     """
 
     def __init__(
-        self, job: str, me: int, deliver: Deliver, report: Callable[[HostEvent], object]
+        self,
+        job: str,
+        me: int,
+        deliver: Deliver,
+        report: Callable[[HostEvent], object],
+        on_error: ErrorHandler,
     ) -> None:
         self._job = job
         self._me = me
         self._deliver = deliver
         self._report = report
+        self._on_error = on_error
         self._sending: dict[int, _HostLink] = {}
         self._dialled: dict[int, _HostLink] = {}
         self._accepted: dict[int, _HostLink] = {}
@@ -93,10 +109,12 @@ class Neighbours:
         if not access.address:
             self.drop(neighbour.host)
         elif link.stream is None and not link.closed:
-            facts = tcp.metadata(access, job=self._job, host=neighbour.host, from_=self._me)
+            metadata = tcp.metadata(access, job=self._job, host=neighbour.host, from_=self._me)
             link.open(lease).dial(
                 lambda: tcp.channel(access),
-                lambda channel: endpoints_pb2_grpc.EndpointsStub(channel).Deliver(metadata=facts),
+                lambda channel: endpoints_pb2_grpc.EndpointsStub(channel).Deliver(
+                    metadata=metadata
+                ),
             )
 
     async def serve(self, host: int, lease: float, requests: Any, write: Any) -> None:
@@ -125,6 +143,6 @@ class Neighbours:
                 self._report(HostEvent(unreachable=Unreachable(host=host, reason=reason)))
 
             envelope = DeliverRequest if links is self._dialled else DeliverResponse
-            links[host] = _HostLink(envelope, self._deliver, lost)
+            links[host] = _HostLink(envelope, self._deliver, lost, self._on_error)
             self._sending.setdefault(host, links[host])
         return links[host]

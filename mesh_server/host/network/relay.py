@@ -2,7 +2,9 @@
 
 import functools
 import logging
+import os
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from mesh_api.v1.agent_pb2 import Contact
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, FRAME_KIND_ENDED, FRAME_KIND_HELLO, Frame
@@ -11,10 +13,12 @@ from mesh_server.host.network.gathering import Gatherer
 from mesh_server.model import descriptors
 from mesh_server.model.clock import Clock
 from mesh_server.model.countdown import when_all
+from mesh_server.model.errors import ProtocolError
 from mesh_server.model.failures import unreached
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
+from mesh_server.model.shape import Slice
 from mesh_server.model.wire import shape_from_proto, way_back
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.link import Link, Network
@@ -25,8 +29,8 @@ _REDIAL_SECONDS = 0.1
 _log = logging.getLogger("actormesh")
 
 
-class _Door:
-    """The way to one life of a proc. Its link is the first that either end made."""
+class ProcLink:
+    """The relay's link to one generation of a proc: the first link that either end dialled."""
 
     def __init__(self, proc: ProcId) -> None:
         self.proc = proc
@@ -37,19 +41,29 @@ class _Door:
         """Why the link cannot be dialled yet."""
 
 
-class _Tenants:
+class _LocalMesh:
     """The ranks of one proc mesh that are on this host."""
 
     def __init__(self) -> None:
         self.name = ""
         self.generation = -1
-        self.doors: dict[int, _Door] = {}
+        self.procs: dict[int, ProcLink] = {}
         self.early: list[tuple[Frame, Segment | None]] = []
-        """Frames that came from a sender who heard of a generation before this host did."""
+        """Frames from senders who learned of a generation before this host did."""
+
+
+@dataclass
+class _Receiver:
+    on_frame: Callable[[Frame, Segment | None], None]
+    on_close: Callable[[str], None]
 
 
 class Relay:
-    """Runs on one loop. `link_to` gives the link to another host, whose frames go to `deliver`."""
+    """Passes frames from this host's procs to other hosts, and from other hosts to its procs.
+
+    The owner sets `network`, which makes links to procs, and `link_to`, which returns the link to a
+    host. A malformed frame raises `ProtocolError` where it enters. Not thread-safe.
+    """
 
     network: Network
     link_to: Callable[[int], Link]
@@ -57,7 +71,7 @@ class Relay:
     def __init__(self, clock: Clock, host: int) -> None:
         self._host = host
         self._clock = clock
-        self._meshes: dict[int, _Tenants] = {}
+        self._meshes: dict[int, _LocalMesh] = {}
         self._ended: Recent[int, None] = Recent(REMEMBERED_ENDINGS)
         self._sent_to: set[int] = set()
         self._links: set[Link] = set()
@@ -66,31 +80,33 @@ class Relay:
     def accept(self, link: Link) -> None:
         """Take a link that a proc of this host dialled."""
         self._links.add(link)
-        link.receiver = _FromProc(self, link)
+        link.receiver = _Receiver(
+            functools.partial(self._from_proc, link), lambda _: self._links.discard(link)
+        )
 
     def expect(self, expect: Expect) -> None:
         """Learn of a generation of a mesh, and deliver what was waiting for that."""
-        tenants = self._meshes.setdefault(expect.mesh, _Tenants())
-        tenants.name, tenants.generation = expect.name, expect.generation
+        local = self._meshes.setdefault(expect.mesh, _LocalMesh())
+        local.name, local.generation = expect.name, expect.generation
         for rank in expect.ranks:
-            if old := tenants.doors.get(rank):
-                self._shut(old)
-            tenants.doors[rank] = _Door(ProcId(expect.mesh, rank, expect.generation))
-        early, tenants.early = tenants.early, []
+            if old := local.procs.get(rank):
+                self._disconnect(old)
+            local.procs[rank] = ProcLink(ProcId(expect.mesh, rank, expect.generation))
+        early, local.early = local.early, []
         for frame, segment in early:
             self.deliver(frame, segment)
 
     def on_listening(self, proc: ProcId, contact: Contact) -> None:
         """Connect to a proc, if frames are waiting for it."""
-        if door := self._door(proc):
-            door.contact = contact
-            self._connect(door)
+        if target := self._find(proc):
+            target.contact = contact
+            self._connect(target)
 
     def on_exited(self, proc: ProcId) -> None:
-        """Send a proc's last answers on their way, and drop its link."""
-        if door := self._door(proc):
-            del self._meshes[proc.mesh].doors[proc.rank]
-            self._shut(door)
+        """Send a proc's last replies on their way, and drop its link."""
+        if target := self._find(proc):
+            del self._meshes[proc.mesh].procs[proc.rank]
+            self._disconnect(target)
         self._gatherer.reset()
 
     def when_delivered(self, then: Callable[[], object]) -> None:
@@ -107,18 +123,23 @@ class Relay:
         mesh, generation = frame.proc_mesh, frame.generation
         if not mesh or mesh in self._ended:
             return
-        tenants = self._meshes.get(mesh) or self._meshes.setdefault(mesh, _Tenants())
-        if tenants.early or generation > tenants.generation:
-            tenants.early.append((frame, segment))
+        ranks = _ranks_of(frame)
+        local = self._meshes.get(mesh) or self._meshes.setdefault(mesh, _LocalMesh())
+        if local.early or generation > local.generation:
+            local.early.append((frame, segment))
             return
-        doors = [door for door in _addressed(tenants, frame) if door.proc.generation <= generation]
-        if frame.gather and len(doors) > 1:
-            self._gatherer.expect(frame, len(doors))
+        if ranks is None:
+            found = [target] if (target := local.procs.get(frame.ranks.offset)) else []
+        else:
+            found = [target for rank, target in local.procs.items() if rank in ranks]
+        targets = [target for target in found if target.proc.generation <= generation]
+        if frame.gather and len(targets) > 1:
+            self._gatherer.expect(frame, len(targets))
         encoded = frame.SerializeToString()
-        for door in doors:
-            (door.link or self._dial(door)).send(encoded, segment)
-            if door.obstacle and frame.call_id and frame.kind == FRAME_KIND_CALL:
-                self._turn_away(frame, door, tenants.name)
+        for target in targets:
+            (target.link or self._dial(target)).send(encoded, segment)
+            if target.obstacle and frame.call_id and frame.kind == FRAME_KIND_CALL:
+                self._fail_call(frame, target, local.name)
 
     def close(self) -> None:
         """End the links to procs, and drop the frames that wait."""
@@ -128,18 +149,25 @@ class Relay:
 
     def _from_proc(self, link: Link, frame: Frame, segment: Segment | None) -> None:
         if frame.kind == FRAME_KIND_HELLO:
-            if door := self._door(ProcId.from_proto(frame.source)):
-                door.link = door.link or link
-        elif not self._gatherer.hold(frame):
-            self._send_out(frame, segment)
+            if target := self._find(ProcId.from_proto(frame.source)):
+                target.link = target.link or link
+            return
+        # Checked here, because further on the fault would look like this host's.
+        _ranks_of(frame)
+        if segment and segment.size > os.fstat(segment.fd).st_size:
+            raise ProtocolError("a frame's segment is smaller than the frame says")
+        self._hold_or_send(frame, segment)
 
-    def _turn_away(self, call: Frame, door: _Door, mesh_name: str) -> None:
-        """End the wait for a call. Its message keeps its place, as on a timeout."""
-        answer = way_back(call, door.proc)
-        answer.kind, answer.call_id, answer.rank = FRAME_KIND_ENDED, call.call_id, door.proc.rank
-        answer.failure.CopyFrom(unreached(mesh_name, door.proc.rank, door.obstacle))
-        if not self._gatherer.hold(answer):
-            self._send_out(answer, None)
+    def _fail_call(self, call: Frame, target: ProcLink, mesh_name: str) -> None:
+        """Tell a caller that a proc is unreachable. The message stays queued, as on a timeout."""
+        reply = way_back(call, target.proc)
+        reply.kind, reply.call_id, reply.rank = FRAME_KIND_ENDED, call.call_id, target.proc.rank
+        reply.failure.CopyFrom(unreached(mesh_name, target.proc.rank, target.obstacle))
+        self._hold_or_send(reply, None)
+
+    def _hold_or_send(self, frame: Frame, segment: Segment | None) -> None:
+        if not self._gatherer.hold(frame):
+            self._send_out(frame, segment)
 
     def _send_out(self, frame: Frame, segment: Segment | None) -> None:
         hosts = list(frame.hosts)
@@ -150,48 +178,43 @@ class Relay:
         for host in hosts:
             self.link_to(host).send(encoded, segment)
 
-    def _door(self, proc: ProcId) -> _Door | None:
-        door = self._meshes[proc.mesh].doors.get(proc.rank) if proc.mesh in self._meshes else None
-        return door if door and door.proc == proc else None
+    def _find(self, proc: ProcId) -> ProcLink | None:
+        target = self._meshes[proc.mesh].procs.get(proc.rank) if proc.mesh in self._meshes else None
+        return target if target and target.proc == proc else None
 
-    def _dial(self, door: _Door) -> Link:
-        door.link, door.dialling = self.network.new_link(), True
-        self.accept(door.link)
-        door.link.send(Frame(kind=FRAME_KIND_HELLO, proc_mesh=door.proc.mesh).SerializeToString())
-        self._connect(door)
-        return door.link
+    def _dial(self, target: ProcLink) -> Link:
+        target.link, target.dialling = self.network.new_link(), True
+        self.accept(target.link)
+        target.link.send(
+            Frame(kind=FRAME_KIND_HELLO, proc_mesh=target.proc.mesh).SerializeToString()
+        )
+        self._connect(target)
+        return target.link
 
-    def _connect(self, door: _Door) -> None:
-        """Wait for descriptors if need be. A link that failed to dial would drop every frame."""
-        if not (door.dialling and door.contact and door.link) or door.link.closed:
+    def _connect(self, target: ProcLink) -> None:
+        """Dial a proc once both ends have descriptors, since a failed dial drops every frame."""
+        if not (target.dialling and target.contact and target.link) or target.link.closed:
             return
-        was_stalled = bool(door.obstacle)
-        door.obstacle = descriptors.why_no_link(door.contact.pid, "its host agent")
-        if not door.obstacle:
-            door.link.connect(door.contact.address)
+        was_stalled = bool(target.obstacle)
+        target.obstacle = descriptors.why_no_link(target.contact.pid, "its host agent")
+        if not target.obstacle:
+            target.link.connect(target.contact.address)
             return
         if not was_stalled:
-            _log.warning("messages wait, as a proc %s", door.obstacle)
-        self._clock.call_later(_REDIAL_SECONDS, lambda: self._connect(door))
+            _log.warning("messages wait, as a proc %s", target.obstacle)
+        self._clock.call_later(_REDIAL_SECONDS, lambda: self._connect(target))
 
-    def _shut(self, door: _Door) -> None:
-        if link := door.link:
+    def _disconnect(self, target: ProcLink) -> None:
+        if link := target.link:
             link.catch_up()
             self._clock.call_later(_LAST_FRAMES_SECONDS, lambda: link.close("its proc has ended"))
 
 
-def _addressed(tenants: _Tenants, frame: Frame) -> list[_Door]:
-    doors, ranks = tenants.doors, frame.ranks
-    if not ranks.sizes:
-        return [doors[ranks.offset]] if ranks.offset in doors else []
-    wanted = shape_from_proto(ranks).ndslice
-    return [door for rank, door in doors.items() if rank in wanted]
-
-
-class _FromProc:
-    def __init__(self, relay: Relay, link: Link) -> None:
-        self._relay, self._link = relay, link
-        self.on_frame = functools.partial(relay._from_proc, link)
-
-    def on_close(self, reason: str) -> None:
-        self._relay._links.discard(self._link)
+def _ranks_of(frame: Frame) -> Slice | None:
+    """Return the ranks that a frame is for, or None if it is only for `frame.ranks.offset`."""
+    if not frame.ranks.sizes:
+        return None
+    try:
+        return shape_from_proto(frame.ranks).ndslice
+    except (ValueError, OverflowError) as error:
+        raise ProtocolError(f"a frame's ranks are not a shape: {error}") from None

@@ -16,14 +16,18 @@ FILE_NAME = "credentials.json"
 FORMAT_VERSION = 1
 
 SERVER_NAME = "actormesh"
-"""The name in every certificate. Agents share one, so it need not know their addresses."""
+"""The name in every certificate. Host agents share one certificate, which names no address."""
 
 _TOKEN = re.compile(r"[!-~]{16,1024}")
 
 
 @dataclass(frozen=True)
 class Credentials:
-    """All in PEM but the token. Whoever has the token can run code on the agents that want it."""
+    """The secrets that a controller and its host agents share.
+
+    Whoever has `token` can run code on those host agents. The other fields are PEM text: the host
+    agents' `certificate`, its private `key`, and the `authority` that signed it.
+    """
 
     token: str = field(repr=False)
     authority: str = field(repr=False)
@@ -82,7 +86,7 @@ class Credentials:
 
 
 def access_to(address: Address, credentials: Credentials | None) -> Access:
-    """Return what a client needs to dial an agent. The private key is no part of it."""
+    """Return what a client needs to dial a host agent. That leaves out the private key."""
     if credentials is None:
         return Access(address=str(address))
     authority = credentials.authority.encode()

@@ -4,12 +4,13 @@ import asyncio
 import collections
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
+from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import CHUNK
 from mesh_server.transport.wakeup import Wakeup
 
@@ -17,8 +18,8 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 Item = TypeVar("Item", bound=Message)
 
-WRITE_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
-"""What a write raises once its stream has ended."""
+_STREAM_ENDED = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+"""What a read or a write raises once its stream has ended."""
 
 
 class Duplex(ABC, Generic[In, Out]):
@@ -26,7 +27,7 @@ class Duplex(ABC, Generic[In, Out]):
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._wake_writer = Wakeup(loop.call_soon_threadsafe, self._rouse_writer)
+        self._wakeup = Wakeup(loop.call_soon_threadsafe, self._resume_writer)
         self._more: asyncio.Future[None] | None = None
         self.carrier: Duplex[Any, Any] | None = None
         """Another stream that writes this one's messages, and so is the one to wake."""
@@ -39,33 +40,48 @@ class Duplex(ABC, Generic[In, Out]):
 
     @abstractmethod
     def handle(self, message: In) -> None:
-        """Act on a message that was read."""
+        """Act on a message that was read. Raise `ProtocolError` if it is malformed."""
 
     def wake(self) -> None:
-        """Say that `take` has something. Any thread may call."""
+        """Tell the writer that `take` has a message. Any thread may call."""
         if self.carrier:
             self.carrier.wake()
         else:
             self.idle = False
-            self._wake_writer.request()
+            self._wakeup.request()
 
-    def _rouse_writer(self) -> None:
+    def _resume_writer(self) -> None:
         if self._more and not self._more.done():
             self._more.set_result(None)
 
     async def run(
         self, messages: AsyncIterable[In], write: Callable[[Out], Awaitable[None]]
     ) -> None:
-        """Read and write until the other end finishes or the stream breaks."""
-        writer = asyncio.create_task(self._write_all(write))
+        """Read and write until the other end finishes or the stream breaks.
+
+        Raises `ProtocolError` if the other end sent something malformed. Any other exception is a
+        bug in `handle` or `take`, which the caller must pass to its owner.
+        """
         try:
-            async for message in messages:
-                self.handle(message)
-        except grpc.RpcError:
-            pass
-        finally:
-            writer.cancel()
-            await asyncio.wait([writer])
+            async with asyncio.TaskGroup() as group:
+                writer = group.create_task(self._write_all(write))
+                await self._read_all(aiter(messages))
+                writer.cancel()
+        except ExceptionGroup as errors:
+            first = errors.exceptions[0]
+            raise first from first.__cause__
+
+    async def _read_all(self, messages: AsyncIterator[In | None]) -> None:
+        while True:
+            try:
+                message = await anext(messages)
+            except (StopAsyncIteration, *_STREAM_ENDED):
+                return
+            except DecodeError:  # gRPC raises this in a server, and yields None in a client.
+                message = None
+            if message is None:
+                raise ProtocolError("a message could not be decoded")
+            self.handle(message)
 
     async def _write_all(self, write: Callable[[Out], Awaitable[None]]) -> None:
         while True:
@@ -78,7 +94,7 @@ class Duplex(ABC, Generic[In, Out]):
             self.idle = False
             try:
                 await write(message)
-            except WRITE_ERRORS:
+            except _STREAM_ENDED:
                 return  # The stream has ended, and the reader is about to see that.
 
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from mesh_api.v1 import endpoints_pb2_grpc
 from mesh_api.v1.endpoints_pb2 import (
@@ -17,12 +18,13 @@ from mesh_api.v1.endpoints_pb2 import (
     DeliverResponse,
     Frame,
 )
+from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import CHUNK, MAX_FRAME
 from mesh_server.transport.bulk.segments import Segment, SegmentWriter
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.grpc.duplex import Duplex, send_headers
 from mesh_server.transport.link import Link
-from mesh_server.transport.tasks import ErrorHandler
+from mesh_server.transport.tasks import ErrorHandler, Tasks, log_error
 
 Envelope = DeliverRequest | DeliverResponse
 JsonCaller = Callable[[CallRequest, rpc.Context], Awaitable[CallResponse]]
@@ -53,12 +55,12 @@ class Packer:
         return bool(frames)
 
 
-class _Arrival:
-    """A frame whose segment is coming in. If there is no room for that, only its call fails."""
+class _IncomingSegment:
+    """Collects the chunks of a frame's segment. If memory runs out, only that call fails."""
 
     def __init__(self, frame: Frame) -> None:
         if frame.segment_size > _IMPOSSIBLE_SIZE:
-            raise ValueError(f"no machine can have sent a segment of {frame.segment_size} bytes")
+            raise ProtocolError(f"no machine can have sent a segment of {frame.segment_size} bytes")
         self._frame = frame
         self._writer: SegmentWriter | None = None
         self.remaining = frame.segment_size
@@ -82,47 +84,61 @@ class _Arrival:
 
 
 class Unpacker:
-    """Undoes a `Packer`. Raises `ValueError` for what no packer would send."""
+    """Turns batches back into frames. Raises `ProtocolError` for what no `Packer` would send."""
 
     def __init__(self) -> None:
-        self._open: _Arrival | None = None
+        self._incoming: _IncomingSegment | None = None
 
     @property
     def is_in_segment(self) -> bool:
         """Whether a segment has begun to arrive, and is not complete."""
-        return self._open is not None
+        return self._incoming is not None
 
     def feed(self, batch: Batch) -> Iterator[tuple[Frame, Segment | None]]:
         """Yield the frames that `batch` completes."""
         for encoded in batch.frames:
-            if self._open or len(encoded) > MAX_FRAME:
-                raise ValueError("a frame was too large, or came in the middle of a segment")
-            frame = Frame.FromString(encoded)
+            if self._incoming or len(encoded) > MAX_FRAME:
+                raise ProtocolError("a frame was too large, or came in the middle of a segment")
+            try:
+                frame = Frame.FromString(encoded)
+            except DecodeError:
+                raise ProtocolError("a frame could not be decoded") from None
             if frame.segment_size:
-                self._open = _Arrival(frame)
+                self._incoming = _IncomingSegment(frame)
             else:
                 yield frame, None
         if chunk := batch.chunk:
-            if (arrival := self._open) is None or len(chunk) > arrival.remaining:
-                raise ValueError("a chunk came that belongs to no segment")
-            arrival.write(chunk)
-            if not arrival.remaining:
-                self._open = None
-                yield arrival.finish()
+            if (incoming := self._incoming) is None or len(chunk) > incoming.remaining:
+                raise ProtocolError("a chunk came that belongs to no segment")
+            incoming.write(chunk)
+            if not incoming.remaining:
+                self._incoming = None
+                yield incoming.finish()
 
 
 class GrpcLink(Link, Duplex[Envelope, Any]):
-    """One end of a `Deliver` stream. `envelope` is the type of message that this end writes."""
+    """One end of a `Deliver` stream. `envelope` is the type of message that this end writes.
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, envelope: type[Envelope]) -> None:
+    A `ProtocolError`, from here or from the receiver, only closes the link. Any other exception
+    goes to `on_error` first.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        envelope: type[Envelope],
+        on_error: ErrorHandler = log_error,
+    ) -> None:
         Link.__init__(self)
         Duplex.__init__(self, loop)
         self._envelope = envelope
+        self._on_error = on_error
+        self._tasks = Tasks(on_error)
         self._packer = Packer()
         self._unpacker = Unpacker()
         self._task: asyncio.Task[Any] | None = None
         self._wants_confirmation = self._owes_confirmation = False
-        self._unconfirmed = self._in_doubt = False
+        self._unconfirmed = self._awaits_confirmation = False
 
     def send(self, frame: bytes, segment: Segment | None = None) -> None:
         """Queue the frame for the next batch."""
@@ -136,10 +152,12 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
 
         Having written them is not enough: gRPC drops what it has not delivered when we exit.
         """
-        if self._unconfirmed and not self._in_doubt:
+        if self._unconfirmed and not self._awaits_confirmation:
             self._wants_confirmation = True
             self.wake()
-        return self.closed or not (self._packer.queue or self._unconfirmed or self._in_doubt)
+        return self.closed or not (
+            self._packer.queue or self._unconfirmed or self._awaits_confirmation
+        )
 
     @property
     def is_receiving(self) -> bool:
@@ -155,7 +173,7 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
         elif self._packer.fill(batch):
             self._unconfirmed = True
         elif self._wants_confirmation:
-            batch.confirm = self._in_doubt = True
+            batch.confirm = self._awaits_confirmation = True
             self._wants_confirmation = self._unconfirmed = False
         else:
             return None
@@ -167,7 +185,7 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
         for frame, segment in self._unpacker.feed(batch):
             self.receiver.on_frame(frame, segment)
         if batch.confirmed:
-            self._in_doubt = False
+            self._awaits_confirmation = False
         if batch.confirm:
             self._owes_confirmation = True
             self.wake()
@@ -175,7 +193,7 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
     def connect(self, address: str) -> None:
         """Dial the gRPC socket at `address`."""
         if not self.closed:
-            self._task = self._loop.create_task(self._dial(address))
+            self._task = self._tasks.start(self._dial(address))
 
     async def _dial(self, address: str) -> None:
         async with rpc.local_channel(address) as channel:
@@ -187,8 +205,11 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
         self._task, reason = asyncio.current_task(), "the other end closed it"
         try:
             await self.run(messages, write)
+        except ProtocolError as error:
+            reason = str(error)
         except Exception as error:
-            reason = str(error) or repr(error)
+            reason = "this end had an internal error"
+            self._on_error(error)
         finally:
             self._task = None
             self.close(reason)
@@ -200,7 +221,11 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
 
 
 class GrpcNetwork(endpoints_pb2_grpc.EndpointsServicer):
-    """Accepts `Deliver` streams, and makes links that dial them."""
+    """Accepts `Deliver` streams, and makes links that dial them.
+
+    `accept` takes each new link, and `on_error` any bug that a link or its receiver meets. `call`
+    serves `Endpoints.Call`.
+    """
 
     def __init__(
         self, accept: Callable[[Link], None], on_error: ErrorHandler, call: JsonCaller | None = None
@@ -212,13 +237,18 @@ class GrpcNetwork(endpoints_pb2_grpc.EndpointsServicer):
 
     def new_link(self) -> GrpcLink:
         """Return a link that is not connected yet."""
-        return GrpcLink(self._loop, DeliverRequest)
+        return GrpcLink(self._loop, DeliverRequest, self._on_error)
 
+    @rpc.handler
     async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
         """Serve one link."""
         await send_headers(context)
-        link = GrpcLink(self._loop, DeliverResponse)
-        self._accept(link)
+        link = GrpcLink(self._loop, DeliverResponse, self._on_error)
+        try:
+            self._accept(link)
+        except Exception as error:
+            self._on_error(error)
+            raise
         await rpc.until_cancelled(link.carry(requests, context.write))
 
     @rpc.handler

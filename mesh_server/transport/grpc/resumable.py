@@ -1,4 +1,4 @@
-"""A stream between hosts that outlives its connections.
+"""A stream between hosts that resumes on a new connection when one breaks.
 
 Each message is numbered and kept until the other end acknowledges it. A new connection begins by
 sending again all that is kept, and the reader drops what it has seen. So nothing is lost, repeated
@@ -13,15 +13,20 @@ from typing import Any, Protocol
 import grpc
 
 from mesh_api.v1.common_pb2 import Receipt
+from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import MIB
+from mesh_server.transport.grpc import rpc
 from mesh_server.transport.grpc.duplex import Duplex
+from mesh_server.transport.grpc.host_lease import HostLease
+from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _WINDOW = 32 * MIB  # Unacknowledged bytes at which the writer pauses.
 _ACKNOWLEDGE_AT = 4 * MIB
-_OVERHEAD = 1024
+_OVERHEAD = 1024  # Bytes that a kept message costs beyond its encoding.
 _POLL_SECONDS = 0.005
 _REDIAL_SECONDS = 0.1
 _SILENCE = "nothing came back"
+# The statuses that a broken connection can give. See also `rpc.is_internal_error`.
 _WORTH_RETRYING = (
     grpc.StatusCode.OK,
     grpc.StatusCode.UNAVAILABLE,
@@ -43,7 +48,7 @@ class Numbered(Protocol):
 
 
 class Ledger:
-    """The numbering and the copies of one end. No I/O happens here."""
+    """Numbers one end's messages, and keeps each until it is acknowledged. It does no I/O."""
 
     def __init__(self) -> None:
         self._kept: collections.deque[tuple[Numbered, int]] = collections.deque()
@@ -60,7 +65,7 @@ class Ledger:
 
     @property
     def owes_receipt(self) -> bool:
-        """Whether so much has come in that the other end should hear of it now."""
+        """Whether so much has come in that it should be acknowledged now."""
         return self._unconfirmed_bytes >= _ACKNOWLEDGE_AT
 
     @property
@@ -78,7 +83,7 @@ class Ledger:
         return self._acknowledged >= number
 
     def rewind(self) -> None:
-        """Begin a new connection."""
+        """Begin a new connection, on which all unacknowledged messages are sent again."""
         self._sent = self._acknowledged
 
     def add(self, message: Numbered) -> None:
@@ -104,7 +109,7 @@ class Ledger:
         receipt = message.receipt
         received, number = receipt.received, receipt.number
         if received > self._acknowledged + len(self._kept) or number > self._received + 1:
-            raise ValueError("a message was numbered out of turn")
+            raise ProtocolError("a message was numbered out of turn")
         while self._acknowledged < received:
             self._kept_bytes -= self._kept.popleft()[1]
             self._acknowledged += 1
@@ -119,7 +124,9 @@ class Ledger:
 class Resumable(Duplex[Any, Any]):
     """Carries the messages of `content` over one connection after another. Lives on one loop.
 
-    `blank` makes an empty outgoing message. `on_lost` is called once, unless `close` comes first.
+    `blank` makes an empty outgoing message. `on_lost` is called once, with the reason, if the other
+    end is silent for `lease` seconds, refuses the stream or sends something malformed. A bug at
+    this end goes to `on_error` instead. Either way the stream is closed.
     """
 
     def __init__(
@@ -128,29 +135,26 @@ class Resumable(Duplex[Any, Any]):
         blank: Callable[[], Numbered],
         lease: float,
         on_lost: Callable[[str], None],
+        on_error: ErrorHandler,
     ) -> None:
         super().__init__(asyncio.get_running_loop())
         self.closed = False
         self._content = content
         self._blank = blank
         self._on_lost = on_lost
+        self._on_error = on_error
+        self._tasks = Tasks(self._fail)
         self._ledger = Ledger()
-        self.lease = lease
-        self.trouble = _SILENCE
+        self._lease = HostLease(lease, self._loop.time())
+        self._trouble = _SILENCE
         """The last thing that went wrong since a connection worked."""
-        self._heard = self._connected = self._loop.time()
         self._beat_due = True
         self._awaited = 0
-        self._patience = 3 * self._beat_seconds
         self._headers: asyncio.Future[Any] | None = None
         self._connection: asyncio.Task[Any] | None = None
         self._dialler: asyncio.Task[None] | None = None
-        self._timer = self._loop.call_later(self._beat_seconds, self._beat)
+        self._timer = self._loop.call_later(self._lease.beat_seconds, self._beat)
         content.carrier = self
-
-    @property
-    def _beat_seconds(self) -> float:
-        return min(1.0, self.lease / 8)
 
     def take(self) -> Numbered | None:
         """Return a message to send again, a new one, or a bare receipt."""
@@ -169,10 +173,8 @@ class Resumable(Duplex[Any, Any]):
 
     def handle(self, message: Numbered) -> None:
         """Pass on a message that is new."""
-        now, was_full = self._loop.time(), not self._ledger.has_room
-        if now - self._heard < self._beat_seconds / 2:
-            self._patience = 3 * self._beat_seconds
-        self._heard = now
+        was_full = not self._ledger.has_room
+        self._lease.on_message(self._loop.time())
         if self._ledger.accept(message):
             self._content.handle(message)
         if message.receipt.urgent and self._ledger.is_unconfirmed:
@@ -184,26 +186,33 @@ class Resumable(Duplex[Any, Any]):
         self, messages: AsyncIterable[Any], write: Callable[[Any], Awaitable[None]]
     ) -> None:
         """Use a connection until it breaks, or another takes its place."""
-        while self._connection and not self._connection.done():  # Its writer must be still first.
+        while self._connection and not self._connection.done():  # Its writer must stop first.
             self._hang_up()
             await asyncio.wait([self._connection])
         if self.closed:
             return
         self._ledger.rewind()
-        self._connected, self._beat_due = self._loop.time(), True
-        self._connection = connection = asyncio.create_task(self.run(messages, write))
+        self._lease.on_connected(self._loop.time())
+        self._beat_due = True
+        self._connection = connection = self._tasks.start(self._run_connection(messages, write))
         try:
             await asyncio.wait([connection])
         finally:
-            _cancel_once(connection)
-        if not connection.cancelled() and (error := connection.exception()):
-            self.lose(f"it sent something malformed: {error or type(error).__name__}")
+            connection.cancel()
+
+    async def _run_connection(
+        self, messages: AsyncIterable[Any], write: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        try:
+            await self.run(messages, write)
+        except ProtocolError as error:
+            self._lose(f"it sent something malformed: {error}")
 
     def dial(
         self, open_channel: Callable[[], grpc.aio.Channel], start: Callable[[Any], Any]
     ) -> None:
         """Keep a connection open. `start` begins the call on a channel."""
-        self._dialler = asyncio.create_task(self._keep_dialling(open_channel, start))
+        self._dialler = self._tasks.start(self._keep_dialling(open_channel, start))
 
     async def written(self) -> None:
         """Wait until all that was queued has gone to a connection."""
@@ -218,11 +227,14 @@ class Resumable(Duplex[Any, Any]):
         while not (self.closed or self._ledger.has_arrived(number)):
             await asyncio.sleep(_POLL_SECONDS)
 
-    def lose(self, reason: str) -> None:
-        """Give the other end up."""
+    def _lose(self, reason: str) -> None:
         if not self.closed:
             self.close()
             self._on_lost(reason)
+
+    def _fail(self, error: BaseException) -> None:
+        self.close()
+        self._on_error(error)
 
     def close(self) -> None:
         """End the stream, and drop what is unsent."""
@@ -235,10 +247,10 @@ class Resumable(Duplex[Any, Any]):
         if self._dialler and self._dialler is not asyncio.current_task():
             self._dialler.cancel()
         for task in filter(None, [self._connection, self._dialler]):
-            task.add_done_callback(self._let_go)
+            task.add_done_callback(self._forget_task)
 
-    def _let_go(self, task: asyncio.Task[Any]) -> None:
-        """A cancelled task keeps its frames and so its call, for which gRPC keeps a connection."""
+    def _forget_task(self, task: asyncio.Task[Any]) -> None:
+        """Drop an ended task. Its frames refer to its call, for which gRPC keeps a connection."""
         self._headers = None
         if task is self._connection:
             self._connection = None
@@ -254,43 +266,33 @@ class Resumable(Duplex[Any, Any]):
                 call = start(channel)
                 self._headers = asyncio.ensure_future(call.initial_metadata())
                 await self.carry(call, call.write)
-                if self._heard >= began:
-                    self.trouble = _SILENCE
+                if self._lease.last_heard >= began:
+                    self._trouble = _SILENCE
                 if call.done():
-                    await self._judge(call)
-            if self._heard < began:
+                    await self._check_status(call)
+            if self._lease.last_heard < began:
                 await asyncio.sleep(_REDIAL_SECONDS)
 
-    async def _judge(self, call: Any) -> None:
-        code, details = await call.code(), await call.details()
-        if code not in _WORTH_RETRYING:
-            self.lose(details)
+    async def _check_status(self, call: Any) -> None:
+        code, details = await call.code(), await call.details() or ""
+        if code not in _WORTH_RETRYING or rpc.is_internal_error(code, details):
+            self._lose(str(rpc.error_of(code, details)))
         elif code is grpc.StatusCode.UNAVAILABLE:
-            self.trouble = details
+            self._trouble = details
 
     def _beat(self) -> None:
-        now = self._loop.time()
-        if now - self._timer.when() > self._beat_seconds:  # We were the ones who did not run.
-            self._heard += now - self._timer.when()
-        if now - self._heard > self.lease + 4 * self._beat_seconds:  # Time to dial again is extra.
-            self.lose(f"no answer for {self.lease:g} s ({self.trouble})")
+        now, lease = self._loop.time(), self._lease
+        lease.on_beat(delay=now - self._timer.when())
+        if lease.has_expired(now):
+            self._lose(f"no answer for {lease.seconds:g} s ({self._trouble})")
             return
-        # TCP would take long to notice that a partition has healed, so the dialler starts afresh.
-        # But a connection that was made may only be slow, so the next one gets longer.
-        is_made = bool(self._headers and self._headers.done())
-        patience = self._patience if is_made else 3 * self._beat_seconds
-        if self._dialler and now - max(self._heard, self._connected) > patience:
-            self._patience = min(self._patience * (2 if is_made else 1), self.lease / 2)
+        is_established = bool(self._headers and self._headers.done())
+        if self._dialler and lease.should_redial(now, is_established=is_established):
             self._hang_up()
         self._beat_due = True
         self.wake()
-        self._timer = self._loop.call_later(self._beat_seconds, self._beat)
+        self._timer = self._loop.call_later(lease.beat_seconds, self._beat)
 
     def _hang_up(self) -> None:
         if self._connection:
-            _cancel_once(self._connection)
-
-
-def _cancel_once(task: asyncio.Task[Any]) -> None:
-    if not task.cancelling():  # A second time would cut short its wait for its writer.
-        task.cancel()
+            self._connection.cancel()

@@ -1,10 +1,11 @@
-"""gRPC's options, local channels and servers, and the one table by which errors cross the wire."""
+"""gRPC's options, local channels and servers, and the mapping between errors and statuses."""
 
 import asyncio
 import contextlib
 import functools
 import logging
 import os
+import traceback
 import urllib.parse
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
@@ -33,6 +34,10 @@ COORDINATOR_SERVICES = [
 ]
 
 _MAX_STATUS_TEXT = 2000  # Characters. gRPC drops a status whose metadata passes 8 KB.
+_INTERNAL_ERROR = "internal error of actormesh"
+_HANDLER_RAISED = "Unexpected <class "  # How `grpc.aio` begins the status of a handler that raised.
+
+_log = logging.getLogger("actormesh")
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_RPC_MESSAGE),
@@ -79,7 +84,17 @@ TCP_SERVER_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-STATUS_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
+
+class InternalError(RuntimeError):
+    """A server met a bug in actormesh. The message ends with the traceback from that server."""
+
+    @classmethod
+    def from_exception(cls, error: BaseException, where: str) -> "InternalError":
+        """Describe `error`, which was raised in `where`, briefly enough for a gRPC status."""
+        heading = f"{_INTERNAL_ERROR} in {where}:\n"
+        trace = printable("".join(traceback.format_exception(error)).rstrip())
+        return cls(heading + trace[len(heading) - _MAX_STATUS_TEXT :])
+
 
 _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     ValueError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -90,13 +105,13 @@ _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
 }
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """Reject what asyncio logs when two loops use `grpc.aio` and both wake for one event."""
     error = record.exc_info[1] if record.exc_info else None
     return not (isinstance(error, BlockingIOError) and "PollerCompletionQueue" in str(record.msg))
 
 
-logging.getLogger("asyncio").addFilter(_is_news)
+logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 
 def unix_target(path: str) -> str:
@@ -108,7 +123,7 @@ def unix_target(path: str) -> str:
 def polling() -> Iterator[None]:
     """Start the thread of `grpc.aio`, for a channel or server that is made inside to keep.
 
-    If there is no thread to be had this raises, where their constructors would crash in silence.
+    If no thread can be started this raises, whereas their constructors would crash the process.
     """
     grpc.aio.init_grpc_aio()
     try:
@@ -147,13 +162,31 @@ def describe(server: grpc.aio.Server, services: Iterable[str]) -> None:
 
 
 def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
-    """Return the status that carries `error` to a client."""
-    codes = (code for kind, code in _STATUS_CODES.items() if isinstance(error, kind))
-    return next(codes, grpc.StatusCode.INTERNAL), printable(str(error))[:_MAX_STATUS_TEXT]
+    """Return the status that carries `error` to a client. An unexpected one gives a traceback."""
+    for kind, code in _STATUS_CODES.items():
+        if isinstance(error, kind):
+            return code, printable(str(error))[:_MAX_STATUS_TEXT]
+    if not isinstance(error, InternalError):
+        _log.error("a request failed with an %s", _INTERNAL_ERROR, exc_info=error)
+        error = InternalError.from_exception(error, f"process {os.getpid()}")
+    return grpc.StatusCode.INTERNAL, str(error)
+
+
+def is_internal_error(code: grpc.StatusCode, text: str) -> bool:
+    """Whether a status reports a bug in the server.
+
+    The code cannot tell, since gRPC itself gives INTERNAL and UNKNOWN for a reset connection.
+    """
+    if code is grpc.StatusCode.UNKNOWN:
+        return text.startswith(_HANDLER_RAISED)
+    return code is grpc.StatusCode.INTERNAL and text.startswith(_INTERNAL_ERROR)
 
 
 def error_of(code: grpc.StatusCode, text: str) -> Exception:
-    """Return the exception that a status stands for."""
+    """Return the exception for a status. One that no server of ours sent is `UnreachableError`."""
+    if is_internal_error(code, text):
+        is_marked = text.startswith(_INTERNAL_ERROR)
+        return InternalError(text if is_marked else f"{_INTERNAL_ERROR}: {text}")
     kinds = (kind for kind, known in _STATUS_CODES.items() if known == code)
     return next(kinds, UnreachableError)(text)
 
@@ -161,20 +194,22 @@ def error_of(code: grpc.StatusCode, text: str) -> Exception:
 def handler(
     method: Callable[[Servicer, Request, Context], Awaitable[Response]],
 ) -> Callable[[Servicer, Request, Context], Coroutine[Any, Any, Response]]:
-    """Make a servicer's method answer with a status when it raises an error of the table."""
+    """Make a servicer's method end its call with the `status_of` any exception that it raises."""
 
     @functools.wraps(method)
     async def translating(self: Servicer, request: Request, context: Context) -> Response:
         try:
             return await method(self, request, context)
-        except tuple(_STATUS_CODES) as error:
+        except grpc.aio.BaseError:  # The call has been aborted, or its client has gone.
+            raise
+        except Exception as error:
             await context.abort(*status_of(error))
 
     return translating
 
 
 async def answer(call: Awaitable[Response]) -> Response:
-    """Await a unary call, and raise its status as an error of the table."""
+    """Await a unary call, and raise the `error_of` its status if it fails."""
     try:
         return await call
     except grpc.aio.AioRpcError as error:
@@ -182,6 +217,6 @@ async def answer(call: Awaitable[Response]) -> Response:
 
 
 async def until_cancelled(work: Awaitable[None]) -> None:
-    """Await a streaming handler's work. gRPC logs a cancellation that it did not make itself."""
+    """Await a streaming handler's work, and hide a cancellation, which gRPC would log."""
     with contextlib.suppress(asyncio.CancelledError):
         await work

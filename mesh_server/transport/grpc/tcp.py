@@ -40,14 +40,14 @@ def _open(api: ModuleType, access: Access) -> Any:
     return api.secure_channel(target, grpc.ssl_channel_credentials(access.authority), options)
 
 
-def metadata(access: Access, **facts: object) -> tuple[tuple[str, str], ...]:
-    """Return the token, and each fact as `mesh-NAME`."""
+def metadata(access: Access, **values: object) -> tuple[tuple[str, str], ...]:
+    """Return a call's metadata: the token, and each keyword argument as `mesh-NAME`."""
     token = [("authorization", f"Bearer {access.token}")] if access.token else []
-    return (*token, *((f"mesh-{name.strip('_')}", str(value)) for name, value in facts.items()))
+    return (*token, *((f"mesh-{name.strip('_')}", str(value)) for name, value in values.items()))
 
 
-def fact(context: rpc.Context, name: str) -> str:
-    """Return what `metadata` was given for `name`, or nothing."""
+def metadata_value(context: rpc.Context, name: str) -> str:
+    """Return the `mesh-NAME` entry of a call's metadata, or an empty string."""
     return str(dict(context.invocation_metadata() or ()).get(f"mesh-{name}", ""))
 
 
@@ -63,12 +63,16 @@ def local_user(context: rpc.Context, port: int) -> int | None:
         for row in table.read_text().splitlines()[1:]:
             _, near, far, state, _, _, _, user, *_ = row.split()
             # A socket that has been closed is listed as root's.
-            if state == _ESTABLISHED and far.endswith(f":{port:04X}") and _listed(near) == caller:
+            if (
+                state == _ESTABLISHED
+                and far.endswith(f":{port:04X}")
+                and _parse_proc_address(near) == caller
+            ):
                 return int(user)
     return None
 
 
-def _listed(text: str) -> Address:
+def _parse_proc_address(text: str) -> Address:
     """Read an address as the kernel lists it: in hexadecimal words of the machine's byte order."""
     host, port = text.split(":")
     words = [int(host[at : at + 8], 16) for at in range(0, len(host), 8)]
@@ -76,8 +80,8 @@ def _listed(text: str) -> Address:
     return Address(str(getattr(address, "ipv4_mapped", None) or address), int(port, 16))
 
 
-class _Doorman(grpc.aio.ServerInterceptor):
-    """Turns a call away before any of its messages is read."""
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    """Refuses a call that lacks the token, before any of its messages is read."""
 
     def __init__(self, token: str) -> None:
         self._expected = f"Bearer {token}".encode()
@@ -91,10 +95,10 @@ class _Doorman(grpc.aio.ServerInterceptor):
         is_known = hmac.compare_digest(shown.encode(), self._expected)
         if is_known or handler_call_details.method.startswith(_OPEN_TO_ALL):
             return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_turn_away)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
-async def _turn_away(requests: object, context: rpc.Context) -> None:
+async def _refuse(requests: object, context: rpc.Context) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
 
@@ -103,8 +107,8 @@ def server(
     address: Address, credentials: Credentials | None, services: Iterable[str]
 ) -> tuple[grpc.aio.Server, int]:
     """Return a server that is not started yet, and its port. `OSError` if it cannot listen."""
-    doormen = [_Doorman(credentials.token)] if credentials else []
-    made = grpc.aio.server(options=rpc.TCP_SERVER_OPTIONS, interceptors=doormen)
+    checks = [_TokenCheck(credentials.token)] if credentials else []
+    made = grpc.aio.server(options=rpc.TCP_SERVER_OPTIONS, interceptors=checks)
     rpc.describe(made, services)
     try:
         if credentials is None:

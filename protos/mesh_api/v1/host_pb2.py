@@ -27,45 +27,46 @@ from mesh_api.v1 import allocation_pb2 as mesh__api_dot_v1_dot_allocation__pb2
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 from mesh_api.v1 import inspection_pb2 as mesh__api_dot_v1_dot_inspection__pb2
 from mesh_api.v1 import logs_pb2 as mesh__api_dot_v1_dot_logs__pb2
+from mesh_api.v1 import memory_pb2 as mesh__api_dot_v1_dot_memory__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/host.proto\x12\x0bmesh_api.v1\x1a\x17mesh_api/v1/agent.proto\x1a\x1cmesh_api/v1/allocation.proto\x1a\x18mesh_api/v1/common.proto\x1a\x1cmesh_api/v1/inspection.proto\x1a\x16mesh_api/v1/logs.proto\"s\n\x0bJoinRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x10\n\x08protocol\x18\x03 \x01(\r\x12\x0e\n\x06python\x18\x04 \x01(\t\x12\x15\n\rlease_seconds\x18\x05 \x01(\x01\x12\x10\n\x08replaces\x18\x06 \x01(\r\"!\n\x0cJoinResponse\x12\x11\n\thost_name\x18\x01 \x01(\t\"c\n\x0e\x43ontrolRequest\x12*\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x18.mesh_api.v1.HostCommand\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\"`\n\x0f\x43ontrolResponse\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.mesh_api.v1.HostEvent\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\";\n\x0cLeaveRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x10\n\x08shutdown\x18\x03 \x01(\x08\"\x0f\n\rLeaveResponse\">\n\tNeighbour\x12\x0c\n\x04host\x18\x01 \x01(\r\x12#\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.Access\"+\n\x0bUnreachable\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"(\n\x07Outcome\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\"\x90\x01\n\tTunnelled\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x0e\n\x04open\x18\x02 \x01(\tH\x00\x12\x11\n\x07message\x18\x03 \x01(\x0cH\x00\x12\x14\n\nhalf_close\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05taken\x18\x05 \x01(\x08H\x00\x12#\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x14.mesh_api.v1.OutcomeH\x00\x42\x06\n\x04kind\"G\n\x06\x45xpect\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x0c\n\x04name\x18\x04 \x01(\t\"\xae\x01\n\x06Launch\x12\"\n\x05procs\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.ProcId\x12&\n\x08programs\x18\x02 \x03(\x0b\x32\x14.mesh_api.v1.Program\x12/\n\x0csurroundings\x18\x03 \x01(\x0b\x32\x19.mesh_api.v1.Surroundings\x12\x15\n\rpreload_torch\x18\x04 \x01(\x08\x12\x10\n\x08per_host\x18\x05 \x01(\r\"U\n\x04Tell\x12\"\n\x05procs\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.ProcId\x12)\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x18.mesh_api.v1.ProcCommand\"\xed\x02\n\x0bHostCommand\x12%\n\x06\x65xpect\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ExpectH\x00\x12%\n\x06launch\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.LaunchH\x00\x12!\n\x04tell\x18\x03 \x01(\x0b\x32\x11.mesh_api.v1.TellH\x00\x12#\n\x04kill\x18\x04 \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12\x10\n\x06\x66orget\x18\x05 \x01(\x04H\x00\x12+\n\tneighbour\x18\x06 \x01(\x0b\x32\x16.mesh_api.v1.NeighbourH\x00\x12+\n\ttunnelled\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.TunnelledH\x00\x12#\n\x05probe\x18\x08 \x01(\x0b\x32\x12.mesh_api.v1.ProbeH\x00\x12\x17\n\routput_credit\x18\t \x01(\x04H\x00\x12\x16\n\x0c\x66lush_output\x18\n \x01(\x08H\x00\x42\x06\n\x04kind\"\xe4\x02\n\tHostEvent\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12&\n\x04said\x18\x02 \x01(\x0b\x32\x16.mesh_api.v1.ProcEventH\x00\x12%\n\x06output\x18\x03 \x01(\x0b\x32\x13.mesh_api.v1.OutputH\x00\x12\'\n\x06\x65xited\x18\x04 \x01(\x0b\x32\x15.mesh_api.v1.CasualtyH\x00\x12\x13\n\tfind_host\x18\x05 \x01(\rH\x00\x12/\n\x0bunreachable\x18\x06 \x01(\x0b\x32\x18.mesh_api.v1.UnreachableH\x00\x12\'\n\x07\x66inding\x18\x08 \x01(\x0b\x32\x14.mesh_api.v1.FindingH\x00\x12\x18\n\x0eoutput_flushed\x18\t \x01(\x08H\x00\x12+\n\ttunnelled\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.TunnelledH\x00\x42\x06\n\x04kind2\xcd\x01\n\x04Host\x12;\n\x04Join\x12\x18.mesh_api.v1.JoinRequest\x1a\x19.mesh_api.v1.JoinResponse\x12H\n\x07\x43ontrol\x12\x1b.mesh_api.v1.ControlRequest\x1a\x1c.mesh_api.v1.ControlResponse(\x01\x30\x01\x12>\n\x05Leave\x12\x19.mesh_api.v1.LeaveRequest\x1a\x1a.mesh_api.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/host.proto\x12\x0bmesh_api.v1\x1a\x17mesh_api/v1/agent.proto\x1a\x1cmesh_api/v1/allocation.proto\x1a\x18mesh_api/v1/common.proto\x1a\x1cmesh_api/v1/inspection.proto\x1a\x16mesh_api/v1/logs.proto\x1a\x18mesh_api/v1/memory.proto\"s\n\x0bJoinRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x10\n\x08protocol\x18\x03 \x01(\r\x12\x0e\n\x06python\x18\x04 \x01(\t\x12\x15\n\rlease_seconds\x18\x05 \x01(\x01\x12\x10\n\x08replaces\x18\x06 \x01(\r\"!\n\x0cJoinResponse\x12\x11\n\thost_name\x18\x01 \x01(\t\"c\n\x0e\x43ontrolRequest\x12*\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x18.mesh_api.v1.HostCommand\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\"`\n\x0f\x43ontrolResponse\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.mesh_api.v1.HostEvent\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\";\n\x0cLeaveRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x10\n\x08shutdown\x18\x03 \x01(\x08\"\x0f\n\rLeaveResponse\">\n\tNeighbour\x12\x0c\n\x04host\x18\x01 \x01(\r\x12#\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.Access\"+\n\x0bUnreachable\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"(\n\x07Outcome\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\"\xeb\x01\n\tTunnelled\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x0e\n\x04open\x18\x02 \x01(\tH\x00\x12\x11\n\x07message\x18\x03 \x01(\x0cH\x00\x12\x14\n\nhalf_close\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05taken\x18\x05 \x01(\x08H\x00\x12#\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x14.mesh_api.v1.OutcomeH\x00\x12*\n\x05\x61pply\x18\x07 \x01(\x0b\x32\x19.mesh_api.v1.ApplyRequestH\x00\x12-\n\x07\x61pplied\x18\x08 \x01(\x0b\x32\x1a.mesh_api.v1.ApplyResponseH\x00\x42\x06\n\x04kind\"G\n\x06\x45xpect\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x0c\n\x04name\x18\x04 \x01(\t\"\xae\x01\n\x06Launch\x12\"\n\x05procs\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.ProcId\x12&\n\x08programs\x18\x02 \x03(\x0b\x32\x14.mesh_api.v1.Program\x12/\n\x0csurroundings\x18\x03 \x01(\x0b\x32\x19.mesh_api.v1.Surroundings\x12\x15\n\rpreload_torch\x18\x04 \x01(\x08\x12\x10\n\x08per_host\x18\x05 \x01(\r\"U\n\x04Tell\x12\"\n\x05procs\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.ProcId\x12)\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x18.mesh_api.v1.ProcCommand\"\xed\x02\n\x0bHostCommand\x12%\n\x06\x65xpect\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ExpectH\x00\x12%\n\x06launch\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.LaunchH\x00\x12!\n\x04tell\x18\x03 \x01(\x0b\x32\x11.mesh_api.v1.TellH\x00\x12#\n\x04kill\x18\x04 \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12\x10\n\x06\x66orget\x18\x05 \x01(\x04H\x00\x12+\n\tneighbour\x18\x06 \x01(\x0b\x32\x16.mesh_api.v1.NeighbourH\x00\x12+\n\ttunnelled\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.TunnelledH\x00\x12#\n\x05probe\x18\x08 \x01(\x0b\x32\x12.mesh_api.v1.ProbeH\x00\x12\x17\n\routput_credit\x18\t \x01(\x04H\x00\x12\x16\n\x0c\x66lush_output\x18\n \x01(\x08H\x00\x42\x06\n\x04kind\"\xe4\x02\n\tHostEvent\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12&\n\x04said\x18\x02 \x01(\x0b\x32\x16.mesh_api.v1.ProcEventH\x00\x12%\n\x06output\x18\x03 \x01(\x0b\x32\x13.mesh_api.v1.OutputH\x00\x12\'\n\x06\x65xited\x18\x04 \x01(\x0b\x32\x15.mesh_api.v1.CasualtyH\x00\x12\x13\n\tfind_host\x18\x05 \x01(\rH\x00\x12/\n\x0bunreachable\x18\x06 \x01(\x0b\x32\x18.mesh_api.v1.UnreachableH\x00\x12\'\n\x07\x66inding\x18\x08 \x01(\x0b\x32\x14.mesh_api.v1.FindingH\x00\x12\x18\n\x0eoutput_flushed\x18\t \x01(\x08H\x00\x12+\n\ttunnelled\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.TunnelledH\x00\x42\x06\n\x04kind2\x8b\x02\n\x04Host\x12;\n\x04Join\x12\x18.mesh_api.v1.JoinRequest\x1a\x19.mesh_api.v1.JoinResponse\x12H\n\x07\x43ontrol\x12\x1b.mesh_api.v1.ControlRequest\x1a\x1c.mesh_api.v1.ControlResponse(\x01\x30\x01\x12<\n\x06Tunnel\x12\x16.mesh_api.v1.Tunnelled\x1a\x16.mesh_api.v1.Tunnelled(\x01\x30\x01\x12>\n\x05Leave\x12\x19.mesh_api.v1.LeaveRequest\x1a\x1a.mesh_api.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.host_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_JOINREQUEST']._serialized_start=174
-  _globals['_JOINREQUEST']._serialized_end=289
-  _globals['_JOINRESPONSE']._serialized_start=291
-  _globals['_JOINRESPONSE']._serialized_end=324
-  _globals['_CONTROLREQUEST']._serialized_start=326
-  _globals['_CONTROLREQUEST']._serialized_end=425
-  _globals['_CONTROLRESPONSE']._serialized_start=427
-  _globals['_CONTROLRESPONSE']._serialized_end=523
-  _globals['_LEAVEREQUEST']._serialized_start=525
-  _globals['_LEAVEREQUEST']._serialized_end=584
-  _globals['_LEAVERESPONSE']._serialized_start=586
-  _globals['_LEAVERESPONSE']._serialized_end=601
-  _globals['_NEIGHBOUR']._serialized_start=603
-  _globals['_NEIGHBOUR']._serialized_end=665
-  _globals['_UNREACHABLE']._serialized_start=667
-  _globals['_UNREACHABLE']._serialized_end=710
-  _globals['_OUTCOME']._serialized_start=712
-  _globals['_OUTCOME']._serialized_end=752
-  _globals['_TUNNELLED']._serialized_start=755
-  _globals['_TUNNELLED']._serialized_end=899
-  _globals['_EXPECT']._serialized_start=901
-  _globals['_EXPECT']._serialized_end=972
-  _globals['_LAUNCH']._serialized_start=975
-  _globals['_LAUNCH']._serialized_end=1149
-  _globals['_TELL']._serialized_start=1151
-  _globals['_TELL']._serialized_end=1236
-  _globals['_HOSTCOMMAND']._serialized_start=1239
-  _globals['_HOSTCOMMAND']._serialized_end=1604
-  _globals['_HOSTEVENT']._serialized_start=1607
-  _globals['_HOSTEVENT']._serialized_end=1963
-  _globals['_HOST']._serialized_start=1966
-  _globals['_HOST']._serialized_end=2171
+  _globals['_JOINREQUEST']._serialized_start=200
+  _globals['_JOINREQUEST']._serialized_end=315
+  _globals['_JOINRESPONSE']._serialized_start=317
+  _globals['_JOINRESPONSE']._serialized_end=350
+  _globals['_CONTROLREQUEST']._serialized_start=352
+  _globals['_CONTROLREQUEST']._serialized_end=451
+  _globals['_CONTROLRESPONSE']._serialized_start=453
+  _globals['_CONTROLRESPONSE']._serialized_end=549
+  _globals['_LEAVEREQUEST']._serialized_start=551
+  _globals['_LEAVEREQUEST']._serialized_end=610
+  _globals['_LEAVERESPONSE']._serialized_start=612
+  _globals['_LEAVERESPONSE']._serialized_end=627
+  _globals['_NEIGHBOUR']._serialized_start=629
+  _globals['_NEIGHBOUR']._serialized_end=691
+  _globals['_UNREACHABLE']._serialized_start=693
+  _globals['_UNREACHABLE']._serialized_end=736
+  _globals['_OUTCOME']._serialized_start=738
+  _globals['_OUTCOME']._serialized_end=778
+  _globals['_TUNNELLED']._serialized_start=781
+  _globals['_TUNNELLED']._serialized_end=1016
+  _globals['_EXPECT']._serialized_start=1018
+  _globals['_EXPECT']._serialized_end=1089
+  _globals['_LAUNCH']._serialized_start=1092
+  _globals['_LAUNCH']._serialized_end=1266
+  _globals['_TELL']._serialized_start=1268
+  _globals['_TELL']._serialized_end=1353
+  _globals['_HOSTCOMMAND']._serialized_start=1356
+  _globals['_HOSTCOMMAND']._serialized_end=1721
+  _globals['_HOSTEVENT']._serialized_start=1724
+  _globals['_HOSTEVENT']._serialized_end=2080
+  _globals['_HOST']._serialized_start=2083
+  _globals['_HOST']._serialized_end=2350
 # @@protoc_insertion_point(module_scope)

@@ -13,6 +13,7 @@ import mesh_api.v1.allocation_pb2
 import mesh_api.v1.common_pb2
 import mesh_api.v1.inspection_pb2
 import mesh_api.v1.logs_pb2
+import mesh_api.v1.memory_pb2
 import sys
 import typing
 
@@ -38,13 +39,13 @@ class JoinRequest(google.protobuf.message.Message):
     job: builtins.str
     """The job's id: letters and digits."""
     host: builtins.int
-    """The id that this host has in the job."""
+    """The id that this host has in the job. Never zero, which is the controller's host."""
     protocol: builtins.int
-    """The coordinator's protocol version. FAILED_PRECONDITION if it is not the agent's."""
+    """The coordinator's protocol version. FAILED_PRECONDITION if it is not the host agent's."""
     python: builtins.str
-    """Its Python version, such as "3.11". FAILED_PRECONDITION if it is not the agent's."""
+    """Its Python version, such as "3.11". FAILED_PRECONDITION if it is not the host agent's."""
     lease_seconds: builtins.float
-    """How long the coordinator may be silent before the job's procs here are killed."""
+    """Seconds that the coordinator may be silent before the job's procs here are killed. Above zero."""
     replaces: builtins.int
     """The id that this host had before it was lost, whose procs must go first. Zero for none."""
     def __init__(
@@ -147,7 +148,7 @@ class LeaveRequest(google.protobuf.message.Message):
     host: builtins.int
     """The id that this host has in it."""
     shutdown: builtins.bool
-    """Whether the agent then exits, ending its other jobs too."""
+    """Whether the host agent then exits, ending its other jobs too."""
     def __init__(
         self,
         *,
@@ -183,7 +184,7 @@ class Neighbour(google.protobuf.message.Message):
     """Its id."""
     @property
     def access(self) -> mesh_api.v1.common_pb2.Access:
-        """Its address and credentials."""
+        """Its address and credentials. Unset if it has left the job."""
 
     def __init__(
         self,
@@ -227,7 +228,7 @@ class Outcome(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     DETAILS_FIELD_NUMBER: builtins.int
     code: builtins.int
-    """The gRPC status code."""
+    """The gRPC status code. Zero is OK."""
     details: builtins.str
     """The status text."""
     def __init__(
@@ -252,8 +253,10 @@ class Tunnelled(google.protobuf.message.Message):
     HALF_CLOSE_FIELD_NUMBER: builtins.int
     TAKEN_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    APPLY_FIELD_NUMBER: builtins.int
+    APPLIED_FIELD_NUMBER: builtins.int
     call: builtins.int
-    """Chosen by the host agent."""
+    """Identifies the call within its stream. The host agent counts from one."""
     open: builtins.str
     """The call begins, to the method with this full path."""
     message: builtins.bytes
@@ -264,7 +267,15 @@ class Tunnelled(google.protobuf.message.Message):
     """The client has taken a response, which makes room for another. Always true."""
     @property
     def end(self) -> Global___Outcome:
-        """The call is over."""
+        """The call is over. From the host agent, it cancels the call."""
+
+    @property
+    def apply(self) -> mesh_api.v1.memory_pb2.ApplyRequest:
+        """Begins a `Memory.Apply` on the controller's host. An `applied` or an `end` follows."""
+
+    @property
+    def applied(self) -> mesh_api.v1.memory_pb2.ApplyResponse:
+        """The response to an `apply`, which ends that call."""
 
     def __init__(
         self,
@@ -275,10 +286,12 @@ class Tunnelled(google.protobuf.message.Message):
         half_close: builtins.bool = ...,
         taken: builtins.bool = ...,
         end: Global___Outcome | None = ...,
+        apply: mesh_api.v1.memory_pb2.ApplyRequest | None = ...,
+        applied: mesh_api.v1.memory_pb2.ApplyResponse | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end", b"end", "half_close", b"half_close", "kind", b"kind", "message", b"message", "open", b"open", "taken", b"taken"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "end", b"end", "half_close", b"half_close", "kind", b"kind", "message", b"message", "open", b"open", "taken", b"taken"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "message", "half_close", "taken", "end"] | None: ...
+    def HasField(self, field_name: typing.Literal["applied", b"applied", "apply", b"apply", "end", b"end", "half_close", b"half_close", "kind", b"kind", "message", b"message", "open", b"open", "taken", b"taken"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["applied", b"applied", "apply", b"apply", "call", b"call", "end", b"end", "half_close", b"half_close", "kind", b"kind", "message", b"message", "open", b"open", "taken", b"taken"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "message", "half_close", "taken", "end", "apply", "applied"] | None: ...
 
 Global___Tunnelled: typing_extensions.TypeAlias = Tunnelled
 
@@ -295,12 +308,12 @@ class Expect(google.protobuf.message.Message):
     mesh: builtins.int
     """The proc mesh."""
     generation: builtins.int
-    """Its generation from now on."""
+    """Its generation from now on. Zero before any respawn."""
     name: builtins.str
     """The name of the mesh, for the failures that the host agent tells callers of."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The ranks on this host that begin a life in this generation. May be empty."""
+        """The ranks on this host that get a new proc in this generation. May be empty."""
 
     def __init__(
         self,
@@ -328,7 +341,7 @@ class Launch(google.protobuf.message.Message):
     preload_torch: builtins.bool
     """Whether the template imports torch before it forks."""
     per_host: builtins.int
-    """How many procs of the mesh share this host's cores."""
+    """How many procs of the mesh share this host's cores. At least one."""
     @property
     def procs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[mesh_api.v1.common_pb2.ProcId]:
         """The procs."""
@@ -406,7 +419,7 @@ class HostCommand(google.protobuf.message.Message):
     """Read the procs' pipes to their present end. An `output_flushed` follows. Always true."""
     @property
     def expect(self) -> Global___Expect:
-        """Make room for procs."""
+        """Expect procs, and queue their frames and commands."""
 
     @property
     def launch(self) -> Global___Launch:
@@ -468,7 +481,7 @@ class HostEvent(google.protobuf.message.Message):
     OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
     find_host: builtins.int
-    """Asks how to reach the host with this id."""
+    """Asks how to reach the host with this id. Zero asks the coordinator to call `Tunnel`."""
     output_flushed: builtins.bool
     """The answer to a `flush_output`, as soon as no output waits for credit. Always true."""
     @property
@@ -477,7 +490,7 @@ class HostEvent(google.protobuf.message.Message):
 
     @property
     def said(self) -> mesh_api.v1.agent_pb2.ProcEvent:
-        """The proc said this."""
+        """The proc sent this on its control stream."""
 
     @property
     def output(self) -> mesh_api.v1.logs_pb2.Output:
@@ -489,7 +502,7 @@ class HostEvent(google.protobuf.message.Message):
 
     @property
     def unreachable(self) -> Global___Unreachable:
-        """A link to another host has outlasted its lease."""
+        """A link to another host has been silent for its lease, or has ended."""
 
     @property
     def finding(self) -> mesh_api.v1.inspection_pb2.Finding:

@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class HostStub(object):
-    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
-    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the host
+    agent has credentials. It serves any number of jobs, each with procs and sockets of its own.
+    INTERNAL, with a text that begins "internal error of actormesh", reports a bug with its traceback.
     """
 
     def __init__(self, channel):
@@ -46,6 +47,11 @@ class HostStub(object):
                 request_serializer=mesh__api_dot_v1_dot_host__pb2.ControlRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_host__pb2.ControlResponse.FromString,
                 _registered_method=True)
+        self.Tunnel = channel.stream_stream(
+                '/mesh_api.v1.Host/Tunnel',
+                request_serializer=mesh__api_dot_v1_dot_host__pb2.Tunnelled.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_host__pb2.Tunnelled.FromString,
+                _registered_method=True)
         self.Leave = channel.unary_unary(
                 '/mesh_api.v1.Host/Leave',
                 request_serializer=mesh__api_dot_v1_dot_host__pb2.LeaveRequest.SerializeToString,
@@ -54,19 +60,35 @@ class HostStub(object):
 
 
 class HostServicer(object):
-    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
-    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the host
+    agent has credentials. It serves any number of jobs, each with procs and sockets of its own.
+    INTERNAL, with a text that begins "internal error of actormesh", reports a bug with its traceback.
     """
 
     def Join(self, request, context):
-        """Makes room for a job, which keeps it while `Control` is alive. Repeating it is harmless.
+        """Starts a session for a job, which lasts until `Leave` or until `Control` has been silent for the
+        lease. Repeating it is harmless.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Control(self, request_iterator, context):
-        """Commands and events, for the `mesh-job` and `mesh-host` in the metadata. A new call resumes it.
+        """Carries commands and events for the session that the metadata `mesh-job` and `mesh-host` name,
+        and renews its lease. A new call resumes the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tunnel(self, request_iterator, context):
+        """Carries a session's tunnelled `Memory.Apply` calls, apart from `Control` so that their chunks
+        delay no command. The coordinator calls it when a host asks for host 0. Later steps use the
+        newest call, and those under way on a call that breaks fail. A step is not wrapped in a
+        request or response, because that would copy its chunk.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,6 +114,11 @@ def add_HostServicer_to_server(servicer, server):
                     request_deserializer=mesh__api_dot_v1_dot_host__pb2.ControlRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_host__pb2.ControlResponse.SerializeToString,
             ),
+            'Tunnel': grpc.stream_stream_rpc_method_handler(
+                    servicer.Tunnel,
+                    request_deserializer=mesh__api_dot_v1_dot_host__pb2.Tunnelled.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_host__pb2.Tunnelled.SerializeToString,
+            ),
             'Leave': grpc.unary_unary_rpc_method_handler(
                     servicer.Leave,
                     request_deserializer=mesh__api_dot_v1_dot_host__pb2.LeaveRequest.FromString,
@@ -106,8 +133,9 @@ def add_HostServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Host(object):
-    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
-    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the host
+    agent has credentials. It serves any number of jobs, each with procs and sockets of its own.
+    INTERNAL, with a text that begins "internal error of actormesh", reports a bug with its traceback.
     """
 
     @staticmethod
@@ -154,6 +182,33 @@ class Host(object):
             '/mesh_api.v1.Host/Control',
             mesh__api_dot_v1_dot_host__pb2.ControlRequest.SerializeToString,
             mesh__api_dot_v1_dot_host__pb2.ControlResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tunnel(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/mesh_api.v1.Host/Tunnel',
+            mesh__api_dot_v1_dot_host__pb2.Tunnelled.SerializeToString,
+            mesh__api_dot_v1_dot_host__pb2.Tunnelled.FromString,
             options,
             channel_credentials,
             insecure,

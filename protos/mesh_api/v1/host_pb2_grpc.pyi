@@ -57,6 +57,22 @@ _HostControlType = typing_extensions.TypeVar(
     ],
 )
 
+_HostTunnelType = typing_extensions.TypeVar(
+    '_HostTunnelType',
+    grpc.StreamStreamMultiCallable[
+        mesh_api.v1.host_pb2.Tunnelled,
+        mesh_api.v1.host_pb2.Tunnelled,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.host_pb2.Tunnelled,
+        mesh_api.v1.host_pb2.Tunnelled,
+    ],
+    default=grpc.StreamStreamMultiCallable[
+        mesh_api.v1.host_pb2.Tunnelled,
+        mesh_api.v1.host_pb2.Tunnelled,
+    ],
+)
+
 _HostLeaveType = typing_extensions.TypeVar(
     '_HostLeaveType',
     grpc.UnaryUnaryMultiCallable[
@@ -73,9 +89,10 @@ _HostLeaveType = typing_extensions.TypeVar(
     ],
 )
 
-class HostStub(typing.Generic[_HostJoinType, _HostControlType, _HostLeaveType]):
-    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
-    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+class HostStub(typing.Generic[_HostJoinType, _HostControlType, _HostTunnelType, _HostLeaveType]):
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the host
+    agent has credentials. It serves any number of jobs, each with procs and sockets of its own.
+    INTERNAL, with a text that begins "internal error of actormesh", reports a bug with its traceback.
     """
 
     @typing.overload
@@ -87,6 +104,10 @@ class HostStub(typing.Generic[_HostJoinType, _HostControlType, _HostLeaveType]):
         grpc.StreamStreamMultiCallable[
             mesh_api.v1.host_pb2.ControlRequest,
             mesh_api.v1.host_pb2.ControlResponse,
+        ],
+        grpc.StreamStreamMultiCallable[
+            mesh_api.v1.host_pb2.Tunnelled,
+            mesh_api.v1.host_pb2.Tunnelled,
         ],
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.host_pb2.LeaveRequest,
@@ -104,6 +125,10 @@ class HostStub(typing.Generic[_HostJoinType, _HostControlType, _HostLeaveType]):
             mesh_api.v1.host_pb2.ControlRequest,
             mesh_api.v1.host_pb2.ControlResponse,
         ],
+        grpc.aio.StreamStreamMultiCallable[
+            mesh_api.v1.host_pb2.Tunnelled,
+            mesh_api.v1.host_pb2.Tunnelled,
+        ],
         grpc.aio.UnaryUnaryMultiCallable[
             mesh_api.v1.host_pb2.LeaveRequest,
             mesh_api.v1.host_pb2.LeaveResponse,
@@ -111,10 +136,24 @@ class HostStub(typing.Generic[_HostJoinType, _HostControlType, _HostLeaveType]):
     ], channel: grpc.aio.Channel) -> None: ...
 
     Join: _HostJoinType
-    """Makes room for a job, which keeps it while `Control` is alive. Repeating it is harmless."""
+    """Starts a session for a job, which lasts until `Leave` or until `Control` has been silent for the
+    lease. Repeating it is harmless.
+    """
 
     Control: _HostControlType
-    """Commands and events, for the `mesh-job` and `mesh-host` in the metadata. A new call resumes it."""
+    """Carries commands and events for the session that the metadata `mesh-job` and `mesh-host` name,
+    and renews its lease. A new call resumes the stream.
+    """
+
+    Tunnel: _HostTunnelType
+    """Carries a session's tunnelled `Memory.Apply` calls, apart from `Control` so that their chunks
+    delay no command. The coordinator calls it when a host asks for host 0. Later steps use the
+    newest call, and those under way on a call that breaks fail. A step is not wrapped in a
+    request or response, because that would copy its chunk.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
     Leave: _HostLeaveType
     """Kills a job's procs on this host and forgets the job. Repeating it is harmless."""
@@ -128,6 +167,10 @@ HostAsyncStub: typing_extensions.TypeAlias = HostStub[
         mesh_api.v1.host_pb2.ControlRequest,
         mesh_api.v1.host_pb2.ControlResponse,
     ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.host_pb2.Tunnelled,
+        mesh_api.v1.host_pb2.Tunnelled,
+    ],
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.host_pb2.LeaveRequest,
         mesh_api.v1.host_pb2.LeaveResponse,
@@ -135,8 +178,9 @@ HostAsyncStub: typing_extensions.TypeAlias = HostStub[
 ]
 
 class HostServicer(metaclass=abc.ABCMeta):
-    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the
-    agent has credentials. An agent serves any number of jobs, each with procs and sockets of its own.
+    """A host agent's TCP port. Every call needs the metadata `authorization: Bearer TOKEN`, if the host
+    agent has credentials. It serves any number of jobs, each with procs and sockets of its own.
+    INTERNAL, with a text that begins "internal error of actormesh", reports a bug with its traceback.
     """
 
     @abc.abstractmethod
@@ -145,7 +189,9 @@ class HostServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.host_pb2.JoinRequest,
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.host_pb2.JoinResponse, collections.abc.Awaitable[mesh_api.v1.host_pb2.JoinResponse]]:
-        """Makes room for a job, which keeps it while `Control` is alive. Repeating it is harmless."""
+        """Starts a session for a job, which lasts until `Leave` or until `Control` has been silent for the
+        lease. Repeating it is harmless.
+        """
 
     @abc.abstractmethod
     def Control(
@@ -153,7 +199,24 @@ class HostServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[mesh_api.v1.host_pb2.ControlRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.host_pb2.ControlResponse], collections.abc.AsyncIterator[mesh_api.v1.host_pb2.ControlResponse]]:
-        """Commands and events, for the `mesh-job` and `mesh-host` in the metadata. A new call resumes it."""
+        """Carries commands and events for the session that the metadata `mesh-job` and `mesh-host` name,
+        and renews its lease. A new call resumes the stream.
+        """
+
+    @abc.abstractmethod
+    def Tunnel(
+        self,
+        request_iterator: _MaybeAsyncIterator[mesh_api.v1.host_pb2.Tunnelled],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.host_pb2.Tunnelled], collections.abc.AsyncIterator[mesh_api.v1.host_pb2.Tunnelled]]:
+        """Carries a session's tunnelled `Memory.Apply` calls, apart from `Control` so that their chunks
+        delay no command. The coordinator calls it when a host asks for host 0. Later steps use the
+        newest call, and those under way on a call that breaks fail. A step is not wrapped in a
+        request or response, because that would copy its chunk.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
 
     @abc.abstractmethod
     def Leave(

@@ -41,11 +41,6 @@ class MemoryStub(object):
                 request_serializer=mesh__api_dot_v1_dot_memory__pb2.ApplyRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_memory__pb2.ApplyResponse.FromString,
                 _registered_method=True)
-        self.Offer = channel.stream_stream(
-                '/mesh_api.v1.Memory/Offer',
-                request_serializer=mesh__api_dot_v1_dot_memory__pb2.OfferRequest.SerializeToString,
-                response_deserializer=mesh__api_dot_v1_dot_memory__pb2.OfferResponse.FromString,
-                _registered_method=True)
 
 
 class MemoryServicer(object):
@@ -54,16 +49,9 @@ class MemoryServicer(object):
     """
 
     def Apply(self, request, context):
-        """Acts on one chunk of a buffer. NOT_FOUND if the buffer has ended, INVALID_ARGUMENT if the chunk
-        is not inside it, and FAILED_PRECONDITION if a write came too late.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Offer(self, request_iterator, context):
-        """Carries `Apply` backwards, to the coordinator, which nothing can dial. It makes this call when
-        a host asks for host 0. A new call takes over, and what was under way fails.
+        """Reads or overwrites one chunk of a buffer, or ends the buffer. NOT_FOUND if the buffer has
+        ended, INVALID_ARGUMENT if the chunk is not inside it, and FAILED_PRECONDITION if a write came
+        too late.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -76,11 +64,6 @@ def add_MemoryServicer_to_server(servicer, server):
                     servicer.Apply,
                     request_deserializer=mesh__api_dot_v1_dot_memory__pb2.ApplyRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_memory__pb2.ApplyResponse.SerializeToString,
-            ),
-            'Offer': grpc.stream_stream_rpc_method_handler(
-                    servicer.Offer,
-                    request_deserializer=mesh__api_dot_v1_dot_memory__pb2.OfferRequest.FromString,
-                    response_serializer=mesh__api_dot_v1_dot_memory__pb2.OfferResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -112,33 +95,6 @@ class Memory(object):
             '/mesh_api.v1.Memory/Apply',
             mesh__api_dot_v1_dot_memory__pb2.ApplyRequest.SerializeToString,
             mesh__api_dot_v1_dot_memory__pb2.ApplyResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Offer(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/mesh_api.v1.Memory/Offer',
-            mesh__api_dot_v1_dot_memory__pb2.OfferRequest.SerializeToString,
-            mesh__api_dot_v1_dot_memory__pb2.OfferResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -68,7 +68,7 @@ class SurveyRequest(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     TREE_FIELD_NUMBER: builtins.int
     host: builtins.int
-    """The id of the host."""
+    """The id of the host. Zero is the controller's host."""
     tree: builtins.bytes
     """The tree's path in the workspace. Empty for the workspace itself."""
     def __init__(
@@ -140,17 +140,19 @@ class Change(google.protobuf.message.Message):
     path: builtins.bytes
     """The entry's path in the tree."""
     mode: builtins.int
-    """Its permission bits. A directory always lets its owner in."""
+    """Its permission bits, as for `chmod`. A directory's owner always keeps full access."""
     data: builtins.bytes
     """Content, or a symlink's target."""
     upload: builtins.str
     """32 random hexadecimal digits that join the parts of a file. Empty if it has only one."""
     offset: builtins.int
-    """How many bytes of the upload come before `data`."""
+    """How many bytes of the upload come before `data`. Zero for the first part."""
     stamp: builtins.str
-    """The caller's summary of the source's metadata, kept unread. Empty if it is not to be trusted."""
+    """The caller's summary of the source's metadata, which the host only stores. Empty if the
+    next sync must compare digests.
+    """
     digest: builtins.str
-    """The caller's summary of the source's mode and content, kept unread."""
+    """The caller's summary of the source's mode and content, which the host only stores."""
     def __init__(
         self,
         *,
@@ -177,7 +179,7 @@ class UpdateRequest(google.protobuf.message.Message):
     TREE_FIELD_NUMBER: builtins.int
     CHANGES_FIELD_NUMBER: builtins.int
     host: builtins.int
-    """The id of the host."""
+    """The id of the host. Zero is the controller's host."""
     tree: builtins.bytes
     """The tree's path in the workspace. Empty for the workspace itself."""
     @property
@@ -216,7 +218,7 @@ class PublishRequest(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     PATHS_FIELD_NUMBER: builtins.int
     host: builtins.int
-    """The id of the host."""
+    """The id of the host. Zero is the controller's host."""
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Paths in the workspace, which go ahead of those of earlier calls."""

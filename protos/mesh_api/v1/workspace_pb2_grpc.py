@@ -61,7 +61,8 @@ class WorkspaceServicer(object):
     """
 
     def Survey(self, request, context):
-        """Lists what earlier calls have put into one tree. Makes the workspace if there is none.
+        """Lists what earlier calls have put into one tree. Changes nothing, except that it makes the
+        workspace if there is none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

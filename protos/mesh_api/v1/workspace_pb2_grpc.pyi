@@ -112,7 +112,9 @@ class WorkspaceStub(typing.Generic[_WorkspaceSurveyType, _WorkspaceUpdateType, _
     ], channel: grpc.aio.Channel) -> None: ...
 
     Survey: _WorkspaceSurveyType
-    """Lists what earlier calls have put into one tree. Makes the workspace if there is none."""
+    """Lists what earlier calls have put into one tree. Changes nothing, except that it makes the
+    workspace if there is none.
+    """
 
     Update: _WorkspaceUpdateType
     """Changes one tree, in order. Each file is replaced whole. FAILED_PRECONDITION if the disk
@@ -149,7 +151,9 @@ class WorkspaceServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.workspace_pb2.SurveyRequest,
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.workspace_pb2.SurveyResponse, collections.abc.Awaitable[mesh_api.v1.workspace_pb2.SurveyResponse]]:
-        """Lists what earlier calls have put into one tree. Makes the workspace if there is none."""
+        """Lists what earlier calls have put into one tree. Changes nothing, except that it makes the
+        workspace if there is none.
+        """
 
     @abc.abstractmethod
     def Update(

@@ -7,8 +7,8 @@ from mesh_server.model.limits import CHUNK
 from mesh_server.transport.bulk.segments import Segment, SegmentWriter, open_shared
 
 
-class Bulk:
-    """All of a pickle but its first piece. If there is no room for it, its receivers fail."""
+class PickleSpool:
+    """Holds all of a pickle but its first piece. If memory runs out, its receivers fail."""
 
     def __init__(self, size: int) -> None:
         self._size = self._missing = size
@@ -33,7 +33,7 @@ class Bulk:
         return self._missing <= 0
 
     def by_path(self) -> Piece | None:
-        """Return a piece that stands for all, and is good for as long as this object lives."""
+        """Return one piece with the path of the shared memory, valid while this object lives."""
         return Piece(bulk=self._size, path=self._segment.path) if self._segment else None
 
     def copied(self) -> Iterator[Piece]:
