@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from debugger.capture import captured
 from debugger.frames import Frames
-from debugger.line import Line, Released, printable
+from debugger.line import PdbStream, Resumed, printable
 from mesh_api.v1.debugger_pb2 import DebugEvent, Pause, Prompt
 
 _SUSPENDING = {dis.opmap["YIELD_VALUE"], dis.opmap["RESUME"]}
@@ -48,7 +48,7 @@ class Bridge(pdb.Pdb):
     """It outlasts a pause, so that breakpoints set in pdb hold for later calls too."""
 
     def __init__(self, debuggee: Debuggee, frames: Frames) -> None:
-        self.line = Line(debuggee.emit, self._describe, debuggee.is_stopping)
+        self.line = PdbStream(debuggee.emit, self._describe, debuggee.is_stopping)
         stream: Any = self.line
         super().__init__(stdin=stream, stdout=stream, nosigint=True)
         self.breaks = {}  # bdb starts with those of every debugger in the process.
@@ -60,7 +60,7 @@ class Bridge(pdb.Pdb):
         self._lock = threading.Lock()
         self._is_over: Callable[[], bool] | None = None
         self._outermost: FrameType | None = None
-        self._is_following = False
+        self._is_tracking = False
 
     def pause(self, frame: FrameType, header: str | None = None) -> None:
         """Do what `breakpoint()` does, in `frame`."""
@@ -84,7 +84,7 @@ class Bridge(pdb.Pdb):
             self.interaction(None, error.__traceback__)
         finally:
             self._error = ""
-            self._run_on()
+            self._resume()
         if self.breaks:
             sys.settrace(self.trace_dispatch)
 
@@ -92,9 +92,9 @@ class Bridge(pdb.Pdb):
         """Trace as pdb does, but never step from one call into the next."""
         if self.line.released or self._debuggee.is_stopping():
             self._clear_breaks()
-            self._run_on()
-        elif self._is_following and self._is_settled():
-            self._run_on()
+            self._resume()
+        elif self._is_tracking and self._is_settled():
+            self._resume()
         result = super().trace_dispatch(frame, event, arg)
         if frame is self._outermost and event == "return" and not _is_suspending(frame):
             self._finish()
@@ -128,14 +128,14 @@ class Bridge(pdb.Pdb):
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         """Serve commands until one resumes, or the session is released."""
-        self._follow(frame)
+        self._track_call(frame)
         self._is_paused = True
         try:
             super().interaction(frame, traceback)
-        except Released:
+        except Resumed:
             self.forget()
             self._clear_breaks()
-            self._run_on()
+            self._resume()
         finally:
             self._is_paused = False
             self.curframe_locals = {}
@@ -195,15 +195,15 @@ class Bridge(pdb.Pdb):
         if self.line.released:
             self._clear_breaks()
         self._is_settled()
-        self._is_following = False
+        self._is_tracking = False
         self.line.begin()
 
-    def _follow(self, frame: FrameType | None) -> None:
+    def _track_call(self, frame: FrameType | None) -> None:
         """Note which call is paused, so as to report its end."""
         is_over = self._debuggee.note_pause()
         frames = self._frames.of_call(frame) if frame and not is_over else []
         with self._lock:
-            self._is_over, self._is_following = is_over, True
+            self._is_over, self._is_tracking = is_over, True
             self._outermost = frames[-1] if frames else None
 
     def _is_settled(self) -> bool:
@@ -216,11 +216,11 @@ class Bridge(pdb.Pdb):
 
     def _finish(self) -> None:
         self._outermost = None
-        self._run_on()
+        self._resume()
         self._debuggee.emit(DebugEvent(finished=True))
 
-    def _run_on(self) -> None:
-        self._is_following = False
+    def _resume(self) -> None:
+        self._is_tracking = False
         self.set_continue()
 
     def _clear_breaks(self) -> None:
@@ -243,7 +243,7 @@ class Bridge(pdb.Pdb):
 
 
 class _Interpreter(code.InteractiveConsole):
-    def __init__(self, line: Line, names: dict[str, Any]) -> None:
+    def __init__(self, line: PdbStream, names: dict[str, Any]) -> None:
         # The built-in `exit` would close the process's stdin.
         super().__init__({**names, "exit": sys.exit, "quit": sys.exit})
         self._line = line

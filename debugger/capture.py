@@ -11,15 +11,15 @@ _targets: dict[int, dict[str, Any]] = {}
 _NAMES = ("stdout", "displayhook")
 
 
-class _Switch:
+class _PerThreadProxy:
     """Stands in for an attribute of `sys`. One that somebody keeps goes on working."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self.usual = getattr(sys, name)
+        self.original = getattr(sys, name)
 
     def _target(self) -> Any:
-        return _targets.get(threading.get_ident(), {}).get(self._name, self.usual)
+        return _targets.get(threading.get_ident(), {}).get(self._name, self.original)
 
     def __getattr__(self, attribute: str) -> Any:
         return getattr(self._target(), attribute)
@@ -36,7 +36,7 @@ def captured(stdout: object, displayhook: Callable[[object], None]) -> Iterator[
         is_outermost = thread not in _targets
         if not _targets:
             for name in _NAMES:
-                setattr(sys, name, _Switch(name))
+                setattr(sys, name, _PerThreadProxy(name))
         _targets.setdefault(thread, {"stdout": stdout, "displayhook": displayhook})
     try:
         yield
@@ -46,5 +46,5 @@ def captured(stdout: object, displayhook: Callable[[object], None]) -> Iterator[
                 del _targets[thread]
             if not _targets:
                 for name in _NAMES:
-                    if isinstance(switch := getattr(sys, name), _Switch):
-                        setattr(sys, name, switch.usual)
+                    if isinstance(proxy := getattr(sys, name), _PerThreadProxy):
+                        setattr(sys, name, proxy.original)

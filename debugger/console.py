@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from debugger import display, grammar
-from debugger.keyboards import Keyboard, Piped, Terminal
+from debugger.line_sources import LineSource, PipeSource, TerminalSource
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1.debugger_pb2_grpc import DebuggerStub
 
@@ -26,7 +26,7 @@ quit, q                        leave, with the actors still paused
 help, h                        show this"""
 
 _PROMPT = "mesh> "
-_LEAVING = ("detach", "quit", "q", "exit")
+_DETACH_WORDS = ("detach", "quit", "q", "exit")
 _PDB_WORDS = [name[3:] for name in dir(pdb.Pdb) if name.startswith("do_") and name != "do_EOF"]
 _COMPLETION_SECONDS = 2
 
@@ -34,98 +34,98 @@ _COMPLETION_SECONDS = 2
 class Console:
     """`patience` is how many seconds `cast` and piped input wait for code that runs."""
 
-    def __init__(self, channel: grpc.Channel, keyboard: Keyboard, patience: float) -> None:
+    def __init__(self, channel: grpc.Channel, source: LineSource, timeout: float) -> None:
         self._stub = DebuggerStub(channel)
-        self._keyboard = keyboard
-        self._patience = patience
-        self._farewell = ""
+        self._source = source
+        self._timeout = timeout
+        self._exit_message = ""
         self._has_failed = False
 
     def run(self) -> int:
         """Serve commands to the end. Return 1 if a piped one failed or was cut off, or else 0."""
         claim = self._stub.Claim(api.ClaimRequest())
         next(claim)
-        watcher = threading.Thread(target=self._watch, args=(claim,), name="claim")
+        watcher = threading.Thread(target=self._watch_claim, args=(claim,), name="claim")
         watcher.start()
         try:
-            if self._keyboard.is_interactive:
-                _say(f"{display.table(self._sessions())}\nType `help` for the commands.")
+            if self._source.is_interactive:
+                _print(f"{display.table(self._sessions())}\nType `help` for the commands.")
             with contextlib.suppress(EOFError):
-                while self._serve(self._keyboard.read(_PROMPT, self._suggest)):
+                while self._handle_line(self._source.read(_PROMPT, self._suggest)):
                     pass
         finally:
             claim.cancel()
             watcher.join()
-        if self._farewell:
-            _say(self._farewell)
-        return int(self._has_failed and not self._keyboard.is_interactive)
+        if self._exit_message:
+            _print(self._exit_message)
+        return int(self._has_failed and not self._source.is_interactive)
 
-    def _watch(self, claim: Iterator[api.ClaimResponse]) -> None:
+    def _watch_claim(self, claim: Iterator[api.ClaimResponse]) -> None:
         try:
             next(claim, None)
         except grpc.RpcError as error:
-            self._note_loss(error)
-            if self._keyboard.unplug() and error.code() != grpc.StatusCode.CANCELLED:
+            self._on_disconnect(error)
+            if self._source.unplug() and error.code() != grpc.StatusCode.CANCELLED:
                 self._has_failed = True
         else:
-            self._farewell = "The job has ended."
-            self._keyboard.unplug()
+            self._exit_message = "The job has ended."
+            self._source.unplug()
 
-    def _note_loss(self, error: grpc.RpcError) -> None:
+    def _on_disconnect(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.ABORTED:
-            self._farewell = "Another console has taken over."
+            self._exit_message = "Another console has taken over."
         elif error.code() != grpc.StatusCode.CANCELLED:
-            self._farewell = "The job has ended, or cannot be reached."
+            self._exit_message = "The job has ended, or cannot be reached."
 
-    def _serve(self, line: str) -> bool:
+    def _handle_line(self, line: str) -> bool:
         """Carry out a line, and return whether to go on."""
         try:
-            return not line.strip() or self._obey(grammar.parse(line))
+            return not line.strip() or self._execute(grammar.parse(line))
         except grammar.CommandError as error:
-            self._complain(str(error))
+            self._print_error(str(error))
         except grpc.RpcError as error:
             if error.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.UNAVAILABLE):
-                self._note_loss(error)
+                self._on_disconnect(error)
                 self._has_failed = True
                 return False
-            self._complain(error.details() or error.code().name)
+            self._print_error(error.details() or error.code().name)
         except KeyboardInterrupt:
-            if not self._keyboard.is_interactive:
+            if not self._source.is_interactive:
                 raise
-            _say("\nStopped waiting. The actor runs on, and is listed when it pauses again.")
+            _print("\nStopped waiting. The actor runs on, and is listed when it pauses again.")
         return True
 
-    def _obey(self, command: grammar.Command) -> bool:
+    def _execute(self, command: grammar.Command) -> bool:
         match command:
             case grammar.Attach(actor, rank):
                 self._attach(actor, rank)
             case grammar.Cast(actor, criteria, line):
                 request = api.CastRequest(
-                    actor=actor, criteria=criteria, line=line, timeout_seconds=self._patience
+                    actor=actor, criteria=criteria, line=line, timeout_seconds=self._timeout
                 )
-                _say(display.folded(self._stub.Cast(request)))
+                _print(display.folded(self._stub.Cast(request)))
             case "list":
-                _say(display.table(self._sessions()))
+                _print(display.table(self._sessions()))
             case "continue":
                 count = self._stub.Resume(api.ResumeRequest()).resumed
-                _say(f"Resumed {count} {'actor' if count == 1 else 'actors'}.")
+                _print(f"Resumed {count} {'actor' if count == 1 else 'actors'}.")
             case "help":
-                _say(HELP)
+                _print(HELP)
             case "detach":
-                _say("Not attached.")
+                _print("Not attached.")
         return command != "quit"
 
     def _attach(self, actor: str, rank: int) -> None:
         requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        patience = 0 if self._keyboard.is_interactive else self._patience
-        requests.put(api.DebuggerAttachRequest(actor=actor, rank=rank, timeout_seconds=patience))
+        timeout = 0 if self._source.is_interactive else self._timeout
+        requests.put(api.DebuggerAttachRequest(actor=actor, rank=rank, timeout_seconds=timeout))
         call = self._stub.Attach(iter(requests.get, None))
         try:
-            for response in _read_aside(call):
+            for response in _read_on_thread(call):
                 if response.HasField("output"):
                     print(response.output, end="", flush=True)
                 elif response.HasField("ending"):
-                    _say(f"Detached: rank {rank} of {actor!r} {response.ending}.")
+                    _print(f"Detached: rank {rank} of {actor!r} {response.ending}.")
                 elif (line := self._read_for_pdb(response.prompt)) is None:
                     return
                 else:
@@ -136,10 +136,10 @@ class Console:
 
     def _read_for_pdb(self, prompt: str) -> str | None:
         try:
-            line = self._keyboard.read(prompt, lambda words: [] if words else _attached_words())
+            line = self._source.read(prompt, lambda words: [] if words else _attached_words())
         except EOFError:
             return None
-        return None if line.strip() in _LEAVING else line
+        return None if line.strip() in _DETACH_WORDS else line
 
     def _sessions(self, timeout: float | None = None) -> list[api.Pause]:
         return list(self._stub.List(api.DebuggerListRequest(), timeout=timeout).sessions)
@@ -160,18 +160,20 @@ class Console:
                     return _PDB_WORDS
         return []
 
-    def _complain(self, text: str) -> None:
+    def _print_error(self, text: str) -> None:
         self._has_failed = True
         print(text, file=sys.stderr, flush=True)
 
 
-def run(channel: grpc.Channel, patience: float) -> int:
+def run(channel: grpc.Channel, timeout: float) -> int:
     """Run a console on stdin and stdout, and return its exit status."""
-    keyboard = Terminal() if sys.stdin.isatty() and sys.stdout.isatty() else Piped()
-    return Console(channel, keyboard, patience).run()
+    source = TerminalSource() if sys.stdin.isatty() and sys.stdout.isatty() else PipeSource()
+    return Console(channel, source, timeout).run()
 
 
-def _read_aside(call: Iterator[api.DebuggerAttachResponse]) -> Iterator[api.DebuggerAttachResponse]:
+def _read_on_thread(
+    call: Iterator[api.DebuggerAttachResponse],
+) -> Iterator[api.DebuggerAttachResponse]:
     """Read a stream on another thread. Ctrl-C inside gRPC's own wait can wreck its locks."""
     items: queue.SimpleQueue[api.DebuggerAttachResponse | Exception] = queue.SimpleQueue()
 
@@ -193,5 +195,5 @@ def _attached_words() -> list[str]:
     return ["detach", *_PDB_WORDS]
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     print(text, flush=True)

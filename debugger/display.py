@@ -19,12 +19,12 @@ def table(pauses: Sequence[Pause]) -> str:
     return tabulate([_row(p)[:width] for p in pauses], _HEADERS[:width], disable_numparse=True)
 
 
-def folded(answers: Iterable[CastResponse]) -> str:
+def folded(responses: Iterable[CastResponse]) -> str:
     """Return each different answer once, after the ranks that gave it."""
     groups: dict[str, list[int]] = {}
-    for answer in sorted(answers, key=lambda each: each.rank):
-        text = answer.output + (f"({answer.ending})" if answer.ending else "")
-        groups.setdefault(text.rstrip("\n") or "(no output)", []).append(answer.rank)
+    for response in sorted(responses, key=lambda each: each.rank):
+        text = response.output + (f"({response.ending})" if response.ending else "")
+        groups.setdefault(text.rstrip("\n") or "(no output)", []).append(response.rank)
     return "\n".join(_titled(name_ranks(ranks), text) for text, ranks in groups.items())
 
 

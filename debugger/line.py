@@ -13,7 +13,7 @@ MAX_ANSWER = 200_000
 _POLL_SECONDS = 0.5
 
 
-class Released(BaseException):
+class Resumed(BaseException):
     """Raised by a read, to leave whichever of pdb's loops is waiting."""
 
 
@@ -22,7 +22,7 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class Line(io.TextIOBase):
+class PdbStream(io.TextIOBase):
     """Output leaves by whole lines. What is left over at a read is the prompt."""
 
     def __init__(
@@ -87,7 +87,7 @@ class Line(io.TextIOBase):
                 if self._lines:
                     return self._lines.popleft() + "\n"
                 self._change.wait(_POLL_SECONDS)
-        raise Released
+        raise Resumed
 
     def _must_leave(self) -> bool:
         return self.released or self._is_stopping()

@@ -18,6 +18,10 @@ P = TypeVar("P", bound=Hashable)
 Listener = Callable[[DebuggerAttachResponse], object]
 
 
+class SessionNotFoundError(LookupError):
+    """No paused session matches what the user asked for."""
+
+
 @dataclass(eq=False)
 class Session(Generic[P]):
     """One thread of one actor, from its first pause to the end of that call."""
@@ -36,10 +40,10 @@ class Session(Generic[P]):
         """Where it last paused."""
         return self.prompt.pause
 
-    def tell(self, news: DebuggerAttachResponse) -> None:
+    def notify(self, update: DebuggerAttachResponse) -> None:
         """Call its listeners."""
         for listener in list(self.listeners):
-            listener(news)
+            listener(update)
 
 
 class Sessions(Generic[P]):
@@ -54,7 +58,7 @@ class Sessions(Generic[P]):
             return self._on_prompt(proc, event.session, event.prompt)
         if session := self._by_proc.get(proc, {}).get(event.session):
             if event.HasField("output"):
-                session.tell(DebuggerAttachResponse(output=event.output))
+                session.notify(DebuggerAttachResponse(output=event.output))
             elif event.running:
                 session.is_paused = session.is_waiting = False
             elif event.finished:
@@ -93,13 +97,13 @@ class Sessions(Generic[P]):
         dimensions = list(members[0].pause.dimensions)
         for criterion in criteria:
             if criterion.dimension and criterion.dimension not in dimensions:
-                raise LookupError(
+                raise SessionNotFoundError(
                     f"{actor!r} has no dimension {criterion.dimension!r}; it has {dimensions}"
                 )
         chosen = [each for each in members if all(_meets(each.pause, c) for c in criteria)]
         if not chosen:
             ranks = name_ranks(each.pause.rank for each in members)
-            raise LookupError(f"no such rank of {actor!r} is paused, only {ranks}")
+            raise SessionNotFoundError(f"no such rank of {actor!r} is paused, only {ranks}")
         return chosen
 
     def find(self, actor: str, rank: int) -> Session[P]:
@@ -108,7 +112,7 @@ class Sessions(Generic[P]):
         if found := [each for each in members if each.pause.rank == rank]:
             return found[0]
         ranks = name_ranks(each.pause.rank for each in members)
-        raise LookupError(f"rank {rank} of {actor!r} is not paused, only {ranks}")
+        raise SessionNotFoundError(f"rank {rank} of {actor!r} is not paused, only {ranks}")
 
     def _all(self) -> Iterable[Session[P]]:
         return (each for sessions in self._by_proc.values() for each in sessions.values())
@@ -119,8 +123,8 @@ class Sessions(Generic[P]):
             return found
         if names := ", ".join(dict.fromkeys(pause.actor for pause in self.listing())):
             problem = "several paused meshes are" if found else "no paused mesh is"
-            raise LookupError(f"{problem} called {actor!r}; choose from {names}")
-        raise LookupError("no actor is paused")
+            raise SessionNotFoundError(f"{problem} called {actor!r}; choose from {names}")
+        raise SessionNotFoundError("no actor is paused")
 
     def _on_prompt(self, proc: P, number: int, prompt: Prompt) -> Pause | None:
         sessions = self._by_proc.setdefault(proc, {})
@@ -130,7 +134,7 @@ class Sessions(Generic[P]):
             each.pause.mesh == mesh and (each.is_paused or each.listeners) for each in self._all()
         )
         session.prompt, session.is_paused, session.is_waiting = prompt, True, True
-        session.tell(DebuggerAttachResponse(prompt=prompt.text))
+        session.notify(DebuggerAttachResponse(prompt=prompt.text))
         return None if is_known else prompt.pause
 
 
@@ -145,7 +149,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def _end(session: Session[P], ending: str) -> None:
     session.is_paused = session.is_waiting = False
-    session.tell(DebuggerAttachResponse(ending=ending))
+    session.notify(DebuggerAttachResponse(ending=ending))
 
 
 def _full_name(pause: Pause) -> str:

@@ -11,20 +11,20 @@ class Condition:
     def __init__(self) -> None:
         self._event = asyncio.Event()
 
-    def spread(self) -> None:
+    def notify_all(self) -> None:
         """Have every waiter look at its condition again."""
         self._event.set()
         self._event.clear()
 
-    async def next(self) -> None:
+    async def wait(self) -> None:
         """Wait for the next `spread`."""
         await self._event.wait()
 
-    async def until(self, done: Callable[[], object], seconds: float | None = None) -> bool:
+    async def wait_for(self, done: Callable[[], object], seconds: float | None = None) -> bool:
         """Wait until `done()` is true, and return False if `seconds` run out first."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not done():
-                    await self.next()
+                    await self.wait()
                 return True
         return False

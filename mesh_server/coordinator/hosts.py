@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from mesh_api.v1.agent_pb2 import ProcCommand, Start
 from mesh_api.v1.allocation_pb2 import Placement
+from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.host_pb2 import Expect, HostCommand, Launch, Tell
-from mesh_server.coordinator.state.records import ProcMeshRecord, ProcRecord
+from mesh_server.coordinator.state.records import AnyMesh, ProcMeshRecord, ProcRecord
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
+from mesh_server.model.limits import CHUNK
 from mesh_server.model.wire import shape_to_proto
+from mesh_server.transport.bulk.segments import Segment
 
 
 class Host(ABC):
@@ -98,7 +101,7 @@ class Hosts:
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         """Tell all the mesh's hosts of its generation, and of the lives that begin in it."""
         groups = self._by_host(procs)
-        for host in self._of(mesh):
+        for host in self._hosts_of(mesh):
             here = groups.get(host, [])
             host.procs.update({proc.id: proc for proc in here})
             ranks = [proc.id.rank for proc in here]
@@ -114,7 +117,7 @@ class Hosts:
         """Start processes for these procs, and tell each where it is."""
         for host, here in self._by_host(procs).items():
             if mesh.placement and mesh.placement.programs:
-                host.send(HostCommand(launch=_order(mesh, mesh.placement, host, here)))
+                host.send(HostCommand(launch=_launch_command(mesh, mesh.placement, host, here)))
             start = Start(
                 mesh_name=mesh.name,
                 shape=shape_to_proto(mesh.shape),
@@ -122,10 +125,10 @@ class Hosts:
                 host_name=host.name,
                 host_address=host.address,
                 post_mortem=mesh.post_mortem,
-                hosts=mesh.placement.hosts if mesh.placement else (),
+                hosts=mesh.host_table.hosts,
             )
-            for start.restarts, alike in itertools.groupby(here, lambda proc: proc.restarts):
-                self.tell(list(alike), ProcCommand(start=start))
+            for start.restarts, group in itertools.groupby(here, lambda proc: proc.restarts):
+                self.tell(list(group), ProcCommand(start=start))
 
     def tell(self, procs: Sequence[ProcRecord], command: ProcCommand) -> None:
         """Send a command to procs. It crosses the network once for each host."""
@@ -133,18 +136,36 @@ class Hosts:
             ids = [proc.id.to_proto() for proc in here]
             host.send(HostCommand(tell=Tell(procs=ids, command=command)))
 
+    def send_pickle(self, mesh: AnyMesh, procs: Sequence[ProcRecord]) -> None:
+        """Send procs the pickle of a proc mesh's bootstrap, or of an actor mesh's constructor."""
+        by_rank = {proc.id.rank: proc for proc in procs}
+        for piece in mesh.pieces if procs else ():
+            if isinstance(piece, Segment):
+                self._send_segment(piece, procs)
+            elif not piece.HasField("rank"):
+                self.tell(procs, ProcCommand(piece=piece))
+            elif piece.rank in by_rank:
+                self.tell([by_rank[piece.rank]], ProcCommand(piece=piece))
+
     def kill(self, proc: ProcRecord) -> None:
         """End a proc's process."""
         self.by_id[proc.host].send(HostCommand(kill=proc.id.to_proto()))
 
     def forget(self, mesh: ProcMeshRecord) -> None:
         """Tell a mesh's hosts that it has ended."""
-        for host in self._of(mesh):
+        for host in self._hosts_of(mesh):
             host.send(HostCommand(forget=mesh.id))
 
-    def _of(self, mesh: ProcMeshRecord) -> list[Host]:
-        ids = dict.fromkeys(mesh.placement.hosts) if mesh.placement else ()
-        return [self.by_id[host] for host in ids]
+    def _send_segment(self, segment: Segment, procs: Sequence[ProcRecord]) -> None:
+        """Send local procs the path of the shared memory, and remote procs its bytes."""
+        local = [proc for proc in procs if proc.host == LOCAL_HOST]
+        remote = [proc for proc in procs if proc.host != LOCAL_HOST]
+        self.tell(local, ProcCommand(piece=Piece(path=segment.path, bulk=segment.size)))
+        for data in segment.chunks(CHUNK) if remote else ():
+            self.tell(remote, ProcCommand(piece=Piece(data=data, bulk=segment.size)))
+
+    def _hosts_of(self, mesh: ProcMeshRecord) -> list[Host]:
+        return [self.by_id[host] for host in dict.fromkeys(mesh.host_table.hosts)]
 
     def _by_host(self, procs: Sequence[ProcRecord]) -> dict[Host, list[ProcRecord]]:
         groups: dict[Host, list[ProcRecord]] = {}
@@ -153,15 +174,15 @@ class Hosts:
         return groups
 
 
-def _order(
+def _launch_command(
     mesh: ProcMeshRecord, placement: Placement, host: Host, procs: Sequence[ProcRecord]
 ) -> Launch:
     programs = placement.programs
-    is_spawners = placement.HasField("surroundings") and placement.surroundings.host == host.id
+    is_spawner_host = placement.HasField("surroundings") and placement.surroundings.host == host.id
     return Launch(
         procs=[proc.id.to_proto() for proc in procs],
         programs=[programs[proc.id.rank] for proc in procs] if len(programs) > 1 else programs,
-        surroundings=placement.surroundings if is_spawners else None,
+        surroundings=placement.surroundings if is_spawner_host else None,
         preload_torch=placement.preload_torch,
-        per_host=len(mesh.members) // len(placement.hosts),
+        per_host=mesh.host_table.ranks_per_host,
     )

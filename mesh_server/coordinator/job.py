@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,17 +13,20 @@ from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.host_pb2 import HostEvent
 from mesh_api.v1.supervision_pb2 import EVENT_KIND_FAILED, Event, EventKind
-from mesh_server.coordinator.directory import Directory
+from mesh_server.coordinator.clock import LoopClock
 from mesh_server.coordinator.feed import Feed
 from mesh_server.coordinator.hosts import Host, Hosts
+from mesh_server.coordinator.staging import Staging
 from mesh_server.coordinator.state.ownership import Ownership, check_placement
 from mesh_server.coordinator.state.records import AnyMesh, Phase, ProcMeshRecord, ProcRecord, Stop
-from mesh_server.coordinator.state.staging import Staging
 from mesh_server.coordinator.state.teardown import PATIENT, ending_of, when_ended
+from mesh_server.coordinator.views import ViewPublisher
 from mesh_server.model.errors import UnreachableError
+from mesh_server.model.host_table import HostTable
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import EVENT_BYTES
 from mesh_server.model.shape import Shape
+from mesh_server.transport.tasks import ErrorHandler, Tasks, log_error
 
 _SHUT_DOWN = "was shut down"
 
@@ -30,13 +34,14 @@ _SHUT_DOWN = "was shut down"
 class Job(Hosts):
     """Carries out the state machine's `Effects`. Everything here runs on one loop."""
 
-    def __init__(self, job_id: str, script_pid: int) -> None:
+    def __init__(self, job_id: str, script_pid: int, on_error: ErrorHandler = log_error) -> None:
         super().__init__()
         self.id = job_id
         self.script_pid = script_pid
-        self._loop = asyncio.get_running_loop()
-        self.ownership = Ownership(self._loop, self)
-        self.directory = Directory(self)
+        self.clock = LoopClock(on_error)
+        self._tasks = Tasks(on_error)
+        self.ownership = Ownership(self.clock, self)
+        self.views = ViewPublisher(self)
         self.events: Feed[Event] = Feed(EVENT_BYTES)
         self.debug_sessions: Sessions[ProcRecord] = Sessions()
         self.observers: dict[str, list[Callable[[Any, Any], object]]] = collections.defaultdict(
@@ -53,8 +58,8 @@ class Job(Hosts):
         """Set when whoever serves the job is to stop, without waiting for the script."""
         self.check_room: Callable[[int], None] = lambda count: None
         """Raises `RefusedError` if that many more processes do not fit on the local host."""
-        self._changes: dict[int, asyncio.Event] = {}
-        self._setbacks = 0
+        self._ready_waiters: dict[int, asyncio.Event] = {}
+        self._failure_count = 0
         """Rises with each failure, so that a wait need not look at every rank for each start."""
         self.staging = Staging()
 
@@ -69,7 +74,7 @@ class Job(Hosts):
         """Put usable hosts into a placement, or raise if it is known now that it cannot work."""
         check_placement(shape, placement)
         self.renew(placement)
-        here = len(shape) // len(placement.hosts) * list(placement.hosts).count(LOCAL_HOST)
+        here = HostTable(placement.hosts, len(shape)).count_on(LOCAL_HOST)
         if here and not any(program.HasField("inside") for program in placement.programs):
             self.check_room(here)
 
@@ -87,17 +92,19 @@ class Job(Hosts):
         elif event.HasField("unreachable") and event.unreachable.host in self.by_id:
             self._on_unreachable(host, self.by_id[event.unreachable.host], event.unreachable.reason)
 
-    def lose_host(self, host: Host, fate: str) -> None:
+    def lose_host(self, host: Host, reason: str) -> None:
         """Give up a host and its procs. `fate` is a predicate, such as "was lost: ..."."""
         if host.lost is None:
-            host.lost = fate
+            host.lost = reason
             host.hang_up()
         procs = list(host.procs.values())
         for proc in procs:
             self._drop(host, proc)
             if host.released:  # It was about to be stopped, so its end is no failure.
                 proc.phase = max(proc.phase, Phase.RELEASING)
-        self.ownership.lose(procs, Casualty(summary=f"ended because its host {host.lost}"))
+        cause = Casualty(summary=f"ended because its host {host.lost}")
+        self.ownership.deaths.on_procs_lost(procs, cause)
+        self._notify("host_lost", host, None)
 
     async def wait_for_hosts(self, ids: Iterable[int]) -> None:
         """Wait until hosts have joined, or raise `UnreachableError` naming those that will not."""
@@ -114,6 +121,12 @@ class Job(Hosts):
     async def release_hosts(self, ids: Iterable[int], *, shutdown: bool) -> None:
         """Stop the meshes that have procs on these hosts, and let the remote ones go."""
         hosts = [self.latest(host) for host in ids]
+        silent = await asyncio.shield(self._tasks.start(self._release(hosts, shutdown=shutdown)))
+        if shutdown and silent:
+            raise UnreachableError(f"no answer to the shutdown came from {', '.join(silent)}")
+
+    async def _release(self, hosts: Sequence[Host], *, shutdown: bool) -> list[str]:
+        """Release hosts, and return the names of those that did not respond."""
         remote = [host for host in hosts if host.id != LOCAL_HOST and host.lost != _SHUT_DOWN]
         for host in remote:
             host.released = True
@@ -123,10 +136,8 @@ class Job(Hosts):
         await asyncio.gather(*(self.stop(mesh, stop) for mesh in meshes if mesh.owner))
         for host in remote:
             self.lose_host(host, _SHUT_DOWN if shutdown else "was released")
-        heard = await asyncio.gather(*(host.leave(shutdown=shutdown) for host in remote))
-        silent = [host.name for host, answered in zip(remote, heard, strict=True) if not answered]
-        if shutdown and silent:
-            raise UnreachableError(f"no answer to the shutdown came from {', '.join(silent)}")
+        responded = await asyncio.gather(*(host.leave(shutdown=shutdown) for host in remote))
+        return [host.name for host, ok in zip(remote, responded, strict=True) if not ok]
 
     def give_up_joining(self, hosts: Iterable[Host]) -> None:
         """Stop waiting for agents that have not answered. Their procs just stop."""
@@ -148,7 +159,7 @@ class Job(Hosts):
             mesh.placement.hosts[:] = [
                 self.latest(host).id if host in needed else host for host in mesh.placement.hosts
             ]
-        self.ownership.recovery.respawn(
+        self.ownership.deaths.respawn(
             mesh, self.ownership.select(mesh, ranks), everything=everything
         )
         return await self._ready_again(mesh, ranks.ranks())
@@ -158,22 +169,22 @@ class Job(Hosts):
         super().expect(mesh, procs)
         for host in {self.by_id[proc.host] for proc in procs}:
             if host.lost is not None:
-                self._loop.call_soon(self.lose_host, host, host.lost)
+                self.clock.call_later(0, functools.partial(self.lose_host, host, host.lost))
 
-    def _on_unreachable(self, witness: Host, host: Host, reason: str) -> None:
-        if witness.lost is None and host.lost is None:
-            victim, other = (witness, host) if host.id == LOCAL_HOST else (host, witness)
-            where = "" if other is victim else f" to {other.name}"
-            self.lose_host(victim, f"was lost{where}: {reason}")
+    def _on_unreachable(self, reporter: Host, host: Host, reason: str) -> None:
+        if reporter.lost is None and host.lost is None:
+            lost, other = (reporter, host) if host.id == LOCAL_HOST else (host, reporter)
+            where = "" if other is lost else f" to {other.name}"
+            self.lose_host(lost, f"was lost{where}: {reason}")
 
     def _on_proc_event(self, host: Host, proc: ProcRecord, event: HostEvent) -> None:
         if event.HasField("said"):
-            self._on_said(proc, event.said)
+            self._on_agent_event(proc, event.said)
         elif event.HasField("output"):
             self._notify("output", proc, event.output)
         elif event.HasField("exited"):
             self._drop(host, proc)
-            self.ownership.on_exited(proc, event.exited)
+            self.ownership.deaths.on_proc_exited(proc, event.exited)
 
     async def stop(self, mesh: AnyMesh, stop: Stop) -> None:
         """Stop a mesh, and wait until it has ended."""
@@ -184,17 +195,17 @@ class Job(Hosts):
 
     async def ready(self, mesh: AnyMesh, ranks: Iterable[int]) -> Failure | None:
         """Wait until these ranks of a mesh run, or return why one never will."""
-        wanted, setbacks = set(ranks) & mesh.members.keys(), -1
+        wanted, failures_seen = set(ranks) & mesh.members.keys(), -1
         while True:
-            if setbacks != self._setbacks:
-                setbacks = self._setbacks
+            if failures_seen != self._failure_count:
+                failures_seen = self._failure_count
                 if failure := next(filter(None, (mesh.members[r].failure for r in wanted)), None):
                     return failure
             if mesh.starting.isdisjoint(wanted):
                 return None
             if mesh.ended:
                 return ending_of(mesh)
-            await self._changes.setdefault(mesh.id, asyncio.Event()).wait()
+            await self._ready_waiters.setdefault(mesh.id, asyncio.Event()).wait()
 
     async def _ready_again(self, mesh: ProcMeshRecord, ranks: Sequence[int]) -> Failure | None:
         """Wait until replaced procs and their actors run, and every sender can reach them."""
@@ -203,12 +214,12 @@ class Job(Hosts):
             starting = actors.starting.intersection(ranks)
             renewed = [rank for rank in starting if actors.members[rank].generation]
             failure = failure or await self.ready(actors, () if actors.stop else renewed)
-        await self.directory.confirmed(mesh)
+        await self.views.wait_confirmed(mesh)
         return failure
 
     def publish(self, mesh: ProcMeshRecord, ranks: Sequence[int] = ()) -> None:
         """Send a mesh's view to those who follow it."""
-        self.directory.publish(mesh, ranks)
+        self.views.publish(mesh, ranks)
         if mesh.ended:
             self.forget(mesh)
 
@@ -223,22 +234,22 @@ class Job(Hosts):
         event = Event(kind=kind, time=time.time(), ranks=ranks, failure=failure)
         event.mesh, event.mesh_name, event.proc_mesh = mesh.id, mesh.name, mesh.procs.id
         self.events.append(event)
-        self._setbacks += kind == EVENT_KIND_FAILED
+        self._failure_count += kind == EVENT_KIND_FAILED
 
     def changed(self, mesh: AnyMesh) -> None:
         """Wake those who wait for `mesh` to be ready."""
-        if change := self._changes.pop(mesh.id, None):
+        if change := self._ready_waiters.pop(mesh.id, None):
             change.set()
 
-    def _on_said(self, proc: ProcRecord, event: ProcEvent) -> None:
+    def _on_agent_event(self, proc: ProcRecord, event: ProcEvent) -> None:
         if event.HasField("seen"):
-            self.directory.on_seen(proc, event.seen)
+            self.views.on_seen(proc, event.seen)
         elif not event.HasField("watch"):
             self.ownership.on_event(proc, event)
             if kind := event.WhichOneof("kind"):
                 self._notify(kind, proc, getattr(event, kind))
         elif isinstance(mesh := self.ownership.meshes.get(event.watch), ProcMeshRecord):
-            self.directory.follow(proc, mesh)
+            self.views.watch(proc, mesh)
         else:
             view = View(mesh=event.watch, ended=self.ownership.ending(event.watch))
             self.tell([proc], ProcCommand(view=view))
@@ -246,7 +257,7 @@ class Job(Hosts):
     def _drop(self, host: Host, proc: ProcRecord) -> None:
         del host.procs[proc.id]
         self.staging.forget(proc.id)
-        self.directory.on_exited(proc)
+        self.views.on_exited(proc)
         self._notify("gone", proc, None)
 
     def _notify(self, kind: str, subject: ProcRecord | Host, content: object) -> None:

@@ -14,13 +14,13 @@ _LOAD_SECONDS = 60.0  # What a proc gets to start and to run the modules, beyond
 
 
 @dataclass
-class _Round:
+class _Reload:
     command: ProcCommand
     awaited: set[ProcRecord]
-    answers: dict[ProcRecord, Refreshed] = field(default_factory=dict)
+    results: dict[ProcRecord, Refreshed] = field(default_factory=dict)
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def strike(self, proc: ProcRecord) -> None:
+    def stop_awaiting(self, proc: ProcRecord) -> None:
         self.awaited.discard(proc)
         if not self.awaited:
             self.done.set()
@@ -32,7 +32,7 @@ class Reloads:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._ids = itertools.count(1)
-        self._rounds: dict[int, _Round] = {}
+        self._reloads: dict[int, _Reload] = {}
         job.observers["hello"].append(self._on_hello)
         job.observers["refreshed"].append(self._on_refreshed)
         job.observers["gone"].append(self._on_gone)
@@ -45,34 +45,34 @@ class Reloads:
         if not procs:
             return []
         request.refresh.id = key = next(self._ids)
-        self._rounds[key] = this = _Round(ProcCommand(refresh=request.refresh), set(procs))
+        self._reloads[key] = reload = _Reload(ProcCommand(refresh=request.refresh), set(procs))
         try:
-            self._job.tell([proc for proc in procs if proc.pid], this.command)
+            self._job.tell([proc for proc in procs if proc.pid], reload.command)
             with contextlib.suppress(TimeoutError):
                 limit = request.refresh.patience_seconds + _LOAD_SECONDS
-                await asyncio.wait_for(this.done.wait(), limit)
+                await asyncio.wait_for(reload.done.wait(), limit)
         finally:
-            del self._rounds[key]
-        answers = this.answers | dict.fromkeys(this.awaited, Refreshed(deferred=True))
+            del self._reloads[key]
+        results = reload.results | dict.fromkeys(reload.awaited, Refreshed(deferred=True))
         return [
-            ReloadOutcome(mesh_name=proc.mesh.name, rank=proc.id.rank, refreshed=answers[proc])
+            ReloadOutcome(mesh_name=proc.mesh.name, rank=proc.id.rank, refreshed=results[proc])
             for proc in procs
-            if proc in answers
+            if proc in results
         ]
 
     def _on_hello(self, proc: ProcRecord, _: object) -> None:
-        for each in self._rounds.values():
+        for each in self._reloads.values():
             if proc in each.awaited:
                 self._job.tell([proc], each.command)
 
-    def _on_refreshed(self, proc: ProcRecord, answer: Refreshed) -> None:
-        if (this := self._rounds.get(answer.id)) and proc in this.awaited:
-            this.answers[proc] = answer
-            this.strike(proc)
+    def _on_refreshed(self, proc: ProcRecord, result: Refreshed) -> None:
+        if (reload := self._reloads.get(result.id)) and proc in reload.awaited:
+            reload.results[proc] = result
+            reload.stop_awaiting(proc)
 
     def _on_gone(self, proc: ProcRecord, _: None) -> None:
-        for each in self._rounds.values():
-            each.strike(proc)
+        for each in self._reloads.values():
+            each.stop_awaiting(proc)
 
 
 def _is_under(proc: ProcRecord, mesh: int) -> bool:

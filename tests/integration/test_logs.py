@@ -19,7 +19,7 @@ from mesh_api.v1.logs_pb2 import FlushRequest
 from mesh_client import attach_to_workers, current_rank, local_proc_mesh
 from mesh_client.controller.controller import here
 from mesh_server.coordinator.logs import journal
-from mesh_server.coordinator.logs.folding import LINES_PER_SECOND, Folder
+from mesh_server.coordinator.logs.folding import LINES_PER_SECOND, LineFolder
 from mesh_server.host.logs import log_files
 from mesh_server.host.logs.backlog import Backlog
 from mesh_server.host.logs.log_files import LogFiles
@@ -33,7 +33,7 @@ LOUD, QUIET = ProcId(3, 0), ProcId(3, 1)
 
 def new_folder():
     clock, shown = FakeClock(), []
-    return clock, Folder(clock, 3, lambda ranks, data, _: shown.append((ranks, data))), shown
+    return clock, LineFolder(clock, 3, lambda ranks, data, _: shown.append((ranks, data))), shown
 
 
 def test_identical_lines_fold_after_the_window_and_others_do_not():

@@ -68,6 +68,7 @@ class World:
         self.processes = {}
         self.lives = {}  # For each mesh that there has been, every member that it has had.
         self.owned = collections.defaultdict(list)
+        self.policies = {}
         self.cleaned = set()
         self.reports = []  # The (owner, failure) pairs that await a verdict.
         self.heard = set()  # (owner, name of the failed mesh, summary of the casualty)
@@ -118,6 +119,9 @@ class World:
     def publish(self, mesh, ranks=()):
         """No proc here follows a mesh."""
 
+    def send_pickle(self, mesh, procs):
+        """No mesh here has a pickle."""
+
     def changed(self, mesh):
         """No client here waits for a mesh."""
 
@@ -167,6 +171,7 @@ class World:
     def allocate(self, owner, size=1, hosts=(0,), restart=None):
         shape, name = Shape.from_sizes({"gpus": size}), f"procs{len(self.lives)}"
         mesh = self.ownership.add_procs(as_owner(owner), name, shape, restart=restart)
+        self.policies[mesh] = restart
         if hosts:
             self.ownership.place(mesh, Placement(hosts=hosts))
         return mesh
@@ -177,7 +182,7 @@ class World:
 
     def end_process(self, proc, summary="exited"):
         del self.processes[proc]
-        self.ownership.on_exited(proc, Casualty(summary=summary))
+        self.ownership.deaths.on_proc_exited(proc, Casualty(summary=summary))
 
     def ready_to_answer(self):
         """Return the procs that have something to say. A frozen one can still be killed."""

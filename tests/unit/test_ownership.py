@@ -78,10 +78,11 @@ class Job(RuleBasedStateMachine):
         return f"death {self.deaths}"
 
     def has_budget(self, mesh):
-        if mesh.restart is None or mesh.stop:
+        policy = self.world.policies.get(mesh)
+        if policy is None or mesh.stop:
             return False
-        since = self.world.clock.now - mesh.restart.within_seconds
-        return sum(time > since for time in self.restarts[mesh]) < mesh.restart.max_restarts
+        since = self.world.clock.now - policy.within_seconds
+        return sum(time > since for time in self.restarts[mesh]) < policy.max_restarts
 
     def concerned(self, member, death):
         """Return what must be heard of a member's death, unless a restart absorbs it."""
@@ -163,10 +164,10 @@ class Job(RuleBasedStateMachine):
             procs = procs if rank is None else one(procs, rank)
             if mesh.stop or not mesh.placement:
                 with pytest.raises(RefusedError, match="is stopping, or was never placed"):
-                    self.ownership.recovery.respawn(mesh, procs, everything=everything)
+                    self.ownership.deaths.respawn(mesh, procs, everything=everything)
                 continue
             due = [proc for proc in procs if everything or proc.failure]
-            self.ownership.recovery.respawn(mesh, procs, everything=everything)
+            self.ownership.deaths.respawn(mesh, procs, everything=everything)
             assert all(mesh.members[proc.id.rank] is not proc for proc in due)
 
     @rule(pick=picks)
@@ -186,7 +187,7 @@ class Job(RuleBasedStateMachine):
         for proc in procs:
             self.owed |= self.concerned(proc, death)
             del self.world.processes[proc]
-        self.ownership.lose(procs, Casualty(summary=death))
+        self.ownership.deaths.on_procs_lost(procs, Casualty(summary=death))
         assert self.world.replacements == before, "a proc without a host was restarted"
 
     @precondition(lambda self: self.world.reports)
@@ -403,8 +404,8 @@ def test_a_rank_whose_host_was_lost_before_it_ran_no_longer_rolls_its_mesh_back(
     procs = world.allocate(world.root, 2)
     join(world, procs.members[0])
     del world.processes[procs.members[1]]
-    world.ownership.lose([procs.members[1]], Casualty(summary="lost its host"))
-    world.ownership.recovery.respawn(procs, [procs.members[1]], everything=False)
+    world.ownership.deaths.on_procs_lost([procs.members[1]], Casualty(summary="lost its host"))
+    world.ownership.deaths.respawn(procs, [procs.members[1]], everything=False)
     world.answer_all()
     world.end_process(procs.members[1], "could not start")
     assert [[each.rank for each in failure.casualties] for _, failure in world.reports] == [

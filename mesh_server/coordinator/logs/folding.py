@@ -19,7 +19,7 @@ Show = Callable[[Ranks, bytes, int], object]
 """Takes the ranks, what they wrote, and the count of lines that were skipped before it."""
 
 
-class Folder:
+class LineFolder:
     """Holds one stream of one mesh for a window, and then shows each line with all its ranks.
 
     Every rank's text comes out whole and in its own order, repeats included.
@@ -38,7 +38,7 @@ class Folder:
     def add(self, rank: int, data: bytes, skipped: int = 0) -> None:
         """Take what a rank wrote after a gap of `skipped` lines."""
         lines = data.count(b"\n")
-        if skipped or not self._can_afford(lines):
+        if skipped or not self._is_within_rate(lines):
             if rank in self._held:
                 self.flush()
             self._pass(rank, data, skipped)
@@ -80,7 +80,7 @@ class Folder:
             self._in_mid_line.add(rank)
         self._show((rank,), data, skipped)
 
-    def _can_afford(self, lines: int) -> bool:
+    def _is_within_rate(self, lines: int) -> bool:
         now = self._clock.time()
         earned, self._allowed_at = (now - self._allowed_at) * LINES_PER_SECOND, now
         self._allowance = min(LINES_PER_SECOND, self._allowance + earned)
@@ -97,16 +97,16 @@ def _fold(lines: Mapping[int, Sequence[bytes]]) -> Iterator[tuple[Ranks, bytes]]
     none is due, one is shown for the ranks that have reached it.
     """
     numbers: dict[tuple[bytes, int], int] = {}
-    scripts = {rank: _numbered(each, numbers) for rank, each in lines.items()}
+    remaining = {rank: _numbered(each, numbers) for rank, each in lines.items()}
     texts = [line for line, _ in numbers]
-    absent = collections.Counter(number for script in scripts.values() for number in script)
+    absent = collections.Counter(number for sequence in remaining.values() for number in sequence)
     reached: dict[int, list[int]] = {}
     due: list[int] = []
-    moving = list(scripts)
+    moving = list(remaining)
     while True:
         for rank in moving:
-            if script := scripts[rank]:
-                number = script.pop()
+            if sequence := remaining[rank]:
+                number = sequence.pop()
                 reached.setdefault(number, []).append(rank)
                 absent[number] -= 1
                 if not absent[number]:
@@ -121,11 +121,11 @@ def _fold(lines: Mapping[int, Sequence[bytes]]) -> Iterator[tuple[Ranks, bytes]]
 def _numbered(lines: Sequence[bytes], numbers: dict[tuple[bytes, int], int]) -> list[int]:
     """Return the numbers of one rank's lines, last first."""
     times: dict[bytes, int] = {}
-    script = []
+    sequence = []
     for line in lines:
         times[line] = nth = times.get(line, 0) + 1
-        script.append(numbers.setdefault((line, nth), len(numbers)))
-    return script[::-1]
+        sequence.append(numbers.setdefault((line, nth), len(numbers)))
+    return sequence[::-1]
 
 
 def _runs(folded: Iterator[tuple[Ranks, bytes]]) -> Iterator[tuple[Ranks, bytes]]:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, I
 from typing import NamedTuple
 
 from mesh_api.v1.logs_pb2 import Output, Writing
-from mesh_server.coordinator.logs.folding import Folder, Ranks
+from mesh_server.coordinator.logs.folding import LineFolder, Ranks
 from mesh_server.coordinator.state.records import ProcMeshRecord, ProcRecord
 from mesh_server.host.logs.backlog import Backlog, Entry
 from mesh_server.host.logs.output import BACKLOG_BYTES
@@ -74,7 +74,7 @@ class Journal:
         self._clock = clock
         self._followers: dict[Reader, Filter] = {}
         self._muted: set[int] = set()
-        self._folders: dict[int, dict[int, Folder]] = {}
+        self._folders: dict[int, dict[int, LineFolder]] = {}
         self._closed = False
 
     def add(self, proc: ProcRecord, output: Output) -> None:
@@ -98,7 +98,9 @@ class Journal:
         if not is_forwarded:
             self._muted.add(mesh.id)
         self._folders[mesh.id] = {
-            descriptor: Folder(self._clock, window, functools.partial(self._show, mesh, descriptor))
+            descriptor: LineFolder(
+                self._clock, window, functools.partial(self._show, mesh, descriptor)
+            )
             for descriptor in ((1, 2) if window else ())
         }
 
@@ -121,7 +123,7 @@ class Journal:
 
     async def read(self, wants: Filter, *, follow: bool) -> AsyncGenerator[list[Writing], None]:
         """Yield what is kept, oldest first, and with `follow` all that comes later."""
-        with self._following(wants) if follow and not self._closed else _nothing() as reader:
+        with self._following(wants) if follow and not self._closed else _closed_reader() as reader:
             for batch in _batched(each for each in self.kept.entries() if wants(each.source)):
                 yield batch
             async for batch in reader.batches():
@@ -148,7 +150,7 @@ class Journal:
 
 
 @contextlib.contextmanager
-def _nothing() -> Iterator[Reader]:
+def _closed_reader() -> Iterator[Reader]:
     reader = Reader()
     reader.close()
     yield reader

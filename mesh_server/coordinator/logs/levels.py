@@ -14,17 +14,17 @@ from mesh_server.model.log_level import LEVEL_VARIABLE
 _RECHECK_SECONDS = 0.25  # A proc that is never placed fails without any event of its own.
 
 
-class Levels:
+class LogLevels:
     """Knows each mesh's setting, and the latest one that each proc has confirmed."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._versions = itertools.count(1)
         self._settings: dict[int, LogSetting] = {}
-        self._unborn: set[ProcId] = set()
+        self._not_yet_connected: set[ProcId] = set()
         """Procs that were asked for before their mesh's setting, and are not listening yet."""
         self._confirmed: dict[ProcId, int] = {}
-        self._news = Condition()
+        self._changed = Condition()
         job.observers["hello"].append(self._on_hello)
         job.observers["gone"].append(self._on_gone)
 
@@ -33,37 +33,37 @@ class Levels:
         if mesh.id not in self._settings:
             mesh.on_ended.append(partial(self._settings.pop, mesh.id))
         self._settings[mesh.id] = setting = LogSetting(level=level, version=next(self._versions))
-        self._bequeath(mesh)
+        self._set_in_environment(mesh)
         behind = list(mesh.members.values())
         listening = [proc for proc in behind if proc.pid and proc.phase < Phase.GONE]
-        self._unborn.update(proc.id for proc in behind if proc.can_fail and not proc.pid)
+        self._not_yet_connected.update(proc.id for proc in behind if proc.can_fail and not proc.pid)
         self._job.tell(listening, ProcCommand(log_setting=setting))
 
         def has_applied(proc: ProcRecord) -> bool:
             return not proc.can_fail or self._confirmed.get(proc.id, 0) >= setting.version
 
         for proc in behind:
-            while not await self._news.until(partial(has_applied, proc), _RECHECK_SECONDS):
+            while not await self._changed.wait_for(partial(has_applied, proc), _RECHECK_SECONDS):
                 pass
 
     def confirm(self, request: ConfirmRequest) -> None:
         """Record a proc's confirmation."""
-        life = ProcId.from_proto(request.proc)
-        if any(life in host.procs for host in self._job.by_id.values()):
-            self._confirmed[life] = max(request.version, self._confirmed.get(life, 0))
-            self._news.spread()
+        proc_id = ProcId.from_proto(request.proc)
+        if any(proc_id in host.procs for host in self._job.by_id.values()):
+            self._confirmed[proc_id] = max(request.version, self._confirmed.get(proc_id, 0))
+            self._changed.notify_all()
 
     def _on_hello(self, proc: ProcRecord, _: object) -> None:
-        if proc.id in self._unborn:
-            self._unborn.remove(proc.id)
-            self._bequeath(proc.mesh)  # It may have been placed since.
+        if proc.id in self._not_yet_connected:
+            self._not_yet_connected.remove(proc.id)
+            self._set_in_environment(proc.mesh)  # It may have been placed since.
             self._job.tell([proc], ProcCommand(log_setting=self._settings[proc.mesh.id]))
 
     def _on_gone(self, proc: ProcRecord, _: None) -> None:
-        self._unborn.discard(proc.id)
+        self._not_yet_connected.discard(proc.id)
         self._confirmed.pop(proc.id, None)
 
-    def _bequeath(self, mesh: ProcMeshRecord) -> None:
+    def _set_in_environment(self, mesh: ProcMeshRecord) -> None:
         """A replacement gets the level in its environment, in time for its bootstrap."""
         level = str(self._settings[mesh.id].level)
         programs = mesh.placement.programs if mesh.placement else []

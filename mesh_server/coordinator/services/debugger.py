@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from debugger.sessions import Session
+from debugger.sessions import Session, SessionNotFoundError
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1 import debugger_pb2_grpc
 from mesh_api.v1.agent_pb2 import ProcCommand
@@ -20,6 +20,7 @@ from mesh_server.coordinator.state.records import ProcRecord
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import CONTROLLER, LOCAL_HOST
 from mesh_server.transport.grpc import rpc
+from mesh_server.transport.tasks import Tasks
 
 T = TypeVar("T")
 
@@ -27,40 +28,47 @@ _TAKEN_OVER = grpc.StatusCode.ABORTED, "another console has taken over"
 _STILL_RUNNING = "is still running"
 
 
-class _Seat:
+class _ExclusiveSlot:
     """A place for one client at a time."""
 
     def __init__(self) -> None:
-        self.vacate: Callable[[], object] = lambda: None
+        self.evict: Callable[[], object] = lambda: None
 
     def take(self, on_loss: Callable[[], object]) -> None:
-        self.vacate()
-        self.vacate = on_loss
+        self.evict()
+        self.evict = on_loss
 
 
-class _Conversation:
+class _Attachment:
     """One `Attach`: it gives pdb the client's lines one prompt at a time."""
 
     def __init__(
-        self, session: Session[ProcRecord], send: Callable[[str], None], limit: float
+        self, session: Session[ProcRecord], send: Callable[[str], None], timeout: float
     ) -> None:
         self._session = session
         self._send = send
-        self._limit = limit
+        self._timeout = timeout
         self._lines: collections.deque[str | None] = collections.deque()
-        self._news: collections.deque[Update] = collections.deque()
+        self._updates: collections.deque[Update] = collections.deque()
         self._change = asyncio.Event()
-        self.is_ousted = False
+        self._error: BaseException | None = None
+        self.is_evicted = False
 
-    def hear(self, news: Update) -> None:
-        self._news.append(news)
+    def on_update(self, update: Update) -> None:
+        self._updates.append(update)
         self._change.set()
 
-    def oust(self) -> None:
-        self.is_ousted = True
+    def evict(self) -> None:
+        self.is_evicted = True
         self._change.set()
 
-    async def take_lines(self, first: api.DebuggerAttachRequest, rest: AsyncIterator[Any]) -> None:
+    def fail(self, error: BaseException) -> None:
+        self._error = error
+        self._change.set()
+
+    async def read_requests(
+        self, first: api.DebuggerAttachRequest, rest: AsyncIterator[Any]
+    ) -> None:
         request: api.DebuggerAttachRequest | None = first
         while request is not None:
             if request.HasField("line"):
@@ -71,18 +79,20 @@ class _Conversation:
         self._change.set()
 
     async def run(self, write: Callable[[Update], Any]) -> None:
-        while not self.is_ousted:
+        while not self.is_evicted:
             self._change.clear()
-            if self._news:
-                await write(news := self._news.popleft())
-                if news.HasField("ending"):
+            if self._error:
+                raise self._error
+            if self._updates:
+                await write(update := self._updates.popleft())
+                if update.HasField("ending"):
                     return
             elif self._lines and self._session.is_waiting:
                 if (line := self._lines.popleft()) is None:
                     return
                 self._send(line)
-            elif not await _within(self._limit, self._change) and not self._session.is_paused:
-                self.hear(Update(ending=_STILL_RUNNING))
+            elif not await _within(self._timeout, self._change) and not self._session.is_paused:
+                self.on_update(Update(ending=_STILL_RUNNING))
 
 
 class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
@@ -91,9 +101,9 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
     def __init__(self, job: Job) -> None:
         self._job = job
         self._sessions = job.debug_sessions
-        self._wanted: dict[str, list[ProcRecord]] = {}
+        self._source_waiters: dict[str, list[ProcRecord]] = {}
         self._paused = Condition()
-        self._console, self._attached = _Seat(), _Seat()
+        self._console, self._attached = _ExclusiveSlot(), _ExclusiveSlot()
         self._has_ended = False
         job.observers["debug"].append(self._on_event)
         job.observers["gone"].append(lambda proc, _: self._sessions.on_gone(proc))
@@ -102,7 +112,7 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
     async def List(
         self, request: api.DebuggerListRequest, context: rpc.Context
     ) -> api.DebuggerListResponse:
-        await self._paused.until(
+        await self._paused.wait_for(
             lambda: len(self._sessions.paused()) >= request.at_least or self._has_ended,
             request.timeout_seconds or None,
         )
@@ -114,25 +124,29 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
         if (first := await anext(requests, None)) is None:
             raise ValueError("the first request must name an actor and a rank")
         session = _looked_up(lambda: self._sessions.find(first.actor, first.rank))
-        talk = _Conversation(session, lambda line: self._type(session, line), first.timeout_seconds)
-        self._attached.take(talk.oust)
-        talk.hear(Update(output=session.prompt.banner))
+        attachment = _Attachment(
+            session, lambda line: self._send_line(session, line), first.timeout_seconds
+        )
+        self._attached.take(attachment.evict)
+        attachment.on_update(Update(output=session.prompt.banner))
         if session.is_waiting:
-            talk.hear(Update(prompt=session.prompt.text))
-        reading = asyncio.create_task(talk.take_lines(first, requests))
+            attachment.on_update(Update(prompt=session.prompt.text))
+        reading = Tasks(attachment.fail).start(attachment.read_requests(first, requests))
         try:
-            with _listening(session, talk.hear):
-                await rpc.until_cancelled(talk.run(context.write))
+            with _listening(session, attachment.on_update):
+                await rpc.until_cancelled(attachment.run(context.write))
         finally:
             reading.cancel()
-        if talk.is_ousted:
+        if attachment.is_evicted:
             await context.abort(*_TAKEN_OVER)
 
     @rpc.handler
     async def Cast(self, request: api.CastRequest, context: rpc.Context) -> None:  # type: ignore[override]
         chosen = _looked_up(lambda: self._sessions.select(request.actor, request.criteria))
-        for answer in await asyncio.gather(*(self._ask(each, request) for each in chosen)):
-            await context.write(answer)
+        for response in await asyncio.gather(
+            *(self._run_command(each, request) for each in chosen)
+        ):
+            await context.write(response)
 
     async def Resume(self, request: api.ResumeRequest, context: rpc.Context) -> api.ResumeResponse:
         count = len(self._sessions.paused())
@@ -142,35 +156,35 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
     async def Claim(self, request: api.ClaimRequest, context: rpc.Context) -> None:  # type: ignore[override]
         lost = asyncio.Event()
         self._console.take(lost.set)
-        self._attached.vacate()
+        self._attached.evict()
         await context.write(api.ClaimResponse())
         if not self._has_ended:
             await lost.wait()
         if not self._has_ended:
             await context.abort(*_TAKEN_OVER)
 
-    async def _ask(
+    async def _run_command(
         self, session: Session[ProcRecord], request: api.CastRequest
     ) -> api.CastResponse:
-        answer, done = api.CastResponse(rank=session.pause.rank), asyncio.Event()
+        response, done = api.CastResponse(rank=session.pause.rank), asyncio.Event()
         if not session.is_waiting:
-            answer.ending = "is busy with an earlier command"
-            return answer
+            response.ending = "is busy with an earlier command"
+            return response
 
-        def hear(news: Update) -> None:
+        def on_update(update: Update) -> None:
             if not done.is_set():
-                answer.output += news.output
-                answer.ending = news.ending
-            if not news.HasField("output"):
+                response.output += update.output
+                response.ending = update.ending
+            if not update.HasField("output"):
                 done.set()
 
-        with _listening(session, hear):
-            self._type(session, request.line)
+        with _listening(session, on_update):
+            self._send_line(session, request.line)
             if not await _within(request.timeout_seconds, done):
-                answer.ending = _STILL_RUNNING
-        return answer
+                response.ending = _STILL_RUNNING
+        return response
 
-    def _type(self, session: Session[ProcRecord], line: str) -> None:
+    def _send_line(self, session: Session[ProcRecord], line: str) -> None:
         session.is_waiting = False
         self._tell([session.proc], DebugCommand(session=session.number, line=line))
 
@@ -183,25 +197,24 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
 
     def _on_event(self, proc: ProcRecord, event: DebugEvent) -> None:
         if event.HasField("want_source"):
-            askers = self._wanted.setdefault(event.want_source, [])
-            askers.append(proc)
-            if len(askers) == 1:
+            waiters = self._source_waiters.setdefault(event.want_source, [])
+            waiters.append(proc)
+            if len(waiters) == 1:
                 self._tell_controller(DebugCommand(find_source=event.want_source))
         elif event.HasField("source"):
-            self._tell(self._wanted.pop(event.source.file, []), DebugCommand(source=event.source))
+            self._tell(
+                self._source_waiters.pop(event.source.file, []), DebugCommand(source=event.source)
+            )
         else:
             if pause := self._sessions.on_event(proc, event):
                 self._tell_controller(DebugCommand(announce=pause))
             if event.HasField("prompt"):
-                self._wake_listers()
+                self._paused.notify_all()
 
     def _on_end(self) -> None:
         self._has_ended = True
-        self._console.vacate()
-        self._wake_listers()
-
-    def _wake_listers(self) -> None:
-        self._paused.spread()
+        self._console.evict()
+        self._paused.notify_all()
 
 
 @contextlib.contextmanager
@@ -224,10 +237,5 @@ async def _within(seconds: float, event: asyncio.Event) -> bool:
 def _looked_up(look_up: Callable[[], T]) -> T:
     try:
         return look_up()
-    except LookupError as error:
+    except SessionNotFoundError as error:
         raise NotFoundError(str(error)) from None
-
-
-def add_service(job: Job, server: grpc.aio.Server) -> None:
-    """Serve `Debugger` for `job`."""
-    debugger_pb2_grpc.add_DebuggerServicer_to_server(DebuggerService(job), server)

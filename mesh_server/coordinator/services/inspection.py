@@ -5,12 +5,11 @@ import importlib
 import time
 from pathlib import Path
 
-import grpc
-
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1 import inspection_pb2_grpc
 from mesh_api.v1.agent_pb2 import ProcCommand, Supervise
 from mesh_api.v1.common_pb2 import Patience
+from mesh_server.coordinator.inspection.survey import Surveyor
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.state.records import (
     ActorMeshRecord,
@@ -20,17 +19,17 @@ from mesh_server.coordinator.state.records import (
     Stop,
     named,
 )
-from mesh_server.coordinator.state.teardown import when_ended
-from mesh_server.coordinator.survey import Surveyor
+from mesh_server.coordinator.state.teardown import requested_stop, when_ended
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER, GATEWAY
 from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.transport.grpc import rpc
 
-_BRISK = Patience(drain_seconds=1, cleanup_seconds=STOP_SECONDS)
+_DEFAULT_PATIENCE = Patience(drain_seconds=1, cleanup_seconds=STOP_SECONDS)
 _LINGER_SECONDS = 2.0  # For the script to end the coordinator itself, which a notebook does not.
 
 
+# The `status` and `stacks` modules are imported on first use, to keep a job's start short.
 class InspectionService(inspection_pb2_grpc.InspectionServicer):
     """See `inspection.proto`."""
 
@@ -61,7 +60,7 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
     async def GetStatus(
         self, request: api.GetStatusRequest, context: rpc.Context
     ) -> api.GetStatusResponse:
-        status = importlib.import_module("mesh_server.coordinator.status")  # Not for every start.
+        status = importlib.import_module("mesh_server.coordinator.inspection.status")
         procs = self._procs()
         hosts = status.describe_hosts(self._job, procs, await self._surveyor.status(procs))
         return api.GetStatusResponse(job=self._job.id, hosts=hosts)
@@ -70,7 +69,7 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
     async def GetStacks(
         self, request: api.GetStacksRequest, context: rpc.Context
     ) -> api.GetStacksResponse:
-        stacks = importlib.import_module("mesh_server.coordinator.stack_groups")  # Likewise.
+        stacks = importlib.import_module("mesh_server.coordinator.inspection.stacks")
         meshes = self._find(request.mesh) if request.mesh else list(self._meshes.values())
         shown = {mesh.id for mesh in meshes}
         shown.update(*(mesh.actor_meshes for mesh in meshes if isinstance(mesh, ProcMeshRecord)))
@@ -97,14 +96,16 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
             )
         if (mesh := found[0]).owner is None:
             raise ValueError(f"the {mesh.name} can only be stopped with the whole job")
-        await self._job.stop(mesh, _stop_of(request, "`mesh stop` was run on it"))
+        await self._job.stop(
+            mesh, requested_stop(request, "`mesh stop` was run on it", _DEFAULT_PATIENCE)
+        )
         return api.StopMeshResponse(name=mesh.name, of_procs=isinstance(mesh, ProcMeshRecord))
 
     @rpc.handler
     async def StopJob(
         self, request: api.StopJobRequest, context: rpc.Context
     ) -> api.StopJobResponse:
-        stop = _stop_of(request, "`mesh stop` ended the job")
+        stop = requested_stop(request, "`mesh stop` ended the job", _DEFAULT_PATIENCE)
         if not self._is_ending:
             self._is_ending = True
             self._end_job(stop)
@@ -118,7 +119,7 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
             self._job.tell([root.members[0]], ProcCommand(supervise=Supervise(failure=failure)))
             self._job.give_up_joining(self._job.by_id.values())
             self._job.ownership.teardown.stop_mesh(root, stop)
-        later = asyncio.get_running_loop().call_later
+        later = self._job.clock.call_later
         when_ended([root] if root else [], lambda: later(_LINGER_SECONDS, self._job.dismissed.set))
 
     def _procs(self) -> list[ProcRecord]:
@@ -128,12 +129,3 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
     def _find(self, name: str) -> list[AnyMesh]:
         meshes = (mesh for mesh in self._meshes.values() if mesh.id != GATEWAY.mesh)
         return named(meshes, name, "mesh")
-
-
-def _stop_of(request: api.StopMeshRequest | api.StopJobRequest, reason: str) -> Stop:
-    return Stop.asked(reason, request.patience if request.HasField("patience") else _BRISK)
-
-
-def add_service(job: Job, server: grpc.aio.Server) -> None:
-    """Serve `Inspection` for `job`."""
-    inspection_pb2_grpc.add_InspectionServicer_to_server(InspectionService(job), server)

@@ -1,12 +1,9 @@
 """The `Logs` service."""
 
-import asyncio
 import collections
 import contextlib
 import math
 from collections.abc import AsyncIterator, Iterable
-
-import grpc
 
 from mesh_api.v1 import logs_pb2, logs_pb2_grpc
 from mesh_api.v1.host_pb2 import HostCommand
@@ -15,7 +12,7 @@ from mesh_server.coordinator.condition import Condition
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.logs.journal import Filter, Journal, Source
-from mesh_server.coordinator.logs.levels import Levels
+from mesh_server.coordinator.logs.levels import LogLevels
 from mesh_server.coordinator.state.records import ProcRecord
 from mesh_server.host.logs.output import OVERHEAD, WINDOW
 from mesh_server.model.errors import NotFoundError, RefusedError
@@ -27,7 +24,7 @@ _CREDIT_SECONDS = 0.01
 _REMEMBERED_FILES = 16_384
 
 
-class _Credit:
+class _OutputCredit:
     """Returns the hosts' credit. Four windows a pause is all that they get, however many flood."""
 
     def __init__(self, job: Job) -> None:
@@ -39,10 +36,10 @@ class _Credit:
         self._owed[host] += len(output.data) + OVERHEAD
         if self._owed[host] >= WINDOW // 4:
             if not self._due:
-                asyncio.get_running_loop().call_later(_CREDIT_SECONDS, self._repay)
+                self._job.clock.call_later(_CREDIT_SECONDS, self._return_credit)
             self._due[host] = None
 
-    def _repay(self) -> None:
+    def _return_credit(self) -> None:
         budget = 4 * WINDOW
         while self._due and budget > 0:
             host = next(iter(self._due))
@@ -51,7 +48,7 @@ class _Credit:
             budget -= credit
             self._job.by_id[host].send(HostCommand(output_credit=credit))
         if self._due:
-            asyncio.get_running_loop().call_later(_CREDIT_SECONDS, self._repay)
+            self._job.clock.call_later(_CREDIT_SECONDS, self._return_credit)
 
 
 class _Flusher:
@@ -59,20 +56,23 @@ class _Flusher:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._owing: set[Host] = set()
-        self._news = Condition()
-        job.observers["output_flushed"].append(self._on_flushed)
+        self._pending: set[Host] = set()
+        self._changed = Condition()
+        job.observers["output_flushed"].append(self._stop_awaiting)
+        job.observers["host_lost"].append(self._stop_awaiting)
 
     async def flush(self, seconds: float) -> None:
-        asked = {host for host in self._job.by_id.values() if _may_have_output(host)} - self._owing
-        self._owing |= asked
+        asked = {
+            host for host in self._job.by_id.values() if _may_have_output(host)
+        } - self._pending
+        self._pending |= asked
         for host in asked:
             host.send(HostCommand(flush_output=True))
-        await self._news.until(lambda: asked.isdisjoint(self._owing), seconds)
+        await self._changed.wait_for(lambda: asked.isdisjoint(self._pending), seconds)
 
-    def _on_flushed(self, host: Host, _: None) -> None:
-        self._owing.discard(host)
-        self._news.spread()
+    def _stop_awaiting(self, host: Host, _: None) -> None:
+        self._pending.discard(host)
+        self._changed.notify_all()
 
 
 def _may_have_output(host: Host) -> bool:
@@ -85,9 +85,9 @@ class LogsService(logs_pb2_grpc.LogsServicer):
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._journal = Journal(asyncio.get_running_loop())
-        self._levels = Levels(job)
-        self._credit = _Credit(job)
+        self._journal = Journal(job.clock)
+        self._levels = LogLevels(job)
+        self._credit = _OutputCredit(job)
         self._flusher = _Flusher(job)
         self._files: Recent[ProcId, tuple[str, str, str]] = Recent(_REMEMBERED_FILES)
         self._is_forwarding = False
@@ -186,8 +186,3 @@ class LogsService(logs_pb2_grpc.LogsServicer):
             return found
         names = ", ".join(sorted({called for called, _, _ in known})) or "none"
         raise NotFoundError(f"the job has no mesh called {name!r}; it has {names}")
-
-
-def add_service(job: Job, server: grpc.aio.Server) -> None:
-    """Serve `Logs` for `job`."""
-    logs_pb2_grpc.add_LogsServicer_to_server(LogsService(job), server)

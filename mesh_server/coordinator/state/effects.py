@@ -24,6 +24,9 @@ class Effects(Protocol):
     def tell(self, procs: Sequence[ProcRecord], command: ProcCommand) -> None:
         """Send a command to procs."""
 
+    def send_pickle(self, mesh: AnyMesh, procs: Sequence[ProcRecord]) -> None:
+        """Send procs the pickle of a proc mesh's bootstrap, or of an actor mesh's constructor."""
+
     def kill(self, proc: ProcRecord) -> None:
         """End a proc's process. Its exit is reported in turn."""
 

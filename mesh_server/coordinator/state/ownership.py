@@ -1,28 +1,30 @@
 """The job's tree of owners, as a state machine: requests, events and a clock in; effects out."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from mesh_api.v1 import supervision_pb2 as events
-from mesh_api.v1.agent_pb2 import Breakdown, ProcEvent
+from mesh_api.v1.agent_pb2 import ProcEvent
 from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
 from mesh_api.v1.common_pb2 import Casualty, Failure, Owner
 from mesh_server.coordinator.state import startup
+from mesh_server.coordinator.state.deaths import DeathHandler
 from mesh_server.coordinator.state.effects import Effects
 from mesh_server.coordinator.state.records import (
     ActorMeshRecord,
     ActorRecord,
     AnyMesh,
-    Kept,
     Phase,
+    PicklePart,
     ProcMeshRecord,
     ProcRecord,
 )
-from mesh_server.coordinator.state.recovery import Recovery
+from mesh_server.coordinator.state.restart_policy import RestartDecider
 from mesh_server.coordinator.state.teardown import Teardown, ending_of
 from mesh_server.model import failures
 from mesh_server.model.clock import Clock
 from mesh_server.model.errors import RefusedError
+from mesh_server.model.host_table import HostTable
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import MAX_PROCS_PER_HOST, REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
@@ -35,14 +37,15 @@ class Ownership:
     def __init__(self, clock: Clock, effects: Effects) -> None:
         self.meshes: dict[int, AnyMesh] = {}
         self.teardown = Teardown(clock, effects, self._forget)
-        self.recovery = Recovery(clock, effects, self.teardown)
+        self.deaths = DeathHandler(clock, effects, self.teardown)
+        self._clock = clock
         self._effects = effects
         self._ids = itertools.count(1)
         self._endings: Recent[int, Failure] = Recent(REMEMBERED_ENDINGS)
 
     def add_builtin(self, name: str) -> ProcMeshRecord:
         """Add a mesh of one proc on the local host, which nobody owns and nobody launches."""
-        mesh = self._add_procs(None, name, Shape.unity())
+        mesh = self._add_procs(None, name, Shape.unity(), None)
         self.place(mesh, Placement(hosts=[LOCAL_HOST]))
         return mesh
 
@@ -51,13 +54,13 @@ class Ownership:
         owner: Owner,
         name: str,
         shape: Shape,
-        bootstrap: Sequence[Kept] = (),
+        bootstrap: Sequence[PicklePart] = (),
         restart: RestartPolicy | None = None,
     ) -> ProcMeshRecord:
         """Add a proc mesh. Its procs wait until it is placed."""
-        mesh = self._add_procs(self._owner(owner), name or "procs", shape.renumbered())
+        mesh = self._add_procs(self._owner(owner), name or "procs", shape.renumbered(), restart)
         mesh.is_named = bool(name)
-        mesh.pieces, mesh.restart = list(bootstrap), restart
+        mesh.pieces = list(bootstrap)
         return mesh
 
     def place(self, mesh: ProcMeshRecord, placement: Placement) -> None:
@@ -65,9 +68,9 @@ class Ownership:
         if mesh.stop or mesh.placement or mesh.last_failures:
             return
         mesh.placement = placement
-        procs = list(mesh.members.values())
+        procs, table = list(mesh.members.values()), mesh.host_table
         for proc in procs:
-            proc.host = mesh.host_of(proc.id.rank)
+            proc.host = table.host_of(proc.id.rank)
         self._effects.expect(mesh, procs)
         startup.launch(self._effects, mesh, procs)
         self._effects.publish(mesh)
@@ -75,9 +78,8 @@ class Ownership:
     def fail_to_place(self, mesh: ProcMeshRecord, error: str) -> None:
         """Fail the procs of a mesh for which no hosts were found."""
         if not mesh.placement:
-            self.lose(
-                list(mesh.members.values()), Casualty(summary=f"could not be placed: {error}")
-            )
+            cause = Casualty(summary=f"could not be placed: {error}")
+            self.deaths.on_procs_lost(mesh.members.values(), cause)
 
     def add_actors(
         self,
@@ -85,7 +87,7 @@ class Ownership:
         name: str,
         procs: ProcMeshRecord,
         shape: Shape,
-        constructor: Sequence[Kept] = (),
+        constructor: Sequence[PicklePart] = (),
         *,
         is_async: bool = False,
         shared: bool = False,
@@ -93,20 +95,20 @@ class Ownership:
         """Add an actor mesh, and construct its members wherever their procs are up."""
         if procs.stop:
             raise RefusedError(failures.report(ending_of(procs)))
-        homes = self.select(procs, shape)
-        if shared and homes[0].failure:
-            raise RefusedError(failures.report(homes[0].failure))
+        selected = self.select(procs, shape)
+        if shared and selected[0].failure:
+            raise RefusedError(failures.report(selected[0].failure))
         mesh = ActorMeshRecord(
             id=next(self._ids),
             name=name,
-            owner=homes[0] if shared else self._owner(owner),
+            owner=selected[0] if shared else self._owner(owner),
             shape=shape,
             pieces=list(constructor),
             procs=procs,
             is_async=is_async,
             shared=shared,
         )
-        for proc in homes:
+        for proc in selected:
             mesh.members[proc.id.rank] = actor = ActorRecord(
                 mesh=mesh, proc=proc, failure=proc.failure
             )
@@ -147,7 +149,7 @@ class Ownership:
         elif kind == "started":
             self._on_started(proc.actors.get(event.started) if event.started else proc)
         elif kind == "failed":
-            self._on_failed(proc, event.failed)
+            self.deaths.on_breakdown(proc, event.failed)
         elif kind == "progress" and event.progress in proc.actors:
             self.teardown.on_progress(proc.actors[event.progress])
         elif kind == "drained" and event.drained in proc.actors:
@@ -155,25 +157,17 @@ class Ownership:
         elif kind == "ended" and event.ended in proc.actors:
             self.teardown.on_cleaned(proc.actors[event.ended])
 
-    def on_exited(self, proc: ProcRecord, cause: Casualty) -> None:
-        """Act on the end of a proc's process, which is a failure unless it was meant to end."""
-        self.recovery.fail_procs(proc.mesh, {proc: cause})
-        self.teardown.on_gone(proc)
-
-    def lose(self, procs: Iterable[ProcRecord], cause: Casualty) -> None:
-        """Give up procs that have no host, with one failure for each mesh and no restart."""
-        by_mesh: dict[ProcMeshRecord, dict[ProcRecord, Casualty]] = {}
-        for proc in procs:
-            by_mesh.setdefault(proc.mesh, {})[proc] = cause
-        for mesh, causes in by_mesh.items():
-            self.recovery.fail_procs(mesh, causes, restartable=False)
-        for proc in itertools.chain.from_iterable(by_mesh.values()):
-            self.teardown.on_gone(proc)
-
     def _add_procs(
-        self, owner: ProcRecord | ActorRecord | None, name: str, shape: Shape
+        self,
+        owner: ProcRecord | ActorRecord | None,
+        name: str,
+        shape: Shape,
+        restart: RestartPolicy | None,
     ) -> ProcMeshRecord:
-        mesh = ProcMeshRecord(id=next(self._ids), name=name, owner=owner, shape=shape)
+        decider = RestartDecider(restart or RestartPolicy(), self._clock)
+        mesh = ProcMeshRecord(
+            id=next(self._ids), name=name, owner=owner, shape=shape, restart_decider=decider
+        )
         mesh.members = {
             rank: ProcRecord(mesh=mesh, id=ProcId(mesh.id, rank)) for rank in shape.ndslice
         }
@@ -188,11 +182,11 @@ class Ownership:
         self._effects.announce(mesh, events.EVENT_KIND_CREATED)
 
     def _owner(self, owner: Owner) -> ProcRecord | ActorRecord:
-        life = ProcId.from_proto(owner.proc)
-        mesh = self.meshes.get(life.mesh)
-        proc = mesh.members.get(life.rank) if isinstance(mesh, ProcMeshRecord) else None
+        proc_id = ProcId.from_proto(owner.proc)
+        mesh = self.meshes.get(proc_id.mesh)
+        proc = mesh.members.get(proc_id.rank) if isinstance(mesh, ProcMeshRecord) else None
         member = proc.actors.get(owner.actor_mesh) if proc and owner.actor_mesh else proc
-        if member is None or member.proc.id != life or not member.can_own:
+        if member is None or member.proc.id != proc_id or not member.can_own:
             raise RefusedError("an actor or proc that has failed or is ending cannot make a mesh")
         return member
 
@@ -206,19 +200,12 @@ class Ownership:
             self._effects.announce(mesh, events.EVENT_KIND_READY)
         self._effects.changed(mesh)
 
-    def _on_failed(self, proc: ProcRecord, breakdown: Breakdown) -> None:
-        unhandled = breakdown.cause if breakdown.HasField("cause") else None
-        if not breakdown.actor_mesh:
-            self.recovery.fail_procs(proc.mesh, {proc: breakdown.casualty}, unhandled)
-        elif actor := proc.actors.get(breakdown.actor_mesh):
-            self.recovery.fail_actor(actor, breakdown.casualty, unhandled)
-
     def _forget(self, mesh: AnyMesh) -> None:
         del self.meshes[mesh.id]
         mesh.pieces.clear()  # The record itself is in cycles, and waits for the collector.
         self._endings[mesh.id] = ending = ending_of(mesh)
         if isinstance(mesh, ActorMeshRecord):
-            self.recovery.report_now(mesh)
+            self.deaths.report_now(mesh)
             del mesh.procs.actor_meshes[mesh.id]
         else:
             self._effects.publish(mesh)
@@ -233,9 +220,9 @@ def check_placement(shape: Shape, placement: Placement) -> None:
     hosts = len(placement.hosts)
     if not hosts or len(shape) % hosts:
         raise ValueError(f"{shape.extent} cannot be divided equally among {hosts} hosts")
-    if len(shape) // hosts > MAX_PROCS_PER_HOST:
+    if (per_host := HostTable(placement.hosts, len(shape)).ranks_per_host) > MAX_PROCS_PER_HOST:
         raise ValueError(
-            f"{shape.extent} would put {len(shape) // hosts} procs on one host; "
+            f"{shape.extent} would put {per_host} procs on one host; "
             f"the limit is {MAX_PROCS_PER_HOST}"
         )
     if len(placement.programs) not in (0, 1, len(shape)):

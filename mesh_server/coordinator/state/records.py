@@ -1,22 +1,22 @@
 """The records of a job: meshes, their members, and who owns what."""
 
-import collections
 import enum
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
+from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
+from mesh_server.coordinator.state.restart_policy import RestartDecider
 from mesh_server.model.clock import Timer
 from mesh_server.model.countdown import Callback
 from mesh_server.model.errors import NotFoundError
-from mesh_server.model.ids import LOCAL_HOST, ProcId
+from mesh_server.model.host_table import HostTable
+from mesh_server.model.ids import ProcId
 from mesh_server.model.shape import Shape
 from mesh_server.transport.bulk.segments import Segment
 
-Kept = Piece | Segment
+PicklePart = Piece | Segment
 """Part of a pickle. All but the first piece of a shared one may be in a segment."""
 
 
@@ -38,14 +38,6 @@ class Stop(NamedTuple):
 
     reason: str
     patience: Patience
-
-    @classmethod
-    def asked(cls, reason: str, patience: Patience) -> "Stop":
-        """Return the stop that a client asked for, or raise `ValueError`."""
-        for seconds in (patience.drain_seconds, patience.cleanup_seconds):
-            if not 0 <= seconds < math.inf:
-                raise ValueError(f"patience must be a finite number of seconds, not {seconds}")
-        return cls(reason, patience)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -110,7 +102,7 @@ class MeshRecord(Generic[M]):
     name: str
     owner: ProcRecord | ActorRecord | None
     shape: Shape
-    pieces: list[Kept] = field(default_factory=list)
+    pieces: list[PicklePart] = field(default_factory=list)
     members: dict[int, M] = field(default_factory=dict)
     stop: Stop | None = None
     ended: bool = False
@@ -128,8 +120,7 @@ class ProcMeshRecord(MeshRecord[ProcRecord]):
     is_named: bool = True
     post_mortem: bool = False
     placement: Placement | None = None
-    restart: RestartPolicy | None = None
-    restarts: collections.deque[float] = field(default_factory=collections.deque)
+    restart_decider: RestartDecider
     generation: int = 0
     actor_meshes: dict[int, "ActorMeshRecord"] = field(default_factory=dict)
     last_actor_mesh: int = 0
@@ -143,10 +134,10 @@ class ProcMeshRecord(MeshRecord[ProcRecord]):
         """The procs that this mesh runs on: itself."""
         return self
 
-    def host_of(self, rank: int) -> int:
-        """Return the id of the host on which a rank's next life would run."""
-        hosts = self.placement.hosts if self.placement else [LOCAL_HOST]
-        return hosts[rank * len(hosts) // len(self.shape)]
+    @property
+    def host_table(self) -> HostTable:
+        """Where each rank's next generation would run. Without a placement it has no hosts."""
+        return HostTable(self.placement.hosts if self.placement else (), len(self.shape))
 
 
 @dataclass(eq=False, kw_only=True)

@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from mesh_api.v1.agent_pb2 import Notice, ProcCommand
 from mesh_api.v1.common_pb2 import Failure, Patience
@@ -27,8 +29,17 @@ PATIENT = Patience(drain_seconds=STOP_SECONDS, while_progressing=True, cleanup_s
 HURRIED = Patience(drain_seconds=0.25, cleanup_seconds=1.0)
 """For what a dead proc owned: all of it is gone within two seconds."""
 
-_LOOK_SECONDS = 0.25
-_SIGN_OF_LIFE_SECONDS = 0.5  # What a member that has already missed a deadline gets for the next.
+_POLL_SECONDS = 0.25
+_UNRESPONSIVE_SECONDS = 0.5  # What a member that has already missed a deadline gets for the next.
+
+
+def requested_stop(request: Any, reason: str, default: Patience) -> Stop:
+    """Return the stop for a request with an optional `patience` field, or raise `ValueError`."""
+    patience = request.patience if request.HasField("patience") else default
+    for seconds in (patience.drain_seconds, patience.cleanup_seconds):
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"patience must be a finite number of seconds, not {seconds}")
+    return Stop(reason, patience)
 
 
 def ending_of(mesh: AnyMesh) -> Failure:
@@ -46,7 +57,7 @@ def _has_ended(thing: Member | AnyMesh) -> bool:
     return thing.phase is Phase.ENDED if isinstance(thing, Member) else thing.ended
 
 
-class _Agenda:
+class _CallbackQueue:
     """Runs callbacks in order, none inside another, so that a chain of owners needs no stack."""
 
     def __init__(self) -> None:
@@ -74,8 +85,8 @@ class Teardown:
         self._clock = clock
         self._effects = effects
         self._forget = forget
-        self._missed = 0
-        self._agenda = _Agenda()
+        self._missed_deadlines = 0
+        self._callbacks = _CallbackQueue()
 
     def stop_mesh(self, mesh: AnyMesh, stop: Stop) -> None:
         """Begin to stop a mesh, unless that has begun."""
@@ -84,20 +95,22 @@ class Teardown:
         mesh.stop = stop
         if isinstance(mesh, ActorMeshRecord):
             self._drain(mesh, stop)
-            when_ended(_lives_of(mesh), lambda: self._end_mesh(mesh))
+            when_ended(_all_generations(mesh), lambda: self._end_mesh(mesh))
         elif mesh.owner is None:  # The controller's actors are among what the controller owns.
             self._stop_procs(mesh, stop)
         else:
             # Actors that others here own are left to their owners, which must drain first.
-            tops = [each for each in mesh.actor_meshes.values() if not _is_owned_within(each, mesh)]
-            self._stop_in_turn(tops, stop, lambda: self._stop_procs(mesh, stop))
+            top_level = [
+                each for each in mesh.actor_meshes.values() if not _is_owned_within(each, mesh)
+            ]
+            self._stop_in_turn(top_level, stop, lambda: self._stop_procs(mesh, stop))
 
     def release(self, member: ProcRecord | ActorRecord, stop: Stop) -> None:
         """Stop what a member owns, and then have it clean up or exit."""
         if member.phase < Phase.RELEASING:
             member.stop = stop
             self._enter(member, Phase.RELEASING)
-            self._agenda.run([lambda: self._stop_estate(member, stop)])
+            self._callbacks.run([lambda: self._stop_owned(member, stop)])
 
     def on_drained(self, actor: ActorRecord) -> None:
         """Move on, now that the actor's mailbox is empty."""
@@ -133,15 +146,15 @@ class Teardown:
         for member in members:
             owned = list(member.owned.values())
             for mesh in owned:
-                self._cut_short(mesh)
+                self._kill_if_stopping(mesh)
                 self.stop_mesh(mesh, stop)
-            residents = members[:-1] if member is proc else []
-            when_ended([*owned, *residents], functools.partial(self._end, member))
+            actors = members[:-1] if member is proc else []
+            when_ended([*owned, *actors], functools.partial(self._end, member))
 
-    def _stop_estate(self, member: ProcRecord | ActorRecord, stop: Stop) -> None:
+    def _stop_owned(self, member: ProcRecord | ActorRecord, stop: Stop) -> None:
         self._stop_in_turn(member.owned.values(), stop, lambda: self._clean(member, stop))
 
-    def _cut_short(self, mesh: AnyMesh) -> None:
+    def _kill_if_stopping(self, mesh: AnyMesh) -> None:
         """Kill the procs of a mesh that was being stopped patiently when its owner died."""
         if isinstance(mesh, ProcMeshRecord) and mesh.stop and mesh.placement:
             for proc in mesh.members.values():
@@ -155,7 +168,7 @@ class Teardown:
         Once something has missed a deadline, or if the owner is dead, the rest stop together.
         """
         everything = sorted(meshes, key=lambda mesh: (not mesh.shared, mesh.id))
-        left, missed = everything.copy(), self._missed
+        left, missed = everything.copy(), self._missed_deadlines
         timer: Timer
 
         def stop_next() -> None:
@@ -166,14 +179,14 @@ class Teardown:
                     mesh.on_ended.append(stop_next)
                     return
 
-        def look_again() -> None:
+        def poll() -> None:
             nonlocal timer
-            while left and (self._missed > missed or stop.patience is HURRIED):
+            while left and (self._missed_deadlines > missed or stop.patience is HURRIED):
                 self.stop_mesh(left.pop(), stop)
             if left:
-                timer = self._clock.call_later(_LOOK_SECONDS, look_again)
+                timer = self._clock.call_later(_POLL_SECONDS, poll)
 
-        timer = self._clock.call_later(_LOOK_SECONDS, look_again)
+        timer = self._clock.call_later(_POLL_SECONDS, poll)
         stop_next()
         when_ended(everything, lambda: timer.cancel())
         when_ended(everything, then)
@@ -209,14 +222,16 @@ class Teardown:
             self.on_gone(member)
         else:
             self._effects.tell([member], ProcCommand(exit=True))
-            self._set_deadline(member, _time_for(member, stop), lambda: self._effects.kill(member))
+            self._set_deadline(
+                member, _cleanup_seconds(member, stop), lambda: self._effects.kill(member)
+            )
 
     def _await_cleanup(self, actor: ActorRecord, stop: Stop) -> None:
         def give_up() -> None:
             actor.proc.unresponsive = True
             self.on_cleaned(actor)
 
-        self._set_deadline(actor, _time_for(actor, stop), give_up)
+        self._set_deadline(actor, _cleanup_seconds(actor, stop), give_up)
 
     def _stop_procs(self, mesh: ProcMeshRecord, stop: Stop) -> None:
         procs = list(mesh.members.values())
@@ -231,21 +246,21 @@ class Teardown:
         when_ended([*procs, *mesh.outgoing], lambda: self._end_procs(mesh, stop))
 
     def _end_procs(self, mesh: ProcMeshRecord, stop: Stop) -> None:
-        residents: Sequence[AnyMesh] = list(mesh.actor_meshes.values())
-        for resident in residents:
-            self.stop_mesh(resident, stop)
-        when_ended(residents, lambda: self._end_mesh(mesh))
+        actors: Sequence[AnyMesh] = list(mesh.actor_meshes.values())
+        for actor_mesh in actors:
+            self.stop_mesh(actor_mesh, stop)
+        when_ended(actors, lambda: self._end_mesh(mesh))
 
     def _end(self, member: ProcRecord | ActorRecord) -> None:
         self._enter(member, Phase.ENDED)
         if isinstance(member, ActorRecord):
             member.proc.actors.pop(member.mesh.id, None)
-        self._agenda.run(member.on_ended)
+        self._callbacks.run(member.on_ended)
 
     def _end_mesh(self, mesh: AnyMesh) -> None:
         mesh.ended = True
         self._forget(mesh)
-        self._agenda.run(mesh.on_ended)
+        self._callbacks.run(mesh.on_ended)
 
     def _enter(self, member: Member, phase: Phase) -> None:
         member.phase = phase
@@ -258,18 +273,18 @@ class Teardown:
             member.timer.cancel()
 
         def miss() -> None:
-            self._missed += 1
+            self._missed_deadlines += 1
             expired()
 
         member.timer = self._clock.call_later(seconds, miss)
 
 
-def _time_for(member: Member, stop: Stop) -> float:
+def _cleanup_seconds(member: Member, stop: Stop) -> float:
     seconds = stop.patience.cleanup_seconds
-    return min(seconds, _SIGN_OF_LIFE_SECONDS) if member.unresponsive else seconds
+    return min(seconds, _UNRESPONSIVE_SECONDS) if member.unresponsive else seconds
 
 
-def _lives_of(mesh: ActorMeshRecord) -> list[ActorRecord]:
+def _all_generations(mesh: ActorMeshRecord) -> list[ActorRecord]:
     """Return the members, and the lives that they replace, which may still own meshes."""
     replaced = [proc.actors[mesh.id] for proc in mesh.procs.outgoing if mesh.id in proc.actors]
     return [*mesh.members.values(), *replaced]

@@ -77,7 +77,7 @@ class Surveyor:
         self._ids = itertools.count(1)
         self._open: dict[int, Survey] = {}
         self._threads: dict[ProcRecord, dict[int, int]] = {}
-        self._news = Condition()
+        self._changed = Condition()
         job.observers["finding"].append(self._on_finding)
         job.observers["host_finding"].append(self._on_host_finding)
         job.observers["gone"].append(lambda proc, _: self._threads.pop(proc, None))
@@ -86,18 +86,20 @@ class Surveyor:
         """Ask procs about their actors, and every host about those procs' processes."""
         with self._begin(procs, stacks=False) as (survey, probe):
             hosts = self._ask_hosts(probe, procs, self._job.by_id)
-            await self._news.until(lambda: not _unheard(survey, procs), _STATUS_SECONDS)
-            await self._news.until(lambda: hosts <= survey.of_hosts.keys(), _HOST_SECONDS)
+            await self._changed.wait_for(lambda: not _silent_procs(survey, procs), _STATUS_SECONDS)
+            await self._changed.wait_for(lambda: hosts <= survey.of_hosts.keys(), _HOST_SECONDS)
         return survey
 
     async def stacks(self, procs: Sequence[ProcRecord]) -> Survey:
         """Ask procs for their stacks, and have hosts take those of the procs that do not answer."""
         with self._begin(procs, stacks=True) as (survey, probe):
-            await self._news.until(lambda: not _unheard(survey, procs), _OWN_STACKS_SECONDS)
-            silent = _unheard(survey, procs)
+            await self._changed.wait_for(
+                lambda: not _silent_procs(survey, procs), _OWN_STACKS_SECONDS
+            )
+            silent = _silent_procs(survey, procs)
             self._ask_hosts(probe, silent, {proc.host for proc in silent})
-            await self._news.until(
-                lambda: all(proc.host in survey.of_hosts for proc in _unheard(survey, silent)),
+            await self._changed.wait_for(
+                lambda: all(proc.host in survey.of_hosts for proc in _silent_procs(survey, silent)),
                 _OUTSIDE_STACKS_SECONDS,
             )
         survey.threads = {proc: self._threads.get(proc, {}) for proc in procs}
@@ -111,7 +113,7 @@ class Surveyor:
         paused = {(each.proc, each.pause.mesh) for each in self._job.debug_sessions.paused()}
         self._open[probe.id] = survey = Survey(paused)
         try:
-            self._job.tell(_unheard(survey, procs), ProcCommand(probe=probe))
+            self._job.tell(_silent_procs(survey, procs), ProcCommand(probe=probe))
             yield survey, probe
         finally:
             del self._open[probe.id]
@@ -134,14 +136,14 @@ class Surveyor:
         if survey := self._open.get(finding.probe):
             survey.of_procs[proc] = finding
             survey.of_actors.update({(proc, each.mesh): each for each in finding.actors})
-            self._news.spread()
+            self._changed.notify_all()
 
     def _on_host_finding(self, host: Host, finding: Finding) -> None:
         if survey := self._open.get(finding.probe):
             survey.of_hosts[host.id] = {each.pid: each for each in finding.processes}
-            self._news.spread()
+            self._changed.notify_all()
 
 
-def _unheard(survey: Survey, procs: Sequence[ProcRecord]) -> list[ProcRecord]:
+def _silent_procs(survey: Survey, procs: Sequence[ProcRecord]) -> list[ProcRecord]:
     """Return the procs that have attached, still exist, and have not answered."""
     return [p for p in procs if p.pid and p.phase < Phase.GONE and p not in survey.of_procs]

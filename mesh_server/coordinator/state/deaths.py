@@ -2,10 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mesh_api.v1 import supervision_pb2 as events
-from mesh_api.v1.agent_pb2 import Notice, ProcCommand, Supervise
+from mesh_api.v1.agent_pb2 import Breakdown, Notice, ProcCommand, Supervise
 from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_server.coordinator.state import startup
 from mesh_server.coordinator.state.effects import Effects
@@ -18,10 +18,11 @@ from mesh_server.coordinator.state.records import (
     ProcRecord,
     Stop,
 )
+from mesh_server.coordinator.state.restart_policy import Restart
 from mesh_server.coordinator.state.teardown import PATIENT, Teardown, when_ended
 from mesh_server.model.clock import Clock
 from mesh_server.model.errors import RefusedError
-from mesh_server.model.ids import ProcId
+from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import MAX_CAUSES
 
 FOLD_SECONDS = 0.1
@@ -30,7 +31,7 @@ FOLD_SECONDS = 0.1
 _ROLLED_BACK = Casualty(summary="was rolled back, because the mesh could not start in full")
 
 
-class Recovery:
+class DeathHandler:
     """Each owner that a failure concerns hears of it once, unless a restart policy absorbs it."""
 
     def __init__(self, clock: Clock, effects: Effects, teardown: Teardown) -> None:
@@ -39,55 +40,28 @@ class Recovery:
         self._teardown = teardown
         self._ids = itertools.count(1)
 
-    def fail_procs(
-        self,
-        mesh: ProcMeshRecord,
-        causes: Mapping[ProcRecord, Casualty],
-        unhandled: Failure | None = None,
-        *,
-        restartable: bool = True,
-    ) -> None:
-        """Record that procs failed together. Those that were meant to end are passed over."""
-        procs = [proc for proc in causes if proc.can_fail]
-        if not procs:
-            return
-        will_restart = restartable and self._spend_restart(mesh)
-        is_half_made = not (mesh.stop or all(proc.rank_has_run for proc in procs))
-        if is_half_made and restartable and not will_restart:
-            procs = _roll_back(mesh, procs)
-        elif is_half_made and not restartable:  # The rest goes on, and is no longer being made.
-            for proc in procs:
-                proc.rank_has_run = True
-        casualties = [self._casualty(proc, causes.get(proc, _ROLLED_BACK)) for proc in procs]
-        failure = self._new_failure(mesh, casualties, unhandled)
-        owners = [actor.mesh for proc in procs for actor in proc.actors.values() if actor.can_fail]
-        for proc in procs:
-            self._condemn(proc, failure)
-        ranks = [proc.id.rank for proc in procs]
-        self._effects.announce(mesh, events.EVENT_KIND_FAILED, ranks, failure)
-        if will_restart:
-            self._restart(mesh, procs, failure)
-        else:
-            self._report([mesh, *owners], failure)
-            self._publish(mesh, ranks)
+    def on_proc_exited(self, proc: ProcRecord, cause: Casualty) -> None:
+        """Handle the exit of a proc's process, which is a failure unless it was told to exit."""
+        self._fail_procs(proc.mesh, {proc: cause})
+        self._teardown.on_gone(proc)
 
-    def fail_actor(self, actor: ActorRecord, cause: Casualty, unhandled: Failure | None) -> None:
-        """Record an actor's failure. It is reported once the actor has cleaned up."""
-        if not actor.can_own:
-            return
-        mesh, casualty = actor.mesh, self._casualty(actor, cause)
-        actor.failure = failure = self._new_failure(mesh, [casualty], unhandled)
-        will_restart = is_tied_to_its_procs(mesh) and self._spend_restart(mesh.procs)
-        if not will_restart:
-            self._gather(actor, failure)
-            self._effects.tell(
-                [actor.proc], ProcCommand(close_mailbox=Notice(mesh=mesh.id, failure=failure))
-            )
-        self._effects.announce(mesh, events.EVENT_KIND_FAILED, [casualty.rank], failure)
-        self._teardown.release(actor, Stop(f"its owner, {mesh.name!r}, failed", PATIENT))
-        if will_restart:
-            self._restart(mesh.procs, [actor.proc], failure)
-        self._effects.changed(mesh)
+    def on_procs_lost(self, procs: Iterable[ProcRecord], cause: Casualty) -> None:
+        """Fail procs whose host was lost or never found, with one failure for each mesh."""
+        by_mesh: dict[ProcMeshRecord, dict[ProcRecord, Casualty]] = {}
+        for proc in procs:
+            by_mesh.setdefault(proc.mesh, {})[proc] = cause
+        for mesh, causes in by_mesh.items():
+            self._fail_procs(mesh, causes, has_host=False)
+        for proc in itertools.chain.from_iterable(by_mesh.values()):
+            self._teardown.on_gone(proc)
+
+    def on_breakdown(self, proc: ProcRecord, breakdown: Breakdown) -> None:
+        """Handle a live proc's report that it, or one of its actors, has failed."""
+        unhandled = breakdown.cause if breakdown.HasField("cause") else None
+        if not breakdown.actor_mesh:
+            self._fail_procs(proc.mesh, {proc: breakdown.casualty}, unhandled)
+        elif actor := proc.actors.get(breakdown.actor_mesh):
+            self._fail_actor(actor, breakdown.casualty, unhandled)
 
     def respawn(
         self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord], *, everything: bool
@@ -95,11 +69,11 @@ class Recovery:
         """Replace those of `procs` that are broken, or all of them."""
         if mesh.stop or mesh.placement is None:
             raise RefusedError(f"proc mesh {mesh.name!r} is stopping, or was never placed on hosts")
-        broken = {proc: failure for proc in procs if (failure := _what_broke(proc))}
+        broken = {proc: failure for proc in procs if (failure := _failure_in(proc))}
         healthy = [proc for proc in procs if proc not in broken] if everything else []
         if healthy:
-            replaced = Casualty(summary="was replaced by respawn(all=True)")
-            failure = self._new_failure(mesh, [self._casualty(proc, replaced) for proc in healthy])
+            cause = Casualty(summary="was replaced by respawn(all=True)")
+            failure = self._new_failure(mesh, [self._casualty(proc, cause) for proc in healthy])
             broken |= dict.fromkeys(healthy, failure)
         if broken:
             self._replace(mesh, broken)
@@ -112,7 +86,61 @@ class Recovery:
         if failure:
             self._report([mesh], failure)
 
-    def _gather(self, actor: ActorRecord, failure: Failure) -> None:
+    def _fail_procs(
+        self,
+        mesh: ProcMeshRecord,
+        causes: Mapping[ProcRecord, Casualty],
+        unhandled: Failure | None = None,
+        *,
+        has_host: bool = True,
+    ) -> None:
+        """Record that procs failed together. Those that were meant to end are passed over."""
+        procs = [proc for proc in causes if proc.can_fail]
+        if not procs:
+            return
+        restart = mesh.restart_decider.on_procs_failed(
+            is_stopping=bool(mesh.stop), has_host=has_host
+        )
+        is_incomplete = not (mesh.stop or all(proc.rank_has_run for proc in procs))
+        if is_incomplete and has_host and restart is Restart.NONE:
+            procs = _roll_back(mesh, procs)
+        elif is_incomplete and not has_host:  # The other ranks go on, so never roll them back.
+            for proc in procs:
+                proc.rank_has_run = True
+        casualties = [self._casualty(proc, causes.get(proc, _ROLLED_BACK)) for proc in procs]
+        failure = self._new_failure(mesh, casualties, unhandled)
+        actor_meshes = [a.mesh for proc in procs for a in proc.actors.values() if a.can_fail]
+        for proc in procs:
+            self._mark_failed(proc, failure)
+        ranks = [proc.id.rank for proc in procs]
+        self._effects.announce(mesh, events.EVENT_KIND_FAILED, ranks, failure)
+        if restart is Restart.NONE:
+            self._report([mesh, *actor_meshes], failure)
+            self._publish(mesh, ranks)
+        else:
+            self._restart(mesh, restart, procs, failure)
+
+    def _fail_actor(self, actor: ActorRecord, cause: Casualty, unhandled: Failure | None) -> None:
+        """Record an actor's failure. It is reported once the actor has cleaned up."""
+        if not actor.can_own:
+            return
+        mesh, casualty = actor.mesh, self._casualty(actor, cause)
+        actor.failure = failure = self._new_failure(mesh, [casualty], unhandled)
+        restart = mesh.procs.restart_decider.on_actor_failed(
+            is_stopping=bool(mesh.stop or mesh.procs.stop), shares_owner=_shares_owner(mesh)
+        )
+        if restart is Restart.NONE:
+            self._add_to_report(actor, failure)
+            self._effects.tell(
+                [actor.proc], ProcCommand(close_mailbox=Notice(mesh=mesh.id, failure=failure))
+            )
+        self._effects.announce(mesh, events.EVENT_KIND_FAILED, [casualty.rank], failure)
+        self._teardown.release(actor, Stop(f"its owner, {mesh.name!r}, failed", PATIENT))
+        if restart is not Restart.NONE:
+            self._restart(mesh.procs, restart, [actor.proc], failure)
+        self._effects.changed(mesh)
+
+    def _add_to_report(self, actor: ActorRecord, failure: Failure) -> None:
         mesh = actor.mesh
         if mesh.unreported and mesh.unreported.cause.id != failure.cause.id:
             self.report_now(mesh)  # One report has room for one root cause.
@@ -131,7 +159,7 @@ class Recovery:
     def _report(self, meshes: Sequence[AnyMesh], failure: Failure) -> None:
         told = set()
         for mesh in meshes:
-            owner = _listener(mesh)
+            owner = _supervisor_of(mesh)
             if owner and owner not in told:
                 told.add(owner)
                 command = Supervise(
@@ -141,39 +169,28 @@ class Recovery:
                 )
                 self._effects.tell([owner.proc], ProcCommand(supervise=command))
 
-    def _spend_restart(self, mesh: ProcMeshRecord) -> bool:
-        if mesh.restart is None or mesh.stop:
-            return False
-        now = self._clock.time()
-        while mesh.restarts and mesh.restarts[0] <= now - mesh.restart.within_seconds:
-            mesh.restarts.popleft()
-        if len(mesh.restarts) >= mesh.restart.max_restarts:
-            return False
-        mesh.restarts.append(now)
-        return True
-
     def _restart(
-        self, mesh: ProcMeshRecord, failed: Sequence[ProcRecord], failure: Failure
+        self, mesh: ProcMeshRecord, restart: Restart, failed: Sequence[ProcRecord], failure: Failure
     ) -> None:
-        whole = mesh.restart is not None and mesh.restart.whole_mesh
-        self._replace(mesh, dict.fromkeys(mesh.members.values() if whole else failed, failure))
+        procs = mesh.members.values() if restart is Restart.WHOLE_MESH else failed
+        self._replace(mesh, dict.fromkeys(procs, failure))
 
-    def _replace(self, mesh: ProcMeshRecord, olds: Mapping[ProcRecord, Failure]) -> None:
+    def _replace(self, mesh: ProcMeshRecord, replaced: Mapping[ProcRecord, Failure]) -> None:
         """Senders are told at once. New lives start when the old, and all they owned, are over."""
         mesh.generation += 1
-        for old, failure in olds.items():
-            self._condemn(old, failure)
-        news = [_succeed(old) for old in olds]
-        self._effects.expect(mesh, news)
-        ranks = [new.id.rank for new in news]
+        for old, failure in replaced.items():
+            self._mark_failed(old, failure)
+        successors = [_next_generation(old) for old in replaced]
+        self._effects.expect(mesh, successors)
+        ranks = [new.id.rank for new in successors]
         self._effects.announce(mesh, events.EVENT_KIND_RESTARTING, ranks)
         self._publish(mesh, ranks)
-        for old in olds:
+        for old in replaced:
             mesh.outgoing.add(old)
             when_ended([old], functools.partial(mesh.outgoing.remove, old))
-        when_ended(mesh.outgoing.copy(), lambda: startup.launch(self._effects, mesh, news))
+        when_ended(mesh.outgoing.copy(), lambda: startup.launch(self._effects, mesh, successors))
 
-    def _condemn(self, proc: ProcRecord, failure: Failure) -> None:
+    def _mark_failed(self, proc: ProcRecord, failure: Failure) -> None:
         """Mark a life as lost, and kill it once its failed actors have had their cleanup."""
         proc.mesh.last_failures[proc.id.rank] = proc.failure or failure
         if proc.failure is None:
@@ -207,44 +224,46 @@ class Recovery:
     def _casualty(self, member: ProcRecord | ActorRecord, cause: Casualty) -> Casualty:
         proc = member.proc
         point = member.mesh.shape.point_of(proc.id.rank)
-        residents = proc.actors.values() if member is proc else ()
+        actors = proc.actors.values() if member is proc else ()
         casualty = Casualty(
             rank=point.rank,
             coordinates=str(point) if len(point) else "",
             host=self._effects.host_name(proc.host) if proc.mesh.placement else "",
             pid=proc.pid,
-            actors=[actor.mesh.name for actor in residents],
+            actors=[actor.mesh.name for actor in actors],
         )
         casualty.MergeFrom(cause)
         return casualty
 
 
-def is_tied_to_its_procs(mesh: ActorMeshRecord) -> bool:
-    """Whether replacing a proc is a fair way to mend this mesh: both have the same owner."""
-    return mesh.owner is mesh.procs.owner and not mesh.stop and not mesh.shared
+def _shares_owner(mesh: ActorMeshRecord) -> bool:
+    """Whether the actors and their procs have the same owner, who may thus replace both."""
+    return mesh.owner is mesh.procs.owner and not mesh.shared
 
 
-def _roll_back(mesh: ProcMeshRecord, stillborn: Sequence[ProcRecord]) -> list[ProcRecord]:
+def _roll_back(mesh: ProcMeshRecord, never_ran: Sequence[ProcRecord]) -> list[ProcRecord]:
     """Return the procs that fail when some never got to run: those, and then all the others."""
     for proc in mesh.members.values():
         proc.rank_has_run = False
-    return list(dict.fromkeys(p for p in [*stillborn, *mesh.members.values()] if p.can_fail))
+    return list(dict.fromkeys(p for p in [*never_ran, *mesh.members.values()] if p.can_fail))
 
 
 def _depth(failure: Failure) -> int:
     return 1 + (_depth(failure.cause) if failure.HasField("cause") else 0)
 
 
-def _what_broke(proc: ProcRecord) -> Failure | None:
-    actors = (mesh.members.get(proc.id.rank) for mesh in proc.mesh.actor_meshes.values())
-    failures = (actor.failure for actor in actors if actor and is_tied_to_its_procs(actor.mesh))
+def _failure_in(proc: ProcRecord) -> Failure | None:
+    """Return the failure of a proc, or that of an actor in it which a new proc would mend."""
+    meshes = (m for m in proc.mesh.actor_meshes.values() if _shares_owner(m) and not m.stop)
+    failures = (actor.failure for mesh in meshes if (actor := mesh.members.get(proc.id.rank)))
     return proc.failure or next(filter(None, failures), None)
 
 
-def _succeed(old: ProcRecord) -> ProcRecord:
+def _next_generation(old: ProcRecord) -> ProcRecord:
     """Put a new life in the place of `old`, with a new life for each actor that it held."""
     mesh, rank = old.mesh, old.id.rank
-    new = ProcRecord(mesh=mesh, id=ProcId(mesh.id, rank, mesh.generation), host=mesh.host_of(rank))
+    host = mesh.host_table.host_of(rank) if mesh.placement else LOCAL_HOST
+    new = ProcRecord(mesh=mesh, id=ProcId(mesh.id, rank, mesh.generation), host=host)
     new.restarts, new.rank_has_run = old.restarts + 1, old.rank_has_run
     mesh.members[rank] = new
     mesh.starting.add(rank)
@@ -257,7 +276,7 @@ def _succeed(old: ProcRecord) -> ProcRecord:
     return new
 
 
-def _listener(mesh: AnyMesh) -> ProcRecord | ActorRecord | None:
+def _supervisor_of(mesh: AnyMesh) -> ProcRecord | ActorRecord | None:
     """Return the mesh's owner or, if that is being stopped, the nearest one above it."""
     while (owner := mesh.owner) and not mesh.shared:
         if owner.can_own or _is_root(owner):

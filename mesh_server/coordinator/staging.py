@@ -5,7 +5,7 @@ import resource
 from collections.abc import Iterable, Sequence
 
 from mesh_api.v1.common_pb2 import Piece
-from mesh_server.coordinator.state.records import Kept
+from mesh_server.coordinator.state.records import PicklePart
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import MIB
@@ -31,7 +31,7 @@ class Staging:
         earlier.extend(pieces)
         held[key] = earlier
 
-    def take(self, proc: ProcId, key: int, rest: Iterable[Piece]) -> list[Kept]:
+    def take(self, proc: ProcId, key: int, rest: Iterable[Piece]) -> list[PicklePart]:
         """Return the pieces that were held under a key and then `rest`, with paths opened."""
         pieces = [*self._held.get(proc, {}).pop(key, ()), *rest]
         return [_open(piece) if piece.path else piece for piece in pieces]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_server.coordinator.hosts import Host, Hosts
+from mesh_server.coordinator.inspection.survey import Survey, why_failed
 from mesh_server.coordinator.state.records import ActorRecord, ProcRecord
-from mesh_server.coordinator.survey import Survey, why_failed
 
 
 def describe_hosts(

@@ -13,58 +13,58 @@ from mesh_server.model.ids import LOCAL_HOST
 _CONFIRM_SECONDS = 2.0  # A follower that is frozen must not hold up a respawn.
 
 
-class Directory:
+class ViewPublisher:
     """Knows who follows each proc mesh, and the latest generation that each has confirmed."""
 
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
-        self._followers: dict[int, dict[ProcRecord, int]] = {}
-        self._followed: dict[ProcRecord, set[int]] = {}
+        self._watchers: dict[int, dict[ProcRecord, int]] = {}
+        self._watched: dict[ProcRecord, set[int]] = {}
         self._views: dict[int, ProcCommand] = {}
         """Kept until the next `publish`, since every rank of a mesh may ask for the same one."""
-        self._news = Condition()
+        self._changed = Condition()
 
-    def follow(self, follower: ProcRecord, mesh: ProcMeshRecord) -> None:
+    def watch(self, watcher: ProcRecord, mesh: ProcMeshRecord) -> None:
         """Send `follower` the mesh's view, now and whenever it changes."""
-        self._followers.setdefault(mesh.id, {})[follower] = 0
-        self._followed.setdefault(follower, set()).add(mesh.id)
+        self._watchers.setdefault(mesh.id, {})[watcher] = 0
+        self._watched.setdefault(watcher, set()).add(mesh.id)
         if mesh.id not in self._views:
             self._views[mesh.id] = ProcCommand(view=_view_of(mesh, mesh.last_failures))
-        self._hosts.tell([follower], self._views[mesh.id])
+        self._hosts.tell([watcher], self._views[mesh.id])
 
     def publish(self, mesh: ProcMeshRecord, ranks: Iterable[int]) -> None:
         """Send a mesh's view to its followers, with the fates of just the `ranks` that changed."""
         self._views.pop(mesh.id, None)
-        if followers := list(self._followers.get(mesh.id, ())):
-            self._hosts.tell(followers, ProcCommand(view=_view_of(mesh, ranks)))
+        if watchers := list(self._watchers.get(mesh.id, ())):
+            self._hosts.tell(watchers, ProcCommand(view=_view_of(mesh, ranks)))
         if mesh.ended:
-            for follower in self._followers.pop(mesh.id, ()):
-                self._followed[follower].discard(mesh.id)
+            for watcher in self._watchers.pop(mesh.id, ()):
+                self._watched[watcher].discard(mesh.id)
 
-    def on_seen(self, follower: ProcRecord, view: View) -> None:
+    def on_seen(self, watcher: ProcRecord, view: View) -> None:
         """Record that a follower routes by a view."""
-        if follower in self._followers.get(view.mesh, ()):
-            self._followers[view.mesh][follower] = view.generation
-            self._news.spread()
+        if watcher in self._watchers.get(view.mesh, ()):
+            self._watchers[view.mesh][watcher] = view.generation
+            self._changed.notify_all()
 
-    def on_exited(self, follower: ProcRecord) -> None:
+    def on_exited(self, watcher: ProcRecord) -> None:
         """Forget a follower."""
-        for mesh in self._followed.pop(follower, ()):
-            del self._followers[mesh][follower]
-        self._news.spread()
+        for mesh in self._watched.pop(watcher, ()):
+            del self._watchers[mesh][watcher]
+        self._changed.notify_all()
 
-    async def confirmed(self, mesh: ProcMeshRecord) -> None:
+    async def wait_confirmed(self, mesh: ProcMeshRecord) -> None:
         """Wait until every follower knows the mesh's present generation."""
         generation = mesh.generation
-        behind = list(self._followers.get(mesh.id, ()))
+        behind = list(self._watchers.get(mesh.id, ()))
 
         def all_know() -> bool:
-            seen = self._followers.get(mesh.id, {})
+            seen = self._watchers.get(mesh.id, {})
             while behind and seen.get(behind[-1], generation) >= generation:
                 behind.pop()
             return not behind
 
-        await self._news.until(all_know, _CONFIRM_SECONDS)
+        await self._changed.wait_for(all_know, _CONFIRM_SECONDS)
 
 
 def _view_of(mesh: ProcMeshRecord, ranks: Iterable[int]) -> View:
@@ -78,14 +78,17 @@ def _view_of(mesh: ProcMeshRecord, ranks: Iterable[int]) -> View:
     indexes: dict[int, int] = {}
     for rank in ranks:
         proc = mesh.members[rank]
-        dead, index = proc.failure is not None, _index(view, indexes, mesh.last_failures[rank])
+        dead, index = (
+            proc.failure is not None,
+            _failure_index(view, indexes, mesh.last_failures[rank]),
+        )
         view.statuses.append(
             RankStatus(rank=rank, generation=proc.id.generation, dead=dead, failure=index)
         )
     return view
 
 
-def _index(view: View, indexes: dict[int, int], failure: Failure) -> int:
+def _failure_index(view: View, indexes: dict[int, int], failure: Failure) -> int:
     if id(failure) not in indexes:
         indexes[id(failure)] = len(view.failures)
         view.failures.append(failure)

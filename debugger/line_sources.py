@@ -15,7 +15,7 @@ Suggest = Callable[[list[str]], Iterable[str]]
 """Gives the words that may follow those typed so far."""
 
 
-class Keyboard(Protocol):
+class LineSource(Protocol):
     """A source of lines."""
 
     is_interactive: bool
@@ -27,7 +27,7 @@ class Keyboard(Protocol):
         """End this read and all later ones, from any thread. Return whether input is lost."""
 
 
-class Piped:
+class PipeSource:
     """Reads stdin, and echoes each line after its prompt so that the output reads as a dialogue."""
 
     is_interactive = False
@@ -63,26 +63,26 @@ class Piped:
             self._lines.put(b"")
 
 
-class Terminal:
+class TerminalSource:
     """Line editing, with history and completion."""
 
     is_interactive = True
 
     def __init__(self) -> None:
         self._session: PromptSession[str] = PromptSession(complete_while_typing=False)
-        self._is_unplugged = False
+        self._is_closed = False
 
     def read(self, prompt: str, suggest: Suggest) -> str:
         """Return the next line, or raise `EOFError`. Ctrl-C drops the line."""
-        completer = _Words(suggest)
-        while not self._is_unplugged:
+        completer = _WordCompleter(suggest)
+        while not self._is_closed:
             with contextlib.suppress(KeyboardInterrupt):
                 return self._session.prompt(prompt, completer=completer, pre_run=self._check)
         raise EOFError
 
     def unplug(self) -> bool:
         """End this read and all later ones. The user sees that, so nothing is lost."""
-        self._is_unplugged = True
+        self._is_closed = True
         if loop := self._session.app.loop:
             with contextlib.suppress(RuntimeError):  # That read has just ended.
                 loop.call_soon_threadsafe(self._check)
@@ -90,11 +90,11 @@ class Terminal:
 
     def _check(self) -> None:
         app = self._session.app
-        if self._is_unplugged and app.future and not app.future.done():
+        if self._is_closed and app.future and not app.future.done():
             app.exit(exception=EOFError)
 
 
-class _Words(Completer):
+class _WordCompleter(Completer):
     def __init__(self, suggest: Suggest) -> None:
         self._suggest = suggest
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1.inspection_pb2 import RankPlace, StackGroup, ThreadStack
+from mesh_server.coordinator.inspection.survey import Survey, why_failed
 from mesh_server.coordinator.state.records import ActorRecord, Phase, ProcRecord
-from mesh_server.coordinator.survey import Survey, why_failed
 
 _NO_ACTOR = 0
 _LONGEST_CODE = 200
@@ -19,13 +19,13 @@ def group_stacks(
 ) -> list[StackGroup]:
     """Return the groups by mesh, largest first. A rank with several stacks is in several."""
     groups: dict[object, StackGroup] = {}
-    tenants = collections.defaultdict(list)
+    in_process = collections.defaultdict(list)
     for proc in procs:
-        tenants[proc.host, proc.pid].append(proc)
+        in_process[proc.host, proc.pid].append(proc)
     for proc in procs:
-        for member, stack in _stacks_in(proc, tenants[proc.host, proc.pid], survey):
+        for member, stack in _stacks_in(proc, in_process[proc.host, proc.pid], survey):
             group = _empty_group(member, stack, survey)
-            ranks = groups.setdefault(_likeness(group), group).ranks
+            ranks = groups.setdefault(_group_key(group), group).ranks
             place = _place(member, host_name(proc.host))
             if place not in ranks[-1:]:
                 ranks.append(place)
@@ -41,36 +41,36 @@ def add_code(groups: Iterable[StackGroup]) -> None:
 
 
 def _stacks_in(
-    proc: ProcRecord, tenants: Sequence[ProcRecord], survey: Survey
+    proc: ProcRecord, in_process: Sequence[ProcRecord], survey: Survey
 ) -> Iterator[tuple[ProcRecord | ActorRecord, ThreadStack]]:
     """Yield at least one stack for each actor. `tenants` are all the procs of this process."""
-    owned = _by_owner(proc, tenants, survey)
+    owned = _stacks_by_actor_mesh(proc, in_process, survey)
     meshes = [mesh for mesh in proc.mesh.actor_meshes.values() if proc.id.rank in mesh.members]
     for mesh in meshes:
         for stack in owned[mesh.id] or [ThreadStack()]:
             yield mesh.members[proc.id.rank], stack
-    if proc is tenants[0]:
+    if proc is in_process[0]:
         yield from ((proc, stack) for stack in owned[_NO_ACTOR])
     if not (meshes or owned[_NO_ACTOR]):
         yield proc, ThreadStack()
 
 
-def _by_owner(
-    proc: ProcRecord, tenants: Sequence[ProcRecord], survey: Survey
+def _stacks_by_actor_mesh(
+    proc: ProcRecord, in_process: Sequence[ProcRecord], survey: Survey
 ) -> dict[int, list[ThreadStack]]:
     source = survey.of_procs.get(proc) or survey.process(proc)
     stacks = source.stacks if source else ()
     owners = {thread: mesh for mesh, thread in survey.threads[proc].items()}
-    others = {t for each in tenants if each is not proc for t in survey.threads[each].values()}
+    others = {t for each in in_process if each is not proc for t in survey.threads[each].values()}
     # An actor may take the GIL before its proc has said which thread it has.
-    unplaced = [
+    without_thread = [
         mesh
         for mesh, actor in proc.actors.items()
         if mesh not in survey.threads[proc] and actor.phase > Phase.WAITING
     ]
     unowned = {stack.thread for stack in stacks if stack.in_actor} - owners.keys()
-    if len(unplaced) == len(unowned) == len(tenants) == 1:
-        owners[unowned.pop()] = unplaced[0]
+    if len(without_thread) == len(unowned) == len(in_process) == 1:
+        owners[unowned.pop()] = without_thread[0]
     owned = collections.defaultdict(list)
     for stack in stacks:
         if stack.thread not in others:
@@ -93,7 +93,7 @@ def _empty_group(
     return group
 
 
-def _likeness(group: StackGroup) -> object:
+def _group_key(group: StackGroup) -> object:
     """Hosts may keep the same file in different directories."""
     frames = tuple((os.path.basename(f.file), f.line, f.function) for f in group.frames)
     return group.mesh, group.state, group.endpoint, group.detail, frames

@@ -1,0 +1,1 @@
+"""What `mesh status` and `mesh stacks` show: collecting it from procs and hosts, and shaping it."""

@@ -1,0 +1,98 @@
+"""The `Allocation` service: creates, replaces and stops procs, and adds and releases hosts."""
+
+import math
+from collections.abc import Callable
+
+from mesh_api.v1 import allocation_pb2, allocation_pb2_grpc
+from mesh_api.v1.common_pb2 import Access
+from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.state.records import ProcMeshRecord
+from mesh_server.coordinator.state.teardown import PATIENT, requested_stop
+from mesh_server.model.ids import ProcId
+from mesh_server.model.wire import shape_from_proto
+from mesh_server.transport.grpc import rpc
+
+Attach = Callable[[list[Access], float, float], list[int]]
+"""Dials host agents, given a lease and a timeout in seconds, and returns their host ids."""
+
+
+class AllocationService(allocation_pb2_grpc.AllocationServicer):
+    """See `allocation.proto`."""
+
+    def __init__(self, job: Job, attach: Attach) -> None:
+        self._job = job
+        self._ownership = job.ownership
+        self._attach = attach
+
+    @rpc.handler
+    async def Allocate(
+        self, request: allocation_pb2.AllocateRequest, context: rpc.Context
+    ) -> allocation_pb2.AllocateResponse:
+        shape, uploader = shape_from_proto(request.shape), ProcId.from_proto(request.owner.proc)
+        bootstrap = self._job.staging.take(uploader, request.staged, request.bootstrap)
+        if is_placed := request.HasField("placement"):
+            self._job.admit(shape, request.placement)
+        mesh = self._ownership.add_procs(
+            request.owner, request.name, shape, bootstrap, request.restart
+        )
+        mesh.post_mortem = request.post_mortem
+        if is_placed:
+            self._ownership.place(mesh, request.placement)
+        return allocation_pb2.AllocateResponse(mesh=mesh.id)
+
+    @rpc.handler
+    async def Place(
+        self, request: allocation_pb2.PlaceRequest, context: rpc.Context
+    ) -> allocation_pb2.PlaceResponse:
+        mesh = self._ownership.procs(request.mesh)
+        if request.HasField("placement"):
+            self._job.admit(mesh.shape, request.placement)
+            self._ownership.place(mesh, request.placement)
+        else:
+            self._ownership.fail_to_place(mesh, request.error)
+        return allocation_pb2.PlaceResponse()
+
+    @rpc.handler
+    async def Release(
+        self, request: allocation_pb2.ReleaseRequest, context: rpc.Context
+    ) -> allocation_pb2.ReleaseResponse:
+        if isinstance(mesh := self._ownership.meshes.get(request.mesh), ProcMeshRecord):
+            if mesh.owner is None:
+                self._job.give_up_joining(self._job.by_id.values())
+            await self._job.stop(mesh, requested_stop(request, request.reason, PATIENT))
+        return allocation_pb2.ReleaseResponse()
+
+    @rpc.handler
+    async def Respawn(
+        self, request: allocation_pb2.RespawnRequest, context: rpc.Context
+    ) -> allocation_pb2.RespawnResponse:
+        mesh, ranks = self._ownership.procs(request.mesh), shape_from_proto(request.ranks)
+        failure = await self._job.respawn(mesh, ranks, everything=request.all)
+        return allocation_pb2.RespawnResponse(failure=failure)
+
+    @rpc.handler
+    async def AttachHosts(
+        self, request: allocation_pb2.AttachHostsRequest, context: rpc.Context
+    ) -> allocation_pb2.AttachHostsResponse:
+        lease, timeout = request.lease_seconds, request.timeout_seconds
+        if not (0 < lease < math.inf and timeout > 0):
+            raise ValueError(
+                f"the lease ({lease} s) and the timeout ({timeout} s) must be positive"
+            )
+        return allocation_pb2.AttachHostsResponse(
+            hosts=self._attach(list(request.hosts), lease, timeout)
+        )
+
+    @rpc.handler
+    async def WaitHosts(
+        self, request: allocation_pb2.WaitHostsRequest, context: rpc.Context
+    ) -> allocation_pb2.WaitHostsResponse:
+        await self._job.wait_for_hosts(request.hosts)
+        return allocation_pb2.WaitHostsResponse()
+
+    @rpc.handler
+    async def ReleaseHosts(
+        self, request: allocation_pb2.ReleaseHostsRequest, context: rpc.Context
+    ) -> allocation_pb2.ReleaseHostsResponse:
+        await self._job.release_hosts(request.hosts, shutdown=request.shutdown)
+        return allocation_pb2.ReleaseHostsResponse()

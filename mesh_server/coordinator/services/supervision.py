@@ -1,0 +1,47 @@
+"""The `Supervision` service: lets clients wait for meshes and watch their events."""
+
+import math
+from collections.abc import AsyncIterator
+
+from mesh_api.v1 import supervision_pb2, supervision_pb2_grpc
+from mesh_server.coordinator.job import Job
+from mesh_server.model.wire import shape_from_proto
+from mesh_server.transport.grpc import rpc
+
+
+class SupervisionService(supervision_pb2_grpc.SupervisionServicer):
+    """See `supervision.proto`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ownership = job.ownership
+
+    @rpc.handler
+    async def WaitReady(
+        self, request: supervision_pb2.WaitReadyRequest, context: rpc.Context
+    ) -> supervision_pb2.WaitReadyResponse:
+        mesh = self._ownership.meshes.get(request.mesh)
+        if mesh is None:
+            return supervision_pb2.WaitReadyResponse(failure=self._ownership.ending(request.mesh))
+        ranks = shape_from_proto(request.ranks) if request.HasField("ranks") else mesh.shape
+        return supervision_pb2.WaitReadyResponse(failure=await self._job.ready(mesh, ranks.ndslice))
+
+    async def Watch(
+        self, request: supervision_pb2.WatchRequest, context: rpc.Context
+    ) -> AsyncIterator[supervision_pb2.WatchResponse]:
+        now, mesh = self._job.events.end, request.mesh
+        position = 0 if request.past else now
+        has_ended = mesh and mesh not in self._ownership.meshes
+        end = now if request.until_now or has_ended else math.inf
+        yield supervision_pb2.WatchResponse()
+        if position >= end:
+            return
+        async for batch, skipped in self._job.events.read(position):
+            events = [event for event in batch if mesh in (0, event.proc_mesh)]
+            if events or skipped:
+                yield supervision_pb2.WatchResponse(events=events, skipped=skipped)
+            position += skipped + len(batch)
+            if position >= end:
+                return
+            if any(e.mesh == mesh and e.kind == supervision_pb2.EVENT_KIND_STOPPED for e in events):
+                return
