@@ -1,4 +1,4 @@
-"""A pdb for one thread of one actor, which talks in events and lines instead of on a terminal."""
+"""A pdb for one thread of one actor. It talks to the coordinator instead of a terminal."""
 
 import bdb
 import code
@@ -26,26 +26,29 @@ class Debuggee(Protocol):
     """What a bridge needs of the actor that it debugs."""
 
     def emit(self, event: DebugEvent) -> None:
-        """Tell the coordinator of an event. Any thread may call."""
+        """Send an event to the coordinator. Thread-safe."""
 
     def identify(self) -> Pause:
-        """Return a pause that says who the actor is."""
+        """Return a `Pause` with the actor's name, rank and host filled in."""
 
     def is_stopping(self) -> bool:
         """Whether the actor is being stopped, and so must not pause."""
 
     def note_pause(self) -> Callable[[], bool] | None:
-        """Learn that the running code pauses. Return a test of whether its call is over, if any."""
+        """Record that the running code pauses.
+
+        Returns a function that tells whether the paused call has ended, or None outside a call.
+        """
 
     def watch(self, is_settled: Callable[[], bool]) -> None:
         """Call `is_settled` now and then, on another thread, until it returns true."""
 
     def find_source(self, frame: FrameType) -> None:
-        """Put the source of a frame in `linecache`, if it is not here and can be had."""
+        """Put a frame's source in `linecache`, from the controller if this host lacks the file."""
 
 
 class Bridge(pdb.Pdb):
-    """It outlasts a pause, so that breakpoints set in pdb hold for later calls too."""
+    """The pdb of one actor thread. It outlasts a pause, so its breakpoints hold in later calls."""
 
     def __init__(self, debuggee: Debuggee, frames: Frames) -> None:
         self.line = PdbStream(debuggee.emit, self._describe, debuggee.is_stopping)
@@ -146,7 +149,7 @@ class Bridge(pdb.Pdb):
             self._finish()
 
     def onecmd(self, line: str) -> bool:
-        """Run a command, with what it prints as its answer. Its errors never reach the actor."""
+        """Run a pdb command and capture what it prints. Its errors never reach the actor."""
         try:
             with captured(self.line, self.displayhook):
                 return super().onecmd(line)
@@ -199,7 +202,7 @@ class Bridge(pdb.Pdb):
         self.line.begin()
 
     def _track_call(self, frame: FrameType | None) -> None:
-        """Note which call is paused, so as to report its end."""
+        """Record which call is paused, so that its end can be reported."""
         is_over = self._debuggee.note_pause()
         frames = self._frames.of_call(frame) if frame and not is_over else []
         with self._lock:
@@ -207,7 +210,10 @@ class Bridge(pdb.Pdb):
             self._outermost = frames[-1] if frames else None
 
     def _is_settled(self) -> bool:
-        """Whether no call is being followed, after reporting the end of one. For any thread."""
+        """Report the tracked call's end if it has come, and return whether none is tracked now.
+
+        Thread-safe.
+        """
         with self._lock:
             if self._is_over and self._is_over():
                 self._is_over = None
@@ -243,13 +249,15 @@ class Bridge(pdb.Pdb):
 
 
 class _Interpreter(code.InteractiveConsole):
+    """The Python prompt of pdb's `interact` command."""
+
     def __init__(self, line: PdbStream, names: dict[str, Any]) -> None:
         # The built-in `exit` would close the process's stdin.
         super().__init__({**names, "exit": sys.exit, "quit": sys.exit})
         self._line = line
 
     def serve(self) -> None:
-        """Do as `interact`, which would set `sys.ps1` and so mark the process as interactive."""
+        """Run until `exit()`. `interact` would set `sys.ps1`, making the process interactive."""
         needs_more = False
         with contextlib.suppress(SystemExit):
             while True:

@@ -1,4 +1,4 @@
-"""Redirects what one thread prints, while other actors in the process print on."""
+"""Redirects what one thread prints, and leaves the output of other threads alone."""
 
 import contextlib
 import sys
@@ -12,7 +12,10 @@ _NAMES = ("stdout", "displayhook")
 
 
 class _PerThreadProxy:
-    """Stands in for an attribute of `sys`. One that somebody keeps goes on working."""
+    """Replaces an attribute of `sys`, and forwards to this thread's target or to the original.
+
+    Code that keeps a reference to it after the capture has ended gets the original.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -32,7 +32,10 @@ _COMPLETION_SECONDS = 2
 
 
 class Console:
-    """`patience` is how many seconds `cast` and piped input wait for code that runs."""
+    """Reads the user's commands, and carries them out through the job's `Debugger` service.
+
+    `timeout` is how many seconds `cast` and piped input wait for resumed code to pause again.
+    """
 
     def __init__(self, channel: grpc.Channel, source: LineSource, timeout: float) -> None:
         self._stub = DebuggerStub(channel)
@@ -42,7 +45,10 @@ class Console:
         self._has_failed = False
 
     def run(self) -> int:
-        """Serve commands to the end. Return 1 if a piped one failed or was cut off, or else 0."""
+        """Run until `quit` or the end of input, and return the exit status.
+
+        The status is 1 if input is piped and a command failed or was cut off. Otherwise it is 0.
+        """
         claim = self._stub.Claim(api.ClaimRequest())
         next(claim)
         watcher = threading.Thread(target=self._watch_claim, args=(claim,), name="claim")
@@ -61,6 +67,7 @@ class Console:
         return int(self._has_failed and not self._source.is_interactive)
 
     def _watch_claim(self, claim: Iterator[api.ClaimResponse]) -> None:
+        """End the input when another console takes over or the job ends. Runs on a thread."""
         try:
             next(claim, None)
         except grpc.RpcError as error:

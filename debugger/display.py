@@ -1,4 +1,4 @@
-"""Sessions and their answers as text."""
+"""Formats paused sessions and the output of `cast` for the console."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ _HEADERS = ("actor", "rank", "coordinates", "host", "function", "line", "post-mo
 
 
 def table(pauses: Sequence[Pause]) -> str:
-    """Return a row for each pause."""
+    """Return a table with a row for each paused actor."""
     if not pauses:
         return "No actor is paused."
     width = len(_HEADERS) - (not any(pause.error for pause in pauses))
@@ -20,7 +20,7 @@ def table(pauses: Sequence[Pause]) -> str:
 
 
 def folded(responses: Iterable[CastResponse]) -> str:
-    """Return each different answer once, after the ranks that gave it."""
+    """Return each distinct output once, after the ranks that printed it."""
     groups: dict[str, list[int]] = {}
     for response in sorted(responses, key=lambda each: each.rank):
         text = response.output + (f"({response.ending})" if response.ending else "")

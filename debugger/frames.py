@@ -13,7 +13,10 @@ _OURS = os.path.dirname(__file__) + os.sep
 
 
 class Frames:
-    """Knows the runtime by its directories, and by the files from which it calls user code."""
+    """Classifies stack frames by their files.
+
+    `directories` hold the runtime's code. `entries` are the runtime's files that call user code.
+    """
 
     def __init__(self, directories: Iterable[str], entries: Iterable[str]) -> None:
         self._runtime = (_OURS, *(directory + os.sep for directory in directories))

@@ -1,4 +1,4 @@
-"""The console's commands."""
+"""Parses the console's commands."""
 
 import functools
 from collections.abc import Iterable
@@ -78,7 +78,7 @@ Command = Attach | Cast | str
 
 
 class CommandError(ValueError):
-    """A line that is no command. The message points at the spot."""
+    """A line that is not a valid command. The message shows where, and what was expected there."""
 
     def __init__(self, line: str, position: int, expected: Iterable[str]) -> None:
         kinds = set(expected)
@@ -138,7 +138,7 @@ def parse(line: str) -> Command:
 
 
 def _acceptable_after(beginning: str) -> set[str]:
-    """An error's own list is that of a merged LALR state, and so too long."""
+    """Return the tokens that may follow. Lark's error lists too many: LALR merges its states."""
     parser: Any = _parser().parse_interactive(beginning)
     parser.exhaust_lexer()
     return set(parser.accepts())

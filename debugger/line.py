@@ -1,4 +1,4 @@
-"""The line between one pdb and the coordinator: pdb's stdin and stdout."""
+"""The stdin and stdout of one pdb, which lead to the coordinator."""
 
 import collections
 import io
@@ -8,13 +8,13 @@ from collections.abc import Callable
 from mesh_api.v1.debugger_pb2 import DebugEvent, Prompt
 
 MAX_ANSWER = 200_000
-"""Characters of output that one command may have."""
+"""The most characters that one pdb command may print. The rest is cut."""
 
 _POLL_SECONDS = 0.5
 
 
 class Resumed(BaseException):
-    """Raised by a read, to leave whichever of pdb's loops is waiting."""
+    """Raised by `readline` to leave pdb's command loop, when the actor must resume or stop."""
 
 
 def printable(text: str) -> str:
@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 
 class PdbStream(io.TextIOBase):
-    """Output leaves by whole lines. What is left over at a read is the prompt."""
+    """A text stream for pdb. It sends whole lines; an unfinished one at a read is the prompt."""
 
     def __init__(
         self,
@@ -39,22 +39,22 @@ class PdbStream(io.TextIOBase):
         self._tail = ""
         self._room = MAX_ANSWER
         self.released = False
-        """Whether the user has asked for everything to run on."""
+        """Whether the user has resumed all actors, with the console's `continue`."""
 
     def give(self, line: str) -> None:
-        """Add a line of input. Any thread may call."""
+        """Add a line of input. Thread-safe."""
         with self._change:
             self._lines.append(line)
             self._change.notify()
 
     def wake(self, *, release: bool = False) -> None:
-        """Have a read see whether it must give up. Any thread may call."""
+        """Make a waiting read check whether to give up, as it must with `release`. Thread-safe."""
         with self._change:
             self.released |= release
             self._change.notify()
 
     def begin(self) -> None:
-        """Forget what was meant for an earlier pause."""
+        """Start a new pause: drop the input and the release that were meant for the last one."""
         with self._change:
             self.released = False
             self._lines.clear()
@@ -77,7 +77,7 @@ class PdbStream(io.TextIOBase):
             self.write("\n")
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
-        """Report the prompt, and wait for a line or raise `Released`."""
+        """Report the prompt, and wait for a line or raise `Resumed`."""
         prompt = self._describe()
         prompt.text, self._tail, self._room = printable(self._tail), "", MAX_ANSWER
         with self._change:

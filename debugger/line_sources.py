@@ -24,11 +24,11 @@ class LineSource(Protocol):
         """Return the next line, or raise `EOFError`."""
 
     def unplug(self) -> bool:
-        """End this read and all later ones, from any thread. Return whether input is lost."""
+        """End this read and all later ones, from any thread. Return whether input was unread."""
 
 
 class PipeSource:
-    """Reads stdin, and echoes each line after its prompt so that the output reads as a dialogue."""
+    """Reads stdin, and echoes each line after its prompt so that the output is a transcript."""
 
     is_interactive = False
 
@@ -64,7 +64,7 @@ class PipeSource:
 
 
 class TerminalSource:
-    """Line editing, with history and completion."""
+    """Reads from a terminal, with line editing, history and completion."""
 
     is_interactive = True
 
@@ -81,7 +81,7 @@ class TerminalSource:
         raise EOFError
 
     def unplug(self) -> bool:
-        """End this read and all later ones. The user sees that, so nothing is lost."""
+        """End this read and all later ones. Return False: a terminal has no unread input."""
         self._is_closed = True
         if loop := self._session.app.loop:
             with contextlib.suppress(RuntimeError):  # That read has just ended.

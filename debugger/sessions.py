@@ -29,7 +29,7 @@ class Session(Generic[P]):
     proc: P
     number: int
     prompt: Prompt
-    """The latest."""
+    """pdb's latest prompt."""
     is_paused: bool = False
     is_waiting: bool = False
     """Whether pdb wants a line. A paused session may instead be busy with the last one."""
@@ -37,23 +37,26 @@ class Session(Generic[P]):
 
     @property
     def pause(self) -> Pause:
-        """Where it last paused."""
+        """Where the thread last paused."""
         return self.prompt.pause
 
     def notify(self, update: DebuggerAttachResponse) -> None:
-        """Call its listeners."""
+        """Pass an update to every listener."""
         for listener in list(self.listeners):
             listener(update)
 
 
 class Sessions(Generic[P]):
-    """`P` is whatever stands for a proc."""
+    """A job's debug sessions, by proc. `P` is the type that identifies a proc."""
 
     def __init__(self) -> None:
         self._by_proc: dict[P, dict[int, Session[P]]] = {}
 
     def on_event(self, proc: P, event: DebugEvent) -> Pause | None:
-        """Take a session's event. Return its pause if that is news to the user."""
+        """Apply a session's event. Return its pause if the user should be told of it.
+
+        That is so when no session of the same mesh was paused or attached.
+        """
         if event.HasField("prompt"):
             return self._on_prompt(proc, event.session, event.prompt)
         if session := self._by_proc.get(proc, {}).get(event.session):
@@ -83,7 +86,7 @@ class Sessions(Generic[P]):
         return sorted(found, key=lambda each: (each.pause.actor, each.pause.mesh, each.pause.rank))
 
     def listing(self) -> list[Pause]:
-        """Return the pauses, under names that `select` takes for one mesh only."""
+        """Return the pauses. Where meshes share a name, each gets its id as a suffix."""
         pauses = [Pause.FromString(each.pause.SerializeToString()) for each in self.paused()]
         uses = collections.Counter(name for name, _ in {(p.actor, p.mesh) for p in pauses})
         for pause in pauses:
@@ -92,7 +95,7 @@ class Sessions(Generic[P]):
         return pauses
 
     def select(self, actor: str, criteria: Sequence[Criterion]) -> list[Session[P]]:
-        """Return the paused sessions that fit. Raise `LookupError` rather than return none."""
+        """Return the paused sessions that match, or raise `SessionNotFoundError` if none does."""
         members = self._members(actor)
         dimensions = list(members[0].pause.dimensions)
         for criterion in criteria:

@@ -1,6 +1,7 @@
-"""The coordinator's first code. Its arguments are `ENTRY [torch]`; procs run the module ENTRY.
+"""The coordinator's entry point. Its arguments are `ENTRY [torch]`; procs run the module ENTRY.
 
-It imports what it shares with procs, forks the first template, and only then imports the rest.
+It imports the modules that procs also need, forks the first template (the process from which procs
+are forked), and only then imports the coordinator's own modules, so that procs do not carry them.
 """
 
 import gc

@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 
 class Condition:
-    """Whoever changes the state calls `spread`."""
+    """Like `asyncio.Condition` but without a lock, so that a plain callback can notify."""
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
 
     def notify_all(self) -> None:
-        """Have every waiter look at its condition again."""
+        """Wake every waiter. Call it after each change to the state that they wait on."""
         self._event.set()
         self._event.clear()
 
     async def wait(self) -> None:
-        """Wait for the next `spread`."""
+        """Wait for the next `notify_all`."""
         await self._event.wait()
 
     async def wait_for(self, done: Callable[[], object], seconds: float | None = None) -> bool:

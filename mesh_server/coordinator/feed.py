@@ -1,4 +1,4 @@
-"""A stream that many clients read at their own pace, in bounded memory."""
+"""The buffer behind `Supervision.Watch`: a stream that many clients read, in bounded memory."""
 
 import collections
 import itertools

@@ -17,30 +17,35 @@ from mesh_server.transport.bulk.segments import Segment
 
 
 class Host(ABC):
-    """One host agent, as the coordinator sees it. One that is lost never comes back as itself."""
+    """The coordinator's handle on one host agent.
+
+    A lost host stays lost. If its machine is needed again, `dial_again` makes a new `Host` with a
+    new id, which becomes this one's `successor`.
+    """
 
     def __init__(self, host: int, name: str, address: str) -> None:
         self.id = host
         self.name = name
         self.address = address
         self.procs: dict[ProcId, ProcRecord] = {}
-        """Every life that is expected there and has not exited."""
+        """The procs assigned to this host, of any generation, that have not exited."""
         self.lost: str | None = None
-        """What became of it, as a predicate, once it is no longer part of the job."""
+        """Why the host left the job, worded to follow its name: "was lost: ...". Or else None."""
         self.released = False
+        """Whether the job gave the host up on purpose, so that its procs did not fail."""
         self.successor: Host | None = None
 
     @abstractmethod
     def send(self, command: HostCommand) -> None:
-        """Pass a command on, in order."""
+        """Send a command to the host agent. Commands arrive in the order sent."""
 
     @property
     def is_joining(self) -> bool:
-        """Whether its agent has neither answered nor been given up."""
+        """Whether the coordinator is still waiting for the host agent's first response."""
         return False
 
     async def joined(self) -> None:
-        """Wait until that is over."""
+        """Wait until the host agent has responded, or the coordinator has given up on it."""
         return
 
     def introduce(self, other: "Host") -> None:
@@ -52,16 +57,19 @@ class Host(ABC):
         raise RefusedError(f"host {self.name} {self.lost}")
 
     def hang_up(self) -> None:
-        """Let go of what leads to it."""
+        """Close the connections to this host, which has just been lost."""
         return
 
     async def leave(self, *, shutdown: bool) -> bool:
-        """Have its agent forget the job and, with `shutdown`, exit. False if it may still run."""
+        """Tell the host agent to drop the job and, with `shutdown`, to exit.
+
+        Returns False if the host agent did not respond, and so may still be running.
+        """
         return True
 
 
 class Hosts:
-    """Turns actions on procs into commands, one for each host."""
+    """The job's hosts by id. Turns an action on procs into one command for each of their hosts."""
 
     def __init__(self) -> None:
         self.by_id: dict[int, Host] = {}
@@ -73,7 +81,7 @@ class Hosts:
         return host
 
     def latest(self, host_id: int) -> Host:
-        """Return the host that now stands for the machine which once had this id."""
+        """Return the host with this id or, if its machine was dialled again, its last successor."""
         if host_id not in self.by_id:
             raise ValueError(f"the job has no host with the id {host_id}")
         host = self.by_id[host_id]
@@ -82,7 +90,10 @@ class Hosts:
         return host
 
     def usable(self, host_id: int) -> Host:
-        """Return the latest host, and dial the machine again if that one is lost."""
+        """Return `latest(host_id)`, dialling the machine again if that host is lost.
+
+        Raises `RefusedError` if the host was released.
+        """
         host = self.latest(host_id)
         if host.released:
             raise RefusedError(f"host {host.name} {host.lost or 'is being released'}")
@@ -91,15 +102,15 @@ class Hosts:
         return host.successor or host
 
     def renew(self, placement: Placement) -> None:
-        """Put usable hosts into a placement."""
+        """Replace each lost host in a placement with a new host on the same machine."""
         placement.hosts[:] = [self.usable(host).id for host in placement.hosts]
 
     def host_name(self, host: int) -> str:
-        """Return the name by which reports call a host."""
+        """Return a host's name, for failure reports."""
         return self.by_id[host].name
 
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
-        """Tell all the mesh's hosts of its generation, and of the lives that begin in it."""
+        """Tell all the mesh's hosts its generation, and which of the new `procs` each will run."""
         groups = self._by_host(procs)
         for host in self._hosts_of(mesh):
             here = groups.get(host, [])
@@ -114,7 +125,7 @@ class Hosts:
             )
 
     def launch(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
-        """Start processes for these procs, and tell each where it is."""
+        """Start processes for these procs, and tell each its mesh and host."""
         for host, here in self._by_host(procs).items():
             if mesh.placement and mesh.placement.programs:
                 host.send(HostCommand(launch=_launch_command(mesh, mesh.placement, host, here)))
@@ -148,7 +159,7 @@ class Hosts:
                 self.tell([by_rank[piece.rank]], ProcCommand(piece=piece))
 
     def kill(self, proc: ProcRecord) -> None:
-        """End a proc's process."""
+        """Have a proc's host kill its process."""
         self.by_id[proc.host].send(HostCommand(kill=proc.id.to_proto()))
 
     def forget(self, mesh: ProcMeshRecord) -> None:

@@ -1,4 +1,4 @@
-"""One job: the state machine, joined to its hosts and to the clients that wait on it."""
+"""One job: connects the state machine in `state/` to the hosts and to the clients that wait."""
 
 import asyncio
 import collections
@@ -32,7 +32,11 @@ _SHUT_DOWN = "was shut down"
 
 
 class Job(Hosts):
-    """Carries out the state machine's `Effects`. Everything here runs on one loop."""
+    """Feeds the hosts' events to the state machine, and carries out its `Effects`.
+
+    Not thread-safe: create and use it on one loop. An exception in one of its timers or background
+    tasks is a bug in the runtime, and goes to `on_error`.
+    """
 
     def __init__(self, job_id: str, script_pid: int, on_error: ErrorHandler = log_error) -> None:
         super().__init__()
@@ -47,31 +51,31 @@ class Job(Hosts):
         self.observers: dict[str, list[Callable[[Any, Any], object]]] = collections.defaultdict(
             list
         )
-        """Who hears of each kind of event, by the name of its field in `ProcEvent`, with the proc.
+        """Callbacks by kind of event. Each is called with a proc or a host, and the content.
 
-        There are also "output" and "gone" for a proc, and "host_finding" and "output_flushed" for
-        a host.
+        For a proc, the kinds are the field names of `ProcEvent`, "output" and "gone". For a host,
+        they are "host_finding", "output_flushed" and "host_lost".
         """
         self.on_end: list[Callable[[], object]] = [self.events.close]
         """Called when the controller has ended the job."""
         self.dismissed = asyncio.Event()
-        """Set when whoever serves the job is to stop, without waiting for the script."""
+        """Set when the coordinator should exit, even if the script is still running."""
         self.check_room: Callable[[int], None] = lambda count: None
         """Raises `RefusedError` if that many more processes do not fit on the local host."""
         self._ready_waiters: dict[int, asyncio.Event] = {}
         self._failure_count = 0
-        """Rises with each failure, so that a wait need not look at every rank for each start."""
+        """Lets `ready` scan the ranks for a failure only after there has been a new one."""
         self.staging = Staging()
 
     def begin(self, local: Host) -> None:
-        """Take the local host, and expect the controller and the gateway on it."""
+        """Add the local host, and the two built-in procs on it: the controller and the gateway."""
         self.add_host(local)
         controller = self.ownership.add_builtin("controller")
         controller.on_ended.append(lambda: [callback() for callback in self.on_end])
         self.ownership.add_builtin("gateway")
 
     def admit(self, shape: Shape, placement: Placement) -> None:
-        """Put usable hosts into a placement, or raise if it is known now that it cannot work."""
+        """Check a placement and replace its lost hosts. Raise if it is invalid or does not fit."""
         check_placement(shape, placement)
         self.renew(placement)
         here = HostTable(placement.hosts, len(shape)).count_on(LOCAL_HOST)
@@ -93,7 +97,10 @@ class Job(Hosts):
             self._on_unreachable(host, self.by_id[event.unreachable.host], event.unreachable.reason)
 
     def lose_host(self, host: Host, reason: str) -> None:
-        """Give up a host and its procs. `fate` is a predicate, such as "was lost: ..."."""
+        """Take a host out of the job and fail its procs. Calling it again is harmless.
+
+        `reason` is worded to follow the host's name, as in "was lost: ...".
+        """
         if host.lost is None:
             host.lost = reason
             host.hang_up()
@@ -119,7 +126,11 @@ class Job(Hosts):
             )
 
     async def release_hosts(self, ids: Iterable[int], *, shutdown: bool) -> None:
-        """Stop the meshes that have procs on these hosts, and let the remote ones go."""
+        """Stop the meshes that have procs on these hosts, and take remote hosts out of the job.
+
+        The release runs to its end even if the caller is cancelled. With `shutdown` the host agents
+        exit too, and `UnreachableError` names those that did not respond.
+        """
         hosts = [self.latest(host) for host in ids]
         silent = await asyncio.shield(self._tasks.start(self._release(hosts, shutdown=shutdown)))
         if shutdown and silent:
@@ -140,7 +151,7 @@ class Job(Hosts):
         return [host.name for host, ok in zip(remote, responded, strict=True) if not ok]
 
     def give_up_joining(self, hosts: Iterable[Host]) -> None:
-        """Stop waiting for agents that have not answered. Their procs just stop."""
+        """Release those of `hosts` that are still joining. Their procs stop without a failure."""
         for host in [each for each in hosts if each.is_joining]:
             host.released = True
             self.lose_host(host, "had not answered when it was released")
@@ -148,7 +159,10 @@ class Job(Hosts):
     async def respawn(
         self, mesh: ProcMeshRecord, ranks: Shape, *, everything: bool
     ) -> Failure | None:
-        """Replace procs, on hosts that have come back if theirs were lost, and wait for them."""
+        """Replace the failed procs among `ranks`, or all with `everything`, and wait for them.
+
+        Lost hosts are dialled again first. Returns the failure of a replacement, if any.
+        """
         if mesh.owner is None:
             raise ValueError(f"the proc of the {mesh.name} cannot be respawned")
         needed = (
@@ -165,13 +179,14 @@ class Job(Hosts):
         return await self._ready_again(mesh, ranks.ranks())
 
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
-        """Tell hosts of new lives. Those that a restart put on a lost host are lost in turn."""
+        """Tell hosts of new procs. A proc that a restart has put on a lost host fails next."""
         super().expect(mesh, procs)
         for host in {self.by_id[proc.host] for proc in procs}:
             if host.lost is not None:
                 self.clock.call_later(0, functools.partial(self.lose_host, host, host.lost))
 
     def _on_unreachable(self, reporter: Host, host: Host, reason: str) -> None:
+        """Evict a host that `reporter` cannot reach. If that is the local one, evict `reporter`."""
         if reporter.lost is None and host.lost is None:
             lost, other = (reporter, host) if host.id == LOCAL_HOST else (host, reporter)
             where = "" if other is lost else f" to {other.name}"
@@ -218,7 +233,7 @@ class Job(Hosts):
         return failure
 
     def publish(self, mesh: ProcMeshRecord, ranks: Sequence[int] = ()) -> None:
-        """Send a mesh's view to those who follow it."""
+        """Send a mesh's view to the procs that watch it, and tell its hosts if it has ended."""
         self.views.publish(mesh, ranks)
         if mesh.ended:
             self.forget(mesh)
@@ -230,7 +245,7 @@ class Job(Hosts):
         ranks: Sequence[int] = (),
         failure: Failure | None = None,
     ) -> None:
-        """Add an event to the feed."""
+        """Record an event for `Supervision.Watch`."""
         event = Event(kind=kind, time=time.time(), ranks=ranks, failure=failure)
         event.mesh, event.mesh_name, event.proc_mesh = mesh.id, mesh.name, mesh.procs.id
         self.events.append(event)

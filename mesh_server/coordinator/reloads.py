@@ -1,4 +1,4 @@
-"""Tells the procs of synced hosts to take up new code, and gathers their answers."""
+"""`Spawn.Reload`: has procs reload code from a synced workspace, and collects their results."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from mesh_api.v1.spawn_pb2 import ReloadOutcome, ReloadRequest
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.state.records import ProcRecord
 
-_LOAD_SECONDS = 60.0  # What a proc gets to start and to run the modules, beyond the patience.
+_LOAD_SECONDS = 60.0  # Added to the request's patience, for a proc to start and run the modules.
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Reload:
 
 
 class Reloads:
-    """The reloads that are under way in a job."""
+    """The reloads in progress in a job. A proc that is still starting is told once it connects."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

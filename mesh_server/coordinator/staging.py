@@ -1,4 +1,4 @@
-"""Pickles that are too large for one request, while they are being uploaded."""
+"""`Spawn.Stage`: holds pickles that are too large for one request, while they are uploaded."""
 
 import mmap
 import resource
@@ -15,7 +15,7 @@ _SPARE_BYTES = 16 * MIB
 
 
 class Staging:
-    """Holds pieces by their uploader and its key."""
+    """The pieces uploaded so far, by the uploading proc and the key that it chose."""
 
     def __init__(self) -> None:
         self._held: dict[ProcId, dict[int, list[Piece]]] = {}
@@ -42,7 +42,11 @@ class Staging:
 
 
 def _open(piece: Piece) -> Segment:
-    """The uploader sends the bytes instead if this fails, so it may not use up the descriptors."""
+    """Open a piece that is in shared memory, or raise `NotFoundError`.
+
+    The uploader then sends the bytes instead, so this also refuses once half of the process's file
+    descriptors are in use.
+    """
     segment = open_shared(piece.path, piece.bulk)
     if segment and segment.fd < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
         return segment

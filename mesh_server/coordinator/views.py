@@ -1,4 +1,8 @@
-"""Keeps senders up to date with the proc meshes that they send to."""
+"""Sends procs the views by which they route messages.
+
+A view of a proc mesh gives its hosts, its generation, and the ranks that have died or been
+replaced. A proc watches each mesh that it sends to.
+"""
 
 from collections.abc import Iterable
 
@@ -10,22 +14,22 @@ from mesh_server.coordinator.state.records import ProcMeshRecord, ProcRecord
 from mesh_server.coordinator.state.teardown import ending_of
 from mesh_server.model.ids import LOCAL_HOST
 
-_CONFIRM_SECONDS = 2.0  # A follower that is frozen must not hold up a respawn.
+_CONFIRM_SECONDS = 2.0  # A watcher that is frozen must not hold up a respawn.
 
 
 class ViewPublisher:
-    """Knows who follows each proc mesh, and the latest generation that each has confirmed."""
+    """Tracks which procs watch each proc mesh, and the last generation that each has confirmed."""
 
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
         self._watchers: dict[int, dict[ProcRecord, int]] = {}
         self._watched: dict[ProcRecord, set[int]] = {}
         self._views: dict[int, ProcCommand] = {}
-        """Kept until the next `publish`, since every rank of a mesh may ask for the same one."""
+        """Full views, cached until the next `publish`, since many procs ask for the same one."""
         self._changed = Condition()
 
     def watch(self, watcher: ProcRecord, mesh: ProcMeshRecord) -> None:
-        """Send `follower` the mesh's view, now and whenever it changes."""
+        """Send `watcher` the mesh's view, now and whenever it changes."""
         self._watchers.setdefault(mesh.id, {})[watcher] = 0
         self._watched.setdefault(watcher, set()).add(mesh.id)
         if mesh.id not in self._views:
@@ -33,7 +37,7 @@ class ViewPublisher:
         self._hosts.tell([watcher], self._views[mesh.id])
 
     def publish(self, mesh: ProcMeshRecord, ranks: Iterable[int]) -> None:
-        """Send a mesh's view to its followers, with the fates of just the `ranks` that changed."""
+        """Send a mesh's view to its watchers, with the status of only the `ranks` that changed."""
         self._views.pop(mesh.id, None)
         if watchers := list(self._watchers.get(mesh.id, ())):
             self._hosts.tell(watchers, ProcCommand(view=_view_of(mesh, ranks)))
@@ -42,19 +46,19 @@ class ViewPublisher:
                 self._watched[watcher].discard(mesh.id)
 
     def on_seen(self, watcher: ProcRecord, view: View) -> None:
-        """Record that a follower routes by a view."""
+        """Record a watcher's confirmation that it now routes by `view`."""
         if watcher in self._watchers.get(view.mesh, ()):
             self._watchers[view.mesh][watcher] = view.generation
             self._changed.notify_all()
 
     def on_exited(self, watcher: ProcRecord) -> None:
-        """Forget a follower."""
+        """Forget a watcher whose process has exited."""
         for mesh in self._watched.pop(watcher, ()):
             del self._watchers[mesh][watcher]
         self._changed.notify_all()
 
     async def wait_confirmed(self, mesh: ProcMeshRecord) -> None:
-        """Wait until every follower knows the mesh's present generation."""
+        """Wait until every watcher has confirmed the mesh's generation, or for a short timeout."""
         generation = mesh.generation
         behind = list(self._watchers.get(mesh.id, ()))
 
@@ -89,6 +93,7 @@ def _view_of(mesh: ProcMeshRecord, ranks: Iterable[int]) -> View:
 
 
 def _failure_index(view: View, indexes: dict[int, int], failure: Failure) -> int:
+    """Return the index of `failure` in the view, adding it once however many ranks share it."""
     if id(failure) not in indexes:
         indexes[id(failure)] = len(view.failures)
         view.failures.append(failure)

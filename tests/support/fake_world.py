@@ -49,14 +49,14 @@ class FakeClock:
 
 @dataclass
 class Process:
-    """One life of a proc, as its host knows it."""
+    """One generation of a proc, as its host knows it."""
 
     launched: bool = False
     killed: bool = False
     frozen: bool = False
     newest_actor_mesh: int = 0
     actors: dict = field(default_factory=dict)
-    answers: collections.deque = field(default_factory=collections.deque)
+    pending: collections.deque = field(default_factory=collections.deque)
 
 
 class World:
@@ -66,7 +66,7 @@ class World:
         self.procs_join = procs_join  # If so, no death is that of a proc that never got to run.
         self.clock = FakeClock()
         self.processes = {}
-        self.lives = {}  # For each mesh that there has been, every member that it has had.
+        self.generations = {}  # For each mesh that there has been, every member that it has had.
         self.owned = collections.defaultdict(list)
         self.policies = {}
         self.cleaned = set()
@@ -85,25 +85,27 @@ class World:
             self.processes[proc] = Process()
             proc.rank_has_run |= self.procs_join
             for member in [proc, *proc.actors.values()]:
-                self.lives[member.mesh][member] = None
+                self.generations[member.mesh][member] = None
 
     def launch(self, mesh, procs):
         for proc in procs:
             process = self.processes[proc]
-            assert not process.launched, "a life was launched twice"
-            for old in self.lives[mesh]:
+            assert not process.launched, "a proc was launched twice"
+            for old in self.generations[mesh]:
                 if old.id.rank == proc.id.rank and old is not proc:
-                    assert old not in self.processes, "two lives of a rank overlap"
-                    assert not self.unended_under(old), "launched before the old estate ended"
+                    assert old not in self.processes, "two generations of a rank overlap"
+                    assert not self.unended_under(old), "launched before the old one's meshes ended"
             process.launched = True
-            process.answers.append(ProcEvent(started=0))
+            process.pending.append(ProcEvent(started=0))
 
     def tell(self, procs, command):
         kind = command.WhichOneof("kind")
         for proc in procs:
-            if (process := self.processes.get(proc)) and (obey := getattr(self, f"_{kind}", None)):
+            if (process := self.processes.get(proc)) and (
+                handle := getattr(self, f"_{kind}", None)
+            ):
                 assert process.launched, f"{kind} was sent to a proc that was not launched"
-                obey(proc, process, getattr(command, kind))
+                handle(proc, process, getattr(command, kind))
 
     def kill(self, proc):
         if process := self.processes.get(proc):
@@ -111,13 +113,13 @@ class World:
 
     def announce(self, mesh, kind, ranks=(), failure=None):
         if kind == events.EVENT_KIND_CREATED:
-            self.lives[mesh] = dict.fromkeys(mesh.members.values())
+            self.generations[mesh] = dict.fromkeys(mesh.members.values())
             self.owned[mesh.owner].append(mesh)
         elif kind == events.EVENT_KIND_RESTARTING:
             self.replacements[mesh] += 1
 
     def publish(self, mesh, ranks=()):
-        """No proc here follows a mesh."""
+        """No proc here watches a mesh."""
 
     def send_pickle(self, mesh, procs):
         """No mesh here has a pickle."""
@@ -129,21 +131,21 @@ class World:
         assert command.mesh > process.newest_actor_mesh, "constructed out of order"
         process.newest_actor_mesh = command.mesh
         process.actors[command.mesh] = proc.actors[command.mesh]
-        process.answers.append(ProcEvent(started=command.mesh))
+        process.pending.append(ProcEvent(started=command.mesh))
 
     def _constructed_through(self, proc, process, mesh):
         process.newest_actor_mesh = max(process.newest_actor_mesh, mesh)
 
     def _drain(self, proc, process, notice):
-        process.answers += [ProcEvent(progress=notice.mesh), ProcEvent(drained=notice.mesh)]
+        process.pending += [ProcEvent(progress=notice.mesh), ProcEvent(drained=notice.mesh)]
 
     def _clean_up(self, proc, process, mesh):
         self._begin_cleanup(process.actors[mesh])
-        process.answers += [ProcEvent(progress=mesh), ProcEvent(ended=mesh)]
+        process.pending += [ProcEvent(progress=mesh), ProcEvent(ended=mesh)]
 
     def _exit(self, proc, process, _):
         self._begin_cleanup(proc)
-        process.answers.append(EXIT)
+        process.pending.append(EXIT)
 
     def _begin_cleanup(self, member):
         assert member not in self.cleaned, "cleaned up twice"
@@ -152,24 +154,24 @@ class World:
 
     def _supervise(self, proc, process, command):
         owner, failure = process.actors[command.owner] if command.owner else proc, command.failure
-        news = {(owner, failure.mesh_name, casualty.summary) for casualty in failure.casualties}
-        assert self.heard.isdisjoint(news), "an owner heard of one death twice"
-        self.heard |= news
+        notices = {(owner, failure.mesh_name, casualty.summary) for casualty in failure.casualties}
+        assert self.heard.isdisjoint(notices), "an owner heard of one death twice"
+        self.heard |= notices
         self.reports.append((owner, failure))
 
     def unended_under(self, member):
-        """Return what has not ended below a member, at any depth and in any life."""
+        """Return what has not ended below a member, at any depth and in any generation."""
         residents = [] if isinstance(member, ActorRecord) else list(member.actors.values())
         meshes = self.owned[member]
-        below = residents + [life for mesh in meshes for life in self.lives[mesh]]
+        below = residents + [each for mesh in meshes for each in self.generations[mesh]]
         return (
             [mesh for mesh in meshes if not mesh.ended]
-            + [life for life in below if life.phase is not Phase.ENDED]
-            + [thing for life in below for thing in self.unended_under(life)]
+            + [each for each in below if each.phase is not Phase.ENDED]
+            + [thing for each in below for thing in self.unended_under(each)]
         )
 
     def allocate(self, owner, size=1, hosts=(0,), restart=None):
-        shape, name = Shape.from_sizes({"gpus": size}), f"procs{len(self.lives)}"
+        shape, name = Shape.from_sizes({"gpus": size}), f"procs{len(self.generations)}"
         mesh = self.ownership.add_procs(as_owner(owner), name, shape, restart=restart)
         self.policies[mesh] = restart
         if hosts:
@@ -177,7 +179,7 @@ class World:
         return mesh
 
     def spawn(self, owner, procs, shape=None, shared=False):
-        name, shape = f"actors{len(self.lives)}", shape or procs.shape
+        name, shape = f"actors{len(self.generations)}", shape or procs.shape
         return self.ownership.add_actors(as_owner(owner), name, procs, shape, shared=shared)
 
     def end_process(self, proc, summary="exited"):
@@ -187,11 +189,11 @@ class World:
     def ready_to_answer(self):
         """Return the procs that have something to say. A frozen one can still be killed."""
         pairs = self.processes.items()
-        return [proc for proc, it in pairs if it.killed or (it.answers and not it.frozen)]
+        return [proc for proc, it in pairs if it.killed or (it.pending and not it.frozen)]
 
     def answer(self, proc):
         process = self.processes[proc]
-        if process.killed or (answer := process.answers.popleft()) is EXIT:
+        if process.killed or (answer := process.pending.popleft()) is EXIT:
             self.end_process(proc)
         else:
             self.ownership.on_event(proc, answer)

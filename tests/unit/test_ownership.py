@@ -96,9 +96,9 @@ class Job(RuleBasedStateMachine):
     def break_down(self, member, how):
         """Have `how` end a member, and require a restart exactly if the policy allows one."""
         death, mesh, procs = self.new_death(), member.mesh, member.proc.mesh
-        news = self.concerned(member, death)
+        notices = self.concerned(member, death)
         mendable = mesh is procs or (mesh.owner is procs.owner and not mesh.stop)
-        restarts = bool(news) and mendable and self.has_budget(procs)
+        restarts = bool(notices) and mendable and self.has_budget(procs)
         before = self.world.replacements[procs]
         how(death)
         assert self.world.replacements[procs] - before == restarts, "the budget was not kept"
@@ -106,7 +106,7 @@ class Job(RuleBasedStateMachine):
             self.restarts[procs].append(self.world.clock.now)
             self.absorbed.add(death)
         else:
-            self.owed |= news
+            self.owed |= notices
 
     @initialize(levels=st.lists(st.tuples(hosts, policies), max_size=3))
     def grow_a_chain_of_owners(self, levels):
@@ -133,8 +133,8 @@ class Job(RuleBasedStateMachine):
                 self.ownership.place(mesh, Placement(hosts=where))
             else:
                 procs = list(mesh.members.values())
-                news = [self.concerned(proc, "could not be placed: no room") for proc in procs]
-                self.owed.update(*news)
+                notices = [self.concerned(proc, "could not be placed: no room") for proc in procs]
+                self.owed.update(*notices)
                 self.ownership.fail_to_place(mesh, "no room")
 
     @rule(owner=st.none() | picks, pick=picks, rank=st.none() | picks, shared=st.booleans())
@@ -228,9 +228,9 @@ class Job(RuleBasedStateMachine):
             assert mesh.stop or mesh.owner.phase < Phase.CLEANING
 
     @invariant()
-    def no_life_outlives_its_mesh(self):
-        for mesh, lives in self.world.lives.items():
-            assert not mesh.ended or all(life.phase is Phase.ENDED for life in lives)
+    def no_member_outlives_its_mesh(self):
+        for mesh, generations in self.world.generations.items():
+            assert not mesh.ended or all(each.phase is Phase.ENDED for each in generations)
 
     @invariant()
     def nobody_hears_of_an_absorbed_death(self):
@@ -352,7 +352,7 @@ def test_a_chain_of_a_thousand_owners_ends_without_recursion(how, through_actors
         for proc in chain:
             world.end_process(proc)
     for proc in [*chain, *reversed(chain)]:
-        while (process := world.processes.get(proc)) and process.answers:
+        while (process := world.processes.get(proc)) and process.pending:
             world.answer(proc)
     assert {proc.phase for proc in chain} == {Phase.ENDED}
 

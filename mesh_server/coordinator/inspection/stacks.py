@@ -33,7 +33,7 @@ def group_stacks(
 
 
 def add_code(groups: Iterable[StackGroup]) -> None:
-    """Fill in each frame's text from this machine's files. It blocks."""
+    """Fill in each frame's line of source from this machine's files. This blocks on the disk."""
     linecache.checkcache()
     for frame in (frame for group in groups for frame in group.frames):
         if os.path.isfile(frame.file):
@@ -43,7 +43,7 @@ def add_code(groups: Iterable[StackGroup]) -> None:
 def _stacks_in(
     proc: ProcRecord, in_process: Sequence[ProcRecord], survey: Survey
 ) -> Iterator[tuple[ProcRecord | ActorRecord, ThreadStack]]:
-    """Yield at least one stack for each actor. `tenants` are all the procs of this process."""
+    """Yield at least one stack for each actor. `in_process` are the procs that share a process."""
     owned = _stacks_by_actor_mesh(proc, in_process, survey)
     meshes = [mesh for mesh in proc.mesh.actor_meshes.values() if proc.id.rank in mesh.members]
     for mesh in meshes:
@@ -94,7 +94,7 @@ def _empty_group(
 
 
 def _group_key(group: StackGroup) -> object:
-    """Hosts may keep the same file in different directories."""
+    """Return what equal groups share. Directories are ignored, since they differ among hosts."""
     frames = tuple((os.path.basename(f.file), f.line, f.function) for f in group.frames)
     return group.mesh, group.state, group.endpoint, group.detail, frames
 

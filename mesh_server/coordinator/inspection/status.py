@@ -11,7 +11,7 @@ from mesh_server.coordinator.state.records import ActorRecord, ProcRecord
 def describe_hosts(
     hosts: Hosts, procs: Sequence[ProcRecord], survey: Survey
 ) -> list[api.HostStatus]:
-    """Return each machine once, as the host that stands for it now."""
+    """Return the status of each machine with its procs. A host that was replaced is left out."""
     tree = {
         host.id: api.HostStatus(
             id=host.id, name=host.name, state=_condition(host, survey), detail=host.lost or ""

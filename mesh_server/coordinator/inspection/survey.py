@@ -1,4 +1,4 @@
-"""Asks procs and their hosts what they are doing, and goes on without those that say nothing."""
+"""Asks procs and hosts what they are doing, with timeouts for those that do not respond."""
 
 import contextlib
 import itertools
@@ -14,13 +14,13 @@ from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.state.records import ActorRecord, Phase, ProcRecord
 
 _STATUS_SECONDS = 0.5
-_HOST_SECONDS = 1.0  # Beyond that.
+_HOST_SECONDS = 1.0  # The extra wait for hosts, after the wait for procs.
 _OWN_STACKS_SECONDS = 0.25
 _OUTSIDE_STACKS_SECONDS = 4.0
 
 
 class Survey:
-    """The answers to one probe."""
+    """The findings that procs and hosts sent in response to one `Probe`."""
 
     def __init__(self, paused: set[tuple[ProcRecord, int]]) -> None:
         self.of_procs: dict[ProcRecord, Finding] = {}
@@ -29,20 +29,20 @@ class Survey:
         self.of_hosts: dict[int, dict[int, ProcessFinding]] = {}
         """By host id, and then by pid."""
         self.threads: dict[ProcRecord, dict[int, int]] = {}
-        """The thread of each actor mesh in a proc, as far as the proc has ever said."""
+        """For each proc, the thread id of each actor by mesh id, from this or earlier findings."""
         self.paused = paused
         """Each proc and mesh id that has a thread waiting in the debugger."""
 
     def process(self, proc: ProcRecord) -> ProcessFinding | None:
-        """Return what its host saw of a proc."""
+        """Return the host's finding about a proc's process, if the host responded."""
         return self.of_hosts.get(proc.host, {}).get(proc.pid)
 
     def actor(self, actor: ActorRecord) -> ActorFinding | None:
-        """Return what its proc said of an actor."""
+        """Return the proc's finding about an actor, if the proc responded."""
         return self.of_actors.get((actor.proc, actor.mesh.id))
 
     def condition(self, member: ProcRecord | ActorRecord) -> "api.Condition.ValueType":
-        """Sum up what the coordinator knows of a member, and what it has just heard."""
+        """Return the state to show for a proc or actor, from its record and these findings."""
         if member.failure:
             return api.CONDITION_FAILED
         if member.phase >= Phase.GONE:
@@ -62,7 +62,7 @@ class Survey:
 
 
 def why_failed(member: ProcRecord | ActorRecord) -> str:
-    """Return the cause of a member's failure as a predicate, or nothing."""
+    """Return why a proc or actor failed, such as "was killed by SIGKILL", or an empty string."""
     casualties = member.failure.casualties if member.failure else ()
     rank = member.mesh.shape.ndslice.index(member.proc.id.rank)
     own = [each for each in casualties if each.rank == rank] or casualties

@@ -1,4 +1,4 @@
-"""Folds the lines that several ranks write alike, as a state machine."""
+"""Folds a line that several ranks write into one line that names them all. It does no I/O."""
 
 import collections
 import heapq
@@ -20,7 +20,7 @@ Show = Callable[[Ranks, bytes, int], object]
 
 
 class LineFolder:
-    """Holds one stream of one mesh for a window, and then shows each line with all its ranks.
+    """Buffers one mesh's stdout or stderr for a window, then shows each line with all its ranks.
 
     Every rank's text comes out whole and in its own order, repeats included.
     """
@@ -36,7 +36,7 @@ class LineFolder:
         self._allowance, self._allowed_at = float(LINES_PER_SECOND), clock.time()
 
     def add(self, rank: int, data: bytes, skipped: int = 0) -> None:
-        """Take what a rank wrote after a gap of `skipped` lines."""
+        """Add what a rank wrote. `skipped` lines of its output were dropped just before `data`."""
         lines = data.count(b"\n")
         if skipped or not self._is_within_rate(lines):
             if rank in self._held:
@@ -119,7 +119,7 @@ def _fold(lines: Mapping[int, Sequence[bytes]]) -> Iterator[tuple[Ranks, bytes]]
 
 
 def _numbered(lines: Sequence[bytes], numbers: dict[tuple[bytes, int], int]) -> list[int]:
-    """Return the numbers of one rank's lines, last first."""
+    """Return the ids of one rank's lines, last first. `numbers` gains an id for each new line."""
     times: dict[bytes, int] = {}
     sequence = []
     for line in lines:

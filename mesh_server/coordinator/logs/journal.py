@@ -18,7 +18,7 @@ _PAUSE_SECONDS = 0.002  # Between batches, which leaves the loop and the reader'
 
 
 class Source(NamedTuple):
-    """One stream of some ranks."""
+    """The origin of some output: a proc mesh, its ranks, and stdout (1) or stderr (2)."""
 
     mesh: int
     mesh_name: str
@@ -30,7 +30,7 @@ Filter = Callable[[Source], bool]
 
 
 class Reader:
-    """What one client has yet to read, in an order that folded lines depend on."""
+    """The output that one client has yet to read. It is read oldest first, as folding requires."""
 
     def __init__(self) -> None:
         self._backlog: Backlog[Source] = Backlog(BACKLOG_BYTES)
@@ -70,7 +70,7 @@ class Journal:
     def __init__(self, clock: Clock) -> None:
         self.kept: Backlog[Source] = Backlog(BACKLOG_BYTES)
         self.forwarded = Reader()
-        """What the controller shows."""
+        """The output that the controller prints."""
         self._clock = clock
         self._followers: dict[Reader, Filter] = {}
         self._muted: set[int] = set()
@@ -78,7 +78,7 @@ class Journal:
         self._closed = False
 
     def add(self, proc: ProcRecord, output: Output) -> None:
-        """Take what a proc wrote."""
+        """Record a proc's output, and queue it for the readers that want it."""
         mesh, data, skipped = proc.mesh, output.data, output.skipped
         source = Source(mesh.id, mesh.name, (proc.id.rank,), output.descriptor)
         self.kept.add(source, data, skipped)
@@ -91,7 +91,7 @@ class Journal:
             self.forwarded.add(source, data, skipped)
 
     def configure(self, mesh: ProcMeshRecord, *, is_forwarded: bool, window: float) -> None:
-        """Apply options to a mesh's later output."""
+        """Set whether a mesh's later output is forwarded, and its folding window in seconds."""
         if mesh.id not in self._folders:
             mesh.on_ended.append(functools.partial(self._forget, mesh.id))
         self._forget(mesh.id)

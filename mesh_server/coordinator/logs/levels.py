@@ -1,4 +1,4 @@
-"""Brings the level of Python's `logging` to the present and future procs of a mesh."""
+"""Sets the level of Python's `logging` in a mesh's procs, and in their replacements."""
 
 import itertools
 from functools import partial
@@ -15,14 +15,14 @@ _RECHECK_SECONDS = 0.25  # A proc that is never placed fails without any event o
 
 
 class LogLevels:
-    """Knows each mesh's setting, and the latest one that each proc has confirmed."""
+    """Tracks each mesh's log setting, and the latest version that each proc has confirmed."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._versions = itertools.count(1)
         self._settings: dict[int, LogSetting] = {}
         self._not_yet_connected: set[ProcId] = set()
-        """Procs that were asked for before their mesh's setting, and are not listening yet."""
+        """Procs that had not connected when their mesh's level changed. They are told later."""
         self._confirmed: dict[ProcId, int] = {}
         self._changed = Condition()
         job.observers["hello"].append(self._on_hello)
@@ -64,7 +64,7 @@ class LogLevels:
         self._confirmed.pop(proc.id, None)
 
     def _set_in_environment(self, mesh: ProcMeshRecord) -> None:
-        """A replacement gets the level in its environment, in time for its bootstrap."""
+        """Put the level in the environment of later procs, so that it holds in their bootstrap."""
         level = str(self._settings[mesh.id].level)
         programs = mesh.placement.programs if mesh.placement else []
         if programs and programs[0].env.get(LEVEL_VARIABLE) != level:

@@ -1,1 +1,1 @@
-"""The coordinator's gRPC services, one file for each. They only translate."""
+"""The coordinator's gRPC services, one file for each. They turn requests into calls on `Job`."""

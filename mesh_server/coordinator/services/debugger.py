@@ -1,4 +1,4 @@
-"""The `Debugger` service."""
+"""The `Debugger` service: connects a console to the pdb sessions of paused actors."""
 
 import asyncio
 import collections
@@ -29,7 +29,7 @@ _STILL_RUNNING = "is still running"
 
 
 class _ExclusiveSlot:
-    """A place for one client at a time."""
+    """Held by one client at a time. Taking it calls the last holder's `on_loss`."""
 
     def __init__(self) -> None:
         self.evict: Callable[[], object] = lambda: None
@@ -40,7 +40,7 @@ class _ExclusiveSlot:
 
 
 class _Attachment:
-    """One `Attach`: it gives pdb the client's lines one prompt at a time."""
+    """The state of one `Attach` call. It passes pdb one of the client's lines at each prompt."""
 
     def __init__(
         self, session: Session[ProcRecord], send: Callable[[str], None], timeout: float
@@ -143,9 +143,8 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
     @rpc.handler
     async def Cast(self, request: api.CastRequest, context: rpc.Context) -> None:  # type: ignore[override]
         chosen = _looked_up(lambda: self._sessions.select(request.actor, request.criteria))
-        for response in await asyncio.gather(
-            *(self._run_command(each, request) for each in chosen)
-        ):
+        commands = [self._run_command(session, request) for session in chosen]
+        for response in await asyncio.gather(*commands):
             await context.write(response)
 
     async def Resume(self, request: api.ResumeRequest, context: rpc.Context) -> api.ResumeResponse:
@@ -202,9 +201,8 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
             if len(waiters) == 1:
                 self._tell_controller(DebugCommand(find_source=event.want_source))
         elif event.HasField("source"):
-            self._tell(
-                self._source_waiters.pop(event.source.file, []), DebugCommand(source=event.source)
-            )
+            waiters = self._source_waiters.pop(event.source.file, [])
+            self._tell(waiters, DebugCommand(source=event.source))
         else:
             if pause := self._sessions.on_event(proc, event):
                 self._tell_controller(DebugCommand(announce=pause))

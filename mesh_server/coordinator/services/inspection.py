@@ -1,4 +1,4 @@
-"""The `Inspection` service."""
+"""The `Inspection` service: lets an operator look inside a job, and stop it or its meshes."""
 
 import asyncio
 import importlib
@@ -26,7 +26,7 @@ from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.transport.grpc import rpc
 
 _DEFAULT_PATIENCE = Patience(drain_seconds=1, cleanup_seconds=STOP_SECONDS)
-_LINGER_SECONDS = 2.0  # For the script to end the coordinator itself, which a notebook does not.
+_LINGER_SECONDS = 2.0  # Time for the script to end the coordinator. A notebook never does.
 
 
 # The `status` and `stacks` modules are imported on first use, to keep a job's start short.
@@ -112,7 +112,7 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
         return api.StopJobResponse()
 
     def _end_job(self, stop: Stop) -> None:
-        """The script hears of it as of a failure that nothing handled, wherever it is waiting."""
+        """Stop every mesh. The script gets an unhandled failure, which ends any wait it is in."""
         root = self._meshes.get(CONTROLLER.mesh)
         if isinstance(root, ProcMeshRecord):
             failure = failures.stopped(root.name, stop.reason, of_procs=True)

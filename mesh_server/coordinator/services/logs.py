@@ -1,4 +1,4 @@
-"""The `Logs` service."""
+"""The `Logs` service: streams the output of procs, and sets their logging options."""
 
 import collections
 import contextlib
@@ -25,7 +25,11 @@ _REMEMBERED_FILES = 16_384
 
 
 class _OutputCredit:
-    """Returns the hosts' credit. Four windows a pause is all that they get, however many flood."""
+    """Flow control for output: returns credit to hosts for the output that they have sent.
+
+    All hosts together get about four windows every `_CREDIT_SECONDS`, which bounds the load on the
+    coordinator however many of them flood it.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -52,7 +56,11 @@ class _OutputCredit:
 
 
 class _Flusher:
-    """Has hosts send all their output. One that is frozen or flooded is waited for only once."""
+    """Asks hosts to send all their buffered output, and waits until they have, or are lost.
+
+    A host that has not finished an earlier flush is skipped, so that one which is frozen or flooded
+    delays only one flush.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -76,7 +84,7 @@ class _Flusher:
 
 
 def _may_have_output(host: Host) -> bool:
-    """A proc's last output comes ahead of its exit, and a lost host has no procs."""
+    """Whether a host has live procs. A proc's last output always arrives before its exit."""
     return bool(host.procs) and not host.is_joining
 
 
@@ -166,11 +174,12 @@ class LogsService(logs_pb2_grpc.LogsServicer):
         self._journal.add(proc, output)
 
     def _on_gone(self, proc: ProcRecord, _: None) -> None:
-        if proc.can_fail or proc.failure:  # Those that were told to exit wait for their peers.
+        # A crash ends the folding window. After a clean exit, lines still wait for other ranks.
+        if proc.can_fail or proc.failure:
             self._journal.flush(proc.mesh.id)
 
     def _filter(self, name: str, ranks: Iterable[int]) -> Filter:
-        """Select ranks of the meshes that go by a name, and of later ones with that name."""
+        """Return a filter for these ranks of the present and later meshes with this name or id."""
         meshes, chosen = self._meshes_called(name) if name else set(), set(ranks)
         return lambda source: (
             (not name or source.mesh in meshes or source.mesh_name == name)

@@ -1,4 +1,4 @@
-"""Takes each `Workspace` call to its host."""
+"""The `Workspace` service: the coordinator forwards each call to the host that it names."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from mesh_server.model.errors import RefusedError, UnreachableError
 
 
 async def route(job: Job, local: Mirror, method: str, request: Any, _: object) -> Any:
-    """Return the host's answer. An error names the host."""
+    """Call `method` on the request's host, and return its response. An error names the host."""
     host = job.usable(request.host)
     await host.joined()
     if host.lost is not None:

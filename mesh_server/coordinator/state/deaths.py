@@ -1,4 +1,4 @@
-"""Failures, as a state machine: who is told, and when procs are replaced instead."""
+"""Handles the death of a proc or an actor: tells its owners, or replaces the proc."""
 
 import functools
 import itertools
@@ -32,7 +32,10 @@ _ROLLED_BACK = Casualty(summary="was rolled back, because the mesh could not sta
 
 
 class DeathHandler:
-    """Each owner that a failure concerns hears of it once, unless a restart policy absorbs it."""
+    """Records each failure, and asks the mesh's `RestartDecider` whether to restart.
+
+    After a restart no owner is told. Otherwise each owner that is affected is told exactly once.
+    """
 
     def __init__(self, clock: Clock, effects: Effects, teardown: Teardown) -> None:
         self._clock = clock
@@ -66,7 +69,7 @@ class DeathHandler:
     def respawn(
         self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord], *, everything: bool
     ) -> None:
-        """Replace those of `procs` that are broken, or all of them."""
+        """Replace the `procs` that have failed or hold a failed actor, or all of them."""
         if mesh.stop or mesh.placement is None:
             raise RefusedError(f"proc mesh {mesh.name!r} is stopping, or was never placed on hosts")
         broken = {proc: failure for proc in procs if (failure := _failure_in(proc))}
@@ -79,7 +82,7 @@ class DeathHandler:
             self._replace(mesh, broken)
 
     def report_now(self, mesh: ActorMeshRecord) -> None:
-        """Report the failures that are being gathered, if any."""
+        """Report the actor failures that wait to be folded into one, if there are any."""
         if mesh.report_timer:
             mesh.report_timer.cancel()
         failure, mesh.unreported, mesh.report_timer = mesh.unreported, None, None
@@ -94,7 +97,10 @@ class DeathHandler:
         *,
         has_host: bool = True,
     ) -> None:
-        """Record that procs failed together. Those that were meant to end are passed over."""
+        """Fail procs together, skipping those that have already failed or are meant to end.
+
+        `unhandled` is an earlier failure that they did not handle, if that is why they failed.
+        """
         procs = [proc for proc in causes if proc.can_fail]
         if not procs:
             return
@@ -157,6 +163,7 @@ class DeathHandler:
             mesh.report_timer = self._clock.call_later(FOLD_SECONDS, lambda: self.report_now(mesh))
 
     def _report(self, meshes: Sequence[AnyMesh], failure: Failure) -> None:
+        """Send a failure to the supervisors of these meshes, once to each."""
         told = set()
         for mesh in meshes:
             owner = _supervisor_of(mesh)
@@ -176,7 +183,11 @@ class DeathHandler:
         self._replace(mesh, dict.fromkeys(procs, failure))
 
     def _replace(self, mesh: ProcMeshRecord, replaced: Mapping[ProcRecord, Failure]) -> None:
-        """Senders are told at once. New lives start when the old, and all they owned, are over."""
+        """Replace procs with a new generation.
+
+        Senders are told at once. The new procs are launched only when the old ones, and everything
+        that those owned, have ended.
+        """
         mesh.generation += 1
         for old, failure in replaced.items():
             self._mark_failed(old, failure)
@@ -191,7 +202,7 @@ class DeathHandler:
         when_ended(mesh.outgoing.copy(), lambda: startup.launch(self._effects, mesh, successors))
 
     def _mark_failed(self, proc: ProcRecord, failure: Failure) -> None:
-        """Mark a life as lost, and kill it once its failed actors have had their cleanup."""
+        """Fail a proc and its actors. Kill it once any actors that failed first have cleaned up."""
         proc.mesh.last_failures[proc.id.rank] = proc.failure or failure
         if proc.failure is None:
             proc.failure = failure
@@ -242,7 +253,7 @@ def _shares_owner(mesh: ActorMeshRecord) -> bool:
 
 
 def _roll_back(mesh: ProcMeshRecord, never_ran: Sequence[ProcRecord]) -> list[ProcRecord]:
-    """Return the procs that fail when some never got to run: those, and then all the others."""
+    """Return the procs to fail when a mesh cannot start in full: `never_ran`, then all others."""
     for proc in mesh.members.values():
         proc.rank_has_run = False
     return list(dict.fromkeys(p for p in [*never_ran, *mesh.members.values()] if p.can_fail))
@@ -260,7 +271,7 @@ def _failure_in(proc: ProcRecord) -> Failure | None:
 
 
 def _next_generation(old: ProcRecord) -> ProcRecord:
-    """Put a new life in the place of `old`, with a new life for each actor that it held."""
+    """Put a new proc record in the place of `old`, with a new record for each of its actors."""
     mesh, rank = old.mesh, old.id.rank
     host = mesh.host_table.host_of(rank) if mesh.placement else LOCAL_HOST
     new = ProcRecord(mesh=mesh, id=ProcId(mesh.id, rank, mesh.generation), host=host)
@@ -277,7 +288,7 @@ def _next_generation(old: ProcRecord) -> ProcRecord:
 
 
 def _supervisor_of(mesh: AnyMesh) -> ProcRecord | ActorRecord | None:
-    """Return the mesh's owner or, if that is being stopped, the nearest one above it."""
+    """Return whom to tell of a mesh's failure: its nearest owner that is not being stopped."""
     while (owner := mesh.owner) and not mesh.shared:
         if owner.can_own or _is_root(owner):
             return owner

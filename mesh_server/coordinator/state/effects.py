@@ -1,4 +1,4 @@
-"""What the state machine asks of the world."""
+"""The actions that the state machine asks for. `Job` carries them out; tests use a fake."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,10 +13,10 @@ class Effects(Protocol):
     """Actions take effect in the order asked, and none calls back into the state machine."""
 
     def host_name(self, host: int) -> str:
-        """Return the name by which reports call a host."""
+        """Return a host's name, for failure reports."""
 
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
-        """Tell the mesh's hosts of its generation, and of the lives that begin in it."""
+        """Tell all the mesh's hosts its generation, and which of the new `procs` each will run."""
 
     def launch(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         """Start processes for these procs, and have them run the mesh's bootstrap."""
@@ -28,10 +28,10 @@ class Effects(Protocol):
         """Send procs the pickle of a proc mesh's bootstrap, or of an actor mesh's constructor."""
 
     def kill(self, proc: ProcRecord) -> None:
-        """End a proc's process. Its exit is reported in turn."""
+        """Kill a proc's process. Its exit comes back later as an event."""
 
     def publish(self, mesh: ProcMeshRecord, ranks: Sequence[int] = ()) -> None:
-        """Send the mesh's view to those who follow it. `ranks` have just lost a life."""
+        """Send the mesh's view to the procs that watch it. `ranks` just died or were replaced."""
 
     def announce(
         self,
@@ -40,7 +40,7 @@ class Effects(Protocol):
         ranks: Sequence[int] = (),
         failure: Failure | None = None,
     ) -> None:
-        """Record an event."""
+        """Record an event for `Supervision.Watch`."""
 
     def changed(self, mesh: AnyMesh) -> None:
-        """Learn that a member of `mesh` has started or failed."""
+        """Wake the clients that wait for `mesh`: a member has started or failed, or it ended."""

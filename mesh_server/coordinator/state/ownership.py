@@ -1,4 +1,4 @@
-"""The job's tree of owners, as a state machine: requests, events and a clock in; effects out."""
+"""The job's meshes and who owns each: the entry point to the state machine."""
 
 import itertools
 from collections.abc import Sequence
@@ -32,7 +32,10 @@ from mesh_server.model.shape import Shape
 
 
 class Ownership:
-    """Holds every mesh that has not ended. `teardown` stops them, and `recovery` mends them."""
+    """Creates meshes, and holds each until it has ended.
+
+    Its `teardown` stops meshes, and its `deaths` handles the failures of their members.
+    """
 
     def __init__(self, clock: Clock, effects: Effects) -> None:
         self.meshes: dict[int, AnyMesh] = {}
@@ -92,7 +95,7 @@ class Ownership:
         is_async: bool = False,
         shared: bool = False,
     ) -> ActorMeshRecord:
-        """Add an actor mesh, and construct its members wherever their procs are up."""
+        """Add an actor mesh. Each actor is constructed as soon as its proc has been launched."""
         if procs.stop:
             raise RefusedError(failures.report(ending_of(procs)))
         selected = self.select(procs, shape)
@@ -131,17 +134,17 @@ class Ownership:
         return mesh
 
     def select(self, mesh: ProcMeshRecord, ranks: Shape) -> list[ProcRecord]:
-        """Return the latest lives of some ranks."""
+        """Return the current procs at some ranks, or raise `ValueError` if the mesh lacks one."""
         if ranks.ndslice[-1] >= len(mesh.members) or len(ranks) > len(mesh.members):
             raise ValueError(f"{ranks} reaches outside {mesh.shape.extent} of {mesh.name!r}")
         return [mesh.members[rank] for rank in ranks.ndslice]
 
     def ending(self, mesh_id: int) -> Failure:
-        """Return why a mesh that is not here any more has ended."""
+        """Return why a mesh that is no longer in `meshes` has ended."""
         return self._endings.get(mesh_id) or failures.stopped("", "it has ended")
 
     def on_event(self, proc: ProcRecord, event: ProcEvent) -> None:
-        """Act on what a proc says about itself and its actors."""
+        """Handle an event that a proc reports about itself or its actors."""
         kind = event.WhichOneof("kind")
         if kind == "hello":
             proc.pid = event.hello.pid

@@ -17,11 +17,11 @@ from mesh_server.model.shape import Shape
 from mesh_server.transport.bulk.segments import Segment
 
 PicklePart = Piece | Segment
-"""Part of a pickle. All but the first piece of a shared one may be in a segment."""
+"""Part of a pickle. If all ranks get the pickle, a segment may hold all but its first piece."""
 
 
 class Phase(enum.IntEnum):
-    """A member only moves forward through these, and may skip any but the last."""
+    """The stages of a proc or actor. It only moves forward, and may skip any but the last."""
 
     WAITING = enum.auto()  # Not launched yet.
     STARTING = enum.auto()
@@ -42,7 +42,7 @@ class Stop(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Member:
-    """One life of a proc or an actor: the things that can own meshes."""
+    """One generation of a proc or an actor. A member belongs to one mesh, and can own others."""
 
     phase: Phase = Phase.WAITING
     owned: dict[int, "ProcMeshRecord | ActorMeshRecord"] = field(default_factory=dict)
@@ -50,22 +50,23 @@ class Member:
     stop: Stop | None = None
     timer: Timer | None = None
     unresponsive: bool = False
+    """Whether it has missed a deadline while being stopped."""
     on_ended: list[Callback] = field(default_factory=list)
 
     @property
     def can_fail(self) -> bool:
-        """Whether its end would be news: it has not failed, and is not meant to end."""
+        """Whether its end would be a new failure: it has not failed, and is not meant to end."""
         return self.failure is None and self.phase < Phase.RELEASING
 
     @property
     def can_own(self) -> bool:
-        """Whether it may still make meshes and hear of their failures."""
+        """Whether it may still create meshes and be told of their failures."""
         return self.can_fail and self.phase > Phase.WAITING
 
 
 @dataclass(eq=False, kw_only=True)
 class ProcRecord(Member):
-    """One life of a proc."""
+    """One generation of a proc. A replacement gets a new record."""
 
     mesh: "ProcMeshRecord"
     id: ProcId
@@ -73,7 +74,7 @@ class ProcRecord(Member):
     pid: int = 0
     restarts: int = 0
     rank_has_run: bool = False
-    """Whether this life or an earlier one joined the job, or was lost with its host."""
+    """Whether this generation or an earlier one joined the job, or was lost with its host."""
     actors: dict[int, "ActorRecord"] = field(default_factory=dict)
 
     @property
@@ -84,7 +85,7 @@ class ProcRecord(Member):
 
 @dataclass(eq=False, kw_only=True)
 class ActorRecord(Member):
-    """One life of an actor."""
+    """One generation of an actor. A replacement gets a new record."""
 
     mesh: "ActorMeshRecord"
     proc: ProcRecord
@@ -96,19 +97,20 @@ M = TypeVar("M", ProcRecord, ActorRecord)
 
 @dataclass(eq=False, kw_only=True)
 class MeshRecord(Generic[M]):
-    """What the two kinds of mesh share. `members` holds the latest lives, by proc rank."""
+    """The base of proc and actor meshes. `members` has the current generation of each proc rank."""
 
     id: int
     name: str
     owner: ProcRecord | ActorRecord | None
     shape: Shape
     pieces: list[PicklePart] = field(default_factory=list)
+    """The pickle of the procs' bootstrap or the actors' constructor, kept for replacements."""
     members: dict[int, M] = field(default_factory=dict)
     stop: Stop | None = None
     ended: bool = False
     on_ended: list[Callback] = field(default_factory=list)
     starting: set[int] = field(default_factory=set)
-    """The ranks whose latest life has not reported that it runs."""
+    """The ranks whose current member has not reported that it runs."""
     shared: bool = False
     """Whether it belongs to the job, so that its failure is reported to nobody."""
 
@@ -125,9 +127,9 @@ class ProcMeshRecord(MeshRecord[ProcRecord]):
     actor_meshes: dict[int, "ActorMeshRecord"] = field(default_factory=dict)
     last_actor_mesh: int = 0
     last_failures: dict[int, Failure] = field(default_factory=dict)
-    """For each rank that has lost a life, what ended the latest one that is over."""
+    """For each rank at which a proc has failed or been replaced, the latest such failure."""
     outgoing: set[ProcRecord] = field(default_factory=set)
-    """Lives that have been replaced and have not ended yet."""
+    """Procs that have been replaced and have not ended yet."""
 
     @property
     def procs(self) -> "ProcMeshRecord":

@@ -1,4 +1,4 @@
-"""The commands that bring procs and their actors to life."""
+"""Starting: the commands that launch procs and construct their actors."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,7 @@ def launch(effects: Effects, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) 
 
 
 def construct(effects: Effects, mesh: ActorMeshRecord, actors: Iterable[ActorRecord]) -> None:
-    """Have the actors constructed, where their procs have been launched."""
+    """Construct those of `actors` that still wait and whose procs have been launched."""
     due = [
         each for each in actors if each.phase is Phase.WAITING and each.proc.phase > Phase.WAITING
     ]

@@ -1,4 +1,4 @@
-"""Stopping, as a state machine: drain, stop what is owned, clean up, exit, confirm."""
+"""Stopping: actors drain their mailboxes, what they own stops, they clean up, and procs exit."""
 
 import collections
 import functools
@@ -27,10 +27,10 @@ from mesh_server.model.limits import STOP_SECONDS
 
 PATIENT = Patience(drain_seconds=STOP_SECONDS, while_progressing=True, cleanup_seconds=STOP_SECONDS)
 HURRIED = Patience(drain_seconds=0.25, cleanup_seconds=1.0)
-"""For what a dead proc owned: all of it is gone within two seconds."""
+"""The patience for the meshes that a dead proc owned, which must go within two seconds."""
 
 _POLL_SECONDS = 0.25
-_UNRESPONSIVE_SECONDS = 0.5  # What a member that has already missed a deadline gets for the next.
+_UNRESPONSIVE_SECONDS = 0.5  # The next deadline of a member that has already missed one.
 
 
 def requested_stop(request: Any, reason: str, default: Patience) -> Stop:
@@ -43,7 +43,7 @@ def requested_stop(request: Any, reason: str, default: Patience) -> Stop:
 
 
 def ending_of(mesh: AnyMesh) -> Failure:
-    """Return what callers of a stopped mesh are told."""
+    """Return the failure that callers of a stopped mesh get."""
     reason = mesh.stop.reason if mesh.stop else "its proc has ended"
     return failures.stopped(mesh.name, reason, of_procs=isinstance(mesh, ProcMeshRecord))
 
@@ -58,7 +58,7 @@ def _has_ended(thing: Member | AnyMesh) -> bool:
 
 
 class _CallbackQueue:
-    """Runs callbacks in order, none inside another, so that a chain of owners needs no stack."""
+    """Runs callbacks in order and never nested, so a long chain of owners needs no recursion."""
 
     def __init__(self) -> None:
         self._due: collections.deque[Callback] = collections.deque()
@@ -79,7 +79,10 @@ class _CallbackQueue:
 
 
 class Teardown:
-    """Every wait here has a deadline, but for the exit of a process that has been killed."""
+    """Moves procs and actors through the phases of a stop.
+
+    Every wait has a deadline, except the wait for the exit of a process that has been killed.
+    """
 
     def __init__(self, clock: Clock, effects: Effects, forget: Callable[[AnyMesh], None]) -> None:
         self._clock = clock
@@ -100,9 +103,7 @@ class Teardown:
             self._stop_procs(mesh, stop)
         else:
             # Actors that others here own are left to their owners, which must drain first.
-            top_level = [
-                each for each in mesh.actor_meshes.values() if not _is_owned_within(each, mesh)
-            ]
+            top_level = [m for m in mesh.actor_meshes.values() if not _is_owned_within(m, mesh)]
             self._stop_in_turn(top_level, stop, lambda: self._stop_procs(mesh, stop))
 
     def release(self, member: ProcRecord | ActorRecord, stop: Stop) -> None:
@@ -113,12 +114,12 @@ class Teardown:
             self._callbacks.run([lambda: self._stop_owned(member, stop)])
 
     def on_drained(self, actor: ActorRecord) -> None:
-        """Move on, now that the actor's mailbox is empty."""
+        """Release an actor whose mailbox is now empty."""
         if actor.phase is Phase.DRAINING and actor.stop:
             self.release(actor, actor.stop)
 
     def on_progress(self, actor: ActorRecord) -> None:
-        """Give more time to an actor that shows signs of life."""
+        """Extend the deadline of a stopping actor that has reported progress."""
         if actor.stop is None:
             return
         if actor.phase is Phase.DRAINING and actor.stop.patience.while_progressing:
@@ -136,7 +137,7 @@ class Teardown:
             self._end(actor)
 
     def on_gone(self, proc: ProcRecord) -> None:
-        """End a proc whose process has exited, once all that it and its actors owned has."""
+        """Stop all that an exited proc and its actors owned, and then mark them as ended."""
         if proc.phase >= Phase.GONE:
             return
         members: list[ProcRecord | ActorRecord] = [*proc.actors.values(), proc]
@@ -222,9 +223,8 @@ class Teardown:
             self.on_gone(member)
         else:
             self._effects.tell([member], ProcCommand(exit=True))
-            self._set_deadline(
-                member, _cleanup_seconds(member, stop), lambda: self._effects.kill(member)
-            )
+            seconds = _cleanup_seconds(member, stop)
+            self._set_deadline(member, seconds, lambda: self._effects.kill(member))
 
     def _await_cleanup(self, actor: ActorRecord, stop: Stop) -> None:
         def give_up() -> None:
@@ -285,7 +285,7 @@ def _cleanup_seconds(member: Member, stop: Stop) -> float:
 
 
 def _all_generations(mesh: ActorMeshRecord) -> list[ActorRecord]:
-    """Return the members, and the lives that they replace, which may still own meshes."""
+    """Return the mesh's actors, and the replaced ones that may still own meshes."""
     replaced = [proc.actors[mesh.id] for proc in mesh.procs.outgoing if mesh.id in proc.actors]
     return [*mesh.members.values(), *replaced]
 

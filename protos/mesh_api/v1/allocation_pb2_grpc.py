@@ -112,7 +112,7 @@ class AllocationServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WaitHosts(self, request, context):
-        """Returns when the hosts have joined. UNAVAILABLE names those that will not.
+        """Returns when the hosts have joined. UNAVAILABLE names those that will not. Changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -56,7 +56,7 @@ Global___Shape: typing_extensions.TypeAlias = Shape
 
 @typing.final
 class ProcId(google.protobuf.message.Message):
-    """One life of one proc. A replacement has the same mesh and rank, and a later generation."""
+    """One generation of one proc. A replacement has the same mesh and rank, and a later generation."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -68,7 +68,7 @@ class ProcId(google.protobuf.message.Message):
     rank: builtins.int
     """Its rank in that mesh."""
     generation: builtins.int
-    """The mesh's generation when this life began. Zero before any respawn."""
+    """The mesh's generation when this proc was created. Zero before any restart or respawn."""
     def __init__(
         self,
         *,
@@ -82,14 +82,14 @@ Global___ProcId: typing_extensions.TypeAlias = ProcId
 
 @typing.final
 class Owner(google.protobuf.message.Message):
-    """Whoever makes a mesh, and so owns it."""
+    """The actor or proc that creates a mesh, and so owns it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PROC_FIELD_NUMBER: builtins.int
     ACTOR_MESH_FIELD_NUMBER: builtins.int
     actor_mesh: builtins.int
-    """Its actor mesh. Zero for code outside any actor, such as the controller's script."""
+    """The id of its actor mesh. Zero for code outside any actor, such as the controller's script."""
     @property
     def proc(self) -> Global___ProcId:
         """The proc that it runs in."""
@@ -120,7 +120,9 @@ class Piece(google.protobuf.message.Message):
     rank: builtins.int
     """The only proc rank that receives it. Unset for a piece that all ranks share."""
     bulk: builtins.int
-    """In a pickle's pieces but the first, the bytes that those hold in all. Or else zero."""
+    """The total size in bytes of the pickle's pieces after the first, set in each of those pieces.
+    Otherwise zero.
+    """
     path: builtins.str
     """In place of `data`, within one host: the path of shared memory that holds all those bytes.
     A request with a path that the coordinator cannot open gets NOT_FOUND.
@@ -162,14 +164,14 @@ class Casualty(google.protobuf.message.Message):
     pid: builtins.int
     """Its process id. Zero if no process had started."""
     summary: builtins.str
-    """The cause as a predicate, such as "was killed by SIGKILL"."""
+    """The cause, worded to follow the rank's name, such as "was killed by SIGKILL"."""
     detail: builtins.str
     """A traceback, or the last lines of stderr. May be empty."""
     error: builtins.bytes
     """The pickled error of a failed bootstrap. Otherwise empty."""
     @property
     def actors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The actor meshes that lost a member with it, when a proc failed."""
+        """For a failed proc, the names of the actor meshes that had an actor in it."""
 
     def __init__(
         self,
@@ -243,7 +245,7 @@ class Patience(google.protobuf.message.Message):
     drain_seconds: builtins.float
     """Seconds for an actor to empty its mailbox. Zero does not wait."""
     while_progressing: builtins.bool
-    """Whether each message that an actor finishes starts `drain_seconds` afresh."""
+    """Whether each message that an actor finishes restarts `drain_seconds`."""
     cleanup_seconds: builtins.float
     """Seconds for `__cleanup__`, and again for a process to exit. Zero does not wait."""
     def __init__(
@@ -271,7 +273,7 @@ class Receipt(google.protobuf.message.Message):
     received: builtins.int
     """The number of the last message that this end has received."""
     urgent: builtins.bool
-    """Whether this end waits for the other's receipt, which should come at once."""
+    """Whether this end is waiting for a receipt, which the other end should then send at once."""
     def __init__(
         self,
         *,
@@ -285,7 +287,7 @@ Global___Receipt: typing_extensions.TypeAlias = Receipt
 
 @typing.final
 class Access(google.protobuf.message.Message):
-    """What it takes to dial a host agent."""
+    """The address and credentials of a host agent."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -295,9 +297,9 @@ class Access(google.protobuf.message.Message):
     address: builtins.str
     """Its host and port."""
     token: builtins.str
-    """The token that it asks for. Empty for an agent without credentials."""
+    """The token that it asks for. Empty for a host agent without credentials."""
     authority: builtins.bytes
-    """The PEM certificate that signed its own. Empty for no TLS."""
+    """The PEM certificate of the authority that signed its certificate. Empty for no TLS."""
     def __init__(
         self,
         *,

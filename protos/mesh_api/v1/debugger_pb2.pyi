@@ -94,7 +94,7 @@ Global___Pause: typing_extensions.TypeAlias = Pause
 
 @typing.final
 class Stride(google.protobuf.message.Message):
-    """Evenly spaced numbers."""
+    """A range of evenly spaced numbers, like a Python slice."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -102,11 +102,11 @@ class Stride(google.protobuf.message.Message):
     STOP_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     start: builtins.int
-    """The first."""
+    """The first number."""
     stop: builtins.int
-    """The bound, which is left out. Unset for none."""
+    """The exclusive upper bound. Unset for none."""
     step: builtins.int
-    """The distance between two. Zero means one."""
+    """The distance between two numbers. Zero means one."""
     def __init__(
         self,
         *,
@@ -234,7 +234,7 @@ class DebuggerAttachResponse(google.protobuf.message.Message):
     prompt: builtins.str
     """pdb waits for a line."""
     ending: builtins.str
-    """Why the stream ends, as a predicate such as "has finished its call"."""
+    """Why the stream ends, worded to follow the rank's name, such as "has finished its call"."""
     def __init__(
         self,
         *,
@@ -294,7 +294,7 @@ class CastResponse(google.protobuf.message.Message):
     output: builtins.str
     """What pdb wrote."""
     ending: builtins.str
-    """Why no prompt followed, as a predicate. Empty if one did."""
+    """Why no prompt followed, such as "is still running". Empty if one did."""
     def __init__(
         self,
         *,
@@ -320,7 +320,7 @@ Global___ResumeRequest: typing_extensions.TypeAlias = ResumeRequest
 
 @typing.final
 class ResumeResponse(google.protobuf.message.Message):
-    """They have been told."""
+    """Says that the sessions have been told to resume."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -371,7 +371,7 @@ class Source(google.protobuf.message.Message):
     file: builtins.str
     """The file name in the code."""
     text: builtins.str
-    """Empty in a question, and if the controller has none."""
+    """The source text. Empty in a request for it, and if the controller does not have it."""
     def __init__(
         self,
         *,
@@ -408,7 +408,7 @@ class DebugCommand(google.protobuf.message.Message):
 
     @property
     def announce(self) -> Global___Pause:
-        """For the controller: tell the user of this, the first pause in its mesh."""
+        """For the controller: tell the user of this pause, which is the first in its mesh."""
 
     def __init__(
         self,

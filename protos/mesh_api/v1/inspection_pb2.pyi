@@ -48,7 +48,7 @@ class _ConditionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Its code waits in the debugger."""
 
 class Condition(_Condition, metaclass=_ConditionEnumTypeWrapper):
-    """How a host, a proc or an actor is."""
+    """The state of a host, a proc or an actor."""
 
 CONDITION_UNSPECIFIED: Condition.ValueType  # 0
 """Never sent."""
@@ -86,7 +86,7 @@ Global___GetJobRequest: typing_extensions.TypeAlias = GetJobRequest
 
 @typing.final
 class GetJobResponse(google.protobuf.message.Message):
-    """A job in brief."""
+    """A summary of a job."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -132,7 +132,7 @@ Global___GetJobResponse: typing_extensions.TypeAlias = GetJobResponse
 
 @typing.final
 class GetStatusRequest(google.protobuf.message.Message):
-    """Asks for the tree."""
+    """Asks for the status of every host, proc and actor."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -144,7 +144,7 @@ Global___GetStatusRequest: typing_extensions.TypeAlias = GetStatusRequest
 
 @typing.final
 class GetStatusResponse(google.protobuf.message.Message):
-    """The tree."""
+    """The job's hosts, each with its procs and their actors."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -182,12 +182,12 @@ class HostStatus(google.protobuf.message.Message):
     name: builtins.str
     """Its name."""
     state: Global___Condition.ValueType
-    """How it is."""
+    """Its state."""
     detail: builtins.str
-    """What became of it, if it has left the job."""
+    """Why it left the job, such as "was released". Empty if it has not."""
     @property
     def procs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ProcStatus]:
-        """By mesh, and then by rank."""
+        """Its procs, by mesh and then by rank."""
 
     def __init__(
         self,
@@ -204,7 +204,7 @@ Global___HostStatus: typing_extensions.TypeAlias = HostStatus
 
 @typing.final
 class ProcStatus(google.protobuf.message.Message):
-    """The latest life of one proc."""
+    """The current generation of one proc."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -230,18 +230,18 @@ class ProcStatus(google.protobuf.message.Message):
     pid: builtins.int
     """Its process id. Zero until it has started."""
     state: Global___Condition.ValueType
-    """How it is."""
+    """Its state."""
     detail: builtins.str
-    """Why it failed, if it did."""
+    """Why it failed. Empty if it has not."""
     restarts: builtins.int
-    """How many lives its rank has had before this one."""
+    """How many times its rank has been replaced. Zero for the first proc."""
     cpu_percent: builtins.float
     """Its process's use of the CPU just now, where 100 is one core. Unset if unknown."""
     memory_bytes: builtins.int
-    """Its process's resident memory, shared pages included. Unset if unknown."""
+    """Its process's resident memory in bytes, shared pages included. Unset if unknown."""
     @property
     def actors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ActorStatus]:
-        """Oldest first."""
+        """Its actors, oldest first."""
 
     def __init__(
         self,
@@ -287,9 +287,9 @@ class ActorStatus(google.protobuf.message.Message):
     rank: builtins.int
     """Its rank there."""
     state: Global___Condition.ValueType
-    """How it is."""
+    """Its state."""
     detail: builtins.str
-    """Why it failed, if it did."""
+    """Why it failed. Empty if it has not."""
     queued: builtins.int
     """How many messages wait in its mailbox. Unset if its proc did not answer."""
     @property
@@ -420,7 +420,7 @@ class RankPlace(google.protobuf.message.Message):
     host: builtins.str
     """The name of its host."""
     pid: builtins.int
-    """Its process id."""
+    """Its process id. Zero until it has started."""
     def __init__(
         self,
         *,
@@ -455,7 +455,7 @@ class StackGroup(google.protobuf.message.Message):
     of_procs: builtins.bool
     """False for actors. True for procs, and then the stack is of a thread that runs no actor."""
     state: Global___Condition.ValueType
-    """How they are."""
+    """Their state."""
     endpoint: builtins.str
     """The method that the actors run. Empty if none, or if their procs did not answer."""
     tool: builtins.str
@@ -499,7 +499,7 @@ class StopMeshRequest(google.protobuf.message.Message):
     """Its name or id. A name that procs share with actors on them means the procs."""
     @property
     def patience(self) -> mesh_api.v1.common_pb2.Patience:
-        """Unset gives running calls a second."""
+        """How long each step of the stop may take. Unset gives running calls one second."""
 
     def __init__(
         self,
@@ -543,7 +543,7 @@ class StopJobRequest(google.protobuf.message.Message):
     PATIENCE_FIELD_NUMBER: builtins.int
     @property
     def patience(self) -> mesh_api.v1.common_pb2.Patience:
-        """Unset gives running calls a second."""
+        """How long each step of the stop may take. Unset gives running calls one second."""
 
     def __init__(
         self,
@@ -577,7 +577,7 @@ class Probe(google.protobuf.message.Message):
     STACKS_FIELD_NUMBER: builtins.int
     PIDS_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """Chosen by the coordinator. Never zero."""
+    """Matches findings to this probe. Chosen by the coordinator, and never zero."""
     stacks: builtins.bool
     """Whether stacks are wanted. A host agent then leaves out the CPU, which takes time to measure."""
     @property
@@ -609,7 +609,7 @@ class Finding(google.protobuf.message.Message):
     """The id of the probe. Zero when a proc says unasked which threads its actors have."""
     @property
     def actors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ActorFinding]:
-        """From a proc."""
+        """From a proc: one for each of its actors."""
 
     @property
     def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ThreadStack]:
@@ -617,7 +617,7 @@ class Finding(google.protobuf.message.Message):
 
     @property
     def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ProcessFinding]:
-        """From a host agent."""
+        """From a host agent: the processes that it was asked about."""
 
     def __init__(
         self,
@@ -683,11 +683,11 @@ class ProcessFinding(google.protobuf.message.Message):
     cpu_percent: builtins.float
     """Its use of the CPU, where 100 is one core. Zero if stacks were wanted."""
     memory_bytes: builtins.int
-    """Its resident memory."""
+    """Its resident memory, in bytes."""
     tool: builtins.str
-    """What took them. Empty if nothing could."""
+    """The tool that took the stacks, "py-spy" or "faulthandler". Empty if none could."""
     error: builtins.str
-    """Why nothing could."""
+    """Why no stacks could be taken. Otherwise empty."""
     @property
     def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ThreadStack]:
         """Its stacks, if they were wanted."""

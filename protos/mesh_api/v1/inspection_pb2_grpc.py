@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InspectionStub(object):
-    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent.
+    """Inspects and stops a job. Served by the coordinator, and relayed by every host agent.
     """
 
     def __init__(self, channel):
@@ -63,7 +63,7 @@ class InspectionStub(object):
 
 
 class InspectionServicer(object):
-    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent.
+    """Inspects and stops a job. Served by the coordinator, and relayed by every host agent.
     """
 
     def GetJob(self, request, context):
@@ -81,7 +81,8 @@ class InspectionServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetStacks(self, request, context):
-        """Returns the Python stacks, grouped. May send a real-time signal to procs that do not answer.
+        """Returns the Python stacks, grouped. Changes nothing, but may send a real-time signal to procs
+        that do not answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,7 +139,7 @@ def add_InspectionServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inspection(object):
-    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent.
+    """Inspects and stops a job. Served by the coordinator, and relayed by every host agent.
     """
 
     @staticmethod

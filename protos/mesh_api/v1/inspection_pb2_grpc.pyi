@@ -106,7 +106,7 @@ _InspectionStopJobType = typing_extensions.TypeVar(
 )
 
 class InspectionStub(typing.Generic[_InspectionGetJobType, _InspectionGetStatusType, _InspectionGetStacksType, _InspectionStopMeshType, _InspectionStopJobType]):
-    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent."""
+    """Inspects and stops a job. Served by the coordinator, and relayed by every host agent."""
 
     @typing.overload
     def __init__(self: InspectionStub[
@@ -163,7 +163,9 @@ class InspectionStub(typing.Generic[_InspectionGetJobType, _InspectionGetStatusT
     """Returns the tree of hosts, procs and actors, without waiting long for any. Changes nothing."""
 
     GetStacks: _InspectionGetStacksType
-    """Returns the Python stacks, grouped. May send a real-time signal to procs that do not answer."""
+    """Returns the Python stacks, grouped. Changes nothing, but may send a real-time signal to procs
+    that do not answer.
+    """
 
     StopMesh: _InspectionStopMeshType
     """Stops a mesh and what it owns, and returns when they are gone."""
@@ -195,7 +197,7 @@ InspectionAsyncStub: typing_extensions.TypeAlias = InspectionStub[
 ]
 
 class InspectionServicer(metaclass=abc.ABCMeta):
-    """What an operator asks of a job. Served by the coordinator, and relayed by every host agent."""
+    """Inspects and stops a job. Served by the coordinator, and relayed by every host agent."""
 
     @abc.abstractmethod
     def GetJob(
@@ -219,7 +221,9 @@ class InspectionServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.inspection_pb2.GetStacksRequest,
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.inspection_pb2.GetStacksResponse, collections.abc.Awaitable[mesh_api.v1.inspection_pb2.GetStacksResponse]]:
-        """Returns the Python stacks, grouped. May send a real-time signal to procs that do not answer."""
+        """Returns the Python stacks, grouped. Changes nothing, but may send a real-time signal to procs
+        that do not answer.
+        """
 
     @abc.abstractmethod
     def StopMesh(

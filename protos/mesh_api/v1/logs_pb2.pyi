@@ -69,9 +69,9 @@ class Writing(google.protobuf.message.Message):
     text: builtins.str
     """Any number of lines. The last may go on in a later writing. Invalid UTF-8 has been replaced."""
     skipped: builtins.int
-    """How many lines of these ranks were dropped just before `text`, for lack of room."""
+    """How many lines of these ranks were dropped just before `text`, for lack of room. Zero for none."""
     time: builtins.float
-    """When it reached the coordinator, in seconds since 1970."""
+    """When it reached the coordinator, in seconds since the Unix epoch."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks that wrote it, in order. There are several only if lines were folded."""
@@ -113,7 +113,7 @@ Global___StreamResponse: typing_extensions.TypeAlias = StreamResponse
 
 @typing.final
 class ForwardRequest(google.protobuf.message.Message):
-    """Asks for what the controller shows."""
+    """Asks for the output that the controller prints."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -155,8 +155,8 @@ class FlushRequest(google.protobuf.message.Message):
 
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     timeout_seconds: builtins.float
-    """How long hosts are waited for. Zero: not at all. A host that still owes the answer to an
-    earlier flush is left out.
+    """Seconds to wait for hosts to send their output. Zero does not wait. A host that is lost, or has
+    not finished an earlier flush, is not waited for.
     """
     def __init__(
         self,
@@ -175,7 +175,9 @@ class FlushResponse(google.protobuf.message.Message):
 
     POSITION_FIELD_NUMBER: builtins.int
     position: builtins.int
-    """The `position` of a `ForwardResponse` reaches this with the last of it."""
+    """A count of writings. The flushed output has all arrived once `ForwardResponse.position`
+    reaches it. Zero if nothing has been queued yet.
+    """
     def __init__(
         self,
         *,
@@ -196,11 +198,11 @@ class SetOptionsRequest(google.protobuf.message.Message):
     WINDOW_SECONDS_FIELD_NUMBER: builtins.int
     LEVEL_FIELD_NUMBER: builtins.int
     mesh: builtins.int
-    """The proc mesh. FAILED_PRECONDITION if it has ended."""
+    """The id of the proc mesh. FAILED_PRECONDITION if it has ended."""
     stream_to_client: builtins.bool
     """Whether its output goes to the controller."""
     window_seconds: builtins.float
-    """How long a line waits for the same line of other ranks. Zero: lines are not folded."""
+    """Seconds that a line waits for the same line from other ranks. Zero: lines are not folded."""
     level: builtins.int
     """The level of Python's root logger, such as 20 for INFO. Zero lets everything through."""
     def __init__(
@@ -236,7 +238,7 @@ class ConfirmRequest(google.protobuf.message.Message):
     PROC_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """That of the setting."""
+    """The `version` of the setting that it has applied."""
     @property
     def proc(self) -> mesh_api.v1.common_pb2.ProcId:
         """The proc."""
@@ -290,7 +292,7 @@ Global___ListFilesRequest: typing_extensions.TypeAlias = ListFilesRequest
 
 @typing.final
 class LogFile(google.protobuf.message.Message):
-    """The file of one life of a proc."""
+    """The log file of one generation of a proc."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -350,9 +352,9 @@ class LogSetting(google.protobuf.message.Message):
     LEVEL_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     level: builtins.int
-    """The level of Python's root logger."""
+    """The level of Python's root logger. Zero lets everything through."""
     version: builtins.int
-    """The number to confirm. It rises with each change."""
+    """The number to confirm. It starts at one, and rises with each change."""
     def __init__(
         self,
         *,
@@ -365,7 +367,9 @@ Global___LogSetting: typing_extensions.TypeAlias = LogSetting
 
 @typing.final
 class Output(google.protobuf.message.Message):
-    """Bytes that a proc wrote. It costs a host agent its length and 8 KiB, out of a credit of 1 MiB."""
+    """Bytes that a proc wrote. For flow control, each message uses its length plus 8 KiB of the host
+    agent's 1 MiB of credit.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -376,9 +380,9 @@ class Output(google.protobuf.message.Message):
     descriptor: builtins.int
     """1 for stdout, 2 for stderr."""
     data: builtins.bytes
-    """A line may be cut anywhere between two characters."""
+    """The bytes. A line may be cut anywhere between two characters."""
     skipped: builtins.int
-    """How many lines were dropped just before `data`."""
+    """How many lines were dropped just before `data`. Zero for none."""
     path: builtins.str
     """The path of the proc's file. Only its first output has it."""
     def __init__(

@@ -73,13 +73,15 @@ class LogsServicer(object):
 
     def Stream(self, request, context):
         """Streams the output that the coordinator still holds, unfolded, whatever the options say.
+        Changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Forward(self, request, context):
-        """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client.
+        """Streams the output that the controller prints, until the job ends. The first caller takes the
+        stream for good; any later one gets FAILED_PRECONDITION.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,7 +109,7 @@ class LogsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListFiles(self, request, context):
-        """Says where the hosts keep the output of the procs that have written any.
+        """Says where the hosts keep the output of the procs that have written any. Changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -181,10 +181,14 @@ class LogsStub(typing.Generic[_LogsStreamType, _LogsForwardType, _LogsFlushType,
     ], channel: grpc.aio.Channel) -> None: ...
 
     Stream: _LogsStreamType
-    """Streams the output that the coordinator still holds, unfolded, whatever the options say."""
+    """Streams the output that the coordinator still holds, unfolded, whatever the options say.
+    Changes nothing.
+    """
 
     Forward: _LogsForwardType
-    """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client."""
+    """Streams the output that the controller prints, until the job ends. The first caller takes the
+    stream for good; any later one gets FAILED_PRECONDITION.
+    """
 
     Flush: _LogsFlushType
     """Queues for `Forward` all that procs have written so far, which ends every folding window."""
@@ -196,7 +200,7 @@ class LogsStub(typing.Generic[_LogsStreamType, _LogsForwardType, _LogsFlushType,
     """Records that a proc has applied a `LogSetting`."""
 
     ListFiles: _LogsListFilesType
-    """Says where the hosts keep the output of the procs that have written any."""
+    """Says where the hosts keep the output of the procs that have written any. Changes nothing."""
 
 LogsAsyncStub: typing_extensions.TypeAlias = LogsStub[
     grpc.aio.UnaryStreamMultiCallable[
@@ -234,7 +238,9 @@ class LogsServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.logs_pb2.StreamRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.logs_pb2.StreamResponse], collections.abc.AsyncIterator[mesh_api.v1.logs_pb2.StreamResponse]]:
-        """Streams the output that the coordinator still holds, unfolded, whatever the options say."""
+        """Streams the output that the coordinator still holds, unfolded, whatever the options say.
+        Changes nothing.
+        """
 
     @abc.abstractmethod
     def Forward(
@@ -242,7 +248,9 @@ class LogsServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.logs_pb2.ForwardRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.logs_pb2.ForwardResponse], collections.abc.AsyncIterator[mesh_api.v1.logs_pb2.ForwardResponse]]:
-        """Streams what the controller shows, until the job ends. FAILED_PRECONDITION for a second client."""
+        """Streams the output that the controller prints, until the job ends. The first caller takes the
+        stream for good; any later one gets FAILED_PRECONDITION.
+        """
 
     @abc.abstractmethod
     def Flush(
@@ -274,6 +282,6 @@ class LogsServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.logs_pb2.ListFilesRequest,
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.logs_pb2.ListFilesResponse, collections.abc.Awaitable[mesh_api.v1.logs_pb2.ListFilesResponse]]:
-        """Says where the hosts keep the output of the procs that have written any."""
+        """Says where the hosts keep the output of the procs that have written any. Changes nothing."""
 
 def add_LogsServicer_to_server(servicer: LogsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

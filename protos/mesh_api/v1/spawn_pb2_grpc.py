@@ -88,7 +88,7 @@ class SpawnServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Reload(self, request, context):
-        """Has live procs take up a synced workspace, and waits a bounded time for their answers.
+        """Has live procs reload code from a synced workspace, and waits a bounded time for the results.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

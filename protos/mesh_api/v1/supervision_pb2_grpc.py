@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class SupervisionStub(object):
-    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host agent.
+    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host
+    agent.
     """
 
     def __init__(self, channel):
@@ -48,7 +49,8 @@ class SupervisionStub(object):
 
 
 class SupervisionServicer(object):
-    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host agent.
+    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host
+    agent.
     """
 
     def WaitReady(self, request, context):
@@ -88,7 +90,8 @@ def add_SupervisionServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Supervision(object):
-    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host agent.
+    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host
+    agent.
     """
 
     @staticmethod
