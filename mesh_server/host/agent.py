@@ -11,7 +11,7 @@ from mesh_server.host.logs.output import OutputSender
 from mesh_server.host.network.relay import Relay
 from mesh_server.host.pickle_spool import PickleSpool
 from mesh_server.host.probing import Prober
-from mesh_server.host.proc_exit_watcher import ExitReporter, ProcessWatcher
+from mesh_server.host.proc_exit_reporter import ExitReporter, ProcessObserver
 from mesh_server.host.proc_slot import EmbeddedProc, ProcSlot, SendCommand
 from mesh_server.host.processes.process import Process
 from mesh_server.host.starter import Launcher
@@ -96,8 +96,8 @@ class HostAgent:
                 if program.HasField("inside"):
                     self._embed(slot, self.slots.get(ProcId.from_proto(program.inside)))
                 else:
-                    watcher = ProcessWatcher(slot, self._output, self._exits)
-                    slot.process = self._launcher.launch(slot.id, program, order, watcher)
+                    observer = ProcessObserver(slot, self._output, self._exits)
+                    slot.process = self._launcher.launch(slot.id, program, order, observer)
 
     def _embed(self, child: ProcSlot, parent: ProcSlot | None) -> None:
         if parent is None:

@@ -54,16 +54,14 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         self._procs: dict[ProcId, grpc.aio.Channel] = {}
         self._scratch: ctypes.Array[ctypes.c_char] | None = None
         self._tasks = Tasks(on_error)
-        self.tunnel = BulkTunnel(lambda: self._find(LOCAL_HOST))
+        self.tunnel = BulkTunnel(lambda: self._find(LOCAL_HOST), on_error)
 
     def set_neighbour(self, neighbour: Neighbour) -> None:
         """Learn how to dial a host or, if it has no address, that it has left the job."""
         self._neighbours[neighbour.host] = neighbour
         self._neighbours_changed.set()
-        if not neighbour.access.address and (
-            connection := self._connections.pop(neighbour.host, None)
-        ):
-            self._tasks.start(connection.channel.close())
+        if not neighbour.access.address and neighbour.host in self._connections:
+            self._tasks.start(self._connections.pop(neighbour.host).channel.close())
 
     def on_exited(self, proc: ProcId) -> None:
         """Remove the registrations that a proc has left in the job directory."""
@@ -73,10 +71,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
 
     async def close(self) -> None:
         """End every connection."""
-        for channel in [
-            *self._procs.values(),
-            *(connection.channel for connection in self._connections.values()),
-        ]:
+        for channel in [*self._procs.values(), *(c.channel for c in self._connections.values())]:
             await channel.close()
         await self._tasks.close()
 
@@ -108,9 +103,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         if proc not in self._procs:
             self._procs[proc] = rpc.local_channel(self._job_dir.grpc_socket(proc))
         try:
-            return await _await_response(
-                memory_pb2_grpc.MemoryStub(self._procs[proc]).Apply(request)
-            )
+            return await _response(memory_pb2_grpc.MemoryStub(self._procs[proc]).Apply(request))
         except UnreachableError:
             raise registrations.ended() from None
 
@@ -142,9 +135,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         # A silent host may have been given up, which only the coordinator knows.
         recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._recheck, host)
         try:
-            return await _await_response(
-                connection.stub.Apply(request, metadata=connection.metadata)
-            )
+            return await _response(connection.stub.Apply(request, metadata=connection.metadata))
         finally:
             recheck.cancel()
 
@@ -161,7 +152,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         return self._connections[host]
 
 
-async def _await_response(call: Any) -> ApplyResponse:
+async def _response(call: Any) -> ApplyResponse:
     """Await a call whose channel may be closed under it, which gRPC reports as a cancellation."""
     try:
         response: ApplyResponse = await rpc.answer(call)

@@ -39,7 +39,7 @@ def test_a_transfer_asks_again_for_a_tunnel_that_never_arrived(monkeypatch):
 
     async def read_after_a_lost_tunnel():
         asked, steps = asyncio.Queue(), asyncio.Queue()
-        tunnel = bulk_tunnel.BulkTunnel(lambda: asked.put_nowait(None))
+        tunnel = bulk_tunnel.BulkTunnel(lambda: asked.put_nowait(None), print)
 
         async def responses():
             yield Tunnelled(call=(await steps.get()).call, applied=ApplyResponse(data=b"read"))

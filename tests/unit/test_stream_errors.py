@@ -15,7 +15,7 @@ from mesh_api.v1.common_pb2 import Receipt, Shape
 from mesh_api.v1.endpoints_pb2 import Batch, DeliverRequest, DeliverResponse, Frame
 from mesh_api.v1.host_pb2 import ControlRequest, ControlResponse, HostCommand, Tunnelled
 from mesh_api.v1.memory_pb2 import ApplyRequest
-from mesh_server.host.network.bulk_tunnel import BulkStream
+from mesh_server.host.network.bulk_tunnel import BulkStream, BulkTunnel
 from mesh_server.host.network.relay import Relay
 from mesh_server.host.network.tunnel import TunnelEntrance, TunnelExit
 from mesh_server.model.errors import NotFoundError, ProtocolError, UnreachableError
@@ -174,6 +174,14 @@ def test_a_tunnelled_transfer_raises_what_the_coordinator_met(error, kind):
 
     with pytest.raises(kind, match="why"):
         asyncio.run(apply())
+
+
+def test_a_bug_in_the_bulk_tunnel_goes_to_the_owner(monkeypatch):
+    monkeypatch.setattr(TunnelEntrance, "on_step", planted)
+    errors = []
+    serving = BulkTunnel(print, errors.append).serve(arriving(Tunnelled()), AsyncMock())
+    asyncio.run(asyncio.wait_for(serving, WAIT))
+    assert errors == [BUG]
 
 
 def test_a_transfer_that_was_given_up_leaves_no_chunk_queued():

@@ -12,7 +12,9 @@ from typing import Any
 from mesh_api.v1.host_pb2 import Tunnelled
 from mesh_api.v1.memory_pb2 import ApplyRequest, ApplyResponse
 from mesh_server.host.network.tunnel import TunnelEntrance
+from mesh_server.model.errors import ProtocolError
 from mesh_server.transport.grpc.duplex import Duplex
+from mesh_server.transport.tasks import ErrorHandler
 
 _ASK_AGAIN_SECONDS = 5.0
 
@@ -42,7 +44,8 @@ class BulkStream(Duplex[Tunnelled, Tunnelled]):
 class BulkTunnel:
     """The host agent's end. When it has no stream, it calls `ask` to have the coordinator dial."""
 
-    def __init__(self, ask: Callable[[], object]) -> None:
+    def __init__(self, ask: Callable[[], object], on_error: ErrorHandler) -> None:
+        self._on_error = on_error
         self._ask = ask
         self._ask_after = 0.0
         self._entrance: TunnelEntrance | None = None
@@ -55,6 +58,10 @@ class BulkTunnel:
         self._connected.set()
         try:
             await stream.run(steps, write)
+        except ProtocolError:
+            raise
+        except Exception as error:
+            self._on_error(error)
         finally:
             entrance.close("the connection to the controller's host was lost")
             if self._entrance is entrance:

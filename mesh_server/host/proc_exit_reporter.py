@@ -1,7 +1,7 @@
-"""Where a host agent notices that one of its procs has died, and tells the coordinator.
+"""Cleans up after a proc that has died, and tells the coordinator.
 
-Only the end of a proc's process counts as its death. A proc that is silent, or whose streams have
-closed, may just be busy or paused.
+Only the end of its process, which `processes/proc_exit_watcher.py` notices, counts as a death. A
+proc that is silent, or whose streams have closed, may just be busy or paused.
 """
 
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class ExitReporter:
             self._report(event)
 
 
-class ProcessWatcher:
+class ProcessObserver:
     """The launcher's `Observer` of one proc's process."""
 
     def __init__(self, slot: ProcSlot, output: OutputSender, reporter: ExitReporter) -> None:
