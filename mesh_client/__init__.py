@@ -4,10 +4,13 @@ import mesh_server.transport  # noqa: F401 (it must set gRPC's variables before 
 
 # isort: split
 from mesh_client.actors.actor import Actor, concurrent_endpoint, endpoint
+from mesh_client.calls import features as _features
 from mesh_client.calls.channel import Accumulator, Channel, send
 from mesh_client.calls.endpoint import Endpoint
+from mesh_client.calls.features import register_feature
 from mesh_client.calls.future import Future
-from mesh_client.calls.port import Port, PortReceiver
+from mesh_client.calls.port import Port
+from mesh_client.calls.receiver import PortReceiver
 from mesh_client.calls.scatter import per_rank
 from mesh_client.controller.controller import shutdown_context
 from mesh_client.controller.fault_hook import unhandled_fault_hook
@@ -20,7 +23,13 @@ from mesh_client.errors import (
     UnpicklableError,
 )
 from mesh_client.meshes.actor_mesh import ActorMesh, as_endpoint
-from mesh_client.meshes.allocation import Allocator, AllocConstraints, AllocHandle, AllocSpec
+from mesh_client.meshes.allocation import (
+    Allocator,
+    AllocConstraints,
+    AllocHandle,
+    AllocSpec,
+    Provision,
+)
 from mesh_client.meshes.allocators import (
     LocalAllocator,
     ProcessAllocator,
@@ -42,11 +51,9 @@ from mesh_client.meshes.context import (
     this_host,
     this_proc,
 )
-from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.hosts_and_procs import HostMesh, ProcMesh
 from mesh_client.meshes.launch_options import BootstrapCommand, Restart, default_bootstrap_cmd
 from mesh_client.meshes.monitor import MeshEvent, Monitor
-from mesh_client.meshes.placement import Provision
-from mesh_client.meshes.proc_mesh import ProcMesh
 from mesh_client.meshes.spawn_callbacks import (
     get_active_proc_meshes,
     register_proc_mesh_spawn_callback,
@@ -58,6 +65,23 @@ from mesh_client.value_mesh import ValueMesh
 from mesh_client.workspace import CondaEnvironment, SyncResult, Workspace
 from mesh_server.model.extent import Extent, Point
 from mesh_server.model.shape import Shape, Slice
+
+# The core imports nothing that lies above it. These names are how it finds such code when needed.
+_features.register_built_in(
+    "mesh_client.debugging.breakpoints",
+    "mesh_client.debugging.probes",
+    "mesh_client.telemetry.switch",
+    "mesh_client.workspace.reload.reloader",
+)
+_features.provide(
+    start_job="mesh_client.controller.controller:start_job",
+    activate="mesh_client.tensor.activation:activate",
+    rank_tensor="mesh_client.tensor.activation:rank_tensor",
+    to_table="mesh_client.tensor.activation:to_table",
+    rref="mesh_client.tensor.functions:rref",
+    sync_workspace="mesh_client.workspace.api:start_sync",
+    Workspace="mesh_client.workspace.api:Workspace",
+)
 
 __all__ = [
     "Accumulator",
@@ -119,6 +143,7 @@ __all__ = [
     "local_proc_mesh",
     "per_rank",
     "proc_mesh",
+    "register_feature",
     "register_proc_mesh_spawn_callback",
     "run_worker_loop_forever",
     "send",

@@ -1,19 +1,32 @@
-"""What a call can raise, and what a supervisor is given."""
+"""The errors that a call can raise, and the failures that an owner is given.
 
-import copy
-import threading
-import weakref
+Users' pickles name this module and what is in it, `_restore` included.
+"""
 
-from mesh_api.v1.common_pb2 import Failure
-from mesh_client.controller.notebook import with_cell_sources
+import linecache
+import re
+import sys
+
+from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_server.model import failures
+from mesh_server.model.weak_table import WeakTable
+
+_FRAME_WITHOUT_SOURCE = re.compile(r'^( +)File "(.+)", line (\d+), in .+\n(?!\1 )', re.MULTILINE)
 
 
 class ActorError(Exception):
-    """An endpoint raised. The actor lives on; the message holds the remote traceback.
+    """An endpoint raised. The actor lives on, and the message holds the remote traceback.
 
-    `exception` is what it raised, or an `UnpicklableError` if that could not travel. `ranks` are
-    those that raised it, counted within the whole mesh, and `rank` is the first of them.
+    Attributes:
+        exception: What it raised, or an `UnpicklableError` if that could not travel.
+        ranks: The ranks that raised it, counted within the whole mesh.
+        rank: The first of them.
+
+    Example:
+        try:
+            trainers.step.call().get()
+        except ActorError as error:
+            print(error.rank, repr(error.exception))
     """
 
     def __init__(
@@ -36,49 +49,54 @@ class UnpicklableError(Exception):
 
 
 class MeshFailure:
-    """Some ranks of a mesh have ended. Within one proc, one failure is one object."""
+    """The report that some ranks of a mesh have ended.
+
+    `on_failure`, `__supervise__` and `unhandled_fault_hook` are given one, and a `SupervisionError`
+    has one. Within one proc, one failure is one object, which grows if more ranks fail with it.
+
+    Example:
+        def on_failure(failure):
+            print(failure.mesh_name, failure.ranks, failure.report())
+            return True  # It is handled.
+    """
 
     def __init__(self, failure: Failure) -> None:
-        self._failure = failure
-        self._absorbed: set[int] | None = None
-        """The ranks in `_failure`, once that is a copy which may grow."""
+        self._first = failure
+        self._casualties: dict[int, Casualty] = {each.rank: each for each in failure.casualties}
 
     @property
     def mesh_name(self) -> str:
         """The name of the actor mesh that failed or, if a proc died, of its proc mesh."""
-        return self._failure.mesh_name
+        return self._first.mesh_name
 
     @property
     def ranks(self) -> list[int]:
         """The ranks that failed, counted within that whole mesh. Empty if it was stopped."""
-        return sorted(casualty.rank for casualty in self._failure.casualties)
+        return sorted(self._casualties)
 
     @property
     def cause(self) -> "MeshFailure | None":
         """The failure that these ranks did not handle, if that is why they ended."""
-        return MeshFailure(self._failure.cause) if self._failure.HasField("cause") else None
+        return MeshFailure(self._first.cause) if self._first.HasField("cause") else None
 
     def report(self) -> str:
         """Describe what happened, where and why, starting with the root cause."""
-        return with_cell_sources(failures.report(self._failure))
+        return with_cell_sources(failures.report(self._to_proto()))
 
     __str__ = report
 
-    def _absorb(self, failure: Failure) -> None:
-        if failure is self._failure:
-            return
-        if self._absorbed is None:
-            self._failure, self._absorbed = copy.deepcopy(self._failure), set(self.ranks)
-        for casualty in failure.casualties:
-            if casualty.rank not in self._absorbed:
-                self._absorbed.add(casualty.rank)
-                self._failure.casualties.append(casualty)
+    def _to_proto(self) -> Failure:
+        failure = Failure()
+        failure.CopyFrom(self._first)
+        del failure.casualties[:]
+        failure.casualties.extend(list(self._casualties.values()))
+        return failure
 
     def __repr__(self) -> str:
         return f"MeshFailure(mesh_name={self.mesh_name!r}, ranks={self.ranks})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restore, (self._failure.SerializeToString(),)
+        return _restore, (self._to_proto().SerializeToString(),)
 
 
 def _restore(encoded: bytes) -> MeshFailure:
@@ -86,7 +104,11 @@ def _restore(encoded: bytes) -> MeshFailure:
 
 
 class SupervisionError(RuntimeError):
-    """A call will get no answer, because its actor or proc has ended. `failure` says why."""
+    """A call will get no reply, because its actor or proc has ended.
+
+    Attributes:
+        failure: The `MeshFailure` that says why.
+    """
 
     def __init__(self, failure: MeshFailure) -> None:
         super().__init__(failure)
@@ -94,26 +116,35 @@ class SupervisionError(RuntimeError):
 
 
 class StoppedError(SupervisionError):
-    """A call will get no answer, because its mesh was stopped."""
+    """A call will get no reply, because its mesh was stopped."""
 
 
 class KnownFailures:
-    """Gives the callers and the supervisor in one proc the same object for one failure."""
+    """Gives the callers and the owner in one proc the same object for one failure. Lock-free."""
 
     def __init__(self) -> None:
-        self._by_id: weakref.WeakValueDictionary[int, MeshFailure] = weakref.WeakValueDictionary()
-        self._lock = threading.RLock()  # That class's `setdefault` takes several steps.
+        self._by_id: WeakTable[int, MeshFailure] = WeakTable()
 
     def get(self, failure: Failure) -> MeshFailure:
-        """Return the object for `failure`, updated if more ranks have failed with it since."""
-        known = MeshFailure(failure)
-        if failure.id:
-            with self._lock:
-                known = self._by_id.setdefault(failure.id, known)
-                known._absorb(failure)
+        """Return the object for `failure`, with any ranks that it did not have yet."""
+        new = MeshFailure(failure)
+        known = self._by_id.setdefault(failure.id, new) if failure.id else new
+        for casualty in failure.casualties:
+            known._casualties.setdefault(casualty.rank, casualty)  # noqa: SLF001 (this module's class)
         return known
 
     def error(self, failure: Failure) -> SupervisionError:
         """Return what a call that met `failure` raises."""
         kind = StoppedError if failure.HasField("stop_reason") else SupervisionError
         return kind(self.get(failure))
+
+
+def with_cell_sources(report: str) -> str:
+    """In a notebook, add the lines of cells to a proc's traceback: no proc can read a cell."""
+    return _FRAME_WITHOUT_SOURCE.sub(_with_source, report) if "IPython" in sys.modules else report
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    indent, file, number = frame.groups()
+    source = linecache.getline(file, int(number)).strip()
+    return f"{frame[0]}{indent}  {source}\n" if source else frame[0]

@@ -1,16 +1,14 @@
-"""How users declare actors: the base class, the decorators, and what a handle knows of them."""
+"""How users declare actors: the base class and the endpoint decorators."""
 
 import functools
 import inspect
 import logging
-import pickle
 from collections.abc import Awaitable, Callable
 from typing import (
     TYPE_CHECKING,
     Any,
     Concatenate,
     Literal,
-    NamedTuple,
     ParamSpec,
     Protocol,
     Self,
@@ -18,7 +16,14 @@ from typing import (
     overload,
 )
 
-import cloudpickle
+from mesh_client.calls.interface import (
+    APPLY,
+    EndpointOptions,
+    Interface,
+    Method,
+    Propagate,
+    check_propagate,
+)
 
 if TYPE_CHECKING:
     from collections.abc import Generator, Sequence
@@ -32,11 +37,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Propagate = Callable[..., Any] | Literal["cached", "inspect", "mocked"] | None
-"""Tells the controller the shapes of a result that stays distributed."""
-
 CLASS_KEY = "actor class"
-"""Holds the class among a constructor's keyword arguments, so that all share one pickle."""
+"""The keyword under which an actor's class travels with its arguments, so all share one pickle."""
 
 _MARK = "__mesh_endpoint__"
 
@@ -44,7 +46,24 @@ _MARK = "__mesh_endpoint__"
 class Actor:
     """The base class of actors. Mark the methods that others may call with `@endpoint`.
 
-    An actor may define `__supervise__(failure)` and `__cleanup__(error)`, sync or async.
+    Each actor has one thread, and runs one message at a time. Its endpoints are all sync or all
+    async. It may also define two methods, each sync or async:
+
+    - `__supervise__(self, failure)` is given the `MeshFailure` of a mesh that the actor spawned.
+      Return something truthy to say that it is handled. Otherwise the actor fails in turn.
+    - `__cleanup__(self, error)` runs when the actor stops. `error` is what failed it, or None.
+
+    Example:
+        class Counter(Actor):
+            def __init__(self, start):
+                self.value = start
+
+            @endpoint
+            def add(self, amount):
+                self.value += amount
+                return self.value
+
+        counters = this_host().spawn_procs({"gpus": 2}).spawn("counters", Counter, 0)
     """
 
     @functools.cached_property
@@ -52,8 +71,8 @@ class Actor:
         """A logger named after the actor's class."""
         return logging.getLogger(type(self).__name__)
 
-    def __errand__(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """Run the runtime's own work in this actor's turn."""
+    def __apply__(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Run a feature's function in this actor's turn."""
         return function(self, *args)
 
     if TYPE_CHECKING:
@@ -75,38 +94,8 @@ class Actor:
         def initialized(self) -> Future[None]: ...
 
 
-class EndpointOptions(NamedTuple):
-    """What a decorator says about a method."""
-
-    concurrent: bool = False
-    response_port: bool = False
-    instrument: bool = True
-    propagate: Propagate | bytes = None
-    """In a handle it is pickled, so that only `rref` needs the user's code."""
-
-    def propagator(self) -> Propagate:
-        """Return `propagate` as it was given."""
-        given = self.propagate
-        return pickle.loads(given) if isinstance(given, bytes) else given
-
-    def packed(self) -> "EndpointOptions":
-        """Return the mark as a handle holds it."""
-        if not callable(self.propagate):
-            return self
-        return self._replace(propagate=cloudpickle.dumps(self.propagate))
-
-
-def check_propagate(propagate: Propagate) -> Propagate:
-    """Return `propagate`, or raise `ValueError` if it is none."""
-    if not (callable(propagate) or propagate in (None, "cached", "inspect", "mocked")):
-        raise ValueError(
-            f"propagate must be a function, 'cached', 'inspect' or 'mocked', not {propagate!r}"
-        )
-    return propagate
-
-
 def options_of(method: object) -> EndpointOptions | None:
-    """Return the mark of an endpoint, or None for any other object."""
+    """Return the options of an endpoint, or None for any other object."""
     mark = getattr(method, _MARK, None)
     return mark if isinstance(mark, EndpointOptions) else None
 
@@ -165,9 +154,17 @@ def endpoint(
 ) -> Any:
     """Let other code call a method through the actor's handle. It stays a plain method too.
 
-    Each call runs to its end before the actor starts the next. With `explicit_response_port`,
-    the method takes a `Port` first and answers through it, now or later. With `instrument=False`,
-    its calls and executions get no spans. `propagate` gives the result's shapes to `rref`.
+    Each call runs to its end before the actor starts the next, even if the method is async.
+
+    Args:
+        explicit_response_port: The method takes a `Port` as its first argument, and replies through
+            it, now or later. What it returns is ignored.
+        instrument: Whether telemetry records spans for its calls.
+        propagate: Gives the shapes of the result's tensors, for `Endpoint.rref`.
+
+    Example:
+        @endpoint
+        def step(self, lr: float) -> float: ...
     """
     return _marked(
         method,
@@ -183,7 +180,17 @@ def concurrent_endpoint(
     instrument: bool = True,
     propagate: Propagate = None,
 ) -> Any:
-    """Like `endpoint`, for an async method that later messages need not wait for."""
+    """Like `endpoint`, for an async method that later messages do not wait for.
+
+    Calls still start in the order sent. The arguments are those of `endpoint`.
+
+    Raises:
+        ValueError: The method is not async.
+
+    Example:
+        @concurrent_endpoint
+        async def generate(self, prompt: str) -> str: ...
+    """
     mark = EndpointOptions(True, explicit_response_port, instrument, check_propagate(propagate))
     return _marked(method, mark)
 
@@ -205,46 +212,16 @@ def _is_async(method: Callable[..., Any]) -> bool:
     )
 
 
-class Method(NamedTuple):
-    """A method as its callers see it. The signature has no annotations and no real defaults."""
-
-    signature: inspect.Signature
-    mark: EndpointOptions | None
-
-
-class Interface:
-    """The methods of an actor class, with none of its code, so that a handle travels anywhere."""
-
-    def __init__(self, class_name: str, methods: dict[str, Method], *, is_async: bool) -> None:
-        self.class_name = class_name
-        self.methods = methods
-        self.is_async = is_async
-        self.checked: dict[tuple[str, bool], set[object]] = {}
-        """For each method, with or without a port, the forms of call that were found to fit."""
-
-    @functools.cached_property
-    def _pickled(self) -> bytes:
-        return pickle.dumps((self.class_name, self.methods, self.is_async))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _restore, (self._pickled,)
-
-
-@functools.lru_cache(maxsize=256)
-def _restore(pickled: bytes) -> Interface:
-    class_name, methods, is_async = pickle.loads(pickled)
-    return Interface(class_name, methods, is_async=is_async)
-
-
 def interface_of(cls: type) -> Interface:
-    """Describe an actor class. `ValueError` if it is none, or mixes sync and async endpoints."""
+    """Describe an actor class. `ValueError` if it is no `Actor`, or mixes sync and async."""
     if not (isinstance(cls, type) and issubclass(cls, Actor)):
         raise ValueError(f"{cls!r} cannot be spawned, because it is not a subclass of Actor")
     members = {name: member for base in cls.__mro__[::-1] for name, member in vars(base).items()}
     functions = {
         name: member
         for name, member in members.items()
-        if inspect.isfunction(member) and (options_of(member) or not name.startswith("__"))
+        if inspect.isfunction(member)
+        and (options_of(member) or name == APPLY or not name.startswith("__"))
     }
     kinds = {_is_async(member): name for name, member in functions.items() if options_of(member)}
     if len(kinds) > 1:
@@ -253,7 +230,7 @@ def interface_of(cls: type) -> Interface:
             f"{kinds[False]}; an actor's endpoints must be all async or all sync"
         )
     methods = {
-        name: Method(_outline(each), (mark := options_of(each)) and mark.packed())
+        name: Method(_outline(each), (mark := options_of(each)) and mark.for_handle())
         for name, each in functions.items()
     }
     return Interface(cls.__name__, methods, is_async=True in kinds)

@@ -1,16 +1,20 @@
-"""An actor whose endpoints are coroutines."""
+"""Runs an actor whose endpoints are coroutines."""
 
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mesh_api.v1.agent_pb2 import Supervise
+from mesh_client.actors import hooks
 from mesh_client.actors.actor import options_of
 from mesh_client.actors.runner import ActorRunner
 from mesh_server.agent.executor import Executor
 from mesh_server.agent.mailbox import Message, SenderState
+from mesh_server.transport.wakeup import Wakeup
+
+_NO_HOOKS = contextlib.nullcontext()
 
 
 async def _resolved(result: Any) -> Any:
@@ -18,61 +22,61 @@ async def _resolved(result: Any) -> Any:
 
 
 class AsyncActorRunner(ActorRunner):
-    """Runs each message as a task. Only after a concurrent one does the next start at once."""
+    """Runs each message as a task. The next one starts when it ends, or at once if concurrent."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._started = False
         self._loop_closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._running: dict[asyncio.Task[None], Message] = {}
-        self._serial: asyncio.Task[None] | None = None
+        self._tasks: dict[asyncio.Task[None], Message] = {}
+        self._serial_task: asyncio.Task[None] | None = None
+        """The task of the message that the next one must wait for."""
         self._supervisor: asyncio.Task[None] | None = None
         self._cancelled: set[asyncio.Task[None]] = set()
         self._must_clean_up = False
         self._finish = asyncio.Event()
-        self._woken = False
+        self._wakeup = Wakeup(self._call_soon, self._start_messages)
 
     def start(self, executor: Executor) -> None:
         """Find the actor a loop, and construct it there."""
-        executor.run_async(self.name, self._live, self._on_loop_closed)
+        executor.run_async(self.name, self._main, self._on_loop_closed)
         self._started = True
 
     def wake(self) -> None:
-        """Have the loop look at the mailbox."""
-        if self._loop and not self._woken:
-            self._woken = True
-            self._post(self._pump)
+        """Have the actor's loop look at its mailbox."""
+        if self._loop:
+            self._wakeup.request()
 
-    def cancel(self, customer: SenderState, call_id: int) -> None:
+    def cancel(self, sender: SenderState, call_id: int) -> None:
         """Cancel the task of a call, if it is running."""
 
         def cancel_now() -> None:
-            for task, message in self._running.items():
-                if message.customer is customer and message.call_id == call_id:
+            for task, message in self._tasks.items():
+                if message.sender is sender and message.call_id == call_id:
                     self._cancel(task)
 
-        self._post(cancel_now)
+        self._call_soon(cancel_now)
 
-    def running(self) -> list[Message]:
-        """Return the messages whose tasks have not ended."""
-        return list(self._running.values())
+    def running(self) -> Mapping[Message, asyncio.Task[None]]:
+        """Return the messages whose tasks have not ended, each with its task."""
+        return {message: task for task, message in self._tasks.copy().items()}
 
     def clean_up(self) -> None:
         """Cancel what is running, and run the cleanup."""
-        self._mailbox.seal()
+        self.mailbox.seal()
         self._must_clean_up = True
-        self._post(self._finish.set)
+        self._call_soon(self._finish.set)
         if self._loop_closed or not self._started:
             self._report_ended()
 
     def is_held_up(self, *, blocking: bool) -> bool:
-        """Whether the wait stops the loop, or is that of a message which must end first."""
+        """Whether the wait blocks the actor's loop, or a task that later messages wait for."""
         if not self.is_on_its_thread():
             return False
-        return blocking or asyncio.current_task() in (self._serial, self._supervisor)
+        return blocking or asyncio.current_task() in (self._serial_task, self._supervisor)
 
-    def _post(self, callback: Callable[[], object]) -> None:
+    def _call_soon(self, callback: Callable[[], object]) -> None:
         if self._loop:
             with contextlib.suppress(RuntimeError):  # The actor has ended, and its loop with it.
                 self._loop.call_soon_threadsafe(callback)
@@ -84,13 +88,13 @@ class AsyncActorRunner(ActorRunner):
         if self._must_clean_up:
             self._report_ended()
 
-    async def _live(self) -> None:
+    async def _main(self) -> None:
         self._construct()
         self._loop = asyncio.get_running_loop()
         if not self._must_clean_up:
-            self._pump()
+            self._start_messages()
             await self._finish.wait()
-        unfinished = [*self._running, *filter(None, [self._supervisor])]
+        unfinished = [*self._tasks, *filter(None, [self._supervisor])]
         for task in unfinished:
             self._cancel(task)
         await asyncio.gather(*unfinished, return_exceptions=True)
@@ -99,49 +103,49 @@ class AsyncActorRunner(ActorRunner):
         except BaseException as error:
             self._report_cleanup_error(error)
 
-    def _pump(self) -> None:
-        self._woken = False
-        if self._has_reports():
+    def _start_messages(self) -> None:
+        if self._can_supervise():
             self._supervising = True
-            self._supervisor = asyncio.create_task(self._supervise(self._reports.popleft()))
-        while self._serial is None and not self._supervising:
-            while self._interludes:
-                self._interludes.popleft()()
-            stopping = self._mailbox.refusal  # Read first: once it is set, nothing more comes in.
-            message = self._mailbox.take()
+            self._supervisor = asyncio.create_task(self._supervise(self._failures.popleft()))
+        while self._serial_task is None and not self._supervising:
+            while self._between_messages:
+                self._between_messages.popleft()()
+            stopping = self.mailbox.refusal  # Read first: once it is set, nothing more comes in.
+            message = self.mailbox.take()
             if message is None:
-                if stopping and not self._running and not self._mailbox.sealed:
+                if stopping and not self._tasks and not self.mailbox.sealed:
                     self._report_drained()
                 return
             task = asyncio.create_task(self._run(message))
-            self._running[task] = message
+            self._tasks[task] = message
             task.add_done_callback(self._on_done)
-            mark = options_of(getattr(type(self._instance), message.frame.endpoint, None))
-            if not (mark and mark.concurrent):
-                self._serial = task
-                self._mailbox.repay(message)
+            options = options_of(getattr(type(self.instance), message.frame.endpoint, None))
+            if not (options and options.concurrent):
+                self._serial_task = task
+                self.mailbox.return_credit(message)
 
     async def _run(self, message: Message) -> None:
         self._enter(message)
         try:
-            value, is_answer = self._invoke(message)
-            value = await _resolved(value)
-            if is_answer:
-                self._reply(message, value)
+            with self._within_hooks(message) if hooks.around_endpoint else _NO_HOOKS:
+                value, is_reply = self._invoke(message)
+                value = await _resolved(value)
+                if is_reply:
+                    self._reply(message, value)
         except BaseException as error:
             if asyncio.current_task() not in self._cancelled:
                 self._reply_error(message, error)
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
-        message = self._running.pop(task)
+        message = self._tasks.pop(task)
         self._cancelled.discard(task)
-        if task is self._serial:
-            self._serial = None
-        else:  # Or a sender could start any number of concurrent calls.
-            self._mailbox.repay(message)
-        if self._mailbox.refusal:
+        if task is self._serial_task:
+            self._serial_task = None
+        else:  # Only now, or a sender could start any number of concurrent calls.
+            self.mailbox.return_credit(message)
+        if self.mailbox.refusal:
             self._report_progress()
-        self._pump()
+        self._start_messages()
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
         self._cancelled.add(task)
@@ -151,7 +155,7 @@ class AsyncActorRunner(ActorRunner):
         self._enter()
         failure = self.ctx.failures.get(report.failure)
         try:
-            for handler in self._handlers(report):
+            for handler in self._failure_handlers(report):
                 if await _resolved(handler(failure)):
                     break
             else:
@@ -160,9 +164,4 @@ class AsyncActorRunner(ActorRunner):
             if asyncio.current_task() not in self._cancelled:
                 self.fail(error, "while handling that failure", report.failure)
         self._supervising, self._supervisor = False, None
-        self._pump()
-
-    def _supervise_while_blocked(self) -> None:
-        """An async handler must wait, since the blocked `get` has stopped the loop."""
-        while self._has_reports() and not self._needs_loop(self._reports[0]):
-            self._supervise_in_turn(lambda result: result)
+        self._start_messages()

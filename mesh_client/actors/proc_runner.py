@@ -1,19 +1,17 @@
-"""Runs the user's code in a proc: its bootstrap, and then its actors."""
+"""`ProcRunner`: runs the user's code in a proc, first its bootstrap and then its actors."""
 
+import atexit
 from abc import ABC, abstractmethod
 
 from mesh_api.v1.agent_pb2 import Breakdown, Construct, ProcEvent, Supervise
 from mesh_api.v1.common_pb2 import Casualty, Failure
+from mesh_client.actors import hooks, log_level
 from mesh_client.actors.async_runner import AsyncActorRunner
 from mesh_client.actors.cuda_check import warn_of_late_cuda_settings
-from mesh_client.actors.runner import ActorRunner
-from mesh_client.actors.sync_runner import SyncActorRunner, resolve
-from mesh_client.calls import scope
+from mesh_client.actors.runner import ActorRunner, resolve
+from mesh_client.actors.sync_runner import SyncActorRunner
+from mesh_client.calls import features, scope
 from mesh_client.calls.remote_exceptions import RemoteException
-from mesh_client.debugging import breakpoints, probes
-from mesh_client.meshes import log_options
-from mesh_client.telemetry import switch
-from mesh_client.workspace import reload
 from mesh_server.agent.executor import Executor, SerialExecutor, Work
 from mesh_server.agent.mailbox import Mailbox
 from mesh_server.agent.proc import Pickles, Proc
@@ -22,68 +20,76 @@ from mesh_server.transport import codec
 
 
 class ProcRunner(ABC):
-    """The SDK's implementation of the agent's `Runner`, but for how the proc ends."""
+    """The SDK's `ProcHandler`. A subclass for each kind of proc says how that proc ends."""
 
     scope: scope.Scope
-    """That of code outside any actor."""
+    """The scope of the proc's code outside any actor."""
 
-    is_outermost = True
+    owns_process = True
     """Whether the process is this proc, and does not merely hold it."""
 
-    def __init__(self, executor: Executor) -> None:
-        if self.is_outermost:
-            switch.prepare_for_job()
+    def __init__(self, executor: Executor, *, is_controller: bool = False) -> None:
+        features.install_built_in()
+        for hook in hooks.before_join if self.owns_process else ():
+            hook(is_controller)
         self.executor = executor
-        self._held: list[ActorRunner] | None = []
+        self._unstarted: list[ActorRunner] | None = []
+        """The actors that wait for the bootstrap. None once that has returned."""
         self._supervisor: SerialExecutor | None = None
+        self._has_ended = False
 
     @abstractmethod
-    def exit(self) -> None:
-        """End the proc, as the coordinator asked."""
+    def _exit(self) -> None:
+        """End the proc, once what it has sent has left."""
 
     @abstractmethod
-    def abandon(self, failure: Failure) -> None:
-        """Learn that the proc has lost its job."""
+    def abort(self, failure: Failure) -> None:
+        """End the proc now: it has lost its job, or the runtime has hit a bug of its own."""
 
     def start(self, proc: Proc, bootstrap: Pickles) -> None:
-        """Run the bootstrap, if any. A job's first proc here also serves the user's threads."""
-        self.scope = scope.Scope(scope.ProcContext(proc), scope.OwnedMeshes())
+        """Run the hooks, and then the bootstrap if there is one."""
+        ctx = scope.ProcContext(proc, owns_process=self.owns_process)
+        self.scope = scope.Scope(ctx, scope.OwnedMeshes())
         scope.process_scopes.setdefault(proc.job, self.scope)
-        if self.is_outermost:
+        if self.owns_process:
             scope.outermost = self.scope
-        for feature in (breakpoints, probes, log_options, reload):
-            feature.install(self.scope.ctx, is_outermost=self.is_outermost)
-        if switch.active:
-            switch.active.install(self.scope.ctx, is_outermost=self.is_outermost)
+        log_level.follow_mesh_setting(ctx)
+        for hook in hooks.on_proc_start:
+            hook(ctx)
         if bootstrap.shared:
-            serial_executor = self.executor.serial_executor("bootstrap")
-            serial_executor.submit(lambda: self._bootstrap(serial_executor, bootstrap))
+            executor = self.executor.serial_executor("bootstrap")
+            executor.submit(lambda: self._bootstrap(executor, bootstrap))
         else:
-            self._release()
+            self._start_actors()
 
     def construct(self, mailbox: Mailbox, command: Construct, pickles: Pickles) -> ActorRunner:
         """Make an actor, which starts once the bootstrap has returned."""
         kind = AsyncActorRunner if command.is_async else SyncActorRunner
-        args = self.scope.ctx, mailbox, command, pickles
-        cell = switch.active.cell(command.is_async, *args) if switch.active else kind(*args)
-        if self._held is None:
-            self._start(cell)
+        actor = kind(self.scope.ctx, mailbox, command, pickles)
+        if self._unstarted is None:
+            self._start(actor)
         else:
-            self._held.append(cell)
-        return cell
+            self._unstarted.append(actor)
+        return actor
 
     def supervise(self, command: Supervise) -> None:
-        """Handle, on a thread of its own, a failure of something made outside any actor."""
+        """Handle, on a thread of its own, the failure of a mesh spawned outside any actor."""
         self._on_supervisor(lambda: self._supervise(command))
 
-    def retire(self) -> None:
-        """Let the supervisor's thread go, once it has handled what it was given."""
-        if supervisor := self._supervisor:
-            supervisor.submit(supervisor.close)
+    def exit(self) -> None:
+        """End the proc in order, as the coordinator asked."""
+        self._run_end_hooks()
+        self._exit()
 
-    def _on_supervisor(self, job: Work) -> None:
+    def _run_end_hooks(self) -> None:
+        if hasattr(self, "scope") and not self._has_ended:
+            self._has_ended = True
+            for hook in hooks.on_proc_end:
+                hook(self.scope.ctx)
+
+    def _on_supervisor(self, work: Work) -> None:
         self._supervisor = self._supervisor or self.executor.serial_executor("mesh-supervisor")
-        self._supervisor.submit(job)
+        self._supervisor.submit(work)
 
     def _supervise(self, command: Supervise) -> None:
         scope.current.set(self.scope)
@@ -103,7 +109,7 @@ class ProcRunner(ABC):
             casualty = RemoteException.of(error).as_casualty("while handling that failure")
         self.scope.ctx.proc.emit(ProcEvent(failed=Breakdown(casualty=casualty, cause=failure)))
 
-    def _bootstrap(self, serial_executor: SerialExecutor, pickles: Pickles) -> None:
+    def _bootstrap(self, executor: SerialExecutor, pickles: Pickles) -> None:
         proc = self.scope.ctx.proc
         scope.current.set(self.scope)
         try:
@@ -113,21 +119,30 @@ class ProcRunner(ABC):
             follow_thread_setting()
         except BaseException as error:
             casualty = RemoteException.of(error).as_bootstrap_casualty()
-            serial_executor.close()
+            executor.close()
             proc.emit(ProcEvent(failed=Breakdown(casualty=casualty)))
         else:
-            serial_executor.close()
-            proc.loop.call_soon_threadsafe(self._release)
+            executor.close()
+            proc.loop.call_soon_threadsafe(self._start_actors)
 
-    def _release(self) -> None:
-        held, self._held = self._held or [], None
+    def _start_actors(self) -> None:
+        actors, self._unstarted = self._unstarted or [], None
         self.scope.ctx.proc.emit(ProcEvent(started=0))
-        for cell in held:
-            self._start(cell)
+        for actor in actors:
+            self._start(actor)
 
-    def _start(self, cell: ActorRunner) -> None:
+    def _start(self, actor: ActorRunner) -> None:
         try:
-            if not cell.has_ended:
-                cell.start(self.executor)
+            if not actor.has_ended:
+                actor.start(self.executor)
         except RuntimeError as error:
-            cell.fail(error, "to get a thread")
+            actor.fail(error, "to get a thread")
+
+
+# Exit handlers run in reverse order. The I/O loop's was registered on import, before this one, and
+# the controller's comes after it. So these hooks run after the job's end, while the loop is alive.
+@atexit.register
+def run_exit_hooks() -> None:
+    """Call the `before_exit` hooks."""
+    for hook in hooks.before_exit:
+        hook()

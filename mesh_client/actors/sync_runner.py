@@ -1,54 +1,51 @@
-"""An actor whose endpoints are plain functions."""
+"""Runs an actor whose endpoints are plain functions."""
 
-import asyncio
 import threading
 import types
+from collections.abc import Mapping
 from typing import Any
 
-from mesh_client.actors.runner import ActorRunner
+from mesh_client.actors import hooks
+from mesh_client.actors.runner import ActorRunner, resolve
 from mesh_client.calls import scope
 from mesh_server.agent.executor import Executor, SerialExecutor
 from mesh_server.agent.mailbox import Message, SenderState
-
-
-def resolve(result: Any) -> Any:
-    """Run a coroutine to its end on a loop of its own. Return anything else as it is."""
-    return asyncio.run(result) if type(result) is types.CoroutineType else result
+from mesh_server.transport.wakeup import Wakeup
 
 
 class SyncActorRunner(ActorRunner):
-    """Runs the constructor, then one message after another, on a strand."""
+    """Runs the constructor, and then one message after another, on a `SerialExecutor`."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._strand: SerialExecutor | None = None
-        self._woken = False
-        self._scope = scope.Scope(self.ctx, self.owned, self)
+        self._executor: SerialExecutor | None = None
+        self._wakeup: Wakeup | None = None
+        self._scope = scope.Scope(self.ctx, self._owned, self)
 
     def start(self, executor: Executor) -> None:
-        """Find the actor a strand, and construct it there."""
-        self._strand = executor.serial_executor(self.name)
-        self._strand.submit(self._construct)
+        """Find the actor a thread, and construct it there."""
+        self._executor = executor.serial_executor(self.name)
+        self._executor.submit(self._construct)
+        self._wakeup = Wakeup(self._executor.submit, self._run_messages)
         self.wake()
 
     def wake(self) -> None:
-        """Have the strand take a turn."""
-        if self._strand and not self._woken:
-            self._woken = True
-            self._strand.submit(self._take_turn)
+        """Have the actor's thread look at its mailbox."""
+        if self._wakeup:
+            self._wakeup.request()
 
-    def cancel(self, customer: SenderState, call_id: int) -> None:
+    def cancel(self, sender: SenderState, call_id: int) -> None:
         """Let the call run on, since nothing can safely interrupt a thread."""
 
-    def running(self) -> list[Message]:
-        """Return the current message, if any."""
-        return list(filter(None, [self._scope.message]))
+    def running(self) -> Mapping[Message, None]:
+        """Return the current message, if there is one."""
+        return dict.fromkeys(filter(None, [self._scope.message]))
 
     def clean_up(self) -> None:
         """Run the cleanup as soon as the current message is done."""
-        self._mailbox.seal()
-        if serial_executor := self._strand:
-            serial_executor.submit(lambda: self._clean_up(serial_executor))
+        self.mailbox.seal()
+        if executor := self._executor:
+            executor.submit(lambda: self._clean_up(executor))
         else:
             self._report_ended()
 
@@ -56,51 +53,49 @@ class SyncActorRunner(ActorRunner):
         """Whether the running code is on the actor's thread."""
         return self.is_on_its_thread()
 
-    def _take_turn(self) -> None:
-        mailbox, self._thread = self._mailbox, threading.get_ident()
-        self._woken = False
+    def _run_messages(self) -> None:
+        mailbox, self.thread = self.mailbox, threading.get_ident()
         scope.current.set(self._scope)
-        while mailbox.queue or self._reports or mailbox.refusal or self._interludes:
-            while self._interludes:
-                self._interludes.popleft()()
-            while self._reports and self._has_reports():
-                self._supervise_in_turn(resolve)
+        while mailbox.queue or self._failures or mailbox.refusal or self._between_messages:
+            while self._between_messages:
+                self._between_messages.popleft()()
+            while self._failures and self._can_supervise():
+                self._supervise_now()
             stopping = mailbox.refusal  # Read first: once it is set, nothing more comes in.
             message = mailbox.take()
             if message is None:
                 if stopping and not mailbox.sealed:
                     self._report_drained()
                 break
-            mailbox.repay(message)
-            self._run(message)
-            del message  # Its shared memory is free for the next one, unless the actor kept it.
+            mailbox.return_credit(message)
+            self._scope.message = message
+            try:
+                if hooks.around_endpoint:
+                    with self._within_hooks(message):
+                        self._run(message)
+                else:
+                    self._run(message)
+            except BaseException as error:
+                self._reply_error(message, error)
+            # Its shared memory is now free for the next message, unless the actor has kept it.
+            self._scope.message = message = None
             if mailbox.refusal:
                 self._report_progress()
 
     def _run(self, message: Message) -> None:
-        self._scope.message = message
-        try:
-            value, is_answer = self._invoke(message)
-            if type(value) is types.CoroutineType:
-                value = resolve(value)
-            if is_answer:
-                self._reply(message, value)
-        except BaseException as error:
-            self._reply_error(message, error)
-        self._scope.message = None
+        value, is_reply = self._invoke(message)
+        if type(value) is types.CoroutineType:
+            value = resolve(value)
+        if is_reply:
+            self._reply(message, value)
 
-    def _supervise_while_blocked(self) -> None:
-        in_loop = asyncio._get_running_loop() is not None
-        while self._has_reports() and not (in_loop and self._needs_loop(self._reports[0])):
-            self._supervise_in_turn(resolve)
-
-    def _clean_up(self, serial_executor: SerialExecutor) -> None:
-        self._thread = threading.get_ident()
+    def _clean_up(self, executor: SerialExecutor) -> None:
+        self.thread = threading.get_ident()
         try:
             resolve(self._begin_cleanup())
         except BaseException as error:
             self._report_cleanup_error(error)
-        self._instance = None
+        self.instance = None
         scope.current.set(None)
-        serial_executor.close()
+        executor.close()
         self._report_ended()

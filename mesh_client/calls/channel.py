@@ -1,4 +1,4 @@
-"""Channels, and the ways of calling that build on ports and replies."""
+"""Channels, and two ways of calling that are built on endpoints: `send` and `Accumulator`."""
 
 import contextvars
 import functools
@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_RESULT, Frame
-from mesh_client.calls.collectors import Forward
+from mesh_client.calls.collectors import ForwardedReplies
 from mesh_client.calls.endpoint import Endpoint
 from mesh_client.calls.future import Future, mapped
-from mesh_client.calls.port import Inbox, Port, PortReceiver
-from mesh_client.calls.scope import scope_in
-from mesh_client.controller.controller import here
+from mesh_client.calls.port import Port, PortAddress, forward
+from mesh_client.calls.receiver import Inbox, PortReceiver
+from mesh_client.calls.scope import here, scope_in
+from mesh_client.calls.sender import EndpointSender
 from mesh_server.transport.bulk.segments import Segment
 
 P = ParamSpec("P")
@@ -20,14 +21,23 @@ A = TypeVar("A")
 
 
 class Channel(Generic[R]):
-    """A queue that any proc can send to."""
+    """A queue that any proc can send to, and that the proc which opened it reads."""
 
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
-        """Return the two ends of a new channel. With `once`, it takes a single value."""
+        """Return the two ends of a new channel.
+
+        Args:
+            once: The channel takes a single value. A second `recv` raises `RuntimeError`.
+
+        Example:
+            port, receiver = Channel.open()
+            port.send("hello")
+            assert receiver.recv().get() == "hello"
+        """
         ctx = here().ctx
         inbox = Inbox(ctx, once=once)
-        return Port(ctx.job, ctx.proc.id, inbox.port), PortReceiver(inbox)
+        return Port(PortAddress(ctx.job, ctx.proc.id, inbox.port)), PortReceiver(inbox)
 
 
 def send(
@@ -37,32 +47,49 @@ def send(
     port: Port[R] | None = None,
     selection: Literal["all", "choose"] = "all",
 ) -> None:
-    """Call every actor, or one at random, with each answer going to `port` if there is one."""
+    """Call an endpoint, and have each reply sent to a port.
+
+    Args:
+        port: Gets each actor's result or error. With None, this is a broadcast.
+        selection: "all" calls every actor, and "choose" one at random.
+
+    Example:
+        port, receiver = Channel.open()
+        send(workers.square, (3,), {}, port)
+        assert receiver.recv().get() == 9
+    """
     if selection not in ("all", "choose"):
         raise ValueError(f"selection must be 'all' or 'choose', not {selection!r}")
-    scope = scope_in(endpoint._job)
-    ctx = scope.ctx
-    target = endpoint._reach.target(ctx) if selection == "all" else endpoint._pick(ctx)
+    sender = endpoint.sender
+    scope = scope_in(sender.job)
+    target = sender.actors.target(scope.ctx) if selection == "all" else sender.pick_one(scope.ctx)
     if port is None:
-        endpoint._send(scope, target, None, tuple(args), dict(kwargs))
+        sender.send(scope, target, None, tuple(args), dict(kwargs))
         return
-    takes_port = endpoint._response_port
-    if takes_port:  # It gets the caller's own port, so that it can answer any number of times.
-        endpoint = Endpoint(endpoint._reach, endpoint._name, False, endpoint._timeout)
+    takes_port = sender.takes_port
+    if takes_port:  # It gets the caller's own port, so that it can reply any number of times.
+        sender = EndpointSender(sender.actors, sender.name, False, sender.timeout)
         args = (port, *args)
     context = contextvars.copy_context()
 
     def deliver(frame: Frame, segment: Segment | None) -> None:
         if not (takes_port and frame.kind == FRAME_KIND_RESULT):
-            context.run(port._forward, frame, segment)
+            context.run(forward, port, frame, segment)
 
-    endpoint._send(
-        scope, target, Forward(ctx, target, endpoint._what, deliver), tuple(args), dict(kwargs)
-    )
+    call = ForwardedReplies(scope.ctx, target, sender.title, deliver)
+    sender.send(scope, target, call, tuple(args), dict(kwargs))
 
 
 class Accumulator(Generic[P, R, A]):
-    """Calls an endpoint and folds its answers, in rank order, starting from `identity`."""
+    """Calls an endpoint and folds its results into one value, in rank order.
+
+    Args:
+        identity: The value to start from.
+        combine: Takes the value so far and one rank's result, and returns the next value.
+
+    Example:
+        total = Accumulator(workers.count, 0, operator.add).accumulate().get()
+    """
 
     def __init__(
         self, endpoint: Endpoint[P, R, Any], identity: A, combine: Callable[[A, R], A]
@@ -72,8 +99,8 @@ class Accumulator(Generic[P, R, A]):
         self._combine = combine
 
     def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[A]:
-        """Call every actor, and return the fold of what they answer."""
+        """Call every actor with these arguments, and return a future of the folded results."""
         return mapped(
             self._endpoint.call(*args, **kwargs),
-            lambda answers: functools.reduce(self._combine, answers.values(), self._identity),
+            lambda results: functools.reduce(self._combine, results.values(), self._identity),
         )

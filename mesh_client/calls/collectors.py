@@ -1,4 +1,7 @@
-"""The ways of waiting for the answers to a message. It runs on the I/O loop, unless it says not."""
+"""Collectors turn the replies to one call into futures. There is one for each way of calling.
+
+They run on the I/O loop, unless a method says otherwise.
+"""
 
 import asyncio
 import collections
@@ -9,10 +12,10 @@ from typing import Any
 
 from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.endpoints_pb2 import Frame
-from mesh_client.calls import scope
-from mesh_client.calls.future import Future, Outcome, raising, value_of
+from mesh_client.calls import hooks, scope
+from mesh_client.calls.future import Outcome, Promise, raising, value_of
 from mesh_client.calls.remote_exceptions import RemoteException, actor_error
-from mesh_client.calls.replies import body_of, outcome_of
+from mesh_client.calls.replies import outcome_of, payload_of
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.agent.pending_calls import PendingCall
 from mesh_server.agent.routes import Target
@@ -20,50 +23,65 @@ from mesh_server.model.failures import name_ranks
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.codec import encode
 
-_RESULT = frames.FRAME_KIND_RESULT
-
 GRACE_SECONDS = 0.25
-"""How long an error waits for the other ranks, whose errors it may fold, or whose death explain."""
+"""How long the first exception of a call waits for the other ranks. Equal exceptions then fold into
+one error, and a rank's death, which is the likelier cause, is reported in its place."""
 
 
 class Collector(PendingCall):
-    """A call that futures wait on. `what` names the endpoint, such as "trainers.step"."""
+    """A pending call, with its deadline. `title` names the endpoint, such as "trainers.step"."""
 
-    __slots__ = ("ctx", "timer", "what")
+    __slots__ = ("ctx", "observed", "timer", "title")
 
     gathers = False
-    """Whether nothing comes of the values until all are there, so a host may hold them back."""
+    """Whether no result is used until all are there, so that a host may send them together."""
+    takes_results_early = False
 
-    def __init__(self, ctx: scope.ProcContext, target: Target, what: str) -> None:
-        self.target = target
+    def __init__(self, ctx: scope.ProcContext, target: Target, title: str) -> None:
+        self.target = target  # `PendingCall.__init__`, without the cost of calling it.
         self.waiting = set(target.ranks)
-        self.id = 0
+        self.id = self.slot = 0
+        self.view = None
         self.ctx = ctx
-        self.what = what
+        self.title = title
         self.timer: asyncio.TimerHandle | None = None
+        self.observed: hooks.Send | None = None
 
     @abstractmethod
-    def give_up(self, error: Exception) -> None:
-        """Answer with `error` for the ranks that have not answered."""
+    def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+        """Take a rank's reply or failure."""
 
-    def describe_wait(self) -> str:
-        """Name the ranks that have not answered."""
-        ranks = [self._position(rank) for rank in list(self.waiting)]
-        return f" to {self.what} from {name_ranks(ranks)}" if ranks else ""
+    @abstractmethod
+    def _give_up(self, error: Exception) -> None:
+        """Use `error` for the ranks that have not replied."""
+
+    def on_reply(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+        """Take a rank's reply or failure. Hooks hear of the end before the caller does."""
+        if self.observed:
+            self.observed.note_reply(frame.kind, is_last=not self.waiting)
+        if not self.waiting:
+            self._stop_timer()
+        self._collect(rank, frame, segment)
+
+    def timeout_message(self, timeout: float | None) -> str:
+        """Name the ranks that have not replied. Any thread may call."""
+        ranks = [self._rank_in_mesh(rank) for rank in list(self.waiting)]
+        silent = f" to {self.title} from {name_ranks(ranks)}" if ranks else ""
+        return f"no answer within {timeout} s{silent}"
 
     def before_wait(self, *, blocking: bool) -> None:
-        """Refuse a wait by the very actor that would have to answer."""
+        """Refuse a wait by the very actor that would have to reply. The waiter calls it."""
         here = scope.current.get()
-        cell = here and here.cell
-        if not (cell and cell.mesh == self.target.actor_mesh and cell.ctx is self.ctx):
+        actor = here and here.actor
+        if not (actor and actor.mesh == self.target.actor_mesh and actor.ctx is self.ctx):
             return
-        if self.ctx.proc.id.rank in self.waiting and cell.is_held_up(blocking=blocking):
+        if self.ctx.proc.id.rank in self.waiting and actor.is_held_up(blocking=blocking):
             raise RuntimeError(
-                f"{cell.title} would wait for ever for {self.what}, which only it can answer; "
+                f"{actor.title} would wait for ever for {self.title}, which only it can answer; "
                 "call the method on self, or send the message without waiting"
             )
 
-    def abandon(self) -> None:
+    def cancel(self) -> None:
         """Have the actors drop the call. Any thread may call."""
         self.ctx.proc.loop.call_soon_threadsafe(self._cancel)
 
@@ -80,75 +98,75 @@ class Collector(PendingCall):
             self.timer.cancel()
             self.timer = None
 
+    def _end_early(self) -> None:
+        self._stop_timer()
+        if self.observed:
+            self.observed.end("abandoned")
+
     def _expire(self, timeout: float | None) -> None:
-        self.give_up(TimeoutError(f"no answer within {timeout} s{self.describe_wait()}"))
+        self._end_early()
+        self._give_up(TimeoutError(self.timeout_message(timeout)))
         self._cancel()
 
     def _cancel(self) -> None:
-        self._stop_timer()
+        self._end_early()
         self.ctx.router.cancel(self)
 
-    def _position(self, rank: int) -> int:
-        return self.target.whole.ndslice.index(rank)
+    def _rank_in_mesh(self, proc_rank: int) -> int:
+        return self.target.whole.ndslice.index(proc_rank)
 
     def _outcome(self, rank: int, frame: Frame, segment: Segment | None) -> Outcome:
-        return outcome_of(self.ctx, self.what, self._position(rank), frame, segment)
+        return outcome_of(self.ctx, self.title, self._rank_in_mesh(rank), frame, segment)
 
 
-class One(Collector):
-    """Waits for one actor."""
+class OneReply(Collector):
+    """For `call_one` and `choose`: waits for one actor."""
 
     __slots__ = ("future",)
 
-    def __init__(self, ctx: scope.ProcContext, target: Target, what: str) -> None:
-        Collector.__init__(self, ctx, target, what)
-        self.future: Future[Any] = Future(self, ctx.proc.lookout)
+    takes_results_early = True
 
-    def take_early(self, rank: int, payload: bytes) -> bool:
-        """Finish the future, on any thread."""
-        return self.future._settle_quietly(payload) and not self.timer
+    def __init__(self, ctx: scope.ProcContext, target: Target, title: str) -> None:
+        Collector.__init__(self, ctx, target, title)
+        self.future: Promise[Any] = Promise(self)
 
-    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        """Finish the future."""
-        if self.timer:
-            self._stop_timer()
-        self.future._settle(self._outcome(rank, frame, segment))
+    def try_result(self, rank: int, payload: bytes) -> bool:
+        """Finish the future on any thread. If a timer runs, the loop must see the result too."""
+        if self.observed:
+            return False
+        self.future.settle(payload)
+        return not self.timer
 
-    def give_up(self, error: Exception) -> None:
-        """Fail the future."""
-        self.future._settle(raising(error))
+    def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+        self.future.settle(self._outcome(rank, frame, segment))
+
+    def _give_up(self, error: Exception) -> None:
+        self.future.settle(raising(error))
 
 
-class Settled(Collector):
-    """Waits for every rank, and keeps each one's value or error."""
+class SettledReplies(Collector):
+    """For `call_settled`: waits for every rank, and keeps each one's result or error."""
 
     needs_all = False
     gathers = True
 
-    def __init__(self, ctx: scope.ProcContext, target: Target, what: str) -> None:
-        super().__init__(ctx, target, what)
-        lookout = ctx.proc.lookout if self.needs_all else None
-        self.future: Future[ValueMesh[Any]] = Future(self, lookout)
+    def __init__(self, ctx: scope.ProcContext, target: Target, title: str) -> None:
+        super().__init__(ctx, target, title)
+        self.future: Promise[ValueMesh[Any]] = Promise(self)
         self._outcomes: dict[int, Outcome] = {}
 
-    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        """Keep the answer, and finish the future with the last."""
+    def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         self._outcomes[rank] = self._outcome(rank, frame, segment)
         if not self.waiting:
-            self._finish(self._values)
+            self.future.settle(self._values)
 
-    def give_up(self, error: Exception) -> None:
-        """Finish the future, with `error` in the place of each missing answer."""
+    def _give_up(self, error: Exception) -> None:
         self._outcomes |= dict.fromkeys(self.waiting, raising(error))
-        self._finish(self._values)
-
-    def _finish(self, outcome: Outcome) -> None:
-        self._stop_timer()
-        self.future._settle(outcome)
+        self.future.settle(self._values)
 
     def _values(self) -> ValueMesh[Any]:
-        outcomes = map(self._outcomes.__getitem__, self.target.ranks)
-        return ValueMesh(self.target.shape, list(map(_value_or_error, outcomes)))
+        values = [_value_or_error(self._outcomes[rank]) for rank in self.target.ranks]
+        return ValueMesh(self.target.shape, values)
 
 
 def _value_or_error(outcome: Outcome) -> Any:
@@ -158,93 +176,99 @@ def _value_or_error(outcome: Outcome) -> Any:
         return error
 
 
-class All(Settled):
-    """Waits for every rank, but fails soon after the first that does, with the likeliest cause."""
+class AllReplies(SettledReplies):
+    """For `call`: waits for every rank, but fails soon after the first that does.
+
+    After the first exception it waits briefly for the other ranks, so that equal errors fold into
+    one. A rank's death fails the call at once.
+    """
 
     needs_all = True
+    takes_results_early = True
 
-    def __init__(self, ctx: scope.ProcContext, target: Target, what: str) -> None:
-        super().__init__(ctx, target, what)
+    def __init__(self, ctx: scope.ProcContext, target: Target, title: str) -> None:
+        super().__init__(ctx, target, title)
         self._raised: list[tuple[int, Outcome]] = []
 
-    def take_early(self, rank: int, payload: bytes) -> bool:
-        """Keep a value, on any thread, and finish the future with the last."""
+    def try_result(self, rank: int, payload: bytes) -> bool:
+        """Keep a result on any thread, and finish the future with the last."""
+        if self.observed:
+            return False
         self._outcomes[rank] = payload
         if not self._is_complete():
             return True
-        return not self._raised and self.future._settle_quietly(self._values) and not self.timer
+        if self._raised:
+            return False
+        self.future.settle(self._values)
+        return not self.timer
 
     def _is_complete(self) -> bool:
-        """`waiting` cannot tell, since two threads may each be in the middle of an answer."""
+        """Whether all ranks have replied. `waiting` lags while two threads each take a reply."""
         return len(self._outcomes) + len(self._raised) >= len(self.target.ranks)
 
-    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        """Keep a value. An exception waits a moment for company, and anything else ends it."""
-        kind = frame.kind
-        if kind == _RESULT:
-            self._outcomes[rank] = body_of(frame, segment)
-        elif kind == frames.FRAME_KIND_ERROR:
-            self._raised.append((self._position(rank), body_of(frame, segment)))
+    def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+        if frame.kind == frames.FRAME_KIND_RESULT:
+            self._outcomes[rank] = payload_of(frame, segment)
+        elif frame.kind == frames.FRAME_KIND_ERROR:
+            self._raised.append((self._rank_in_mesh(rank), payload_of(frame, segment)))
             if len(self._raised) == 1 and self.waiting:
                 self.ctx.proc.loop.call_later(GRACE_SECONDS, self._end_grace)
         else:
             self._fail(self._outcome(rank, frame, segment))
             return
         if self._is_complete():
-            self._finish(self._raise if self._raised else self._values)
+            self._stop_timer()
+            self.future.settle(self._raise if self._raised else self._values)
 
-    def give_up(self, error: Exception) -> None:
-        """Fail the future."""
-        self._finish(self._raise if self._raised else raising(error))
+    def _give_up(self, error: Exception) -> None:
+        self.future.settle(self._raise if self._raised else raising(error))
 
     def _end_grace(self) -> None:
-        if self.ctx.router.is_cut_off(self):
+        if self.ctx.router.routes.has_broken_link(self):
             self.ctx.proc.loop.call_later(GRACE_SECONDS, self._end_grace)
         elif self.waiting:
             self._fail(self._raise)
 
     def _fail(self, outcome: Outcome) -> None:
-        """The other ranks still run the message, as they would have a moment later."""
+        """Fail the future. The other ranks are not cancelled, and still run the message."""
         self.ctx.router.calls.abandon(self)
-        self._finish(outcome)
+        self._end_early()
+        self.future.settle(outcome)
 
     def _values(self) -> ValueMesh[Any]:
-        outcomes = map(self._outcomes.__getitem__, self.target.ranks)
-        return ValueMesh(self.target.shape, list(map(value_of, outcomes)))
+        # Not `map`, which would take a `StopIteration` from unpickling for the end of the ranks.
+        values = [value_of(self._outcomes[rank]) for rank in self.target.ranks]
+        return ValueMesh(self.target.shape, values)
 
     def _raise(self) -> Any:
-        raised = [(rank, RemoteException(*value_of(body))) for rank, body in self._raised]
-        raise actor_error(self.what, raised)
+        raised = [(rank, RemoteException(*value_of(payload))) for rank, payload in self._raised]
+        raise actor_error(self.title, raised)
 
 
-class Each(Collector):
-    """Finishes one future after another, in the order that answers arrive."""
+class EachReply(Collector):
+    """For `stream`: finishes one future after another, in the order that replies arrive."""
 
     needs_all = False
 
-    def __init__(self, ctx: scope.ProcContext, target: Target, what: str) -> None:
-        super().__init__(ctx, target, what)
-        self.futures: list[Future[Any]] = [Future(self) for _ in target.ranks]
+    def __init__(self, ctx: scope.ProcContext, target: Target, title: str) -> None:
+        super().__init__(ctx, target, title)
+        self.futures: list[Promise[Any]] = [Promise(self) for _ in target.ranks]
         self._unfinished = collections.deque(self.futures)
 
-    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        """Finish the next future."""
-        self._unfinished.popleft()._settle(self._outcome(rank, frame, segment))
-        if not self.waiting:
-            self._stop_timer()
+    def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+        self._unfinished.popleft().settle(self._outcome(rank, frame, segment))
 
-    def give_up(self, error: Exception) -> None:
-        """Fail the remaining futures."""
+    def _give_up(self, error: Exception) -> None:
         while self._unfinished:
-            self._unfinished.popleft()._settle(raising(error))
+            self._unfinished.popleft().settle(raising(error))
 
     def _cancel(self) -> None:
-        self.give_up(concurrent.futures.CancelledError())
+        self._give_up(concurrent.futures.CancelledError())
         super()._cancel()
 
 
-class Forward(Collector):
-    """Passes each answer on without opening it."""
+class ForwardedReplies(Collector):
+    """For `send` with a port: passes each reply to `deliver` without unpickling it."""
 
     needs_all = False
 
@@ -252,22 +276,20 @@ class Forward(Collector):
         self,
         ctx: scope.ProcContext,
         target: Target,
-        what: str,
+        title: str,
         deliver: Callable[[Frame, Segment | None], None],
     ) -> None:
-        super().__init__(ctx, target, what)
+        super().__init__(ctx, target, title)
         self._deliver = deliver
 
-    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        """Pass the answer on."""
+    def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         passed = Frame(kind=frame.kind, payload=frame.payload, segment_size=frame.segment_size)
-        passed.rank = self._position(rank)
+        passed.rank = self._rank_in_mesh(rank)
         if frame.HasField("failure"):
             passed.failure.CopyFrom(frame.failure)
         self._deliver(passed, segment)
 
-    def give_up(self, error: Exception) -> None:
-        """Pass `error` on, once for each missing answer."""
+    def _give_up(self, error: Exception) -> None:
         data, _ = encode(error)
         for rank in sorted(self.waiting):
-            self.on_answer(rank, Frame(kind=frames.FRAME_KIND_RAISE, payload=data), None)
+            self._collect(rank, Frame(kind=frames.FRAME_KIND_RAISE, payload=data), None)

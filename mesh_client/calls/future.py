@@ -1,29 +1,21 @@
-"""The result of something that is under way."""
+"""`Future`: the pending result of a call, spawn or stop."""
 
 import asyncio
 import concurrent.futures
-import contextlib
-import functools
-import queue
-import threading
-import time
-from collections.abc import Callable, Coroutine, Generator
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
-from mesh_client.calls import scope
-from mesh_server.transport import tasks
+from mesh_server.transport import waiting
 from mesh_server.transport.codec import decode
-from mesh_server.transport.unix.main_thread_reader import MainThreadReader
-
-if TYPE_CHECKING:
-    from mesh_client.actors.runner import ActorRunner
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-Producer = Callable[[], T]
-Outcome = bytes | Producer[Any]
-"""An encoded value that needs no segment, or what gives any other value or raises."""
+Outcome = bytes | Callable[[], Any]
+"""A result that has not been opened: a small encoded value, or a function that returns or raises.
+
+The thread that asks for a result opens it, so the I/O loop never unpickles anything.
+"""
 
 
 def value_of(outcome: Outcome) -> Any:
@@ -31,67 +23,67 @@ def value_of(outcome: Outcome) -> Any:
     return decode(outcome, None) if isinstance(outcome, bytes) else outcome()
 
 
-class Source(Protocol):
-    """What a future that is not done yet is waiting for."""
+def raising(error: BaseException) -> Outcome:
+    """Return an outcome that raises `error`."""
 
-    def describe_wait(self) -> str:
-        """Say what has not happened, to follow "no answer within 5 s"."""
+    def open_it() -> NoReturn:
+        raise error
+
+    return open_it
+
+
+class Source(Protocol):
+    """The work that an unfinished future waits for."""
+
+    takes_results_early: bool
+    """Whether a waiting main thread can take its replies straight from the links."""
+
+    def timeout_message(self, timeout: float | None) -> str:
+        """Say what has not happened within `timeout` seconds."""
 
     def before_wait(self, *, blocking: bool) -> None:
-        """Raise if the running code could wait for ever."""
+        """Raise if the running code would wait for ever."""
 
-    def abandon(self) -> None:
-        """Give the work up."""
-
-
-class Sleeper(Protocol):
-    """Where a thread waits for a future."""
-
-    def rouse(self) -> None:
-        """End the current or the next `sleep`. Any thread may call."""
-
-    def sleep(self, seconds: float | None, /) -> None:
-        """Block for at most `seconds`. It may end for no reason."""
-
-
-class _Bed:
-    def __init__(self) -> None:
-        self._nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
-        _need_loop()
-
-    def rouse(self) -> None:
-        self._nudges.put(None)
-
-    def sleep(self, seconds: float | None) -> None:
-        with contextlib.suppress(queue.Empty):
-            self._nudges.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX))
+    def cancel(self) -> None:
+        """Give the work up. Any thread may call."""
 
 
 class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
-    """A result that any thread can wait for with `get`, and any event loop with `await`.
+    """The pending result of a call, spawn or stop.
 
-    The work goes on whether or not anyone waits, and a wait that times out or is cancelled leaves
-    it running. Only `cancel` gives it up.
+    Any thread can wait for it with `get`, and any event loop with `await`. The work goes on whether
+    or not anyone waits, and a wait that times out or is cancelled leaves it running. Only `cancel`
+    gives it up.
+
+    Example:
+        future = trainers.step.call(lr=0.1)
+        losses = future.get(timeout=60)  # In async code: losses = await future
     """
 
-    __slots__ = ("_callbacks", "_lookout", "_outcome", "_result", "_source")
+    __slots__ = ("_listeners", "_outcome", "_result", "_source")
 
-    def __init__(
-        self, source: Source | None = None, lookout: MainThreadReader | None = None
-    ) -> None:
-        # Threads race to set these two, and the first counts. There is no lock, since Python
+    def __init__(self, source: Source | None = None) -> None:
+        # Threads race to set these two, and the first wins. There is no lock, since Python
         # switches to no other thread or signal handler within a line that calls nothing.
         self._outcome: Outcome | None = None
         self._result: tuple[Any, BaseException | None] | None = None
-        self._callbacks: list[Callable[[], object]] = []
+        self._listeners: waiting.Listeners = []
         self._source = source
-        self._lookout = lookout  # Given if the main thread can find the outcome there by itself.
 
     def get(self, timeout: float | None = None) -> T_co:
-        """Return the result or raise the error. `TimeoutError` after `timeout` seconds."""
+        """Block until the work is done, and return its result.
+
+        Args:
+            timeout: The most seconds to wait. None waits for as long as it takes.
+
+        Raises:
+            ActorError: The endpoint raised.
+            SupervisionError: The actor or its proc has ended, so no reply will come.
+            TimeoutError: `timeout` has passed. The work goes on, and `get` can be called again.
+        """
         if self._outcome is None:
             self._wait(timeout)
-        value, error = self._result or self._produce()
+        value, error = self._result or self._open()
         if error is not None:
             raise error.with_traceback(None)
         result: T_co = value
@@ -100,7 +92,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     result = get
 
     def exception(self, timeout: float | None = None) -> Exception | None:
-        """Return what `get` would raise, a `TimeoutError` included, or None."""
+        """Wait as `get` does, and return what it would raise, a `TimeoutError` too, or None."""
         try:
             self.get(timeout)
         except Exception as error:
@@ -114,30 +106,32 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     def cancel(self) -> bool:
         """Drop a call where it is queued, and cancel it where it is running and async.
 
-        `get` then raises `concurrent.futures.CancelledError`. Returns False if the future is
-        done, or stands for something that cannot be taken back, such as a stop.
+        `get` then raises `concurrent.futures.CancelledError`.
+
+        Returns:
+            False if the future is done, or its work cannot be taken back, as with a stop.
         """
         source, cancelled = self._source, concurrent.futures.CancelledError()
         if source is None:
             return False
         self._settle(raising(cancelled))
-        source.abandon()
-        return self._produce()[1] is cancelled
+        source.cancel()
+        return self._open()[1] is cancelled
 
     def as_asyncio(self) -> asyncio.Future[T_co]:
-        """Return a future of the running loop with the same outcome."""
+        """Return an `asyncio.Future` of the running loop with the same result."""
         return asyncio.ensure_future(self)
 
     def __await__(self) -> Generator[Any, None, T_co]:
         while not self.done():
-            yield from self._signal()
-        return self.get()
+            yield from self._next_change()
+        return self._get_in_coroutine()
 
     def send(self, value: None) -> Any:
         """Take a step as a coroutine, so that `asyncio.run` and `create_task` accept a future."""
         if self.done():
-            raise StopIteration(self.get())
-        return next(iter(self._signal()))
+            raise StopIteration(self._get_in_coroutine())
+        return next(iter(self._next_change()))
 
     def throw(self, error: Any, *_: Any) -> NoReturn:
         """End a wait as a coroutine would. The work goes on."""
@@ -150,44 +144,14 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         raise TypeError("a Future cannot be sent; send its result, from get() or await")
 
     def _settle(self, outcome: Outcome) -> None:
-        """Finish the future, unless it is done. `outcome` is opened by a thread that waits."""
-        self._settle_quietly(outcome)
-        if self._callbacks:
-            self._run_callbacks()
-
-    def _settle_quietly(self, outcome: Outcome) -> bool:
-        """Finish the future and tell nobody. Return whether no other thread or task waits."""
+        """Finish the future, unless it is done. Any thread may call, any number of times."""
         self._outcome = outcome if self._outcome is None else self._outcome
         self._source = None
-        if not self._callbacks:
-            return True
-        lookout = self._lookout
-        if lookout is None or lookout.thread != threading.get_ident():
-            return False
-        return self._callbacks == [lookout.rouse]
+        if self._listeners:
+            waiting.notify(self._listeners)
 
-    def _on_done(self, callback: Callable[[], object]) -> None:
-        """Call `callback` once, from any thread, when the future is done."""
-        self._callbacks.append(callback)
-        if self._outcome is not None:
-            self._run_callbacks()
-
-    def _run_callbacks(self) -> None:
-        while self._callbacks:
-            try:
-                callback = self._callbacks.pop(0)
-            except IndexError:  # Another thread took the last one.
-                return
-            callback()
-
-    def _forget(self, callback: Callable[[], object]) -> None:
-        try:  # noqa: SIM105 (this is in every wait, and `suppress` is slow)
-            self._callbacks.remove(callback)
-        except ValueError:
-            pass
-
-    def _produce(self) -> tuple[Any, BaseException | None]:
-        outcome = self._outcome  # First: it is dropped only once there is a result.
+    def _open(self) -> tuple[Any, BaseException | None]:
+        outcome = self._outcome  # Read first: it is dropped once there is a result.
         try:
             result = self._result or (value_of(outcome or b""), None)
         except Exception as error:
@@ -196,99 +160,89 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         self._outcome = b""
         return result
 
-    def _wait(self, timeout: float | None) -> None:
-        if scope.forked:
-            scope.refuse_forked()
-        if (outermost := scope.outermost) and outermost.ctx.router.is_cut_into():
-            with outermost.ctx.router.making_way():
-                return self._wait(timeout)
-        source, here, lookout = self._source, scope.current.get(), self._lookout
-        cell = here.cell if here and here.cell and here.cell.is_on_its_thread() else None
-        if cell and source:
-            source.before_wait(blocking=True)
-        deadline = None if timeout is None else time.monotonic() + timeout
-        if not (lookout and lookout.lend(self._wait_on, cell, deadline)):
-            self._wait_on(_Bed(), cell, deadline)
-        if self._outcome is None:
-            detail = source.describe_wait() if source else ""
-            raise TimeoutError(f"no answer within {timeout} s{detail}")
-
-    def _wait_on(
-        self, sleeper: Sleeper, cell: "ActorRunner | None", deadline: float | None
-    ) -> None:
-        self._callbacks.append(rouse := sleeper.rouse)
+    def _get_in_coroutine(self) -> T_co:
+        """Do as `get`. A `StopIteration` would pass for the return of the coroutine."""
         try:
-            if cell:
-                cell.block(self, sleeper, deadline)
-            else:
-                while self._doze(sleeper, deadline):
-                    pass
-        finally:
-            self._forget(rouse)
+            return self.get()
+        except StopIteration as error:
+            raise RuntimeError(f"the awaited result raised {error!r}") from error
 
-    def _doze(self, sleeper: Sleeper, deadline: float | None) -> bool:
-        """Sleep once. Return False instead if the future is done or the deadline has passed."""
-        seconds = None if deadline is None else deadline - time.monotonic()
-        if self._outcome is not None or not (seconds is None or seconds > 0):
-            return False
-        sleeper.sleep(seconds)
-        return True
+    def _wait(self, timeout: float | None) -> None:
+        source = self._source
+        if source:
+            source.before_wait(blocking=True)
+        read_links = source is not None and source.takes_results_early
+        if not waiting.block_until(self.done, self._listeners, timeout, read_links, True):
+            said = source.timeout_message(timeout) if source else f"no answer within {timeout} s"
+            raise TimeoutError(said)
 
-    def _signal(self) -> asyncio.Future[None]:
-        """Return a future of the running loop that finishes when this one does."""
-        scope.refuse_forked()
+    def _next_change(self) -> asyncio.Future[None]:
         if source := self._source:
             source.before_wait(blocking=False)
-        _need_loop()
-        loop = asyncio.get_running_loop()
-        signal = loop.create_future()
-        wake = functools.partial(_wake, loop, signal)
-        signal.add_done_callback(lambda _: self._forget(wake) if signal.cancelled() else None)
-        self._on_done(wake)
-        return signal
+        return waiting.next_change(self.done, self._listeners)
 
 
-def _need_loop() -> None:
-    outermost = scope.outermost
-    if outermost and (lookout := outermost.ctx.proc.lookout):
-        if lookout.is_delivering():
-            raise RuntimeError(
-                "this signal handler cannot wait, since it has cut into the arrival of a message "
-                "and no answer can come until it returns; wait on another thread instead"
-            )
-        lookout.need_loop()
+class Promise(Future[T]):
+    """A `Future` as its maker sees it. Users are given it as a plain `Future`."""
 
+    __slots__ = ()
 
-def _wake(loop: asyncio.AbstractEventLoop, signal: asyncio.Future[None]) -> None:
-    with contextlib.suppress(RuntimeError):  # The loop that waited has been closed.
-        loop.call_soon_threadsafe(tasks.finish, signal)
+    settle = Future._settle  # noqa: SLF001 (its own base class)
 
-
-def raising(error: BaseException) -> Producer[Any]:
-    """Return a producer that raises `error`."""
-
-    def produce() -> NoReturn:
-        raise error
-
-    return produce
+    def get_without_supervising(self) -> T:
+        """Do as `get`, but run no `__supervise__` meanwhile: the runtime is the one who waits."""
+        waiting.block_until(self.done, self._listeners)
+        return self.get()
 
 
 def finished(value: T) -> Future[T]:
     """Return a future that is already done."""
-    future: Future[T] = Future()
-    future._settle(lambda: value)
-    return future
+    promise: Promise[T] = Promise()
+    promise.settle(lambda: value)
+    return promise
 
 
-def following(work: concurrent.futures.Future[Any], finish: Callable[[Any], T]) -> Future[T]:
-    """Return a future for `finish(work.result())`."""
-    future: Future[T] = Future()
-    work.add_done_callback(lambda _: future._settle(lambda: finish(work.result())))
-    return future
+def when_done(future: Future[Any], callback: Callable[[], object]) -> None:
+    """Call `callback` on the thread that finishes `future`. A race can call it a second time."""
+    listeners = future._listeners  # noqa: SLF001 (this module's class)
+
+    def listener() -> None:
+        callback()
+        waiting.unlisten(listeners, listener)
+
+    listeners.append(listener)
+    if future.done():
+        listener()
 
 
 def mapped(first: Future[Any], finish: Callable[[Any], T]) -> Future[T]:
     """Return a future for `finish(first.get())`. Cancelling it gives up the work of `first`."""
-    future: Future[T] = Future(first._source)
-    first._on_done(lambda: future._settle(lambda: finish(first.get())))
-    return future
+    promise: Promise[T] = Promise(first._source)  # noqa: SLF001 (this module's class)
+    when_done(first, lambda: promise.settle(lambda: finish(first.get())))
+    return promise
+
+
+_running: set[asyncio.Task[None]] = set()
+
+
+def start_on(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> Promise[T]:
+    """Run `await work()` on a loop of another thread, and return its result as a future."""
+    promise: Promise[T] = Promise()
+
+    async def run() -> None:
+        try:
+            value = await work()
+        except asyncio.CancelledError:
+            promise.settle(raising(concurrent.futures.CancelledError()))
+        except Exception as error:
+            promise.settle(raising(error))
+        else:
+            promise.settle(lambda: value)
+
+    def start() -> None:
+        task = loop.create_task(run())
+        _running.add(task)
+        task.add_done_callback(_running.discard)
+
+    loop.call_soon_threadsafe(start)
+    return promise

@@ -1,4 +1,4 @@
-"""An exception on its way from an actor to a caller."""
+"""Remote exceptions: how what an actor raised reaches its caller."""
 
 import os
 import traceback
@@ -8,17 +8,16 @@ from typing import NamedTuple, Self
 import cloudpickle
 
 from mesh_api.v1.common_pb2 import Casualty
-from mesh_client.controller.notebook import with_cell_sources
-from mesh_client.errors import ActorError, UnpicklableError
+from mesh_client.errors import ActorError, UnpicklableError, with_cell_sources
 from mesh_server.model import failures
 from mesh_server.model.limits import MAX_DETAIL, MIB
 
-_OUR_CODE = os.path.dirname(__file__) + os.sep
+_OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OTHERS_SHOWN = 3
 
 
 class RemoteException(NamedTuple):
-    """Holds only strings and bytes, so that it arrives even when the exception cannot."""
+    """An exception as strings and bytes, so that it arrives even if it cannot be pickled."""
 
     headline: str
     traceback: str

@@ -1,4 +1,4 @@
-"""Turns the frames that come back into values and errors, in the thread that asks for them."""
+"""Turns reply frames into outcomes, which the thread that asks for a result then unpickles."""
 
 import functools
 from typing import Any
@@ -12,8 +12,8 @@ from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.codec import decode
 
 
-def body_of(frame: Frame, segment: Segment | None) -> Outcome:
-    """Return a frame's payload, unopened. It holds no descriptor, however long it is kept."""
+def payload_of(frame: Frame, segment: Segment | None) -> Outcome:
+    """Return a frame's payload as an outcome, which holds no descriptor however long it is kept."""
     if segment is None:
         return frame.payload
     try:
@@ -25,11 +25,11 @@ def body_of(frame: Frame, segment: Segment | None) -> Outcome:
 def outcome_of(
     ctx: ProcContext, what: str, rank: int, frame: Frame, segment: Segment | None
 ) -> Outcome:
-    """Return the value of an answer, unopened, or what raises the error that it stands for."""
+    """Return the outcome of a reply: its result, or the error that it stands for."""
     kind = frame.kind
     if kind == frames.FRAME_KIND_ENDED:
         return raising(ctx.failures.error(frame.failure))
-    body = body_of(frame, segment)
+    body = payload_of(frame, segment)
     if kind == frames.FRAME_KIND_RESULT:
         return body
 

@@ -1,4 +1,4 @@
-"""Arguments that differ from rank to rank."""
+"""`per_rank`: arguments that differ from rank to rank."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar, cast
@@ -13,7 +13,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class PerRank:
-    """What `per_rank` returns."""
+    """One item for each rank, as `per_rank` returns it."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
@@ -23,9 +23,19 @@ class PerRank:
 
 
 def per_rank(values: Iterable[T] | ValueMesh[T]) -> T:
-    """As an argument, give each rank its own item, in rank order, and send it no other.
+    """As a whole argument of a call or a spawn, give each rank its own item and send it no other.
 
     It is typed as one item, since that is what the endpoint or constructor receives.
+
+    Args:
+        values: One item for each rank, in rank order. The call raises `ValueError` if the number
+            of items is not the number of ranks.
+
+    Raises:
+        TypeError: `values` is a string, a mapping or a set.
+
+    Example:
+        trainers.load.call(per_rank(["shard0.bin", "shard1.bin"]))
     """
     if isinstance(values, Mapping | str | bytes | set | frozenset):
         raise TypeError(

@@ -1,20 +1,21 @@
 """Finds the proc, the actor and the message that the running code belongs to."""
 
+import asyncio
 import contextvars
-import os
 import threading
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Protocol, TypeVar, cast
 
 from mesh_api.v1.common_pb2 import Owner
+from mesh_client.calls import features
+from mesh_client.calls.future import Promise, start_on
 from mesh_client.errors import KnownFailures, MeshFailure
-from mesh_server.agent.mailbox import Message
+from mesh_server.agent.mailbox import Mailbox, Message
 from mesh_server.agent.proc import Proc
 from mesh_server.agent.router import Sender
 from mesh_server.model.recent import Recent
-
-if TYPE_CHECKING:
-    from mesh_client.actors.runner import ActorRunner
+from mesh_server.model.shape import Shape
+from mesh_server.transport import loop as io
 
 T = TypeVar("T")
 
@@ -22,36 +23,83 @@ FailureCallback = Callable[[MeshFailure], object]
 
 
 class ProcContext:
-    """The SDK's side of one proc."""
+    """The SDK's side of one proc. Any thread may use it."""
 
-    def __init__(self, proc: Proc) -> None:
+    def __init__(self, proc: Proc, *, owns_process: bool) -> None:
         self.proc = proc
         self.router = proc.router
         self.job = proc.job
+        self.owns_process = owns_process
+        """False for a proc that shares another's process: a simulated or a local one."""
         self.failures = KnownFailures()
-        self.post_mortem: Callable[[ActorRunner, Message, BaseException], None] | None = None
-        """Called on an actor's thread when an endpoint has raised, before the caller is told."""
+
+    def actors(self) -> list["RunningActor"]:
+        """Return the proc's actors, those that are running their cleanup included."""
+        mailboxes = list(self.proc.mailboxes.by_mesh.values())
+        return [cast(RunningActor, each.consumer) for each in mailboxes if each.consumer]
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> Promise[T]:
+        """Run `await work()` on the I/O loop. A gRPC status becomes the error it stands for."""
+        return start_on(self.proc.loop, lambda: self.proc.coordinator.call(work))
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Do as `Services.start`, and wait for the result. A signal handler may call this."""
-        with self.router.making_way():
-            return self.proc.coordinator.start(work).result()
+        """Do as `start`, and block until there is a result."""
+        return self.start(work).get_without_supervising()
+
+
+class RunningActor(Protocol):
+    """An actor in this process, as the SDK and its features see it. Any thread may use it."""
+
+    ctx: ProcContext
+    mesh: int
+    """The id of its actor mesh."""
+    name: str
+    shape: Shape
+    """The proc ranks that its mesh was spawned on."""
+    rank: int
+    """Its rank within its mesh."""
+    generation: int
+    mailbox: Mailbox
+    thread: int
+    """The `threading.get_ident` of the thread that last ran it, or zero."""
+    instance: object
+    """The user's object. None before the constructor and after the cleanup."""
+
+    @property
+    def title(self) -> str:
+        """Names the actor in error messages."""
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the actor will take no more messages."""
+
+    def running(self) -> Mapping[Message, asyncio.Task[None] | None]:
+        """Return the messages that it is working on, each with its task if the actor is async."""
+
+    def between_messages(self, work: Callable[[], object]) -> None:
+        """Run `work` on the actor's thread, ahead of its mailbox."""
+
+    def is_on_its_thread(self) -> bool:
+        """Whether the running code is on the actor's thread."""
+
+    def is_held_up(self, *, blocking: bool) -> bool:
+        """Whether the actor could take no message while the running code blocks, or awaits."""
 
 
 class OwnedMeshes:
-    """What an owner keeps about the meshes that it has made."""
+    """What an owner, which is an actor or a proc, keeps about the meshes that it has spawned."""
 
     def __init__(self) -> None:
         self.proc_meshes: set[int] = set()
         """The proc meshes that it owns, or owns actors on."""
         self.registering = threading.RLock()
-        """Held from an allocation until `adopt`, since a failure may be quicker than the id."""
+        """Held from an allocation until `add`, since a failure may arrive before the mesh's id."""
         self._on_failure: dict[int, FailureCallback] = {}
-        self._late: Recent[int, FailureCallback] = Recent(64)
-        """Those of stopped meshes, whose last failures may still be waiting to be handled."""
+        self._of_stopped: Recent[int, FailureCallback] = Recent(64)
+        """The callbacks of stopped meshes, whose last failures may still wait to be handled."""
 
-    def adopt(self, proc_mesh: int, on_failure: FailureCallback | None) -> None:
-        """Keep what the owner wants done when a proc mesh fails."""
+    def add(self, proc_mesh: int, on_failure: FailureCallback | None) -> None:
+        """Record a new proc mesh, and what the owner wants done when it fails."""
         self.proc_meshes.add(proc_mesh)
         if on_failure:
             self._on_failure[proc_mesh] = on_failure
@@ -59,58 +107,62 @@ class OwnedMeshes:
     def on_failure(self, proc_mesh: int) -> FailureCallback | None:
         """Return the callback of a proc mesh, if it has one."""
         with self.registering:
-            return self._on_failure.get(proc_mesh) or self._late.get(proc_mesh)
+            return self._on_failure.get(proc_mesh) or self._of_stopped.get(proc_mesh)
 
     def forget(self, proc_mesh: int) -> None:
         """Drop what is kept about a proc mesh that has ended."""
         self.proc_meshes.discard(proc_mesh)
         if callback := self._on_failure.get(proc_mesh):
-            self._late[proc_mesh] = callback
+            self._of_stopped[proc_mesh] = callback
             self._on_failure.pop(proc_mesh, None)
 
 
 class Scope:
-    """Code outside any actor has no `cell`, and code outside any endpoint has no `message`."""
+    """Where code runs. `actor` is None outside any actor, and `message` outside any endpoint."""
 
-    __slots__ = ("cell", "ctx", "message", "owned")
+    __slots__ = ("actor", "ctx", "message", "owned")
 
     def __init__(
         self,
         ctx: ProcContext,
         owned: OwnedMeshes,
-        cell: "ActorRunner | None" = None,
+        actor: RunningActor | None = None,
         message: Message | None = None,
     ) -> None:
         self.ctx = ctx
         self.owned = owned
-        self.cell = cell
+        self.actor = actor
         self.message = message
 
     @property
     def owner(self) -> Owner:
-        """Who owns a mesh that is made now."""
-        actor_mesh = self.cell.mesh if self.cell else 0
+        """Who owns a mesh that is spawned now."""
+        actor_mesh = self.actor.mesh if self.actor else 0
         return Owner(proc=self.ctx.proc.id.to_proto(), actor_mesh=actor_mesh)
 
     @property
     def sender(self) -> Sender:
         """Who sends a message that is sent now."""
-        if self.cell is None:
-            return Sender(f"proc {self.ctx.proc.id.rank} of {self.ctx.proc.place.mesh_name!r}")
-        proc = self.ctx.proc.id
-        return Sender(self.cell.title, proc.mesh, proc.rank, self.cell.mesh)
+        proc = self.ctx.proc
+        if self.actor is None:
+            return Sender(f"proc {proc.id.rank} of {proc.place.mesh_name!r}")
+        return Sender(self.actor.title, proc.id.rank, self.actor.mesh)
 
 
 current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("actormesh", default=None)
+"""The scope of code that the runtime has called. None in the script and in the user's threads."""
 
 process_scopes: dict[str, Scope] = {}
-"""For each job that this process has joined, the scope of threads that the user started."""
+"""For each job that this process has joined, the scope of code that has no `current` one."""
 
 outermost: Scope | None = None
 """The scope of the proc that this process is: a worker, or the controller of its job."""
 
-forked = False
-"""Whether this process is a child that was forked from a proc."""
+
+def here() -> Scope:
+    """Return the scope of the running code. In a script, the first use starts the job."""
+    found: Scope = current.get() or outermost or features.provided("start_job")()
+    return found
 
 
 def scope_in(job: str) -> Scope:
@@ -118,23 +170,7 @@ def scope_in(job: str) -> Scope:
     scope = current.get()
     if scope is None or scope.ctx.job != job:
         scope = process_scopes.get(job)
-    if scope is None or forked:
-        refuse_forked()
+    if scope is None or io.forked:
+        io.refuse_forked()
         raise RuntimeError(f"this handle belongs to job {job}, which has ended or is not this one")
     return scope
-
-
-def refuse_forked() -> None:
-    """Raise `RuntimeError` in a process that was forked from a proc."""
-    if forked:
-        raise RuntimeError(
-            "meshes cannot be used in a forked child: their threads and links stay with the parent"
-        )
-
-
-def _after_fork() -> None:
-    global forked
-    forked = bool(process_scopes)
-
-
-os.register_at_fork(after_in_child=_after_fork)

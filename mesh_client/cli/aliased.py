@@ -2,9 +2,9 @@
 
 import sys
 
-from mesh_client.monarch import aliases
+from mesh_client.calls.features import register_feature
 from mesh_server.host.processes.run_main import run_as_main
 
 if __name__ == "__main__":
-    aliases.install()
+    register_feature("mesh_client.monarch.aliases")
     run_as_main(sys.argv[1:])

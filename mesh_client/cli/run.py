@@ -10,7 +10,7 @@ from mesh_client.cli import connect
 from mesh_client.cli.run_actor import ScriptRank
 from mesh_client.errors import ActorError, SupervisionError
 from mesh_client.meshes.context import this_host
-from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.hosts_and_procs import HostMesh
 
 
 def add_commands(commands: connect.Commands) -> None:

@@ -3,13 +3,13 @@
 import asyncio
 
 from mesh_client.actors.proc_runner import ProcRunner
+from mesh_client.calls.future import start_on
 from mesh_client.controller.coordinator_process import CoordinatorProcess
 from mesh_client.controller.printer import Printer
 from mesh_server.agent.server import ProcServer
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.job_directory import JobDirectory
-from mesh_server.transport.unix.main_thread_reader import main_lookout
 
 
 def join(
@@ -22,12 +22,12 @@ def join(
 
     async def attach() -> ProcServer:
         server = ProcServer(job_dir, CONTROLLER, runner)
-        await server.start(main_lookout())
+        await server.start(owns_process=True)
         return server
 
     coordinator.wait_until_listening()
-    server = asyncio.run_coroutine_threadsafe(attach(), loop).result()
-    while not server.proc.placed.wait(0.1):
+    server = start_on(loop, attach).get()
+    while not server.proc.started.wait(0.1):
         if server.proc.closed:
             raise RuntimeError(failures.report(server.proc.closed))
     return server, Printer(job_dir.grpc_socket())

@@ -10,7 +10,7 @@ from mesh_client.calls.future import Future, finished
 from mesh_client.controller import root
 from mesh_client.controller.coordinator_process import CoordinatorProcess
 from mesh_server.model.job_directory import JobDirectory
-from mesh_server.transport.loop import io_loop
+from mesh_server.transport.loop import io_loop, refuse_forked
 
 _lock = threading.RLock()
 
@@ -31,8 +31,8 @@ class Controller(root.Root):
             self._coordinator.end()
             raise
 
-    def abandon(self, failure: Failure) -> None:
-        """Treat the loss of the coordinator as a failure that nothing handled."""
+    def abort(self, failure: Failure) -> None:
+        """Treat the loss of the coordinator, or a bug of ours, as an unhandled failure."""
         shutil.rmtree(self._job_dir.path, ignore_errors=True)
         self._on_supervisor(lambda: self._on_unhandled(failure, None))
 
@@ -50,13 +50,11 @@ class Controller(root.Root):
         self._coordinator.end()
 
 
-def here() -> scope.Scope:
-    """Return the scope of the running code, starting a job if this process has none."""
-    if found := scope.current.get():
-        return found
+def start_job() -> scope.Scope:
+    """Start this process's job, unless another thread just has, and return the script's scope."""
     with _lock:
         while scope.outermost is None:
-            scope.refuse_forked()
+            refuse_forked()
             root.running.append(Controller())
         return scope.outermost
 
@@ -66,8 +64,8 @@ def shutdown_context(host_timeout: float | None = None) -> Future[None]:
 
     `host_timeout` is accepted for Monarch's sake and has no effect.
     """
-    scope.refuse_forked()
-    if scope.outermost and not any(each.is_outermost for each in root.running):
+    refuse_forked()
+    if scope.outermost and not any(each.owns_process for each in root.running):
         raise RuntimeError("only the controller can end the job")
     root.end_jobs(root.AFTER_SUCCESS)
     return finished(None)

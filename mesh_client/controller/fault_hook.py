@@ -7,7 +7,7 @@ import threading
 import traceback
 from types import FrameType
 
-from mesh_client.actors.sync_runner import resolve
+from mesh_client.actors.runner import resolve
 from mesh_client.controller.notebook import let_interrupts_end_awaits
 from mesh_client.errors import MeshFailure
 

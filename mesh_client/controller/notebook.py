@@ -2,13 +2,9 @@
 
 import asyncio
 import contextlib
-import linecache
-import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-
-_BARE_FRAME = re.compile(r'^( +)File "(.+)", line (\d+), in .+\n(?!\1 )', re.MULTILINE)
 
 
 def let_interrupts_end_awaits() -> None:
@@ -46,14 +42,3 @@ def _interrupts_raising() -> Iterator[None]:
             previous = signal.signal(signal.SIGINT, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
         yield
-
-
-def with_cell_sources(report: str) -> str:
-    """Add the lines of cells to a proc's tracebacks. A cell is in no file that a proc can read."""
-    return _BARE_FRAME.sub(_with_source, report) if "IPython" in sys.modules else report
-
-
-def _with_source(frame: re.Match[str]) -> str:
-    indent, file, number = frame.groups()
-    source = linecache.getline(file, int(number)).strip()
-    return f"{frame[0]}{indent}  {source}\n" if source else frame[0]

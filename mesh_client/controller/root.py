@@ -13,18 +13,16 @@ from abc import abstractmethod
 
 from mesh_api.v1.allocation_pb2 import ReleaseRequest
 from mesh_api.v1.common_pb2 import Failure, Patience
-from mesh_client.actors.proc_runner import ProcRunner
-from mesh_client.calls import scope
+from mesh_client.actors.proc_runner import ProcRunner, run_exit_hooks
 from mesh_client.controller.fault_hook import ScriptExit
 from mesh_client.meshes import lifecycle
-from mesh_client.telemetry import switch
 from mesh_server.agent.executor import ThreadExecutor
 from mesh_server.host.processes.proc_setup import flush_files
 from mesh_server.model import failures
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import STOP_SECONDS
-from mesh_server.transport.loop import loop_has_started
+from mesh_server.transport import waiting
 
 AFTER_SUCCESS = Patience(drain_seconds=3, while_progressing=True, cleanup_seconds=STOP_SECONDS)
 _UNWIND_SECONDS = 10.0  # What the script gets to act on its SystemExit, before it is ended anyway.
@@ -35,25 +33,22 @@ class Root(ProcRunner):
     """The runner of a job's first proc, which owns all else."""
 
     def __init__(self) -> None:
-        super().__init__(ThreadExecutor())
+        super().__init__(ThreadExecutor(), is_controller=True)
         _fate.prepare()
-        self._supervisor = self.executor.serial_executor(
-            "mesh-supervisor"
-        )  # None can start at exit.
+        # Made now, because no thread can start once the interpreter is exiting.
+        self._supervisor = self.executor.serial_executor("mesh-supervisor")
 
     def close(self, patience: Patience) -> None:
         """Stop every mesh, report the failures that are left, and let go of the job."""
-        ctx = self.scope.ctx
-        with ctx.router.making_way():
-            try:
-                with contextlib.suppress(UnreachableError):
-                    ctx.run(lambda: self._stop_everything(patience))
-                self._finish_supervising()
-                self._finish_printing()
-            finally:
-                self._leave(failures.stopped("", "the job has ended"))
+        try:
+            with contextlib.suppress(UnreachableError):
+                self.scope.ctx.run(lambda: self._stop_everything(patience))
+            self._finish_supervising()
+            self._finish_printing()
+        finally:
+            self._leave(failures.stopped("", "the job has ended"))
 
-    def exit(self) -> None:
+    def _exit(self) -> None:
         """Do nothing: only the script ends its process."""
 
     def disown(self) -> None:
@@ -68,7 +63,7 @@ class Root(ProcRunner):
 
     async def _stop_everything(self, patience: Patience) -> None:
         ctx = self.scope.ctx
-        route = ctx.router.route(CONTROLLER.mesh)
+        route = ctx.router.routes.get(CONTROLLER.mesh)
 
         async def ask(patience: Patience) -> None:
             request = ReleaseRequest(
@@ -79,9 +74,10 @@ class Root(ProcRunner):
         await lifecycle.stop_in_order(ctx, None, patience, ask)
         while not route.ended:  # That news comes after the last failure, on the same stream.
             await asyncio.sleep(0.001)
+        self._run_end_hooks()
 
     def _finish_supervising(self) -> None:
-        supervisor, done = self._supervisor, threading.Event()
+        supervisor, done = self._supervisor, waiting.Flag()
         if supervisor and threading.current_thread().name != "mesh-supervisor":
 
             def finish() -> None:
@@ -122,7 +118,7 @@ def _script_raised() -> bool:
 
 
 def _exit_now(fate: ScriptExit) -> None:
-    switch.finish()
+    run_exit_hooks()
     logging.shutdown()
     flush_files()
     os._exit(fate.status or 0)
@@ -140,7 +136,6 @@ def _at_exit() -> None:
 
 def _after_fork() -> None:
     _fate.status = None
-    scope.forked |= loop_has_started()  # The loop and gRPC outlast a job, but not a fork.
     while running:
         running.pop().disown()
 

@@ -16,21 +16,22 @@ from typing import TYPE_CHECKING, Any
 import mesh_server
 from mesh_api.v1.agent_pb2 import ProcEvent
 from mesh_api.v1.debugger_pb2 import DebugCommand, DebugEvent, Pause, Source
-from mesh_client.actors.runner import ActorRunner
+from mesh_client.actors import hooks
 from mesh_client.calls import scope
-from mesh_client.calls.scope import ProcContext, Scope
+from mesh_client.calls.scope import ProcContext, RunningActor, Scope
 from mesh_server.agent.mailbox import Message
 from mesh_server.agent.proc import Proc
 from mesh_server.model.failures import printable
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import MIB
 from mesh_server.model.wire import shape_from_proto
+from mesh_server.transport import loop as io
 
 if TYPE_CHECKING:
     from debugger.bridge import Bridge
 
-_SDK = os.path.dirname(__file__)
-_CALLERS_OF_USER_CODE = ("cell.py", "sync_cell.py", "async_cell.py", "runner.py")
+_SDK = os.path.dirname(os.path.dirname(__file__))
+_CALLERS_OF_USER_CODE = ("runner.py", "sync_runner.py", "async_runner.py", "proc_runner.py")
 _SOURCE_SECONDS = 5.0  # A controller that holds the GIL cannot answer.
 _FIRST_LOOK_SECONDS = 0.002
 _LAST_LOOK_SECONDS = 0.5
@@ -74,10 +75,10 @@ class _Sources:
 class _Debuggee:
     """One thread of an actor, or of code outside any actor, as its bridge sees it."""
 
-    def __init__(self, desk: "_Desk", cell: ActorRunner | None, number: int) -> None:
+    def __init__(self, desk: "_Desk", actor: RunningActor | None, number: int) -> None:
         self._desk = desk
         self._proc = desk.proc
-        self._cell = cell
+        self._actor = actor
         self._number = number
         self._looks = 0
         self.find_source = desk.sources.find
@@ -87,11 +88,13 @@ class _Debuggee:
         self._proc.emit(ProcEvent(debug=event))
 
     def identify(self) -> Pause:
-        proc, cell = self._proc, self._cell
-        point = (cell.shape if cell else shape_from_proto(proc.place.shape)).point_of(proc.id.rank)
+        proc, actor = self._proc, self._actor
+        point = (actor.shape if actor else shape_from_proto(proc.place.shape)).point_of(
+            proc.id.rank
+        )
         return Pause(
-            actor=cell.name if cell else proc.place.mesh_name,
-            mesh=cell.mesh if cell else proc.id.mesh,
+            actor=actor.name if actor else proc.place.mesh_name,
+            mesh=actor.mesh if actor else proc.id.mesh,
             rank=point.rank,
             coordinates=dict(point),
             dimensions=list(point),
@@ -99,20 +102,20 @@ class _Debuggee:
         )
 
     def is_stopping(self) -> bool:
-        if self._proc.closed or self._desk.is_exiting or scope.forked:
+        if self._proc.closed or self._desk.is_exiting or io.forked:
             return True
-        return self._cell is not None and is_being_stopped(self._cell)
+        return self._actor is not None and is_being_stopped(self._actor)
 
     def note_pause(self) -> Callable[[], bool] | None:
-        cell, here = self._cell, scope.current.get()
-        if not (cell and here and here.cell is cell and (message := here.message)):
+        actor, here = self._actor, scope.current.get()
+        if not (actor and here and here.actor is actor and (message := here.message)):
             return None
 
         def is_over() -> bool:
-            return message not in cell.running()
+            return message not in actor.running()
 
         self._desk.remember(message, is_over)
-        return is_over if cell.is_on_its_thread() else None
+        return is_over if actor.is_on_its_thread() else None
 
     def watch(self, is_settled: Callable[[], bool]) -> None:
         self._looks += 1
@@ -133,12 +136,12 @@ class _Desk:
         self._lock = threading.Lock()
         self._of_thread = threading.local()
 
-    def bridge(self, cell: ActorRunner | None) -> "Bridge":
+    def bridge(self, actor: RunningActor | None) -> "Bridge":
         """Return the pdb of this thread, which changes when the thread goes to another actor."""
-        mine, mesh = self._of_thread, cell.mesh if cell else 0
+        mine, mesh = self._of_thread, actor.mesh if actor else 0
         if getattr(mine, "mesh", None) != mesh:
             number = next(self._numbers)
-            mine.bridge, mine.mesh = _new_bridge(_Debuggee(self, cell, number)), mesh
+            mine.bridge, mine.mesh = _new_bridge(_Debuggee(self, actor, number)), mesh
             with self._lock:
                 self._bridges[number] = mine.bridge
         bridge: Bridge = mine.bridge
@@ -156,10 +159,10 @@ class _Desk:
             self._debugged.add(message)
             _poll(self.proc, forget_if_over)
 
-    def post_mortem(self, cell: ActorRunner, message: Message, error: BaseException) -> None:
+    def post_mortem(self, actor: RunningActor, message: Message, error: BaseException) -> None:
         """Pause after an exception, if its call had paused or the mesh asks for it."""
         if message in self._debugged or self.proc.place.post_mortem:
-            self.bridge(cell).post_mortem(error)
+            self.bridge(actor).post_mortem(error)
 
     def obey(self, command: DebugCommand) -> None:
         """Carry out a command of the coordinator."""
@@ -182,7 +185,7 @@ class _Desk:
         for bridge in bridges:
             bridge.line.wake(release=release)
 
-    def on_exit(self, _: object) -> None:
+    def on_exit(self) -> None:
         """End the pauses of code outside any actor."""
         self.is_exiting = True
         self.wake()
@@ -202,39 +205,44 @@ class _Hook:
         """A property, so that no frame of ours comes between the previous hook and its caller."""
         here = scope.current.get() or scope.outermost
         choice = "" if sys.flags.ignore_environment else os.environ.get("PYTHONBREAKPOINT", "")
-        if here is None or scope.forked or choice not in ("", "pdb.set_trace"):
+        if here is None or io.forked or choice not in ("", "pdb.set_trace"):
             return self._previous
-        if here.cell is None and here.ctx.proc.id == CONTROLLER:
+        if here.actor is None and here.ctx.proc.id == CONTROLLER:
             return self._previous
         return functools.partial(_pause, here)
 
 
-def install(ctx: ProcContext, *, is_outermost: bool) -> None:
-    """Called on the I/O loop when a proc starts, before its bootstrap."""
+def install() -> None:
+    """Register the debugger's hooks."""
+    hooks.on_proc_start.register(_on_proc_start)
+    hooks.on_proc_end.register(lambda ctx: _desks[ctx.proc].on_exit())
+    hooks.on_endpoint_error.register(
+        lambda actor, message, error: _desks[actor.ctx.proc].post_mortem(actor, message, error)
+    )
+
+
+def _on_proc_start(ctx: ProcContext) -> None:
     proc = ctx.proc
     _desks[proc] = desk = _Desk(proc)
-    ctx.post_mortem = desk.post_mortem
-    proc.observers["debug"].append(desk.obey)
-    proc.observers["drain"].append(desk.wake)
-    proc.observers["clean_up"].append(desk.wake)
-    proc.observers["exit"].append(desk.on_exit)
-    if is_outermost and not isinstance(sys.breakpointhook, _Hook):
+    proc.on_command("debug", desk.obey)
+    proc.on_command("drain", desk.wake)
+    proc.on_command("clean_up", desk.wake)
+    if ctx.owns_process and not isinstance(sys.breakpointhook, _Hook):
         sys.breakpointhook = _Hook()
 
 
-def is_being_stopped(cell: ActorRunner) -> bool:
+def is_being_stopped(actor: RunningActor) -> bool:
     """Whether an actor has been asked to stop, or has ended."""
-    mailbox = cell.ctx.proc.mailroom.mailboxes.get(cell.mesh)
-    return cell.has_ended or mailbox is None or mailbox.refusal is not None
+    return actor.has_ended or actor.mailbox.refusal is not None
 
 
 def _pause(here: Scope, *, header: str | None = None) -> None:
-    _desks[here.ctx.proc].bridge(here.cell).pause(sys._getframe(1), header)
+    _desks[here.ctx.proc].bridge(here.actor).pause(sys._getframe(1), header)
 
 
 def _new_bridge(debuggee: _Debuggee) -> "Bridge":
     module = importlib.import_module("debugger.bridge")  # It loads pdb, which few procs need.
-    entries = [os.path.join(_SDK, name) for name in _CALLERS_OF_USER_CODE]
+    entries = [os.path.join(_SDK, "actors", name) for name in _CALLERS_OF_USER_CODE]
     bridge: Bridge = module.Bridge(debuggee, module.Frames([_SDK, *mesh_server.__path__], entries))
     return bridge
 

@@ -1,6 +1,5 @@
 """The debugger's sessions, for scripts."""
 
-import asyncio
 import builtins
 import importlib
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import cast
 
 from mesh_api.v1.debugger_pb2 import DebuggerListRequest, Pause
 from mesh_client.actors.actor import Actor, concurrent_endpoint
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_client.debugging.breakpoints import is_being_stopped
 from mesh_client.meshes.actor_mesh import spawn_actors
 from mesh_server.model.ids import CONTROLLER
@@ -47,9 +46,9 @@ class DebugController(Actor):
         if count < 0:
             raise ValueError(f"count must be zero or more, not {count}")
         request = DebuggerListRequest(at_least=count, timeout_seconds=_WAIT_SECONDS)
-        cell = here().cell
+        actor = here().actor
         while len(await _pauses(request)) < count:
-            if cell and is_being_stopped(cell):
+            if actor and is_being_stopped(actor):
                 raise RuntimeError(f"the job ended before {count} actors had paused")
 
 
@@ -61,15 +60,15 @@ def debug_controller() -> DebugController:
 
 
 async def _pauses(request: DebuggerListRequest) -> list[Pause]:
-    proc = here().ctx.proc
+    ctx = here().ctx
     rpc = importlib.import_module("mesh_server.transport.grpc.rpc")  # Both load gRPC.
     stubs = importlib.import_module("mesh_api.v1.debugger_pb2_grpc")
 
     async def ask() -> list[Pause]:
-        async with rpc.local_channel(proc.job_dir.grpc_socket()) as channel:
+        async with rpc.local_channel(ctx.proc.job_dir.grpc_socket()) as channel:
             return list((await stubs.DebuggerStub(channel).List(request)).sessions)
 
-    return await asyncio.wrap_future(proc.coordinator.start(ask))
+    return await ctx.start(ask)
 
 
 def _info(pause: Pause) -> DebugSessionInfo:

@@ -18,7 +18,7 @@ from mesh_client.job import saving
 from mesh_client.job.checks import checked_sizes
 from mesh_client.job.waiting import notify
 from mesh_client.meshes.attach import attach_to_workers
-from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.hosts_and_procs import HostMesh
 from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
 from mesh_server.transport.grpc.credentials import Credentials
 

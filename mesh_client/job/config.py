@@ -14,7 +14,7 @@ from typing import Any
 from mesh_client.job import saving
 from mesh_client.job.base import KINDS, DefaultPath, JobTrait
 from mesh_client.job.local import LocalJob
-from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.hosts_and_procs import HostMesh
 
 FILE_NAME = "mesh.toml"
 

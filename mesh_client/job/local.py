@@ -6,7 +6,7 @@ from typing import Any
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_names
 from mesh_client.meshes.context import this_host
-from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.hosts_and_procs import HostMesh
 
 
 class LocalJob(JobTrait):

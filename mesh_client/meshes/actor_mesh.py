@@ -6,11 +6,14 @@ from typing import Any, NoReturn, Self
 
 from mesh_api.v1.common_pb2 import Patience, Piece
 from mesh_api.v1.spawn_pb2 import SpawnActorsRequest, SpawnActorsResponse, StopActorsRequest
-from mesh_client.actors.actor import CLASS_KEY, Propagate, check_propagate, interface_of
+from mesh_client.actors.actor import CLASS_KEY, interface_of
 from mesh_client.calls import scatter
-from mesh_client.calls.endpoint import ActorMeshInfo, ActorRef, Endpoint
-from mesh_client.calls.future import Future, following
+from mesh_client.calls.actor_ref import ActorMeshInfo, ActorRef
+from mesh_client.calls.endpoint import Endpoint
+from mesh_client.calls.future import Future
+from mesh_client.calls.interface import Propagate, check_propagate
 from mesh_client.calls.scope import scope_in
+from mesh_client.calls.sender import EndpointSender
 from mesh_client.meshes import lifecycle, patching
 from mesh_server.model import failures
 from mesh_server.model.limits import STOP_SECONDS
@@ -27,21 +30,21 @@ class ActorMesh(Mesh, lifecycle.Startable):
     reach. Dropping a handle stops nothing, and a handle can be sent to any proc.
     """
 
-    def __init__(self, address: ActorMeshInfo, shape: Shape) -> None:
+    def __init__(self, info: ActorMeshInfo, shape: Shape) -> None:
         self._shape = shape
-        self._reach = ActorRef(address, shape)
-        for name in _METHODS.intersection(address.interface.methods):
-            if address.interface.methods[name].mark:
+        self._actors = ActorRef(info, shape)
+        for name in _METHODS.intersection(info.interface.methods):
+            if info.interface.methods[name].options:
                 self.__getattr__(name)
 
     def _with_shape(self, shape: Shape) -> Self:
-        return type(self)(self._reach.address, shape)
+        return type(self)(self._actors.info, shape)
 
     @property
     def initialized(self) -> Future[None]:
         """Finishes when the constructors have returned, or raises `SupervisionError`."""
-        address = self._reach.address
-        return lifecycle.ready(scope_in(address.job).ctx, address.mesh, self._shape, None)
+        info = self._actors.info
+        return lifecycle.ready(scope_in(info.job).ctx, info.mesh, self._shape, None)
 
     def stop(
         self, reason: str = "stop() was called", *, timeout: float = STOP_SECONDS
@@ -51,40 +54,36 @@ class ActorMesh(Mesh, lifecycle.Startable):
         An actor gets `timeout` seconds for each message and for its cleanup. Only a whole mesh
         can be stopped, or `RuntimeError`.
         """
-        address, patience = self._reach.address, lifecycle.patience_for(timeout)
-        if len(self._shape) != len(address.whole):
-            raise RuntimeError(f"only the whole of {address.name!r} can be stopped, not a slice")
-        ctx, reason = scope_in(address.job).ctx, failures.printable(reason)
-        target, ending = self._reach.target(ctx), failures.stopped(address.name, reason)
-        ctx.router.retire(target, ending)
+        info, patience = self._actors.info, lifecycle.patience_for(timeout)
+        if len(self._shape) != len(info.whole):
+            raise RuntimeError(f"only the whole of {info.name!r} can be stopped, not a slice")
+        ctx, reason = scope_in(info.job).ctx, failures.printable(reason)
+        target, ending = self._actors.target(ctx), failures.stopped(info.name, reason)
+        ctx.router.refuse_later_messages(target, ending)
 
-        async def ask(patience: Patience) -> None:
-            request = StopActorsRequest(mesh=address.mesh, reason=reason, patience=patience)
+        async def stop(patience: Patience) -> None:
+            request = StopActorsRequest(mesh=info.mesh, reason=reason, patience=patience)
             response = await ctx.proc.coordinator.spawn.StopActors(request)
             if response.abandoned:
-                ctx.router.on_abandoned(target, ending)
+                ctx.router.routes.on_abandoned(target, ending)
 
-        work = ctx.proc.coordinator.start(
-            lambda: lifecycle.stop_in_order(ctx, {address.proc_mesh: self._shape}, patience, ask)
-        )
-        return following(work, lambda _: None)
+        ranks = {info.proc_mesh: self._shape}
+        return ctx.start(lambda: lifecycle.stop_in_order(ctx, ranks, patience, stop))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_reach":
+        if name == "_actors":
             raise AttributeError(name)
-        interface = self._reach.address.interface
+        interface = self._actors.info.interface
         method = interface.methods.get(name)
         if method is None:
             raise AttributeError(f"{interface.class_name} has no endpoint {name!r}")
-        if method.mark is None:
-            return PlainMethod(self._reach, name)
-        return self.__dict__.setdefault(
-            name, Endpoint(self._reach, name, method.mark.response_port)
-        )
+        if method.options is None:
+            return PlainMethod(self._actors, name)
+        sender = EndpointSender(self._actors, name, method.options.response_port)
+        return self.__dict__.setdefault(name, Endpoint(sender))
 
     def __dir__(self) -> list[str]:
-        methods = self._reach.address.interface.methods
-        return sorted({*super().__dir__(), *(name for name in methods if methods[name].mark)})
+        return sorted({*super().__dir__(), *self._actors.info.interface.endpoints})
 
     def __eq__(self, other: object) -> bool:
         return self._key() == other._key() if isinstance(other, ActorMesh) else NotImplemented
@@ -93,18 +92,18 @@ class ActorMesh(Mesh, lifecycle.Startable):
         return hash(self._key())
 
     def _key(self) -> tuple[str, int, Shape]:
-        return self._reach.address.job, self._reach.address.mesh, self._shape
+        return self._actors.info.job, self._actors.info.mesh, self._shape
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ActorMesh, (self._reach.address, self._shape)
+        return ActorMesh, (self._actors.info, self._shape)
 
     def __repr__(self) -> str:
-        address = self._reach.address
-        return f"ActorMesh({address.name!r}, {address.interface.class_name}, {self._shape.extent})"
+        info = self._actors.info
+        return f"ActorMesh({info.name!r}, {info.interface.class_name}, {self._shape.extent})"
 
 
 _PROPERTIES = frozenset(
-    {"initialized", "sizes", "extent", "_reach", "_shape", "_with_shape", "_key"}
+    {"initialized", "sizes", "extent", "_actors", "_shape", "_with_shape", "_key"}
 )
 _METHODS = frozenset(name for name in dir(ActorMesh) if not name.startswith("_")) - _PROPERTIES
 
@@ -113,7 +112,7 @@ class PlainMethod:
     """A method of an actor that is not marked as an endpoint."""
 
     def __init__(self, reach: ActorRef, name: str) -> None:
-        self._reach = reach
+        self._actors = reach
         self._name = name
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -124,7 +123,7 @@ class PlainMethod:
         raise AttributeError(name if name.startswith("_") else self._advice())
 
     def _advice(self) -> str:
-        method = f"{self._reach.address.interface.class_name}.{self._name}"
+        method = f"{self._actors.info.interface.class_name}.{self._name}"
         return f"{method} is not an endpoint; mark it with @endpoint, or use as_endpoint"
 
 
@@ -136,9 +135,13 @@ def as_endpoint(
         return method
     if not isinstance(method, PlainMethod):
         raise ValueError(f"as_endpoint takes a method of an actor mesh, not {method!r}")
-    return Endpoint(
-        method._reach, method._name, explicit_response_port, None, check_propagate(propagate)
-    )
+    sender = EndpointSender(method._actors, method._name, explicit_response_port)  # noqa: SLF001
+    return Endpoint(sender, check_propagate(propagate))
+
+
+def actors_of(mesh: ActorMesh) -> ActorRef:
+    """Return what a handle refers to, for features. An attribute could clash with an endpoint."""
+    return mesh._actors  # noqa: SLF001 (this module's class)
 
 
 def spawn_actors(
@@ -158,9 +161,7 @@ def spawn_actors(
     patches = patching.known(here.ctx)
     cls = patching.stand_in(real, patches)
     interface = interface_of(cls)
-    if hidden := [
-        each for each in _PROPERTIES if each in interface.methods and interface.methods[each].mark
-    ]:
+    if hidden := sorted(_PROPERTIES & interface.endpoints):
         raise ValueError(
             f"{cls.__name__}.{hidden[0]} cannot be an endpoint: a mesh needs that name"
         )

@@ -1,26 +1,23 @@
 """The interface of allocators: what is asked of one, and what it gives back."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import contextvars
 import functools
 import inspect
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from mesh_client.calls.future import Future, following, mapped
-from mesh_client.calls.scope import FailureCallback
-from mesh_client.controller.controller import here
+from mesh_client.calls.future import Future, Promise, mapped, raising
+from mesh_client.calls.scope import FailureCallback, here
 from mesh_client.meshes import lifecycle
 from mesh_client.meshes.context import Context, context
-from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.meshes.hosts_and_procs import HostMesh, ProcMesh, start_procs
 from mesh_client.meshes.launch_options import Restart
-from mesh_client.meshes.placement import Provision, SpawnOptions, start_procs
-from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_client.meshes.placement import CommandChoice, Layout, SpawnOptions
 from mesh_server.model.extent import Extent
 from mesh_server.model.shape import Shape
 
@@ -55,6 +52,22 @@ class AllocSpec:
         return f"AllocSpec({self.constraints}, {self.extent})"
 
 
+@dataclass(frozen=True)
+class Provision:
+    """What an allocator provides. The ranks are divided among `hosts` in equal blocks.
+
+    `command` and `proc_bind` are the `bootstrap_command` and `proc_bind` of `spawn_procs`.
+    """
+
+    hosts: HostMesh
+    command: CommandChoice | None = None
+    proc_bind: Sequence[Mapping[str, str]] | None = None
+
+
+class InThisProcess(Provision):
+    """Has the procs run inside the spawner's own process."""
+
+
 class AllocHandle(lifecycle.Startable):
     """Room for procs, which may still be on its way. `ProcMesh.from_alloc` starts them."""
 
@@ -79,17 +92,25 @@ class AllocHandle(lifecycle.Startable):
             raise ValueError(f"{self.extent} cannot be reshaped to {wanted}: the sizes differ")
         return type(self)(self._job, wanted, self._provision, self.stream_logs)
 
-    def _start(
+    def spawn_procs(
         self,
-        setup: Callable[..., object] | None,
-        name: str | None,
-        restart: Restart | None,
-        on_failure: FailureCallback | None,
+        setup: Callable[..., object] | None = None,
+        *,
+        name: str | None = None,
+        restart: Restart | None = None,
+        on_failure: FailureCallback | None = None,
     ) -> ProcMesh:
+        """Start the procs. `ProcMesh.from_alloc(self, ...)` is the same, and has the details."""
         if setup is not None and _needs_an_argument(setup):
             setup = functools.partial(_with_context, setup)
-        conduct = SpawnOptions(setup, name, restart, on_failure)
-        return start_procs(self._job, Shape.from_sizes(self.extent), self._provision, conduct)
+        layout, shape = mapped(self._provision, _layout_of), Shape.from_sizes(self.extent)
+        return start_procs(self._job, shape, layout, SpawnOptions(setup, name, restart, on_failure))
+
+
+def _layout_of(found: Provision) -> Layout:
+    return Layout(
+        found.hosts.info, found.command, found.proc_bind, isinstance(found, InThisProcess)
+    )
 
 
 def _needs_an_argument(function: Callable[..., object]) -> bool:
@@ -120,17 +141,19 @@ class Allocator(ABC):
         """Begin to find hosts, and return at once."""
         if not isinstance(spec, AllocSpec):
             raise TypeError(f"allocate() takes an AllocSpec, not {spec!r}")
-        job, work = self._job(), concurrent.futures.Future[Provision]()
+        job, provision = self._job(), Promise[Provision]()
 
         def run() -> None:
             try:
-                work.set_result(_checked(asyncio.run(self.provide(spec)), spec))
+                found = _checked(asyncio.run(self.provide(spec)), spec)
             except Exception as error:
-                work.set_exception(error)
+                provision.settle(raising(error))
             except BaseException as error:  # Such as a cancellation. It must not hit the waiters.
-                work.set_exception(RuntimeError(f"{type(self).__name__} was ended by {error!r}"))
+                ended = RuntimeError(f"{type(self).__name__} was ended by {error!r}")
+                provision.settle(raising(ended))
+            else:
+                provision.settle(lambda: found)
 
-        provision = following(work, lambda found: found)
         run_here = functools.partial(contextvars.copy_context().run, run)
         threading.Thread(target=run_here, name="mesh-allocator", daemon=True).start()
         return AllocHandle(job, spec.extent, provision, self.stream_logs)

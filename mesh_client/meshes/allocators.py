@@ -1,24 +1,19 @@
 """The allocators of real procs, and the shorthands for them."""
 
 import functools
-import importlib
 import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from mesh_api.v1.allocation_pb2 import Program
-from mesh_client.calls.scope import ProcContext
-from mesh_client.controller.controller import here
-from mesh_client.meshes.allocation import Allocator, AllocSpec
+from mesh_client.calls.scope import here
+from mesh_client.meshes.allocation import Allocator, AllocSpec, InThisProcess, Provision
 from mesh_client.meshes.attach import Authority, attach_to_workers
 from mesh_client.meshes.context import this_host
+from mesh_client.meshes.hosts_and_procs import ProcMesh
 from mesh_client.meshes.launch_options import BootstrapCommand
-from mesh_client.meshes.placement import Provision
-from mesh_client.meshes.proc_mesh import ProcMesh
 from mesh_server.model.limits import ATTACH_SECONDS, LEASE_SECONDS
-from mesh_server.model.shape import Shape
 
 Setup = Callable[..., object]
 
@@ -48,19 +43,15 @@ class ProcessAllocator(Allocator):
         return Provision(this_host(), self._command)
 
 
-class _InThisProcess(Provision):
-    def _programs(self, shape: Shape, ctx: ProcContext) -> list[Program]:
-        return [Program(inside=ctx.proc.id.to_proto())]
-
-
 class LocalAllocator(Allocator):
     """Runs procs inside the current process, where a debugger or a mock reaches their actors."""
 
     async def provide(self, spec: AllocSpec) -> Provision:
         """Return this process."""
-        embedded = importlib.import_module("mesh_client.meshes.embedded")  # It needs gRPC.
-        embedded.make_room(here().ctx.proc)
-        return _InThisProcess(this_host())
+        from mesh_client.meshes import embedded  # It loads gRPC.
+
+        embedded.accept_embedded_procs(here().ctx.proc)
+        return InThisProcess(this_host())
 
 
 class RemoteAllocInitializer(ABC):

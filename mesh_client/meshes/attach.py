@@ -1,13 +1,13 @@
 """Host agents on other machines: running one, and making a mesh of them."""
 
-import importlib
 import os
 from collections.abc import Iterable
 
 from mesh_api.v1.allocation_pb2 import AttachHostsRequest
 from mesh_client.calls.future import Future
-from mesh_client.controller.controller import here
-from mesh_client.meshes.host_mesh import HostMesh
+from mesh_client.calls.scope import here
+from mesh_client.meshes.hosts_and_procs import HostMesh
+from mesh_client.meshes.placement import HostSet
 from mesh_server.model.address import Address
 from mesh_server.model.limits import ATTACH_SECONDS, LEASE_SECONDS
 from mesh_server.model.shape import Shape
@@ -53,7 +53,7 @@ def attach_to_workers(
         timeout_seconds=timeout,
     )
     ids = list(ctx.run(lambda: ctx.proc.coordinator.allocation.AttachHosts(request)).hosts)
-    return HostMesh(ctx.job, ids, Shape.from_sizes({"hosts": len(ids)}))
+    return HostMesh(HostSet(ctx.job, ids, Shape.from_sizes({"hosts": len(ids)})))
 
 
 def run_worker_loop_forever(*, address: str, ca: Authority = None) -> None:
@@ -62,8 +62,9 @@ def run_worker_loop_forever(*, address: str, ca: Authority = None) -> None:
     `ca` is the directory that `mesh credentials` made. With "trust_all_connections", anyone who
     can reach the address can run code here.
     """
-    hosting = importlib.import_module("mesh_client.meshes.host_agent")  # It needs gRPC.
-    hosting.serve(Address.parse(address), credentials_of(ca), insecure=ca == TRUST_ALL)
+    from mesh_client.meshes import host_agent  # It loads gRPC.
+
+    host_agent.serve(Address.parse(address), credentials_of(ca), insecure=ca == TRUST_ALL)
 
 
 def enable_transport(transport: object) -> None:

@@ -5,11 +5,10 @@ from typing import Any, TypeVar, cast
 
 from mesh_client.actors.actor import Actor
 from mesh_client.calls.future import Future, finished, mapped
-from mesh_client.calls.scope import ProcContext, Scope
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import ProcContext, Scope, here
 from mesh_client.meshes.actor_mesh import spawn_actors
-from mesh_client.meshes.host_mesh import HostMesh
-from mesh_client.meshes.proc_mesh import ProcMesh, ProcMeshInfo
+from mesh_client.meshes.hosts_and_procs import HostMesh, ProcMesh
+from mesh_client.meshes.placement import HostSet, ProcMeshInfo
 from mesh_server.model.extent import Point
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.shape import Shape
@@ -23,14 +22,14 @@ class ActorInstance:
 
     def __init__(self, scope: Scope) -> None:
         self._ctx = scope.ctx
-        self._cell = cell = scope.cell
-        self._shape = cell.shape if cell else shape_from_proto(scope.ctx.proc.place.shape)
+        self._actor = actor = scope.actor
+        self._shape = actor.shape if actor else shape_from_proto(scope.ctx.proc.place.shape)
 
     @property
     def actor_id(self) -> str:
         """A name that no other actor of the job has."""
-        proc, cell = self._ctx.proc, self._cell
-        name, mesh = (cell.name, cell.mesh) if cell else (proc.place.mesh_name, proc.id.mesh)
+        proc, actor = self._ctx.proc, self._actor
+        name, mesh = (actor.name, actor.mesh) if actor else (proc.place.mesh_name, proc.id.mesh)
         return f"{name}.{mesh}[{self.rank.rank}]"
 
     @property
@@ -41,7 +40,7 @@ class ActorInstance:
     @property
     def generation(self) -> int:
         """How many times it has been replaced. Zero in its first life."""
-        return self._cell.generation if self._cell else self._ctx.proc.place.restarts
+        return self._actor.generation if self._actor else self._ctx.proc.place.restarts
 
     @property
     def proc(self) -> ProcMesh:
@@ -89,8 +88,8 @@ def _whole(ctx: ProcContext) -> ProcMeshInfo:
         hosts[label] = size
     if math.prod(hosts.values()) != len(place.hosts):
         hosts = {"hosts": len(place.hosts)}
-    host_mesh = HostMesh(ctx.job, list(place.hosts), Shape.from_sizes(hosts))
-    return ProcMeshInfo(ctx.job, ctx.proc.id.mesh, len(shape), finished(host_mesh))
+    host_set = HostSet(ctx.job, list(place.hosts), Shape.from_sizes(hosts))
+    return ProcMeshInfo(ctx.job, ctx.proc.id.mesh, len(shape), finished(host_set))
 
 
 def context() -> Context:
@@ -101,7 +100,7 @@ def context() -> Context:
 def this_host() -> HostMesh:
     """Return the machine that this code runs on, as a mesh with no dimensions."""
     ctx = here().ctx
-    return HostMesh(ctx.job, [ctx.proc.place.host], Shape.unity())
+    return HostMesh(HostSet(ctx.job, [ctx.proc.place.host], Shape.unity()))
 
 
 def this_proc() -> ProcMesh:

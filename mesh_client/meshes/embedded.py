@@ -1,8 +1,10 @@
-"""Procs that run inside another proc's process. They join the job like any other."""
+"""The procs of a `LocalAllocator`, which run inside their parent proc's process."""
 
 import asyncio
 import contextlib
+import weakref
 
+from mesh_api.v1 import common_pb2
 from mesh_api.v1.agent_pb2 import ProcEvent
 from mesh_api.v1.common_pb2 import Failure
 from mesh_client.actors.proc_runner import ProcRunner
@@ -11,64 +13,71 @@ from mesh_server.agent.proc import Proc
 from mesh_server.agent.server import ProcServer
 from mesh_server.model import failures
 from mesh_server.model.ids import ProcId
-from mesh_server.transport.tasks import Tasks
 
 _FLUSH_SECONDS = 0.25
 
 
-class _Guest(ProcRunner):
-    is_outermost = False
+class _EmbeddedProc(ProcRunner):
+    """Joins the job like any other proc, with sockets and threads of its own."""
 
-    def __init__(self, landlord: Proc, me: ProcId) -> None:
+    owns_process = False
+
+    def __init__(self, parent: Proc, me: ProcId) -> None:
         super().__init__(ThreadExecutor())
-        self._server = ProcServer(landlord.job_dir, me, self)
+        self._server = ProcServer(parent.job_dir, me, self)
         self._ending = asyncio.Event()
-        self._is_polite = False
+        self._must_flush = False
 
-    def exit(self) -> None:
-        self._is_polite = True
+    def abort(self, failure: Failure | None = None) -> None:
+        self._must_flush = False
         self._ending.set()
 
-    def abandon(self, failure: Failure | None = None) -> None:
-        self._is_polite = False
-        self._ending.set()
-
-    async def live(self) -> None:
+    async def run(self) -> None:
         try:
             await self._server.start()
             await self._ending.wait()
-            while self._is_polite:  # Until its last answers have left, or it is evicted.
+            while self._must_flush:  # Until its last replies have left, or it is evicted.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._server.flush(), _FLUSH_SECONDS)
                     break
         finally:
             await self._server.stop(failures.stopped("", "its proc has ended"))
-            self.retire()
+            if supervisor := self._supervisor:
+                supervisor.submit(supervisor.close)
+
+    def _exit(self) -> None:
+        self._must_flush = True
+        self._ending.set()
 
 
-class _Guests:
-    def __init__(self, landlord: Proc) -> None:
-        self._landlord = landlord
-        self._guests: dict[ProcId, _Guest] = {}
-        self._tasks = Tasks()
-
-    def embed(self, proc: ProcId) -> None:
-        self._guests[proc] = guest = _Guest(self._landlord, proc)
-        self._tasks.start(guest.live()).add_done_callback(lambda _: self._on_ended(proc))
-
-    def evict(self, proc: ProcId) -> None:
-        if guest := self._guests.get(proc):
-            guest.abandon()
-
-    def _on_ended(self, proc: ProcId) -> None:
-        del self._guests[proc]
-        self._landlord.emit(ProcEvent(evicted=proc.to_proto()))
+_parents: weakref.WeakSet[Proc] = weakref.WeakSet()
 
 
-def make_room(landlord: Proc) -> None:
-    """Have `landlord` take the procs that the coordinator puts inside it."""
-    landlord.loop.call_soon_threadsafe(_open, landlord)
+def accept_embedded_procs(parent: Proc) -> None:
+    """Have `parent` run the procs that the coordinator places inside it. Any thread may call."""
+    parent.loop.call_soon_threadsafe(_accept, parent)
 
 
-def _open(landlord: Proc) -> None:
-    landlord.guests = landlord.guests or _Guests(landlord)
+def _accept(parent: Proc) -> None:
+    procs: dict[ProcId, _EmbeddedProc] = {}
+
+    async def run(me: ProcId, proc: _EmbeddedProc) -> None:
+        try:
+            await proc.run()
+        finally:
+            del procs[me]
+            parent.emit(ProcEvent(evicted=me.to_proto()))
+
+    def embed(named: common_pb2.ProcId) -> None:
+        me = ProcId.from_proto(named)
+        procs[me] = _EmbeddedProc(parent, me)
+        parent.tasks.start(run(me, procs[me]))
+
+    def evict(named: common_pb2.ProcId) -> None:
+        if proc := procs.get(ProcId.from_proto(named)):
+            proc.abort()
+
+    if parent not in _parents:
+        _parents.add(parent)
+        parent.on_command("embed", embed)
+        parent.on_command("evict", evict)

@@ -41,12 +41,14 @@ class BootstrapCommand:
         """Return this command with more variables in its environment."""
         return dataclasses.replace(self, env={**self.env, **env})
 
-    def _to_proto(self, bind: Mapping[str, str]) -> Program:
-        check_bind(bind)
-        program = os.fspath(self.program)
-        if tuple(self.args) == _DEFAULT_ARGS:
-            return Program(python=program, env=self.env, bind=bind)
-        return Program(command=[program or sys.executable, *self.args], env=self.env, bind=bind)
+
+def program_of(command: BootstrapCommand, bind: Mapping[str, str]) -> Program:
+    """Return the wire form of a command, for a proc that is bound to cores as `bind` says."""
+    check_bind(bind)
+    program, env = os.fspath(command.program), command.env
+    if tuple(command.args) == _DEFAULT_ARGS:
+        return Program(python=program, env=env, bind=bind)
+    return Program(command=[program or sys.executable, *command.args], env=env, bind=bind)
 
 
 def default_bootstrap_cmd() -> BootstrapCommand:
@@ -73,11 +75,14 @@ class Restart:
         if self.scope not in ("rank", "mesh"):
             raise ValueError(f"scope must be 'rank' or 'mesh', not {self.scope!r}")
 
-    def _to_proto(self) -> RestartPolicy:
-        whole_mesh = self.scope == "mesh"
-        return RestartPolicy(
-            max_restarts=self.max_restarts, within_seconds=self.within, whole_mesh=whole_mesh
-        )
+
+def policy_of(restart: Restart) -> RestartPolicy:
+    """Return the wire form of a `Restart`."""
+    return RestartPolicy(
+        max_restarts=restart.max_restarts,
+        within_seconds=restart.within,
+        whole_mesh=restart.scope == "mesh",
+    )
 
 
 def uses_torch() -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
 from mesh_api.v1.supervision_pb2 import WaitReadyRequest
-from mesh_client.calls.future import Future, following, mapped
+from mesh_client.calls.future import Future, mapped
 from mesh_client.calls.remote_exceptions import RemoteException, actor_error
 from mesh_client.calls.scope import ProcContext
 from mesh_server.agent.flush import flush
@@ -88,9 +88,8 @@ def _pieces_of(payload: Payload, rank: int | None = None) -> list[Piece]:
 def ready(ctx: ProcContext, mesh: int, shape: Shape, value: T) -> Future[T]:
     """Return a future that gives `value` once these ranks of a mesh have started."""
     request = WaitReadyRequest(mesh=mesh, ranks=shape_to_proto(shape))
-    services = ctx.proc.coordinator
-    work = services.start(lambda: services.supervision.WaitReady(request))
-    return following(work, lambda response: unless_failed(ctx, response, value))
+    work = ctx.start(lambda: ctx.proc.coordinator.supervision.WaitReady(request))
+    return mapped(work, lambda response: unless_failed(ctx, response, value))
 
 
 def unless_failed(ctx: ProcContext, response: Any, value: T) -> T:

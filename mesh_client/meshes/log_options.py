@@ -1,16 +1,11 @@
-"""A mesh's logging options: how a script sets them, and how a proc applies them."""
+"""Checks the arguments of `ProcMesh.logging_option`, and gives them to the coordinator."""
 
-import functools
-import logging
 import math
 import numbers
-import os
 
-from mesh_api.v1.logs_pb2 import ConfirmRequest, LogSetting, SetOptionsRequest
-from mesh_client.calls.future import Future, following
+from mesh_api.v1.logs_pb2 import SetOptionsRequest
+from mesh_client.calls.future import Future
 from mesh_client.calls.scope import ProcContext
-from mesh_server.model.ids import CONTROLLER
-from mesh_server.model.log_level import LEVEL_VARIABLE
 
 
 def set_options(
@@ -33,23 +28,12 @@ def set_options(
         window_seconds=aggregate_window_sec or 0,
         level=level,
     )
-    services = ctx.proc.coordinator
-    work = services.start_in_turn(mesh, lambda: services.logs.SetOptions(request))
-    return following(work, lambda _: None)
+    coordinator = ctx.proc.coordinator
 
+    async def set_in_turn() -> None:
+        await coordinator.in_turn(mesh, lambda: coordinator.logs.SetOptions(request))
 
-def install(ctx: ProcContext, *, is_outermost: bool) -> None:
-    """Called on the I/O loop when a proc starts, before its bootstrap."""
-    owns_logging = is_outermost and ctx.proc.id != CONTROLLER
-    ctx.proc.observers["log_setting"].append(functools.partial(_obey, ctx, owns_logging))
-    if owns_logging:
-        # The last resort serves only while there is no handler, so `basicConfig` still works.
-        if logging.lastResort:
-            logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
-        if level := os.environ.pop(LEVEL_VARIABLE, None):
-            _set_level(int(level))
-        elif not logging.root.handlers:
-            _set_level(logging.INFO)
+    return ctx.start(set_in_turn)
 
 
 def _check_window(window: object, stream_to_client: bool) -> None:
@@ -59,16 +43,3 @@ def _check_window(window: object, stream_to_client: bool) -> None:
         raise TypeError(f"aggregate_window_sec must be a number of seconds or None, not {window!r}")
     if not 0 <= float(window) < math.inf:
         raise ValueError(f"aggregate_window_sec must be finite and not negative, not {window!r}")
-
-
-def _obey(ctx: ProcContext, owns_logging: bool, setting: LogSetting) -> None:
-    if owns_logging:
-        _set_level(setting.level)
-    request = ConfirmRequest(proc=ctx.proc.id.to_proto(), version=setting.version)
-    ctx.proc.coordinator.start(lambda: ctx.proc.coordinator.logs.Confirm(request))
-
-
-def _set_level(level: int) -> None:
-    logging.root.setLevel(level)
-    if logging.lastResort:
-        logging.lastResort.setLevel(level)

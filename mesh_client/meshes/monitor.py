@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from mesh_api.v1.supervision_pb2 import Event, EventKind, WatchRequest, WatchResponse
-from mesh_client.calls.future import Future, following
+from mesh_client.calls.future import Future, mapped
 from mesh_client.calls.scope import ProcContext
 from mesh_client.errors import MeshFailure
 
@@ -59,8 +59,8 @@ class Monitor:
     def _next_batch(self) -> Future[list[Event] | None]:
         """The read outlives a wait that is cancelled, so that no event is lost."""
         if self._reading is None:
-            work = self._ctx.proc.coordinator.start(self._call.read)
-            self._reading = following(work, _events_of)
+            work = self._ctx.start(self._call.read)
+            self._reading = mapped(work, _events_of)
         return self._reading
 
     def _keep(self, batch: list[Event] | None) -> bool:
@@ -94,4 +94,4 @@ def open_monitor(ctx: ProcContext, proc_mesh: int) -> Future[Monitor]:
         await call.read()
         return Monitor(ctx, call)
 
-    return following(ctx.proc.coordinator.start(watch), lambda monitor: monitor)
+    return ctx.start(watch)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from mesh_client.calls import scope
-from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_client.meshes.hosts_and_procs import ProcMesh, on_spawn
 from mesh_server.agent.routes import Route
 
 _log = logging.getLogger("actormesh")
@@ -36,10 +36,11 @@ def get_active_proc_meshes() -> list[ProcMesh]:
     return list(_spawned)
 
 
-def announce(procs: ProcMesh) -> None:
+@on_spawn.register
+def _announce(procs: ProcMesh) -> None:
     """Record a new mesh, and tell the callbacks of it."""
     _forget_ended()
-    _spawned[procs] = scope.scope_in(procs._whole.job).ctx.router.route(procs._whole.mesh)
+    _spawned[procs] = scope.scope_in(procs.info.job).ctx.router.routes.get(procs.info.mesh)
     for callback in list(_callbacks):
         try:
             callback(procs)
@@ -49,5 +50,5 @@ def announce(procs: ProcMesh) -> None:
 
 def _forget_ended() -> None:
     for procs, route in _spawned.copy().items():
-        if route.ended or procs._whole.stop_reason is not None:
+        if route.ended or procs.info.stop_reason is not None:
             _spawned.pop(procs, None)

@@ -1,7 +1,6 @@
 """Answers a Monarch program's imports with our modules, for `mesh run --monarch`."""
 
 import importlib
-import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -9,9 +8,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from importlib.abc import Loader
-
-VARIABLE = "MESH_ALIAS_MONARCH"
-"""Is set for the procs that a process with the aliases spawns."""
 
 _ALIASES = {
     "monarch.actor": "mesh_client",
@@ -60,14 +56,3 @@ _importer = _Importer()
 def install() -> None:
     """Alias the imports in this process, ahead of any installed Monarch."""
     sys.meta_path.insert(0, _importer)
-
-
-def is_installed() -> bool:
-    """Whether this process has the aliases."""
-    return _importer in sys.meta_path
-
-
-def inherit() -> None:
-    """In a new proc, alias the imports if its spawner does."""
-    if os.environ.pop(VARIABLE, None):
-        install()

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from mesh_client.calls import scope
 from mesh_client.calls.future import Future, finished
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_client.meshes.context import ActorInstance
 from mesh_client.rdma import transfer
 from mesh_client.rdma.regions import Data, region_of
@@ -13,6 +13,7 @@ from mesh_client.rdma.transfer import TIMEOUT, Move
 from mesh_server.agent.proc import Proc
 from mesh_server.model.errors import NotFoundError
 from mesh_server.transport.bulk import registrations
+from mesh_server.transport.loop import refuse_forked
 
 
 class RDMABuffer:
@@ -23,14 +24,14 @@ class RDMABuffer:
 
     def __init__(self, data: Data) -> None:
         region, where = region_of(data, lasting=True), here()
-        scope.refuse_forked()
+        refuse_forked()
         proc = where.ctx.proc
-        if proc.coordinator.lender is None:
+        if proc.buffers is None:
             raise RuntimeError("one-sided buffers need real procs, and this one is simulated")
         self._job = proc.job
         self._size, self._writable = region.size, region.writable
         self._owner = ActorInstance(where).actor_id
-        self._id = proc.coordinator.lender.lend(region, proc.place.host, where.owner.actor_mesh)
+        self._id = proc.buffers.register(region, proc.place.host, where.owner.actor_mesh)
 
     def size(self) -> int:
         """Return its length in bytes."""

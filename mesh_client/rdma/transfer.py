@@ -25,7 +25,7 @@ from mesh_api.v1.memory_pb2 import (
     ApplyResponse,
     BufferId,
 )
-from mesh_client.calls.future import Future, raising
+from mesh_client.calls.future import Future, Promise, raising
 from mesh_client.rdma.regions import HostRegion, Region
 from mesh_server.agent.proc import Proc
 from mesh_server.model.errors import NotFoundError, RefusedError, UnreachableError
@@ -91,11 +91,11 @@ class Transfer:
 
     def start(self, work: Callable[[], None]) -> Future[None]:
         """Run `work`, which calls the other methods."""
-        future: Future[None] = Future()
+        future: Promise[None] = Promise()
 
         def run(pending: list[Callable[[], None]]) -> None:
             error = self._attempt(pending.pop())  # The local memory is let go before the end.
-            future._settle(raising(error) if error else lambda: None)
+            future.settle(raising(error) if error else lambda: None)
 
         threading.Thread(target=run, args=([work],), name="mesh-transfer", daemon=True).start()
         return future

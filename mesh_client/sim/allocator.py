@@ -7,17 +7,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from mesh_client.calls import scope
 from mesh_client.calls.future import Future, finished
 from mesh_client.controller import root
-from mesh_client.meshes.allocation import Allocator, AllocSpec
+from mesh_client.meshes.allocation import Allocator, AllocSpec, Provision
 from mesh_client.meshes.allocators import Setup, mesh_from
-from mesh_client.meshes.host_mesh import HostMesh
-from mesh_client.meshes.placement import Provision
-from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_client.meshes.hosts_and_procs import HostMesh, ProcMesh
+from mesh_client.meshes.placement import HostSet
 from mesh_client.sim.faults import KINDS, Fault
 from mesh_server.model.limits import LEASE_SECONDS
 from mesh_server.model.shape import Shape
+from mesh_server.transport.loop import refuse_forked
 
 if TYPE_CHECKING:
     from mesh_client.sim.simulation import Simulation
@@ -44,7 +43,9 @@ class SimAllocator(Allocator):
         """Return the first hosts of the simulation."""
         simulation = self._running()
         ids = simulation.provide(spec.hosts)
-        return Provision(HostMesh(simulation.job, ids, Shape.from_sizes({"hosts": spec.hosts})))
+        return Provision(
+            HostMesh(HostSet(simulation.job, ids, Shape.from_sizes({"hosts": spec.hosts})))
+        )
 
     def partition(self, host: int, seconds: float | None = None) -> None:
         """Hold a host's traffic for `seconds`, or until restored. Past the lease it is lost."""
@@ -62,7 +63,7 @@ class SimAllocator(Allocator):
 
     def kill_proc(self, procs: ProcMesh) -> None:
         """Kill the procs of a mesh or slice, with no cleanup, once they have started."""
-        self._holding(procs).kill(procs._whole.mesh, procs._shape)
+        self._holding(procs).kill(procs.info.mesh, procs.shape)
 
     def inject_faults(
         self,
@@ -83,8 +84,8 @@ class SimAllocator(Allocator):
             raise ValueError(f"kinds must be a list of some of {KINDS}, not {kinds!r}")
         if count < 0:
             raise ValueError(f"count must not be negative, but is {count}")
-        mesh, pace = procs._whole.mesh, (interval, outage)
-        return self._holding(procs).inject(mesh, procs._shape, count, sorted(kinds), pace)
+        mesh, pace = procs.info.mesh, (interval, outage)
+        return self._holding(procs).inject(mesh, procs.shape, count, sorted(kinds), pace)
 
     @property
     def fault_log(self) -> list[Fault]:
@@ -97,7 +98,7 @@ class SimAllocator(Allocator):
 
     def shutdown(self) -> Future[None]:
         """End the simulation, as `shutdown_context` would. A later `allocate` starts a new one."""
-        scope.refuse_forked()
+        refuse_forked()
         with self._lock:
             simulation = self._current()
             if simulation is None:
@@ -107,7 +108,7 @@ class SimAllocator(Allocator):
         return finished(None)
 
     def _job(self) -> str:
-        scope.refuse_forked()
+        refuse_forked()
         with self._lock:
             simulation = self._current()
             if simulation is None:
@@ -122,14 +123,14 @@ class SimAllocator(Allocator):
         return simulation if simulation in root.running else None
 
     def _running(self) -> "Simulation":
-        scope.refuse_forked()
+        refuse_forked()
         if simulation := self._current():
             return simulation
         raise RuntimeError("this allocator has no simulation running; allocate() starts one")
 
     def _holding(self, procs: ProcMesh) -> "Simulation":
         simulation = self._running()
-        if procs._whole.job != simulation.job:
+        if procs.info.job != simulation.job:
             raise ValueError(f"{procs} does not belong to this allocator's simulation")
         procs.initialized.exception()
         return simulation

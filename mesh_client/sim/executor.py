@@ -8,8 +8,8 @@ import threading
 import time
 from typing import Any
 
-from mesh_client.actors.runner import ActorRunner
 from mesh_client.calls import scope
+from mesh_client.calls.scope import RunningActor
 from mesh_server.agent.executor import Done, Main, SerialExecutor, Work
 
 _CORE_THREADS = 2
@@ -121,7 +121,7 @@ class _SharedLoop:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(self._make_task)
         self._lives: set[asyncio.Task[None]] = set()
-        self._started: dict[ActorRunner, set[asyncio.Task[Any]]] = {}
+        self._started: dict[RunningActor, set[asyncio.Task[Any]]] = {}
         self._over = asyncio.Event()
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
@@ -144,8 +144,8 @@ class _SharedLoop:
 
     def _make_task(self, loop: Any, work: Any, /, **options: Any) -> asyncio.Task[Any]:
         task, here = asyncio.Task(work, loop=loop, **options), scope.current.get()
-        if here and here.cell and asyncio.current_task(loop):  # A callback's scope is anyone's.
-            started = self._started.setdefault(here.cell, set())
+        if here and here.actor and asyncio.current_task(loop):  # A callback's scope is anyone's.
+            started = self._started.setdefault(here.actor, set())
             started.add(task)
             task.add_done_callback(started.discard)
         return task
@@ -157,7 +157,7 @@ class _SharedLoop:
         except BaseException as error:
             failure = error
         here = scope.current.get()
-        left = list(self._started.pop(here.cell, ())) if here and here.cell else []
+        left = list(self._started.pop(here.actor, ())) if here and here.actor else []
         for task in left:
             task.cancel()
         await asyncio.gather(*left, return_exceptions=True)

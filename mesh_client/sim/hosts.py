@@ -126,8 +126,8 @@ class SimHost(Host):
         socket = Socket(commons.pump, launcher.listening, relay.accept)
         relay.network = launcher.listening[commons.job_dir.link_socket()] = socket
         relay.link_to = self._link_to
-        outlet = OutputSender(LogFiles.of(commons.job_dir), self._report)
-        launcher.agent = HostAgent(launcher, relay, outlet, self._report)
+        outlet = OutputSender(LogFiles.of(commons.job_dir, commons.pump.on_error), self._report)
+        launcher.agent = HostAgent(launcher, relay, outlet, self._report, commons.pump.on_error)
 
     def send(self, command: HostCommand) -> None:
         """Put a command on the wire."""

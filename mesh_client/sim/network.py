@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextvars
-import logging
 import random
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -11,38 +10,39 @@ from typing import Any, Protocol
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.link import Link
-
-_log = logging.getLogger("actormesh")
+from mesh_server.transport.tasks import ErrorHandler
+from mesh_server.transport.wakeup import Wakeup
 
 Step = tuple[Callable[..., object], tuple[Any, ...]]
-
-
-def _take(step: Callable[..., object], args: tuple[Any, ...]) -> None:
-    try:
-        step(*args)
-    except Exception:  # The steps behind it must still run.
-        _log.exception("a step of the simulation failed")
 
 
 class Pump:
     """Runs steps on the loop in the order posted, with one wake-up for many."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_error: ErrorHandler) -> None:
         self.loop = asyncio.get_running_loop()
+        self.on_error = on_error
         self._steps: collections.deque[Step] = collections.deque()
-        self._awake = False
+        self._wakeup = Wakeup(self._schedule, self._run)
 
     def post(self, step: Callable[..., object], *args: Any) -> None:
         """Add a step. Any thread may call."""
         self._steps.append((step, args))
-        if not self._awake:
-            self._awake = True
-            self.loop.call_soon_threadsafe(self._run, context=contextvars.Context())
+        self._wakeup.request()
+
+    def take(self, step: Callable[..., object], args: tuple[Any, ...]) -> None:
+        """Run a step now. Its exception goes to `on_error`, so the steps behind it still run."""
+        try:
+            step(*args)
+        except Exception as error:
+            self.on_error(error)
+
+    def _schedule(self, run: Callable[[], None]) -> None:
+        self.loop.call_soon_threadsafe(run, context=contextvars.Context())
 
     def _run(self) -> None:
-        self._awake = False
         for _ in range(len(self._steps)):
-            _take(*self._steps.popleft())
+            self.take(*self._steps.popleft())
 
 
 class End(Protocol):
@@ -79,7 +79,7 @@ class Wire:
                 loop.call_later(max(due - loop.time(), 0.001), self.move)
                 return
             steps.popleft()
-            _take(step, args)
+            self._pump.take(step, args)
 
     def _is_open(self) -> bool:
         for end in self._ends:

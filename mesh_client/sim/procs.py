@@ -15,7 +15,7 @@ from mesh_client.sim.network import Pump, Socket
 from mesh_server.agent.coordinator_client import CoordinatorClient
 from mesh_server.agent.proc import Proc
 from mesh_server.host.agent import HostAgent
-from mesh_server.host.processes.launcher import Observer
+from mesh_server.host.processes.process import Observer
 from mesh_server.model import failures
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
@@ -59,11 +59,11 @@ class Attachment:
 
     def _obey(self, command: ProcCommand) -> None:
         if not self.proc.closed:
-            self.proc.obey(command)
+            self.proc.handle_command(command)
 
 
 class _Worker(ProcRunner):
-    is_outermost = False
+    owns_process = False
 
     def __init__(self, launcher: "SimLauncher", me: ProcId, observer: Observer) -> None:
         super().__init__(launcher.commons.executor)
@@ -72,14 +72,14 @@ class _Worker(ProcRunner):
         self._observer = observer
         self._attachment = Attachment(launcher, me, self)
 
-    def exit(self) -> None:
+    def _exit(self) -> None:
         proc = self._attachment.proc
-        if proc.closed or (proc.router.settled and proc.peers.flushed):
+        if proc.closed or proc.flushed:
             self._end("exited with code 0")
         else:
-            proc.loop.call_later(_FLUSH_POLL_SECONDS, self.exit)
+            proc.loop.call_later(_FLUSH_POLL_SECONDS, self._exit)
 
-    def abandon(self, failure: Failure) -> None:
+    def abort(self, failure: Failure) -> None:
         self._end("lost its host agent")
 
     def kill(self) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 
 from mesh_api.v1.common_pb2 import Failure
 from mesh_client.calls import scope
-from mesh_client.calls.future import Future, following
+from mesh_client.calls.future import Future, start_on
 from mesh_client.controller import root
 from mesh_client.sim.executor import SharedExecutor
 from mesh_client.sim.faults import Fault, draw
@@ -32,7 +32,7 @@ T = TypeVar("T")
 class Simulation(root.Root):
     """Runs on the process's I/O loop. Its public methods are for any other thread."""
 
-    is_outermost = False
+    owns_process = False
 
     def __init__(self, seed: int, latency: float, lease: float) -> None:
         self._job_dir = JobDirectory.create(os.urandom(4).hex())
@@ -40,12 +40,11 @@ class Simulation(root.Root):
         self.job = self._job_dir.job
         self.log: list[Fault] = []
         self._chance = random.Random(f"{seed}/faults")
-        self._tasks = Tasks()
-        opening = self._open(Settings(seed, latency, lease))
-        asyncio.run_coroutine_threadsafe(opening, io_loop()).result()
-        self._attachment.proc.placed.wait()
+        self._tasks = Tasks(self._on_error)
+        start_on(io_loop(), lambda: self._open(Settings(seed, latency, lease))).get()
+        self._attachment.proc.started.wait()
 
-    def abandon(self, failure: Failure) -> None:
+    def abort(self, failure: Failure) -> None:
         """Treat the loss of the root's own host as a failure that nothing handled."""
         self._on_supervisor(lambda: self._on_unhandled(failure, None))
 
@@ -86,19 +85,25 @@ class Simulation(root.Root):
             return self._tasks.start(self._play(plan, mesh))
 
         playing = self._on_loop(begin)
-        return following(self.scope.ctx.proc.coordinator.start(lambda: playing), list)
+        return self.scope.ctx.start(lambda: playing)
+
+    def _on_error(self, error: BaseException) -> None:
+        """Fail the script's own proc, because the runtime's code has raised."""
+        self._attachment.proc.on_error(error)
 
     def _on_loop(self, work: Callable[[], T]) -> T:
         async def run() -> T:
             return work()
 
-        return asyncio.run_coroutine_threadsafe(run(), io_loop()).result()
+        return self.scope.ctx.run(run)
 
     async def _open(self, settings: Settings) -> None:
-        job, path = Job(self._job_dir.job, os.getpid()), self._job_dir.grpc_socket()
+        job, path = Job(self._job_dir.job, os.getpid(), self._on_error), self._job_dir.grpc_socket()
         self._server = rpc.local_server(path, rpc.COORDINATOR_SERVICES)
         registration.add_services(job, self._server, _refuse_real_hosts)
-        commons = Commons(self._job_dir, Pump(), rpc.local_channel(path), SharedExecutor())
+        commons = Commons(
+            self._job_dir, Pump(self._on_error), rpc.local_channel(path), SharedExecutor()
+        )
         self._cluster = cluster = Cluster(job, commons, settings)
         job.begin(cluster.home)
         await self._server.start()
@@ -115,7 +120,7 @@ class Simulation(root.Root):
 
     def _leave(self, ending: Failure) -> None:
         try:
-            asyncio.run_coroutine_threadsafe(self._shut(ending), io_loop()).result()
+            self.scope.ctx.run(lambda: self._shut(ending))
         finally:
             scope.process_scopes.pop(self.job, None)
             shutil.rmtree(self._job_dir.path, ignore_errors=True)

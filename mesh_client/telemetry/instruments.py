@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from opentelemetry.metrics import CallbackOptions, Observation
 
-from mesh_client.actors.runner import ActorRunner
 from mesh_client.calls.scope import ProcContext
 from mesh_client.telemetry.labels import MESH, RANK
 from mesh_client.telemetry.providers import Providers
@@ -14,12 +13,11 @@ _SECONDS = [step * 10.0**power for power in range(-4, 3) for step in (1, 2.5, 5)
 
 
 class Instruments:
-    """One set for the process. `homes` and `cells` are what the gauges look at."""
+    """One set for the process. The gauges look at the procs in `contexts`."""
 
     def __init__(self, providers: Providers) -> None:
         self.tracer, meter = providers.tracer, providers.meter
         self.contexts: list[weakref.ref[ProcContext]] = []
-        self.cells: list[weakref.ref[ActorRunner]] = []
         self.calls = meter.create_counter("actormesh.calls", "{call}", "Calls that have ended")
         self.call_duration = meter.create_histogram(
             "actormesh.call.duration",
@@ -41,10 +39,10 @@ class Instruments:
         )
 
     def _depths(self, options: CallbackOptions) -> Iterator[Observation]:
-        for reference in list(self.cells):
-            if (cell := reference()) and not cell.has_ended:
-                rank = cell.shape.ndslice.index(cell.ctx.proc.id.rank)
-                yield Observation(len(cell._mailbox.queue), {MESH: cell.name, RANK: rank})
+        for reference in list(self.contexts):
+            for actor in ctx.actors() if (ctx := reference()) else ():
+                if not actor.has_ended:
+                    yield Observation(actor.mailbox.depth, {MESH: actor.name, RANK: actor.rank})
 
     def _restarts(self, options: CallbackOptions) -> Iterator[Observation]:
         """A gauge, since a life that is killed before it exports would take a count with it."""

@@ -21,9 +21,9 @@ def whereabouts() -> dict[str, str | int]:
     """Name the proc of the running code, and its actor or else its thread."""
     here = scope.current.get() or scope.outermost
     labels: dict[str, str | int] = {PROC: proc_name(here.ctx) if here else "controller"}
-    if here and (cell := here.cell):
-        rank = cell.shape.ndslice.index(here.ctx.proc.id.rank)
-        return labels | {ACTOR: f"{cell.name}.{cell.mesh}[{rank}]", RANK: rank}
+    if here and (actor := here.actor):
+        rank = actor.shape.ndslice.index(here.ctx.proc.id.rank)
+        return labels | {ACTOR: f"{actor.name}.{actor.mesh}[{rank}]", RANK: rank}
     return labels | {THREAD: threading.current_thread().name}
 
 

@@ -1,23 +1,22 @@
 """The telemetry of a process in which it is on."""
 
+import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mesh_client.actors.runner import ActorRunner
+from mesh_client.actors import hooks
+from mesh_client.calls.features import Hook
+from mesh_client.calls.hooks import on_send
 from mesh_client.calls.scope import ProcContext
 from mesh_client.telemetry import log_records
-from mesh_client.telemetry.calls import Sending
-from mesh_client.telemetry.executions import RecordedAsyncCell, RecordedSyncCell
+from mesh_client.telemetry.calls import record_send
+from mesh_client.telemetry.executions import record_execution
 from mesh_client.telemetry.instruments import Instruments
 from mesh_client.telemetry.labels import Labeller
 from mesh_client.telemetry.providers import Providers
 from mesh_client.telemetry.settings import Handover, Settings
 from mesh_client.telemetry.timeline import Timeline
 from mesh_client.telemetry.trace_sink import TraceSink
-from mesh_server.agent.router import Router
-
-if TYPE_CHECKING:
-    from mesh_client.calls.endpoint import ActorMeshInfo
 
 
 class Recorder:
@@ -32,24 +31,27 @@ class Recorder:
         if self._timeline:
             self.providers.traces.add_span_processor(self._timeline)
         log_records.capture(self.providers)
+        self._hooks: list[tuple[Hook[Any], object]] = [
+            (on_send, functools.partial(record_send, self._instruments)),
+            (hooks.around_endpoint, functools.partial(record_execution, self._instruments)),
+            (hooks.on_proc_start, self._on_proc_start),
+            (hooks.proc_environment, self.trace_sink.environment),
+            (hooks.before_exit, self.finish),
+        ]
+        for hook, function in self._hooks:
+            hook.register(function)
 
-    def install(self, ctx: ProcContext, *, is_outermost: bool) -> None:
-        """Learn of a proc in this process. On the I/O loop."""
+    def disown(self) -> None:
+        """In a forked child, record nothing more."""
+        for hook, function in self._hooks:
+            hook.remove(function)
+        self.providers.disown()
+
+    def _on_proc_start(self, ctx: ProcContext) -> None:
         contexts = self._instruments.contexts
         contexts.append(weakref.ref(ctx, contexts.remove))
-        if is_outermost:
+        if ctx.owns_process:
             self.trace_sink.connect(ctx)
-
-    def sending(self, router: Router, address: "ActorMeshInfo", endpoint: str) -> Sending:
-        """Return what sends and records one message, in place of `router`."""
-        return Sending(self._instruments, router, address, endpoint)
-
-    def cell(self, is_async: bool, *args: Any) -> ActorRunner:
-        """Make a cell that records its executions."""
-        cell = (RecordedAsyncCell if is_async else RecordedSyncCell)(self._instruments, *args)
-        cells = self._instruments.cells
-        cells.append(weakref.ref(cell, cells.remove))
-        return cell
 
     def finish(self) -> None:
         """Send off what is left, within a bounded time."""

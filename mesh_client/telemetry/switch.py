@@ -1,13 +1,11 @@
 """Turns telemetry on, once in a process, if the environment asks for it."""
 
-import atexit
 import importlib
 import os
 import threading
 from typing import TYPE_CHECKING
 
-# Exit handlers run in reverse. The loop's must be registered first, since `finish` needs the loop.
-import mesh_server.transport.loop  # noqa: F401
+from mesh_client.actors import hooks
 from mesh_client.telemetry import settings
 
 if TYPE_CHECKING:
@@ -21,14 +19,16 @@ _has_looked = False
 _handover: settings.Handover | None = None
 
 
-def inherit() -> None:
-    """In a new worker, take on the spawner's settings."""
+def install() -> None:
+    """Have the environment looked at whenever this process joins a job."""
+    hooks.before_join.register(_before_join)
+
+
+def _before_join(is_controller: bool) -> None:
+    """Raise if the environment asks for the impossible. A worker has its spawner's settings."""
     global _handover
-    _handover = settings.take_handover()
-
-
-def prepare_for_job() -> None:
-    """Look at the environment again, and raise if what it asks for cannot be done."""
+    if not is_controller:
+        _handover = settings.take_handover()
     _look()
     if active:
         active.trace_sink.open_file()
@@ -51,18 +51,11 @@ def _look() -> None:
         _has_looked = True
 
 
-@atexit.register  # Before the controller registers its own, so that this runs after the job's end.
-def finish() -> None:
-    """Send off what is left, within a bounded time. Nothing is exported afterwards."""
-    if active:
-        active.finish()
-
-
 def _after_fork() -> None:
     global active, _lock
     inherited, active, _lock = active, None, threading.RLock()
     if inherited:
-        inherited.providers.disown()
+        inherited.disown()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -5,10 +5,10 @@ import logging
 import threading
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_PING, FRAME_KIND_RESULT, Frame
-from mesh_client.calls.collectors import One
+from mesh_client.calls.collectors import OneReply
 from mesh_client.calls.future import value_of
-from mesh_client.calls.port import Port
-from mesh_client.calls.replies import body_of
+from mesh_client.calls.port import Port, PortAddress
+from mesh_client.calls.replies import payload_of
 from mesh_client.calls.scope import ProcContext
 from mesh_client.telemetry.settings import TRACE_VARIABLE, Handover, Settings
 from mesh_server.model.ids import CONTROLLER
@@ -82,9 +82,9 @@ class TraceSink:
     def deliver(self, events: bytes) -> None:
         """Return once the events are in the file or lost, so that none pile up on the way."""
         if self._is_worker and (ctx := self._ctx):
-            Port[bytes](ctx.job, CONTROLLER, self._port).send(events)
+            Port[bytes](PortAddress(ctx.job, CONTROLLER, self._port)).send(events)
             target = ctx.router.target(CONTROLLER.mesh, 0, Shape.single(CONTROLLER.rank))
-            ping = One(ctx, target, "the timeline")
+            ping = OneReply(ctx, target, "the timeline")
             ctx.router.send(target, _PING, (b"", None), ping)
             ping.future.exception()
         elif file := self._file:
@@ -98,7 +98,7 @@ class TraceSink:
         if not self._first_complaint.acquire(blocking=False):
             return
         if self._is_worker and (ctx := self._ctx):
-            Port[str](ctx.job, CONTROLLER, self._port).send(trouble)
+            Port[str](PortAddress(ctx.job, CONTROLLER, self._port)).send(trouble)
         else:
             _log.warning("actormesh: telemetry may be lost: %s", " ".join(trouble.split()))
 
@@ -110,7 +110,7 @@ class TraceSink:
 
     def _on_frame(self, frame: Frame, segment: Segment | None) -> None:
         if frame.kind == FRAME_KIND_RESULT:
-            value = value_of(body_of(frame, segment))
+            value = value_of(payload_of(frame, segment))
             if isinstance(value, str):
                 self.complain(value)
             else:

@@ -13,7 +13,7 @@ import tabulate
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_client.meshes.hosts_and_procs import ProcMesh
 from mesh_client.tensor import collectives, engine
 from mesh_client.tensor.handle import Tensor, aten, dispatch, wrap
 from mesh_client.tensor.inference import LACKS_GPU

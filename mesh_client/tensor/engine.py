@@ -12,10 +12,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mesh_client.actors.actor import Actor, endpoint
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.shards import Poison, PoisonedError, shards_of
 from mesh_client.tensor.source_lines import SourceLine
+from mesh_server.model.host_table import HostTable
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport import codec
@@ -73,7 +74,7 @@ class Engine(Actor):
         if not torch.cuda.is_available():
             raise RuntimeError(f"device 'cuda' was asked for, but {socket.gethostname()} has none")
         place = here().ctx.proc.place
-        per_host = len(shape_from_proto(place.shape)) // len(place.hosts)
+        per_host = HostTable(place.hosts, len(shape_from_proto(place.shape))).ranks_per_host
         device = torch.device("cuda", self.shards.rank % per_host % torch.cuda.device_count())
         torch.cuda.set_device(device)
         return device

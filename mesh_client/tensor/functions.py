@@ -5,6 +5,7 @@
 
 import functools
 import pkgutil
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -12,15 +13,16 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 
-from mesh_client.actors.actor import Propagate, check_propagate
-from mesh_client.calls.endpoint import Endpoint
 from mesh_client.calls.future import Future, mapped
-from mesh_client.meshes.proc_mesh import ProcMesh, ProcMeshInfo
+from mesh_client.calls.interface import Propagate, check_propagate
+from mesh_client.calls.sender import EndpointSender
+from mesh_client.meshes.hosts_and_procs import ProcMesh
+from mesh_client.meshes.placement import ProcMeshInfo
 from mesh_client.tensor import engine, inference, packing
 from mesh_client.tensor.activation import active, no_mesh
 from mesh_client.tensor.handle import Tensor, wrap
 from mesh_client.tensor.layout import Layout
-from mesh_client.tensor.lending import Errand, Loan, call_and_keep
+from mesh_client.tensor.lending import Loan, call_and_keep, run_in
 from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.tensor.stream import Place, Ref, common_place, place_of
 from mesh_client.value_mesh import ValueMesh
@@ -29,6 +31,11 @@ from mesh_server.transport import codec
 _NO_LAYOUT = Layout.dense((), torch.uint8, "cpu")
 _MAX_OUTLINES = 1024
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+_rref_outlines: weakref.WeakKeyDictionary[EndpointSender, dict[object, Any]] = (
+    weakref.WeakKeyDictionary()
+)
+"""The shapes that `rref` has learnt for each endpoint."""
 
 
 class Remote:
@@ -118,13 +125,13 @@ def pack_call(function: Remote, args: Any, kwargs: Any) -> tuple[Place, list[byt
     return place, packed
 
 
-def rref(endpoint: Endpoint[..., Any, Any], propagate: Propagate, args: Any, kwargs: Any) -> Any:
+def rref(sender: EndpointSender, propagate: Propagate, args: Any, kwargs: Any) -> Any:
     """Do the work of `Endpoint.rref`."""
-    reach, name, what = endpoint._reach, endpoint._name, endpoint._what
-    if endpoint._response_port or propagate == "mocked":
+    reach, name, what = sender.actors, sender.name, sender.title
+    if sender.takes_port or propagate == "mocked":
         raise TypeError(f"rref takes neither a response port nor 'mocked', but {what} has one")
-    endpoint._check(None, args, kwargs)
-    address = reach.address
+    sender.check_arguments(args, kwargs)
+    address = reach.info
     place = place_of(
         ProcMesh(ProcMeshInfo(address.job, address.proc_mesh, address.procs, None), reach.shape)
     )
@@ -134,12 +141,13 @@ def rref(endpoint: Endpoint[..., Any, Any], propagate: Propagate, args: Any, kwa
 
     def issue(result: Ref, changes: Sequence[Ref]) -> None:
         call = place.stream.name, loan.id, name, issuing_line(), packed
-        Errand(reach).call_settled(call_and_keep, *call)
+        run_in(reach).call_settled(call_and_keep, *call)
         loan.settle(what, result, changes)
 
     if propagate == "inspect":
         propagate = _nothing
-    return _distributed(what, place, issue, propagate, endpoint._outlines, args, kwargs)
+    outlines = _rref_outlines.setdefault(sender, {})
+    return _distributed(what, place, issue, propagate, outlines, args, kwargs)
 
 
 def _nothing(*args: object, **kwargs: object) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_client.tensor.engine import Engine
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.post import EnginePeers, Watch

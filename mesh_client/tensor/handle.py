@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import _pytree as pytree
 
-from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_client.meshes.hosts_and_procs import ProcMesh
 from mesh_client.tensor import collectives, engine, packing, splitting
 from mesh_client.tensor.inference import LACKS_GPU, Operator, Plan, infer, stand_in_device
 from mesh_client.tensor.layout import META, Layout

@@ -11,8 +11,11 @@ from typing import Any
 
 import torch
 
-from mesh_client.calls.endpoint import ActorRef, Detour, Endpoint
+from mesh_client.calls.actor_ref import ActorRef
+from mesh_client.calls.endpoint import Endpoint
 from mesh_client.calls.future import Future
+from mesh_client.calls.interface import APPLY
+from mesh_client.calls.sender import EndpointSender, SpecialArgumentError
 from mesh_client.tensor import packing
 from mesh_client.tensor.engine import Engine
 from mesh_client.tensor.post import EnginePeers
@@ -23,7 +26,7 @@ from mesh_server.model.shape import Shape
 from mesh_server.transport import codec
 
 
-class DistributedTensorError(Detour):
+class DistributedTensorError(SpecialArgumentError):
     """A distributed tensor was pickled. If that was for an actor call, the call borrows it."""
 
     def __init__(self) -> None:
@@ -42,14 +45,9 @@ class DistributedTensorError(Detour):
             loan.settle()
 
 
-class Errand(Endpoint[..., Any, Any]):
-    """Calls `function(actor, *args)` in an actor's turn."""
-
-    def __init__(self, reach: ActorRef) -> None:
-        super().__init__(reach, "__errand__", False)
-
-    def _check(self, form: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Take any arguments."""
+def run_in(actors: ActorRef) -> Endpoint[..., Any, Any]:
+    """Return the endpoint that calls `function(actor, *args)` in each actor's turn."""
+    return Endpoint(EndpointSender(actors, APPLY, False))
 
 
 class Loan:
@@ -63,8 +61,11 @@ class Loan:
 
     def reduce(self, ref: Ref) -> tuple[Any, ...]:
         """Add a tensor to the loan, and return what to pickle it as."""
-        address, shape, place = self._reach.address, self._reach.shape, ref.place
-        same_procs = (address.job, address.proc_mesh) == place.procs._key()[:2]
+        address, shape, place = self._reach.info, self._reach.shape, ref.place
+        same_procs = (address.job, address.proc_mesh) == (
+            place.procs.info.job,
+            place.procs.info.mesh,
+        )
         if not (same_procs and all(rank in place.shape.ndslice for rank in shape.ndslice)):
             raise ValueError(
                 f"it lives on {place}, and not on every proc of {address.name!r}; "
@@ -84,14 +85,14 @@ class Loan:
             lent = self.id, self._reach, peers, bool(result)
             place.issue(what, _lend, *lent, makes=[result] if result else [], changes=changes)
             place.stream.flush()
-            Errand(self._reach).call_settled(_give_back, place.stream.name, self.id)
+            run_in(self._reach).call_settled(_give_back, place.stream.name, self.id)
 
 
 def _lend(
     engine: Engine, loan: int, reach: ActorRef, peers: EnginePeers, has_result: bool
 ) -> list[Any]:
     board = engine.shards.board
-    errand = Errand(ActorRef(reach.address, Shape.single(engine.shards.rank)))
+    errand = run_in(ActorRef(reach.info, Shape.single(engine.shards.rank)))
     pings: list[Future[Any]] = []
 
     def check_actor() -> None:

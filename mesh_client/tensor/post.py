@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from mesh_client.actors.actor import Actor, endpoint
 from mesh_client.calls.future import Future
 from mesh_client.calls.scope import scope_in
-from mesh_client.meshes.actor_mesh import ActorMesh
+from mesh_client.meshes.actor_mesh import ActorMesh, actors_of
 from mesh_client.tensor.shards import Shards, shards_of
 from mesh_server.model.shape import Shape
 
@@ -36,8 +36,14 @@ class EnginePeers(NamedTuple):
     @classmethod
     def of(cls, posts: ActorMesh) -> Self:
         """Note the generation, as far as this proc has heard."""
-        address = posts._reach.address
-        return cls(posts, scope_in(address.job).ctx.router.route(address.proc_mesh).generation)
+        address = actors_of(posts).info
+        return cls(
+            posts, scope_in(address.job).ctx.router.routes.get(address.proc_mesh).view.generation
+        )
+
+    def post_of(self, rank: int) -> ActorMesh:
+        """Return the post on one proc."""
+        return ActorMesh(actors_of(self.posts).info, Shape.single(rank))
 
     def refuse_if_replaced(self) -> None:
         """Raise if procs have been replaced since, as their successors never got the command."""
@@ -47,7 +53,7 @@ class EnginePeers(NamedTuple):
     def send(self, ranks: Iterable[int], key: Hashable, value: object) -> None:
         """Leave a copy of `value` with each of these ranks that is alive."""
         for rank in ranks:
-            self.posts._with_shape(Shape.single(rank)).put.call_settled(key, value)
+            self.post_of(rank).put.call_settled(key, value)
 
     def receive(self, shards: Shards, rank: int, key: Hashable) -> Any:
         """Wait for what `rank` sends under `key`. Raises if it has ended or been replaced."""
@@ -63,8 +69,7 @@ class Watch:
 
     def __call__(self) -> None:
         """Look at the last pings, and send the next."""
-        posts = self._peers.posts
         self._peers.refuse_if_replaced()
         for rank, ping in self._pings.items():
             if ping is None or (ping.done() and ping.get() is None):
-                self._pings[rank] = posts._with_shape(Shape.single(rank)).ping.call_one()
+                self._pings[rank] = self._peers.post_of(rank).ping.call_one()

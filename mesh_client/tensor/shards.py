@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mesh_client.calls.remote_exceptions import RemoteException
-from mesh_client.calls.scope import ProcContext
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import ProcContext, here
 from mesh_client.errors import ActorError
 from mesh_client.tensor.source_lines import SourceLine
 

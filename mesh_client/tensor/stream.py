@@ -15,14 +15,15 @@ import torch
 
 from mesh_client.calls import scope
 from mesh_client.calls.future import Future, mapped
-from mesh_client.meshes.actor_mesh import ActorMesh, spawn_actors
-from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_client.meshes.actor_mesh import ActorMesh, actors_of, spawn_actors
+from mesh_client.meshes.hosts_and_procs import ProcMesh
 from mesh_client.tensor.engine import Command, Engine, unless_poison
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.post import Post
 from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.model.shape import Shape
+from mesh_server.transport import loop as io
 
 _BATCH = 256
 _LINGER_SECONDS = 0.005
@@ -36,13 +37,13 @@ class Stream:
     def __init__(self, here: scope.Scope, procs: ProcMesh) -> None:
         self.name = f"_tensors_{os.urandom(4).hex()}"
         self.ctx = here.ctx
-        self.proc_mesh = procs._whole.mesh
+        self.proc_mesh = procs.info.mesh
         self.places: dict[Shape, Place] = {}
-        self._whole = Shape.from_sizes({"procs": procs._whole.size})
+        self._whole = Shape.from_sizes({"procs": procs.info.size})
         self._pending: collections.deque[Command | int] = collections.deque()
         self._sending = threading.RLock()
         self._is_due = False
-        self._owner = weakref.ref(here.owned), here.cell and weakref.ref(here.cell)
+        self._owner = weakref.ref(here.owned), here.actor and weakref.ref(here.actor)
         self.engines = self._spawn(self.name, Engine)
 
     @functools.cached_property
@@ -79,15 +80,15 @@ class Stream:
 
     def _as_owner(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` in the scope that made the stream, which autograd's threads lack."""
-        owned, cell = self._owner
+        owned, actor = self._owner
         context = contextvars.Context()
-        owner = scope.Scope(self.ctx, owned() or scope.OwnedMeshes(), cell() if cell else None)
+        owner = scope.Scope(self.ctx, owned() or scope.OwnedMeshes(), actor() if actor else None)
         context.run(scope.current.set, owner)
         return context.run(function, *args)
 
     def _flush_soon(self) -> None:
         self._is_due = True
-        if not scope.forked:
+        if not io.forked:
             loop = self.ctx.proc.loop
             with contextlib.suppress(RuntimeError):  # The loop has closed, with its job.
                 loop.call_soon_threadsafe(loop.call_later, _LINGER_SECONDS, self._start_flush)
@@ -112,13 +113,13 @@ class Place:
     def __init__(self, stream: Stream, procs: ProcMesh) -> None:
         self.stream = stream
         self.procs = procs
-        self.shape = procs._shape
+        self.shape = procs.shape
 
     def view(self, shape: Shape) -> "Place":
         """Return the place of other ranks of the same procs."""
         places = self.stream.places
         if shape not in places:
-            places.setdefault(shape, Place(self.stream, self.procs._with_shape(shape)))
+            places.setdefault(shape, Place(self.stream, ProcMesh(self.procs.info, shape)))
         return places[shape]
 
     def issue(
@@ -136,7 +137,7 @@ class Place:
     def ask(self, what: str, function: Callable[..., Any], *args: Any) -> Future[ValueMesh[Any]]:
         """Give each proc's `function(engine, *args)`, after every command issued so far."""
         self.stream.flush()
-        engines = self.stream.engines._with_shape(self.shape)
+        engines = ActorMesh(actors_of(self.stream.engines).info, self.shape)
         answers = engines.evaluate.call(what, issuing_line(), function, *args)
         return mapped(
             answers, lambda each: ValueMesh(self.shape, list(map(unless_poison, each.values())))
@@ -185,15 +186,15 @@ def place_of(procs: ProcMesh) -> Place:
     """Return the place of a mesh. The caller's first use of its procs spawns their engines."""
     if not isinstance(procs, ProcMesh):
         raise TypeError(f"tensors live on a ProcMesh, not on {procs!r}")
-    procs._refuse_if_stopped()
-    here = scope.scope_in(procs._whole.job)
+    procs.info.refuse_if_stopped()
+    here = scope.scope_in(procs.info.job)
     with _opening:
         streams = _streams.setdefault(here.owned, {})
-        if procs._whole.mesh not in streams:
+        if procs.info.mesh not in streams:
             for mesh in [mesh for mesh in streams if mesh not in here.owned.proc_meshes]:
                 del streams[mesh]
-            streams[procs._whole.mesh] = Stream(here, procs)
-        stream = streams[procs._whole.mesh]
-        if procs._shape not in stream.places:
-            stream.places[procs._shape] = Place(stream, procs)
-        return stream.places[procs._shape]
+            streams[procs.info.mesh] = Stream(here, procs)
+        stream = streams[procs.info.mesh]
+        if procs.shape not in stream.places:
+            stream.places[procs.shape] = Place(stream, procs)
+        return stream.places[procs.shape]

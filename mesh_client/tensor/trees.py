@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 from torch.utils import _pytree as pytree
 
-from mesh_client.meshes.proc_mesh import ProcMesh
+from mesh_client.meshes.hosts_and_procs import ProcMesh
 from mesh_client.tensor.handle import Tensor
 from mesh_server.model.shape import Selection
 

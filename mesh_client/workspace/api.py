@@ -1,6 +1,6 @@
 """What a sync is given, and what it gives back."""
 
-import importlib
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from mesh_client.calls.future import Future, following
+from mesh_client.calls.future import Future
 from mesh_client.calls.scope import ProcContext
 from mesh_server.model.workspace import parts_of
 
@@ -98,7 +98,7 @@ def start_sync(
     if missing := [local for local in workspace.dirs if not local.is_dir()]:
         raise NotADirectoryError(f"cannot sync {missing[0]}: it is not a directory")
     env = workspace.env or (CondaEnvironment() if conda else None)
-    syncing = importlib.import_module("mesh_client.workspace.syncing")  # It is slow to load.
-    sync = syncing.Sync(ctx, dict(workspace.dirs), env)
-    work = ctx.proc.coordinator.start_in_turn(_TURN, lambda: sync.run(hosts, proc_mesh, reload))
-    return following(work, lambda result: result)
+    from mesh_client.workspace.syncing import Sync  # It is slow to load.
+
+    run = functools.partial(Sync(ctx, dict(workspace.dirs), env).run, hosts, proc_mesh, reload)
+    return ctx.start(lambda: ctx.proc.coordinator.in_turn(_TURN, run))

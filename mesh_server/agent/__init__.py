@@ -1,1 +1,1 @@
-"""The agent: one per proc, holding its mailboxes, ports and routes."""
+"""The server inside each proc: its mailboxes, its links to other procs, and its routes."""

@@ -1,4 +1,4 @@
-"""The memory that one proc has lent out, and the `Memory` service of that proc."""
+"""The memory that one proc has registered as one-sided buffers, and its `Memory` service."""
 
 import asyncio
 import concurrent.futures
@@ -55,70 +55,68 @@ class _Entry(NamedTuple):
     key_copy: "ctypes.Array[ctypes.c_char]"
 
 
-_unreturned: list[_Entry] = []
-"""Memory that a frozen process was still copying when its proc closed. It is never freed."""
+_never_freed: list[_Entry] = []
+"""Memory that a frozen process was still copying when its proc closed."""
 
 
 class BufferRegistry(memory_pb2_grpc.MemoryServicer):
-    """Made and closed on the I/O loop. Any thread may call `lend` and `end_actor`."""
+    """Keeps registered memory alive until it is dropped and nobody is copying it.
 
-    def __init__(self, job_dir: JobDirectory, me: ProcId) -> None:
+    Make and close it on the I/O loop. Any thread may call `register` and `end_actor`. They take no
+    lock, so a finalizer that interrupts one may drop a buffer and wait for that.
+    """
+
+    def __init__(self, job_dir: JobDirectory, me: ProcId, tasks: Tasks) -> None:
         self._job_dir = job_dir
         self._me = me
+        self._tasks = tasks
         self._loop = asyncio.get_running_loop()
-        self._lock = threading.RLock()
-        self._lent: dict[bytes, _Entry] = {}
-        self._recalled: dict[bytes, _Entry] = {}
-        self._ended: Recent[int, None] = Recent(REMEMBERED_ENDINGS)
+        self._registered: dict[bytes, _Entry] = {}
+        self._dropped: dict[bytes, _Entry] = {}
+        """Buffers that no new copy can reach, and that are not freed yet."""
+        self._ended_actors: Recent[int, None] = Recent(REMEMBERED_ENDINGS)
         self._closed = False
-        self._tasks = Tasks()
 
-    def lend(self, region: Region, host: int, actor_mesh: int) -> BufferId:
-        """Lend memory until it is dropped, or until the actor ends. Zero is the proc itself."""
+    def register(self, region: Region, host: int, actor_mesh: int) -> BufferId:
+        """Register memory until it is dropped, or its actor ends. Zero is the proc itself."""
         key = os.urandom(registrations.KEY_BYTES)
         name = BufferId(host=host, proc=self._me.to_proto(), key=key)
-        path, key_copy = (
-            registrations.path_of(self._job_dir, name),
-            ctypes.create_string_buffer(key),
-        )
-        loan = registrations.Registration(
+        path = registrations.path_of(self._job_dir, name)
+        key_copy = ctypes.create_string_buffer(key)
+        registration = registrations.Registration(
             os.getpid(), region.address, region.size, ctypes.addressof(key_copy), region.writable
         )
-        with self._lock:
-            if self._closed or actor_mesh in self._ended:
-                raise RefusedError("the actor or proc that would own this buffer has ended")
+        if not self._closed:
             path.parent.mkdir(exist_ok=True)
-            path.write_bytes(loan.pack())
-            self._lent[key] = _Entry(region, actor_mesh, path, key_copy)
+            path.write_bytes(registration.pack())
+            self._registered[key] = _Entry(region, actor_mesh, path, key_copy)
+        if self._closed or actor_mesh in self._ended_actors:  # Last, so that no end is missed.
+            self._drop_and_free([key])
+            raise RefusedError("the actor or proc that would own this buffer has ended")
         return name
 
     def end_actor(self, actor_mesh: int) -> None:
-        """End an actor's loans now, and free their memory as soon as nobody is copying it."""
-        with self._lock:
-            self._ended[actor_mesh] = None
-            keys = [key for key, entry in self._lent.items() if entry.actor_mesh == actor_mesh]
-            for key in keys:
-                self._recall(key)
-        if keys:
-            self._loop.call_soon_threadsafe(lambda: self._tasks.start(self._free(keys)))
+        """Drop an actor's buffers now, and free their memory as soon as nobody is copying it."""
+        self._ended_actors[actor_mesh] = None
+        entries = self._registered.copy()
+        if keys := [key for key, entry in entries.items() if entry.actor_mesh == actor_mesh]:
+            self._drop_and_free(keys)
 
     async def close(self) -> None:
-        """End every loan."""
-        with self._lock:
-            self._closed = True
-            for key in list(self._lent):
-                self._recall(key)
+        """Drop every buffer."""
+        self._closed = True
+        for key in list(self._registered):
+            self._drop(key)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
-                await self._free(list(self._recalled))
-        await self._tasks.close()
-        _unreturned.extend(self._recalled.values())
+                await self._free(list(self._dropped))
+        _never_freed.extend(self._dropped.values())
 
     @rpc.handler
     async def Apply(self, request: ApplyRequest, context: rpc.Context) -> ApplyResponse:
-        """Copy on a thread, since a device may keep the copy waiting."""
+        """Drop a buffer, or copy. A copy runs on a thread, since a device may keep it waiting."""
         if request.operation == OPERATION_DROP:
-            self._recall(request.buffer.key)
+            self._drop(request.buffer.key)
             await asyncio.shield(self._tasks.start(self._free([request.buffer.key])))
             return ApplyResponse()
         done: concurrent.futures.Future[bytes] = concurrent.futures.Future()
@@ -130,17 +128,17 @@ class BufferRegistry(memory_pb2_grpc.MemoryServicer):
             except Exception as error:
                 done.set_exception(error)
 
-        threading.Thread(target=work, name="mesh-lender", daemon=True).start()
+        threading.Thread(target=work, name="mesh-buffers", daemon=True).start()
         return ApplyResponse(data=await asyncio.wrap_future(done), clock=time.monotonic())
 
     def _copy(self, request: ApplyRequest) -> bytes:
-        with registrations.held(self._job_dir, request.buffer) as loan:
-            if (entry := self._lent.get(request.buffer.key)) is None:
+        with registrations.held(self._job_dir, request.buffer) as registration:
+            if (entry := self._registered.get(request.buffer.key)) is None:
                 raise registrations.ended()
             entry.region.settle()
-            loan.admit(request)
+            registration.admit(request)
             if request.HasField("window"):
-                self._through_window(entry.region, loan, request)
+                self._through_window(entry.region, registration, request)
             elif request.operation == OPERATION_WRITE:
                 entry.region.write(request.offset, memoryview(request.data))
             else:
@@ -148,30 +146,35 @@ class BufferRegistry(memory_pb2_grpc.MemoryServicer):
         return b""
 
     def _through_window(
-        self, region: Region, loan: registrations.Registration, request: ApplyRequest
+        self, region: Region, registration: registrations.Registration, request: ApplyRequest
     ) -> None:
         with registrations.open_window(self._job_dir, request.window) as window:
             if request.operation == OPERATION_WRITE:
                 data = window.read(request.size)
-                loan.admit(request)
+                registration.admit(request)
                 region.write(request.offset, memoryview(data))
             else:
                 window.write(region.read(request.offset, request.size))
 
-    def _recall(self, key: bytes) -> None:
-        with self._lock:
-            if entry := self._lent.pop(key, None):
-                self._recalled[key] = moved = entry._replace(
-                    path=registrations.recalled(entry.path)
-                )
-                with contextlib.suppress(FileNotFoundError):  # The site has gone with its job.
-                    entry.path.rename(moved.path)
+    def _drop_and_free(self, keys: list[bytes]) -> None:
+        for key in keys:
+            self._drop(key)
+        self._loop.call_soon_threadsafe(lambda: self._tasks.start(self._free(keys)))
+
+    def _drop(self, key: bytes) -> None:
+        """Put a buffer out of reach. Two threads may do so at once: each step can be repeated."""
+        if entry := self._registered.get(key):
+            moved = entry._replace(path=registrations.recalled(entry.path))
+            with contextlib.suppress(FileNotFoundError):  # Moved already, or the job has ended.
+                entry.path.rename(moved.path)
+            self._dropped[key] = moved
+            self._registered.pop(key, None)
 
     async def _free(self, keys: list[bytes]) -> None:
         for key in keys:
             with contextlib.suppress(FileNotFoundError):
-                while (entry := self._recalled.get(key)) and not registrations.is_idle(entry.path):
+                while (entry := self._dropped.get(key)) and not registrations.is_idle(entry.path):
                     await asyncio.sleep(_POLL_SECONDS)
                 if entry:
                     entry.path.unlink()
-            self._recalled.pop(key, None)
+            self._dropped.pop(key, None)

@@ -1,7 +1,6 @@
 """The coordinator's services, as a proc calls them."""
 
 import asyncio
-import concurrent.futures
 import functools
 import itertools
 import weakref
@@ -19,7 +18,6 @@ from mesh_api.v1 import (
 )
 from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.spawn_pb2 import StageRequest
-from mesh_server.agent.buffer_registry import BufferRegistry
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CHUNK
 from mesh_server.transport.grpc import rpc
@@ -28,17 +26,15 @@ T = TypeVar("T")
 
 
 class CoordinatorClient:
-    """Stubs on the channel to the proc's host agent, which belongs to the I/O loop.
+    """The coordinator's stubs, on the channel to the proc's host agent. For the I/O loop.
 
-    Each is made on first use. Most procs use none, and all five take a tenth of a proc's start.
+    Each stub is made on first use. Most procs use none, and all five would take a tenth of a
+    proc's start.
     """
 
     def __init__(self, me: ProcId, channel: grpc.aio.Channel) -> None:
-        self.lender: BufferRegistry | None = None
-        """Holds the proc's one-sided buffers. A simulated proc has none."""
         self._me = me
         self._channel = channel
-        self._loop = asyncio.get_running_loop()
         self._keys = itertools.count(1)
         self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -67,24 +63,14 @@ class CoordinatorClient:
         """The stub of `Workspace`."""
         return workspace_pb2_grpc.WorkspaceStub(self._channel)
 
-    def start(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
-        """Run `work` on the I/O loop. A gRPC status comes out as the error that it stands for."""
+    async def call(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Await `work()`. A gRPC status comes out as the error that it stands for."""
+        return await rpc.answer(work())
 
-        async def run() -> T:
-            return await rpc.answer(work())
-
-        return asyncio.run_coroutine_threadsafe(run(), self._loop)
-
-    def start_in_turn(
-        self, mesh: int, work: Callable[[], Awaitable[T]]
-    ) -> concurrent.futures.Future[T]:
-        """Do as `start`, after the earlier work for `mesh`: gRPC does not order separate calls."""
-
-        async def run() -> T:
-            async with self._turns.setdefault(mesh, asyncio.Lock()):
-                return await work()
-
-        return self.start(run)
+    async def in_turn(self, key: int, work: Callable[[], Awaitable[T]]) -> T:
+        """Await `work()` after the earlier work with this key: gRPC does not order its calls."""
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            return await work()
 
     async def stage(self, pieces: Sequence[Piece]) -> tuple[int, list[Piece]]:
         """Upload all of `pieces` but the last chunk or so. Return the key, and what is left."""

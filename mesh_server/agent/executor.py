@@ -1,4 +1,4 @@
-"""Where user code runs."""
+"""The threads and event loops on which user code runs."""
 
 import asyncio
 import collections
@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
 
-from mesh_server.transport.unix.main_thread_reader import MainThreadReader
+from mesh_server.transport import waiting
 
 Work = Callable[[], object]
 Main = Callable[[], Coroutine[Any, Any, None]]
@@ -16,89 +16,86 @@ Done = Callable[[BaseException | None], None]
 
 
 class SerialExecutor(Protocol):
-    """Runs jobs one at a time, in order. Any thread may submit; a job must not raise."""
+    """Runs functions one at a time, in the order submitted. They must not raise."""
 
-    def submit(self, job: Work, /) -> None:
-        """Add a job."""
+    def submit(self, work: Work, /) -> None:
+        """Queue a function. Any thread may call, and it takes no lock."""
 
     def close(self) -> None:
-        """Give up the strand's thread after the current job. Only that job may call this."""
+        """Give up the thread after the current function. Only that function may call this."""
 
 
 class Executor(Protocol):
     """Finds threads and loops for the actors of a proc."""
 
     def serial_executor(self, name: str) -> SerialExecutor:
-        """Return a new strand."""
+        """Return a new serial executor. `name` names its thread."""
 
     def run_async(self, name: str, main: Main, done: Done) -> None:
         """Run `main()` on an event loop. Then call `done`, with the error if there was one."""
 
 
-class _ThreadStrand:
+class _OnOwnThread:
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Work] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Work] = queue.SimpleQueue()
         self._open = True
-        self.submit: Callable[[Work], None] = self._jobs.put
+        self.submit: Callable[[Work], None] = self._queue.put
 
     def close(self) -> None:
         self._open = False
 
-    def work(self) -> None:
-        take = self._jobs.get
+    def run(self) -> None:
+        take = self._queue.get
         while self._open:
             take()()
 
 
-class _MainStrand:
-    """Between jobs, it reads the lanes."""
+class _OnMainThread:
+    """While it has nothing to run, it reads the proc's links itself."""
 
-    def __init__(self, lookout: MainThreadReader, on_close: Callable[[], None]) -> None:
-        self._lookout = lookout
+    def __init__(self, on_close: Callable[[], None]) -> None:
         self._on_close = on_close
-        self._jobs: collections.deque[Work] = collections.deque()
+        self._queue: collections.deque[Work] = collections.deque()
+        self._listeners: waiting.Listeners = []
         self._open = True
-        self._asleep = False
 
-    def submit(self, job: Work, /) -> None:
-        self._jobs.append(job)
-        if self._asleep and threading.get_ident() != self._lookout.thread:
-            self._lookout.rouse()
+    def submit(self, work: Work, /) -> None:
+        self._queue.append(work)
+        waiting.notify(self._listeners)
 
     def close(self) -> None:
         self._open = False
         self._on_close()
 
-    def work(self) -> None:
-        jobs, lookout = self._jobs, self._lookout
+    def run(self) -> None:
+        work, has_work = self._queue, self._queue.__len__
         while self._open:
-            self._asleep = True  # First, so that no submission is missed.
-            lookout.idle_until(jobs)
-            self._asleep = False
-            jobs.popleft()()
+            if not work:
+                waiting.block_until(has_work, self._listeners, None, True)
+            work.popleft()()
 
 
 class ThreadExecutor:
-    """Gives each strand a thread: the main thread, if it is free and was lent with a `lookout`."""
+    """Gives each actor a thread. With `use_main_thread`, that is the main thread if it is free."""
 
-    def __init__(self, lookout: MainThreadReader | None = None) -> None:
-        self._lookout = lookout
-        self._for_main: queue.SimpleQueue[_MainStrand] = queue.SimpleQueue()
+    def __init__(self, *, use_main_thread: bool = False) -> None:
+        self._use_main_thread = use_main_thread
+        self._for_main: queue.SimpleQueue[_OnMainThread] = queue.SimpleQueue()
         self._main_is_taken = threading.Lock()
 
     def serial_executor(self, name: str) -> SerialExecutor:
-        """Return a strand with a thread to itself."""
-        if self._lookout and self._main_is_taken.acquire(blocking=False):
-            main = _MainStrand(self._lookout, self._main_is_taken.release)
+        """Return a serial executor with a thread to itself."""
+        if self._use_main_thread and self._main_is_taken.acquire(blocking=False):
+            main = _OnMainThread(self._main_is_taken.release)
             self._for_main.put(main)
             return main
-        serial_executor = _ThreadStrand()
-        threading.Thread(target=serial_executor.work, name=name, daemon=True).start()
-        return serial_executor
+        executor = _OnOwnThread()
+        threading.Thread(target=executor.run, name=name, daemon=True).start()
+        return executor
 
     def run_async(self, name: str, main: Main, done: Done) -> None:
         """Run `main()` on a thread and a loop of its own."""
-        serial_executor = self.serial_executor(name)
+        executor = self.serial_executor(name)
 
         def run() -> None:
             failure = None
@@ -107,12 +104,12 @@ class ThreadExecutor:
                     runner.run(main())
             except BaseException as error:
                 failure = error
-            serial_executor.close()
+            executor.close()
             done(failure)
 
-        serial_executor.submit(run)
+        executor.submit(run)
 
     def work_on_main_thread(self) -> NoReturn:
-        """Run the strands that are given the main thread, one after another."""
+        """Run the serial executors that are given the main thread, one after another."""
         while True:
-            contextvars.Context().run(self._for_main.get().work)
+            contextvars.Context().run(self._for_main.get().run)

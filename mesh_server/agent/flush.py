@@ -1,4 +1,4 @@
-"""Learns that what a proc has sent has arrived, by sending a ping behind it."""
+"""Waits until what a proc has sent has arrived, by sending a ping behind it."""
 
 import asyncio
 from collections.abc import Mapping
@@ -21,27 +21,31 @@ async def flush(router: Router, meshes: Mapping[int, Shape | None] | None, timeo
     """
     pings = [
         asyncio.ensure_future(_ping(router, route, meshes[route.mesh] if meshes else None))
-        for route in router.routes()
+        for route in router.routes.all()
         if route.sent > route.arrived and (meshes is None or route.mesh in meshes)
     ]
     if not pings:
         return True
-    _, late = await asyncio.wait(pings, timeout=timeout)
+    done, late = await asyncio.wait(pings, timeout=timeout)
     for ping in late:
         ping.cancel()
+    await asyncio.gather(*done)
     return not late
 
 
 async def _ping(router: Router, route: Route, ranks: Shape | None) -> None:
-    sent = route.sent
-    await router.placed(route)
+    sent, placed = route.sent, asyncio.get_running_loop().create_future()
+    route.backlog.append(lambda: tasks.finish(placed))
+    route.send_backlog()
+    await placed
     if route.ended:
         return
-    ping = _Ping(router.target(route.mesh, 0, ranks or Shape.from_sizes({"procs": route.size})))
+    size = route.view.table.size
+    ping = _Ping(Target(route, 0, ranks or Shape.from_sizes({"procs": size})))
     router.send(ping.target, _PING, (b"", None), ping)
     try:
-        await ping.answered
-        if len(ping.target.ranks) == route.size:
+        await ping.finished
+        if len(ping.target.ranks) == size:
             route.arrived = max(route.arrived, sent)
     finally:
         router.calls.abandon(ping)
@@ -52,8 +56,8 @@ class _Ping(PendingCall):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+    def on_reply(self, rank: int, frame: Frame, segment: Segment | None) -> None:
         if not self.waiting:
-            tasks.finish(self.answered)
+            tasks.finish(self.finished)

@@ -1,47 +1,45 @@
-"""A proc: the object that joins a job, obeys its coordinator and sorts incoming frames."""
+"""A proc: it carries out its coordinator's commands, and passes incoming frames to its parts."""
 
 import asyncio
 import collections
 import contextlib
-import threading
+import sys
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from mesh_api.v1 import common_pb2
 from mesh_api.v1 import endpoints_pb2 as frames
-from mesh_api.v1.agent_pb2 import (
-    Construct,
-    Contact,
-    Notice,
-    ProcCommand,
-    ProcEvent,
-    Start,
-    Supervise,
-    View,
-)
+from mesh_api.v1.agent_pb2 import Construct, Notice, ProcCommand, ProcEvent, Start, Supervise, View
 from mesh_api.v1.common_pb2 import Casualty, Failure, Piece
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_server.agent.mailbox import Mailbox, MailboxConsumer
-from mesh_server.agent.mailroom import Mailroom
+from mesh_server.agent.mailboxes import Mailboxes
 from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.router import Router
+from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER, ProcId
 from mesh_server.model.job_directory import JobDirectory
+from mesh_server.model.limits import MAX_DETAIL
+from mesh_server.transport import waiting
 from mesh_server.transport.bulk.segments import Segment, open_shared
 from mesh_server.transport.codec import FlatPiece
-from mesh_server.transport.unix.main_thread_reader import MainThreadReader
+from mesh_server.transport.tasks import Tasks
 
-if TYPE_CHECKING:  # It loads gRPC, which a script does not need until it starts a job.
+if TYPE_CHECKING:  # They load gRPC, which a script does not need until it starts a job.
+    from mesh_server.agent.buffer_registry import BufferRegistry
     from mesh_server.agent.coordinator_client import CoordinatorClient
+
+_CALL = frames.FRAME_KIND_CALL
 
 FrameHandler = Callable[[Peer, Frame, Segment | None], None]
 
 
 class Pickles(NamedTuple):
-    """The pieces that came ahead of a command."""
+    """A pickled bootstrap or constructor call, in the pieces that came ahead of its command."""
 
     shared: list[FlatPiece]
     own: list[FlatPiece]
+    """This rank's `per_rank` arguments."""
 
 
 class ProcHandler(Protocol):
@@ -54,126 +52,155 @@ class ProcHandler(Protocol):
         """Make an actor once the bootstrap has run, and report `started` or `failed`."""
 
     def supervise(self, command: Supervise) -> None:
-        """Handle a failure of something that was made outside any actor."""
+        """Handle the failure of a mesh that was spawned outside any actor."""
 
     def exit(self) -> None:
         """End the proc, as the coordinator asked."""
 
-    def abandon(self, failure: Failure) -> None:
-        """Learn that the proc has lost its job."""
-
-
-class Guests(Protocol):
-    """Runs other procs inside this proc's process."""
-
-    def embed(self, proc: ProcId) -> None:
-        """Start one."""
-
-    def evict(self, proc: ProcId) -> None:
-        """End one now, and report `evicted`."""
+    def abort(self, failure: Failure) -> None:
+        """End the proc now: it has lost its job, or the runtime has hit a bug of its own."""
 
 
 class Proc:
-    """Made on the I/O loop, where all its methods run. Several can share a process."""
+    """One member of a proc mesh. Use it on the I/O loop. Several can share a process."""
 
     place: Start
-    """Where the proc is. Set before `placed` is."""
+    """The proc's mesh and host. It is set before `started` is."""
 
     def __init__(
         self,
         me: ProcId,
         job_dir: JobDirectory,
-        runner: ProcHandler,
-        services: "CoordinatorClient",
+        handler: ProcHandler,
+        coordinator: "CoordinatorClient",
         emit: Callable[[ProcEvent], None],
     ) -> None:
         self.id = me
         self.job_dir = job_dir
         self.job = job_dir.job
         self.loop = asyncio.get_running_loop()
-        self.coordinator = services
+        self.coordinator = coordinator
         self.emit = emit
         """Tells the coordinator of an event. Any thread may call."""
+        self.tasks = Tasks(self.on_error)
         self.peers = Peers(me, job_dir.link_socket(), self, emit)
         self.router = Router(self.peers, emit)
-        self.mailroom = Mailroom(me.rank)
-        self.residents: dict[int, MailboxConsumer] = {}
-        self.placed = threading.Event()
+        self.mailboxes = Mailboxes(me.rank)
+        self.buffers: BufferRegistry | None = None
+        """The proc's one-sided buffers. A simulated proc has none."""
+        self.actors: dict[int, MailboxConsumer] = {}
+        """The actors that have not begun their cleanup, by the id of their mesh."""
+        self.started = waiting.Flag()
         self.closed: Failure | None = None
-        self.observers: dict[str, list[Callable[[Any], object]]] = collections.defaultdict(list)
-        """Who else is given each kind of command, by the name of its field in `ProcCommand`."""
-        self.guests: Guests | None = None
-        self.lookout: MainThreadReader | None = None
-        """Through which the main thread can take answers itself."""
-        self._runner = runner
+        self._handler = handler
         self._pickles = Pickles([], [])
-        self._take, self._answer = self.router.calls.take_early, self.router.calls.answer
+        routes, calls = self.router.routes, self.router.calls
+        self._try_reply, self._on_reply = calls.try_reply, calls.on_reply
         self._frame_handlers: dict[int, FrameHandler] = {
-            frames.FRAME_KIND_CALL: self.mailroom.on_call,
-            frames.FRAME_KIND_ITEM: self.mailroom.on_item,
-            frames.FRAME_KIND_CANCEL: self.mailroom.on_cancel,
-            frames.FRAME_KIND_CREDIT: self.router.on_credit,
-            frames.FRAME_KIND_ENDED: self.router.on_ended,
+            frames.FRAME_KIND_CALL: self.mailboxes.on_message,
+            frames.FRAME_KIND_ITEM: self.mailboxes.on_message,
+            frames.FRAME_KIND_CANCEL: self.mailboxes.on_cancel,
+            frames.FRAME_KIND_CREDIT: routes.on_credit,
+            frames.FRAME_KIND_ENDED: routes.on_ended,
             frames.FRAME_KIND_PING: self._on_ping,
             frames.FRAME_KIND_BUNDLE: self._on_bundle,
         }
+        self._command_handlers: dict[str, list[Callable[[Any], object]]] = collections.defaultdict(
+            list,
+            piece=[self._on_piece],
+            start=[self._on_start],
+            construct=[self._on_construct],
+            constructed_through=[self.mailboxes.constructed_through],
+            located=[self.peers.on_located],
+            view=[self._on_view],
+            supervise=[self._on_supervise],
+            drain=[self._on_drain],
+            clean_up=[self._on_clean_up],
+            close_mailbox=[self._on_close_mailbox],
+            exit=[lambda _: handler.exit()],
+        )
+
+    def on_command(self, kind: str, handler: Callable[[Any], object]) -> None:
+        """Also pass each command of one kind to `handler`. `kind` is a field of `ProcCommand`."""
+        self._command_handlers[kind].append(handler)
+
+    def handle_command(self, command: ProcCommand) -> None:
+        """Carry out a command of the coordinator or the host agent."""
+        if kind := command.WhichOneof("kind"):
+            for handle in self._command_handlers[kind]:
+                handle(getattr(command, kind))
 
     def on_frame(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Pass a frame to the part that it is for."""
         if handle := self._frame_handlers.get(frame.kind):
             handle(peer, frame, segment)
-        elif segment or not self._take(frame):
-            self._answer(frame, segment)
+        elif segment or not self._try_reply(frame):
+            self._on_reply(frame, segment)
+
+    def try_frame(self, peer: Peer | None, frame: Frame) -> bool:
+        """Take a call or a result on the main thread, or return False to leave it to the loop."""
+        if frame.kind != _CALL:
+            return self._try_reply(frame)
+        mailbox = self.mailboxes.by_mesh.get(frame.actor_mesh)
+        return mailbox is not None and peer is not None and mailbox.try_put(peer, frame)
 
     def on_relayed_peer(self, proc: ProcId) -> None:
-        """Follow its mesh. No link will tell of its end, when what is kept for it must go."""
+        """Follow the mesh of a sender on another host: no broken link will tell of its end."""
         if proc.mesh != CONTROLLER.mesh:
-            self.router.route(proc.mesh)
+            self.router.routes.get(proc.mesh)
 
     def on_link_lost(self, peer: Peer, reason: str) -> None:
         """Learn that a direct link has ended."""
         if not self.closed:
-            self.mailroom.forget_sender(peer.id)
-            self.router.on_link_lost(peer, reason)
+            self.mailboxes.forget_sender(peer.id)
+            self.router.routes.on_link_lost(peer, reason)
 
     def on_link_stalled(self, proc: ProcId, reason: str) -> None:
         """Learn that a direct link cannot be dialled yet."""
-        self.router.on_link_stalled(proc, reason)
+        self.router.routes.on_link_stalled(proc, reason)
 
     def on_host_lost(self, reason: str) -> None:
-        """Give up: without its host agent, a proc can reach no other host and hears no news."""
-        if not self.closed:
-            summary = f"lost the coordinator or its host agent: {reason}"
-            name = self.place.mesh_name if self.placed.is_set() else ""
-            casualty = Casualty(rank=self.id.rank, summary=summary)
-            failure = Failure(mesh_name=name, of_procs=True, casualties=[casualty])
-            self.close(failure)
-            self._runner.abandon(failure)
+        """Abort: without its host agent, a proc can reach neither the job nor other hosts."""
+        self._abort(Casualty(summary=f"lost the coordinator or its host agent: {reason}"))
+
+    def on_error(self, error: BaseException) -> None:
+        """Abort, because the runtime's own code has raised. The owner gets the traceback."""
+        detail = failures.printable("".join(traceback.format_exception(error)))
+        if self.id != CONTROLLER or self.closed:  # The controller prints the failure's report.
+            print(f"actormesh: internal error:\n{detail}", end="", file=sys.stderr, flush=True)
+        self._abort(Casualty(summary="hit an internal error", detail=detail[-MAX_DETAIL:]))
+
+    @property
+    def flushed(self) -> bool:
+        """Whether everything that the proc has sent has left this process."""
+        has_backlog = any(route.backlog for route in self.router.routes.all())
+        return not has_backlog and self.peers.flushed
 
     def close(self, failure: Failure) -> None:
         """End every call, link and mailbox."""
         if not self.closed:
             self.closed = failure
-            self.router.close(failure)
+            self.router.routes.close(failure)
             self.peers.close()
-            for mailbox in list(self.mailroom.mailboxes.values()):
+            for mailbox in list(self.mailboxes.by_mesh.values()):
                 mailbox.seal()
-            while self.residents:  # Their threads end. The user's cleanup is skipped.
-                self.residents.popitem()[1].clean_up()
+            while self.actors:  # Their threads end. The user's cleanup is skipped.
+                self.actors.popitem()[1].clean_up()
 
-    def obey(self, command: ProcCommand) -> None:
-        """Carry out a command of the coordinator or the host agent."""
-        if kind := command.WhichOneof("kind"):
-            for handle in (getattr(self, f"_on_{kind}", None), *self.observers[kind]):
-                if handle:
-                    handle(getattr(command, kind))
+    def _abort(self, casualty: Casualty) -> None:
+        if not self.closed:
+            casualty.rank = self.id.rank
+            name = self.place.mesh_name if self.started.is_set else ""
+            failure = Failure(mesh_name=name, of_procs=True, casualties=[casualty])
+            self.close(failure)
+            self._handler.abort(failure)
 
     def _on_ping(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         peer.send(Frame(kind=frames.FRAME_KIND_RESULT, call_id=frame.call_id, rank=self.id.rank))
 
     def _on_bundle(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         for part in frame.parts:
-            self._answer(part, None)
+            self._on_reply(part, None)
 
     def _on_piece(self, piece: Piece) -> None:
         pieces = self._pickles.own if piece.HasField("rank") else self._pickles.shared
@@ -192,52 +219,35 @@ class Proc:
     def _on_start(self, start: Start) -> None:
         self.place = start
         self.router.host = start.host
-        self._runner.start(self, self._take_pickles())
-        self.placed.set()
+        self._handler.start(self, self._take_pickles())
+        self.started.set()
 
     def _on_construct(self, command: Construct) -> None:
         pickles = self._take_pickles()
-        if mailbox := self.mailroom.open(command.mesh):
-            mailbox.resident = self._runner.construct(mailbox, command, pickles)
-            self.residents[command.mesh] = mailbox.resident
-        self.mailroom.constructed_through(command.mesh)
-
-    def _on_constructed_through(self, actor_mesh: int) -> None:
-        self.mailroom.constructed_through(actor_mesh)
-
-    def _on_located(self, contact: Contact) -> None:
-        self.peers.on_located(contact)
+        if mailbox := self.mailboxes.open(command.mesh):
+            mailbox.consumer = self._handler.construct(mailbox, command, pickles)
+            self.actors[command.mesh] = mailbox.consumer
+        self.mailboxes.constructed_through(command.mesh)
 
     def _on_view(self, view: View) -> None:
-        self.router.on_view(view)
+        self.router.routes.on_view(view)
         for proc in self.peers.forget_relayed(view):
-            self.mailroom.forget_sender(proc)
+            self.mailboxes.forget_sender(proc)
         if view.generation:
             self.emit(ProcEvent(seen=View(mesh=view.mesh, generation=view.generation)))
 
     def _on_supervise(self, command: Supervise) -> None:
         if not command.owner:
-            self._runner.supervise(command)
-        elif resident := self.residents.get(command.owner):
-            resident.supervise(command)
+            self._handler.supervise(command)
+        elif actor := self.actors.get(command.owner):
+            actor.supervise(command)
 
     def _on_drain(self, notice: Notice) -> None:
-        self.mailroom.drain(notice.mesh, notice.failure)
+        self.mailboxes.drain(notice.mesh, notice.failure)
 
     def _on_clean_up(self, actor_mesh: int) -> None:
-        if resident := self.residents.pop(actor_mesh, None):
-            resident.clean_up()
+        if actor := self.actors.pop(actor_mesh, None):
+            actor.clean_up()
 
     def _on_close_mailbox(self, notice: Notice) -> None:
-        self.mailroom.condemn(notice.mesh, notice.failure)
-
-    def _on_embed(self, proc: common_pb2.ProcId) -> None:
-        if self.guests:
-            self.guests.embed(ProcId.from_proto(proc))
-
-    def _on_evict(self, proc: common_pb2.ProcId) -> None:
-        if self.guests:
-            self.guests.evict(ProcId.from_proto(proc))
-
-    def _on_exit(self, _: bool) -> None:
-        self._runner.exit()
+        self.mailboxes.close(notice.mesh, notice.failure)

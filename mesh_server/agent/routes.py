@@ -1,166 +1,167 @@
-"""What one sender knows of a proc mesh and of the actors on it. No I/O happens here."""
+"""What one sender knows about a proc mesh, and its plans for reaching ranks. No I/O happens here.
 
-import weakref
-from collections.abc import Callable
+Only the I/O loop changes a route, and any thread may read it. So that no lock is needed, views and
+plans are immutable: a change makes a new one.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from mesh_api.v1.agent_pb2 import View
 from mesh_api.v1.common_pb2 import Failure
+from mesh_server.agent.credit import Account, Window
+from mesh_server.model.host_table import HostTable
 from mesh_server.model.ids import ProcId
-from mesh_server.model.limits import CREDIT_WINDOW
 from mesh_server.model.shape import Shape
+from mesh_server.model.weak_table import WeakTable
 from mesh_server.transport.link import Link
 
 
-class Account:
-    """One sender's standing with the members of one actor mesh, by proc rank."""
+class RankState(NamedTuple):
+    """The latest proc of one rank."""
 
-    def __init__(self) -> None:
-        self.owed: dict[int, int] = {}
-        """Bytes that were sent to each member and are not yet known to have left its mailbox."""
-        self.full: set[int] = set()
-        self.ended: dict[int, Failure] = {}
-        self.stopped: Failure | None = None
-        """Set once this proc has asked for the mesh to stop."""
+    generation: int
+    is_dead: bool
+    failure: Failure
+    """What ended this proc or, if it is alive, the one that it replaced."""
 
-    def charge(self, ranks: list[int], cost: int) -> None:
-        """Count a message against each of `ranks`."""
-        owed = self.owed
+
+_FIRST_PROC = RankState(0, False, Failure())
+
+
+class MeshView(NamedTuple):
+    """A proc mesh at one moment: where its ranks are, and which have died or been replaced."""
+
+    mesh: int
+    name: str = ""
+    generation: int = 0
+    table: HostTable = HostTable((), 0)
+    states: Mapping[int, RankState] = {}
+    """Ranks that are not listed are alive, in generation zero."""
+    ended: Failure | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the mesh has its hosts."""
+        return bool(self.table.hosts)
+
+    def proc(self, rank: int) -> ProcId:
+        """Return the id of a rank's latest proc."""
+        return ProcId(self.mesh, rank, self.states.get(rank, _FIRST_PROC).generation)
+
+    def updated(self, update: View) -> "MeshView":
+        """Return this view with the coordinator's latest changes."""
+        states = dict(self.states)
+        for status in update.statuses:
+            known = states.get(status.rank, _FIRST_PROC).generation
+            if status.dead or status.generation > known:
+                generation, failure = max(known, status.generation), update.failures[status.failure]
+                states[status.rank] = RankState(generation, status.dead, failure)
+        table = HostTable(list(update.hosts), update.size)
+        return MeshView(self.mesh, update.name, update.generation, table, states)
+
+    def without(self, proc: ProcId, failure: Failure) -> "MeshView":
+        """Return this view with `proc` dead."""
+        dead = RankState(proc.generation, True, failure)
+        return self._replace(states={**self.states, proc.rank: dead})
+
+    def losses_since(self, older: "MeshView", ranks: Iterable[int]) -> dict[int, Failure]:
+        """Return those of `ranks` whose procs have died or been replaced since `older`."""
+        losses = {}
         for rank in ranks:
-            owed[rank] = total = owed.get(rank, 0) + cost
-            if total >= CREDIT_WINDOW:
-                self.full.add(rank)
-
-    def repay(self, rank: int, credit: int) -> None:
-        """Take back credit from a member. It may come before its message has been charged."""
-        if rank not in self.ended:
-            self.owed[rank] = self.owed.get(rank, 0) - credit
-            if self.owed[rank] < CREDIT_WINDOW:
-                self.full.discard(rank)
-
-    def clear(self, rank: int) -> None:
-        """Forget a member that has ended or been replaced."""
-        self.owed.pop(rank, None)
-        self.ended.pop(rank, None)
-        self.full.discard(rank)
+            before, now = older.states.get(rank, _FIRST_PROC), self.states.get(rank, _FIRST_PROC)
+            is_replaced = now.generation > before.generation
+            # Messages to a mesh that is not placed wait in the backlog, and go to the latest proc.
+            if (is_replaced and older.is_placed) or (
+                now.is_dead and (is_replaced or not before.is_dead)
+            ):
+                losses[rank] = now.failure
+        return losses
 
 
 class Route:
-    """The latest view of a proc mesh, with what this sender has learnt by itself."""
+    """The way from this proc to one proc mesh."""
 
-    def __init__(self, mesh: int) -> None:
+    def __init__(self, mesh: int, ended: Failure | None = None) -> None:
         self.mesh = mesh
-        self.name = ""
-        self.version = 0
-        """Rises with every change that makes a `Target`'s plan stale."""
-        self.generation = 0
-        self.size = 0
-        self.hosts: list[int] = []
-        self.born: dict[int, int] = {}
-        self.dead: dict[int, Failure] = {}
-        self.ended: Failure | None = None
-        self.backlog: list[Callable[[], object]] = []
-        """Sends that wait for the mesh to be placed."""
+        self.view = MeshView(mesh, ended=ended)
+        self.version = object()
+        """Replaced after each change that makes a `Plan` stale."""
+        self.is_followed = ended is not None
+        """Whether the coordinator has been asked for the mesh's views."""
+        self.backlog: collections.deque[Callable[[], object]] = collections.deque()
+        """Sends that wait for the mesh's placement or for a link. Later sends queue behind them."""
         self.sent = 0
         """How many messages have been sent."""
         self.arrived = 0
         """How many of them are known to have arrived."""
-        self.accounts: weakref.WeakValueDictionary[int, Account] = weakref.WeakValueDictionary()
+        self.accounts: WeakTable[int, Account] = WeakTable()
         self.open_accounts: dict[int, Account] = {}
         """Keeps the accounts on which something is owed, whether or not a handle remains."""
 
-    def account(self, actor_mesh: int) -> Account:
-        """Return the account for an actor mesh."""
-        return self.accounts.setdefault(actor_mesh, Account())
+    @property
+    def ended(self) -> Failure | None:
+        """Why the mesh has ended, if it has."""
+        return self.view.ended
 
-    def proc(self, rank: int) -> ProcId:
-        """Return the latest life of a rank."""
-        return ProcId(self.mesh, rank, self.born.get(rank, 0))
+    def send_backlog(self) -> None:
+        """Send what is in the backlog, if the mesh is placed or has ended. On the I/O loop."""
+        while self.backlog and (self.view.is_placed or self.view.ended):
+            self.backlog[0]()
+            self.backlog.popleft()  # Only now, or the sender's next message could overtake it.
 
-    def host_of(self, rank: int) -> int:
-        """Return the id of a rank's host. The mesh must be placed."""
-        return self.hosts[rank * len(self.hosts) // self.size]
 
-    def losses(self, view: View) -> dict[ProcId, Failure]:
-        """Return the lives that were thought to be going on, and that `view` says are over."""
-        return {
-            self.proc(fate.rank): view.failures[fate.failure]
-            for fate in view.statuses
-            if fate.generation > self.born.get(fate.rank, 0)
-            or (fate.dead and fate.rank not in self.dead)
-            if fate.dead or self.hosts
-        }
+class Plan(NamedTuple):
+    """How to reach the ranks of a `Target`, for as long as its route stays at `version`."""
 
-    def apply(self, view: View) -> None:
-        """Take in a newer view."""
-        for fate in view.statuses:
-            if fate.generation > self.born.get(fate.rank, 0):
-                self.born[fate.rank] = fate.generation
-                self.dead.pop(fate.rank, None)
-                self._clear(fate.rank)
-            if fate.dead:
-                self.lose(fate.rank, view.failures[fate.failure])
-        self.generation, self.size, self.hosts = view.generation, view.size, list(view.hosts)
-        self.name = view.name
-        self.version += 1
+    version: object
+    view: MeshView
+    lost: dict[int, Failure]
+    """The ranks that will never reply, each with the reason."""
+    windows: list[Window]
+    """One for each of the other ranks."""
+    header: bytes
+    """The encoded fields that address a frame."""
+    links: list[Link] | None
+    """Where to send the frame. None if the mesh is not placed, or a link must be made first."""
 
-    def lose(self, rank: int, failure: Failure) -> None:
-        """Record that a rank's proc cannot be reached."""
-        self.dead[rank] = failure
-        self._clear(rank)
-        self.version += 1
 
-    def end_actor(self, actor_mesh: int, rank: int, failure: Failure) -> None:
-        """Record that one actor will never answer."""
-        account = self.account(actor_mesh)
-        account.clear(rank)
-        account.ended[rank] = failure
-        if not account.owed:
-            self.open_accounts.pop(actor_mesh, None)
-        self.version += 1
-
-    def _clear(self, rank: int) -> None:
-        if self.hosts:  # Before that, what is owed is in the backlog, and goes to the latest life.
-            for account in self.accounts.values():
-                account.clear(rank)
+_NO_PLAN = Plan(None, MeshView(0), {}, [], b"", None)
 
 
 class Target:
-    """Some members of an actor mesh, with a plan for reaching them that lasts until news comes."""
+    """Some members of an actor mesh, or some procs if `actor_mesh` is zero. It caches its plan."""
 
-    __slots__ = (
-        "account",
-        "actor_mesh",
-        "doomed",
-        "header",
-        "links",
-        "live",
-        "ranks",
-        "route",
-        "shape",
-        "version",
-        "whole",
-    )
+    __slots__ = ("account", "actor_mesh", "plan", "ranks", "route", "shape", "whole")
 
     def __init__(
         self, route: Route, actor_mesh: int, shape: Shape, whole: Shape | None = None
     ) -> None:
-        self.whole = whole or shape
-        """The whole actor mesh, within which errors count ranks."""
         self.route = route
         self.actor_mesh = actor_mesh
-        self.account = route.account(actor_mesh)
+        self.account = route.accounts.get(actor_mesh) or route.accounts.setdefault(
+            actor_mesh, Account()
+        )
         self.shape = shape
         self.ranks = shape.ranks()
-        self.version = -1
-        self.doomed: dict[int, Failure] = {}
-        self.live = self.ranks
-        self.links: list[Link] = []
-        self.header = b""
+        self.whole = whole or shape
+        """The whole actor mesh, within which errors count ranks."""
+        self.plan = _NO_PLAN
 
-    def survey(self) -> dict[int, Failure]:
-        """Return the ranks that are known never to answer, each with the reason, deaths first."""
-        if self.route.ended:
-            return dict.fromkeys(self.ranks, self.route.ended)
-        lost = self.account.ended | self.route.dead
-        doomed = [(rank, lost[rank]) for rank in self.ranks if rank in lost] if lost else []
-        return dict(sorted(doomed, key=lambda pair: (not pair[1].of_procs, pair[1].id)))
+    def lost_ranks(self, view: MeshView) -> dict[int, Failure]:
+        """Return the ranks that will never reply, each with the reason. Dead procs come first."""
+        if view.ended:
+            return dict.fromkeys(self.ranks, view.ended)
+        ended, states, lost = self.account.ended.copy(), view.states, []
+        for rank in self.ranks if ended or states else ():
+            if (state := states.get(rank)) and state.is_dead:
+                lost.append((rank, state.failure))
+            elif rank in ended:
+                lost.append((rank, ended[rank]))
+        return dict(sorted(lost, key=lambda pair: (not pair[1].of_procs, pair[1].id)))
+
+    def lost_since(self, older: MeshView) -> dict[int, Failure]:
+        """Return the ranks that will never reply to a message which was addressed by `older`."""
+        view = self.route.view
+        return self.lost_ranks(view) | view.losses_since(older, self.ranks)

@@ -1,4 +1,4 @@
-"""Puts a proc on the wire: its gRPC server, its lane socket and its control stream."""
+"""Connects a proc to its job: its gRPC server, its Unix socket and its control stream."""
 
 import asyncio
 import contextlib
@@ -15,56 +15,60 @@ from mesh_server.model.job_directory import JobDirectory
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.grpc.duplex import Pipe
 from mesh_server.transport.grpc.link import GrpcNetwork
-from mesh_server.transport.tasks import Tasks, log_error
-from mesh_server.transport.unix.main_thread_reader import MainThreadReader
+from mesh_server.transport.tasks import own_callbacks
 from mesh_server.transport.unix.network import UnixNetwork
 
 _POLL_SECONDS = 0.001
 
 
 class ProcServer:
-    """Made, started and stopped on the I/O loop."""
+    """A `Proc` with real sockets. Make, start and stop it on the I/O loop."""
 
-    def __init__(self, job_dir: JobDirectory, me: ProcId, runner: ProcHandler) -> None:
+    def __init__(self, job_dir: JobDirectory, me: ProcId, handler: ProcHandler) -> None:
         self._job_dir = job_dir
-        self._tasks = Tasks()
         self._channel = rpc.local_channel(job_dir.grpc_socket())
         self._control: Pipe[AttachResponse, AttachRequest, ProcEvent] = Pipe(
-            lambda events: AttachRequest(events=events), self._obey
+            lambda events: AttachRequest(events=events), self._on_commands
         )
-        services = CoordinatorClient(me, self._channel)
-        services.lender = self._lender = BufferRegistry(job_dir, me)
-        self.proc = Proc(me, job_dir, runner, services, self._emit)
+        self.proc = Proc(me, job_dir, handler, CoordinatorClient(me, self._channel), self._emit)
+        self.proc.buffers = self._buffers = BufferRegistry(job_dir, me, self.proc.tasks)
         self._server = rpc.local_server(job_dir.grpc_socket(me), ["Endpoints", "Memory"])
-        self._lanes: UnixNetwork | None = None
+        self._unix: UnixNetwork | None = None
 
-    async def start(self, lookout: MainThreadReader | None = None) -> None:
-        """Listen, and attach to the host agent. Only the process's own proc has a `lookout`."""
-        peers, address = self.proc.peers, self._job_dir.link_socket(self.proc.id)
-        peers.network = streams = GrpcNetwork(peers.accept, log_error)
-        endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, self._server)
-        memory_pb2_grpc.add_MemoryServicer_to_server(self._lender, self._server)
+    async def start(self, *, owns_process: bool = False) -> None:
+        """Listen, and attach to the host agent.
+
+        A proc that `owns_process` lets the main thread read its links, and is the one that fails
+        if a callback of the I/O loop raises.
+        """
+        proc, peers = self.proc, self.proc.peers
+        address = self._job_dir.link_socket(proc.id)
+        if owns_process:
+            own_callbacks(proc.on_error)
+        peers.network = over_grpc = GrpcNetwork(peers.accept, proc.on_error)
+        endpoints_pb2_grpc.add_EndpointsServicer_to_server(over_grpc, self._server)
+        memory_pb2_grpc.add_MemoryServicer_to_server(self._buffers, self._server)
         await self._server.start()
         if self._job_dir.unix_links:
-            peers.network = self._lanes = UnixNetwork(address, peers.accept, log_error, lookout)
-            if lookout:
-                self.proc.lookout, lookout.take = lookout, self.proc.router.calls.take_early
-        contact = Contact(proc=self.proc.id.to_proto(), address=address, pid=os.getpid())
+            peers.network = self._unix = UnixNetwork(
+                address, peers.accept, proc.on_error, share_with_main_thread=owns_process
+            )
+        contact = Contact(proc=proc.id.to_proto(), address=address, pid=os.getpid())
         self._control.send(ProcEvent(hello=contact))
-        self._tasks.start(self._attach())
+        proc.tasks.start(self._attach())
 
     async def flush(self) -> None:
         """Wait until everything that the proc has sent has left the process."""
-        while not (self.proc.router.settled and self.proc.peers.flushed):
+        while not self.proc.flushed:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def stop(self, ending: Failure) -> None:
         """End the proc's calls with `ending`, and close everything."""
         self.proc.close(ending)
-        await self._lender.close()
-        await self._tasks.close()
-        if self._lanes:
-            self._lanes.close()
+        await self._buffers.close()
+        await self.proc.tasks.close()
+        if self._unix:
+            self._unix.close()
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._job_dir.link_socket(self.proc.id))
         await self._channel.close()
@@ -72,17 +76,15 @@ class ProcServer:
 
     async def _attach(self) -> None:
         call = agent_pb2_grpc.AgentStub(self._channel).Attach()
-        try:
-            await self._control.run(call, call.write)
-        finally:
-            self.proc.on_host_lost("the control stream ended")
+        await self._control.run(call, call.write)
+        self.proc.on_host_lost("the control stream ended")
 
     def _emit(self, event: ProcEvent) -> None:
-        """An actor's buffers end before anyone can hear that it has."""
+        """Send an event. An actor's buffers are dropped before anyone can hear of its end."""
         if actor_mesh := event.ended or event.failed.actor_mesh:
-            self._lender.end_actor(actor_mesh)
+            self._buffers.end_actor(actor_mesh)
         self._control.send(event)
 
-    def _obey(self, response: AttachResponse) -> None:
+    def _on_commands(self, response: AttachResponse) -> None:
         for command in response.commands:
-            self.proc.obey(command)
+            self.proc.handle_command(command)

@@ -1,4 +1,4 @@
-"""Stacks as a user wants to see them, whether a proc took them or its host agent did."""
+"""Trims a thread's stack to the user's frames, for `mesh stacks`."""
 
 import os
 import re
@@ -14,7 +14,7 @@ DUMP_SIGNAL = signal.SIGRTMIN + 8
 
 _DEBUGGER = os.path.join(__file__.rpartition("mesh_server")[0], "debugger", "")
 _RUNTIME = r"/mesh_(client|server)/"
-_CELL = r"/mesh_client/(a?sync_)?cell\.py$"
+_ACTOR_RUNNER = r"/mesh_client/actors/(a?sync_)?runner\.py$"
 # Code that the runtime runs on, which counts as the user's only where the user has called it.
 _PLUMBING = (
     r"/python3[\d.t]*/(asyncio/|concurrent/|(threading|selectors|queue|contextlib|bdb|pdb|cmd)\.py)"
@@ -42,12 +42,12 @@ def user_stack(thread: int, calls: Sequence[StackEntry]) -> ThreadStack:
         StackFrame(file=printable(file), line=max(line, 0), function=printable(function))
         for file, line, function in _users(_after_boot(calls))[-_MOST_FRAMES:]
     ]
-    in_actor = any(re.search(_CELL, call.file) for call in calls)
+    in_actor = any(re.search(_ACTOR_RUNNER, call.file) for call in calls)
     return ThreadStack(thread=thread, in_actor=in_actor, frames=frames)
 
 
 def _after_boot(calls: Sequence[StackEntry]) -> Sequence[StackEntry]:
-    """A worker's main thread begins with whatever started it and its template."""
+    """Drop the frames that started a worker's template, with which its main thread begins."""
     starts = (index for index, call in enumerate(calls) if call.function == "work_on_main_thread")
     return calls[next(starts, 0) :]
 

@@ -26,7 +26,7 @@ from mesh_server.model.host_table import HostTable
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import EVENT_BYTES
 from mesh_server.model.shape import Shape
-from mesh_server.transport.tasks import ErrorHandler, Tasks, log_error
+from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _SHUT_DOWN = "was shut down"
 
@@ -38,7 +38,7 @@ class Job(Hosts):
     tasks is a bug in the runtime, and goes to `on_error`.
     """
 
-    def __init__(self, job_id: str, script_pid: int, on_error: ErrorHandler = log_error) -> None:
+    def __init__(self, job_id: str, script_pid: int, on_error: ErrorHandler) -> None:
         super().__init__()
         self.id = job_id
         self.script_pid = script_pid

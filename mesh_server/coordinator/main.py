@@ -71,7 +71,6 @@ async def _until_the_controller_ends(job: Job) -> None:
 
 async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
     """Serve one job until its controller ends, and then exit."""
-    job = Job(job_dir.job, os.getppid())
     exit_code = 0
 
     def fail(error: BaseException) -> None:
@@ -83,6 +82,7 @@ async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
             sys.stderr.write(f"actormesh: internal error in the job's coordinator:\n{trace}")
             sys.stderr.flush()
 
+    job = Job(job_dir.job, os.getppid(), fail)
     own_callbacks(fail)
     job.check_room = processes.check_room
     keep_trimming(asyncio.get_running_loop())

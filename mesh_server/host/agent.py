@@ -17,7 +17,7 @@ from mesh_server.host.processes.process import Process
 from mesh_server.host.starter import Launcher
 from mesh_server.model.errors import ProtocolError, RefusedError
 from mesh_server.model.ids import ProcId
-from mesh_server.transport.tasks import ErrorHandler, log_error
+from mesh_server.transport.tasks import ErrorHandler
 
 
 class HostAgent:
@@ -33,7 +33,7 @@ class HostAgent:
         relay: Relay,
         output: OutputSender,
         report: Callable[[HostEvent], object],
-        on_error: ErrorHandler = log_error,
+        on_error: ErrorHandler,
     ) -> None:
         self.slots: dict[ProcId, ProcSlot] = {}
         self._relay = relay

@@ -8,7 +8,8 @@ from typing import Protocol
 
 from mesh_api.v1.allocation_pb2 import Program
 from mesh_api.v1.host_pb2 import Launch
-from mesh_server.host.processes.launcher import Observer, ProcessLauncher, stillborn
+from mesh_server.host.processes.launcher import ProcessLauncher, stillborn
+from mesh_server.host.processes.process import Observer
 from mesh_server.host.processes.recipe import Recipe
 from mesh_server.host.workspace.mirror import Mirror
 from mesh_server.model.errors import RefusedError

@@ -1,6 +1,5 @@
-"""The interface behind which frames travel, whatever carries them."""
+"""A link: an ordered, two-way connection that carries frames, over a Unix socket or over gRPC."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
@@ -13,27 +12,45 @@ class Receiver(Protocol):
     """The owner of one end of a link. Called on the I/O loop, which it must not block."""
 
     def on_frame(self, frame: Frame, segment: Segment | None) -> None:
-        """Take the next frame. An exception ends the link."""
+        """Take the next frame.
+
+        A `ProtocolError` blames the peer, and closes the link. Any other exception is a bug of
+        ours, and goes to the `on_error` of the link's network.
+        """
 
     def on_close(self, reason: str) -> None:
         """Learn, once, that the link has ended."""
 
 
 class Link(ABC):
-    """Carries frames both ways, in order. It takes frames from the moment that it exists."""
+    """One end of a link. It queues frames from the moment that it exists, until it connects.
+
+    Any thread may call `send`. All other methods are for the I/O loop.
+    """
 
     receiver: Receiver
+
+    try_frame: Callable[[Frame], bool] | None = None
+    """Lets the main thread deliver a frame ahead of the I/O loop, if the link supports that.
+
+    It returns False to leave the frame to the receiver. It must be idempotent, because it can be
+    interrupted anywhere, and the receiver may then get the same frame again.
+    """
 
     def __init__(self) -> None:
         self.closed = False
 
     @abstractmethod
     def send(self, frame: bytes, segment: Segment | None = None) -> None:
-        """Queue an encoded frame. Any thread may call. Never blocks; a closed link drops it."""
+        """Send an encoded frame, or drop it if the link is closed.
+
+        It never blocks and takes no lock, so a signal handler or a finalizer may call it in the
+        middle of another send. If it is interrupted, the frame is sent whole or not at all.
+        """
 
     @abstractmethod
     def connect(self, address: str) -> None:
-        """Dial the other end. On the I/O loop, like all that follows."""
+        """Dial the other end."""
 
     @property
     @abstractmethod
@@ -44,11 +61,6 @@ class Link(ABC):
     def is_receiving(self) -> bool:
         """Whether a large frame is on its way in."""
         return False
-
-    @property
-    def locks(self) -> list[threading.RLock]:
-        """Those that `send` takes. It bears their release wherever a signal handler can run."""
-        return []
 
     def catch_up(self) -> None:  # noqa: B027 (most links have nothing to read ahead)
         """Deliver now whatever has already arrived."""
@@ -66,11 +78,11 @@ class Link(ABC):
 
     @abstractmethod
     def _release(self) -> None:
-        """Free what carries the link."""
+        """Free the socket or stream that carries the link."""
 
 
 class Network(Protocol):
     """Makes the links of one proc or host agent."""
 
     def new_link(self) -> Link:
-        """Return a link that is not connected yet. Any thread may call."""
+        """Return a link that is not connected yet. For the I/O loop."""

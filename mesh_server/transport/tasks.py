@@ -1,28 +1,19 @@
 """Gives background tasks and loop callbacks an owner, which their exceptions fail."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_log = logging.getLogger("actormesh")
-
-
 ErrorHandler = Callable[[BaseException], None]
 """Fails an owner, because the runtime's own code has raised. It is called on the owner's loop."""
-
-
-def log_error(error: BaseException) -> None:
-    """Log an error of an owner that has no handler yet."""
-    _log.error("a background task failed", exc_info=error)
 
 
 class Tasks:
     """The background tasks of one owner, on one loop. An exception in any goes to `on_error`."""
 
-    def __init__(self, on_error: ErrorHandler = log_error) -> None:
+    def __init__(self, on_error: ErrorHandler) -> None:
         self._on_error = on_error
         self._running: set[asyncio.Task[Any]] = set()
 

@@ -11,7 +11,7 @@ import numpy
 import psutil
 
 from mesh_client import Actor, context, current_rank, endpoint
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_client.rdma import BufferLostError
 
 TRANSFER_SECONDS = 3.0

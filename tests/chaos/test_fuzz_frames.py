@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from mesh_api.v1.common_pb2 import ProcId
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_HELLO, Frame, FrameKind
 from mesh_client import this_host
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_server.model.limits import MAX_FRAME
 from mesh_server.transport import codec
 from mesh_server.transport.unix.link import Splitter

@@ -74,7 +74,7 @@ def test_procs_call_all_to_all(run, transport, count):
 def test_a_follower_hears_of_each_death_once_and_a_newcomer_of_all(run):
     source = """
         import queue
-        from mesh_client.controller.controller import here
+        from mesh_client.calls.scope import here
 
         def listen():
             views = queue.SimpleQueue()

@@ -74,11 +74,11 @@ def sync(hosts, tmp_path):
 @pytest.fixture
 def update(hosts, tmp_path):
     """Send the first host changes of the test's own making."""
-    services = scope_in(hosts._job).ctx.proc.coordinator
+    ctx = scope_in(hosts.info.job).ctx
 
     def update(*changes, tree=tmp_path.name):
-        request = wire.UpdateRequest(host=hosts._hosts()[0], tree=tree.encode(), changes=changes)
-        services.start(lambda: services.workspace.Update(request)).result(WAIT)
+        request = wire.UpdateRequest(host=hosts.info.ids[0], tree=tree.encode(), changes=changes)
+        ctx.start(lambda: ctx.proc.coordinator.workspace.Update(request)).get(WAIT)
 
     return update
 

@@ -23,7 +23,7 @@ from debugger.console import Console
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1.debugger_pb2_grpc import DebuggerStub
 from mesh_client import Actor, ActorError, SupervisionError, current_rank, endpoint, local_proc_mesh
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_client.debugging.debug_controller import debug_controller
 from mesh_server.transport.grpc import rpc
 from support import MESH, WAIT, Runner, eventually, is_alive, values

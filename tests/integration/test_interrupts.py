@@ -9,8 +9,7 @@ import time
 import pytest
 
 from mesh_client import Actor, Channel, endpoint, per_rank
-from mesh_client.controller.controller import here
-from mesh_server.agent.mailbox import RECENT_CALLS
+from mesh_client.calls.scope import here
 from mesh_server.model.limits import CREDIT_WINDOW, MIB
 from mesh_server.transport.bulk import segments
 from support import WAIT, Runner, ask, eventually
@@ -75,7 +74,7 @@ def at_every_place(attempt):
         if len(places) > 10 and not any(places[-10:]):
             break
     assert "_wait" in places
-    assert "take_early" in places or os.environ.get("MESH_TRANSPORT") == "grpc"
+    assert "try_frame" in places or os.environ.get("MESH_TRANSPORT") == "grpc"
     eventually(lambda: not here().ctx.router.calls.pending)
 
 
@@ -185,7 +184,7 @@ def test_other_threads_do_not_overtake_a_send_whose_handler_waits(new_procs, rai
     other, threads = new_procs().spawn("runner", Runner), []
 
     def flood(diaries):
-        for _ in range(RECENT_CALLS + 1):
+        for _ in range(40):
             diaries.write.broadcast(per_rank(["", ""]))
 
     def wait_beside_a_flood(diaries):

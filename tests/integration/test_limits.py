@@ -23,9 +23,6 @@ DOCUMENTED = {
     "The path in `MESH_RUNTIME_DIR`": "mesh_server.model.job_directory:_LONGEST_PARENT",
     "One proc's messages in one mailbox": "mesh_server.model.limits:CREDIT_WINDOW",
     "What a message counts beyond its size": "mesh_server.model.limits:MESSAGE_OVERHEAD",
-    "A signal handler's messages to an actor, in the middle of a send to it": (
-        "mesh_server.agent.mailbox:RECENT_CALLS"
-    ),
     "A message that travels inside its frame": "mesh_server.transport.codec:INLINE_LIMIT",
     "Blocks of shared memory that a process keeps": "mesh_server.transport.bulk.segments:POOL_SIZE",
     "An idle block of shared memory": "mesh_server.transport.bulk.segments:IDLE_SECONDS",
@@ -38,7 +35,7 @@ DOCUMENTED = {
     "A lost host that is needed again": "mesh_server.coordinator.remote_host:_RETURN_SECONDS",
     "A template's imports": "mesh_server.host.processes.template_handle:_START_SECONDS",
     "A blocked send": "mesh_server.agent.router:CREDIT_WARNING_SECONDS",
-    "A broken link to a live proc": "mesh_server.agent.router:_VERDICT_SECONDS",
+    "A broken link to a live proc": "mesh_server.agent.route_table:_VERDICT_SECONDS",
     "A script that runs on after an unhandled failure": (
         "mesh_client.controller.root:_UNWIND_SECONDS"
     ),

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from integration.test_output import terminal, write
 from mesh_api.v1.logs_pb2 import FlushRequest
 from mesh_client import attach_to_workers, current_rank, local_proc_mesh
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_server.coordinator.logs import journal
 from mesh_server.coordinator.logs.folding import LINES_PER_SECOND, LineFolder
 from mesh_server.host.logs import log_files
@@ -25,7 +25,7 @@ from mesh_server.host.logs.backlog import Backlog
 from mesh_server.host.logs.log_files import LogFiles
 from mesh_server.host.logs.output import WINDOW, OutputSender
 from mesh_server.model.ids import ProcId
-from support import MESH, WAIT, Runner, eventually
+from support import MESH, WAIT, Runner, eventually, fail
 from support.fake_world import FakeClock
 
 LOUD, QUIET = ProcId(3, 0), ProcId(3, 1)
@@ -97,7 +97,7 @@ def test_host_without_credit_sends_one_window_and_then_only_last_words(tmp_path)
     events = []
 
     async def partition():
-        outlet = OutputSender(LogFiles(tmp_path / "logs", None), events.append)
+        outlet = OutputSender(LogFiles(tmp_path / "logs", None, fail), events.append)
         for _ in range(1000):
             outlet.write(LOUD, 1, b"y" * 65_535 + b"\n")
         outlet.write(LOUD, 1, b"last words")
@@ -118,7 +118,7 @@ def test_flush_of_a_host_is_answered_once_and_behind_the_output_that_waits_for_c
     events = []
 
     async def flush():
-        outlet = OutputSender(LogFiles(tmp_path / "logs", None), events.append)
+        outlet = OutputSender(LogFiles(tmp_path / "logs", None, fail), events.append)
         outlet.write(LOUD, 1, b"y" * WINDOW + b"\n")
         outlet.write(QUIET, 1, b"waits\n")
         outlet.flush()
@@ -147,8 +147,8 @@ def test_position_of_a_reader_reaches_its_end_although_writings_were_skipped(mon
 
 @pytest.mark.parametrize("seconds", [-1, math.inf, math.nan])
 def test_flush_names_a_bad_timeout(job, seconds):
-    services = here().ctx.proc.coordinator
-    flushing = services.start(lambda: services.logs.Flush(FlushRequest(timeout_seconds=seconds)))
+    ctx, request = here().ctx, FlushRequest(timeout_seconds=seconds)
+    flushing = ctx.start(lambda: ctx.proc.coordinator.logs.Flush(request))
     with pytest.raises(ValueError, match=f"timeout_seconds must be finite .* not {seconds}"):
         flushing.result(WAIT)
 
@@ -165,13 +165,13 @@ def store(files, writes):
 def test_files_are_capped_and_the_idlest_go_beyond_the_quota(tmp_path, monkeypatch):
     monkeypatch.setattr(log_files, "FILE_BYTES", 4)
     writes = [(QUIET, b"q\n"), *((LOUD, b"%d\n" % number) for number in range(6))]
-    store(LogFiles(tmp_path / "logs", 8), writes)
+    store(LogFiles(tmp_path / "logs", 8, fail), writes)
     kept = {path.name: path.read_text() for path in (tmp_path / "logs").iterdir()}
     assert kept == {"3.0.0.log.1": "2\n3\n", "3.0.0.log": "4\n5\n"}
 
 
 def test_full_disk_is_reported_once_and_spares_other_files(tmp_path, caplog):
-    files = LogFiles(tmp_path, None)
+    files = LogFiles(tmp_path, None, fail)
     files.path(LOUD).symlink_to("/dev/full")
     store(files, [(LOUD, b"a\n"), (LOUD, b"b\n"), (QUIET, b"c\n")])
     assert ["No space left" in message for message in caplog.messages] == [True]
@@ -283,7 +283,7 @@ def test_replacement_has_the_level_from_its_bootstrap_on(new_procs):
 
 
 def mesh_logs(procs, *arguments):
-    command = [*MESH, "logs", "--job", procs._whole.job, *arguments]
+    command = [*MESH, "logs", "--job", procs.info.job, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=WAIT, check=False)
 
 

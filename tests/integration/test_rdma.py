@@ -31,7 +31,7 @@ from mesh_client import (
     sim_proc_mesh,
     this_host,
 )
-from mesh_client.controller.controller import here
+from mesh_client.calls.scope import here
 from mesh_client.rdma import BufferLostError, RDMAAction, RDMABuffer, TensorBundle
 from mesh_server.model.limits import MIB
 from mesh_server.transport.bulk import registrations

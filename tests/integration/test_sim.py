@@ -223,7 +223,7 @@ def test_an_unhandled_failure_ends_the_script_and_leaves_nothing():
     script = (
         "import threading, mesh_client as m; sim = m.SimAllocator();"
         "m.ProcMesh.from_alloc(sim.allocate(m.AllocSpec(hosts=2, gpus=2))).get();"
-        "print(*m.scope.process_scopes, flush=True); sim.lose_host(1); threading.Event().wait()"
+        "print(*m.calls.scope.process_scopes, flush=True); sim.lose_host(1); threading.Event().wait()"
     )
     ended = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=WAIT, check=False

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import psutil
@@ -66,3 +67,8 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def fail(error):
+    """An `on_error` for parts that should meet none. pytest reports it as the test's error."""
+    threading.excepthook(threading.ExceptHookArgs([type(error), error, error.__traceback__, None]))

@@ -16,6 +16,7 @@ from mesh_server.model.limits import CHUNK, MAX_FRAME
 from mesh_server.transport.bulk import segments
 from mesh_server.transport.grpc.link import GrpcLink, Packer, Unpacker
 from mesh_server.transport.unix.framing import Splitter
+from support import fail
 
 FRAMES = st.lists(st.binary(max_size=12) | st.binary(min_size=250, max_size=300), max_size=12)
 PAYLOAD_SIZES = st.sampled_from([0, 1, 100, CHUNK // 2, CHUNK])
@@ -139,7 +140,7 @@ def test_a_batched_frame_past_the_limit_is_refused():
 
 def test_a_link_that_ends_in_the_middle_of_a_segment_lets_go_of_it():
     async def end_early():
-        link = GrpcLink(asyncio.get_running_loop(), DeliverRequest)
+        link = GrpcLink(asyncio.get_running_loop(), DeliverRequest, fail)
         link.receiver = SimpleNamespace(on_close=lambda reason: None)
         segments.trim(0)
         before = psutil.Process().num_fds()

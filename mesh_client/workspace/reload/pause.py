@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 from typing import cast
 
-from mesh_client.actors.runner import ActorRunner
 from mesh_client.calls import scope
+from mesh_client.calls.scope import RunningActor
 
 _HOLD_SECONDS = 0.5  # A busy actor may be waiting for one that is held.
 _WAKE_SECONDS = 5.0  # One with no message may be slow to wake, or still in its constructor.
@@ -16,20 +16,20 @@ _POLL_SECONDS = 0.05
 class _Hold:
     """Keeps one actor between two messages."""
 
-    def __init__(self, cell: ActorRunner, news: threading.Condition) -> None:
+    def __init__(self, actor: RunningActor, news: threading.Condition) -> None:
         self.has_arrived = False
         self.release = threading.Event()
-        self._cell = cell
+        self._actor = actor
         self._news = news
-        cell.ctx.proc.loop.call_soon_threadsafe(cell.between_messages, self._wait)
+        actor.between_messages(self._wait)
 
     @property
     def is_still(self) -> bool:
-        return self.has_arrived or self._cell.has_ended
+        return self.has_arrived or self._actor.has_ended
 
     @property
     def is_busy(self) -> bool:
-        return not self.is_still and bool(self._cell.running())
+        return not self.is_still and bool(self._actor.running())
 
     def _wait(self) -> None:
         with self._news:
@@ -54,9 +54,9 @@ def between_messages(ctx: scope.ProcContext, exempt: int) -> Iterator[None]:
     try:
         with news:
             while True:
-                for mesh, cell in ctx.proc.residents.copy().items():
+                for mesh, actor in ctx.proc.actors.copy().items():
                     if mesh != exempt and mesh not in holds:
-                        holds[mesh] = _Hold(cast(ActorRunner, cell), news)
+                        holds[mesh] = _Hold(cast(RunningActor, actor), news)
                 if _come_to_rest(list(holds.values()), news):
                     break
                 for mesh in [mesh for mesh, hold in holds.items() if hold.is_still]:

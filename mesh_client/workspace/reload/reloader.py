@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mesh_api.v1.agent_pb2 import ProcEvent, Refresh, Refreshed
+from mesh_client.actors import hooks
 from mesh_client.calls import scope
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_client.workspace.reload import modules
@@ -21,13 +22,15 @@ from mesh_server.model.workspace import WORKSPACE_VARIABLE
 _log = logging.getLogger("actormesh")
 
 
-def install(ctx: scope.ProcContext, *, is_outermost: bool) -> None:
-    """Called on the I/O loop when a proc starts. One inside another process changes nothing."""
-    ctx.proc.observers["refresh"].append(
-        _Reloader(ctx).start
-        if is_outermost
-        else lambda order: ctx.proc.emit(ProcEvent(refreshed=Refreshed(id=order.id)))
-    )
+def install() -> None:
+    """Have every proc answer refreshes. One inside another's process changes nothing."""
+
+    @hooks.on_proc_start.register
+    def on_proc_start(ctx: scope.ProcContext) -> None:
+        def decline(order: Refresh) -> None:
+            ctx.proc.emit(ProcEvent(refreshed=Refreshed(id=order.id)))
+
+        ctx.proc.on_command("refresh", _Reloader(ctx).start if ctx.owns_process else decline)
 
 
 class _Reloader:

@@ -6,7 +6,7 @@ import os
 from mesh_api.v1.agent_pb2 import Refresh
 from mesh_api.v1.spawn_pb2 import ReloadOutcome, ReloadRequest, ReloadResponse
 from mesh_client.calls import scope
-from mesh_client.calls.future import Future, following
+from mesh_client.calls.future import Future, mapped
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_client.errors import ActorError
 from mesh_server.model import failures
@@ -39,8 +39,7 @@ def refresh(
         patience_seconds=PATIENCE_SECONDS,
     )
     request = ReloadRequest(hosts=hosts, proc_mesh=proc_mesh, refresh=order)
-    services = ctx.proc.coordinator
-    return following(services.start(lambda: services.spawn.Reload(request)), _conclude)
+    return mapped(ctx.start(lambda: ctx.proc.coordinator.spawn.Reload(request)), _conclude)
 
 
 def _conclude(response: ReloadResponse) -> list[str]:

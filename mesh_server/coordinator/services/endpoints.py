@@ -40,7 +40,7 @@ class Gateway:
             raise ValueError(str(error)) from None
         router = (await self._proc()).router
         call = _JsonCall(router.target(mesh.procs.id, mesh.id, shape, mesh.shape))
-        if call.target.account.full:
+        if call.target.account.maybe_full:
             await asyncio.to_thread(
                 router.wait_for_credit, call.target, Sender("a gRPC client"), mesh.name
             )
@@ -51,7 +51,7 @@ class Gateway:
         finally:
             router.cancel(call)
         ranks = call.target.ranks
-        return CallResponse(replies=[_reply(mesh, rank, call.answers[rank]) for rank in ranks])
+        return CallResponse(replies=[_reply(mesh, rank, call.replies[rank]) for rank in ranks])
 
     async def close(self) -> None:
         """Leave the job."""
@@ -91,7 +91,7 @@ class _NoActors:
     def _ignore(self, *_: object) -> None:
         pass
 
-    supervise = exit = abandon = _ignore
+    supervise = exit = abort = _ignore
 
 
 class _JsonCall(PendingCall):
@@ -99,11 +99,11 @@ class _JsonCall(PendingCall):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.answers: dict[int, Frame] = {}
+        self.replies: dict[int, Frame] = {}
         self.finished = asyncio.Event()
 
-    def on_answer(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        self.answers[rank] = frame
+    def on_reply(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+        self.replies[rank] = frame
         if not self.waiting:
             self.finished.set()
 

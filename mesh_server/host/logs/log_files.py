@@ -12,7 +12,7 @@ from mesh_server.host.logs.backlog import Backlog, Entry
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import MIB
-from mesh_server.transport.tasks import ErrorHandler, Tasks, log_error
+from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 FILE_BYTES = 16 * MIB
 """The size at which a log file is renamed to NAME.1, replacing the previous NAME.1."""
@@ -35,9 +35,7 @@ class LogFiles:
     longest. With no quota it removes none.
     """
 
-    def __init__(
-        self, directory: Path, quota: int | None, on_error: ErrorHandler = log_error
-    ) -> None:
+    def __init__(self, directory: Path, quota: int | None, on_error: ErrorHandler) -> None:
         self._tasks = Tasks(on_error)
         self._directory = directory
         self._quota = quota
@@ -48,7 +46,7 @@ class LogFiles:
         self._has_warned = False
 
     @classmethod
-    def of(cls, job_dir: JobDirectory, on_error: ErrorHandler = log_error) -> "LogFiles":
+    def of(cls, job_dir: JobDirectory, on_error: ErrorHandler) -> "LogFiles":
         """Return a job's log files: in its directory, or kept under `MESH_LOG_DIR` if set."""
         if parent := os.environ.get("MESH_LOG_DIR"):
             # The random suffix keeps another user from making the directory first.

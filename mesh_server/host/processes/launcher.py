@@ -15,8 +15,6 @@ from mesh_server.host.processes.template_handle import TemplateHandle
 from mesh_server.host.processes.template_process import TemplateProcess
 from mesh_server.model import descriptors
 
-__all__ = ["IDLE_TEMPLATES", "Observer", "Process", "ProcessLauncher", "stillborn"]
-
 IDLE_TEMPLATES = 3
 """How many templates without procs are kept."""
 

@@ -1,4 +1,4 @@
-"""Pooled shared memory for large messages, with no release protocol.
+"""Pooled shared memory for large messages. Receivers never have to say that they are done.
 
 The pool owns memfds. For each message it opens a memfd anew, read-only, and takes a shared `flock`
 on that open file description: this is the `Segment`. The kernel keeps the lock while the
@@ -13,10 +13,10 @@ import itertools
 import mmap
 import os
 import select
-import threading
 import time
 from collections.abc import Callable, Iterator
 
+from mesh_server.model.errors import ProtocolError
 from mesh_server.transport.bulk import memory
 from mesh_server.transport.bulk.memory import HUGE_PAGE, round_up
 
@@ -70,7 +70,7 @@ class Segment:
 
     def map(self) -> memoryview:
         """Return a writable copy-on-write view, which holds no descriptor and outlives `self`."""
-        self._check_size()
+        self.check_size()
         if not self.size:
             return memoryview(bytearray())
         try:
@@ -82,18 +82,18 @@ class Segment:
         """Yield the contents in pieces of at most `limit` bytes."""
         if limit < 1:
             raise ValueError(f"a chunk must hold at least one byte, not {limit}")
-        self._check_size()
+        self.check_size()
         offset = 0
         while offset < self.size:
             chunk = os.pread(self.fd, min(limit, self.size - offset), offset)
             offset += len(chunk)
             yield chunk
 
-    def _check_size(self) -> None:
-        # Touching a mapping past the end of its file is a SIGBUS.
+    def check_size(self) -> None:
+        """Raise `ProtocolError` if the file is too short: touching such a mapping is a SIGBUS."""
         actual = os.fstat(self.fd).st_size
         if not 0 <= self.size <= actual:
-            raise ValueError(f"a segment of {self.size:,} bytes is in a file of {actual:,}")
+            raise ProtocolError(f"a segment of {self.size:,} bytes is in a file of {actual:,}")
 
 
 def open_shared(path: str, size: int) -> Segment | None:
@@ -102,7 +102,7 @@ def open_shared(path: str, size: int) -> Segment | None:
         if os.readlink(path).startswith(f"/memfd:{memory.MEMFD_NAME}"):
             segment = Segment(_open_owned(os.open, path, os.O_RDONLY), size)
             fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            segment._check_size()
+            segment.check_size()
             return segment
     return None
 
@@ -173,11 +173,11 @@ def _capacity_for(size: int) -> int:
 
 
 class _Pool:
-    """Memfds, least recently leased first.
+    """The memfds of this process, least recently leased first. Any thread may use it.
 
-    Which of them are in use is known only to the kernel, so an exception at any point, even a
-    `KeyboardInterrupt`, leaves nothing to repair. Forgetting a busy memfd is safe too: its memory
-    goes with its last user.
+    It needs no lock, because only the kernel knows which memfds are in use. An exception at any
+    point, even a `KeyboardInterrupt`, leaves nothing to repair. When two threads race, the pool
+    may forget a memfd, which is safe: its memory is freed with its last user.
     """
 
     def __init__(self) -> None:
@@ -185,46 +185,34 @@ class _Pool:
 
     def reset(self) -> None:
         """Forget every memfd. A forked child must, as they remain its parent's."""
-        # Re-entrant, because a signal handler or a finalizer may send a message.
-        self._lock = threading.RLock()
         self._files: list[_Memfd] = []
 
     def lease(self, size: int) -> tuple[_Memfd, Segment]:
         """Return a file to write `size` bytes to, and the segment that reserves it."""
         capacity = _capacity_for(size)
-        with self._lock:
-            # Holding the old list puts off freeing memory, which is slow, until the lock is free.
-            before = self._files
-            fitting = [file for file in before[::-1] if size <= file.capacity <= 2 * capacity]
-            for file in sorted(fitting, key=lambda file: file.capacity):
-                if not file.busy() and (segment := file.lease(size)):
-                    break
-            else:
-                file = _Memfd(capacity)
-                segment = file.lease(size)
-                assert segment is not None
-            others = [other for other in self._files if other is not file]
-            self._files = [*others, file][-POOL_SIZE:]
+        fitting = [file for file in self._files[::-1] if size <= file.capacity <= 2 * capacity]
+        for file in sorted(fitting, key=lambda file: file.capacity):
+            if not file.busy() and (segment := file.lease(size)):
+                break
+        else:
+            file = _Memfd(capacity)
+            segment = file.lease(size)
+            assert segment is not None
+        others = [other for other in self._files if other is not file]
+        self._files = [*others, file][-POOL_SIZE:]
         return file, segment
 
     def trim(self, idle_seconds: float) -> None:
         """Forget the files that have not been seen busy for `idle_seconds`."""
-        with self._lock:
-            before = self._files
-            now = time.monotonic()
-            for file in before:
-                if file.busy():
-                    file.last_busy = now
-            self._files = [file for file in before if now - file.last_busy <= idle_seconds]
+        now = time.monotonic()
+        for file in self._files:
+            if file.busy():
+                file.last_busy = now
+        self._files = [file for file in self._files if now - file.last_busy <= idle_seconds]
 
 
 _pool = _Pool()
 os.register_at_fork(after_in_child=_pool.reset)
-
-
-def pool_lock() -> threading.RLock:
-    """Return the lock that a sender holds to lease memory. It may be let go at any point."""
-    return _pool._lock
 
 
 def trim(idle_seconds: float = IDLE_SECONDS) -> None:

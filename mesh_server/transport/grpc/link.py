@@ -24,7 +24,7 @@ from mesh_server.transport.bulk.segments import Segment, SegmentWriter
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.grpc.duplex import Duplex, send_headers
 from mesh_server.transport.link import Link
-from mesh_server.transport.tasks import ErrorHandler, Tasks, log_error
+from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 Envelope = DeliverRequest | DeliverResponse
 JsonCaller = Callable[[CallRequest, rpc.Context], Awaitable[CallResponse]]
@@ -127,7 +127,7 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
         self,
         loop: asyncio.AbstractEventLoop,
         envelope: type[Envelope],
-        on_error: ErrorHandler = log_error,
+        on_error: ErrorHandler,
     ) -> None:
         Link.__init__(self)
         Duplex.__init__(self, loop)
@@ -143,8 +143,12 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
     def send(self, frame: bytes, segment: Segment | None = None) -> None:
         """Queue the frame for the next batch."""
         if not self.closed:
-            self._packer.queue.append((frame, segment))
-            self.wake()
+            try:
+                self._packer.queue.append((frame, segment))
+                self.wake()
+            except BaseException:  # An interrupt must not leave the frame in the queue unnoticed.
+                self.wake()
+                raise
 
     @property
     def flushed(self) -> bool:

@@ -1,7 +1,8 @@
-"""How frames are found in a lane's stream of bytes: each follows its length."""
+"""The framing of a Unix link: each frame follows its length, as a 32-bit number."""
 
 import struct
 
+from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import MAX_FRAME
 
 LENGTH = struct.Struct("<I")
@@ -28,7 +29,7 @@ class Splitter:
         self._needed = 0
 
     def feed(self, data: bytes) -> list[bytes]:
-        """Return the frames that `data` completes. `ValueError` if one is too large."""
+        """Return the frames that `data` completes. `ProtocolError` if one is too large."""
         if self.partial:
             self.partial += data
             if len(self.partial) < self._needed:
@@ -43,6 +44,6 @@ class Splitter:
     def _keep(self, beginning: bytes) -> None:
         size = LENGTH.unpack_from(beginning)[0] if len(beginning) >= 4 else 0
         if size > MAX_FRAME:
-            raise ValueError(f"a frame of {size} bytes is past the limit of {MAX_FRAME}")
+            raise ProtocolError(f"a frame of {size} bytes is past the limit of {MAX_FRAME}")
         self.partial += beginning
         self._needed = 4 + size

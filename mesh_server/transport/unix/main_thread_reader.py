@@ -1,132 +1,119 @@
-"""Lets the main thread read the lanes itself while it has nothing else to do.
+"""Lets the main thread read the Unix links itself while it waits. Only `waiting` uses it.
 
 A hand-off between threads costs more than the rest of a call. So an idle worker takes its own
-CALLs, and a thread that waits for answers takes those. The I/O loop watches the same sockets. Both
-wait with `EPOLLEXCLUSIVE` and the lookout is registered first, so the kernel wakes the main thread
+calls, and a script that waits for replies takes those. The I/O loop watches the same sockets. Both
+wait with `EPOLLEXCLUSIVE` and this reader is registered first, so the kernel wakes the main thread
 alone when that is waiting, and the loop when it is not.
 """
 
-import functools
 import os
 import select
 import threading
 import time
-from collections.abc import Callable, Sized
-from typing import TypeVarTuple
+from collections.abc import Callable
 
-from mesh_server.transport.unix.link import Taker, UnixLink
+from mesh_server.transport.unix.link import Poller, UnixLink
 
-Arguments = TypeVarTuple("Arguments")
-
-AT_ONCE = 64
+MAX_EVENTS = 64
 """How many sockets one poll reports."""
 
-REST_SECONDS = 0.002
-"""The loop leaves the lanes to a main thread that comes back to them this often. It would
-otherwise be woken for each frame that comes between two waits, and fight for the GIL."""
+PAUSE_SECONDS = 0.002
+"""The I/O loop stops watching the links while the main thread returns to them this often. It would
+otherwise be woken for each frame that arrives between two waits, and compete for the GIL."""
 
 _SPIN_SECONDS = 200e-6
 _LONGEST_POLL_SECONDS = 3600.0
 
 
 class MainThreadReader:
-    """Only the main thread may wait on it. Any thread may rouse it."""
+    """A `waiting.Waiter` for the main thread, which delivers frames while it waits."""
 
-    take: Taker
-    """Is offered the answers that `sleep` finds."""
+    poller: Poller
+    """That of the proc which this process is."""
 
     def __init__(self) -> None:
-        self.lanes: dict[int, UnixLink] = {}
+        self.links: dict[int, UnixLink] = {}
         self.poll = select.epoll()
         self.thread = threading.main_thread().ident
-        self.is_delivering: Callable[[], bool] = bool
-        """Whether the calling thread is in the middle of reading a lane, so that no other can."""
-        self._is_taken = False
-        """Set before a waiter looks at what it waits for. A signal handler that waits in turn
-        then goes elsewhere, and cannot swallow the rousing that is meant for that waiter."""
-        self._brisk_at = 0.0  # When the last wait ended, if it was short.
-        self._end_rest: Callable[[], object] | None = None
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self.poll.register(self._bell, select.EPOLLIN | select.EPOLLET)
+        self.in_use = False
+        """Set during a wait. A signal handler that waits in turn then sleeps elsewhere, and cannot
+        swallow a wake-up that is meant for the wait that it has interrupted."""
+        self.may_sleep = False
+        """Whether a waiter might sleep without checking its predicate again."""
+        self._short_wait_ended = 0.0
+        """When the last wait ended, or zero if it was a long one."""
+        self._resume_loop: Callable[[], object] | None = None
+        self._eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.poll.register(self._eventfd, select.EPOLLIN | select.EPOLLET)
 
-    def rouse(self) -> None:
-        """End the current or the next wait."""
-        os.eventfd_write(self._bell, 1)
+    def wake(self) -> None:
+        """End the current or the next `wait_once`. Any thread may call."""
+        if self.may_sleep:
+            os.eventfd_write(self._eventfd, 1)
 
-    def idle_until(self, jobs: Sized) -> None:
-        """Deliver the CALLs that arrive, until `jobs` is not empty."""
-        self._is_taken = True
-        while not jobs:
-            self._watch(None, None)
-        self._is_taken = False
-
-    def lend(
-        self, wait: Callable[["MainThreadReader", *Arguments], None], *args: *Arguments
-    ) -> bool:
-        """Call `wait(self, *args)`, which may `sleep`. False if the running code may not."""
-        if threading.get_ident() != self.thread:
-            return False
-        if self._is_taken:
-            self._hand_over()
-            return False
+    def wait_once(self, seconds: float | None) -> None:
+        """Sleep until something happens or `seconds` pass, and deliver the frames that came."""
         try:
-            self._is_taken = True
-            wait(self, *args)
-        finally:
-            self._is_taken = False
-        return True
-
-    def sleep(self, seconds: float | None) -> None:
-        """Wait until something happens or `seconds` pass, and offer the answers to `take`."""
-        self._watch(seconds and min(seconds, _LONGEST_POLL_SECONDS), self.take)
-
-    def lets_loop_rest(self, end_rest: Callable[[], object]) -> bool:
-        """Whether the loop may rest now. `end_rest` is called if somebody then needs it."""
-        self._end_rest = end_rest  # First, so that no `need_loop` falls between.
-        if time.perf_counter() - self._brisk_at < REST_SECONDS:
-            return True
-        self._end_rest = None
-        return False
-
-    def need_loop(self) -> None:
-        """Have the loop read at once, for a wait that is not on the lookout. From any thread."""
-        self._brisk_at = 0.0
-        if end_rest := self._end_rest:
-            self._end_rest = None
-            end_rest()
-
-    def _hand_over(self) -> None:
-        """Have the loop deliver what a wait that was cut into has found: it alone was told."""
-        for lane in list(self.lanes.values()):
-            lane.hand_over()
-
-    def _watch(self, seconds: float | None, take: Taker | None) -> None:
-        try:
-            ready = self._wait(seconds)
+            ready = self._poll(seconds and min(seconds, _LONGEST_POLL_SECONDS))
+            self.may_sleep = False
             while ready:
                 for descriptor, _ in ready:
-                    if lane := self.lanes.get(descriptor):
-                        lane.read_answers(take) if take else lane.read_calls()
-                ready = self.poll.poll(0, AT_ONCE) if len(ready) == AT_ONCE else []
+                    if link := self.links.get(descriptor):
+                        link.read_ahead()
+                ready = self.poll.poll(0, MAX_EVENTS) if len(ready) == MAX_EVENTS else []
+            self.may_sleep = True
         except BaseException:
             self._hand_over()
             raise
 
-    def _wait(self, seconds: float | None) -> list[tuple[int, int]]:
-        """While messages follow each other closely it polls: a thread that has slept is slow."""
+    def is_in_system_call(self) -> bool:
+        """Whether the caller is a finalizer that the collector has run inside a link's read."""
+        return self.poller.main_thread_has_lock and threading.get_ident() == self.thread
+
+    def leave_links_to_loop(self) -> None:
+        """Have the I/O loop read the links from now on, for a wait that does not read them."""
+        if self.in_use and threading.get_ident() == self.thread:
+            self._hand_over()
+        self._short_wait_ended = 0.0
+        if resume := self._resume_loop:
+            resume()
+            self._resume_loop = None
+
+    def may_loop_pause(self, resume: Callable[[], object]) -> bool:
+        """Whether the I/O loop may stop watching the links. `resume` is called if it is needed."""
+        self._resume_loop = resume  # First, so that no `leave_links_to_loop` falls in between.
+        if time.perf_counter() - self._short_wait_ended < PAUSE_SECONDS:
+            return True
+        self._resume_loop = None
+        return False
+
+    def _hand_over(self) -> None:
+        """Have the loop deliver what an interrupted wait has found: the kernel told it alone."""
+        for link in list(self.links.values()):
+            link.leave_to_loop()
+
+    def _poll(self, seconds: float | None) -> list[tuple[int, int]]:
+        """Wait for events. After a short wait it spins first: a thread that has slept is slow."""
         ready: list[tuple[int, int]] = []
         start = time.perf_counter()
-        while self._brisk_at and not ready and time.perf_counter() - start < _SPIN_SECONDS:
-            ready = self.poll.poll(0, AT_ONCE)
+        while self._short_wait_ended and not ready and time.perf_counter() - start < _SPIN_SECONDS:
+            ready = self.poll.poll(0, MAX_EVENTS)
             if not ready:
                 os.sched_yield()
-        ready = ready or self.poll.poll(seconds, AT_ONCE)
+        ready = ready or self.poll.poll(seconds, MAX_EVENTS)
         end = time.perf_counter()
-        self._brisk_at = end if end - start < _SPIN_SECONDS else 0.0
+        self._short_wait_ended = end if end - start < _SPIN_SECONDS else 0.0
         return ready
 
 
-@functools.cache
-def main_lookout() -> MainThreadReader:
-    """Return the process's one lookout. It outlasts a job, so no wait finds it closed."""
-    return MainThreadReader()
+current: MainThreadReader | None = None
+"""The process's reader, once it has had Unix links. It is never closed, not even with its job."""
+
+
+def attach(poller: Poller) -> MainThreadReader:
+    """Return the process's reader, which reads the links of `poller` from now on."""
+    global current
+    reader = current or MainThreadReader()
+    reader.poller = poller
+    current = reader
+    return reader

@@ -1,4 +1,4 @@
-"""The lanes of one proc: who accepts them, and who reads them."""
+"""The Unix links of one proc or host agent: its listening socket, and the loop's reading."""
 
 import asyncio
 import logging
@@ -8,11 +8,12 @@ import threading
 from collections.abc import Callable
 
 from mesh_server.model import descriptors
-from mesh_server.transport import locks
 from mesh_server.transport.link import Link
 from mesh_server.transport.tasks import ErrorHandler
-from mesh_server.transport.unix.link import READ_SIZE, RETRY_SECONDS, UnixLink
-from mesh_server.transport.unix.main_thread_reader import AT_ONCE, REST_SECONDS, MainThreadReader
+from mesh_server.transport.unix import main_thread_reader
+from mesh_server.transport.unix.link import READ_SIZE, UnixLink
+from mesh_server.transport.unix.main_thread_reader import MAX_EVENTS, PAUSE_SECONDS
+from mesh_server.transport.unix.writer import RETRY_SECONDS
 
 _log = logging.getLogger("actormesh")
 
@@ -21,83 +22,86 @@ _EVENTS = select.EPOLLIN | _EPOLLEXCLUSIVE
 
 
 class UnixNetwork:
-    """Listens for lanes at `path`, and makes lanes to others. Lives on the I/O loop."""
+    """Accepts links at `path`, and makes links to others. Use it on the I/O loop.
+
+    With `share_with_main_thread`, the main thread also reads these links while it waits.
+    """
 
     def __init__(
         self,
         path: str,
         accept: Callable[[Link], None],
         on_error: ErrorHandler,
-        lookout: MainThreadReader | None = None,
+        *,
+        share_with_main_thread: bool = False,
     ) -> None:
         self.lock = threading.RLock()
+        self.main_thread_has_lock = False
         self.buffers = [memoryview(bytearray(READ_SIZE))]
+        self.on_error = on_error
         self._loop = asyncio.get_running_loop()
         self._accept = accept
-        self.on_error = on_error
-        self._lookout = lookout
-        self._lanes = lookout.lanes if lookout else {}
-        if lookout:
-            lookout.is_delivering = locks.ownership(self.lock)
+        self._reader = main_thread_reader.attach(self) if share_with_main_thread else None
+        self._links = self._reader.links if self._reader else {}
         self._poll = select.epoll()
-        self._rest: asyncio.TimerHandle | None = None
+        self._pause: asyncio.TimerHandle | None = None
         self._watch()
         self._listener = socket.create_server(path, family=socket.AF_UNIX, backlog=4096)
         self._listener.setblocking(False)
-        self._is_full = False
+        self._is_out_of_descriptors = False
         self._listen()
 
     def new_link(self) -> UnixLink:
-        """Return a lane that is not connected yet."""
+        """Return a link that is not connected yet."""
         return UnixLink(self._loop, self)
 
-    def add(self, descriptor: int, lane: UnixLink) -> None:
-        """Watch a lane's socket."""
-        self._lanes[descriptor] = lane
-        if self._lookout:
-            self._lookout.poll.register(descriptor, _EVENTS | select.EPOLLET)
+    def add(self, descriptor: int, link: UnixLink) -> None:
+        """Watch a link's socket."""
+        self._links[descriptor] = link
+        if self._reader:
+            self._reader.poll.register(descriptor, _EVENTS | select.EPOLLET)
         self._poll.register(descriptor, _EVENTS)
 
     def remove(self, descriptor: int) -> None:
         """Stop watching. Closing would not be enough, since a forked child may hold the socket."""
-        del self._lanes[descriptor]
-        if self._lookout:
-            self._lookout.poll.unregister(descriptor)
+        del self._links[descriptor]
+        if self._reader:
+            self._reader.poll.unregister(descriptor)
         self._poll.unregister(descriptor)
 
     def close(self) -> None:
-        """Stop listening, and close the lanes."""
-        for lane in list(self._lanes.values()):
-            lane.close("this end has stopped")
+        """Stop listening, and close the links."""
+        for link in list(self._links.values()):
+            link.close("this end has stopped")
         for owned in (self._listener, self._poll):
             self._loop.remove_reader(owned.fileno())
             owned.close()
 
     def _watch(self) -> None:
-        if self._rest:
-            self._rest.cancel()
+        if self._pause:
+            self._pause.cancel()
         if not self._poll.closed:
             self._loop.add_reader(self._poll.fileno(), self._read)
 
     def _read(self) -> None:
-        for descriptor, _ in self._poll.poll(0, AT_ONCE):
-            if lane := self._lanes.get(descriptor):
-                lane.read()
-        if self._may_rest():
+        for descriptor, _ in self._poll.poll(0, MAX_EVENTS):
+            if link := self._links.get(descriptor):
+                link.read()
+        if self._try_pause():
             self._loop.remove_reader(self._poll.fileno())
 
-    def _may_rest(self) -> bool:
-        """Whether the loop may leave the lanes alone. If so, it asks again before long."""
-        if not (self._lookout and self._lookout.lets_loop_rest(self._end_rest)):
+    def _try_pause(self) -> bool:
+        """Whether the loop may leave the links to the main thread. If so, it soon asks again."""
+        if not (self._reader and self._reader.may_loop_pause(self._resume_soon)):
             return False
-        self._rest = self._loop.call_later(REST_SECONDS, self._stir)
+        self._pause = self._loop.call_later(PAUSE_SECONDS, self._renew_pause)
         return True
 
-    def _stir(self) -> None:
-        if not self._may_rest():
+    def _renew_pause(self) -> None:
+        if not self._try_pause():
             self._watch()
 
-    def _end_rest(self) -> None:
+    def _resume_soon(self) -> None:
         self._loop.call_soon_threadsafe(self._watch)
 
     def _listen(self) -> None:
@@ -107,14 +111,14 @@ class UnixNetwork:
     def _on_connection(self) -> None:
         try:
             connection, _ = self._listener.accept()
-        except OSError:  # The dialler waits in the backlog.
-            if not (self._is_full or descriptors.has_one()):
-                self._is_full = True
+        except OSError:  # The caller waits in the kernel's backlog.
+            if not (self._is_out_of_descriptors or descriptors.has_one()):
+                self._is_out_of_descriptors = True
                 _log.warning("a new caller must wait: out of file descriptors (ulimit -n)")
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(RETRY_SECONDS, self._listen)
             return
-        self._is_full = False
-        lane = self.new_link()
-        self._accept(lane)
-        lane.adopt(connection)
+        self._is_out_of_descriptors = False
+        link = self.new_link()
+        self._accept(link)
+        link.adopt(connection)

@@ -72,7 +72,7 @@ class Contact(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     address: builtins.str
-    """The path of its lane socket, or of its gRPC socket when the host's lanes are off."""
+    """The path of the socket for its Unix links, or of its gRPC socket with `MESH_TRANSPORT=grpc`."""
     pid: builtins.int
     """Its process id."""
     @property

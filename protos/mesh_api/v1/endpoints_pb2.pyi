@@ -83,11 +83,27 @@ Global___FrameKind: typing_extensions.TypeAlias = FrameKind
 
 @typing.final
 class Frame(google.protobuf.message.Message):
-    """The unit of all traffic between procs. On a lane, each is preceded by its length in bytes as a
-    little-endian 32-bit number.
+    """The unit of all traffic between procs. On a Unix link, each is preceded by its length in bytes
+    as a little-endian 32-bit number.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     KIND_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
@@ -110,10 +126,12 @@ class Frame(google.protobuf.message.Message):
     GATHER_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     TRACE_PARENT_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What it asks."""
     sequence: builtins.int
-    """Rises with each message that the sending proc sends. Zero in answers."""
+    """Unique among the messages of the sending proc. Zero in replies."""
     call_id: builtins.int
     """The call or port that answers go to. Zero in a CALL that wants none."""
     generation: builtins.int
@@ -144,6 +162,11 @@ class Frame(google.protobuf.message.Message):
     """Whether the caller waits for every rank, so that a host may send their RESULTs as a BUNDLE."""
     trace_parent: builtins.str
     """The W3C `traceparent` of the span that sent this CALL. Empty when tracing is off."""
+    slot: builtins.int
+    """Which of the sender's concurrent sends made this CALL or ITEM, or the CALL that a CANCEL names.
+    `sequence` rises within each slot, so a CALL whose sequence does not is a repeat, and is dropped.
+    Zero unless another thread, a signal handler or a finalizer was sending at the same time.
+    """
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The receivers' ranks in it, with the dimensions that the caller sees."""
@@ -163,6 +186,10 @@ class Frame(google.protobuf.message.Message):
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Frame]:
         """The content of a BUNDLE."""
+
+    @property
+    def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What the send hooks of features have attached to this CALL, for their endpoint hooks to read."""
 
     def __init__(
         self,
@@ -188,9 +215,11 @@ class Frame(google.protobuf.message.Message):
         gather: builtins.bool = ...,
         parts: collections.abc.Iterable[Global___Frame] | None = ...,
         trace_parent: builtins.str = ...,
+        slot: builtins.int = ...,
+        metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "ranks", b"ranks", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "gather", b"gather", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "parts", b"parts", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "gather", b"gather", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 

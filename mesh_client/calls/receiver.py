@@ -1,0 +1,149 @@
+"""The receiving end of a channel."""
+
+import asyncio
+import collections
+import weakref
+from collections.abc import Generator
+from typing import Any, Generic, NoReturn, TypeVar
+
+from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_client.calls.future import Future, Outcome, raising
+from mesh_client.calls.replies import outcome_of
+from mesh_client.calls.scope import ProcContext
+from mesh_server.transport import waiting
+from mesh_server.transport.bulk.segments import Segment
+
+T = TypeVar("T")
+
+
+class Inbox:
+    """The values that have arrived at a port, which is open for as long as this object exists.
+
+    It is the `Source` of the futures that `recv` returns.
+    """
+
+    takes_results_early = False
+
+    def __init__(self, ctx: ProcContext, *, once: bool) -> None:
+        self._ctx = ctx
+        self._once = once
+        self._values: collections.deque[Outcome] = collections.deque()
+        self._ending: Outcome | None = None
+        self.listeners: waiting.Listeners = []
+        self.queues: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
+        """For each event loop, the futures that its tasks are waiting for, oldest first."""
+        on_frame = weakref.WeakMethod(self._on_frame)
+        self.port = ctx.router.open_port(lambda *reply: (on_frame() or _drop)(*reply))
+        self._close = weakref.finalize(self, ctx.router.calls.ports.pop, self.port, None)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `take` has something."""
+        return bool(self._values or self._ending)
+
+    def take(self) -> Outcome | None:
+        """Return the oldest value, or the error that says why none will come, or None."""
+        try:
+            return self._values.popleft()
+        except IndexError:
+            return self._ending
+
+    def timeout_message(self, timeout: float | None) -> str:
+        """Say that no value has come."""
+        return f"nothing came on the channel within {timeout} s"
+
+    def before_wait(self, *, blocking: bool) -> None:
+        """Allow any wait, since any proc may hold the port."""
+
+    def cancel(self) -> None:
+        """Do nothing: a cancelled `recv` just takes no value."""
+
+    def _on_frame(self, frame: Frame, segment: Segment | None) -> None:
+        outcome = outcome_of(self._ctx, "the endpoint", frame.rank, frame, segment)
+        if not frame.call_id:
+            self._ending = outcome
+        else:
+            self._values.append(outcome)
+            if self._once:
+                self._ending = raising(RuntimeError("this channel was opened for one value"))
+                self._close()
+        waiting.notify(self.listeners)
+
+
+def _drop(frame: Frame, segment: Segment | None) -> None:
+    pass
+
+
+class PortReceiver(Generic[T]):
+    """The receiving end of a channel, from `Channel.open`. It stays in the proc that opened it."""
+
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+
+    def recv(self) -> Future[T]:
+        """Return a future of the next value.
+
+        The future takes its value only when it is waited for, so a timeout loses none.
+
+        Example:
+            value = receiver.recv().get(timeout=5)  # In async code: await receiver.recv()
+        """
+        return _NextValue(self._inbox)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        raise TypeError("a PortReceiver stays where it was opened; send its Port")
+
+
+class _NextValue(Future[Any]):
+    """Takes a value only as its waiter resumes. The tasks of one loop take turns, oldest first."""
+
+    __slots__ = ("_inbox", "_is_blocking", "_queue")
+
+    def __init__(self, inbox: Inbox) -> None:
+        super().__init__(inbox)
+        self._listeners = inbox.listeners
+        self._inbox = inbox
+        self._is_blocking = False
+        self._queue: list[object] = []
+
+    def done(self) -> bool:
+        if self._outcome is None and self._is_next() and (outcome := self._inbox.take()):
+            self._settle(outcome)
+        if self._outcome is not None:
+            self._leave_queue()
+        return super().done()
+
+    def throw(self, error: Any, *_: Any) -> NoReturn:
+        self._leave_queue()
+        raise error
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        try:
+            return (yield from super().__await__())
+        finally:
+            self._leave_queue()
+
+    def _wait(self, timeout: float | None) -> None:
+        self._is_blocking = True  # The tasks ahead of it cannot run while it blocks.
+        super()._wait(timeout)
+
+    def _next_change(self) -> asyncio.Future[None]:
+        if not self._queue:
+            self._queue = self._inbox.queues.setdefault(waiting.running_loop(), [])
+            self._queue.append(self)
+        return waiting.next_change(self._could_finish, self._listeners)
+
+    def _could_finish(self) -> bool:
+        return self._outcome is not None or (self._inbox.is_ready and self._is_next())
+
+    def _is_next(self) -> bool:
+        loop = None if self._is_blocking else waiting.running_loop()
+        queue = self._inbox.queues.get(loop) if loop else None
+        return not queue or queue[0] is self
+
+    def _leave_queue(self) -> None:
+        queue, self._queue = self._queue, []
+        if queue:
+            queue.remove(self)
+        if queue:
+            waiting.notify(self._listeners)

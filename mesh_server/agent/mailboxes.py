@@ -1,0 +1,72 @@
+"""The mailboxes of one proc, from before each actor exists until after it has ended."""
+
+from mesh_api.v1.common_pb2 import Failure
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, Frame
+from mesh_server.agent.mailbox import Mailbox, ended_frame
+from mesh_server.agent.peers import Peer
+from mesh_server.model.failures import stopped
+from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import REMEMBERED_ENDINGS
+from mesh_server.model.recent import Recent
+from mesh_server.transport.bulk.segments import Segment
+
+_FORGOTTEN = stopped("", "it has ended")
+
+
+class Mailboxes:
+    """Finds the mailbox for each incoming message. Use it on the I/O loop.
+
+    Actor meshes are constructed in the order of their ids. So an unknown id above the last one is
+    a spawn that is still on its way, and one at or below it is an actor that has ended.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self.by_mesh: dict[int, Mailbox] = {}
+        """The open mailboxes, by the id of their actor mesh. Any thread may read it."""
+        self._rank = rank
+        self._endings: Recent[int, Failure] = Recent(REMEMBERED_ENDINGS)
+        self._constructed_through = 0
+
+    def on_message(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Queue a CALL or an ITEM, or tell its sender that the actor has ended."""
+        actor_mesh = frame.actor_mesh
+        if mailbox := self.by_mesh.get(actor_mesh) or self.open(actor_mesh):
+            mailbox.put(peer, frame, segment)
+        elif frame.kind == FRAME_KIND_CALL:
+            peer.send(ended_frame(actor_mesh, self._endings.get(actor_mesh, _FORGOTTEN)))
+
+    def on_cancel(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Pass a CANCEL to its mailbox."""
+        if mailbox := self.by_mesh.get(frame.actor_mesh):
+            mailbox.cancel(peer, frame.call_id, frame.slot)
+
+    def open(self, actor_mesh: int) -> Mailbox | None:
+        """Return an actor's mailbox, made now if need be, or None if the actor has ended."""
+        if actor_mesh not in self.by_mesh and actor_mesh > self._constructed_through:
+            self.by_mesh[actor_mesh] = Mailbox(actor_mesh, self._rank)
+        return self.by_mesh.get(actor_mesh)
+
+    def drain(self, actor_mesh: int, refusal: Failure) -> None:
+        """Have an actor finish what is in its mailbox, and refuse what comes later."""
+        mailbox = self.by_mesh.get(actor_mesh)
+        if mailbox and mailbox.consumer:
+            mailbox.refusal = refusal
+            mailbox.consumer.wake()
+
+    def constructed_through(self, actor_mesh: int) -> None:
+        """Close the mailboxes, up to this id, whose actors will never come."""
+        self._constructed_through = max(self._constructed_through, actor_mesh)
+        for mailbox in list(self.by_mesh.values()):
+            if mailbox.consumer is None and mailbox.actor_mesh <= actor_mesh:
+                self.close(mailbox.actor_mesh, _FORGOTTEN)
+
+    def close(self, actor_mesh: int, failure: Failure) -> None:
+        """Close an actor's mailbox, and tell its past and future senders why."""
+        if mailbox := self.by_mesh.pop(actor_mesh, None):
+            self._endings[actor_mesh] = failure
+            mailbox.close(failure)
+
+    def forget_sender(self, proc: ProcId) -> None:
+        """Drop what is kept about a proc that has gone."""
+        for mailbox in self.by_mesh.values():
+            mailbox.senders.pop(proc, None)
