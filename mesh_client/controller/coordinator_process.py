@@ -9,7 +9,7 @@ from typing import IO, cast
 
 from mesh_client.meshes import launch_options
 from mesh_client.meshes.launch_options import WORKER_MODULE
-from mesh_server.host.processes.reaping import MARK_VARIABLE, NO_MARK
+from mesh_server.host.processes.orphans import MARK_VARIABLE, NO_MARK
 from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.model import descriptors
 from mesh_server.model.job_directory import JobDirectory

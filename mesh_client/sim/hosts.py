@@ -51,7 +51,7 @@ class Cluster:
         """End every host and its procs, and tell the job nothing."""
         for host in self.hosts.values():
             host.lost = host.lost or "was shut down"
-            host.hang_up()
+            host.disconnect()
         for machine in self.machines:
             machine.restore()
 
@@ -131,7 +131,7 @@ class SimHost(Host):
 
     def send(self, command: HostCommand) -> None:
         """Put a command on the wire."""
-        self._commands.post(self.launcher.agent.obey, command)
+        self._commands.post(self.launcher.agent.handle_command, command)
 
     @property
     def is_joining(self) -> bool:
@@ -143,11 +143,11 @@ class SimHost(Host):
         if self._joining:
             await self._joining.wait()
 
-    def dial_again(self) -> Host:
+    def redial(self) -> Host:
         """Return a new host on the same machine."""
         return self.machine.boot(self._cluster.job.next_host_id())
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """End its procs, and drop what waited for it."""
         self.launcher.kill_all()
         self._relay.close()

@@ -52,7 +52,7 @@ class Attachment:
 
     def _emit(self, event: ProcEvent) -> None:
         if not self.proc.closed:
-            self._pump.post(self._agent.hear, self._slot, event)
+            self._pump.post(self._agent.on_proc_event, self._slot, event)
 
     def _tell(self, command: ProcCommand) -> None:
         self._pump.post(self._obey, command)

@@ -115,7 +115,7 @@ class Simulation(root.Root):
 
     async def _serve_until_dismissed(self, job: Job) -> None:
         """After `mesh stop`, go out of reach as a real coordinator does by its exit."""
-        await job.dismissed.wait()
+        await job.exit_requested.wait()
         await asyncio.shield(self._server.stop(None))
 
     def _leave(self, ending: Failure) -> None:

@@ -11,7 +11,7 @@ from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, FRAME_KIND_HELLO, Frame
 from mesh_server.model import descriptors
 from mesh_server.model.errors import ProtocolError
 from mesh_server.model.ids import ProcId
-from mesh_server.model.wire import way_back
+from mesh_server.model.wire import reply_frame
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.link import Link, Network
 from mesh_server.transport.loopback import Loopback
@@ -198,7 +198,7 @@ class Peers:
     def _on_relayed(self, frame: Frame, segment: Segment | None) -> None:
         proc = ProcId.from_proto(frame.source)
         if (peer := self._relayed.get(proc)) is None:
-            header = way_back(frame, self._me).SerializeToString()
+            header = reply_frame(frame, self._me).SerializeToString()
             self._relayed[proc] = peer = Peer(proc, self.dial_host(), header)
             self._listener.on_relayed_peer(proc)
         self._listener.on_frame(peer, frame, segment)

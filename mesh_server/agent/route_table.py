@@ -9,7 +9,7 @@ from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.pending_calls import PendingCall, PendingCalls
 from mesh_server.agent.routes import MeshView, Route, Target
-from mesh_server.model.failures import unreached
+from mesh_server.model.failures import unreachable
 from mesh_server.model.ids import ProcId
 from mesh_server.transport import waiting
 from mesh_server.transport.bulk.segments import Segment
@@ -106,7 +106,7 @@ class RouteTable:
     def on_link_stalled(self, proc: ProcId, reason: str) -> None:
         """Fail the calls that wait for a link. Their messages stay queued, as after a timeout."""
         for call in self._calls.to_mesh(proc.mesh):
-            failure = unreached(call.target.route.view.name, proc.rank, reason)
+            failure = unreachable(call.target.route.view.name, proc.rank, reason)
             self._calls.fail(call, {proc.rank: failure})
 
     def has_broken_link(self, call: PendingCall) -> bool:
@@ -160,7 +160,7 @@ class RouteTable:
     def _give_up(self, peer: Peer, reason: str) -> None:
         route, rank = self._current_route(peer), peer.id.rank
         if route and self._peers.links.get(peer.id) is peer.link:
-            failure = unreached(route.view.name, rank, f"lives, but its link broke: {reason}")
+            failure = unreachable(route.view.name, rank, f"lives, but its link broke: {reason}")
             self._replace_view(route, route.view.without(peer.id, failure), [rank])
 
     def _end(self, route: Route, ending: Failure) -> None:

@@ -19,7 +19,7 @@ from mesh_server.transport.bulk.segments import Segment
 class Host(ABC):
     """The coordinator's handle on one host agent.
 
-    A lost host stays lost. If its machine is needed again, `dial_again` makes a new `Host` with a
+    A lost host stays lost. If its machine is needed again, `redial` makes a new `Host` with a
     new id, which becomes this one's `successor`.
     """
 
@@ -52,11 +52,11 @@ class Host(ABC):
         """Tell this host how to dial `other`, if it needs to be told."""
         return
 
-    def dial_again(self) -> "Host":
+    def redial(self) -> "Host":
         """Return a new host for the same machine, now that this one is lost."""
         raise RefusedError(f"host {self.name} {self.lost}")
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Close the connections to this host, which has just been lost."""
         return
 
@@ -72,19 +72,19 @@ class Hosts:
     """The job's hosts by id. Turns an action on procs into one command for each of their hosts."""
 
     def __init__(self) -> None:
-        self.by_id: dict[int, Host] = {}
+        self.hosts: dict[int, Host] = {}
         self.next_host_id = itertools.count(LOCAL_HOST + 1).__next__
 
     def add_host(self, host: Host) -> Host:
         """Make `host` part of the job."""
-        self.by_id[host.id] = host
+        self.hosts[host.id] = host
         return host
 
     def latest(self, host_id: int) -> Host:
         """Return the host with this id or, if its machine was dialled again, its last successor."""
-        if host_id not in self.by_id:
+        if host_id not in self.hosts:
             raise ValueError(f"the job has no host with the id {host_id}")
-        host = self.by_id[host_id]
+        host = self.hosts[host_id]
         while host.successor:
             host = host.successor
         return host
@@ -98,7 +98,7 @@ class Hosts:
         if host.released:
             raise RefusedError(f"host {host.name} {host.lost or 'is being released'}")
         if host.lost is not None:
-            host.successor = self.add_host(host.dial_again())
+            host.successor = self.add_host(host.redial())
         return host.successor or host
 
     def renew(self, placement: Placement) -> None:
@@ -107,7 +107,7 @@ class Hosts:
 
     def host_name(self, host: int) -> str:
         """Return a host's name, for failure reports."""
-        return self.by_id[host].name
+        return self.hosts[host].name
 
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         """Tell all the mesh's hosts its generation, and which of the new `procs` each will run."""
@@ -160,7 +160,7 @@ class Hosts:
 
     def kill(self, proc: ProcRecord) -> None:
         """Have a proc's host kill its process."""
-        self.by_id[proc.host].send(HostCommand(kill=proc.id.to_proto()))
+        self.hosts[proc.host].send(HostCommand(kill=proc.id.to_proto()))
 
     def forget(self, mesh: ProcMeshRecord) -> None:
         """Tell a mesh's hosts that it has ended."""
@@ -176,12 +176,12 @@ class Hosts:
             self.tell(remote, ProcCommand(piece=Piece(data=data, bulk=segment.size)))
 
     def _hosts_of(self, mesh: ProcMeshRecord) -> list[Host]:
-        return [self.by_id[host] for host in dict.fromkeys(mesh.host_table.hosts)]
+        return [self.hosts[host] for host in dict.fromkeys(mesh.host_table.hosts)]
 
     def _by_host(self, procs: Sequence[ProcRecord]) -> dict[Host, list[ProcRecord]]:
         groups: dict[Host, list[ProcRecord]] = {}
         for proc in procs:
-            groups.setdefault(self.by_id[proc.host], []).append(proc)
+            groups.setdefault(self.hosts[proc.host], []).append(proc)
         return groups
 
 

@@ -14,7 +14,7 @@ from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.host_pb2 import HostEvent
 from mesh_api.v1.supervision_pb2 import EVENT_KIND_FAILED, Event, EventKind
 from mesh_server.coordinator.clock import LoopClock
-from mesh_server.coordinator.feed import Feed
+from mesh_server.coordinator.event_feed import EventFeed
 from mesh_server.coordinator.hosts import Host, Hosts
 from mesh_server.coordinator.staging import Staging
 from mesh_server.coordinator.state.ownership import Ownership, check_placement
@@ -46,7 +46,7 @@ class Job(Hosts):
         self._tasks = Tasks(on_error)
         self.ownership = Ownership(self.clock, self)
         self.views = ViewPublisher(self)
-        self.events: Feed[Event] = Feed(EVENT_BYTES)
+        self.events: EventFeed[Event] = EventFeed(EVENT_BYTES)
         self.debug_sessions: Sessions[ProcRecord] = Sessions()
         self.observers: dict[str, list[Callable[[Any, Any], object]]] = collections.defaultdict(
             list
@@ -58,7 +58,7 @@ class Job(Hosts):
         """
         self.on_end: list[Callable[[], object]] = [self.events.close]
         """Called when the controller has ended the job."""
-        self.dismissed = asyncio.Event()
+        self.exit_requested = asyncio.Event()
         """Set when the coordinator should exit, even if the script is still running."""
         self.check_room: Callable[[int], None] = lambda count: None
         """Raises `RefusedError` if that many more processes do not fit on the local host."""
@@ -91,10 +91,10 @@ class Job(Hosts):
             self._notify("host_finding", host, event.finding)
         elif event.HasField("output_flushed"):
             self._notify("output_flushed", host, None)
-        elif event.HasField("find_host") and event.find_host in self.by_id:
-            host.introduce(self.by_id[event.find_host])
-        elif event.HasField("unreachable") and event.unreachable.host in self.by_id:
-            self._on_unreachable(host, self.by_id[event.unreachable.host], event.unreachable.reason)
+        elif event.HasField("find_host") and event.find_host in self.hosts:
+            host.introduce(self.hosts[event.find_host])
+        elif event.HasField("unreachable") and event.unreachable.host in self.hosts:
+            self._on_unreachable(host, self.hosts[event.unreachable.host], event.unreachable.reason)
 
     def lose_host(self, host: Host, reason: str) -> None:
         """Take a host out of the job and fail its procs. Calling it again is harmless.
@@ -103,7 +103,7 @@ class Job(Hosts):
         """
         if host.lost is None:
             host.lost = reason
-            host.hang_up()
+            host.disconnect()
         procs = list(host.procs.values())
         for proc in procs:
             self._drop(host, proc)
@@ -181,7 +181,7 @@ class Job(Hosts):
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         """Tell hosts of new procs. A proc that a restart has put on a lost host fails next."""
         super().expect(mesh, procs)
-        for host in {self.by_id[proc.host] for proc in procs}:
+        for host in {self.hosts[proc.host] for proc in procs}:
             if host.lost is not None:
                 self.clock.call_later(0, functools.partial(self.lose_host, host, host.lost))
 

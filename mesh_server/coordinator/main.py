@@ -52,7 +52,7 @@ class LocalHost(Host):
 
     def send(self, command: HostCommand) -> None:
         """Carry the command out."""
-        self.services.agent.obey(command)
+        self.services.agent.handle_command(command)
 
 
 async def _until_the_controller_ends(job: Job) -> None:
@@ -60,7 +60,7 @@ async def _until_the_controller_ends(job: Job) -> None:
 
     A child that the script forked natively may keep stdin open, so the parent's pid is polled too.
     """
-    loop, ended, parent = asyncio.get_running_loop(), job.dismissed, job.script_pid
+    loop, ended, parent = asyncio.get_running_loop(), job.exit_requested, job.script_pid
     loop.add_reader(sys.stdin.fileno(), ended.set)
     loop.add_signal_handler(signal.SIGTERM, ended.set)
     while not ended.is_set() and os.getppid() == parent:
@@ -76,7 +76,7 @@ async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
     def fail(error: BaseException) -> None:
         nonlocal exit_code
         exit_code = 1
-        job.dismissed.set()
+        job.exit_requested.set()
         trace = "".join(traceback.format_exception(error))
         with contextlib.suppress(OSError):
             sys.stderr.write(f"actormesh: internal error in the job's coordinator:\n{trace}")
@@ -107,7 +107,7 @@ async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
         await _until_the_controller_ends(job)
         if exit_code:  # Or the script would be told that its procs were killed, and blame them.
             await server.stop(None)
-        present = [host for host in job.by_id.values() if host.lost is None and not host.is_joining]
+        present = [host for host in job.hosts.values() if host.lost is None and not host.is_joining]
         await asyncio.gather(
             local.services.close(), *(host.leave(shutdown=False) for host in present)
         )

@@ -105,11 +105,11 @@ class RemoteHost(Host):
         is_local = other.id == LOCAL_HOST
         self._tasks.start(self._serve_bulk_tunnel() if is_local else self._introduce(other))
 
-    def dial_again(self) -> "RemoteHost":
+    def redial(self) -> "RemoteHost":
         """Return a new host for the same host agent."""
         return RemoteHost(self._parts, self.access, self.lease, _RETURN_SECONDS, self.id)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """End the streams to it."""
         if self._joining is not asyncio.current_task():
             self._joining.cancel()
@@ -120,7 +120,7 @@ class RemoteHost(Host):
         self._tunnel.close()
         self._parts.memory.set_neighbour(Neighbour(host=self.id))
         self._parts.neighbours.drop(self.id)
-        for other in self._parts.job.by_id.values():  # Or they would wait out its lease.
+        for other in self._parts.job.hosts.values():  # Or they would wait out its lease.
             if isinstance(other, RemoteHost) and not other.released:
                 other.send(HostCommand(neighbour=Neighbour(host=self.id)))
 
@@ -256,7 +256,7 @@ def attach(
     parts: CoordinatorParts, accesses: list[Access], lease: float, timeout: float
 ) -> list[int]:
     """Return the ids of the hosts at these addresses, and begin to dial those that are new."""
-    remote = [host for host in parts.job.by_id.values() if isinstance(host, RemoteHost)]
+    remote = [host for host in parts.job.hosts.values() if isinstance(host, RemoteHost)]
     live = {host.access.address: host for host in remote if host.lost is None and not host.released}
     addresses = [str(Address.parse(access.address)) for access in accesses]
     if twice := [address for address, count in collections.Counter(addresses).items() if count > 1]:

@@ -44,7 +44,7 @@ class HostAgent:
         self._exits = ExitReporter(self.slots, relay, output, report)
         self._prober = Prober(lambda finding: report(HostEvent(finding=finding)), on_error)
 
-    def obey(self, command: HostCommand) -> None:
+    def handle_command(self, command: HostCommand) -> None:
         """Carry out a command of the coordinator."""
         if kind := command.WhichOneof("kind"):
             getattr(self, f"_on_{kind}")(getattr(command, kind))
@@ -60,7 +60,7 @@ class HostAgent:
         self._report(HostEvent(proc=contact.proc, said=ProcEvent(hello=contact)))
         return slot
 
-    def hear(self, slot: ProcSlot, event: ProcEvent) -> None:
+    def on_proc_event(self, slot: ProcSlot, event: ProcEvent) -> None:
         """Handle a proc's event here if it concerns only this host, or pass it on."""
         if event.HasField("evicted"):
             if child := self.slots.get(ProcId.from_proto(event.evicted)):

@@ -90,4 +90,4 @@ class JobSession:
                 self.services.neighbours.connect(command.neighbour, self.lease)
                 self.services.memory.set_neighbour(command.neighbour)
             else:
-                self.services.agent.obey(command)
+                self.services.agent.handle_command(command)

@@ -34,7 +34,7 @@ class AgentService(agent_pb2_grpc.AgentServicer):
             nonlocal slot
             for event in request.events:
                 if slot:
-                    self._host.hear(slot, event)
+                    self._host.on_proc_event(slot, event)
                 else:
                     slot = self._host.attach(event.hello, pipe.send)
 

@@ -11,7 +11,7 @@ from mesh_api.v1.host_pb2 import HostEvent
 from mesh_server.host.logs.output import OutputSender
 from mesh_server.host.network.relay import Relay
 from mesh_server.host.proc_slot import EmbeddedProc, ProcSlot
-from mesh_server.host.processes import exits
+from mesh_server.host.processes import exit_messages
 from mesh_server.model.failures import printable
 from mesh_server.model.ids import ProcId
 
@@ -63,8 +63,8 @@ class ProcessObserver:
         slot = self._slot
         self._output.write(slot.id, stream, data)
         is_starting = slot.is_forked and not slot.contact
-        if stream == 2 and slot.process and is_starting and exits.lacks_threads(data):
-            self._kill_reason = f"could not start: {exits.NO_THREADS}"
+        if stream == 2 and slot.process and is_starting and exit_messages.lacks_threads(data):
+            self._kill_reason = f"could not start: {exit_messages.NO_THREADS}"
             slot.process.kill()
 
     def on_exit(self, summary: str, stderr_tail: str, /) -> None:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from mesh_api.v1.allocation_pb2 import Program
 from mesh_api.v1.host_pb2 import Launch
-from mesh_server.host.processes.launcher import ProcessLauncher, stillborn
+from mesh_server.host.processes.launcher import ProcessLauncher, failed_process
 from mesh_server.host.processes.process import Observer
 from mesh_server.host.processes.recipe import Recipe
 from mesh_server.host.workspace.mirror import Mirror
@@ -58,7 +58,7 @@ class ProcessStarter:
         if order is not self._order:
             self._order, self._refusal, self._latest = order, self._refuse(order), None
         if self._refusal:
-            return stillborn(observer, self._refusal)
+            return failed_process(observer, self._refusal)
         if self._latest is None or self._latest[0] != program:
             self._latest = program, self._recipe(program, order)
         return self._processes.launch(self._latest[1], observer, {PROC_VARIABLE: str(proc)})

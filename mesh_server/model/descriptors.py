@@ -19,7 +19,7 @@ def raise_limit() -> int:
     return most
 
 
-def has_one() -> bool:
+def can_open_one() -> bool:
     """Whether a descriptor can be opened now. The soft limit rises if that is needed."""
     if _can_open():
         return True
@@ -33,7 +33,7 @@ def why_no_link(pid: int, dialler: str) -> str:
     `dialler` names this process in the message. The check is made here because a process with no
     free descriptor leaves a connection waiting in its backlog, and cannot report that.
     """
-    who = dialler if not has_one() else "it" if _is_full(pid) else ""
+    who = dialler if not can_open_one() else "it" if _is_full(pid) else ""
     return who and f"cannot be reached yet: {who} is out of file descriptors (ulimit -n)"
 
 
@@ -43,7 +43,7 @@ def require(count: int, who: str, purpose: str, promised: int = 0) -> None:
     `who` and `purpose` go into the message. At least `promised` descriptors count as open already.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    used = max(promised, len(os.listdir("/proc/self/fd")) - 1) if has_one() else hard
+    used = max(promised, len(os.listdir("/proc/self/fd")) - 1) if can_open_one() else hard
     if used + count > hard:
         raise RefusedError(
             f"{who} needs {count} more file descriptors {purpose}, but uses {used} "

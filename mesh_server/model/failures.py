@@ -15,7 +15,7 @@ def stopped(mesh_name: str, reason: str, *, of_procs: bool = False) -> Failure:
     return Failure(mesh_name=mesh_name, of_procs=of_procs, stop_reason=reason)
 
 
-def unreached(mesh_name: str, rank: int, summary: str) -> Failure:
+def unreachable(mesh_name: str, rank: int, summary: str) -> Failure:
     """Return the failure that calls end with when a proc is alive but cannot be reached."""
     casualty = Casualty(rank=rank, summary=summary)
     return Failure(mesh_name=mesh_name, of_procs=True, casualties=[casualty])

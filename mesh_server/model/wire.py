@@ -21,7 +21,7 @@ def shape_from_proto(message: common_pb2.Shape) -> Shape:
     return _parse(message.SerializeToString())
 
 
-def way_back(relayed: Frame, source: ProcId) -> Frame:
+def reply_frame(relayed: Frame, source: ProcId) -> Frame:
     """Return a frame that is addressed from `source` to the sender of a relayed frame."""
     sender = relayed.source
     return Frame(

@@ -85,30 +85,30 @@ def only_a_death_loses_a_broadcast(facts):
     A sender's last messages may die with either end. Survivors have no last broadcast.
     """
     runs = collections.defaultdict(list, {key: sorted(each) for key, each in facts.runs.items()})
-    news = _news_of_lives(facts)
+    learned = _lives_known(facts)
     for sent, rank in facts.accepted():
         ran = runs[sent.pid, rank]
         at = bisect.bisect_left(ran, (sent.number,))
         if sent.what == "broadcast" and at < len(ran) and ran[at][0] != sent.number:
-            known = [life for time, life in news[sent.pid, rank] if time < sent.time]
+            known = [life for time, life in learned[sent.pid, rank] if time < sent.time]
             if max([ran[at - 1][1] if at else 0, *known]) >= ran[at][1]:
                 yield f"broadcast {sent.number} of {sent.pid} never ran on rank {rank}"
 
 
-def _news_of_lives(facts):
+def _lives_known(facts):
     """By sender and rank: times from which it sent to no life before a certain one.
 
     It knows of the lives that began before it did, and of the deaths that its errors named.
     """
-    news = collections.defaultdict(set)
+    learned = collections.defaultdict(set)
     for sender, worker in itertools.product(facts.workers.values(), repeat=2):
         if worker.time < sender.forked:
-            news[sender.process, worker.rank].add((sender.time, worker.life))
+            learned[sender.process, worker.rank].add((sender.time, worker.life))
     for sent in facts.of["sent"]:
         if sent.ranks and (ended := facts.ended.get((sent.pid, sent.number))):
             for dead in filter(None, map(facts.workers.get, _pids(_root(ended.text)))):
-                news[sent.pid, dead.rank].add((ended.time, dead.life + 1))
-    return news
+                learned[sent.pid, dead.rank].add((ended.time, dead.life + 1))
+    return learned
 
 
 def only_a_fault_fails_a_transfer(facts):

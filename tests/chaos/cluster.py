@@ -51,7 +51,7 @@ class Cluster(Network):
     def leftovers(self):
         """Describe the processes, sockets and shared memory of jobs that are still there."""
         agents = {agent.process.pid for agent in self.agents}
-        found = [str(site) for site in self._launcher.sites()]
+        found = [str(path) for path in self._launcher.sites()]
         for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
                 if process.pid in agents:
@@ -61,7 +61,7 @@ class Cluster(Network):
         return found
 
     def _start_agent(self, host):
-        """The last host's procs use gRPC in place of lanes, so that each run covers both."""
+        """The last host's procs use gRPC in place of Unix links, so that each run covers both."""
         machine = self.hosts[host]
         options = ["--listen", f"{machine.address}:{_PORT}", "--credentials", self.credentials]
         env = {**self._environment, "MESH_TRANSPORT": "grpc" if host == HOSTS - 1 else "unix"}

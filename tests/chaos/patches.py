@@ -23,7 +23,7 @@ BUGS = (
     "resend_backwards",
     "refuse_transfers",
     "accept_any_token",
-    "keep_dead_doors",
+    "keep_dead_proc_links",
 )
 GAUGE_SIGNAL = signal.SIGUSR2
 
@@ -37,12 +37,12 @@ def forget_to_resend():
 
 def resend_twice():
     """The second host's new connection carries them twice."""
-    _resend_badly(1, lambda frames: frames * 2)
+    _resend_badly(1, lambda frames: _in_separate_slots(frames * 2))
 
 
 def resend_backwards():
     """The third host's new connection carries them newest first."""
-    _resend_badly(2, lambda frames: frames[::-1])
+    _resend_badly(2, lambda frames: _in_separate_slots(frames[::-1]))
 
 
 def refuse_transfers():
@@ -65,7 +65,7 @@ def accept_any_token():
     hmac.compare_digest = lambda shown, expected: True
 
 
-def keep_dead_doors():
+def keep_dead_proc_links():
     """The second host keeps a small record of each proc that has ended."""
     if _is_agent(1):
         relay, kept = importlib.import_module("mesh_server.host.network.relay").Relay, []
@@ -76,7 +76,7 @@ def keep_dead_doors():
 def small_tables():
     """Make the bounded records of the past so small that a soak's warm-up fills them."""
     _cap("mesh_server.model.recent", "Recent", 8)
-    _cap("mesh_server.coordinator.feed", "Feed", 16 << 10)
+    _cap("mesh_server.coordinator.event_feed", "EventFeed", 16 << 10)
     _cap("mesh_server.host.logs.backlog", "Backlog", 2 << 10)
     importlib.import_module("mesh_server.host.logs.log_files")._MOST_FILES = 8
 
@@ -101,6 +101,12 @@ def _cap(module, name, most):
     table = getattr(importlib.import_module(module), name)
     make = table.__init__
     table.__init__ = lambda self, size, **options: make(self, min(size, most), **options)
+
+
+def _in_separate_slots(frames):
+    """Give each frame a slot of its own. Within one, a mailbox drops a repeated or late call."""
+    frame = importlib.import_module("mesh_api.v1.endpoints_pb2").Frame
+    return [each + frame(slot=slot).SerializeToString() for slot, each in enumerate(frames, 1)]
 
 
 def _resend_badly(host, mangle):
@@ -138,7 +144,7 @@ def _resend_badly(host, mangle):
     def take_and_break(self):
         message = take(self)
         if len(self._ledger.volley()) == VOLLEY:
-            self._hang_up()
+            self._disconnect()
         return message
 
     resumable.Ledger, resumable.Resumable.take = Ledger, take_and_break

@@ -54,11 +54,13 @@ def test_planted_bugs_are_caught_with_the_seed_and_the_history(command, tmp_path
 
 def test_a_soak_finds_a_planted_leak_and_no_other(command):
     # The patience outlasts the 10 s for which a proc keeps a broken link, or an idle segment.
-    done = command("chaos.soak", "--calls 10000 --cycles 40 --patience 13 --plant keep_dead_doors")
+    done = command(
+        "chaos.soak", "--calls 10000 --cycles 40 --patience 13 --plant keep_dead_proc_links"
+    )
     *found, _ = done.stderr.splitlines()
     assert done.returncode == 1
     assert {line.partition(":")[0] for line in found} == {"agent 1"}, done.stderr
-    assert "agent 1: 10 more of _Door" in found
+    assert "agent 1: 10 more of ProcLink" in found
 
 
 def test_a_seed_fixes_the_plan_and_a_long_one_has_every_ending():

@@ -1,4 +1,4 @@
-"""Any bytes on a lane, or in a packed value, give frames and values or else a clear end."""
+"""Any bytes on a Unix link, or in a packed value, give frames and values or else a clear end."""
 
 import contextlib
 import itertools
@@ -79,9 +79,9 @@ def test_a_packed_header_gives_parts_of_its_sizes_or_is_cut_short(count, sizes, 
 
 @pytest.fixture(scope="module")
 def worker(job):
-    """A worker's pid, its handle, and the lanes of all three kinds of process in the job."""
+    """A worker's pid, its handle, and the link sockets of all three kinds of process in the job."""
     if not here().ctx.proc.job_dir.unix_links:
-        pytest.skip("this transport has no lanes")
+        pytest.skip("this transport has no Unix links")
     runner = this_host().spawn_procs().spawn("runner", Runner)
     pid = runner.run.call_one(os.getpid).get(WAIT)
     job_dir, ids = here().ctx.proc.job_dir, [None, here().ctx.proc.id]
@@ -108,14 +108,14 @@ NO_FRAME = prefixed(b"\xff")
 @fuzz(100)
 @given(st.integers(0, 2), st.booleans(), st.lists(frames, max_size=4), streams)
 @example(2, False, [prefixed(Frame(kind=FRAME_KIND_HELLO).SerializeToString())], b"")
-def test_garbage_on_a_lane_ends_only_that_link(worker, which, greets, sensible, garbage):
-    pid, runner, lanes = worker
-    with socket.socket(socket.AF_UNIX) as lane, contextlib.suppress(ConnectionError):
-        lane.settimeout(WAIT)
-        lane.connect(lanes[which])
-        lane.sendall(b"".join([prefixed(HELLO) * greets, *sensible, garbage, NO_FRAME]))
+def test_garbage_on_a_unix_link_ends_only_that_link(worker, which, greets, sensible, garbage):
+    pid, runner, paths = worker
+    with socket.socket(socket.AF_UNIX) as link, contextlib.suppress(ConnectionError):
+        link.settimeout(WAIT)
+        link.connect(paths[which])
+        link.sendall(b"".join([prefixed(HELLO) * greets, *sensible, garbage, NO_FRAME]))
         if garbage:  # It may have begun a frame that takes in all the rest.
-            lane.shutdown(socket.SHUT_WR)
-        while lane.recv(4096):
+            link.shutdown(socket.SHUT_WR)
+        while link.recv(4096):
             pass
     assert runner.run.call_one(os.getpid).get(WAIT) == pid

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from mesh_server.host.processes import exits
+from mesh_server.host.processes import exit_messages
 from mesh_server.model import descriptors, limits
 from support import eventually
 from support.loopback_agents import Agent
@@ -44,7 +44,7 @@ DOCUMENTED = {
     "A job's answer to the `mesh` command": "mesh_client.cli.connect:ANSWER_SECONDS",
     "A request to Kubernetes": "mesh_client.job.kubernetes_api:_REQUEST_SECONDS",
     "A traceback in a failure report": "mesh_server.model.limits:MAX_DETAIL",
-    "A dead proc's stderr in a report": "mesh_server.host.processes.exits:_LAST_LINES",
+    "A dead proc's stderr in a report": "mesh_server.host.processes.exit_messages:_LAST_LINES",
     "Levels of owners in a report": "mesh_server.model.limits:MAX_CAUSES",
     "Different causes in a report": "mesh_server.model.failures:_GROUPS_SHOWN",
     "Events that wait for a monitor": "mesh_server.model.limits:EVENT_BYTES",
@@ -397,6 +397,6 @@ def test_a_job_that_is_out_of_threads(run):
             command = mesh_client.BootstrapCommand(env={"MALLOC_ARENA_MAX": "3"})  # A new template.
             attempt(this_host().spawn_procs({"gpus": 2}, bootstrap_command=command).get)
     """
-    cause = re.escape(f"could not start: {exits.NO_THREADS}")
+    cause = re.escape(f"could not start: {exit_messages.NO_THREADS}")
     undone = f"{cause}.* rolled back"
     check(run, source, "failed to get a thread", undone, undone, f"^{cause}$", undone)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mesh_server.host.processes import exits
+from mesh_server.host.processes import exit_messages
 from support import eventually, is_alive, launcher_host
 from support.launcher_host import PAUSE, TESTS, both_ways, recipe_for
 
@@ -81,10 +81,10 @@ def test_a_segfault_leaves_the_innermost_frames(host):
 @pytest.mark.parametrize("text", ["oom_kill_disable 0\noom_kill 3\n", "oom 9\noom_kill 3\n"])
 def test_only_sigkill_with_a_risen_count_is_put_down_to_memory(monkeypatch, tmp_path, text):
     (tmp_path / "events").write_text(text)
-    monkeypatch.setattr(exits, "_oom_counter", lambda: tmp_path / "events")
-    assert "out-of-memory" in exits.summarize(-signal.SIGKILL, 2)
-    assert exits.summarize(-signal.SIGKILL, 3) == "was killed by SIGKILL"
-    assert exits.summarize(-signal.SIGTERM, 2) == "was killed by SIGTERM"
+    monkeypatch.setattr(exit_messages, "_oom_counter", lambda: tmp_path / "events")
+    assert "out-of-memory" in exit_messages.summarize(-signal.SIGKILL, 2)
+    assert exit_messages.summarize(-signal.SIGKILL, 3) == "was killed by SIGKILL"
+    assert exit_messages.summarize(-signal.SIGTERM, 2) == "was killed by SIGTERM"
 
 
 @pytest.mark.parametrize(

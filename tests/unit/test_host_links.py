@@ -64,7 +64,7 @@ def test_a_loss_names_the_present_trouble_and_not_one_that_had_passed():
 
 
 def test_frames_for_a_proc_wait_until_there_is_a_descriptor(monkeypatch, caplog):
-    monkeypatch.setattr(descriptors, "has_one", Mock(side_effect=[False, False, True]))
+    monkeypatch.setattr(descriptors, "can_open_one", Mock(side_effect=[False, False, True]))
     clock, link = Mock(), Mock(closed=False)
     relay = Relay(clock, 1)
     relay.network = Mock(new_link=lambda: link)

@@ -16,7 +16,7 @@ def describe_hosts(
         host.id: api.HostStatus(
             id=host.id, name=host.name, state=_condition(host, survey), detail=host.lost or ""
         )
-        for host in hosts.by_id.values()
+        for host in hosts.hosts.values()
         if host.successor is None
     }
     for proc in procs:

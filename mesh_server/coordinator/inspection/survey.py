@@ -85,7 +85,7 @@ class Surveyor:
     async def status(self, procs: Sequence[ProcRecord]) -> Survey:
         """Ask procs about their actors, and every host about those procs' processes."""
         with self._begin(procs, stacks=False) as (survey, probe):
-            hosts = self._ask_hosts(probe, procs, self._job.by_id)
+            hosts = self._ask_hosts(probe, procs, self._job.hosts)
             await self._changed.wait_for(lambda: not _silent_procs(survey, procs), _STATUS_SECONDS)
             await self._changed.wait_for(lambda: hosts <= survey.of_hosts.keys(), _HOST_SECONDS)
         return survey
@@ -121,7 +121,7 @@ class Surveyor:
     def _ask_hosts(
         self, probe: Probe, procs: Sequence[ProcRecord], hosts: Iterable[int]
     ) -> set[int]:
-        present = [self._job.by_id[host] for host in hosts]
+        present = [self._job.hosts[host] for host in hosts]
         present = [host for host in present if host.lost is None and not host.is_joining]
         for host in present:
             pids = [proc.pid for proc in procs if proc.host == host.id]

@@ -49,7 +49,7 @@ class LogLevels:
     def confirm(self, request: ConfirmRequest) -> None:
         """Record a proc's confirmation."""
         proc_id = ProcId.from_proto(request.proc)
-        if any(proc_id in host.procs for host in self._job.by_id.values()):
+        if any(proc_id in host.procs for host in self._job.hosts.values()):
             self._confirmed[proc_id] = max(request.version, self._confirmed.get(proc_id, 0))
             self._changed.notify_all()
 

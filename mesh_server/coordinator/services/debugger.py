@@ -191,7 +191,7 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
         self._job.tell(procs, ProcCommand(debug=command))
 
     def _tell_controller(self, command: DebugCommand) -> None:
-        if controller := self._job.by_id[LOCAL_HOST].procs.get(CONTROLLER):
+        if controller := self._job.hosts[LOCAL_HOST].procs.get(CONTROLLER):
             self._tell([controller], command)
 
     def _on_event(self, proc: ProcRecord, event: DebugEvent) -> None:

@@ -49,7 +49,7 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
             pid=script,
             command=command.removesuffix("\0").split("\0"),
             seconds=time.monotonic() - self._began,
-            hosts=sum(host.lost is None for host in self._job.by_id.values()),
+            hosts=sum(host.lost is None for host in self._job.hosts.values()),
             procs=sum(proc.id != CONTROLLER for proc in self._procs()),
             actors=[
                 mesh.name for mesh in self._meshes.values() if isinstance(mesh, ActorMeshRecord)
@@ -117,10 +117,12 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
         if isinstance(root, ProcMeshRecord):
             failure = failures.stopped(root.name, stop.reason, of_procs=True)
             self._job.tell([root.members[0]], ProcCommand(supervise=Supervise(failure=failure)))
-            self._job.give_up_joining(self._job.by_id.values())
+            self._job.give_up_joining(self._job.hosts.values())
             self._job.ownership.teardown.stop_mesh(root, stop)
         later = self._job.clock.call_later
-        when_ended([root] if root else [], lambda: later(_LINGER_SECONDS, self._job.dismissed.set))
+        when_ended(
+            [root] if root else [], lambda: later(_LINGER_SECONDS, self._job.exit_requested.set)
+        )
 
     def _procs(self) -> list[ProcRecord]:
         meshes = [mesh for mesh in self._meshes.values() if isinstance(mesh, ProcMeshRecord)]

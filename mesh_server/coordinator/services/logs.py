@@ -50,7 +50,7 @@ class _OutputCredit:
             del self._due[host]
             credit = self._owed.pop(host)
             budget -= credit
-            self._job.by_id[host].send(HostCommand(output_credit=credit))
+            self._job.hosts[host].send(HostCommand(output_credit=credit))
         if self._due:
             self._job.clock.call_later(_CREDIT_SECONDS, self._return_credit)
 
@@ -71,7 +71,7 @@ class _Flusher:
 
     async def flush(self, seconds: float) -> None:
         asked = {
-            host for host in self._job.by_id.values() if _may_have_output(host)
+            host for host in self._job.hosts.values() if _may_have_output(host)
         } - self._pending
         self._pending |= asked
         for host in asked:

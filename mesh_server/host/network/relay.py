@@ -14,12 +14,12 @@ from mesh_server.model import descriptors
 from mesh_server.model.clock import Clock
 from mesh_server.model.countdown import when_all
 from mesh_server.model.errors import ProtocolError
-from mesh_server.model.failures import unreached
+from mesh_server.model.failures import unreachable
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
 from mesh_server.model.shape import Slice
-from mesh_server.model.wire import shape_from_proto, way_back
+from mesh_server.model.wire import reply_frame, shape_from_proto
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.link import Link, Network
 
@@ -160,9 +160,9 @@ class Relay:
 
     def _fail_call(self, call: Frame, target: ProcLink, mesh_name: str) -> None:
         """Tell a caller that a proc is unreachable. The message stays queued, as on a timeout."""
-        reply = way_back(call, target.proc)
+        reply = reply_frame(call, target.proc)
         reply.kind, reply.call_id, reply.rank = FRAME_KIND_ENDED, call.call_id, target.proc.rank
-        reply.failure.CopyFrom(unreached(mesh_name, target.proc.rank, target.obstacle))
+        reply.failure.CopyFrom(unreachable(mesh_name, target.proc.rank, target.obstacle))
         self._hold_or_send(reply, None)
 
     def _hold_or_send(self, frame: Frame, segment: Segment | None) -> None:

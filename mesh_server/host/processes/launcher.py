@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from mesh_server.host.processes import exits, protocol, reaping
+from mesh_server.host.processes import exit_messages, orphans, protocol
 from mesh_server.host.processes.process import Observer, Process
 from mesh_server.host.processes.recipe import Recipe, TemplateKey, template_key
 from mesh_server.host.processes.roots import boot_command, find_roots
@@ -50,13 +50,13 @@ class ProcessLauncher:
         """
         recipe = replace(recipe, env=dict(recipe.env), bind=dict(recipe.bind))
         if self._closed:
-            return stillborn(observer, "the host agent is shutting down")
+            return failed_process(observer, "the host agent is shutting down")
         try:
             template = self._template_for(recipe)
         except BlockingIOError:
-            return stillborn(observer, exits.NO_THREADS)
+            return failed_process(observer, exit_messages.NO_THREADS)
         except (OSError, ValueError) as error:
-            return stillborn(observer, f"can't run the interpreter {recipe.python!r}: {error}")
+            return failed_process(observer, f"can't run the interpreter {recipe.python!r}: {error}")
         return template.launch(recipe, dict(own or {}), observer)
 
     def fork_template(self, *, preload_torch: bool) -> Callable[[], object]:
@@ -97,7 +97,7 @@ class ProcessLauncher:
 
     def _configuration(self, key: TemplateKey, recipe: Recipe) -> protocol.Configure:
         env = {name: value for name, value in recipe.env.items() if not name.startswith("MESH_")}
-        env |= {**dict(key.variables), reaping.MARK_VARIABLE: reaping.NO_MARK}
+        env |= {**dict(key.variables), orphans.MARK_VARIABLE: orphans.NO_MARK}
         return protocol.Configure(env, tuple(dict.fromkeys(self._roots.values())))
 
     def _open_handle(self, child: TemplateProcess, config: protocol.Configure) -> TemplateHandle:
@@ -112,7 +112,7 @@ class ProcessLauncher:
             self._by_last_use.pop(key).quit()
 
 
-def stillborn(observer: Observer, reason: str) -> Process:
+def failed_process(observer: Observer, reason: str) -> Process:
     """Return a `Process` that could not start, and report `reason` to `observer.on_exit`."""
     process = Process(observer, kill=lambda: None)
     process.failed(reason)

@@ -10,7 +10,7 @@ import signal
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from mesh_server.host.processes import exits, linux, protocol, reaping
+from mesh_server.host.processes import exit_messages, linux, orphans, protocol
 
 
 class _Child(NamedTuple):
@@ -56,19 +56,19 @@ class ProcExitWatcher:
 
     def kill_all(self) -> None:
         """Kill every descendant of the template, and report the procs among them."""
-        self._report_exits(reaping.kill_descendants())
+        self._report_exits(orphans.kill_descendants())
 
     def reap(self) -> None:
         """Collect the wait status of each dead proc, kill what it left behind, and report it."""
         os.read(self._wakeup_reader, 1 << 16)
-        ended = dict(reaping.reap())
+        ended = dict(orphans.reap())
         if any(pid in self._procs or pid in self._dying_orphans for pid in ended):
             live = {pid: proc.mark for pid, proc in self._procs.items() if pid not in ended}
-            self._dying_orphans = reaping.kill_orphans(live)
+            self._dying_orphans = orphans.kill_orphans(live)
         self._report_exits(ended.items())
 
     def _report_exits(self, ended: Iterable[tuple[int, int]]) -> None:
         for pid, code in ended:
             if proc := self._procs.pop(pid, None):
-                summary = exits.summarize(code, proc.oom_kills_at_start)
+                summary = exit_messages.summarize(code, proc.oom_kills_at_start)
                 self._report(protocol.Exited(proc.mark, summary))

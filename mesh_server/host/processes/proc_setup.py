@@ -19,7 +19,7 @@ from typing import NoReturn, TextIO
 
 from mesh_server.host.processes import linux, multiprocessing_pickling, thread_pools
 from mesh_server.host.processes.environment import EnvironmentChange
-from mesh_server.host.processes.reaping import MARK_VARIABLE
+from mesh_server.host.processes.orphans import MARK_VARIABLE
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
 _SETUP_VARIABLE = "MESH_PROC_SETUP"

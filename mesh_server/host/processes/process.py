@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
-from mesh_server.host.processes import exits
+from mesh_server.host.processes import exit_messages
 
 _READ_BYTES = 1 << 16
 _HELD_BYTES = 1 << 12
@@ -58,13 +58,13 @@ class Process:
         """For the launcher: deliver the rest of the output, and then call `on_exit`."""
         while self._pipes:
             self._pipes.pop(0).drain_and_close()
-        tail = exits.stderr_tail(self._stderr + template_stderr)
+        tail = exit_messages.stderr_tail(self._stderr + template_stderr)
         asyncio.get_running_loop().call_soon(self._observer.on_exit, self._failure or summary, tail)
         self._stderr = b""
 
     def _deliver(self, stream: int, data: bytes) -> None:
         if stream == 2:
-            self._stderr = (self._stderr + data)[-exits.TAIL_BYTES :]
+            self._stderr = (self._stderr + data)[-exit_messages.TAIL_BYTES :]
         # As a callback of its own, an observer that raises can't keep other procs from ending.
         asyncio.get_running_loop().call_soon(self._observer.on_output, stream, data)
 

@@ -12,7 +12,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NoReturn
 
-from mesh_server.host.processes import exits, linux, proc_setup, protocol, reaping, thread_pools
+from mesh_server.host.processes import (
+    exit_messages,
+    linux,
+    orphans,
+    proc_setup,
+    protocol,
+    thread_pools,
+)
 from mesh_server.host.processes.cpu_binding import apply_bind
 from mesh_server.host.processes.environment import EnvironmentChange
 from mesh_server.host.processes.proc_exit_watcher import ProcExitWatcher
@@ -125,13 +132,13 @@ class _Template:
             protocol.send_report(self._reports, report, descriptors)
 
     def _fork(self, mark: str, own: Mapping[str, str]) -> bool:
-        oom_kills, template = exits.oom_kills(), os.getpid()
+        oom_kills, template = exit_messages.oom_kills(), os.getpid()
         with ExitStack() as pipes:
             try:
                 readers, writers = zip(_pipe(pipes), _pipe(pipes), strict=True)
                 pid = os.fork()
             except OSError as error:
-                self._report(protocol.Failed(mark, exits.describe_fork_error(error)))
+                self._report(protocol.Failed(mark, exit_messages.describe_fork_error(error)))
                 self._report(protocol.Exited(mark, ""))
                 return False
             if pid:
@@ -157,7 +164,7 @@ class _Template:
             self._watcher.close()
             _enter(recipe.cwd)
             apply_bind(recipe.bind)
-            own = {**own, reaping.MARK_VARIABLE: mark}
+            own = {**own, orphans.MARK_VARIABLE: mark}
             if THREADS_VARIABLE not in recipe.env:
                 own[THREADS_VARIABLE] = _thread_share(recipe)
             if recipe.command:
@@ -202,7 +209,7 @@ def _detach(mark: str, parent: int, output: Sequence[int]) -> None:
     if os.getppid() != parent:
         os._exit(_COULD_NOT_START)
     os.setsid()
-    linux.overwrite_variable(reaping.MARK_VARIABLE, mark)
+    linux.overwrite_variable(orphans.MARK_VARIABLE, mark)
     for stream, writer in enumerate(output, start=1):
         os.dup2(writer, stream)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from mesh_server.host.processes import exits, protocol, reaping
+from mesh_server.host.processes import exit_messages, orphans, protocol
 from mesh_server.host.processes.process import Observer, Process
 from mesh_server.host.processes.recipe import Recipe
 from mesh_server.host.processes.template_process import TemplateProcess
@@ -57,7 +57,7 @@ class TemplateHandle:
 
     def launch(self, recipe: Recipe, own: Mapping[str, str], observer: Observer) -> Process:
         """Have a proc forked, as soon as the template is ready."""
-        mark = reaping.new_mark()
+        mark = orphans.new_mark()
         process = self._procs[mark] = Process(observer, partial(self._kill, mark))
         if self._ready:
             self._fork(recipe, protocol.Fork(mark, own))
@@ -169,13 +169,13 @@ class TemplateHandle:
             try:
                 if self._ready and self._procs:
                     sessions = {process.pid for process in self._procs.values()} - {0}
-                    await asyncio.to_thread(reaping.kill_strays, sessions, set(self._procs))
+                    await asyncio.to_thread(orphans.kill_strays, sessions, set(self._procs))
             finally:
-                self._end_all(exits.describe_exit(code))
+                self._end_all(exit_messages.describe_exit(code))
 
     def _end_all(self, ending: str) -> None:
-        start = max(os.fstat(self._child.stderr).st_size - exits.TAIL_BYTES, 0)
-        stderr = os.pread(self._child.stderr, exits.TAIL_BYTES, start)
+        start = max(os.fstat(self._child.stderr).st_size - exit_messages.TAIL_BYTES, 0)
+        stderr = os.pread(self._child.stderr, exit_messages.TAIL_BYTES, start)
         procs, self._procs, self._waiting = self._procs, {}, {}
         for process in procs.values():
             verb = "was killed because" if process.pid else "could not start:"

@@ -187,7 +187,7 @@ class Resumable(Duplex[Any, Any]):
     ) -> None:
         """Use a connection until it breaks, or another takes its place."""
         while self._connection and not self._connection.done():  # Its writer must stop first.
-            self._hang_up()
+            self._disconnect()
             await asyncio.wait([self._connection])
         if self.closed:
             return
@@ -243,7 +243,7 @@ class Resumable(Duplex[Any, Any]):
         self._timer.cancel()
         if self._headers:
             self._headers.cancel()
-        self._hang_up()
+        self._disconnect()
         if self._dialler and self._dialler is not asyncio.current_task():
             self._dialler.cancel()
         for task in filter(None, [self._connection, self._dialler]):
@@ -288,11 +288,11 @@ class Resumable(Duplex[Any, Any]):
             return
         is_established = bool(self._headers and self._headers.done())
         if self._dialler and lease.should_redial(now, is_established=is_established):
-            self._hang_up()
+            self._disconnect()
         self._beat_due = True
         self.wake()
         self._timer = self._loop.call_later(lease.beat_seconds, self._beat)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._connection:
             self._connection.cancel()

@@ -112,7 +112,7 @@ class UnixNetwork:
         try:
             connection, _ = self._listener.accept()
         except OSError:  # The caller waits in the kernel's backlog.
-            if not (self._is_out_of_descriptors or descriptors.has_one()):
+            if not (self._is_out_of_descriptors or descriptors.can_open_one()):
                 self._is_out_of_descriptors = True
                 _log.warning("a new caller must wait: out of file descriptors (ulimit -n)")
             self._loop.remove_reader(self._listener.fileno())

@@ -15,7 +15,7 @@ Item = TypeVar("Item", bound=Message)
 _OVERHEAD = 512  # Bytes that an item takes in memory beyond its encoding.
 
 
-class Feed(Generic[Item]):
+class EventFeed(Generic[Item]):
     """Keeps the latest `capacity` bytes. A reader that falls behind is told how much it missed."""
 
     def __init__(self, capacity: int) -> None:

@@ -42,8 +42,8 @@ def kill_orphans(live: Mapping[int, str]) -> set[int]:
     """
     marks = set(live.values())
     others = set(_children(os.getpid())).difference(live)
-    orphans = {pid for pid in others if not _belongs(pid, live, marks)}
-    return {pid for pid in orphans if not _is_resource_tracker(pid) and _kill(pid)}
+    unclaimed = {pid for pid in others if not _belongs(pid, live, marks)}
+    return {pid for pid in unclaimed if not _is_resource_tracker(pid) and _kill(pid)}
 
 
 def kill_descendants() -> Iterator[tuple[int, int]]:

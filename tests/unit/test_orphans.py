@@ -8,13 +8,13 @@ from support import WAIT, eventually, is_alive
 # The pause stands for a child that takes longer to die than its killer waits.
 PROGRAM = """
 import subprocess
-from mesh_server.host.processes import linux, reaping
+from mesh_server.host.processes import linux, orphans
 
 linux.adopt_orphans()
 child = subprocess.Popen(["sh", "-c", "sleep 100 & echo $!; wait"], stdout=subprocess.PIPE)
 print(int(child.stdout.readline()))
-reaping._POLL_SECONDS = reaping._KILL_SECONDS
-list(reaping.kill_descendants())
+orphans._POLL_SECONDS = orphans._KILL_SECONDS
+list(orphans.kill_descendants())
 """
 
 
