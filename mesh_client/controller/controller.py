@@ -15,8 +15,8 @@ from mesh_server.transport.loop import io_loop, refuse_forked
 _lock = threading.RLock()
 
 
-class Controller(root.Root):
-    """One job, from the start of its coordinator to that process's exit."""
+class Controller(root.RootProc):
+    """The script's proc in a real job. It starts the job's coordinator, and ends it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +41,9 @@ class Controller(root.Root):
         self._coordinator.disown()
 
     def _finish_printing(self) -> None:
-        self._printer.finish(root.LAST_WORDS_SECONDS)
+        if self._server.proc.closed:  # It could not end the job, so the output would never end.
+            self._coordinator.end()
+        self._printer.finish(root.LAST_OUTPUT_SECONDS)
 
     def _leave(self, ending: Failure) -> None:
         self.scope.ctx.run(lambda: self._server.stop(ending))
@@ -60,9 +62,15 @@ def start_job() -> scope.Scope:
 
 
 def shutdown_context(host_timeout: float | None = None) -> Future[None]:
-    """End the job and any simulation, as the script's end would. Later use starts a new one.
+    """End the job and any simulation, as the script's end would. Later use starts a new job.
 
-    `host_timeout` is accepted for Monarch's sake and has no effect.
+    It blocks until that is done, and returns a finished future.
+
+    Args:
+        host_timeout: Has no effect. Monarch's programs pass it.
+
+    Raises:
+        RuntimeError: It was called in a proc, and not in the script.
     """
     refuse_forked()
     if scope.outermost and not any(each.owns_process for each in root.running):

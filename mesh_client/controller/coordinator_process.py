@@ -19,7 +19,7 @@ _MODULE = "mesh_server.coordinator.boot"
 
 
 class CoordinatorProcess:
-    """Starts when it is made, and serves the job at `site` until its stdin closes."""
+    """A child process that starts now, and serves the job in `job_dir` until its stdin closes."""
 
     def __init__(self, job_dir: JobDirectory) -> None:
         self._job_dir = job_dir
@@ -34,13 +34,13 @@ class CoordinatorProcess:
         self._listening = cast(IO[bytes], self._child.stdout)
 
     def wait_until_listening(self) -> None:
-        """Return once its socket takes connections. Raises RuntimeError if it exits first."""
+        """Block until its socket takes connections. `RuntimeError` if it exits first."""
         with self._listening:
             if not self._listening.read(1):
                 raise RuntimeError(f"the coordinator exited with code {self._child.wait()}")
 
     def end(self) -> None:
-        """Ask it to exit, kill it if it does not, and remove the site."""
+        """Ask it to exit, kill it if it does not, and remove the job's directory."""
         self._listening.close()
         self._lifeline.close()
         try:
@@ -51,7 +51,7 @@ class CoordinatorProcess:
         shutil.rmtree(self._job_dir.path, ignore_errors=True)
 
     def disown(self) -> None:
-        """In a forked child, let go of the pipe whose end tells the coordinator of our death."""
+        """In a forked child, close the pipe, so that it still ends when the script does."""
         self._lifeline.close()
         self._child.returncode = 0
 

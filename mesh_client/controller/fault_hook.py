@@ -8,7 +8,7 @@ import traceback
 from types import FrameType
 
 from mesh_client.actors.runner import resolve
-from mesh_client.controller.notebook import let_interrupts_end_awaits
+from mesh_client.controller.notebook import ipython_shell, let_interrupts_end_awaits
 from mesh_client.errors import MeshFailure
 
 _SIGNAL = signal.SIGRTMIN + 7
@@ -18,8 +18,12 @@ _TRACEBACK_SECONDS = 0.25
 def unhandled_fault_hook(failure: MeshFailure) -> None:
     """Print the report and end the script with status 1. A notebook or a REPL is spared.
 
-    Assign another function to `mesh_client.unhandled_fault_hook` to change this. It runs on a
-    thread of the runtime. If it returns the job goes on, and if it raises the script ends.
+    It is called for each failure that no owner has handled. Assign another function to change
+    that. It runs on a thread of the runtime: if it returns the job goes on, and if it raises the
+    script ends.
+
+    Example:
+        mesh_client.unhandled_fault_hook = lambda failure: alert(failure.report())
     """
     heading = "unhandled failure\n" if failure.ranks else ""  # A stop from outside has no ranks.
     print(f"actormesh: {heading}{failure.report()}", file=sys.stderr, flush=True)
@@ -28,8 +32,7 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
 
 
 def _is_interactive() -> bool:
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
-    return hasattr(sys, "ps1") or get_ipython() is not None
+    return hasattr(sys, "ps1") or ipython_shell() is not None
 
 
 class ScriptExit:
@@ -42,7 +45,7 @@ class ScriptExit:
         self._can_interrupt = False
 
     def prepare(self) -> None:
-        """Let other threads end the main thread, and a user interrupt it, if this is that one."""
+        """On the main thread, install the signal handlers for `interrupt` and for notebooks."""
         let_interrupts_end_awaits()
         with contextlib.suppress(ValueError):
             signal.signal(_SIGNAL, self._on_signal)
@@ -67,16 +70,16 @@ class ScriptExit:
             self.status = None if _is_interactive() else 1
         return self.status is None
 
-    def interrupt(self, patience: float) -> bool:
+    def interrupt(self, seconds: float) -> bool:
         """Raise `SystemExit` in the main thread. Return whether the script then began to exit."""
         main = threading.main_thread().ident
         if not self._can_interrupt or main is None:
             return self.exiting.is_set()
         signal.pthread_kill(main, _SIGNAL)
-        return self.exiting.wait(patience)
+        return self.exiting.wait(seconds)
 
     def _script_dies_of(self, failure: MeshFailure) -> bool:
-        """Whether a call's uncaught error is showing the same report. It gets a moment to."""
+        """Whether the script ends, within a moment, with this failure as its traceback."""
         self.exiting.wait(_TRACEBACK_SECONDS)
         return getattr(getattr(sys, "last_value", None), "failure", None) is failure
 

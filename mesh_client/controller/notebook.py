@@ -1,10 +1,15 @@
-"""What a job needs in order to be at home in a Jupyter kernel."""
+"""Adapts the script's interrupts and output to IPython and Jupyter."""
 
 import asyncio
 import contextlib
 import signal
 import sys
 from collections.abc import Callable, Iterator
+
+
+def ipython_shell() -> object:
+    """Return the running IPython shell, or None."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 def let_interrupts_end_awaits() -> None:
@@ -20,9 +25,8 @@ def let_interrupts_end_awaits() -> None:
 
 
 def after_each_cell(wait: Callable[[], object]) -> Callable[[], object]:
-    """In IPython, end every cell with `wait`, which an interrupt cuts short. Return the undoing."""
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
-    events = getattr(get_ipython(), "events", None)
+    """In IPython, call `wait` after every cell. Returns a function that ends this."""
+    events = getattr(ipython_shell(), "events", None)
     if events is None:
         return lambda: None
 
@@ -36,7 +40,7 @@ def after_each_cell(wait: Callable[[], object]) -> Callable[[], object]:
 
 @contextlib.contextmanager
 def _interrupts_raising() -> Iterator[None]:
-    """After a cell that awaits, ipykernel's handler would only try to cancel that cell."""
+    """Have Ctrl-C raise. After a cell that awaits, ipykernel would only try to cancel that cell."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ValueError):  # A subshell's cells are not on the main thread.
             previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -19,7 +19,7 @@ _CELL_POLL_SECONDS = 0.001  # An interrupt could leave a lock that is shared wit
 
 
 class Tagger:
-    """Turns writings into the text for one stream, in which each line names its mesh and ranks."""
+    """Prefixes each line of one output stream with the mesh and the ranks that wrote it."""
 
     def __init__(self) -> None:
         self._unfinished: tuple[int, str, int] | None = None
@@ -47,7 +47,7 @@ class Tagger:
 
 
 def writer_of(writing: Writing) -> str:
-    """Return "trainers 3" or "trainers 0-2, 7"."""
+    """Name the ranks that wrote something, as in "trainers 3" or "trainers 0-2, 7"."""
     return f"{writing.mesh_name} {rank_ranges(writing.ranks)}"
 
 

@@ -1,4 +1,4 @@
-"""The script's part in a job, real or simulated: it hears unhandled failures, and ends the job."""
+"""The script's proc in a job, real or simulated: it gets unhandled failures, and ends the job."""
 
 import asyncio
 import atexit
@@ -26,20 +26,20 @@ from mesh_server.transport import waiting
 
 AFTER_SUCCESS = Patience(drain_seconds=3, while_progressing=True, cleanup_seconds=STOP_SECONDS)
 _UNWIND_SECONDS = 10.0  # What the script gets to act on its SystemExit, before it is ended anyway.
-LAST_WORDS_SECONDS = 5.0
+LAST_OUTPUT_SECONDS = 5.0  # What the last failure handlers, and the last output, get at the end.
 
 
-class Root(ProcRunner):
-    """The runner of a job's first proc, which owns all else."""
+class RootProc(ProcRunner):
+    """The runner of a job's first proc, which is the root of the tree of owners."""
 
     def __init__(self) -> None:
         super().__init__(ThreadExecutor(), is_controller=True)
-        _fate.prepare()
+        _script_exit.prepare()
         # Made now, because no thread can start once the interpreter is exiting.
         self._supervisor = self.executor.serial_executor("mesh-supervisor")
 
     def close(self, patience: Patience) -> None:
-        """Stop every mesh, report the failures that are left, and let go of the job."""
+        """Stop every mesh, report the failures that are left, and leave the job."""
         try:
             with contextlib.suppress(UnreachableError):
                 self.scope.ctx.run(lambda: self._stop_everything(patience))
@@ -72,7 +72,7 @@ class Root(ProcRunner):
             await ctx.proc.coordinator.allocation.Release(request)
 
         await lifecycle.stop_in_order(ctx, None, patience, ask)
-        while not route.ended:  # That news comes after the last failure, on the same stream.
+        while not route.ended:  # That report comes after the last failure, on the same stream.
             await asyncio.sleep(0.001)
         self._run_end_hooks()
 
@@ -85,25 +85,24 @@ class Root(ProcRunner):
                 done.set()
 
             supervisor.submit(finish)
-            done.wait(LAST_WORDS_SECONDS)
+            done.wait(LAST_OUTPUT_SECONDS)
 
     def _on_unhandled(self, failure: Failure, error: BaseException | None) -> None:
         if error:
             traceback.print_exception(error)
-        fate = _fate
-        if fate.status is not None or (fate.exiting.is_set() and _script_raised()):
+        if _script_exit.status is not None or (_script_exit.exiting.is_set() and _script_raised()):
             return  # The script is already ending, and has said why.
-        goes_on = fate.run_hook(self.scope.ctx.failures.get(failure))
-        if not (goes_on or fate.interrupt(_UNWIND_SECONDS)):
+        goes_on = _script_exit.run_hook(self.scope.ctx.failures.get(failure))
+        if not (goes_on or _script_exit.interrupt(_UNWIND_SECONDS)):
             print(
                 f"actormesh: ending a script that ran on for {_UNWIND_SECONDS:g} s", file=sys.stderr
             )
             end_jobs(lifecycle.AFTER_ERROR)
-            _exit_now(fate)
+            _exit_now()
 
 
-_fate = ScriptExit()
-running: list[Root] = []
+_script_exit = ScriptExit()
+running: list[RootProc] = []
 """The jobs that this process must end, oldest first."""
 
 
@@ -117,25 +116,29 @@ def _script_raised() -> bool:
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
-def _exit_now(fate: ScriptExit) -> None:
+def _exit_now() -> None:
     run_exit_hooks()
     logging.shutdown()
     flush_files()
-    os._exit(fate.status or 0)
+    os._exit(_script_exit.status or 0)
 
 
 @atexit.register
 def _at_exit() -> None:
-    _fate.exiting.set()
+    _script_exit.exiting.set()
     with contextlib.suppress(KeyboardInterrupt):  # A second Ctrl-C skips the cleanup.
-        end_jobs(lifecycle.AFTER_ERROR if _script_raised() or _fate.status else AFTER_SUCCESS)
-    if _fate.status:  # The script may have swallowed its SystemExit, or ended before it came.
+        end_jobs(
+            lifecycle.AFTER_ERROR if _script_raised() or _script_exit.status else AFTER_SUCCESS
+        )
+    if (
+        _script_exit.status
+    ):  # The script may have swallowed its SystemExit, or ended before it came.
         libc = ctypes.CDLL(None)  # C's exit handlers run last, so Python still ends in full.
-        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_fate.status), None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_script_exit.status), None)
 
 
 def _after_fork() -> None:
-    _fate.status = None
+    _script_exit.status = None
     while running:
         running.pop().disown()
 

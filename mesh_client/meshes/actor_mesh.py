@@ -17,17 +17,21 @@ from mesh_client.calls.sender import EndpointSender
 from mesh_client.meshes import lifecycle, patching
 from mesh_server.model import failures
 from mesh_server.model.limits import STOP_SECONDS
-from mesh_server.model.mesh import Mesh
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport import codec
 
 
-class ActorMesh(Mesh, lifecycle.Startable):
+class ActorMesh(lifecycle.MeshHandle):
     """Actors of one class, one on each proc of a mesh. Each endpoint is an attribute.
 
-    An endpoint hides a method of the same name, which `ActorMesh.stop(mesh)` and the like still
-    reach. Dropping a handle stops nothing, and a handle can be sent to any proc.
+    Get one from `ProcMesh.spawn`. The handle can be sent to any proc, and dropping it stops
+    nothing. An endpoint named like a method of this class hides that method, which can still be
+    called as in `ActorMesh.stop(mesh)`.
+
+    Example:
+        trainers = procs.spawn("trainers", Trainer)
+        trainers.slice(gpus=0).save.call_one("model.pt").get()
     """
 
     def __init__(self, info: ActorMeshInfo, shape: Shape) -> None:
@@ -42,7 +46,7 @@ class ActorMesh(Mesh, lifecycle.Startable):
 
     @property
     def initialized(self) -> Future[None]:
-        """Finishes when the constructors have returned, or raises `SupervisionError`."""
+        """A future for the end of the constructors. It raises `SupervisionError` if one failed."""
         info = self._actors.info
         return lifecycle.ready(scope_in(info.job).ctx, info.mesh, self._shape, None)
 
@@ -51,8 +55,12 @@ class ActorMesh(Mesh, lifecycle.Startable):
     ) -> Future[None]:
         """Let the actors finish their mailboxes, stop what they own, and run their `__cleanup__`.
 
-        An actor gets `timeout` seconds for each message and for its cleanup. Only a whole mesh
-        can be stopped, or `RuntimeError`.
+        Args:
+            reason: What later callers are told, in a `StoppedError`.
+            timeout: The seconds that an actor gets for each queued message and for its cleanup.
+
+        Raises:
+            RuntimeError: This is a slice. Only a whole mesh can be stopped.
         """
         info, patience = self._actors.info, lifecycle.patience_for(timeout)
         if len(self._shape) != len(info.whole):
@@ -85,12 +93,6 @@ class ActorMesh(Mesh, lifecycle.Startable):
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *self._actors.info.interface.endpoints})
 
-    def __eq__(self, other: object) -> bool:
-        return self._key() == other._key() if isinstance(other, ActorMesh) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
     def _key(self) -> tuple[str, int, Shape]:
         return self._actors.info.job, self._actors.info.mesh, self._shape
 
@@ -111,8 +113,8 @@ _METHODS = frozenset(name for name in dir(ActorMesh) if not name.startswith("_")
 class PlainMethod:
     """A method of an actor that is not marked as an endpoint."""
 
-    def __init__(self, reach: ActorRef, name: str) -> None:
-        self._actors = reach
+    def __init__(self, actors: ActorRef, name: str) -> None:
+        self._actors = actors
         self._name = name
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -130,7 +132,13 @@ class PlainMethod:
 def as_endpoint(
     method: Callable[..., Any], *, propagate: Propagate = None, explicit_response_port: bool = False
 ) -> Endpoint[..., Any, Any]:
-    """Return an endpoint for a method that is not marked as one, as in `as_endpoint(mesh.peek)`."""
+    """Return an endpoint for a method of an actor mesh that is not marked as one.
+
+    The keyword arguments are those of `endpoint`.
+
+    Example:
+        as_endpoint(trainers.peek).call().get()
+    """
     if isinstance(method, Endpoint):
         return method
     if not isinstance(method, PlainMethod):
@@ -155,7 +163,10 @@ def spawn_actors(
     shared: bool = False,
     procs: int = 1,
 ) -> ActorMesh:
-    """Check a spawn, register it with the coordinator, and return without waiting for it."""
+    """Check a spawn, register it with the coordinator, and return without waiting for the actors.
+
+    With `shared`, the job has one actor of this name, which is spawned only if it is not there yet.
+    """
     here, real = scope_in(job), cls
     patching.publish(here.ctx)
     patches = patching.known(here.ctx)
@@ -185,7 +196,7 @@ def spawn_actors(
 
     own = dict(zip(shape.ndslice, items, strict=False))
     response = lifecycle.register(here.ctx, constructor, own, ask)
-    if response.HasField("patches"):
+    if response.HasField("patches"):  # This proc's copy was stale, so nothing was spawned.
         patching.learn(here.ctx, response.patches)
         where = job, proc_mesh, shape
         return spawn_actors(*where, name, real, arguments, shared=shared, procs=procs)

@@ -24,13 +24,17 @@ from mesh_server.model.shape import Shape
 
 @dataclass(frozen=True)
 class AllocConstraints:
-    """Which hosts will do. An initializer gives the labels their meaning."""
+    """Labels that select hosts. A `RemoteAllocInitializer` gives them their meaning."""
 
     match_labels: Mapping[str, str] = field(default_factory=dict)
 
 
 class AllocSpec:
-    """The procs that are wanted, as in `AllocSpec(AllocConstraints(), hosts=2, gpus=4)`."""
+    """A request for procs: the size of each dimension, and constraints on their hosts.
+
+    Example:
+        AllocSpec(AllocConstraints({"zone": "a"}), hosts=2, gpus=4)
+    """
 
     def __init__(self, constraints: AllocConstraints | None = None, **sizes: int) -> None:
         self.constraints = AllocConstraints() if constraints is None else constraints
@@ -40,7 +44,7 @@ class AllocSpec:
 
     @property
     def hosts(self) -> int:
-        """How many hosts it takes: a leading `hosts` dimension, or else all but the last."""
+        """The number of hosts: a leading `hosts` dimension, or else all dimensions but the last."""
         labels, sizes = self.extent.labels, self.extent.sizes
         if labels[:1] in (["hosts"], ["host"]):
             return sizes[0]
@@ -54,7 +58,7 @@ class AllocSpec:
 
 @dataclass(frozen=True)
 class Provision:
-    """What an allocator provides. The ranks are divided among `hosts` in equal blocks.
+    """The hosts that an `Allocator` has found. The ranks are divided among them in equal blocks.
 
     `command` and `proc_bind` are the `bootstrap_command` and `proc_bind` of `spawn_procs`.
     """
@@ -65,11 +69,11 @@ class Provision:
 
 
 class InThisProcess(Provision):
-    """Has the procs run inside the spawner's own process."""
+    """A `Provision` whose procs run inside the spawner's own process."""
 
 
 class AllocHandle(lifecycle.Startable):
-    """Room for procs, which may still be on its way. `ProcMesh.from_alloc` starts them."""
+    """An allocation, whose hosts may not be found yet. `ProcMesh.from_alloc` starts its procs."""
 
     def __init__(
         self, job: str, extent: Extent, provision: Future[Provision], stream_logs: bool
@@ -82,11 +86,11 @@ class AllocHandle(lifecycle.Startable):
 
     @property
     def initialized(self) -> Future[bool]:
-        """Gives True when the hosts are found, or raises what the allocator raised."""
+        """A future of True, once the hosts are found. It raises what the allocator raised."""
         return mapped(self._provision, lambda _: True)
 
     def reshape(self, extent: Mapping[str, int]) -> Self:
-        """Return the same room with other dimensions. The number of procs must not change."""
+        """Return this allocation with other dimensions. `ValueError` if its size would change."""
         wanted = Shape.from_sizes(extent).extent
         if wanted.nelements != self.extent.nelements:
             raise ValueError(f"{self.extent} cannot be reshaped to {wanted}: the sizes differ")
@@ -129,7 +133,15 @@ def _with_context(setup: Callable[[Context], object]) -> object:
 
 
 class Allocator(ABC):
-    """Finds hosts for procs. A subclass implements `provide`."""
+    """Finds hosts for procs. A subclass implements `provide`.
+
+    Example:
+        class OnMyHosts(Allocator):
+            async def provide(self, spec):
+                return Provision(attach_to_workers(workers=ADDRESSES[: spec.hosts]))
+
+        procs = ProcMesh.from_alloc(OnMyHosts().allocate(AllocSpec(hosts=2, gpus=8)))
+    """
 
     stream_logs = False
 
@@ -138,7 +150,7 @@ class Allocator(ABC):
         """Return hosts for `spec`. It runs in the caller's process, on a thread of its own."""
 
     def allocate(self, spec: AllocSpec) -> AllocHandle:
-        """Begin to find hosts, and return at once."""
+        """Start `provide(spec)`, and return a handle without waiting for it."""
         if not isinstance(spec, AllocSpec):
             raise TypeError(f"allocate() takes an AllocSpec, not {spec!r}")
         job, provision = self._job(), Promise[Provision]()

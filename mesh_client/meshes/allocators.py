@@ -21,8 +21,10 @@ Setup = Callable[..., object]
 class ProcessAllocator(Allocator):
     """Runs every proc as a process on this machine, whatever the spec says of hosts.
 
-    `cmd` with `args` must end up running `python -m mesh_client.worker`. Without `args`, `cmd` is
-    an interpreter.
+    Args:
+        cmd: The program that starts each proc. Without `args`, it is a Python interpreter.
+        args: Its arguments. The command must end up running `python -m mesh_client.worker`.
+        env: More environment variables for the procs.
     """
 
     def __init__(
@@ -33,10 +35,8 @@ class ProcessAllocator(Allocator):
     ) -> None:
         if isinstance(args, str):
             raise TypeError(f"args must be a list of arguments, such as [{args!r}]")
-        default = BootstrapCommand()
-        self._command = BootstrapCommand(
-            cmd or "", default.args if args is None else args, env or {}
-        )
+        args = BootstrapCommand.args if args is None else args
+        self._command = BootstrapCommand(cmd or "", args, env or {})
 
     async def provide(self, spec: AllocSpec) -> Provision:
         """Return this host."""
@@ -127,7 +127,13 @@ def proc_mesh(
     env: Mapping[str, str] | None = None,
     setup: Setup | None = None,
 ) -> ProcMesh:
-    """Start `hosts` times `gpus` processes on this machine. `gpus` defaults to its GPUs, or 1."""
+    """Start a `{"hosts": hosts, "gpus": gpus}` mesh of processes, all on this machine.
+
+    Args:
+        gpus: By default, the number of this machine's GPUs, or 1 if it has none.
+        env: More environment variables for the procs.
+        setup: Runs in each proc before any actor, with no argument or with the `Context`.
+    """
     return mesh_from(ProcessAllocator(env=env), gpus, hosts, setup)
 
 

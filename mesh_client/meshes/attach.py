@@ -33,11 +33,19 @@ def attach_to_workers(
     lease: float = LEASE_SECONDS,
     timeout: float = ATTACH_SECONDS,
 ) -> HostMesh:
-    """Return at once a mesh of the host agents at these addresses, with a `hosts` dimension.
+    """Return a mesh of running host agents, with a `hosts` dimension, without waiting for them.
 
-    `ca` is the directory that `mesh credentials` made. Agents get `timeout` seconds to answer,
-    and one that is silent for `lease` seconds after that is lost. `name` is accepted for Monarch's
-    sake and has no effect.
+    Its `initialized` raises a `ConnectionError` that names the agents which did not answer.
+
+    Args:
+        workers: The address of each agent, such as "tcp://node0:7777".
+        ca: The directory that `mesh credentials` made. Without it, only loopback can be used.
+        name: Has no effect. Monarch's programs pass it.
+        lease: A host that is silent for this many seconds is lost, and its procs fail.
+        timeout: The seconds that each agent gets for its first answer.
+
+    Example:
+        hosts = attach_to_workers(workers=["tcp://node0:7777", "tcp://node1:7777"], ca="creds")
     """
     if isinstance(workers, str):
         raise TypeError(f"workers must be a list of addresses, such as [{workers!r}]")
@@ -59,8 +67,10 @@ def attach_to_workers(
 def run_worker_loop_forever(*, address: str, ca: Authority = None) -> None:
     """Be a host agent, like `mesh host`, until a controller calls `shutdown()` on it.
 
-    `ca` is the directory that `mesh credentials` made. With "trust_all_connections", anyone who
-    can reach the address can run code here.
+    Args:
+        address: Where to listen, such as "tcp://0.0.0.0:7777".
+        ca: The directory that `mesh credentials` made. With "trust_all_connections", anyone who
+            can reach the address can run code here.
     """
     from mesh_client.meshes import host_agent  # It loads gRPC.
 

@@ -45,12 +45,12 @@ class ActorInstance:
     @property
     def proc(self) -> ProcMesh:
         """Its own proc, as a mesh with no dimensions."""
-        return ProcMesh(_whole(self._ctx), Shape.single(self._ctx.proc.id.rank))
+        return ProcMesh(_own_proc_mesh(self._ctx), Shape.single(self._ctx.proc.id.rank))
 
     @property
     def proc_mesh(self) -> ProcMesh:
         """The procs that its mesh was spawned on."""
-        return ProcMesh(_whole(self._ctx), self._shape)
+        return ProcMesh(_own_proc_mesh(self._ctx), self._shape)
 
     @property
     def host_address(self) -> str:
@@ -62,7 +62,7 @@ class ActorInstance:
 
 
 class Context:
-    """What `context()` returns."""
+    """The actor and the message that the running code belongs to. Get it from `context()`."""
 
     def __init__(self, scope: Scope) -> None:
         self._message = scope.message
@@ -78,7 +78,8 @@ class Context:
         return shape_from_proto(self._message.frame.ranks).point_of(self._rank)
 
 
-def _whole(ctx: ProcContext) -> ProcMeshInfo:
+def _own_proc_mesh(ctx: ProcContext) -> ProcMeshInfo:
+    """Describe the mesh of this proc. Its leading dimensions are taken to be the hosts'."""
     place = ctx.proc.place
     shape = shape_from_proto(place.shape)
     hosts: dict[str, int] = {}
@@ -109,7 +110,11 @@ def this_proc() -> ProcMesh:
 
 
 def current_rank() -> Point:
-    """Return `context().message_rank`."""
+    """Return this actor's position in the slice that the current message was sent to.
+
+    Example:
+        point = current_rank()  # point.rank is its number, and point["gpus"] a coordinate.
+    """
     return context().message_rank
 
 
@@ -119,14 +124,18 @@ def current_size() -> dict[str, int]:
 
 
 def current_actor_name() -> str:
-    """Return `context().actor_instance.actor_id`."""
+    """Return a name for the running actor that no other actor of the job has."""
     return context().actor_instance.actor_id
 
 
 def get_or_spawn_controller(name: str, Class: type[A], /, *args: Any, **kwargs: Any) -> Future[A]:
-    """Give the job's one actor of this name, spawning it in the controller's proc if need be.
+    """Return a future of the job's one actor of this name, which any proc can ask for.
 
-    It belongs to the job: if it fails, later askers get the error, and the job goes on.
+    The first caller spawns it in the script's proc, as `Class(*args, **kwargs)`. The job owns it:
+    if it fails, later callers get the error, and the job goes on.
+
+    Example:
+        registry = get_or_spawn_controller("registry", Registry).get()
     """
     job, shape = here().ctx.job, Shape.unity()
     actor = spawn_actors(job, CONTROLLER.mesh, shape, name, Class, (args, kwargs), shared=True)

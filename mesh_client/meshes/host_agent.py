@@ -28,7 +28,7 @@ def serve(
 ) -> None:
     """Serve jobs until a controller's `shutdown()`, SIGTERM, Ctrl-C or the end of `lifeline`.
 
-    `on_listening` gets the address once it takes calls. `lifeline` is the descriptor of a pipe.
+    `on_listening` gets the address once it takes calls. `lifeline` is a pipe's descriptor.
     """
     descriptors.raise_limit()
 

@@ -33,7 +33,6 @@ from mesh_server.agent.flush import flush
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import MAX_PROCS_PER_HOST, STOP_SECONDS
-from mesh_server.model.mesh import Mesh
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 
@@ -48,7 +47,7 @@ on_spawn: features.Hook[Callable[["ProcMesh"], object]] = features.Hook()
 """Called on the spawning thread with each proc mesh that this process spawns."""
 
 
-class HostMesh(Mesh, lifecycle.Startable):
+class HostMesh(lifecycle.MeshHandle):
     """A grid of machines that can start procs. The handle can be sent to any proc.
 
     Get one from `this_host()`, `attach_to_workers` or a job of `mesh_client.job`.
@@ -156,12 +155,6 @@ class HostMesh(Mesh, lifecycle.Startable):
         """Do as `stop`, and also end the host agents. The script's own host stays."""
         return self._release(shutdown=True)
 
-    def __eq__(self, other: object) -> bool:
-        return self._key() == other._key() if isinstance(other, HostMesh) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
     def __repr__(self) -> str:
         return f"HostMesh({self._shape.extent})"
 
@@ -192,7 +185,7 @@ class _Allocation(Protocol):
     ) -> "ProcMesh": ...
 
 
-class ProcMesh(Mesh, lifecycle.Startable):
+class ProcMesh(lifecycle.MeshHandle):
     """A grid of processes that can hold actors. Get one from `HostMesh.spawn_procs`.
 
     The handle can be sent to any proc, and dropping it stops nothing. Leaving a `with` or
@@ -385,12 +378,6 @@ class ProcMesh(Mesh, lifecycle.Startable):
 
     async def __aexit__(self, error: object, *_: object) -> None:
         await self._leave_block(error)
-
-    def __eq__(self, other: object) -> bool:
-        return self._key() == other._key() if isinstance(other, ProcMesh) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self._key())
 
     def __repr__(self) -> str:
         return f"ProcMesh({self._shape.extent})"

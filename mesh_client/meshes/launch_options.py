@@ -22,8 +22,14 @@ _DEFAULT_ARGS = ("-m", WORKER_MODULE)
 class BootstrapCommand:
     """The command that starts a proc. It must end up running `python -m mesh_client.worker`.
 
-    With the default `args`, `program` is a Python interpreter and procs fork from a template of
-    it. An empty `program` is the default interpreter of each host.
+    Attributes:
+        program: With the default `args`, a Python interpreter, from a template of which the procs
+            are forked. If it is empty, each host uses its default interpreter.
+        args: The program's arguments.
+        env: More environment variables for the proc.
+
+    Example:
+        hosts.spawn_procs(bootstrap_command=default_bootstrap_cmd().with_env({"SEED": "1"}))
     """
 
     program: str = ""
@@ -58,9 +64,14 @@ def default_bootstrap_cmd() -> BootstrapCommand:
 
 @dataclass(frozen=True)
 class Restart:
-    """Has failed procs replaced, at most `max_restarts` times in any `within` seconds.
+    """A policy that replaces failed procs automatically. Pass it to `spawn_procs`.
 
-    `scope` is "rank" to replace the proc that failed, or "mesh" to replace them all.
+    Attributes:
+        max_restarts: The most in any `within` seconds. The next failure goes to the owner.
+        scope: "rank" replaces the proc that failed, and "mesh" replaces them all.
+
+    Example:
+        hosts.spawn_procs({"gpus": 8}, restart=Restart(max_restarts=5, within=600, scope="mesh"))
     """
 
     max_restarts: int = 3
@@ -91,7 +102,7 @@ def uses_torch() -> bool:
 
 
 def surroundings(host: int) -> Surroundings:
-    """Return this process's settings as they are now, for procs on its own host."""
+    """Return this process's interpreter, directory, environment and import path, for new procs."""
     ours = (sys.prefix, sys.base_prefix, site.getusersitepackages())
     path = [os.fspath(entry) for entry in sys.path]
     return Surroundings(

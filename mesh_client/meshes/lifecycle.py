@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, Self, TypeVar
 
@@ -16,6 +17,7 @@ from mesh_server.model import failures
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.limits import MAX_NAME, STOP_SECONDS
+from mesh_server.model.mesh import Mesh
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport import codec
@@ -23,24 +25,38 @@ from mesh_server.transport import codec
 T = TypeVar("T")
 
 AFTER_ERROR = Patience(drain_seconds=0.5, cleanup_seconds=STOP_SECONDS)
-"""When an exception or Ctrl-C is on its way out, queued work is not waited for."""
+"""The time limits of a stop that an exception or Ctrl-C causes: queued work is not waited for."""
 
 
 class Startable:
-    """Lets `await handle` and `handle.get()` wait until the handle is ready, and give it back."""
+    """A handle that is returned before it is ready. `await handle` waits, and gives it back."""
 
     @property
+    @abstractmethod
     def initialized(self) -> Future[Any]:
-        """Finishes when the handle is ready."""
-        raise NotImplementedError
+        """A future that finishes when the handle is ready."""
 
     def get(self, timeout: float | None = None) -> Self:
-        """Wait until this is ready, and return it."""
+        """Block until `initialized` is done, or raise as that does, and return this handle."""
         self.initialized.get(timeout)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
         return mapped(self.initialized, lambda _: self).__await__()
+
+
+class MeshHandle(Mesh, Startable):
+    """A handle to hosts, procs or actors. Two are equal if they have the same members and shape."""
+
+    @abstractmethod
+    def _key(self) -> tuple[object, ...]:
+        """Return what identifies the members and their shape."""
+
+    def __eq__(self, other: Any) -> bool:
+        return self._key() == other._key() if type(other) is type(self) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
 
 
 def check_name(name: object) -> str:
@@ -60,16 +76,19 @@ def register(
     own: Mapping[int, Payload],
     ask: Callable[[int, list[Piece]], Awaitable[T]],
 ) -> T:
-    """Give the coordinator a pickle for all ranks and some for one each, and wait for `ask`.
+    """Upload the pickles of a spawn to the coordinator, and block until it has registered the mesh.
 
-    That is given the key of what has been uploaded and the last pieces, and may be called twice.
+    Args:
+        shared: The pickle for all ranks. If it is in shared memory, only its path is sent.
+        own: The `per_rank` arguments, by proc rank.
+        ask: Makes the spawn's RPC, given the key of what has been uploaded and the last pieces.
+            It is called again, with the bytes, if the coordinator cannot open that path.
     """
-    services = ctx.proc.coordinator
     items = [piece for rank, item in own.items() for piece in _pieces_of(item, rank)]
 
     def send(pieces: list[Piece]) -> T:
         async def run() -> T:
-            return await ask(*await services.stage([*pieces, *items]))
+            return await ask(*await ctx.proc.coordinator.stage([*pieces, *items]))
 
         return ctx.run(run)
 
@@ -106,7 +125,7 @@ def unless_failed(ctx: ProcContext, response: Any, value: T) -> T:
 
 
 def patience_for(timeout: float) -> Patience:
-    """Return the patience of a stop that the user asked for."""
+    """Return the time limits of a stop that the user asked for."""
     if not 0 <= timeout < math.inf:
         raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
     return Patience(drain_seconds=timeout, while_progressing=True, cleanup_seconds=timeout)
@@ -118,7 +137,10 @@ async def stop_in_order(
     patience: Patience,
     ask: Callable[[Patience], Awaitable[object]],
 ) -> None:
-    """Ask for a stop once this proc's earlier messages have arrived, since it travels apart."""
+    """Wait until this proc's earlier messages have arrived, and then call `ask` to request a stop.
+
+    The request goes by RPC and messages go by link, so it could otherwise overtake them.
+    """
     if not await flush(ctx.router, proc_meshes, patience.drain_seconds):
         hurried = min(patience.drain_seconds, 0.25)  # Some proc is frozen, and has had its time.
         patience = Patience(

@@ -28,7 +28,7 @@ class MeshEvent:
 
 
 class Monitor:
-    """Yields each `MeshEvent` since it was opened, with `async for` or `for`, until the stop."""
+    """An iterator, sync or async, of the `MeshEvent`s from its opening until the mesh stops."""
 
     def __init__(self, ctx: ProcContext, call: Any) -> None:
         self._ctx = ctx
@@ -57,7 +57,7 @@ class Monitor:
         return self._next()
 
     def _next_batch(self) -> Future[list[Event] | None]:
-        """The read outlives a wait that is cancelled, so that no event is lost."""
+        """Return the read that is under way. A cancelled wait leaves it, so no event is lost."""
         if self._reading is None:
             work = self._ctx.start(self._call.read)
             self._reading = mapped(work, _events_of)
@@ -82,7 +82,7 @@ class Monitor:
 
 
 def _events_of(read: object) -> list[Event] | None:
-    """Return None for the end of the stream."""
+    """Return the events of one read, or None for the end of the stream."""
     return list(read.events) if isinstance(read, WatchResponse) else None
 
 

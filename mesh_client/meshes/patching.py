@@ -1,4 +1,7 @@
-"""The actor classes that stand in for others. The coordinator holds them for the whole job."""
+"""Replaces one actor class by another in all of a job's spawns, for `testing.patch_actor`.
+
+The coordinator holds the job's patches. A proc caches them, and is told when its copy is stale.
+"""
 
 import contextlib
 import os
@@ -15,13 +18,15 @@ from mesh_server.model.errors import RefusedError
 
 
 @dataclass
-class _Own:
+class _OwnPatch:
+    """A patch that this process has made, and the jobs that it has told of it."""
+
     patch: Patch
     fake: type
     told: dict[str, scope.ProcContext] = field(default_factory=dict)
 
 
-_own: dict[str, _Own] = {}
+_own: dict[str, _OwnPatch] = {}
 _known: weakref.WeakKeyDictionary[scope.ProcContext, Patches] = weakref.WeakKeyDictionary()
 
 
@@ -29,7 +34,8 @@ _known: weakref.WeakKeyDictionary[scope.ProcContext, Patches] = weakref.WeakKeyD
 def patched(real: type, fake: type) -> Iterator[None]:
     """Replace `real` in this process's jobs, and in those that it starts within the block."""
     key = os.urandom(8).hex()
-    _own[key] = own = _Own(Patch(key=key, real=_name(real), fake=cloudpickle.dumps(fake)), fake)
+    patch = Patch(key=key, real=_name(real), fake=cloudpickle.dumps(fake))
+    _own[key] = own = _OwnPatch(patch, fake)
     try:
         for each in list(scope.process_scopes.values()):
             publish(each.ctx)

@@ -29,7 +29,7 @@ from mesh_server.transport.tasks import Tasks
 T = TypeVar("T")
 
 
-class Simulation(root.Root):
+class Simulation(root.RootProc):
     """Runs on the process's I/O loop. Its public methods are for any other thread."""
 
     owns_process = False

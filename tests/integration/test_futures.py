@@ -240,3 +240,28 @@ def test_a_main_thread_that_never_stops_calling_keeps_nothing_from_the_loop(new_
     while not news.done() and time.monotonic() < deadline:
         busy.run.call_one(int).get(WAIT)
     assert news.done() and news.get() == "heard"
+
+
+class StopsWhenLoaded:
+    def __reduce__(self):
+        return next, (iter(()),)
+
+
+@pytest.mark.parametrize("source", ["port", "call", "call_one"])
+@pytest.mark.parametrize("wait", ["await", "task"])
+def test_a_stop_iteration_is_raised_and_never_becomes_the_awaited_value(new_procs, source, wait):
+    if source == "port":
+        port, receiver = Channel.open()
+        port.exception(StopIteration("no value"))
+        future = receiver.recv()
+    else:
+        future = getattr(new_procs().spawn("runner", Runner).run, source)(StopsWhenLoaded)
+
+    async def main():
+        return await (asyncio.create_task(future) if wait == "task" else future)
+
+    with pytest.raises(RuntimeError, match="StopIteration") as raised:
+        asyncio.run(main())
+    assert isinstance(raised.value.__cause__, StopIteration)
+    with pytest.raises(StopIteration):
+        future.get()

@@ -1,4 +1,4 @@
-"""A signal handler may cut into a call anywhere, to raise or to make calls of its own."""
+"""A signal handler or a finalizer may cut into a call anywhere, to raise or to make calls."""
 
 import itertools
 import os
@@ -166,9 +166,7 @@ def test_a_handler_that_sends_leaves_each_rank_its_own_arguments(new_procs, inne
 @pytest.mark.parametrize("size", [0, MIB // 8, 2 * MIB], ids=["written", "queued", "in a segment"])
 def test_a_handler_that_waits_in_the_middle_of_a_send_does_not_hold_up_the_loop(new_procs, size):
     def wait_for_the_loop(diaries):
-        home = here().ctx
-        for needs_a_lock in (home.router.routes, segments.trim):  # As credit or news would.
-            home.proc.loop.call_soon_threadsafe(needs_a_lock)
+        here().ctx.proc.loop.call_soon_threadsafe(segments.trim)
         assert diaries.write.call(bytes(MIB // 16)).exception(WAIT) is None
 
     def outer(diaries):
@@ -180,7 +178,7 @@ def test_a_handler_that_waits_in_the_middle_of_a_send_does_not_hold_up_the_loop(
 
 
 @pytest.mark.parametrize("raises", [False, True])
-def test_other_threads_do_not_overtake_a_send_whose_handler_waits(new_procs, raises):
+def test_other_threads_do_not_mix_up_a_send_whose_handler_waits(new_procs, raises):
     other, threads = new_procs().spawn("runner", Runner), []
 
     def flood(diaries):
@@ -227,10 +225,8 @@ def test_credit_that_comes_while_a_handler_waits_is_not_lost(new_procs):
 def test_a_handler_may_start_and_stop_things_in_the_middle_of_a_send(run, work):
     script = run(f"""
         def handler(frame, event, _):
-            if event == "call" and frame.f_code.co_name == "_post":
+            if event == "call" and frame.f_code.co_name == "_transmit":
                 sys.setprofile(None)
-                router = frame.f_locals["self"]
-                router._loop.call_soon_threadsafe(router.routes)  # It locks, as news would.
                 {work}.get()
                 say("handled")
 
@@ -250,18 +246,114 @@ def test_a_handler_that_raises_its_own_error_leaves_the_ranks_in_step(new_procs)
     assert {tuple(map(len, ranks)) for ranks in runs} == {(0, 0), (1, 1)}
 
 
-@pytest.mark.skipif(os.environ.get("MESH_TRANSPORT") == "grpc", reason="it has no lanes")
-def test_a_handler_that_cuts_into_a_workers_arrivals_is_refused_a_wait(new_procs):
-    def install(echo):
-        def handler(frame, event, _):
-            if event == "call" and frame.f_code.co_name == "on_call":
-                sys.setprofile(None)
-                sys.outcome = echo.now.call_one(1).exception(WAIT)
+def test_a_handler_may_send_any_number_of_messages_in_the_middle_of_a_send(new_procs):
+    def flood(diaries):
+        for index in range(100):
+            diaries.write.broadcast(per_rank([index, index]))
 
-        sys.setprofile(handler)
+    def outer(diaries):
+        diaries.write.broadcast(per_rank(["a", "b"]))
+
+    for ranks in at_every_place_of_a_send(new_procs, outer, flood):
+        for entries, own in zip(ranks, "ab", strict=True):
+            assert entries in ([own, *range(100)], [*range(100), own])
+
+
+def test_a_handler_may_wait_anywhere_in_a_workers_taking_of_a_message(new_procs):
+    def install(echo, step):
+        def action():
+            sys.setprofile(None)
+            sys.outcome = echo.now.call_one(step).get(WAIT)
+
+        sys.outcome = None
+        Handler(step, action).__enter__()
 
     runner, echo = new_procs().spawn("runner", Runner), new_procs().spawn("echo", Echo)
-    ask(runner, install, echo)
-    outcome = eventually(lambda: ask(runner, lambda: getattr(sys, "outcome", None)))
-    assert isinstance(outcome, RuntimeError) and "signal handler cannot wait" in str(outcome)
-    assert ask(runner, lambda: echo.now.call_one(2).get(WAIT)) == 2
+    for step in range(1, 150):
+        ask(runner, install, echo, step)
+        assert eventually(lambda: ask(runner, lambda: sys.outcome)) == step
+
+
+FINALIZERS = """
+    import gc
+
+    class Tally(Actor):
+        freed = 0
+
+        @endpoint
+        def free(self):
+            self.freed += 1
+
+        @endpoint
+        def echo(self, own):
+            return own
+
+        @endpoint
+        def count(self):
+            return self.freed
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            {finalizer}
+
+    def wait_if_possible(future):
+        try:
+            future.get()
+        except RuntimeError as error:
+            assert "this finalizer cannot wait" in str(error)
+
+    tally = this_host().spawn_procs({{"gpus": 2}}).spawn("tally", Tally).get()
+    for step in range(1000):
+        gc.set_threshold(1 + step % 97)  # So that the collector runs at every place in turn.
+        Garbage()
+        own = [step, -step]
+        assert tally.echo.call(mesh_client.per_rank(own)).get().values() == own
+    gc.collect()
+    while (freed := tally.count.call().get().values()) != [1000, 1000]:
+        assert max(freed) <= 1000
+    say("all freed once")
+"""
+
+
+@pytest.mark.parametrize(
+    "finalizer", ["tally.free.broadcast()", "wait_if_possible(tally.free.call())"]
+)
+def test_finalizers_may_send_and_wait_wherever_the_collector_runs(run, finalizer):
+    assert run(FINALIZERS.format(finalizer=finalizer)).succeed() == ["all freed once"]
+
+
+def test_a_timer_signal_may_send_and_wait_at_any_moment(run):
+    script = run("""
+        def check(step, own):
+            assert step == own
+
+        def handler(*_):
+            for _ in range(40):
+                runners.run.broadcast(check, 0, 0)
+            runners.run.call(int).get()
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+
+        runners = start_runners().get()
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
+        for step in range(1000):
+            runners.run.broadcast(check, step, mesh_client.per_rank([step]))
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        say(runners.run.call_one(str, "sound").get())
+    """)
+    assert script.succeed() == ["sound"]
+
+
+def test_a_finalizer_on_the_io_loop_is_refused_a_wait_and_its_message_is_delivered(new_procs):
+    diary, errors = new_procs().spawn("diary", Diary), []
+    diary.tear_out.call_one().get(WAIT)
+
+    def finalizer():
+        errors.append(diary.write.call_one("sent").exception())
+
+    here().ctx.proc.loop.call_soon_threadsafe(finalizer)
+    assert "this finalizer cannot wait" in str(eventually(lambda: errors)[0])
+    assert diary.tear_out.call_one().get(WAIT) == ["sent"]

@@ -150,5 +150,5 @@ def _commands(text):
 
 PAGES = {
     str(path.relative_to(ROOT)): Page(path)
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }

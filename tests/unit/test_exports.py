@@ -11,8 +11,15 @@ import pytest
 
 import mesh_client
 from mesh_client import job, rdma, spmd, tensor, testing
+from mesh_client.actors import hooks as actor_hooks
+from mesh_client.calls import hooks as call_hooks
+from mesh_client.calls.features import Hook
 from support.manual import PAGES
 
+HOOKS = {
+    module.__name__: [name for name, value in vars(module).items() if isinstance(value, Hook)]
+    for module in (actor_hooks, call_hooks)
+}
 REFERENCES = {
     mesh_client: "docs/reference/api.md",
     job: "docs/reference/api.md",
@@ -53,7 +60,13 @@ def test_the_manual_imports_only_public_names_of_public_modules():
     blocks = [each for page in PAGES.values() for each in page.blocks if each.language == "python"]
     for node in (node for block in blocks for node in ast.walk(ast.parse(block.text))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("mesh_"):
-            assert {alias.name for alias in node.names} <= set(modules[node.module].__all__)
+            allowed = HOOKS.get(node.module) or modules[node.module].__all__
+            assert {alias.name for alias in node.names} <= set(allowed)
+
+
+def test_every_hook_is_documented():
+    hooks = {name for names in HOOKS.values() for name in names}
+    assert hooks and hooks <= set(PAGES["docs/architecture.md"].spans)
 
 
 @pytest.mark.parametrize("module", REFERENCES, ids=lambda module: module.__name__)

@@ -1,4 +1,4 @@
-"""How frames are put on a lane or into the batches of a gRPC stream, and found again."""
+"""How frames are put on a Unix link or into the batches of a gRPC stream, and found again."""
 
 import asyncio
 import itertools
