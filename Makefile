@@ -29,7 +29,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # The tests start thousands of processes, each of which would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-oldest test-newest lint format dist protos check-protos check-api
+.PHONY: help demo test test-all test-oldest test-newest lint format dist protos check-protos check-api
 .PHONY: bench scaling chaos soak clean
 
 help: ## List the targets
@@ -38,8 +38,11 @@ help: ## List the targets
 demo: .venv/ready ## Train a small transformer with DDP (takes ARGS)
 	$(BIN)/python examples/train_ddp.py $(ARGS)
 
-test: .venv/ready ## Run the tests, then those that use links again over gRPC alone
-	env -u MESH_TRANSPORT $(PYTEST) --ignore=$(CROWDING_TESTS)
+test: .venv/ready ## Run the quick tests, as before each commit
+	env -u MESH_TRANSPORT $(PYTEST) -m "not slow" tests/unit tests/integration
+
+test-all: .venv/ready ## Run the rest: the slow tests, then those that use links over gRPC alone
+	env -u MESH_TRANSPORT $(PYTEST) -m slow --ignore=$(CROWDING_TESTS)
 	env -u MESH_TRANSPORT $(BIN)/python -m pytest $(CROWDING_TESTS)
 	MESH_TRANSPORT=grpc $(PYTEST) -m procs
 

@@ -26,19 +26,27 @@ _RUN_ONCE = re.compile(
     r"test_(command|debugger|grpcurl_docs|jobs|launching|logs|sim|telemetry|tensor_operators"
     r"|distributed_tensors|fault_tolerant_ddp|rl_loop|tensor_eager|rdma_tensors"
     r"|job_config|kubernetes|reload|run|slurm|ssh|testing|workspace"
-    r"|chaos|docs|examples|install|notebook|scale)"
+    r"|chaos|docs|install|notebook|scale)"
+)
+
+# `make test` leaves these files, and the folders `cluster` and `chaos`, to `make test-all`.
+_SLOW = re.compile(
+    r"test_(benchmarks|command|debugger|distributed_tensors|docs|exit|fault_tolerant_ddp|install"
+    r"|launching|limits|notebook|rl_loop|run|sim|surroundings|tensor_operators|train_ddp)"
 )
 
 # Workers take files in order. These go first, so that none is left running alone at the end.
-_SLOW = re.compile(
-    r"test_(chaos|docs|examples|fault_tolerant_ddp|hosts|install|kubernetes|limits|network"
-    r"|payloads|sim|slurm|supervision|surroundings|tensor|tensor_operators|train_ddp)"
+_LONGEST = re.compile(
+    r"test_(chaos|docs|exit|fault_tolerant_ddp|hosts|install|interrupts|kubernetes|logs|network"
+    r"|payloads|rdma|sim|slurm|supervision|surroundings|tensor|tensor_operators)"
 )
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not _SLOW.fullmatch(item.path.stem))
+    items.sort(key=lambda item: not _LONGEST.fullmatch(item.path.stem))
     for item in items:
+        if _SLOW.fullmatch(item.path.stem) or item.path.parent.name in ("cluster", "chaos"):
+            item.add_marker(pytest.mark.slow)
         if {"job", "run"} & set(item.fixturenames) and not _RUN_ONCE.fullmatch(item.path.stem):
             item.add_marker(pytest.mark.procs)
 

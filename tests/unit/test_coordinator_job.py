@@ -2,6 +2,7 @@
 
 import asyncio
 
+import grpc
 import pytest
 
 from mesh_api.v1.allocation_pb2 import Placement
@@ -92,6 +93,9 @@ def test_an_error_in_reading_debugger_requests_fails_the_call():
         async def write(self, response):
             pass
 
+        async def abort(self, code, details, *_):
+            raise grpc.aio.AbortError(code, details)
+
     async def requests():
         yield DebuggerAttachRequest(actor="paused")
         raise ZeroDivisionError
@@ -100,7 +104,7 @@ def test_an_error_in_reading_debugger_requests_fails_the_call():
         job, _, _ = new_job()
         event = DebugEvent(session=1, prompt=Prompt(pause=Pause(actor="paused")))
         job.debug_sessions.on_event("a proc", event)
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(grpc.aio.AbortError, match=r"INTERNAL.*ZeroDivisionError"):
             await DebuggerService(job).Attach(requests(), Context())
 
     run(scenario)
