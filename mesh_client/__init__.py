@@ -70,7 +70,7 @@ from mesh_server.model.shape import Shape, Slice
 _features.register_built_in(
     "mesh_client.debugging.breakpoints",
     "mesh_client.debugging.probes",
-    "mesh_client.telemetry.switch",
+    "mesh_client.telemetry.api",
     "mesh_client.workspace.reload.reloader",
 )
 _features.provide(

@@ -1,4 +1,4 @@
-"""Spans, log records and metrics. Only `api`, `switch` and `settings` load while it is off."""
+"""Spans, log records and metrics. Only `api` and `settings` load while it is off."""
 
 from mesh_client.telemetry.api import get_meter, get_tracer, span, traced
 

@@ -1,17 +1,24 @@
 """Attaches the records of `logging` to the current span, and exports them."""
 
 import contextlib
+import functools
 import logging
+import sys
 import traceback
 from typing import Any
 
-from opentelemetry import trace
+from opentelemetry import context, trace
 from opentelemetry.logs import SeverityNumber
 
-from mesh_client.telemetry.labels import whereabouts
+from mesh_client.telemetry.labels import location
 from mesh_client.telemetry.providers import Providers
 
-_EXPORTING = ("opentelemetry", "grpc", "urllib3", "requests")  # Their records would breed.
+_EXPORTING = (
+    "opentelemetry",
+    "grpc",
+    "urllib3",
+    "requests",
+)  # An export of their records makes more.
 _SEVERITIES = {
     logging.CRITICAL: SeverityNumber.FATAL,
     logging.ERROR: SeverityNumber.ERROR,
@@ -39,21 +46,30 @@ def _attach(providers: Providers, record: logging.LogRecord) -> None:
     if not (logger or span.is_recording()):
         return
     text = record.getMessage()
-    facts: dict[str, str | int] = {
+    attributes: dict[str, str | int] = {
         "logger.name": record.name,
         "code.file.path": record.pathname,
         "code.line.number": record.lineno,
     }
     if record.exc_info and (error := record.exc_info[1]):
-        facts["exception.stacktrace"] = "".join(traceback.format_exception(error))
-    if span.is_recording():
-        span.add_event(text, facts | {"level": record.levelname})
+        attributes["exception.stacktrace"] = "".join(traceback.format_exception(error))
+    if span.is_recording() and not _has_interrupted_the_sdk():
+        span.add_event(text, attributes | {"level": record.levelname})
     if logger:
         reached = (number for level, number in _SEVERITIES.items() if record.levelno >= level)
-        logger.emit(
+        emit = functools.partial(
+            logger.emit,
+            context=context.get_current(),
             timestamp=int(record.created * 1e9),
             severity_number=next(reached, SeverityNumber.DEBUG),
             severity_text=record.levelname,
             body=text,
-            attributes=facts | whereabouts(),
+            attributes=attributes | location(),
         )
+        providers.backlog.offer(emit)
+
+
+def _has_interrupted_the_sdk() -> bool:
+    """Whether this is a signal handler or a finalizer, under which the span may be locked."""
+    callers = traceback.walk_stack(sys._getframe())
+    return any(each.f_globals.get("__name__") == "opentelemetry.sdk.trace" for each, _ in callers)

@@ -14,9 +14,16 @@ from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import (
+    ReadableSpan,
+    Span,
+    SynchronousMultiSpanProcessor,
+    TracerProvider,
+)
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+from mesh_client.telemetry.backlog import Backlog
+from mesh_client.telemetry.labels import location
 from mesh_client.telemetry.settings import NAME, Settings
 
 _EXPORT_LOGGERS = (
@@ -30,15 +37,21 @@ _POLL_SECONDS = 0.002
 class Providers:
     """This process's own providers. None of them is made the global one."""
 
-    def __init__(self, settings: Settings, complain: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, backlog: Backlog, warn: Callable[[str], None]) -> None:
+        self.backlog = backlog
         self._flush_seconds = settings.flush_seconds
         self._exporters = exporters = {
             signal: [_make_exporter(signal, name) for name in names]
             for signal, names in settings.exporters.items()
         }
-        self._troubles = _Troubles(complain)
+        self._warn = warn
+        self._export_errors = _ExportErrors(warn)
         resource = _resource()
-        self.traces = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self.traces = TracerProvider(
+            resource=resource,
+            shutdown_on_exit=False,
+            active_span_processor=_SpanProcessors(backlog),
+        )
         for exporter in exporters["traces"]:
             self.traces.add_span_processor(BatchSpanProcessor(exporter))
         readers = [PeriodicExportingMetricReader(each) for each in exporters["metrics"]]
@@ -56,12 +69,12 @@ class Providers:
     def finish(self) -> None:
         """Export what is left. Gives up at the first failure, or when the time is up."""
         deadline = time.monotonic() + self._flush_seconds
-        self._troubles.seen = False
+        self._export_errors.seen = False
         self._ending.set()
         for closer in self._closers:
-            while closer.is_alive() and not self._troubles.seen:
+            while closer.is_alive() and not self._export_errors.seen:
                 if time.monotonic() >= deadline:
-                    self._troubles.complain(f"no answer within {self._flush_seconds} s at exit")
+                    self._warn(f"no answer within {self._flush_seconds} s at exit")
                     return
                 closer.join(_POLL_SECONDS)
 
@@ -73,33 +86,48 @@ class Providers:
                 exporter.export = lambda *args, **kwargs: None
 
     def _start_closer(self, shut_down: Callable[[], object]) -> threading.Thread:
-        """A shutdown may hang, so it needs a thread, and none can start at exit."""
+        """Start the thread for a shutdown, which may hang. At exit no thread could start."""
 
         def close() -> None:
             self._ending.wait()
             try:
                 shut_down()
             except Exception as error:
-                self._troubles.complain(repr(error))
+                self._warn(repr(error))
 
-        closer = threading.Thread(target=close, name="mesh-telemetry", daemon=True)
+        closer = threading.Thread(target=close, name="mesh-telemetry-exit", daemon=True)
         closer.start()
         return closer
 
 
-class _Troubles(logging.Handler):
+class _SpanProcessors(SynchronousMultiSpanProcessor):
+    """Labels every span, the user's too, and calls the other processors from the backlog."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._backlog = backlog
+
+    def on_start(self, span: Span, parent_context: object = None) -> None:
+        span.set_attributes(location())
+        self._backlog.offer(super().on_start, span)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        self._backlog.offer(super().on_end, span)
+
+
+class _ExportErrors(logging.Handler):
     """Takes the warnings that exporters repeat at every retry."""
 
-    def __init__(self, complain: Callable[[str], None]) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
         super().__init__(logging.WARNING)
-        self.complain = complain
+        self._warn = warn
         self.seen = False
         for logger in map(logging.getLogger, _EXPORT_LOGGERS):
             logger.addHandler(self)
             logger.propagate = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.complain(record.getMessage())
+        self._warn(record.getMessage())
         self.seen = True
 
 

@@ -3,32 +3,28 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 NAME = "actormesh"
 TRACE_VARIABLE = "MESH_TRACE"
-_HANDOVER_VARIABLE = "MESH_TELEMETRY"
-
+_INHERITED_VARIABLE = "MESH_TELEMETRY"
 _FLUSH_VARIABLE = "OTEL_MESH_FLUSH_TIMEOUT"
 _OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
 
 
-@dataclass(frozen=True)
-class Handover:
-    """What a proc is told by its spawner."""
+class Inherited(NamedTuple):
+    """The settings that a spawner passes to its procs."""
 
-    port: int
-    """The controller's port for timeline events and complaints."""
+    controller_port: int
     timeline: bool
     variables: dict[str, str]
 
     def to_environ(self) -> dict[str, str]:
-        """Return the variable that `take_handover` reads."""
-        return {_HANDOVER_VARIABLE: json.dumps(vars(self))}
+        """Return the variable that `inherit` reads."""
+        return {_INHERITED_VARIABLE: json.dumps(self)}
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """The telemetry of one process."""
 
     exporters: dict[str, list[str]]
@@ -36,43 +32,43 @@ class Settings:
     timeline: bool
     trace_path: str
     """Empty in all but the controller."""
+    controller_port: int
+    """Where a worker sends timeline events and warnings. Zero in the controller."""
     flush_seconds: float
     variables: dict[str, str]
+    """The `OTEL_*` variables."""
 
 
-def take_handover() -> Handover | None:
-    """Read what the spawner has passed on. A proc with exporters of its own keeps those."""
+def inherit() -> Inherited | None:
+    """Take what the spawner has passed on. A proc with exporters of its own keeps those."""
     os.environ.pop(TRACE_VARIABLE, None)  # The file is the controller's.
-    if _HANDOVER_VARIABLE not in os.environ:
+    if _INHERITED_VARIABLE not in os.environ:
         return None
-    handover = Handover(**json.loads(os.environ.pop(_HANDOVER_VARIABLE)))
+    inherited = Inherited(*json.loads(os.environ.pop(_INHERITED_VARIABLE)))
+    own = _variables(os.environ)
     # All or nothing, so that one collector's credentials never go to another.
-    if not any(map(_chooses_exporter, os.environ)):
-        os.environ.update(handover.variables | _variables(os.environ))
-    return handover
+    if not any(name.endswith(("_ENDPOINT", "_EXPORTER")) for name in own):
+        os.environ.update(inherited.variables | own)
+    return inherited
 
 
-def read(env: Mapping[str, str], handover: Handover | None) -> Settings | None:
+def read(env: Mapping[str, str], inherited: Inherited | None) -> Settings | None:
     """Return the settings, or None if telemetry is off. `ValueError` for a bad variable."""
     if env.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return None
     exporters = {signal: _exporters(env, signal) for signal in ("traces", "metrics", "logs")}
     path = env.get(TRACE_VARIABLE, "")
-    timeline = handover.timeline if handover else bool(path)
+    port, timeline, _ = inherited or Inherited(0, bool(path), {})
     if not (timeline or any(exporters.values())):
         return None
     flush = env.get(_FLUSH_VARIABLE) or "500"
     if not flush.isdecimal():
         raise ValueError(f"{_FLUSH_VARIABLE} must be a number of milliseconds, not {flush!r}")
-    return Settings(exporters, timeline, path, int(flush) / 1000, _variables(env))
+    return Settings(exporters, timeline, path, port, int(flush) / 1000, _variables(env))
 
 
 def _variables(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name.startswith("OTEL_")}
-
-
-def _chooses_exporter(name: str) -> bool:
-    return name.startswith("OTEL_") and name.endswith(("_ENDPOINT", "_EXPORTER"))
 
 
 def _exporters(env: Mapping[str, str], signal: str) -> list[str]:

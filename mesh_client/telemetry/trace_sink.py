@@ -1,18 +1,20 @@
-"""The way from any proc to the controller, which writes the timeline and prints complaints."""
+"""Carries timeline events and warnings from any proc to the controller, which writes them."""
 
-import contextlib
 import logging
+import os
 import threading
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_PING, FRAME_KIND_RESULT, Frame
 from mesh_client.calls.collectors import OneReply
-from mesh_client.calls.future import value_of
+from mesh_client.calls.future import start_on, value_of
 from mesh_client.calls.port import Port, PortAddress
 from mesh_client.calls.replies import payload_of
 from mesh_client.calls.scope import ProcContext
-from mesh_client.telemetry.settings import TRACE_VARIABLE, Handover, Settings
+from mesh_client.telemetry.backlog import Backlog
+from mesh_client.telemetry.settings import TRACE_VARIABLE, Inherited, Settings
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.shape import Shape
+from mesh_server.transport import loop as io
 from mesh_server.transport.bulk.segments import Segment
 
 _log = logging.getLogger("actormesh")
@@ -22,96 +24,95 @@ _HEAD = b'[{"ph":"M","name":"trace_format","pid":0,"tid":0,"args":{}}'
 _TAIL = b"\n]\n"
 
 
-class TraceFile:
+class _TraceFile:
     """A JSON array that is complete after every append, so it outlives a killed script."""
 
     def __init__(self, path: str) -> None:
-        self._lock = threading.Lock()
         try:
-            self._file = open(path, "wb")  # noqa: SIM115 (open for the life of the process)
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         except OSError as error:
             error.add_note(f"{TRACE_VARIABLE} names this file")
             raise
+        self._end = 0
         self.append(_HEAD)
 
     def append(self, events: bytes) -> None:
-        """Add events, each with a comma before it. Any thread may call."""
-        with self._lock:
-            self._file.write(events + _TAIL)
-            self._file.seek(-len(_TAIL), 1)
-
-    def close(self) -> None:
-        """Close the file."""
-        with self._lock, contextlib.suppress(OSError):  # `append` has raised the same.
-            self._file.close()
+        """Add events, each with a comma before it. Only the I/O loop appends, so no lock."""
+        with open(self._descriptor, "wb", closefd=False) as file:
+            file.seek(self._end)
+            file.write(events + _TAIL)
+        self._end += len(events)
 
 
 class TraceSink:
-    """Carries timeline events, as bytes, and complaints, as text, through an ordinary port."""
+    """A worker sends events, as bytes, and warnings, as text, to a port of the controller."""
 
-    def __init__(self, settings: Settings, handover: Handover | None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._port = handover.port if handover else 0
-        self._is_worker = handover is not None
-        self._ctx: ProcContext | None = None
-        self._file: TraceFile | None = None
-        self._first_complaint = threading.Lock()
+        self._port = settings.controller_port
+        self._worker: ProcContext | None = None
+        self._file: _TraceFile | None = None
+        self._first_warning = threading.Lock()
+        self.backlog = Backlog(lambda: self.warn("it is made faster than it can be recorded"))
 
     @property
     def is_ready(self) -> bool:
         """Whether events have somewhere to go."""
-        return bool(self._ctx if self._is_worker else self._file)
+        return bool(self._worker or self._file)
 
     def open_file(self) -> None:
         """Begin the timeline, if this process writes it. Later jobs add to the same file."""
         if self._settings.trace_path and not self._file:
-            self._file = TraceFile(self._settings.trace_path)
+            self._file = _TraceFile(self._settings.trace_path)
 
-    def connect(self, ctx: ProcContext) -> None:
-        """Learn which proc this process is. On the I/O loop."""
-        self._ctx = ctx
-        if ctx.proc.id == CONTROLLER:
+    def on_proc_start(self, ctx: ProcContext) -> None:
+        """Learn which proc this process is."""
+        if ctx.owns_process and ctx.proc.id == CONTROLLER:
             self._port = ctx.router.open_port(self._on_frame)
+        elif ctx.owns_process and self._port:
+            self._worker = ctx
 
     def environment(self) -> dict[str, str]:
         """Return the variables for the procs that this process spawns."""
-        if not self._port:
-            return {}
-        return Handover(self._port, self._settings.timeline, self._settings.variables).to_environ()
+        inherited = Inherited(self._port, self._settings.timeline, self._settings.variables)
+        return inherited.to_environ() if self._port else {}
 
     def deliver(self, events: bytes) -> None:
-        """Return once the events are in the file or lost, so that none pile up on the way."""
-        if self._is_worker and (ctx := self._ctx):
+        """Block until the events are in the file or lost, so that none pile up on the way."""
+
+        async def write() -> None:
+            self._write(events)
+
+        if ctx := self._worker:
             Port[bytes](PortAddress(ctx.job, CONTROLLER, self._port)).send(events)
             target = ctx.router.target(CONTROLLER.mesh, 0, Shape.single(CONTROLLER.rank))
             ping = OneReply(ctx, target, "the timeline")
             ctx.router.send(target, _PING, (b"", None), ping)
             ping.future.exception()
-        elif file := self._file:
-            try:
-                file.append(events)
-            except OSError as error:
-                self.complain(f"cannot write {self._settings.trace_path}: {error}")
-
-    def complain(self, trouble: str) -> None:
-        """Have the controller print one line, unless any proc has had it do so."""
-        if not self._first_complaint.acquire(blocking=False):
-            return
-        if self._is_worker and (ctx := self._ctx):
-            Port[str](PortAddress(ctx.job, CONTROLLER, self._port)).send(trouble)
         else:
-            _log.warning("actormesh: telemetry may be lost: %s", " ".join(trouble.split()))
+            start_on(io.io_loop(), write).get()
 
-    def close(self) -> None:
-        """Write no more."""
-        file, self._file = self._file, None
-        if file:
-            file.close()
+    def warn(self, text: str) -> None:
+        """Have the controller log one line, unless any proc has had it do so. It never blocks."""
+        if io.forked or not self._first_warning.acquire(blocking=False):
+            return
+        if ctx := self._worker:
+            Port[str](PortAddress(ctx.job, CONTROLLER, self._port)).send(text)
+        else:
+            line = " ".join(text.split())
+            self.backlog.add(_log.warning, "actormesh: telemetry may be lost: %s", line)
+
+    def _write(self, events: bytes) -> None:
+        try:
+            if self._file:
+                self._file.append(events)
+        except OSError as error:
+            self.warn(f"cannot write {self._settings.trace_path}: {error}")
 
     def _on_frame(self, frame: Frame, segment: Segment | None) -> None:
         if frame.kind == FRAME_KIND_RESULT:
             value = value_of(payload_of(frame, segment))
             if isinstance(value, str):
-                self.complain(value)
+                self.warn(value)
             else:
-                self.deliver(value)
+                self._write(value)

@@ -58,6 +58,7 @@ DOCUMENTED = {
     "An actor's running calls in `mesh status`": "mesh_client.debugging.probes:_MOST_CALLS",
     "Overlapping spans on a timeline's track": "mesh_client.telemetry.rows:MAX_ROWS",
     "Spans that wait for the timeline": "mesh_client.telemetry.timeline:_MAX_WAITING",
+    "Telemetry that waits to be recorded": "mesh_client.telemetry.backlog:_MAX_STEPS",
 }
 NO_LIMITS = {"MIB", "CHUNK", "CREDIT_STEP", "PROTOCOL_VERSION", "PYTHON_VERSION"}
 PAGE = Path(__file__).parents[2] / "docs/reference/limits.md"

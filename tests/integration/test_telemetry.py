@@ -219,11 +219,11 @@ def assert_nested(intervals):
 def test_the_timeline_holds_spans_that_a_proc_sends_as_it_exits(run, tmp_path):
     source = """
         def put_off_deliveries():
-            from mesh_client.telemetry import switch
-            ending = switch.active._timeline._ending
-            line = switch.active.home_line
-            deliver = line.deliver
-            line.deliver = lambda events: ending.wait() and deliver(events)
+            from mesh_client.telemetry.api import current_recorder
+            ending = current_recorder()._timeline._ending
+            sink = current_recorder().trace_sink
+            deliver = sink.deliver
+            sink.deliver = lambda events: ending.wait() and deliver(events)
 
         procs = this_host().spawn_procs({"gpus": 2}, bootstrap=put_off_deliveries)
         procs.spawn("runners", Runner).run.call(int).get()
@@ -321,11 +321,11 @@ def test_which_variables_turn_it_on():
 
 
 def test_a_host_with_its_own_collector_gets_none_of_the_spawners_headers(monkeypatch):
-    handover = settings.Handover(1, False, {"OTEL_EXPORTER_OTLP_HEADERS": "key=secret"})
+    inherited = settings.Inherited(1, False, {"OTEL_EXPORTER_OTLP_HEADERS": "key=secret"})
     own = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://near"}
     with monkeypatch.context() as patch:
-        patch.setattr(os, "environ", env := own | handover.to_environ())
-        assert settings.take_handover() == handover
+        patch.setattr(os, "environ", env := own | inherited.to_environ())
+        assert settings.inherit() == inherited
     assert env == own
 
 
@@ -333,3 +333,42 @@ def test_a_host_with_its_own_collector_gets_none_of_the_spawners_headers(monkeyp
 def test_traced_refuses_what_it_cannot_time(wrong):
     with pytest.raises(TypeError, match=r"traced\(name=|generator"):
         traced(wrong)
+
+
+@pytest.mark.parametrize("procs", ["this_host().spawn_procs()", "local_proc_mesh(gpus=1)"])
+def test_a_handler_may_log_and_call_in_the_middle_of_any_recording(run, tmp_path, procs):
+    source = f"""
+        import faulthandler, logging
+        from mesh_client import get_meter, local_proc_mesh, span
+
+        faulthandler.dump_traceback_later(100, exit=True)
+        logging.getLogger("app").addHandler(logging.NullHandler())
+        runner, meter = {procs}.spawn("runner", Runner), get_meter()
+        runner.run.call_one(int).get()
+
+        def handler(frame, event, _):
+            # The first visit to each place where Python would run a signal handler.
+            place = frame.f_code, frame.f_lasti, frame.f_back and frame.f_back.f_code
+            if event in ("call", "c_return") and place not in places:
+                places.add(place)
+                logging.getLogger("app").warning("interrupted")
+                assert runner.run.call_one(int).get(20) == 0
+
+        places = set()
+        with span("outer"):
+            sys.setprofile(handler)
+            with span("inner") as inner:
+                inner.set_attribute("key", 1)
+                logging.getLogger("app").warning("working")
+                meter.create_counter("steps").add(1)
+                runner.run.broadcast(int)
+                runner.run.call(int).get()
+            sys.setprofile(None)
+        say(len(places) + 1)
+    """
+    path = tmp_path / "trace.json"
+    with otlp.receiving("grpc") as got:
+        env = {"MESH_TRACE": str(path), "OTEL_METRIC_EXPORT_INTERVAL": "20"}
+        (calls,) = run(source, env=got.env | env).succeed()
+    spans = [event for event in json.loads(path.read_text()) if event["ph"] in "Xb"]
+    assert [span["name"] for span in spans].count("call runner.run") == int(calls) + 2 > 100
