@@ -6,9 +6,12 @@ import socket
 import uuid
 from collections.abc import Sequence
 
-from mesh_client import Actor, Point, ProcMesh, context, endpoint
+from mesh_client.actors.actor import Actor, endpoint
+from mesh_client.meshes.context import context
+from mesh_client.meshes.hosts_and_procs import ProcMesh
 from mesh_server.host.network.interfaces import interface_towards
 from mesh_server.host.processes.run_main import run_as_main
+from mesh_server.model.extent import Point
 
 __all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
 
@@ -26,6 +29,9 @@ class SPMDActor(Actor):
 
     The world is the mesh on which the actors were spawned. Its last dimension counts the ranks
     of one machine (`LOCAL_RANK`), unless that dimension is `hosts`.
+
+    Example:
+        procs.spawn("ranks", SPMDActor).main.call("10.0.0.1", 29500, ["train.py"]).get()
     """
 
     @endpoint
@@ -45,7 +51,7 @@ class SPMDActor(Actor):
 
         `hosts` are the addresses of the world's hosts, which help to choose gloo's interface.
         """
-        _export(context().actor_instance.rank, master_addr, master_port, hosts)
+        _set_variables(context().actor_instance.rank, master_addr, master_port, hosts)
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: Sequence[str]) -> bool:
@@ -53,7 +59,7 @@ class SPMDActor(Actor):
 
         Returns `True` when the program ends or exits with status 0. Any other status raises.
         """
-        _export(context().actor_instance.rank, master_addr, master_port)
+        _set_variables(context().actor_instance.rank, master_addr, master_port)
         try:
             run_as_main(script_args)
         except SystemExit as ending:
@@ -69,10 +75,16 @@ def setup_torch_elastic_env(
 ) -> None:
     """Set torchrun's variables in every proc, so that `init_process_group` needs no arguments.
 
-    `proc_mesh` may be a slice; `SPMDActor` says how its points become ranks. The address
-    defaults to that of rank 0's host, in the family `use_ipaddr`, and the port to one that is
-    free there now. On several hosts, `GLOO_SOCKET_IFNAME` defaults to the interface that leads
-    to the others.
+    On several hosts, `GLOO_SOCKET_IFNAME` defaults to the interface that leads to the others.
+
+    Args:
+        proc_mesh: The world, which may be a slice. `SPMDActor` says how its points become ranks.
+        master_addr: Where rank 0 will listen. The default is its host's address.
+        master_port: The default is a port that is free there now.
+        use_ipaddr: The family that the default address must have.
+
+    Example:
+        setup_torch_elastic_env(procs)  # Now an actor can call dist.init_process_group("gloo").
     """
     helpers = _spawn_helpers(proc_mesh, master_port, use_ipaddr)
     try:
@@ -138,7 +150,9 @@ def _local_size(point: Point) -> int:
     return point.extent[labels[-1]] if labels and labels[-1] != "hosts" else 1
 
 
-def _export(point: Point, master_addr: str, master_port: int, hosts: Sequence[str] = ()) -> None:
+def _set_variables(
+    point: Point, master_addr: str, master_port: int, hosts: Sequence[str] = ()
+) -> None:
     world_size, local_size = point.extent.nelements, _local_size(point)
     variables = {
         "MASTER_ADDR": master_addr,

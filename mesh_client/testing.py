@@ -1,4 +1,4 @@
-"""Helps to test programs that spawn actors."""
+"""Tools for testing programs that spawn actors."""
 
 import functools
 from contextlib import AbstractContextManager
@@ -11,9 +11,13 @@ __all__ = ["patch_actor"]
 
 
 class patch_actor:
-    """Have every spawn of `real` make a `fake`, in any proc of the job, for a while.
+    """Make spawns of the actor class `real` create a `fake` instead, in any proc of the job.
 
     It is a context manager, and a decorator of sync or async functions. Patches nest.
+
+    Example:
+        with patch_actor(Trainer, FakeTrainer):
+            run_training()
     """
 
     def __init__(self, real: type[Actor], fake: type[Actor]) -> None:

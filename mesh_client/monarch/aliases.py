@@ -1,4 +1,4 @@
-"""Answers a Monarch program's imports with our modules, for `mesh run --monarch`."""
+"""Makes `import monarch.actor` and the like give our modules, for `mesh run --monarch`."""
 
 import importlib
 import sys
@@ -18,6 +18,8 @@ _ALIASES = {
 
 
 class _Importer:
+    """The finder and loader of every module whose name starts with `monarch`."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == "monarch" or name in _ALIASES:
             return ModuleSpec(name, cast("Loader", self), is_package=name == "monarch")
@@ -33,7 +35,7 @@ class _Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         if real := _ALIASES.get(module.__name__):
-            # The very module, so that an assignment to `unhandled_fault_hook` counts.
+            # The module itself and no copy, so that an assignment to `unhandled_fault_hook` counts.
             sys.modules[module.__name__] = importlib.import_module(real)
         else:
             vars(module)["__getattr__"] = _top_level
@@ -50,9 +52,6 @@ def _top_level(name: str) -> Any:
     raise AttributeError(f"module 'monarch' has no attribute {name!r}")
 
 
-_importer = _Importer()
-
-
 def install() -> None:
     """Alias the imports in this process, ahead of any installed Monarch."""
-    sys.meta_path.insert(0, _importer)
+    sys.meta_path.insert(0, _Importer())

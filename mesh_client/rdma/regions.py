@@ -1,23 +1,26 @@
 """The bytes of a tensor or a memoryview, in host memory or on a GPU."""
 
-# Much of torch has no annotations.
-# mypy: allow-untyped-calls
-
 from __future__ import annotations
 
+import functools
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from mesh_client.rdma.anchoring import anchor
+from mesh_server.agent.buffer_registry import Region
 from mesh_server.transport.bulk import memory
+from mesh_server.transport.codec.tensors import check_storage, raw_bytes
 
 if TYPE_CHECKING:
     import torch
 
 Data: TypeAlias = "torch.Tensor | memoryview | bytearray | bytes"
 
+# `share_memory_()` and `torch.multiprocessing` move a storage by one of these, resizable or not.
+_MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_")
 
-class HostRegion:
+
+class HostRegion(Region):
     """Memory that the kernel can copy."""
 
     def __init__(self, view: memoryview) -> None:
@@ -26,19 +29,17 @@ class HostRegion:
         self.size = len(view)
         self.writable = not view.readonly
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Do nothing: no device is involved."""
 
     def read(self, offset: int, size: int) -> memoryview:
-        """Return a view of some of its bytes."""
         return self._view[offset : offset + size]
 
     def write(self, offset: int, data: memoryview) -> None:
-        """Replace some of its bytes."""
         memory.copy(self._view[offset : offset + len(data)], data)
 
 
-class CudaRegion:
+class CudaRegion(Region):
     """GPU memory. Copies go through pinned memory, on the stream that was current at the start."""
 
     address = 0
@@ -51,18 +52,15 @@ class CudaRegion:
         self._stream = torch.cuda.current_stream(raw.device)
         self.size = raw.numel()
 
-    def settle(self) -> None:
-        """Wait for the kernels that are queued."""
+    def synchronize(self) -> None:
         self._stream.synchronize()
 
     def read(self, offset: int, size: int) -> memoryview:
-        """Return a copy of some of its bytes."""
         pinned = _pinned(size)
         self._copy(pinned, self._raw[offset : offset + size])
         return _view_of(pinned)
 
     def write(self, offset: int, data: memoryview) -> None:
-        """Replace some of its bytes."""
         pinned = _pinned(len(data))
         memory.copy(_view_of(pinned), data)
         self._copy(self._raw[offset : offset + len(data)], pinned)
@@ -74,25 +72,41 @@ class CudaRegion:
             target.copy_(source)
 
 
-Region: TypeAlias = HostRegion | CudaRegion
-
-
 def is_tensor(value: object) -> bool:
     """Whether `value` is a tensor, without importing torch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def region_of(data: Any, *, lasting: bool = False) -> Region:
-    """Return the memory of `data`. With `lasting`, a CPU tensor's cannot be moved."""
+def region_of(data: Any, *, is_registered: bool = False) -> Region:
+    """Return the memory of `data`. With `is_registered`, torch cannot move a CPU tensor's."""
     if not is_tensor(data):
         return HostRegion(_bytes_of(data))
-    raw = _raw_bytes(data)
+    raw = _checked_bytes(data)
     if raw.is_cuda:
         return CudaRegion(raw)
     region = HostRegion(_view_of(raw))
-    if lasting:
-        anchor(raw, region)
+    if is_registered:
+        _keep_in_place(raw, region)
     return region
+
+
+def _keep_in_place(tensor: torch.Tensor, region: Region) -> None:
+    """Forbid resizing a tensor's storage from now on, and moving it while `region` lives."""
+    tensor.numpy()  # It is torch's only way to fix a storage's size.
+    storage = tensor.untyped_storage()  # Torch keeps this one object for as long as the memory.
+    vars(storage).setdefault("actormesh_regions", weakref.WeakSet()).add(region)
+    for name in _MOVING_METHODS:
+        setattr(storage, name, functools.partial(_guarded_move, weakref.ref(storage), name))
+
+
+def _guarded_move(reference: weakref.ref[Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    storage: Any = reference()
+    if storage.actormesh_regions and not storage.is_shared():
+        raise RuntimeError(
+            "this tensor is registered as an RDMABuffer, whose handles would be left with freed "
+            "memory; call share_memory_() before registering it, or drop the buffer first"
+        )
+    return getattr(type(storage), name)(storage, *args, **kwargs)
 
 
 def _bytes_of(data: Any) -> memoryview:
@@ -108,7 +122,7 @@ def _bytes_of(data: Any) -> memoryview:
     return whole.toreadonly() if view.readonly else whole
 
 
-def _raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def _checked_bytes(tensor: torch.Tensor) -> torch.Tensor:
     import torch
 
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -124,15 +138,9 @@ def _raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
             f"the tensor must be contiguous, but has the shape {tuple(tensor.shape)} and the "
             f"strides {tensor.stride()}"
         )
-    storage, size = tensor.untyped_storage(), tensor.nbytes
-    start = int(tensor.storage_offset()) * tensor.element_size() if size else 0
-    if storage.nbytes() < start + size:
-        raise ValueError(
-            f"the tensor needs {start + size:,} bytes, but its storage holds {storage.nbytes():,}"
-        )
+    check_storage(tensor, tensor.nbytes)
     with torch.utils._python_dispatch._disable_current_modes():
-        raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        return raw.set_(storage, start, (size,), (1,))
+        return raw_bytes(tensor, tensor.nbytes)
 
 
 def _pinned(size: int) -> torch.Tensor:

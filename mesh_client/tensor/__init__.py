@@ -1,4 +1,8 @@
-"""Distributed tensors: under `procs.activate()`, torch code runs on every proc of the mesh."""
+"""Distributed tensors: under `procs.activate()`, torch code runs on every proc of the mesh.
+
+In the script, `handle.dispatch` takes each operator, `inference` works out its results' shapes, and
+`stream` sends it as a command. On each proc, the actor in `engine` runs it on that proc's `shards`.
+"""
 
 from mesh_client.tensor.activation import get_active_mesh, no_mesh
 from mesh_client.tensor.fetching import call_on_shard_and_fetch, fetch_shard, inspect, show

@@ -1,8 +1,5 @@
 """Decides which mesh, if any, new tensors are made on."""
 
-# Much of torch has no annotations.
-# mypy: allow-untyped-calls
-
 import contextlib
 import contextvars
 import threading
@@ -19,21 +16,22 @@ from mesh_client.tensor.handle import Tensor, aten, dispatch, wrap
 from mesh_client.tensor.inference import LACKS_GPU
 from mesh_client.tensor.layout import META, Layout
 from mesh_client.tensor.source_lines import issuing_line
-from mesh_client.tensor.stream import Place, Ref, place_of
+from mesh_client.tensor.stream import Ref, TensorMesh, setting, tensor_mesh_of
 from mesh_server.transport.codec import tensors as codec_tensors
 
-active: contextvars.ContextVar[Place | None] = contextvars.ContextVar("mesh", default=None)
-"""It belongs to a task, while torch's modes belong to a thread."""
+active: contextvars.ContextVar[TensorMesh | None] = contextvars.ContextVar("mesh", default=None)
+"""The active mesh. It is kept apart from the mode, as each task of a thread has its own."""
 
-_LIFT = aten.lift_fresh.default
+_LIFT = aten.lift_fresh.default  # What `torch.tensor(data)` dispatches.
 
 
-class _Mode(TorchDispatchMode):
-    """Sends factories to the active mesh. Operators on local tensors stay local."""
+class _FactoryMode(TorchDispatchMode):
+    """Runs factories such as `torch.ones` on the active mesh. Local tensors stay local."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._latest: Place | None = None
+        # The mesh and the device of the latest operator on a distributed tensor.
+        self._latest: TensorMesh | None = None
         self._is_on_gpu = False
         if LACKS_GPU:
             # Under a mode of this kind, torch accepts device="cuda" without starting CUDA.
@@ -50,26 +48,26 @@ class _Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if Tensor in types:
             if args and type(args[0]) is Tensor:
-                ref = args[0]._ref
-                self._latest, self._is_on_gpu = ref.place, ref.layout.device != "cpu"
+                ref = args[0].shard_ref
+                self._latest, self._is_on_gpu = ref.mesh, ref.layout.device != "cpu"
             return dispatch(function, args, kwargs, None)
-        place = self._place_for(function, args, kwargs)
-        if place is None:
+        mesh = self._mesh_for(function, args, kwargs)
+        if mesh is None:
             return function(*args, **kwargs)
         if function is not _LIFT:
-            return dispatch(function, args, kwargs, place)
-        result = dispatch(aten.clone.default, args, kwargs, place)
+            return dispatch(function, args, kwargs, mesh)
+        result = dispatch(aten.clone.default, args, kwargs, mesh)
         if not result.ndim:
-            result._ref.known = args[0].clone()
+            result.shard_ref.known_value = args[0].clone()
         return result
 
-    def _place_for(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Place | None:
+    def _mesh_for(self, function: Any, args: Any, kwargs: dict[str, Any]) -> TensorMesh | None:
         if function is not _LIFT and any(map(_holds_tensor, (*args, *kwargs.values()))):
             return None
         if function.namespace == "profiler":
             return None
         if kwargs.get("device") == META and not (LACKS_GPU and self._is_on_gpu):
-            return None  # It is meant, and no copy of a CUDA stand-in's options.
+            return None  # The user means "meta": it was not copied from a fake CUDA tensor.
         if issuing_line()[0] == codec_tensors.__file__:  # A message is being unpickled.
             return None
         # A backward pass may cross meshes, and run on threads of its own.
@@ -83,8 +81,8 @@ def _holds_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor)
 
 
-class _Installation(threading.local):
-    """Keeps one mode on a thread while any of its blocks is open, in whichever order they end."""
+class _ModeOnThread(threading.local):
+    """Keeps one mode on a thread while any `activate` block is open, however they interleave."""
 
     def __init__(self) -> None:
         self._blocks = 0
@@ -92,7 +90,7 @@ class _Installation(threading.local):
 
     def __enter__(self) -> None:
         if not self._blocks:
-            self._undo.enter_context(_Mode())
+            self._undo.enter_context(_FactoryMode())
             # So that torch.tensor(data, device="cuda") reaches the mode before any GPU.
             before = torch._C._only_lift_cpu_tensors()
             self._undo.callback(torch._C._set_only_lift_cpu_tensors, before)
@@ -105,25 +103,16 @@ class _Installation(threading.local):
             self._undo.close()
 
 
-_installation = _Installation()
+_mode_on_thread = _ModeOnThread()
 
 
 @contextlib.contextmanager
 def activate(procs: ProcMesh) -> Iterator[ProcMesh]:
-    """Do the work of `ProcMesh.activate`."""
-    place = place_of(procs)
-    with _installation, _choose(place):
+    """Implement `ProcMesh.activate`."""
+    mesh = tensor_mesh_of(procs)
+    with _mode_on_thread, setting(active, mesh):
         yield procs
-    place.stream.flush()
-
-
-@contextlib.contextmanager
-def _choose(place: Place | None) -> Iterator[None]:
-    token = active.set(place)
-    try:
-        yield
-    finally:
-        active.reset(token)
+    mesh.stream.flush()
 
 
 class NoMesh:
@@ -131,7 +120,7 @@ class NoMesh:
 
     def activate(self) -> contextlib.AbstractContextManager[None]:
         """Within the block, new tensors are local again."""
-        return _choose(None)
+        return setting(active, None)
 
 
 no_mesh = NoMesh()
@@ -139,23 +128,27 @@ no_mesh = NoMesh()
 
 
 def get_active_mesh() -> ProcMesh:
-    """Return the mesh of the innermost `activate` block. `ValueError` if there is none."""
-    if place := active.get():
-        return place.procs
+    """Return the mesh of the innermost `with procs.activate():` block.
+
+    Raises:
+        ValueError: No mesh is active.
+    """
+    if mesh := active.get():
+        return mesh.procs
     raise ValueError("no mesh is active; use `with procs.activate():`")
 
 
 def rank_tensor(procs: ProcMesh, dims: str | Sequence[str]) -> Tensor:
-    """Do the work of `ProcMesh.rank_tensor`."""
-    place = place_of(procs)
-    labels = collectives.dimensions(place, dims)
-    ref = Ref(place, Layout.dense((), torch.int64, "cpu"))
-    place.issue("rank_tensor", engine.coordinate, place.shape, labels, makes=[ref])
+    """Implement `ProcMesh.rank_tensor`."""
+    mesh = tensor_mesh_of(procs)
+    labels = collectives.dimensions(mesh, dims)
+    ref = Ref(mesh, Layout.dense((), torch.int64, "cpu"))
+    mesh.issue("rank_tensor", engine.coordinate, mesh.shape, labels, makes=[ref])
     return wrap(ref)
 
 
 def to_table(procs: ProcMesh) -> str:
-    """Do the work of `ProcMesh.to_table`."""
-    answers = place_of(procs).ask("to_table", engine.whereabouts).get()
+    """Implement `ProcMesh.to_table`."""
+    answers = tensor_mesh_of(procs).ask("to_table", engine.host_and_pid).get()
     rows = [[*point.values(), *answer] for point, answer in answers]
     return tabulate.tabulate(rows, [*procs.extent, "host", "pid"])

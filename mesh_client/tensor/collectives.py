@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 from mesh_client.tensor import engine, groups
 from mesh_client.tensor.layout import Layout
-from mesh_client.tensor.post import EnginePeers
 from mesh_client.tensor.source_lines import issuing_line
-from mesh_client.tensor.stream import Place, Ref, new_id
+from mesh_client.tensor.stream import Ref, TensorMesh, new_id
 
 
-def dimensions(place: Place, dims: str | Sequence[str]) -> tuple[str, ...]:
+def dimensions(mesh: TensorMesh, dims: str | Sequence[str]) -> tuple[str, ...]:
     """Return the labels that `dims` names, which are all of them if it is empty."""
-    extent = place.shape.extent
+    extent = mesh.shape.extent
     labels = (dims,) if isinstance(dims, str) else tuple(dims) or tuple(extent)
     for label in labels:
         if label not in extent:
@@ -24,18 +23,18 @@ def dimensions(place: Place, dims: str | Sequence[str]) -> tuple[str, ...]:
 
 def reduce(ref: Ref, dims: tuple[str, ...], kind: str, scatter: bool) -> Ref:
     """Issue a collective along `dims`."""
-    place = ref.place
-    size = math.prod(place.shape.extent[dim] for dim in dims)
-    result = Ref(place, _reduced(ref.layout, size, kind, scatter))
-    peers = EnginePeers.of(place.stream.posts)
+    mesh = ref.mesh
+    size = math.prod(mesh.shape.extent[dim] for dim in dims)
+    result = Ref(mesh, _result_layout(ref.layout, size, kind, scatter))
+    peers = mesh.stream.peers()
     reduction = groups.Reduction(
-        new_id(), issuing_line(), peers, place.shape, dims, kind, scatter, result.layout
+        new_id(), issuing_line(), peers, mesh.shape, dims, kind, scatter, result.layout
     )
-    place.issue("reduce", groups.reduce, ref.id, reduction, makes=[result])
+    mesh.issue("reduce", groups.reduce, ref.id, reduction, makes=[result])
     return result
 
 
-def _reduced(layout: Layout, size: int, kind: str, scatter: bool) -> Layout:
+def _result_layout(layout: Layout, size: int, kind: str, scatter: bool) -> Layout:
     shape, dtype = layout.shape, layout.dtype
     if kind not in groups.REDUCTIONS:
         raise ValueError(f"the reduction must be one of {groups.REDUCTIONS}, not {kind!r}")
@@ -52,14 +51,14 @@ def _reduced(layout: Layout, size: int, kind: str, scatter: bool) -> Layout:
     return Layout.dense((size, *shape) if kind == "stack" else shape, dtype, layout.device)
 
 
-def narrow(ref: Ref, place: Place) -> Ref:
+def narrow(ref: Ref, mesh: TensorMesh) -> Ref:
     """Return the shards on some of a tensor's procs, sharing their memory."""
-    result, ref.known = Ref(place, ref.layout), None
-    place.issue("slice_mesh", engine.alias, ref.id, makes=[result])
+    result, ref.known_value = Ref(mesh, ref.layout), None
+    mesh.issue("slice_mesh", engine.alias, ref.id, makes=[result])
     return result
 
 
-def matching(source: Place, target: Place) -> tuple[str, ...] | None:
+def paired_dimensions(source: TensorMesh, target: TensorMesh) -> tuple[str, ...] | None:
     """Return the dimensions by which a move pairs procs, or None if it goes by rank order."""
     ours, theirs = source.shape.extent, target.shape.extent
     long = tuple(dim for dim, size in ours.items() if size > 1)
@@ -73,13 +72,13 @@ def matching(source: Place, target: Place) -> tuple[str, ...] | None:
     )
 
 
-def move(ref: Ref, target: Place) -> Ref:
-    """Issue a copy to another place."""
-    source, layout = ref.place, ref.layout
+def move(ref: Ref, target: TensorMesh) -> Ref:
+    """Issue a copy to another mesh."""
+    source, layout = ref.mesh, ref.layout
     plan = groups.Move(
-        new_id(), issuing_line(), source.shape, target.shape, matching(source, target)
+        new_id(), issuing_line(), source.shape, target.shape, paired_dimensions(source, target)
     )
-    senders, receivers = EnginePeers.of(source.stream.posts), EnginePeers.of(target.stream.posts)
+    senders, receivers = source.stream.peers(), target.stream.peers()
     result = Ref(target, Layout.dense(layout.shape, layout.dtype, layout.device))
     source.issue("to_mesh", groups.send, ref.id, plan, receivers)
     if source.stream is not target.stream:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from mesh_client.actors.actor import Actor, endpoint
 from mesh_client.calls.scope import here
-from mesh_client.tensor.layout import Layout
+from mesh_client.tensor.layout import Layout, spec_of
 from mesh_client.tensor.shards import Poison, PoisonedError, shards_of
 from mesh_client.tensor.source_lines import SourceLine
 from mesh_server.model.host_table import HostTable
@@ -26,10 +26,9 @@ _log = logging.getLogger("actormesh")
 Command = tuple[
     str, Shape, SourceLine, Sequence[int], Sequence[int], Callable[..., Any], tuple[Any, ...]
 ]
-"""What it is called, who runs it, who issued it, the ids that it makes, the ids that it changes, a
-function of the engine that gives the values made, and that function's other arguments.
+"""`(name, ranks that run it, issuing line, ids made, ids changed, function, args)`.
 
-A batch also holds bare ids, which are to be freed.
+`function(engine, *args)` returns the values that are made. It is a plain tuple, for speed.
 """
 
 
@@ -44,7 +43,7 @@ class Engine(Actor):
 
     @endpoint
     def run(self, batch: list[Command | int]) -> None:
-        """Run this proc's part of a batch."""
+        """Run this proc's part of a batch. A bare id in it frees that value."""
         values, last_shape, is_member = self.shards.values, None, False
         # No shard requires a gradient, but an LSTM keeps what its backward needs only in this mode.
         with torch.enable_grad():
@@ -66,7 +65,7 @@ class Engine(Actor):
         try:
             return function(self, *args)
         except Exception as error:
-            return self.shards.blame(error, what, source_line)
+            return self.shards.poison_for(error, what, source_line)
 
     @functools.cached_property
     def gpu(self) -> torch.device:
@@ -89,21 +88,21 @@ class Engine(Actor):
         try:
             self.shards.values.update(zip(made, function(self, *args), strict=True))
         except (Exception, SystemExit) as error:
-            poison = self.shards.blame(error, what, source_line)
+            poison = self.shards.poison_for(error, what, source_line)
             self.shards.values.update(dict.fromkeys(made, poison))
-            self.shards.spoil(changed, poison)
+            self.shards.poison_storage(changed, poison)
             if not (made or changed or isinstance(error, PoisonedError)):
                 _log.error("%s", poison.error())
         self.last_made = made
 
 
-class Kernel(NamedTuple):
-    """An operator, and for each leaf of its result the layout of a new tensor, or None."""
+class OperatorCall(NamedTuple):
+    """An operator to run. For each leaf of its result, `layouts` has a new tensor's, or None."""
 
     name: str
     layouts: tuple[Layout | None, ...]
     offset: int | None
-    """If it addresses the storage of its first argument: where that tensor is taken to start."""
+    """For `as_strided` with an offset: the storage offset that its tensor is assumed to have."""
 
 
 @functools.cache
@@ -139,17 +138,19 @@ def call_operator(engine: Engine, name: str, args: list[Any], kwargs: dict[str, 
     return _operator(name)(*_resolve(engine, args), **kwargs)
 
 
-def operate(engine: Engine, kernel: Kernel, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+def run_operator(
+    engine: Engine, call: OperatorCall, args: list[Any], kwargs: dict[str, Any]
+) -> list[Any]:
     """Run an operator, and return the new tensors among its results."""
-    if kernel.offset is not None:
-        _check_offset(_resolve(engine, args[:1])[0], kernel.offset)
-    result = call_operator(engine, kernel.name, args, kwargs)
-    if not kernel.layouts:
+    if call.offset is not None:
+        _check_offset(_resolve(engine, args[:1])[0], call.offset)
+    result = call_operator(engine, call.name, args, kwargs)
+    if not call.layouts:
         return []
     leaves = [result] if type(result) is torch.Tensor else pytree.tree_leaves(result)
     return [
-        torch.zeros(layout.shape, dtype=layout.dtype) if leaf is None else layout.impose(leaf)
-        for leaf, layout in zip(leaves, kernel.layouts, strict=True)
+        torch.zeros(layout.shape, dtype=layout.dtype) if leaf is None else layout.conform(leaf)
+        for leaf, layout in zip(leaves, call.layouts, strict=True)
         if layout
     ]
 
@@ -163,30 +164,32 @@ def _check_offset(shard: torch.Tensor, assumed: int) -> None:
         )
 
 
-def verify(
+def run_check(
     engine: Engine, name: str, source_line: SourceLine, args: list[Any], kwargs: Any
 ) -> list[Any]:
     """Run an operator that only checks its argument, such as the status of an inversion.
 
-    A failure also spoils what was computed together with that argument.
+    A failure also poisons what was computed together with that argument.
     """
     try:
         call_operator(engine, name, args, kwargs)
     except Exception as error:
-        if any({number} in args for number in engine.last_made if type(args[0]) is set):
-            engine.shards.spoil(engine.last_made, engine.shards.blame(error, name, source_line))
+        if any({value_id} in args for value_id in engine.last_made if type(args[0]) is set):
+            engine.shards.poison_storage(
+                engine.last_made, engine.shards.poison_for(error, name, source_line)
+            )
             return []
         raise
     return []
 
 
-def alias(engine: Engine, number: int) -> list[Any]:
+def alias(engine: Engine, value_id: int) -> list[Any]:
     """Return a second tensor on the memory of a shard."""
-    return [engine.shards.get(number).detach()]
+    return [engine.shards.get(value_id).detach()]
 
 
 def load(engine: Engine, packed: list[bytes]) -> Any:
-    """Unpickle a value, with this proc's shards in the place of distributed tensors."""
+    """Unpickle a value, with this proc's shards in place of distributed tensors."""
     return codec.load_flat(packed)
 
 
@@ -210,23 +213,19 @@ def drop_result(engine: Engine, packed: list[bytes]) -> list[Any]:
     return []
 
 
-def outline(engine: Engine, number: int) -> Any:
-    """Return a kept result with a one-item set of its layout in the place of each tensor."""
-
-    def describe(tensor: torch.Tensor) -> set[Layout]:
-        return {Layout.of(tensor)}
-
-    return pytree.tree_map_only(torch.Tensor, describe, engine.shards.get(number))
+def result_spec(engine: Engine, value_id: int) -> Any:
+    """Return the `spec_of` a kept result."""
+    return spec_of(engine.shards.get(value_id))
 
 
-def unpack(engine: Engine, number: int, layouts: Sequence[Layout]) -> list[Any]:
+def unpack(engine: Engine, value_id: int, layouts: Sequence[Layout]) -> list[Any]:
     """Return the tensors of a kept result, which must be as the controller expects."""
-    leaves = pytree.tree_leaves(engine.shards.get(number))
+    leaves = pytree.tree_leaves(engine.shards.get(value_id))
     tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
     expected, found = list(map(str, layouts)), [str(Layout.of(each)) for each in tensors]
     if found != expected:
         raise RuntimeError(f"it returned the tensors {found}, but {expected} were expected")
-    return [layout.impose(each) for layout, each in zip(layouts, tensors, strict=True)]
+    return [layout.conform(each) for layout, each in zip(layouts, tensors, strict=True)]
 
 
 def coordinate(engine: Engine, shape: Shape, dims: Sequence[str]) -> list[Any]:
@@ -237,7 +236,7 @@ def coordinate(engine: Engine, shape: Shape, dims: Sequence[str]) -> list[Any]:
     return [torch.tensor(position)]
 
 
-def whereabouts(engine: Engine) -> tuple[str, int]:
+def host_and_pid(engine: Engine) -> tuple[str, int]:
     """Return the name of this proc's host, and its process id."""
     return here().ctx.proc.place.host_name, os.getpid()
 
@@ -249,8 +248,8 @@ def unless_poison(value: Any) -> Any:
     return value
 
 
-def confirm(engine: Engine, number: int) -> list[Any]:
+def log_if_failed(engine: Engine, value_id: int) -> list[Any]:
     """Log the failure of a kept result that has no tensor to poison."""
-    if type(result := engine.shards.values.get(number)) is Poison:
+    if type(result := engine.shards.values.get(value_id)) is Poison:
         _log.error("%s", result.error())
     return []

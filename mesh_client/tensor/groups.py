@@ -3,9 +3,6 @@
 Process groups are the engine's own: they use neither torch's default group nor its variables.
 """
 
-# Much of torch has no annotations.
-# mypy: allow-untyped-calls
-
 import datetime
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,8 +13,8 @@ import torch.distributed as dist
 from mesh_client.calls.scope import here
 from mesh_client.tensor.engine import Engine
 from mesh_client.tensor.layout import Layout
-from mesh_client.tensor.post import EnginePeers, Watch
-from mesh_client.tensor.shards import Board, Poison, PoisonedError
+from mesh_client.tensor.peers import Peers
+from mesh_client.tensor.shards import Inbox, Poison, checked
 from mesh_client.tensor.source_lines import SourceLine
 from mesh_server.model.shape import Shape
 
@@ -28,11 +25,11 @@ REDUCTIONS = (*_OPERATIONS, "stack")
 
 
 class Reduction(NamedTuple):
-    """One collective. `id` tells its messages from those of any other."""
+    """One collective. `id` distinguishes its messages from those of any other."""
 
     id: int
     source_line: SourceLine
-    peers: EnginePeers
+    peers: Peers
     shape: Shape
     dims: tuple[str, ...]
     kind: str
@@ -41,13 +38,11 @@ class Reduction(NamedTuple):
 
 
 class _Store(torch._C._distributed_c10d.Store):
-    """Lets the members of a new group exchange addresses through their posts."""
+    """Lets the members of a new group exchange addresses through their inboxes."""
 
-    def __init__(
-        self, board: Board, peers: EnginePeers, members: Sequence[int], token: int
-    ) -> None:
+    def __init__(self, inbox: Inbox, peers: Peers, members: Sequence[int], token: int) -> None:
         super().__init__()
-        self._board = board
+        self._board = inbox
         self._peers = peers
         self._members = members
         self._token = token
@@ -56,7 +51,9 @@ class _Store(torch._C._distributed_c10d.Store):
         self._peers.send(self._members, (self._token, key), value)
 
     def get(self, key: str) -> bytes:
-        value: bytes = self._board.read((self._token, key), Watch(self._peers, self._members))
+        value: bytes = self._board.read(
+            (self._token, key), self._peers.liveness_check(self._members)
+        )
         return value
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
@@ -72,25 +69,26 @@ class _Store(torch._C._distributed_c10d.Store):
 
 class _Group(NamedTuple):
     token: int
+    """The id of the reduction that made the group. Its members all have the same."""
     backend: Any
     store: _Store
 
 
-def reduce(engine: Engine, number: int, reduction: Reduction) -> list[Any]:
+def reduce(engine: Engine, value_id: int, reduction: Reduction) -> list[Any]:
     """Take this proc's part in a collective. If any member cannot, none starts it."""
     members = _members(reduction, engine.shards.rank)
     key = members, reduction.result.device
     group = engine.groups.get(key)
     try:
-        source, result = _buffers(engine.shards.get(number), reduction)
+        source, result = _buffers(engine.shards.get(value_id), reduction)
         state = group and group.token
     except Exception as error:
-        state = engine.shards.blame(error, "reduce", reduction.source_line)
+        state = engine.shards.poison_for(error, "reduce", reduction.source_line)
     token = _agree(engine, reduction, members, state)
     try:
         if not group or group.token != token:
             _abandon(engine, key)
-            store = _Store(engine.shards.board, reduction.peers, members, token)
+            store = _Store(engine.shards.inbox, reduction.peers, members, token)
             backend = _connect(store, members.index(engine.shards.rank), len(members), source)
             group = engine.groups[key] = _Group(token, backend, store)
         _start(group.backend, source, result, reduction).wait()
@@ -132,20 +130,18 @@ def _agree(engine: Engine, reduction: Reduction, members: Sequence[int], state: 
     shards, peers, (leader, *others) = engine.shards, reduction.peers, members
     if shards.rank != leader:
         peers.send([leader], (reduction.id, shards.rank), state)
-        verdict = peers.receive(shards, leader, (reduction.id, leader))
+        decision = peers.receive(shards.inbox, leader, (reduction.id, leader))
     else:
         states = [state]
         for rank in others:
             try:
-                states.append(peers.receive(shards, rank, (reduction.id, rank)))
+                states.append(peers.receive(shards.inbox, rank, (reduction.id, rank)))
             except Exception as error:
-                states.append(shards.blame(error, "reduce", reduction.source_line))
+                states.append(shards.poison_for(error, "reduce", reduction.source_line))
         token = state if state and set(states) == {state} else reduction.id
-        verdict = next((each for each in states if type(each) is Poison), token)
-        peers.send(others, (reduction.id, leader), verdict)
-    if type(verdict) is Poison:
-        raise PoisonedError(verdict)
-    return int(verdict)
+        decision = next((each for each in states if type(each) is Poison), token)
+        peers.send(others, (reduction.id, leader), decision)
+    return int(checked(decision))
 
 
 def _connect(store: _Store, rank: int, size: int, like: torch.Tensor) -> Any:
@@ -154,7 +150,7 @@ def _connect(store: _Store, rank: int, size: int, like: torch.Tensor) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=here().ctx.proc.place.host_address)]
-    options._timeout = _TIMEOUT
+    options._timeout = _TIMEOUT  # noqa: SLF001 (torch's own)
     return gloo(store, rank, size, options)
 
 
@@ -179,8 +175,7 @@ def _start(backend: Any, source: torch.Tensor, result: torch.Tensor, reduction: 
 
 
 class Move(NamedTuple):
-    """One `to_mesh`. Each target takes the shard of the source that shares the `matched`
-    coordinates with it or, if that is None, of the source at its own position."""
+    """One `to_mesh`. Procs pair up by their `matched` coordinates, or else in rank order."""
 
     id: int
     source_line: SourceLine
@@ -196,21 +191,21 @@ class Move(NamedTuple):
         return other.select(**{dim: point[dim] for dim in self.matched}).ranks()
 
 
-def send(engine: Engine, number: int, move: Move, targets: EnginePeers) -> list[Any]:
-    """Post a shard, or the reason that there is none, without waiting for the receivers."""
+def send(engine: Engine, value_id: int, move: Move, targets: Peers) -> list[Any]:
+    """Send a shard, or the reason that there is none, without waiting for the receivers."""
     ranks = move.counterparts(engine.shards.rank, move.source, move.target)
     for rank in ranks:
         try:
-            targets.send([rank], move.id, engine.shards.get(number).detach().cpu())
+            targets.send([rank], move.id, engine.shards.get(value_id).detach().cpu())
         except Exception as error:
-            targets.send([rank], move.id, engine.shards.blame(error, "to_mesh", move.source_line))
+            targets.send(
+                [rank], move.id, engine.shards.poison_for(error, "to_mesh", move.source_line)
+            )
     return []
 
 
-def receive(engine: Engine, move: Move, sources: EnginePeers, layout: Layout) -> list[Any]:
+def receive(engine: Engine, move: Move, sources: Peers, layout: Layout) -> list[Any]:
     """Wait for the shard that this proc is sent."""
     (rank,) = move.counterparts(engine.shards.rank, move.target, move.source)
-    value = sources.receive(engine.shards, rank, move.id)
-    if type(value) is Poison:
-        raise PoisonedError(value)
+    value = checked(sources.receive(engine.shards.inbox, rank, move.id))
     return [layout.empty("cpu" if layout.device == "cpu" else engine.gpu).copy_(value)]

@@ -1,7 +1,4 @@
-"""The controller's stand-in for a tensor on each proc, and the operators on it."""
-
-# Much of torch has no annotations.
-# mypy: allow-untyped-calls
+"""`Tensor`, the controller's handle to a shard on each proc, and how its operators are sent."""
 
 import copy
 import math
@@ -12,12 +9,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mesh_client.meshes.hosts_and_procs import ProcMesh
-from mesh_client.tensor import collectives, engine, packing, splitting
-from mesh_client.tensor.inference import LACKS_GPU, Operator, Plan, infer, stand_in_device
+from mesh_client.tensor import collectives, engine, tensor_split
+from mesh_client.tensor.actor_calls import DistributedTensorError
+from mesh_client.tensor.inference import LACKS_GPU, OperatorSchema, Plan, fake_device, infer
 from mesh_client.tensor.layout import META, Layout
-from mesh_client.tensor.lending import DistributedTensorError
 from mesh_client.tensor.source_lines import is_recomputing, issuing_line
-from mesh_client.tensor.stream import Place, Ref, common_place, place_of
+from mesh_client.tensor.stream import Ref, TensorMesh, common_mesh, reducer, tensor_mesh_of
 from mesh_server.model.shape import Selection
 
 aten = torch.ops.aten
@@ -29,14 +26,22 @@ _NUMBERS = frozenset({int, float, bool, complex})
 _CPU = torch.device("cpu")
 _DATA: Any = torch._C.TensorBase.__dict__["data"]
 
-_operators: dict[object, Operator] = {}
+_operators: dict[object, OperatorSchema] = {}
 _plans: dict[tuple[object, ...], Plan] = {}
 
 
 class Tensor(torch.Tensor):
-    """A tensor with one shard on each proc of `mesh`. `shape` and `dtype` are those of a shard."""
+    """A tensor with one shard on each proc of `mesh`. `shape` and `dtype` are those of a shard.
 
-    _ref: Ref
+    Operators run on the procs, and the script does not wait for them until it asks for a value.
+
+    Example:
+        with procs.activate():
+            total = torch.ones(3).reduce("gpus")
+        print(inspect(total))
+    """
+
+    shard_ref: Ref
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -49,12 +54,12 @@ class Tensor(torch.Tensor):
     @property
     def mesh(self) -> ProcMesh:
         """The procs that hold its shards."""
-        return self._ref.place.procs
+        return self.shard_ref.mesh.procs
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         """Where the shards are. Any CUDA device stands for each proc's own GPU."""
-        return torch.device(self._ref.layout.device)
+        return torch.device(self.shard_ref.layout.device)
 
     @property
     def is_cuda(self) -> bool:  # type: ignore[override]
@@ -68,8 +73,8 @@ class Tensor(torch.Tensor):
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Convert each shard, as `torch.Tensor.to` does."""
-        named = {name: stand_in_device(value) for name, value in kwargs.items()}
-        return super().to(*map(stand_in_device, args), **named)
+        named = {name: fake_device(value) for name, value in kwargs.items()}
+        return super().to(*map(fake_device, args), **named)
 
     def cuda(self, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
         """Copy each shard to its proc's own GPU."""
@@ -80,10 +85,17 @@ class Tensor(torch.Tensor):
     ) -> "Tensor":
         """Combine the shards along mesh dimensions, and give each of those procs the result.
 
-        `reduction` is "sum", "avg", "product", "min", "max" or "stack". With `scatter`, the first
-        dimension has one row for each of those procs, and each gets the reduction of its own.
+        Args:
+            dims: One or several of the mesh's dimensions. An empty tuple means all of them.
+            reduction: "sum", "avg", "product", "min", "max" or "stack".
+            scatter: The shards have one row for each of those procs, which gets only that row.
+
+        Raises:
+            KeyError: The mesh has no such dimension.
+            TypeError: The reduction does not suit the dtype.
+            ValueError: The reduction is unknown, or `scatter` does not fit the shape.
         """
-        labels = collectives.dimensions(self._ref.place, dims)
+        labels = collectives.dimensions(self.shard_ref.mesh, dims)
         result: Tensor = _Reduce.apply(self, labels, reduction, scatter)
         return result
 
@@ -98,25 +110,28 @@ class Tensor(torch.Tensor):
 
     def slice_mesh(self, /, **coordinates: Selection) -> "Tensor":
         """Return the shards on `mesh.slice(**coordinates)`, which share their memory."""
-        place = self._ref.place
-        result: Tensor = _Narrow.apply(self, place.view(place.shape.select(**coordinates)))
+        mesh = self.shard_ref.mesh
+        result: Tensor = _Narrow.apply(self, mesh.view(mesh.shape.select(**coordinates)))
         return result
 
     def to_mesh(self, mesh: ProcMesh) -> "Tensor":
         """Copy the shards to other procs, repeating them along dimensions that only `mesh` has.
 
         Procs are paired by their coordinates or, if the labels differ, in rank order.
+
+        Raises:
+            ValueError: `mesh` has neither all of this tensor's dimensions nor as many procs.
         """
-        result: Tensor = _Move.apply(self, place_of(mesh))
+        result: Tensor = _Move.apply(self, tensor_mesh_of(mesh))
         return result
 
     def tolist(self) -> Any:
         """Wait for the values, which must be the same on every proc."""
-        place = self._ref.place
-        return _agreed("tolist()", place, "aten.alias.default", [{self._ref.id}], {})
+        mesh = self.shard_ref.mesh
+        return _common_value("tolist()", mesh, "aten.alias.default", [{self.shard_ref.id}], {})
 
     def numpy(self, *, force: bool = False) -> NoReturn:
-        """Refuse, since the values are on the procs."""
+        """Raise `RuntimeError`, since the values are on the procs."""
         raise RuntimeError("a distributed tensor has no values here; use fetch_shard to get one")
 
     @property
@@ -128,35 +143,35 @@ class Tensor(torch.Tensor):
     @data.setter
     def data(self, other: torch.Tensor) -> None:
         if not isinstance(other, Tensor):
-            other = dispatch(aten.clone.default, (other,), {}, self._ref.place)
+            other = dispatch(aten.clone.default, (other,), {}, self.shard_ref.mesh)
         assert isinstance(other, Tensor)
-        ref = collectives.narrow(other._ref, other._ref.place)
+        ref = collectives.narrow(other.shard_ref, other.shard_ref.mesh)
         _DATA.__set__(self, other)
-        self._ref = ref
+        self.shard_ref = ref
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not self.is_leaf:
             raise RuntimeError("only a leaf of the autograd graph can be deep-copied")
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         twin.grad = copy.deepcopy(self.grad, memo)
-        attributes = {name: value for name, value in vars(self).items() if name != "_ref"}
+        attributes = {name: value for name, value in vars(self).items() if name != "shard_ref"}
         vars(twin).update(copy.deepcopy(attributes, memo))
         return twin
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        if reduce := packing.reducer.get():
-            return reduce(self._ref)
+        if reduce := reducer.get():
+            return reduce(self.shard_ref)
         raise DistributedTensorError
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        return f"Tensor({self._ref.layout}, mesh={self._ref.place.shape.extent})"
+        return f"Tensor({self.shard_ref.layout}, mesh={self.shard_ref.mesh.shape.extent})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.ndim else format(repr(self), spec)
 
 
 def wrap(ref: Ref) -> Tensor:
-    """Return the tensor that stands for `ref`."""
+    """Return a new `Tensor` for the shards that `ref` names."""
     layout = ref.layout
     tensor: Tensor = torch.Tensor._make_wrapper_subclass(
         Tensor,
@@ -164,18 +179,18 @@ def wrap(ref: Ref) -> Tensor:
         layout.strides,
         layout.offset,
         dtype=layout.dtype,
-        device=_CPU if layout.device == "cpu" else stand_in_device(layout.device),
+        device=_CPU if layout.device == "cpu" else fake_device(layout.device),
         storage_size=layout.capacity,
     )
-    tensor._ref = ref
+    tensor.shard_ref = ref
     if layout.is_conj or layout.is_neg:
-        layout.mark(tensor)
+        layout.set_flags(tensor)
     return tensor
 
 
-def dispatch(function: Any, args: Any, kwargs: dict[str, Any], place: Place | None) -> Any:
-    """Issue an operator where its tensors are or, if it has no distributed one, at `place`."""
-    operator = _operators.get(function) or _operators.setdefault(function, Operator(function))
+def dispatch(function: Any, args: Any, kwargs: dict[str, Any], mesh: TensorMesh | None) -> Any:
+    """Issue an operator where its tensors are or, if it has no distributed one, at `mesh`."""
+    operator = _operators.get(function) or _operators.setdefault(function, OperatorSchema(function))
     if kwargs and LACKS_GPU and kwargs.get("device") == META:
         kwargs = {**kwargs, "device": torch.device("cuda", 0)}
     if operator.is_random and is_recomputing() and operator.draws(args, kwargs):
@@ -186,68 +201,76 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], place: Place | No
     if operator.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
         # torch gives a view its base's version counter, which an inference tensor cannot take.
         with torch.inference_mode(False):
-            return dispatch(function, args, kwargs, place)
+            return dispatch(function, args, kwargs, mesh)
     key: list[object] = [operator, torch.get_default_dtype(), *kwargs]
     tensors: list[Any] = []
-    sent = _scan(args, key, tensors, operator.ignores_numbers)
-    named = kwargs and dict(zip(kwargs, _scan(kwargs.values(), key, tensors, False), strict=True))
-    refs = [each._ref for each in tensors if type(each) is Tensor]
-    if refs or place is None:
-        place = common_place(refs, operator.name)
+    sent = _encode_arguments(args, key, tensors, operator.ignores_numbers)
+    named = kwargs and dict(
+        zip(kwargs, _encode_arguments(kwargs.values(), key, tensors, False), strict=True)
+    )
+    refs = [each.shard_ref for each in tensors if type(each) is Tensor]
+    if refs or mesh is None:
+        mesh = common_mesh(refs, operator.name)
     plan = _plans.get(signature := tuple(key))
     if plan is None:
-        if function in _SCALAR_READS and refs[0].known is not None:
+        if function in _SCALAR_READS and refs[0].known_value is not None:
             with torch._C._DisableTorchDispatch():
-                return refs[0].known.item()
-        if function is splitting.BY_TENSOR:
+                return refs[0].known_value.item()
+        if function is tensor_split.BY_TENSOR:
             return function.decompose(*args, **kwargs)
-        plan = None if function in _ONLY_PROCS_KNOW else _plan(function, operator, args, kwargs)
+        if function not in _ONLY_PROCS_KNOW:
+            plan = infer(function, operator, args, kwargs, _layout_of)
         if plan is None:
             what = "item()" if function in _SCALAR_READS else operator.name
-            return _agreed(what, place, operator.name, sent, named)
+            return _common_value(what, mesh, operator.name, sent, named)
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         _plans[signature] = plan
     changed = [_writable(tensors[at], operator) for at in plan.written]
     for ref in refs:
-        if ref.known is not None:
-            _follow(ref, function, args, kwargs)
+        if ref.known_value is not None:
+            _update_known_value(ref, function, args, kwargs)
     if operator.returns_nothing and not changed:
-        place.issue(operator.name, engine.verify, operator.name, issuing_line(), sent, named)
+        mesh.issue(operator.name, engine.run_check, operator.name, issuing_line(), sent, named)
         return None
     if not tensors and operator.takes_dtype and (layout := plan.results[0][0]):
         named = {**named, "dtype": layout.dtype}  # The procs may have another default.
     made, leaves = [], []
     for layout, argument, constant in plan.results:
         if layout:
-            ref = Ref(place, layout)
+            ref = Ref(mesh, layout)
             made.append(ref.id)
             leaves.append(wrap(ref))
         else:
             leaves.append(constant if argument is None else tensors[argument])
     if made or changed:
-        work = plan.kernel, sent, named
-        command = operator.name, place.shape, issuing_line(), made, changed, engine.operate, work
-        place.stream.issue(command)
+        work = plan.call, sent, named
+        line, run = issuing_line(), engine.run_operator
+        mesh.stream.issue((operator.name, mesh.shape, line, made, changed, run, work))
     for at, layout in plan.reshaped:
         _reshape(tensors[at], layout)
     return leaves[0] if plan.structure is None else pytree.tree_unflatten(leaves, plan.structure)
 
 
-def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], loose: bool) -> list[Any]:
-    """Return the values as the engine takes them, adding to a plan's key and to the tensors."""
+def _encode_arguments(
+    values: Iterable[Any], key: list[Any], tensors: list[Any], loose: bool
+) -> list[Any]:
+    """Return arguments as the engine takes them. Also append to a plan's `key` and to `tensors`.
+
+    With `loose`, the key gets only the types of numbers, and not their values.
+    """
     sent = []
     for value in values:
         kind = type(value)
         if kind is Tensor:
             tensors.append(value)
-            key.append(value._ref.layout)
-            value = {value._ref.id}
+            key.append(value.shard_ref.layout)
+            value = {value.shard_ref.id}
         elif kind in _NUMBERS:
             key.append(kind if loose else (kind, value))
         elif kind is list or kind is tuple or kind is torch.Size:
             key.append(len(value))
-            value = _scan(value, key, tensors, loose)
+            value = _encode_arguments(value, key, tensors, loose)
         elif isinstance(value, torch.Tensor):
             tensors.append(value)
             key.append(Layout.of(value))
@@ -255,7 +278,7 @@ def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], loose: bool
                 value = value.detach().clone()
         elif kind is torch.Generator:
             key.append(kind)
-            value = _offshoot(value)
+            value = _derive_generator(value)
         elif isinstance(value, torch.UntypedStorage):
             raise NotImplementedError("a distributed tensor cannot take a storage of this proc")
         else:
@@ -264,41 +287,38 @@ def _scan(values: Iterable[Any], key: list[Any], tensors: list[Any], loose: bool
     return sent
 
 
-def _offshoot(generator: torch.Generator) -> torch.Generator:
+def _derive_generator(generator: torch.Generator) -> torch.Generator:
     """Return a generator for one operator, seeded from one that stays on the controller."""
     with torch._C._DisableTorchDispatch():
         seed = torch.randint(1 << 62, (), generator=generator, device=generator.device).item()
     return torch.Generator(generator.device.type).manual_seed(int(seed))
 
 
-def _plan(function: Any, operator: Operator, args: Any, kwargs: Any) -> Plan | None:
-    def layout_of(tensor: torch.Tensor) -> Layout:
-        return tensor._ref.layout if isinstance(tensor, Tensor) else Layout.of(tensor)
-
-    return infer(function, operator, args, kwargs, layout_of)
+def _layout_of(tensor: torch.Tensor) -> Layout:
+    return tensor.shard_ref.layout if isinstance(tensor, Tensor) else Layout.of(tensor)
 
 
-def _writable(tensor: torch.Tensor, operator: Operator) -> int:
+def _writable(tensor: torch.Tensor, operator: OperatorSchema) -> int:
     if not isinstance(tensor, Tensor):
         raise RuntimeError(
             f"{operator.name} would write distributed values into a local tensor; "
             "make that tensor under activate(), or use fetch_shard"
         )
-    return tensor._ref.id
+    return tensor.shard_ref.id
 
 
-def _follow(ref: Ref, function: Any, args: Any, kwargs: Any) -> None:
-    """Keep up with a counter, such as an optimizer's step, so that reading it does not wait."""
+def _update_known_value(ref: Ref, function: Any, args: Any, kwargs: Any) -> None:
+    """Track a counter, such as an optimizer's step, so that reading it does not wait."""
     if function is aten.add_.Tensor and type(args[1]) in _NUMBERS:
         with torch._C._DisableTorchDispatch():
-            function(ref.known, args[1], **kwargs)
+            function(ref.known_value, args[1], **kwargs)
     else:
-        ref.known = None
+        ref.known_value = None
 
 
 def _reshape(tensor: Tensor, layout: Layout) -> None:
-    """Change the stand-in as an operator such as `t_` or `resize_` changes the shards."""
-    tensor._ref.layout = layout
+    """Change the handle as an operator such as `t_` or `resize_` changes the shards."""
+    tensor.shard_ref.layout = layout
     with (
         torch._C._DisableTorchDispatch(),
         torch._C._AutoDispatchBelowADInplaceOrView(),
@@ -315,9 +335,9 @@ def _plain_value(worker: engine.Engine, name: str, args: list[Any], kwargs: Any)
     return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
-def _agreed(what: str, place: Place, name: str, args: list[Any], kwargs: Any) -> Any:
+def _common_value(what: str, mesh: TensorMesh, name: str, args: list[Any], kwargs: Any) -> Any:
     """Wait for an operator's plain value, which must be the same on every proc."""
-    (origin, first), *others = place.ask(what, _plain_value, name, args, kwargs).get()
+    (origin, first), *others = mesh.ask(what, _plain_value, name, args, kwargs).get()
     for point, value in others:
         if value != first and repr(value) != repr(first):  # NaN is not equal to itself.
             raise RuntimeError(
@@ -331,7 +351,7 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, dims: tuple[str, ...], kind: str, scatter: bool) -> Any:
         ctx.how = dims, kind, scatter
-        return wrap(collectives.reduce(tensor._ref, dims, kind, scatter))
+        return wrap(collectives.reduce(tensor.shard_ref, dims, kind, scatter))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -345,31 +365,31 @@ class _Reduce(torch.autograd.Function):
 
 class _Narrow(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, place: Place) -> Any:
-        ctx.source = tensor._ref.place
+    def forward(ctx: Any, tensor: Tensor, mesh: TensorMesh) -> Any:
+        ctx.source = tensor.shard_ref.mesh
         twin: Any = tensor.detach()  # With one version counter, autograd notices either's changes.
-        twin._ref = collectives.narrow(tensor._ref, place)
+        twin.shard_ref = collectives.narrow(tensor.shard_ref, mesh)
         return twin
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         options = {"dtype": gradient.dtype, "device": gradient.device}
         whole = dispatch(aten.zeros.default, (gradient.shape,), options, ctx.source)
-        wrap(collectives.narrow(whole._ref, gradient._ref.place)).copy_(gradient)
+        wrap(collectives.narrow(whole.shard_ref, gradient.shard_ref.mesh)).copy_(gradient)
         return whole, None
 
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, place: Place) -> Any:
-        ctx.source = tensor._ref.place
-        return wrap(collectives.move(tensor._ref, place))
+    def forward(ctx: Any, tensor: Tensor, mesh: TensorMesh) -> Any:
+        ctx.source = tensor.shard_ref.mesh
+        return wrap(collectives.move(tensor.shard_ref, mesh))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        target = gradient._ref.place
+        target = gradient.shard_ref.mesh
         if len(target.shape) > len(ctx.source.shape):
-            matched = collectives.matching(ctx.source, target) or ()
+            matched = collectives.paired_dimensions(ctx.source, target) or ()
             repeated = [dim for dim in target.shape.extent if dim not in matched]
             gradient = gradient.reduce(repeated).slice_mesh(**dict.fromkeys(repeated, 0))
         return _Move.apply(gradient, ctx.source), None

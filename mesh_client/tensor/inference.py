@@ -1,7 +1,4 @@
-"""Works out what an operator gives without running it, and remembers the answer."""
-
-# Much of torch has no annotations.
-# mypy: allow-untyped-calls
+"""Infers the layouts of an operator's results without running it, with torch's fake tensors."""
 
 import contextlib
 import functools
@@ -15,13 +12,14 @@ from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from mesh_client.tensor.engine import Kernel
+from mesh_client.tensor.engine import OperatorCall
 from mesh_client.tensor.layout import META, Layout
 
 LACKS_GPU = not torch.cuda.is_available()
-"""If so, torch's C++ side is told that CUDA stand-ins are on "meta", for which it needs no GPU."""
+"""If so, torch's C++ side is told that CUDA tensors are on "meta", for which it needs no GPU."""
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 _lock = threading.RLock()
 
 
@@ -29,8 +27,8 @@ class DataDependentError(RuntimeError):
     """The shape of a result depends on values, which the controller does not have."""
 
 
-class Operator:
-    """What an operator's schema says."""
+class OperatorSchema:
+    """The facts about an operator that `dispatch` needs, read once from its schema."""
 
     def __init__(self, function: Any) -> None:
         schema = function._schema
@@ -46,7 +44,7 @@ class Operator:
         self.is_composite = function.has_kernel_for_dispatch_key(COMPOSITE)
         """Whether torch builds it of others. Only inference mode lets such an operator through."""
         self.is_random = torch.Tag.nondeterministic_seeded in function.tags
-        self._switches = [
+        self._dropout_arguments = [
             (index, each.name, each.default_value)
             for index, each in enumerate(schema.arguments)
             if each.name in ("dropout", "dropout_p", "train", "training")
@@ -75,83 +73,85 @@ class Operator:
         """Whether a random operator draws numbers, which attention without dropout does not."""
         return all(
             args[at] if at < len(args) else kwargs.get(name, default)
-            for at, name, default in self._switches
+            for at, name, default in self._dropout_arguments
         )
 
 
 class Plan(NamedTuple):
-    """What an operator does to arguments of certain layouts. Tensors count in the order given."""
+    """What an operator does to arguments of certain layouts. Indices count only the tensors."""
 
-    kernel: Kernel
+    call: OperatorCall
     results: list[tuple[Layout | None, int | None, Any]]
-    """For each leaf of the result: a new tensor's layout, an argument's number, or a constant."""
+    """For each leaf of the result: a new tensor's layout, an argument's index, or a constant."""
     structure: Any
     """How the leaves nest, or None if the result is one leaf."""
     written: list[int]
     reshaped: list[tuple[int, Layout]]
+    """The arguments whose layouts it changes, with their new layouts."""
 
 
 @functools.cache
-def _fake_mode() -> fake_tensor.FakeTensorMode:
+def _shared_fake_mode() -> fake_tensor.FakeTensorMode:
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
     mode.cache_enabled = False
     return mode
 
 
-def _is_not_ours(record: logging.LogRecord) -> bool:
-    """torch logs a shape error as well as raising it."""
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """Filter out the shape errors that torch logs, since it raises them too."""
     return not record.exc_info
 
 
 @contextlib.contextmanager
-def faking() -> Iterator[None]:
+def fake_mode() -> Iterator[None]:
     """Within the block, torch makes tensors that have no values."""
     with _lock, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
-        fake_tensor.log.addFilter(_is_not_ours)
+        fake_tensor.log.addFilter(_has_no_traceback)
         try:
-            with _fake_mode():
+            with _shared_fake_mode():
                 yield
         finally:
-            fake_tensor.log.removeFilter(_is_not_ours)
+            fake_tensor.log.removeFilter(_has_no_traceback)
 
 
-def stand_in_device(value: Any) -> Any:
-    """Return what the controller's torch is given for a device. Leave other values alone."""
+def fake_device(value: Any) -> Any:
+    """Map a CUDA device to the one that the controller uses for it. Leave other values alone."""
     if isinstance(value, str | torch.device) and str(value).startswith("cuda"):
         return META if LACKS_GPU else torch.device("cuda", 0)
     return value
 
 
 def fake(layout: Layout) -> torch.Tensor:
-    """Return a tensor without values. Call it while `faking`."""
+    """Return a tensor without values. Call it in `fake_mode`."""
     with _disable_current_modes():
         meta = layout.empty("meta").detach()
-        device = torch.device(stand_in_device(layout.device))
-        tensor = fake_tensor.FakeTensor(_fake_mode(), meta, device)
-    return layout.mark(tensor)
+        device = torch.device(fake_device(layout.device))
+        tensor = fake_tensor.FakeTensor(_shared_fake_mode(), meta, device)
+    return layout.set_flags(tensor)
 
 
 def infer(
-    function: Any, operator: Operator, args: Any, kwargs: Any, layout_of: Callable[[Any], Layout]
+    function: Any,
+    operator: OperatorSchema,
+    args: Any,
+    kwargs: Any,
+    layout_of: Callable[[Any], Layout],
 ) -> Plan | None:
     """Return the plan, or None if the result is a plain value that only the procs can give."""
     fakes: list[torch.Tensor] = []
 
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    def to_fake(tensor: torch.Tensor) -> torch.Tensor:
         fakes.append(fake(layout_of(tensor)))
         return fakes[-1]
 
-    with faking():
-        args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
-        kwargs = pytree.tree_map_only(torch.device, stand_in_device, kwargs)
+    with fake_mode():
+        args, kwargs = pytree.tree_map_only(torch.Tensor, to_fake, (args, kwargs))
+        kwargs = pytree.tree_map_only(torch.device, fake_device, kwargs)
         before = list(map(Layout.of, fakes))
         offset = before[0].offset if operator.addresses_storage(args, kwargs) else None
         try:
             result = function(*args, **kwargs)
-        except (
-            fake_tensor.DataDependentOutputException,
-            fake_tensor.DynamicOutputShapeException,
-        ):
+        except NEEDS_VALUES:
             if not operator.returns_tensors:
                 return None
             raise DataDependentError(
@@ -174,7 +174,7 @@ def infer(
         results = [_describe(leaf, given if operator.is_composite else written) for leaf in leaves]
     layouts = tuple(layout for layout, _, _ in results)
     return Plan(
-        Kernel(operator.path, layouts if any(layouts) else (), offset),
+        OperatorCall(operator.path, layouts if any(layouts) else (), offset),
         results,
         None if structure.is_leaf() else structure,
         list(after),
@@ -182,7 +182,9 @@ def infer(
     )
 
 
-def _describe(leaf: Any, known: dict[int, int]) -> tuple[Layout | None, int | None, Any]:
+def _describe(leaf: Any, returned: dict[int, int]) -> tuple[Layout | None, int | None, Any]:
     if not isinstance(leaf, torch.Tensor):
         return None, None, leaf
-    return (None, known[id(leaf)], None) if id(leaf) in known else (Layout.of(leaf), None, None)
+    return (
+        (None, returned[id(leaf)], None) if id(leaf) in returned else (Layout.of(leaf), None, None)
+    )

@@ -1,8 +1,9 @@
-"""All that the controller knows of a tensor."""
+"""A tensor's shape, strides, dtype and device, which is all that the controller knows of it."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch.utils import _pytree as pytree
 
 META = torch.device("meta")
 
@@ -10,7 +11,7 @@ META = torch.device("meta")
 class Layout(NamedTuple):
     """A tensor without its values. `capacity` is the size of its storage, in bytes.
 
-    A meta tensor counts as a CUDA one, for which it stands where there is no GPU.
+    A meta tensor counts as a CUDA one, since a controller without a GPU uses "meta" for "cuda".
     """
 
     shape: tuple[int, ...]
@@ -53,20 +54,20 @@ class Layout(NamedTuple):
     def empty(self, device: str | torch.device) -> torch.Tensor:
         """Return an uninitialized tensor that is laid out like this."""
         storage = torch.empty(self.capacity // self.dtype.itemsize, dtype=self.dtype, device=device)
-        return self.mark(storage.as_strided(self.shape, self.strides, self.offset))
+        return self.set_flags(storage.as_strided(self.shape, self.strides, self.offset))
 
-    def mark(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Give `tensor` the bits that stand for a lazy conjugation and negation."""
+    def set_flags(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Give `tensor` this layout's flags for lazy conjugation and negation."""
         if self.is_conj:
             torch._C._set_conj(tensor, True)
         if self.is_neg:
             torch._C._set_neg(tensor, True)
         return tensor
 
-    def impose(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return `tensor`, or a copy if views that suit this layout would not suit it.
+    def conform(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return `tensor` with this layout's strides and dtype, copying it if need be.
 
-        A kernel may choose other strides than shape inference has foreseen.
+        A kernel may choose other strides than shape inference predicted.
         """
         if tensor.dtype is self.dtype and tensor.stride() == self.strides:
             return tensor
@@ -82,3 +83,8 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         return f"shape={self.shape}, dtype={self.dtype}, device={self.device.partition(':')[0]}"
+
+
+def spec_of(result: object) -> Any:
+    """Return a function's result, with each tensor in it replaced by the set `{layout}`."""
+    return pytree.tree_map_only(torch.Tensor, lambda each: {Layout.of(each)}, result)

@@ -1,7 +1,6 @@
-"""What one proc holds for one engine: its shards, their failures, and what others have posted."""
+"""What one proc holds for one engine: its shards, their failures, and its inbox."""
 
 import linecache
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -12,12 +11,13 @@ from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_client.calls.scope import ProcContext, here
 from mesh_client.errors import ActorError
 from mesh_client.tensor.source_lines import SourceLine
+from mesh_server.transport import waiting
 
 _POLL_SECONDS = 0.05
 
 
 class Poison(NamedTuple):
-    """Takes the place of a value that could not be computed, and of all that depend on it."""
+    """Stored instead of a value that could not be computed, and of all that depend on it."""
 
     what: str
     source_line: SourceLine
@@ -25,7 +25,7 @@ class Poison(NamedTuple):
     raised: RemoteException
 
     def error(self) -> ActorError:
-        """Return what a fetch raises."""
+        """Return the error that fetching the value raises."""
         file, line = self.source_line
         lines = [
             f"{self.what} failed on rank {self.rank}. It was issued at",
@@ -47,33 +47,35 @@ class PoisonedError(Exception):
         return str(self.poison.error())
 
 
-class Board:
-    """Values that other threads leave under keys. The first under a key counts."""
+def checked(value: Any) -> Any:
+    """Return `value`, or raise `PoisonedError` if it is a `Poison`."""
+    if type(value) is Poison:
+        raise PoisonedError(value)
+    return value
+
+
+class Inbox:
+    """Values that the engine and other threads exchange by key. The first under a key counts."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
-        self._changed = threading.Condition()
+        self._listeners: waiting.Listeners = []
         self._is_closed = False
 
     def put(self, key: Hashable, value: object) -> None:
-        """Leave a value."""
-        with self._changed:
-            self._values.setdefault(key, value)
-            self._changed.notify_all()
+        self._values.setdefault(key, value)
+        waiting.notify(self._listeners)
 
     def has(self, key: Hashable) -> bool:
-        """Whether a value is there."""
         return key in self._values
 
     def read(self, key: Hashable, check: Callable[[], object] = lambda: None) -> Any:
-        """Wait for a value. `check` runs now and then, and raises if none will come."""
-        while True:
-            with self._changed:
-                if self._changed.wait_for(lambda: key in self._values, _POLL_SECONDS):
-                    return self._values[key]
+        """Wait for a value. `check` is polled meanwhile, and raises if none will come."""
+        while not waiting.block_until(lambda: self.has(key), self._listeners, _POLL_SECONDS):
             if self._is_closed:
                 raise RuntimeError("the tensor engine of this proc has stopped")
             check()
+        return self._values[key]
 
     def take(self, key: Hashable, check: Callable[[], object]) -> Any:
         """Wait for a value, and remove it."""
@@ -81,7 +83,6 @@ class Board:
         return self._values.pop(key)
 
     def discard(self, key: Hashable) -> None:
-        """Remove a value, if it is there."""
         self._values.pop(key, None)
 
     def close(self) -> None:
@@ -91,44 +92,46 @@ class Board:
 
 
 class Shards:
-    """Values by their ids. Only the engine's thread changes them."""
+    """One proc's shards, and whole results of user code, by id. Only the engine changes them."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.values: dict[int, Any] = {}
-        self.board = Board()
-        self._spoiled: weakref.WeakKeyDictionary[object, Poison] = weakref.WeakKeyDictionary()
-        self._has_spoiled = False
+        self.inbox = Inbox()
+        self._poisoned_storages: weakref.WeakKeyDictionary[object, Poison] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._has_poisoned_storage = False
 
-    def get(self, number: int) -> Any:
+    def get(self, value_id: int) -> Any:
         """Return a value, or raise `PoisonedError`."""
         try:
-            value = self.values[number]
+            value = self.values[value_id]
         except KeyError:
             raise RuntimeError("this tensor was lost when its proc was replaced") from None
         if type(value) is Poison:
             raise PoisonedError(value)
-        is_suspect = self._has_spoiled and isinstance(value, torch.Tensor)
-        if is_suspect and (poison := self._spoiled.get(value.untyped_storage())):
+        is_suspect = self._has_poisoned_storage and isinstance(value, torch.Tensor)
+        if is_suspect and (poison := self._poisoned_storages.get(value.untyped_storage())):
             raise PoisonedError(poison)
         return value
 
-    def spoil(self, numbers: Iterable[int], poison: Poison) -> None:
+    def poison_storage(self, value_ids: Iterable[int], poison: Poison) -> None:
         """Poison the memory of these tensors, and so every view of it."""
-        for value in map(self.values.get, numbers):
+        for value in map(self.values.get, value_ids):
             if isinstance(value, torch.Tensor):
-                self._spoiled.setdefault(value.untyped_storage(), poison)
-                self._has_spoiled = True
+                self._poisoned_storages.setdefault(value.untyped_storage(), poison)
+                self._has_poisoned_storage = True
 
-    def blame(self, error: BaseException, what: str, source_line: SourceLine) -> Poison:
-        """Return the poison for a command that raised: the first cause, if it had one."""
+    def poison_for(self, error: BaseException, what: str, source_line: SourceLine) -> Poison:
+        """Return the poison for a command that raised: that of its input, if that was why."""
         if isinstance(error, PoisonedError):
             return error.poison
         return Poison(what, source_line, self.rank, RemoteException.of(error))
 
     def close(self) -> None:
-        """Let go of everything."""
-        self.board.close()
+        """Drop every value, and end every wait."""
+        self.inbox.close()
         self.values.clear()
 
 
@@ -142,7 +145,7 @@ def shards_of(engine: str) -> Shards:
     return held.get(engine) or held.setdefault(engine, Shards(ctx.proc.id.rank))
 
 
-def shard(engine: str, number: int) -> torch.Tensor:
+def shard(engine: str, value_id: int) -> torch.Tensor:
     """Return a shard for user code, which cannot reshape the engine's own through it."""
-    tensor: torch.Tensor = shards_of(engine).get(number)
+    tensor: torch.Tensor = shards_of(engine).get(value_id)
     return tensor.detach()

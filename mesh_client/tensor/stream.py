@@ -1,4 +1,4 @@
-"""The controller's line to the engines of one proc mesh."""
+"""The controller's side of the engines: it sends them commands, and names their values."""
 
 import collections
 import contextlib
@@ -8,8 +8,8 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,11 +19,15 @@ from mesh_client.meshes.actor_mesh import ActorMesh, actors_of, spawn_actors
 from mesh_client.meshes.hosts_and_procs import ProcMesh
 from mesh_client.tensor.engine import Command, Engine, unless_poison
 from mesh_client.tensor.layout import Layout
-from mesh_client.tensor.post import Post
+from mesh_client.tensor.peers import InboxActor, Peers
+from mesh_client.tensor.shards import shard
 from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.model.shape import Shape
+from mesh_server.transport import codec
 from mesh_server.transport import loop as io
+
+T = TypeVar("T")
 
 _BATCH = 256
 _LINGER_SECONDS = 0.005
@@ -31,38 +35,41 @@ _LINGER_SECONDS = 0.005
 new_id = itertools.count(1).__next__
 
 
-class Stream:
-    """Batches commands, and sends them in order. Any thread may use it."""
+class CommandStream:
+    """Sends commands to the engines of one proc mesh, in order and in batches. Thread-safe."""
 
     def __init__(self, here: scope.Scope, procs: ProcMesh) -> None:
         self.name = f"_tensors_{os.urandom(4).hex()}"
         self.ctx = here.ctx
         self.proc_mesh = procs.info.mesh
-        self.places: dict[Shape, Place] = {}
+        self.meshes: dict[Shape, TensorMesh] = {}
         self._whole = Shape.from_sizes({"procs": procs.info.size})
         self._pending: collections.deque[Command | int] = collections.deque()
         self._sending = threading.RLock()
-        self._is_due = False
+        self._is_flush_scheduled = False
         self._owner = weakref.ref(here.owned), here.actor and weakref.ref(here.actor)
-        self.engines = self._spawn(self.name, Engine)
+        self.engines = self._spawn(self.name, Engine, self.name)
 
     @functools.cached_property
-    def posts(self) -> ActorMesh:
-        """The actors through which other procs reach these engines while they are busy."""
-        return self._spawn(f"{self.name}_post", Post)
+    def _inbox_actors(self) -> ActorMesh:
+        return self._spawn(f"{self.name}_inbox", InboxActor)
+
+    def peers(self) -> Peers:
+        """Return how a command that is issued now can send to these engines."""
+        return Peers.of(actors_of(self._inbox_actors).info, self.name)
 
     def issue(self, command: Command) -> None:
-        """Queue a command. It leaves with a full batch, with a fetch, or in a moment."""
+        """Queue a command. It is sent when the batch is full, at a `flush`, or after a delay."""
         self._pending.append(command)
         if len(self._pending) >= _BATCH:
             self.flush()
-        elif not self._is_due:
+        elif not self._is_flush_scheduled:
             self._flush_soon()
 
-    def free(self, number: int) -> None:
+    def free(self, value_id: int) -> None:
         """Have the procs drop a value. It takes no lock, so a finalizer may call it."""
-        self._pending.append(number)
-        if not self._is_due:
+        self._pending.append(value_id)
+        if not self._is_flush_scheduled:
             self._flush_soon()
 
     def flush(self) -> None:
@@ -72,10 +79,10 @@ class Stream:
             if batch:
                 self._as_owner(self.engines.run.call_settled, batch)
 
-    def _spawn(self, name: str, cls: type) -> ActorMesh:
+    def _spawn(self, name: str, cls: type, *args: object) -> ActorMesh:
         where = self.ctx.job, self.proc_mesh, self._whole
         spawn = functools.partial(spawn_actors, procs=len(self._whole))
-        actors: ActorMesh = self._as_owner(spawn, *where, name, cls, ((self.name,), {}))
+        actors: ActorMesh = self._as_owner(spawn, *where, name, cls, (args, {}))
         return actors
 
     def _as_owner(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -87,15 +94,15 @@ class Stream:
         return context.run(function, *args)
 
     def _flush_soon(self) -> None:
-        self._is_due = True
+        self._is_flush_scheduled = True
         if not io.forked:
             loop = self.ctx.proc.loop
             with contextlib.suppress(RuntimeError):  # The loop has closed, with its job.
                 loop.call_soon_threadsafe(loop.call_later, _LINGER_SECONDS, self._start_flush)
 
     def _start_flush(self) -> None:
-        """A send may wait for room in a mailbox, which the I/O loop must not."""
-        self._is_due = False
+        """Flush on a thread: a send may wait for room in a mailbox, and the I/O loop must not."""
+        self._is_flush_scheduled = False
         if self.ctx.proc.closed:
             self._pending.clear()
         elif self._pending:
@@ -107,20 +114,20 @@ class Stream:
             self.flush()
 
 
-class Place:
-    """A mesh that holds tensors. There is one for each shape, so `is` compares them."""
+class TensorMesh:
+    """A `ProcMesh` with the stream to its engines. Equal meshes share one, so compare by `is`."""
 
-    def __init__(self, stream: Stream, procs: ProcMesh) -> None:
+    def __init__(self, stream: CommandStream, procs: ProcMesh) -> None:
         self.stream = stream
         self.procs = procs
         self.shape = procs.shape
 
-    def view(self, shape: Shape) -> "Place":
-        """Return the place of other ranks of the same procs."""
-        places = self.stream.places
-        if shape not in places:
-            places.setdefault(shape, Place(self.stream, ProcMesh(self.procs.info, shape)))
-        return places[shape]
+    def view(self, shape: Shape) -> "TensorMesh":
+        """Return the mesh for another selection of ranks from the same procs."""
+        meshes = self.stream.meshes
+        if shape not in meshes:
+            meshes.setdefault(shape, TensorMesh(self.stream, ProcMesh(self.procs.info, shape)))
+        return meshes[shape]
 
     def issue(
         self,
@@ -130,12 +137,15 @@ class Place:
         makes: Sequence["Ref"] = (),
         changes: Sequence["Ref"] = (),
     ) -> None:
-        """Have each proc run `function(engine, *args)`, which gives the values of `makes`."""
+        """Have each proc run `function(engine, *args)`, which returns the values of `makes`.
+
+        If it fails, `makes` and `changes` are poisoned, and error messages call it `what`.
+        """
         made, changed = [ref.id for ref in makes], [ref.id for ref in changes]
         self.stream.issue((what, self.shape, issuing_line(), made, changed, function, args))
 
     def ask(self, what: str, function: Callable[..., Any], *args: Any) -> Future[ValueMesh[Any]]:
-        """Give each proc's `function(engine, *args)`, after every command issued so far."""
+        """Fetch each proc's `function(engine, *args)`, after every command issued so far."""
         self.stream.flush()
         engines = ActorMesh(actors_of(self.stream.engines).info, self.shape)
         answers = engines.evaluate.call(what, issuing_line(), function, *args)
@@ -149,41 +159,69 @@ class Place:
 
 
 class Ref:
-    """A value on each proc of a place, which they free when this is dropped."""
+    """Names a value on each proc of a mesh. The procs free the value when this is collected."""
 
-    __slots__ = ("id", "known", "layout", "place")
+    __slots__ = ("id", "known_value", "layout", "mesh")
 
-    def __init__(self, place: Place, layout: Layout) -> None:
+    def __init__(self, mesh: TensorMesh, layout: Layout) -> None:
         self.id = new_id()
-        self.place = place
+        self.mesh = mesh
         self.layout = layout
-        self.known: torch.Tensor | None = None
-        """Its value, while it is a number that the controller has followed."""
+        self.known_value: torch.Tensor | None = None
+        """A copy of a scalar, such as an optimizer's step, while the controller can track it."""
 
     def __del__(self) -> None:
-        self.place.stream.free(self.id)
+        self.mesh.stream.free(self.id)
 
 
-def common_place(refs: Sequence[Ref], what: str) -> Place:
-    """Return the place of some tensors, or raise `RuntimeError` if they have several."""
-    place = refs[0].place
+reducer: contextvars.ContextVar[Callable[[Ref], tuple[Any, ...]] | None] = contextvars.ContextVar(
+    "reducer", default=None
+)
+"""Says what a distributed tensor is pickled as. While it is None, pickling one is an error."""
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Set a context variable within the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def pack(value: object, what: str) -> tuple[list[bytes], list[Ref]]:
+    """Return a pickle of `value` for an engine to load, and the distributed tensors in it."""
+    refs: list[Ref] = []
+
+    def reduce(ref: Ref) -> tuple[Any, ...]:
+        refs.append(ref)
+        return shard, (ref.mesh.stream.name, ref.id)
+
+    with setting(reducer, reduce):
+        return codec.flatten(*codec.encode(value, what)), refs
+
+
+def common_mesh(refs: Sequence[Ref], what: str) -> TensorMesh:
+    """Return the mesh of some tensors, or raise `RuntimeError` if they have several."""
+    mesh = refs[0].mesh
     for ref in refs:
-        if ref.place is not place:
+        if ref.mesh is not mesh:
             raise RuntimeError(
-                f"{what} got tensors of different meshes, {place} and {ref.place}; "
+                f"{what} got tensors of different meshes, {mesh} and {ref.mesh}; "
                 "move one with tensor.to_mesh(other.mesh)"
             )
-    return place
+    return mesh
 
 
-_streams: weakref.WeakKeyDictionary[scope.OwnedMeshes, dict[int, Stream]] = (
+_streams: weakref.WeakKeyDictionary[scope.OwnedMeshes, dict[int, CommandStream]] = (
     weakref.WeakKeyDictionary()
 )
 _opening = threading.Lock()
 
 
-def place_of(procs: ProcMesh) -> Place:
-    """Return the place of a mesh. The caller's first use of its procs spawns their engines."""
+def tensor_mesh_of(procs: ProcMesh) -> TensorMesh:
+    """Return the `TensorMesh` of `procs`. Each owner's first use of them spawns its engines."""
     if not isinstance(procs, ProcMesh):
         raise TypeError(f"tensors live on a ProcMesh, not on {procs!r}")
     procs.info.refuse_if_stopped()
@@ -193,8 +231,8 @@ def place_of(procs: ProcMesh) -> Place:
         if procs.info.mesh not in streams:
             for mesh in [mesh for mesh in streams if mesh not in here.owned.proc_meshes]:
                 del streams[mesh]
-            streams[procs.info.mesh] = Stream(here, procs)
+            streams[procs.info.mesh] = CommandStream(here, procs)
         stream = streams[procs.info.mesh]
-        if procs.shape not in stream.places:
-            stream.places[procs.shape] = Place(stream, procs)
-        return stream.places[procs.shape]
+        if procs.shape not in stream.meshes:
+            stream.meshes[procs.shape] = TensorMesh(stream, procs)
+        return stream.meshes[procs.shape]

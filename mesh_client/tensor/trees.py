@@ -1,4 +1,4 @@
-"""The methods that move a tensor, for every distributed tensor in a list, tuple or dict."""
+"""`reduce`, `slice_mesh` and `to_mesh` for every distributed tensor in a list, tuple or dict."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast

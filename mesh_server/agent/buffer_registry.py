@@ -38,7 +38,7 @@ class Region(Protocol):
     size: int
     writable: bool
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait for the work that a device has queued."""
 
     def read(self, offset: int, size: int) -> memoryview:
@@ -134,8 +134,8 @@ class BufferRegistry(memory_pb2_grpc.MemoryServicer):
     def _copy(self, request: ApplyRequest) -> bytes:
         with registrations.held(self._job_dir, request.buffer) as registration:
             if (entry := self._registered.get(request.buffer.key)) is None:
-                raise registrations.ended()
-            entry.region.settle()
+                raise registrations.ended_error()
+            entry.region.synchronize()
             registration.admit(request)
             if request.HasField("window"):
                 self._through_window(entry.region, registration, request)
@@ -164,7 +164,7 @@ class BufferRegistry(memory_pb2_grpc.MemoryServicer):
     def _drop(self, key: bytes) -> None:
         """Put a buffer out of reach. Two threads may do so at once: each step can be repeated."""
         if entry := self._registered.get(key):
-            moved = entry._replace(path=registrations.recalled(entry.path))
+            moved = entry._replace(path=registrations.ended_path(entry.path))
             with contextlib.suppress(FileNotFoundError):  # Moved already, or the job has ended.
                 entry.path.rename(moved.path)
             self._dropped[key] = moved

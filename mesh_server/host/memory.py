@@ -93,7 +93,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
     async def apply_here(self, request: ApplyRequest) -> ApplyResponse:
         """Act on a buffer of this host, without its owner's help where the kernel allows."""
         if not registrations.is_kept(self._job_dir, request.buffer):
-            raise registrations.ended()
+            raise registrations.ended_error()
         if request.operation != OPERATION_DROP and not request.HasField("window"):
             with registrations.held(self._job_dir, request.buffer) as registration:
                 registration.admit(request)
@@ -105,7 +105,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         try:
             return await _response(memory_pb2_grpc.MemoryStub(self._procs[proc]).Apply(request))
         except UnreachableError:
-            raise registrations.ended() from None
+            raise registrations.ended_error() from None
 
     def _copy(
         self, registration: registrations.Registration, request: ApplyRequest

@@ -55,7 +55,7 @@ PROCESS_VM_READV = {"x86_64": 310, "aarch64": 270}
 
 class Shelf(Actor):
     @endpoint
-    def lend(self, data):
+    def register(self, data):
         self.data = bytearray(data)
         return RDMABuffer(memoryview(self.data))
 
@@ -71,8 +71,8 @@ class Route(NamedTuple):
     reader: Any
     backend: str
 
-    def lend(self, data):
-        return self.owner.lend.call_one(data).get(WAIT)
+    def register(self, data):
+        return self.owner.register.call_one(data).get(WAIT)
 
     def ask(self, function, *args):
         return self.owner.run.call_one(function, *args).get(WAIT)
@@ -181,7 +181,7 @@ def torch():
 @pytest.mark.parametrize("size", [0, 3, LARGE])
 def test_bytes_are_read_and_written_in_place(route, size):
     old, new = random.randbytes(size), random.randbytes(size * 2 // 3)
-    buffer = route.lend(old)
+    buffer = route.register(old)
     assert (buffer.size(), buffer.owner.split(".")[0]) == (size, "shelf")
     assert len(pickle.dumps(buffer)) < 400
     assert route.do(read, buffer) == old
@@ -201,12 +201,12 @@ def test_a_long_copy_is_whole(routes, name):
 
 def test_backend_names_the_path(route):
     refused = route.backend == "process_vm" and not siblings_may_read()
-    backend = route.do(lambda buffer: buffer.backend, route.lend(b"x"))
+    backend = route.do(lambda buffer: buffer.backend, route.register(b"x"))
     assert backend == ("shared_memory" if refused else route.backend)
 
 
 def test_a_busy_actor_holds_up_no_transfer(route):
-    buffer = route.lend(b"\0")
+    buffer = route.register(b"\0")
     busy = route.owner.run.call_one(lambda shelf: eventually(lambda: shelf.data[0]))
     assert route.do(read, buffer) == b"\0" and not busy.done()
     route.do(write, buffer, b"\7")
@@ -217,14 +217,14 @@ def test_a_busy_actor_holds_up_no_transfer(route):
 @pytest.mark.parametrize("name", ["one host", "from an agent", "from the controller's host"])
 def test_the_owners_process_need_not_run(routes, name):
     route = routes[name]
-    buffer = route.lend(b"still")
+    buffer = route.register(b"still")
     with frozen(route.ask(whereabouts)[0]):
         route.do(write, buffer, b"ch")
         assert route.do(read, buffer) == b"chill"
 
 
 def test_any_handle_can_drop_and_the_memory_is_let_go(route):
-    buffer = route.lend(b"soon gone")
+    buffer = route.register(b"soon gone")
     assert not route.ask(is_free)
     for _ in range(2):
         route.do(lambda: buffer.drop().get())
@@ -245,7 +245,7 @@ def test_no_write_lands_after_a_drop_that_races_it(route):
         buffer.drop().get()
         shelf.data[:] = bytes(LARGE)
 
-    buffer = route.lend(bytes(LARGE))
+    buffer = route.register(bytes(LARGE))
     writing = route.reader.run.call_one(write_until_lost, buffer)
     route.ask(drop_and_wipe, buffer)
     writing.get(WAIT)
@@ -254,8 +254,8 @@ def test_no_write_lands_after_a_drop_that_races_it(route):
 
 def test_a_drop_waits_for_a_copy_that_is_under_way(routes):
     route = routes["one host"]
-    buffer = route.lend(b"held")
-    with registrations.held(here().ctx.proc.job_dir, buffer._id):
+    buffer = route.register(b"held")
+    with registrations.held(here().ctx.proc.job_dir, buffer._remote.id):
         dropping = buffer.drop()
         eventually(lambda: isinstance(buffer.read_into(bytearray(4)).exception(), BufferLostError))
         assert not route.ask(is_free) and not dropping.done()
@@ -265,8 +265,8 @@ def test_a_drop_waits_for_a_copy_that_is_under_way(routes):
 
 def test_a_second_drop_waits_for_the_copy_too(routes):
     route = routes["one host"]
-    buffer = route.lend(b"held")
-    with registrations.held(here().ctx.proc.job_dir, buffer._id):
+    buffer = route.register(b"held")
+    with registrations.held(here().ctx.proc.job_dir, buffer._remote.id):
         first = buffer.drop()
         eventually(lambda: isinstance(buffer.read_into(bytearray(4)).exception(), BufferLostError))
         assert isinstance(buffer.drop(timeout=0.3).exception(), TimeoutError)
@@ -278,14 +278,14 @@ def test_another_process_with_the_owners_pid_is_not_touched():
     data = bytearray(b"mine")
     buffer = RDMABuffer(data)
     source = ctypes.create_string_buffer(b"your")
-    with registrations.held(here().ctx.proc.job_dir, buffer._id) as loan:
-        assert not loan.copy(bytes(16), 0, ctypes.addressof(source), 4, write=True)
+    with registrations.held(here().ctx.proc.job_dir, buffer._remote.id) as registration:
+        assert not registration.copy(bytes(16), 0, ctypes.addressof(source), 4, write=True)
     assert data == b"mine"
 
 
 def test_a_buffer_ends_with_its_actor(route):
-    kept, other = route.lend(b"kept"), route.procs.spawn("other", Shelf)
-    buffer = other.lend.call_one(b"gone").get(WAIT)
+    kept, other = route.register(b"kept"), route.procs.spawn("other", Shelf)
+    buffer = other.register.call_one(b"gone").get(WAIT)
     other.stop().get(WAIT)
     with pytest.raises(BufferLostError, match="other"):
         route.do(read, buffer)
@@ -295,7 +295,7 @@ def test_a_buffer_ends_with_its_actor(route):
 def test_a_buffer_ends_with_its_proc_and_leaves_no_file(route, faults):
     procs = route.host.spawn_procs()
     shelf = procs.spawn("mortal", Shelf)
-    buffer = shelf.lend.call_one(b"gone").get(WAIT)
+    buffer = shelf.register.call_one(b"gone").get(WAIT)
     pid, directory = shelf.run.call_one(whereabouts).get(WAIT)
     assert route.do(read, buffer) == b"gone" and directory.exists()
     os.kill(pid, signal.SIGKILL)
@@ -315,7 +315,7 @@ def test_nothing_lands_after_a_timeout(routes, name):
         return [type(future.exception()) for future in futures]
 
     route = routes[name]
-    buffer = route.lend(b"kept")
+    buffer = route.register(b"kept")
     with frozen(route.ask(whereabouts)[0]):
         assert route.do(give_up, buffer) == [TimeoutError] * 2
     assert route.do(read, buffer) == b"kept"
@@ -323,23 +323,23 @@ def test_nothing_lands_after_a_timeout(routes, name):
     assert list(route.do(whereabouts, None)[1].glob("*.window")) == []
 
 
-def test_the_controller_lends_to_other_hosts_and_to_procs_inside_it(routes):
+def test_the_controllers_buffers_reach_other_hosts_and_procs_inside_it(routes):
     data = bytearray(b"home")
     buffer = RDMABuffer(data)
     routes["from a sealed agent"].do(write, buffer, b"c")
     with local_proc_mesh(gpus=1) as procs:
         guest = procs.spawn("guest", Runner)
         assert guest.run.call_one(read, buffer).get(WAIT) == data == b"come"
-        lent = guest.run.call_one(RDMABuffer, bytearray(b"guest")).get(WAIT)
-        assert read(lent) == b"guest"
+        registered = guest.run.call_one(RDMABuffer, bytearray(b"guest")).get(WAIT)
+        assert read(registered) == b"guest"
     with pytest.raises(BufferLostError):
-        read(lent)
+        read(registered)
 
 
 def test_the_buffers_of_a_host_that_has_left_are_lost(routes):
     with Agent() as agent:
         host = attach_to_workers(workers=[agent.address], ca="trust_all_connections")
-        buffer = host.spawn_procs().spawn("far", Shelf).lend.call_one(b"far").get(WAIT)
+        buffer = host.spawn_procs().spawn("far", Shelf).register.call_one(b"far").get(WAIT)
         assert read(buffer) == b"far"
         host.stop().get(WAIT)
     for route in routes["one host"], routes["one sealed host"]:
@@ -354,7 +354,19 @@ def test_an_action_runs_in_order(route):
         action.read_remote(after, second).submit().get()
         return after
 
-    assert route.do(act, route.lend(b"one"), route.lend(b"two")) == b"one"
+    assert route.do(act, route.register(b"one"), route.register(b"two")) == b"one"
+
+
+def test_an_action_refuses_buffers_of_two_jobs(run):
+    script = run("""
+        from mesh_client import shutdown_context
+        from mesh_client.rdma import RDMAAction, RDMABuffer
+
+        action = RDMAAction().read_remote(bytearray(1), RDMABuffer(b"x"))
+        shutdown_context().get()
+        action.read_remote(bytearray(1), RDMABuffer(b"y"))
+    """)
+    assert script.wait() == 1 and "belongs to another job" in script.stderr
 
 
 def test_many_buffers_and_transfers_hold_no_descriptors(routes):
@@ -392,7 +404,7 @@ def test_a_mistake_raises_before_anything_starts(mistake, kind, words):
 @pytest.mark.parametrize("of_the_owner", [False, True])
 def test_the_service_refuses_a_step_that_is_outside_the_buffer_or_late(of_the_owner):
     data, proc = bytearray(b"safe"), here().ctx.proc
-    name, later = RDMABuffer(memoryview(data)[:2])._id, time.monotonic() + WAIT
+    name, later = RDMABuffer(memoryview(data)[:2])._remote.id, time.monotonic() + WAIT
     steps = [
         (grpc.StatusCode.INVALID_ARGUMENT, {"offset": 1, "size": 2, "expiry": later}),
         (grpc.StatusCode.INVALID_ARGUMENT, {"size": 1, "expiry": later}),
@@ -409,9 +421,9 @@ def test_the_service_refuses_a_step_that_is_outside_the_buffer_or_late(of_the_ow
     assert data == b"safe"
 
 
-def test_a_simulated_proc_says_that_it_cannot_lend():
+def test_a_simulated_proc_says_that_it_cannot_register():
     with sim_proc_mesh(hosts=1, gpus=1) as procs, pytest.raises(ActorError, match="simulated"):
-        procs.spawn("shelf", Shelf).lend.call_one(b"x").get(WAIT)
+        procs.spawn("shelf", Shelf).register.call_one(b"x").get(WAIT)
 
 
 def new_model(torch, width=3):

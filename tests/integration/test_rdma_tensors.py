@@ -1,4 +1,4 @@
-"""Which tensors can be lent as one-sided buffers, and how their memory is kept."""
+"""Which tensors can be registered as one-sided buffers, and how their memory is kept."""
 
 import struct
 import weakref
@@ -26,7 +26,7 @@ def test_any_contiguous_tensor_works(dtype, shape):
     assert copy.all()
 
 
-def test_a_lent_tensor_is_kept_in_place_until_the_drop():
+def test_a_registered_tensor_is_kept_in_place_until_the_drop():
     tensor = torch.nn.Parameter(torch.arange(4.0))
     buffer, storage = RDMABuffer(tensor), weakref.ref(tensor.untyped_storage())
     with pytest.raises(RuntimeError, match="not resizable"):
@@ -78,10 +78,10 @@ def test_a_bundle_checks_everything_before_it_copies():
 def test_cuda_tensors_are_staged(devices):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    lent, local = (torch.randn(5 * MIB + 1, device=device) for device in devices)
-    buffer, expected = RDMABuffer(lent), lent.cpu() * 2
-    assert buffer.backend == ("shared_memory" if lent.is_cuda else "process_vm")
+    registered, local = (torch.randn(5 * MIB + 1, device=device) for device in devices)
+    buffer, expected = RDMABuffer(registered), registered.cpu() * 2
+    assert buffer.backend == ("shared_memory" if registered.is_cuda else "process_vm")
     buffer.read_into(local).get(WAIT)
     buffer.write_from(local * 2).get(WAIT)
-    assert lent.cpu().equal(expected)
+    assert registered.cpu().equal(expected)
     buffer.drop().get(WAIT)

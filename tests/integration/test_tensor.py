@@ -19,6 +19,7 @@ from mesh_client import (
     concurrent_endpoint,
     endpoint,
     per_rank,
+    this_proc,
 )
 from mesh_client.tensor import (
     call_on_shard_and_fetch,
@@ -56,6 +57,19 @@ def test_functions_move_each_tensor_of_a_tree_once(grid):
     assert shards(tied) == [2, 4, 2, 4]
 
 
+def test_an_endpoint_that_pickles_a_distributed_tensor_raises_the_real_error(new_procs):
+    class Pickling(Actor):
+        @endpoint
+        def run(self):
+            pickle.dumps(this_proc().rank_tensor(()))
+
+    with pytest.raises(ActorError) as caught:
+        new_procs({"gpus": 1}).spawn("pickling", Pickling).run.call_one().get(WAIT)
+    assert isinstance(caught.value.exception, TypeError)
+    assert str(caught.value.exception).startswith("a distributed tensor can be sent only")
+    assert str(pickle.loads(pickle.dumps(caught.value.exception))) == str(caught.value.exception)
+
+
 def test_the_controller_does_not_wait_even_for_adam(grid, tmp_path):
     gate = tmp_path / "gate"
     with grid.activate():
@@ -76,7 +90,7 @@ def test_a_command_leaves_without_a_fetch(grid, tmp_path):
 
 
 def test_procs_free_what_the_controller_drops(grid):
-    name = ranks(grid)._ref.place.stream.name
+    name = ranks(grid).shard_ref.mesh.stream.name
     held = remote(lambda: len(shards_of(name).values))
     gc.collect()
     with grid.activate():

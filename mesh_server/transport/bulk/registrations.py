@@ -100,7 +100,7 @@ def path_of(job_dir: JobDirectory, name: BufferId) -> Path:
     return directory_of(job_dir, ProcId.from_proto(name.proc)) / name.key.hex()
 
 
-def recalled(path: Path) -> Path:
+def ended_path(path: Path) -> Path:
     """Return the name that an ended registration's file has until nobody copies its memory."""
     return path.with_suffix(".ended")
 
@@ -108,7 +108,7 @@ def recalled(path: Path) -> Path:
 def is_kept(job_dir: JobDirectory, buffer: BufferId) -> bool:
     """Whether a registration is live, or has ended while a copy may still be under way."""
     path = path_of(job_dir, buffer)
-    return path.exists() or recalled(path).exists()
+    return path.exists() or ended_path(path).exists()
 
 
 def window_of(job_dir: JobDirectory, name: BufferId) -> Path:
@@ -124,7 +124,7 @@ def open_window(job_dir: JobDirectory, name: BufferId) -> BinaryIO:
         raise RefusedError("the step came after its sender had given up") from None
 
 
-def ended() -> NotFoundError:
+def ended_error() -> NotFoundError:
     """Return the error for a registration that has ended."""
     return NotFoundError("it was dropped, or its owner has ended")
 
@@ -136,10 +136,10 @@ def held(job_dir: JobDirectory, buffer: BufferId) -> Iterator[Registration]:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
-        raise ended() from None
+        raise ended_error() from None
     try:
         if not (_try_lock(descriptor, fcntl.LOCK_SH) and path.exists()):
-            raise ended()
+            raise ended_error()
         yield Registration(*_LAYOUT.unpack(os.read(descriptor, _LAYOUT.size)))
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child forked meanwhile would keep the lock.

@@ -4,9 +4,6 @@ Nothing here imports torch until it meets a tensor, and nothing needs NumPy. Pic
 `_rebuild` functions, so both ends need the same version of this module.
 """
 
-# Much of torch has no annotations.
-# mypy: allow-untyped-calls
-
 from __future__ import annotations
 
 import copyreg
@@ -33,7 +30,7 @@ class _Span:
         if not size:
             return _rebuild_storage, (b"", cuda_index)
         if tensor.is_cuda:
-            tensor = _raw_bytes(tensor, size).cpu()
+            tensor = raw_bytes(tensor, size).cpu()
         view = memory.view_at(tensor.data_ptr(), size, tensor.untyped_storage())
         return _rebuild_storage, (pickle.PickleBuffer(view), cuda_index)
 
@@ -70,7 +67,7 @@ class TensorReducer:
 
     def _describe(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         size = _extent(tensor) * tensor.element_size()
-        _check_storage(tensor, size)
+        check_storage(tensor, size)
         if not tensor.is_contiguous() and _has_gaps(tensor):
             tensor = self._compact(tensor)
             size = _extent(tensor) * tensor.element_size()
@@ -117,7 +114,7 @@ def _has_gaps(tensor: torch.Tensor) -> bool:
     return _extent(tensor) > _unexpanded(tensor).numel()
 
 
-def _check_storage(tensor: torch.Tensor, size: int) -> None:
+def check_storage(tensor: torch.Tensor, size: int) -> None:
     """Refuse a tensor whose storage was freed or shrunk under it, as sharded training does."""
     needed = tensor.storage_offset() * tensor.element_size() + size
     held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
@@ -125,10 +122,11 @@ def _check_storage(tensor: torch.Tensor, size: int) -> None:
         raise ValueError(f"the tensor needs {needed:,} bytes, but its storage holds {held:,}")
 
 
-def _raw_bytes(tensor: torch.Tensor, size: int) -> torch.Tensor:
+def raw_bytes(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """Return a `uint8` view of `size` bytes of a tensor's storage, from its first element."""
     import torch
 
-    start = tensor.storage_offset() * tensor.element_size()
+    start = tensor.storage_offset() * tensor.element_size() if size else 0
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return raw.set_(tensor.untyped_storage(), start, (size,), (1,))
 

@@ -4,9 +4,6 @@ torch's kernel reads their memory before it dispatches anything, which no subcla
 intercept. So importing this puts a kernel ahead of it, for that one overload.
 """
 
-# Much of torch has no annotations.
-# mypy: allow-untyped-calls
-
 from typing import Any
 
 import torch

@@ -1,4 +1,4 @@
-"""A tensor that is lent out stays where its handles look for it."""
+"""A registered tensor stays where its handles look for it."""
 
 import copy
 import pickle
@@ -24,7 +24,7 @@ def floats(buffer):
 def test_it_cannot_move_to_shared_memory_until_its_last_buffer_is_dropped(move):
     tensor = tensors.arange(4.0)
     for buffer, held in (RDMABuffer(tensor[:2]), (0, 1)), (RDMABuffer(tensor[2:]), (2, 3)):
-        with pytest.raises(RuntimeError, match="lent to an RDMABuffer"):
+        with pytest.raises(RuntimeError, match="registered as an RDMABuffer"):
             move(tensor)
         assert floats(buffer) == held
         buffer.drop().get(WAIT)
