@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from debugger.capture import captured
 from debugger.frames import Frames
-from debugger.line import PdbStream, Resumed, printable
+from debugger.pdb_stream import PdbStream, Resumed, printable
 from mesh_api.v1.debugger_pb2 import DebugEvent, Pause, Prompt
 
 _SUSPENDING = {dis.opmap["YIELD_VALUE"], dis.opmap["RESUME"]}
@@ -51,8 +51,8 @@ class Bridge(pdb.Pdb):
     """The pdb of one actor thread. It outlasts a pause, so its breakpoints hold in later calls."""
 
     def __init__(self, debuggee: Debuggee, frames: Frames) -> None:
-        self.line = PdbStream(debuggee.emit, self._describe, debuggee.is_stopping)
-        stream: Any = self.line
+        self.stream = PdbStream(debuggee.emit, self._describe, debuggee.is_stopping)
+        stream: Any = self.stream
         super().__init__(stdin=stream, stdout=stream, nosigint=True)
         self.breaks = {}  # bdb starts with those of every debugger in the process.
         self._debuggee = debuggee
@@ -93,7 +93,7 @@ class Bridge(pdb.Pdb):
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
         """Trace as pdb does, but never step from one call into the next."""
-        if self.line.released or self._debuggee.is_stopping():
+        if self.stream.released or self._debuggee.is_stopping():
             self._clear_breaks()
             self._resume()
         elif self._is_tracking and self._is_settled():
@@ -151,13 +151,13 @@ class Bridge(pdb.Pdb):
     def onecmd(self, line: str) -> bool:
         """Run a pdb command and capture what it prints. Its errors never reach the actor."""
         try:
-            with captured(self.line, self.displayhook):
+            with captured(self.stream, self.displayhook):
                 return super().onecmd(line)
         except (Exception, SystemExit) as error:
             self.error("".join(traceback.format_exception_only(error)).strip())
             return False
         finally:
-            self.line.end_line()
+            self.stream.end_line()
 
     def default(self, line: str) -> None:
         """Run a statement. pdb's own way would redirect the output of every thread."""
@@ -181,7 +181,7 @@ class Bridge(pdb.Pdb):
     def do_interact(self, arg: str) -> None:
         """Start a Python prompt with the frame's names, until `exit()`."""
         if self.curframe:
-            _Interpreter(self.line, {**self.curframe.f_globals, **self.curframe_locals}).serve()
+            _Interpreter(self.stream, {**self.curframe.f_globals, **self.curframe_locals}).serve()
 
     def do_quit(self, arg: str) -> None:
         """Not available: `detach` leaves the actor paused, and `continue` resumes it."""
@@ -195,11 +195,11 @@ class Bridge(pdb.Pdb):
 
     def _begin(self) -> None:
         sys.settrace(None)
-        if self.line.released:
+        if self.stream.released:
             self._clear_breaks()
         self._is_settled()
         self._is_tracking = False
-        self.line.begin()
+        self.stream.begin()
 
     def _track_call(self, frame: FrameType | None) -> None:
         """Record which call is paused, so that its end can be reported."""
@@ -251,22 +251,22 @@ class Bridge(pdb.Pdb):
 class _Interpreter(code.InteractiveConsole):
     """The Python prompt of pdb's `interact` command."""
 
-    def __init__(self, line: PdbStream, names: dict[str, Any]) -> None:
+    def __init__(self, stream: PdbStream, names: dict[str, Any]) -> None:
         # The built-in `exit` would close the process's stdin.
         super().__init__({**names, "exit": sys.exit, "quit": sys.exit})
-        self._line = line
+        self._stream = stream
 
     def serve(self) -> None:
         """Run until `exit()`. `interact` would set `sys.ps1`, making the process interactive."""
         needs_more = False
         with contextlib.suppress(SystemExit):
             while True:
-                self._line.end_line()
-                self._line.write("... " if needs_more else ">>> ")
-                needs_more = self.push(self._line.readline().rstrip("\n"))
+                self._stream.end_line()
+                self._stream.write("... " if needs_more else ">>> ")
+                needs_more = self.push(self._stream.readline().rstrip("\n"))
 
     def write(self, data: str) -> None:
-        self._line.write(data)
+        self._stream.write(data)
 
 
 def _is_suspending(frame: FrameType) -> bool:

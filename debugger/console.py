@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from debugger import display, grammar
+from debugger.interruptible import read_stream
 from debugger.line_sources import LineSource, PipeSource, TerminalSource
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1.debugger_pb2_grpc import DebuggerStub
@@ -72,11 +73,11 @@ class Console:
             next(claim, None)
         except grpc.RpcError as error:
             self._on_disconnect(error)
-            if self._source.unplug() and error.code() != grpc.StatusCode.CANCELLED:
+            if self._source.close() and error.code() != grpc.StatusCode.CANCELLED:
                 self._has_failed = True
         else:
             self._exit_message = "The job has ended."
-            self._source.unplug()
+            self._source.close()
 
     def _on_disconnect(self, error: grpc.RpcError) -> None:
         if error.code() == grpc.StatusCode.ABORTED:
@@ -110,7 +111,7 @@ class Console:
                 request = api.CastRequest(
                     actor=actor, criteria=criteria, line=line, timeout_seconds=self._timeout
                 )
-                _print(display.folded(self._stub.Cast(request)))
+                _print(display.folded(read_stream(self._stub.Cast(request))))
             case "list":
                 _print(display.table(self._sessions()))
             case "continue":
@@ -127,8 +128,9 @@ class Console:
         timeout = 0 if self._source.is_interactive else self._timeout
         requests.put(api.DebuggerAttachRequest(actor=actor, rank=rank, timeout_seconds=timeout))
         call = self._stub.Attach(iter(requests.get, None))
+        responses = read_stream(call)
         try:
-            for response in _read_on_thread(call):
+            for response in responses:
                 if response.HasField("output"):
                     print(response.output, end="", flush=True)
                 elif response.HasField("ending"):
@@ -140,10 +142,11 @@ class Console:
         finally:
             requests.put(None)
             call.cancel()
+            responses.close()
 
     def _read_for_pdb(self, prompt: str) -> str | None:
         try:
-            line = self._source.read(prompt, lambda words: [] if words else _attached_words())
+            line = self._source.read(prompt, lambda words: [] if words else ["detach", *_PDB_WORDS])
         except EOFError:
             return None
         return None if line.strip() in _DETACH_WORDS else line
@@ -176,30 +179,6 @@ def run(channel: grpc.Channel, timeout: float) -> int:
     """Run a console on stdin and stdout, and return its exit status."""
     source = TerminalSource() if sys.stdin.isatty() and sys.stdout.isatty() else PipeSource()
     return Console(channel, source, timeout).run()
-
-
-def _read_on_thread(
-    call: Iterator[api.DebuggerAttachResponse],
-) -> Iterator[api.DebuggerAttachResponse]:
-    """Read a stream on another thread. Ctrl-C inside gRPC's own wait can wreck its locks."""
-    items: queue.SimpleQueue[api.DebuggerAttachResponse | Exception] = queue.SimpleQueue()
-
-    def pump() -> None:
-        try:
-            while True:
-                items.put(next(call))
-        except Exception as ending:
-            items.put(ending)
-
-    threading.Thread(target=pump, name="attached", daemon=True).start()
-    while not isinstance(item := items.get(), Exception):
-        yield item
-    if not isinstance(item, StopIteration):
-        raise item
-
-
-def _attached_words() -> list[str]:
-    return ["detach", *_PDB_WORDS]
 
 
 def _print(text: str) -> None:

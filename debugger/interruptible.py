@@ -8,7 +8,7 @@ the main thread, so another thread does that wait.
 
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Protocol, TypeVar
 
 T_co = TypeVar("T_co", covariant=True)
@@ -22,7 +22,7 @@ class StreamingCall(Protocol[T_co]):
     def cancel(self) -> object: ...
 
 
-def read_stream(call: StreamingCall[T_co]) -> Iterator[T_co]:
+def read_stream(call: StreamingCall[T_co]) -> Generator[T_co, None, None]:
     """Yield the responses of `call`, and raise the error that it ends with, if any.
 
     A thread reads at most one response ahead, so a slow consumer still slows the server. When the

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion
-from prompt_toolkit.document import Document
+from prompt_toolkit.completion import WordCompleter
 
 Suggest = Callable[[list[str]], Iterable[str]]
 """Gives the words that may follow those typed so far."""
@@ -23,7 +22,7 @@ class LineSource(Protocol):
     def read(self, prompt: str, suggest: Suggest) -> str:
         """Return the next line, or raise `EOFError`."""
 
-    def unplug(self) -> bool:
+    def close(self) -> bool:
         """End this read and all later ones, from any thread. Return whether input was unread."""
 
 
@@ -35,11 +34,10 @@ class PipeSource:
     def __init__(self) -> None:
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._has_ended = False
-        self._reader = threading.Thread(target=self._pump, name="stdin", daemon=True)
+        self._reader = threading.Thread(target=self._read_stdin, name="stdin", daemon=True)
         self._reader.start()
 
     def read(self, prompt: str, suggest: Suggest) -> str:
-        """Return the next line, or raise `EOFError`."""
         if self._has_ended or not (data := self._lines.get()):
             self._has_ended = True
             raise EOFError
@@ -47,14 +45,13 @@ class PipeSource:
         print(prompt + line, flush=True)
         return line
 
-    def unplug(self) -> bool:
-        """End this read and all later ones. Return whether stdin had more, or was still open."""
+    def close(self) -> bool:
         self._has_ended = True
         has_more = self._reader.is_alive() or self._lines.qsize() > 1  # The last marks the end.
         self._lines.put(b"")
         return has_more
 
-    def _pump(self) -> None:
+    def _read_stdin(self) -> None:
         try:  # A buffered read would hold a lock that the interpreter needs at exit.
             with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
                 for line in stdin:
@@ -64,7 +61,7 @@ class PipeSource:
 
 
 class TerminalSource:
-    """Reads from a terminal, with line editing, history and completion."""
+    """Reads from a terminal, with line editing, history and completion. Ctrl-C drops the line."""
 
     is_interactive = True
 
@@ -73,35 +70,26 @@ class TerminalSource:
         self._is_closed = False
 
     def read(self, prompt: str, suggest: Suggest) -> str:
-        """Return the next line, or raise `EOFError`. Ctrl-C drops the line."""
-        completer = _WordCompleter(suggest)
+        def words() -> list[str]:
+            document = self._session.default_buffer.document
+            typed = document.get_word_before_cursor(WORD=True)
+            before = document.text_before_cursor.removesuffix(typed).split()
+            return list(dict.fromkeys(suggest(before)))
+
+        completer = WordCompleter(words, WORD=True)
         while not self._is_closed:
             with contextlib.suppress(KeyboardInterrupt):
-                return self._session.prompt(prompt, completer=completer, pre_run=self._check)
+                return self._session.prompt(prompt, completer=completer, pre_run=self._end_read)
         raise EOFError
 
-    def unplug(self) -> bool:
-        """End this read and all later ones. Return False: a terminal has no unread input."""
+    def close(self) -> bool:
         self._is_closed = True
         if loop := self._session.app.loop:
             with contextlib.suppress(RuntimeError):  # That read has just ended.
-                loop.call_soon_threadsafe(self._check)
+                loop.call_soon_threadsafe(self._end_read)
         return False
 
-    def _check(self) -> None:
+    def _end_read(self) -> None:
         app = self._session.app
         if self._is_closed and app.future and not app.future.done():
             app.exit(exception=EOFError)
-
-
-class _WordCompleter(Completer):
-    def __init__(self, suggest: Suggest) -> None:
-        self._suggest = suggest
-
-    def get_completions(
-        self, document: Document, complete_event: CompleteEvent
-    ) -> Iterable[Completion]:
-        typed = document.get_word_before_cursor(WORD=True)
-        before = document.text_before_cursor.removesuffix(typed).split()
-        words = dict.fromkeys(self._suggest(before))
-        return [Completion(word, -len(typed)) for word in words if word.startswith(typed)]

@@ -111,7 +111,7 @@ class Sessions(Generic[P]):
 
     def find(self, actor: str, rank: int) -> Session[P]:
         """Return the paused session of a rank: the oldest, if it has several threads paused."""
-        members = self.select(actor, [])
+        members = self._members(actor)
         if found := [each for each in members if each.pause.rank == rank]:
             return found[0]
         ranks = name_ranks(each.pause.rank for each in members)

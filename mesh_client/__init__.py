@@ -69,7 +69,7 @@ from mesh_server.model.shape import Shape, Slice
 # The core imports nothing that lies above it. These names are how it finds such code when needed.
 _features.register_built_in(
     "mesh_client.debugging.breakpoints",
-    "mesh_client.debugging.probes",
+    "mesh_client.debugging.inspection",
     "mesh_client.telemetry.api",
     "mesh_client.workspace.reload.reloader",
 )
@@ -79,7 +79,7 @@ _features.provide(
     rank_tensor="mesh_client.tensor.activation:rank_tensor",
     to_table="mesh_client.tensor.activation:to_table",
     rref="mesh_client.tensor.functions:rref",
-    sync_workspace="mesh_client.workspace.api:start_sync",
+    sync_workspace="mesh_client.workspace.syncing:start_sync",
     Workspace="mesh_client.workspace.api:Workspace",
 )
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import itertools
 import linecache
 import os
@@ -26,6 +25,7 @@ from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import MIB
 from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport import loop as io
+from mesh_server.transport.waiting import Flag
 
 if TYPE_CHECKING:
     from debugger.bridge import Bridge
@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 _SDK = os.path.dirname(os.path.dirname(__file__))
 _CALLERS_OF_USER_CODE = ("runner.py", "sync_runner.py", "async_runner.py", "proc_runner.py")
 _SOURCE_SECONDS = 5.0  # A controller that holds the GIL cannot answer.
-_FIRST_LOOK_SECONDS = 0.002
-_LAST_LOOK_SECONDS = 0.5
+_FIRST_POLL_SECONDS = 0.002
+_LONGEST_POLL_SECONDS = 0.5
 
 
 class _Sources:
@@ -42,22 +42,22 @@ class _Sources:
 
     def __init__(self, proc: Proc) -> None:
         self._proc = proc
-        self._arrivals: dict[str, threading.Event] = {}
+        self._arrivals: dict[str, Flag] = {}
 
     def find(self, frame: FrameType) -> None:
-        """Ask for a file once, and wait for it."""
+        """Wait for the source of a frame. The controller is asked once for each file."""
         file = frame.f_code.co_filename
         came_by_value = frame.f_globals.get("__name__") == "__main__"
         if file != printable(file) or (not came_by_value and linecache.getlines(file)):
             return
-        mine = threading.Event()
+        mine = Flag()
         arrival = self._arrivals.setdefault(file, mine)
         if arrival is mine:
             self._proc.emit(ProcEvent(debug=DebugEvent(want_source=file)))
         arrival.wait(_SOURCE_SECONDS)
         arrival.set()
 
-    def keep(self, source: Source) -> None:
+    def store(self, source: Source) -> None:
         """Store a file with no time, so that `linecache` never looks for it on disk."""
         if source.text:
             lines = [f"{line}\n" for line in source.text.removesuffix("\n").split("\n")]
@@ -66,7 +66,7 @@ class _Sources:
         self._arrivals[source.file].set()
 
     def send(self, file: str) -> None:
-        """Answer for the controller."""
+        """In the controller, send the text of a file that another proc has asked for."""
         text = printable("".join(linecache.getlines(file)))
         source = Source(file=file, text=text if len(text.encode()) <= MIB else "")
         self._proc.emit(ProcEvent(debug=DebugEvent(source=source)))
@@ -75,13 +75,13 @@ class _Sources:
 class _Debuggee:
     """One thread of an actor, or of code outside any actor, as its bridge sees it."""
 
-    def __init__(self, desk: "_Desk", actor: RunningActor | None, number: int) -> None:
-        self._desk = desk
-        self._proc = desk.proc
+    def __init__(self, sessions: "_ProcSessions", actor: RunningActor | None, number: int) -> None:
+        self._sessions = sessions
+        self._proc = sessions.proc
         self._actor = actor
         self._number = number
-        self._looks = 0
-        self.find_source = desk.sources.find
+        self._latest_watch = 0
+        self.find_source = sessions.sources.find
 
     def emit(self, event: DebugEvent) -> None:
         event.session = self._number
@@ -89,9 +89,8 @@ class _Debuggee:
 
     def identify(self) -> Pause:
         proc, actor = self._proc, self._actor
-        point = (actor.shape if actor else shape_from_proto(proc.place.shape)).point_of(
-            proc.id.rank
-        )
+        shape = actor.shape if actor else shape_from_proto(proc.place.shape)
+        point = shape.point_of(proc.id.rank)
         return Pause(
             actor=actor.name if actor else proc.place.mesh_name,
             mesh=actor.mesh if actor else proc.id.mesh,
@@ -102,7 +101,7 @@ class _Debuggee:
         )
 
     def is_stopping(self) -> bool:
-        if self._proc.closed or self._desk.is_exiting or io.forked:
+        if self._proc.closed or self._sessions.is_exiting or io.forked:
             return True
         return self._actor is not None and is_being_stopped(self._actor)
 
@@ -114,26 +113,25 @@ class _Debuggee:
         def is_over() -> bool:
             return message not in actor.running()
 
-        self._desk.remember(message, is_over)
+        self._sessions.note_paused_call(message, is_over)
         return is_over if actor.is_on_its_thread() else None
 
     def watch(self, is_settled: Callable[[], bool]) -> None:
-        self._looks += 1
-        mine = self._looks
-        _poll(self._proc, lambda: mine != self._looks or is_settled())
+        self._latest_watch += 1
+        mine = self._latest_watch
+        _poll(self._proc, lambda: mine != self._latest_watch or is_settled())
 
 
-class _Desk:
-    """The sessions of one proc."""
+class _ProcSessions:
+    """The debug sessions of one proc: one for each thread that has paused."""
 
     def __init__(self, proc: Proc) -> None:
         self.proc = proc
         self.sources = _Sources(proc)
-        self._debugged: set[Message] = set()
+        self.paused_calls: set[Message] = set()
         self.is_exiting = False
         self._numbers = itertools.count(1)
         self._bridges: weakref.WeakValueDictionary[int, Bridge] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
         self._of_thread = threading.local()
 
     def bridge(self, actor: RunningActor | None) -> "Bridge":
@@ -142,48 +140,41 @@ class _Desk:
         if getattr(mine, "mesh", None) != mesh:
             number = next(self._numbers)
             mine.bridge, mine.mesh = _new_bridge(_Debuggee(self, actor, number)), mesh
-            with self._lock:
-                self._bridges[number] = mine.bridge
+            self._bridges[number] = mine.bridge
         bridge: Bridge = mine.bridge
         return bridge
 
-    def remember(self, message: Message, is_over: Callable[[], bool]) -> None:
-        """Note that a call has paused, for as long as it runs."""
+    def note_paused_call(self, message: Message, is_over: Callable[[], bool]) -> None:
+        """Remember, while it runs, that a call has paused. It then gets a post-mortem."""
 
         def forget_if_over() -> bool:
             if is_over():
-                self._debugged.discard(message)
-            return message not in self._debugged
+                self.paused_calls.discard(message)
+            return message not in self.paused_calls
 
-        if message not in self._debugged:
-            self._debugged.add(message)
+        if message not in self.paused_calls:
+            self.paused_calls.add(message)
             _poll(self.proc, forget_if_over)
 
-    def post_mortem(self, actor: RunningActor, message: Message, error: BaseException) -> None:
-        """Pause after an exception, if its call had paused or the mesh asks for it."""
-        if message in self._debugged or self.proc.place.post_mortem:
-            self.bridge(actor).post_mortem(error)
-
-    def obey(self, command: DebugCommand) -> None:
+    def handle_command(self, command: DebugCommand) -> None:
         """Carry out a command of the coordinator."""
         match command.WhichOneof("kind"):
             case "line" if bridge := self._bridges.get(command.session):
-                bridge.line.give(command.line)
+                bridge.stream.add_input(command.line)
             case "resume":
                 self.wake(release=True)
             case "source":
-                self.sources.keep(command.source)
+                self.sources.store(command.source)
             case "find_source":
-                _off_the_loop(lambda: self.sources.send(command.find_source))
+                _in_thread(lambda: self.sources.send(command.find_source))
             case "announce":
-                _off_the_loop(lambda: _announce(command.announce, self.proc.job))
+                _in_thread(lambda: _announce(command.announce, self.proc.job))
 
     def wake(self, _: object = None, *, release: bool = False) -> None:
         """Have each paused session see whether it must end."""
-        with self._lock:
-            bridges = list(self._bridges.values())
-        for bridge in bridges:
-            bridge.line.wake(release=release)
+        for reference in self._bridges.valuerefs():  # A copy, since other threads add bridges.
+            if bridge := reference():
+                bridge.stream.wake(release=release)
 
     def on_exit(self) -> None:
         """End the pauses of code outside any actor."""
@@ -191,7 +182,8 @@ class _Desk:
         self.wake()
 
 
-_desks: weakref.WeakValueDictionary[Proc, _Desk] = weakref.WeakValueDictionary()
+_by_proc: weakref.WeakValueDictionary[int, _ProcSessions] = weakref.WeakValueDictionary()
+"""By the `id` of their proc. As a key, the proc itself would never be freed."""
 
 
 class _Hook:
@@ -215,20 +207,25 @@ class _Hook:
 def install() -> None:
     """Register the debugger's hooks."""
     hooks.on_proc_start.register(_on_proc_start)
-    hooks.on_proc_end.register(lambda ctx: _desks[ctx.proc].on_exit())
-    hooks.on_endpoint_error.register(
-        lambda actor, message, error: _desks[actor.ctx.proc].post_mortem(actor, message, error)
-    )
+    hooks.on_proc_end.register(lambda ctx: _by_proc[id(ctx.proc)].on_exit())
+    hooks.on_endpoint_error.register(_post_mortem)
 
 
 def _on_proc_start(ctx: ProcContext) -> None:
     proc = ctx.proc
-    _desks[proc] = desk = _Desk(proc)
-    proc.on_command("debug", desk.obey)
-    proc.on_command("drain", desk.wake)
-    proc.on_command("clean_up", desk.wake)
+    _by_proc[id(proc)] = sessions = _ProcSessions(proc)
+    proc.on_command("debug", sessions.handle_command)
+    proc.on_command("drain", sessions.wake)
+    proc.on_command("clean_up", sessions.wake)
     if ctx.owns_process and not isinstance(sys.breakpointhook, _Hook):
         sys.breakpointhook = _Hook()
+
+
+def _post_mortem(actor: RunningActor, message: Message, error: BaseException) -> None:
+    """Pause after an exception, if its call had paused or the mesh asks for it."""
+    sessions = _by_proc[id(actor.ctx.proc)]
+    if message in sessions.paused_calls or sessions.proc.place.post_mortem:
+        sessions.bridge(actor).post_mortem(error)
 
 
 def is_being_stopped(actor: RunningActor) -> bool:
@@ -237,27 +234,28 @@ def is_being_stopped(actor: RunningActor) -> bool:
 
 
 def _pause(here: Scope, *, header: str | None = None) -> None:
-    _desks[here.ctx.proc].bridge(here.actor).pause(sys._getframe(1), header)
+    _by_proc[id(here.ctx.proc)].bridge(here.actor).pause(sys._getframe(1), header)
 
 
 def _new_bridge(debuggee: _Debuggee) -> "Bridge":
-    module = importlib.import_module("debugger.bridge")  # It loads pdb, which few procs need.
+    from debugger.bridge import Bridge  # It loads pdb, which few procs need.
+    from debugger.frames import Frames
+
     entries = [os.path.join(_SDK, "actors", name) for name in _CALLERS_OF_USER_CODE]
-    bridge: Bridge = module.Bridge(debuggee, module.Frames([_SDK, *mesh_server.__path__], entries))
-    return bridge
+    return Bridge(debuggee, Frames([_SDK, *mesh_server.__path__], entries))
 
 
 def _poll(proc: Proc, is_done: Callable[[], bool]) -> None:
-    """Ask on the I/O loop, less and less often. Calls that never pause thus pay for no hook."""
+    """Call `is_done` on the I/O loop, ever less often. A hook would slow every other call."""
 
-    def look(seconds: float) -> None:
+    def poll(seconds: float) -> None:
         if not proc.closed and not is_done():
-            proc.loop.call_later(seconds, look, min(2 * seconds, _LAST_LOOK_SECONDS))
+            proc.loop.call_later(seconds, poll, min(2 * seconds, _LONGEST_POLL_SECONDS))
 
-    proc.loop.call_soon_threadsafe(look, _FIRST_LOOK_SECONDS)
+    proc.loop.call_soon_threadsafe(poll, _FIRST_POLL_SECONDS)
 
 
-def _off_the_loop(work: Callable[[], None]) -> None:
+def _in_thread(work: Callable[[], None]) -> None:
     """Run a short job that may block on a file or a terminal."""
     with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
         threading.Thread(target=work, name="mesh-debugger", daemon=True).start()

@@ -1,7 +1,6 @@
 """The debugger's sessions, for scripts."""
 
 import builtins
-import importlib
 from dataclasses import dataclass
 from typing import cast
 
@@ -13,7 +12,7 @@ from mesh_client.meshes.actor_mesh import spawn_actors
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.shape import Shape
 
-_WAIT_SECONDS = 0.25  # For each look, so that a wait does not hold up the end of the job.
+_WAIT_SECONDS = 0.25  # For each request, so that a wait does not hold up the end of the job.
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,14 @@ class DebugController(Actor):
         """Return the paused actors by name and rank, and optionally print their table."""
         pauses = await _pauses(DebuggerListRequest())
         if print_output:
-            print(importlib.import_module("debugger.display").table(pauses))  # It loads tabulate.
+            from debugger.display import table  # It loads tabulate.
+
+            print(table(pauses))
         return [_info(pause) for pause in pauses]
 
     @concurrent_endpoint
     async def wait_pending_session(self, count: int = 1) -> None:
-        """Wait until at least `count` actors are paused."""
+        """Wait until at least `count` actors are paused. `ValueError` if it is negative."""
         if count < 0:
             raise ValueError(f"count must be zero or more, not {count}")
         request = DebuggerListRequest(at_least=count, timeout_seconds=_WAIT_SECONDS)
@@ -53,20 +54,26 @@ class DebugController(Actor):
 
 
 def debug_controller() -> DebugController:
-    """Return the job's actor with the endpoints `list` and `wait_pending_session`."""
+    """Return the job's actor with the endpoints `list` and `wait_pending_session`.
+
+    Example:
+        debug_controller().wait_pending_session.call_one(2).get()
+        paused = debug_controller().list.call_one().get()
+    """
     job, name, kind = here().ctx.job, "debug_controller", DebugController
     actor = spawn_actors(job, CONTROLLER.mesh, Shape.unity(), name, kind, ((), {}), shared=True)
     return cast(DebugController, actor)
 
 
 async def _pauses(request: DebuggerListRequest) -> list[Pause]:
+    from mesh_api.v1.debugger_pb2_grpc import DebuggerStub  # Both load gRPC.
+    from mesh_server.transport.grpc import rpc
+
     ctx = here().ctx
-    rpc = importlib.import_module("mesh_server.transport.grpc.rpc")  # Both load gRPC.
-    stubs = importlib.import_module("mesh_api.v1.debugger_pb2_grpc")
 
     async def ask() -> list[Pause]:
         async with rpc.local_channel(ctx.proc.job_dir.grpc_socket()) as channel:
-            return list((await stubs.DebuggerStub(channel).List(request)).sessions)
+            return list((await DebuggerStub(channel).List(request)).sessions)
 
     return await ctx.start(ask)
 

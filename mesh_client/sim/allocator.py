@@ -1,6 +1,5 @@
 """The allocator of simulated hosts. It loads the simulation, and so gRPC, on first use."""
 
-import importlib
 import math
 import threading
 import weakref
@@ -27,6 +26,12 @@ class SimAllocator(Allocator):
 
     A hop between hosts takes `latency` seconds on average, and a host that is cut off for `lease`
     seconds is lost. Hosts are numbered from 0, and an allocation takes the first that it needs.
+    `seed` fixes the delays and the injected faults. A host or time out of range is a `ValueError`.
+
+    Example:
+        sim = SimAllocator(seed=7, latency=0.001)
+        procs = sim.allocate(AllocSpec(hosts=4, gpus=8)).spawn_procs()
+        sim.partition(2, seconds=1)
     """
 
     def __init__(self, seed: int = 0, latency: float = 0.0, lease: float = LEASE_SECONDS) -> None:
@@ -42,28 +47,26 @@ class SimAllocator(Allocator):
     async def provide(self, spec: AllocSpec) -> Provision:
         """Return the first hosts of the simulation."""
         simulation = self._running()
-        ids = simulation.provide(spec.hosts)
-        return Provision(
-            HostMesh(HostSet(simulation.job, ids, Shape.from_sizes({"hosts": spec.hosts})))
-        )
+        ids = simulation.on_loop(simulation.cluster.provide, spec.hosts)
+        shape = Shape.from_sizes({"hosts": spec.hosts})
+        return Provision(HostMesh(HostSet(simulation.job, ids, shape)))
 
     def partition(self, host: int, seconds: float | None = None) -> None:
         """Hold a host's traffic for `seconds`, or until restored. Past the lease it is lost."""
-        _check_seconds(seconds=seconds or 0)
-        self._running().cause(Fault("partition", host, seconds=seconds))
+        self._cause(Fault("partition", host, seconds=seconds))
 
     def lose_host(self, host: int, seconds: float | None = None) -> None:
         """Crash a host, which the job learns at once. It is down as long as a partition lasts."""
-        _check_seconds(seconds=seconds or 0)
-        self._running().cause(Fault("lose_host", host, seconds=seconds))
+        self._cause(Fault("lose_host", host, seconds=seconds))
 
     def restore_host(self, host: int) -> None:
         """Make a host reachable again. If it was lost, `respawn()` can now refill it."""
-        self._running().cause(Fault("restore_host", host))
+        self._cause(Fault("restore_host", host))
 
     def kill_proc(self, procs: ProcMesh) -> None:
         """Kill the procs of a mesh or slice, with no cleanup, once they have started."""
-        self._holding(procs).kill(procs.info.mesh, procs.shape)
+        simulation = self._simulation_of(procs)
+        simulation.on_loop(simulation.kill, procs.info.mesh, procs.shape)
 
     def inject_faults(
         self,
@@ -84,8 +87,10 @@ class SimAllocator(Allocator):
             raise ValueError(f"kinds must be a list of some of {KINDS}, not {kinds!r}")
         if count < 0:
             raise ValueError(f"count must not be negative, but is {count}")
-        mesh, pace = procs.info.mesh, (interval, outage)
-        return self._holding(procs).inject(mesh, procs.shape, count, sorted(kinds), pace)
+        simulation = self._simulation_of(procs)
+        return simulation.on_loop(
+            simulation.inject, procs.info.mesh, procs.shape, count, sorted(kinds), interval, outage
+        )
 
     @property
     def fault_log(self) -> list[Fault]:
@@ -94,7 +99,9 @@ class SimAllocator(Allocator):
 
     def frame_counts(self) -> tuple[int, int]:
         """Return how many frames the controller has sent, and received, on its links."""
-        return self._running().frames()
+        simulation = self._running()
+        socket = simulation.controller.socket
+        return simulation.on_loop(lambda: (socket.sent, socket.received))
 
     def shutdown(self) -> Future[None]:
         """End the simulation, as `shutdown_context` would. A later `allocate` starts a new one."""
@@ -112,11 +119,17 @@ class SimAllocator(Allocator):
         with self._lock:
             simulation = self._current()
             if simulation is None:
-                module = importlib.import_module("mesh_client.sim.simulation")
-                new: Simulation = module.Simulation(*self._settings)
+                from mesh_client.sim.simulation import Simulation
+
+                new = Simulation(*self._settings)
                 simulation, self._latest, self._log = new, weakref.ref(new), new.log
                 root.running.append(new)
             return simulation.job
+
+    def _cause(self, fault: Fault) -> None:
+        _check_seconds(seconds=fault.seconds or 0)
+        simulation = self._running()
+        simulation.on_loop(simulation.cause, fault)
 
     def _current(self) -> "Simulation | None":
         simulation = self._latest()
@@ -128,7 +141,7 @@ class SimAllocator(Allocator):
             return simulation
         raise RuntimeError("this allocator has no simulation running; allocate() starts one")
 
-    def _holding(self, procs: ProcMesh) -> "Simulation":
+    def _simulation_of(self, procs: ProcMesh) -> "Simulation":
         simulation = self._running()
         if procs.info.job != simulation.job:
             raise ValueError(f"{procs} does not belong to this allocator's simulation")

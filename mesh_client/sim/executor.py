@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import contextvars
+import queue
 import threading
 import time
 from typing import Any
@@ -14,67 +15,61 @@ from mesh_server.agent.executor import Done, Main, SerialExecutor, Work
 
 _CORE_THREADS = 2
 _STUCK_SECONDS = 0.002
-_STUCK_LOOKS = 3  # After one look, the threads may only have been waiting for the GIL.
+_STUCK_CHECKS = 3  # After one check, the threads may only have been waiting for the GIL.
 _SPARE_SECONDS = 1.0
 
 
-class Pool:
+class _ThreadPool:
     """Adds a spare thread when jobs wait and no thread comes back for one. Idle spares end."""
 
     def __init__(self) -> None:
         self._jobs: collections.deque[Work] = collections.deque()
-        self._work = threading.Condition(threading.Lock())
-        self._wanted = threading.Event()
+        self._tickets: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        """A True for each job, and then a False once the pool is closed."""
+        self._to_watch: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._taken = 0
         self._idle = 0
-        self._open = True
         threading.Thread(target=self._watch, name="mesh-sim-watch", daemon=True).start()
         for _ in range(_CORE_THREADS):
             self._add_thread(is_spare=False)
 
     def submit(self, job: Work) -> None:
-        """Have a job run. Any thread may call."""
-        with self._work:
-            self._jobs.append(job)
-            self._work.notify()
-        if not self._wanted.is_set():
-            self._wanted.set()
+        self._jobs.append(job)
+        self._tickets.put(True)
+        if self._to_watch.empty():
+            self._to_watch.put(True)
 
     def close(self) -> None:
         """Let the threads end once no job is left."""
-        with self._work:
-            self._open = False
-            self._work.notify_all()
-        self._wanted.set()
+        self._tickets.put(False)
+        self._to_watch.put(False)
 
     def _add_thread(self, *, is_spare: bool) -> None:
         threading.Thread(target=self._serve, args=[is_spare], name="mesh-sim", daemon=True).start()
 
     def _serve(self, is_spare: bool) -> None:
-        while job := self._take(is_spare):
-            job()
-            del job
-
-    def _take(self, is_spare: bool) -> Work | None:
-        """A spare takes the newest job, which is most likely what the blocked ones wait for."""
-        with self._work:
-            self._idle += 1
-            self._work.wait_for(
-                lambda: self._jobs or not self._open, _SPARE_SECONDS if is_spare else None
-            )
-            self._idle -= 1
-            if not self._jobs:
-                return None
+        # A spare takes the newest job, which is most likely what the blocked threads wait for.
+        take = self._jobs.pop if is_spare else self._jobs.popleft
+        while self._wait_for_job(_SPARE_SECONDS if is_spare else None):
             self._taken += 1
-            return self._jobs.pop() if is_spare else self._jobs.popleft()
+            take()()
+
+    def _wait_for_job(self, seconds: float | None) -> bool:
+        self._idle += 1
+        try:
+            if not (has_job := self._tickets.get(timeout=seconds)):
+                self._tickets.put(False)  # For the next thread.
+            return has_job
+        except queue.Empty:
+            return False
+        finally:
+            self._idle -= 1
 
     def _watch(self) -> None:
-        while self._open or self._jobs:
-            self._wanted.wait()
-            self._wanted.clear()
+        while self._to_watch.get():
             while self._jobs:
-                if all(self._is_stuck() for _ in range(_STUCK_LOOKS)):
-                    with contextlib.suppress(RuntimeError):  # None can start now; look again.
+                if all(self._is_stuck() for _ in range(_STUCK_CHECKS)):
+                    with contextlib.suppress(RuntimeError):  # None can start now; check again.
                         self._add_thread(is_spare=True)
 
     def _is_stuck(self) -> bool:
@@ -83,34 +78,35 @@ class Pool:
         return bool(self._jobs) and taken == self._taken and not self._idle
 
 
-class _Strand:
-    """Holds a thread only while it has jobs. Its context variables go with it."""
+class _PooledExecutor:
+    """A `SerialExecutor` that holds a thread only while it has jobs. It has its own context."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: _ThreadPool) -> None:
         self._pool = pool
         self._jobs: collections.deque[Work] = collections.deque()
-        self._lock = threading.Lock()
+        self._is_scheduled = threading.Lock()  # A flag that is set atomically. Nobody waits for it.
         self._context = contextvars.Context()
         self._open = True
 
     def submit(self, job: Work, /) -> None:
-        with self._lock:
-            if self._open:
-                self._jobs.append(job)
-                if len(self._jobs) == 1:
-                    self._pool.submit(self._run)
+        if self._open:
+            self._jobs.append(job)
+            self._schedule()
 
     def close(self) -> None:
         self._open = False
+        self._jobs.clear()
+
+    def _schedule(self) -> None:
+        if self._jobs and self._is_scheduled.acquire(blocking=False):
+            self._pool.submit(self._run)
 
     def _run(self) -> None:
-        while True:
-            self._context.run(self._jobs[0])
-            with self._lock:
-                self._jobs.popleft()
-                if not (self._open and self._jobs):
-                    self._jobs.clear()
-                    return
+        while self._open and self._jobs:
+            self._context.run(self._jobs.popleft())
+        if self._open:
+            self._is_scheduled.release()
+            self._schedule()  # For a job that came just before the release.
 
 
 class _SharedLoop:
@@ -120,27 +116,27 @@ class _SharedLoop:
         self.actors = 0
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(self._make_task)
-        self._lives: set[asyncio.Task[None]] = set()
+        self._mains: set[asyncio.Task[None]] = set()
         self._started: dict[RunningActor, set[asyncio.Task[Any]]] = {}
-        self._over = asyncio.Event()
+        self._closed = asyncio.Event()
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
     def start(self, main: Main, done: Done) -> None:
         def begin() -> None:
-            life = self._loop.create_task(self._live(main, done))
-            self._lives.add(life)
-            life.add_done_callback(self._lives.discard)
+            task = self._loop.create_task(self._run_actor(main, done))
+            self._mains.add(task)
+            task.add_done_callback(self._mains.discard)
 
         self._loop.call_soon_threadsafe(begin, context=contextvars.Context())
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._over.set)
+        self._loop.call_soon_threadsafe(self._closed.set)
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            while not self._over.is_set():
+            while not self._closed.is_set():
                 with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From one actor's task.
-                    runner.run(self._over.wait())
+                    runner.run(self._closed.wait())
 
     def _make_task(self, loop: Any, work: Any, /, **options: Any) -> asyncio.Task[Any]:
         task, here = asyncio.Task(work, loop=loop, **options), scope.current.get()
@@ -150,7 +146,7 @@ class _SharedLoop:
             task.add_done_callback(started.discard)
         return task
 
-    async def _live(self, main: Main, done: Done) -> None:
+    async def _run_actor(self, main: Main, done: Done) -> None:
         failure = None
         try:
             await main()
@@ -168,13 +164,12 @@ class SharedExecutor:
     """The `Executor` of all simulated procs."""
 
     def __init__(self) -> None:
-        self._pool = Pool()
+        self._pool = _ThreadPool()
         self._loops: dict[str, _SharedLoop] = {}
         self._lock = threading.Lock()
 
     def serial_executor(self, name: str) -> SerialExecutor:
-        """Return a strand on the pool."""
-        return _Strand(self._pool)
+        return _PooledExecutor(self._pool)
 
     def run_async(self, name: str, main: Main, done: Done) -> None:
         """Run `main()` on the loop of its mesh's name, so that it may block on another mesh."""

@@ -19,10 +19,10 @@ class Fault(NamedTuple):
 
 
 def draw(
-    chance: random.Random, kinds: Sequence[str], places: Sequence[tuple[int, int]], outage: float
+    rng: random.Random, kinds: Sequence[str], places: Sequence[tuple[int, int]], outage: float
 ) -> Fault:
     """Choose a fault for one of `places`, each a host and a rank."""
-    kind, (host, rank) = chance.choice(kinds), chance.choice(places)
+    kind, (host, rank) = rng.choice(kinds), rng.choice(places)
     if kind == "kill_proc":
         return Fault(kind, host, rank)
-    return Fault(kind, host, seconds=chance.uniform(0, outage))
+    return Fault(kind, host, seconds=rng.uniform(0, outage))

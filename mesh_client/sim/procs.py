@@ -11,7 +11,7 @@ from mesh_api.v1.common_pb2 import Failure
 from mesh_api.v1.host_pb2 import Launch
 from mesh_client.actors.proc_runner import ProcRunner
 from mesh_client.sim.executor import SharedExecutor
-from mesh_client.sim.network import Pump, Socket
+from mesh_client.sim.network import CallbackQueue, Socket
 from mesh_server.agent.coordinator_client import CoordinatorClient
 from mesh_server.agent.proc import Proc
 from mesh_server.host.agent import HostAgent
@@ -24,23 +24,23 @@ _FLUSH_POLL_SECONDS = 0.001
 _ENDED = failures.stopped("", "its proc has ended")
 
 
-class Commons(NamedTuple):
+class SharedParts(NamedTuple):
     """What all the procs of a simulation share."""
 
     job_dir: JobDirectory
-    pump: Pump
+    callbacks: CallbackQueue
     channel: grpc.aio.Channel
     executor: SharedExecutor
 
 
-class Attachment:
-    """A proc, with its socket and its control pipe to a host agent."""
+class SimProc:
+    """A real `Proc`, joined in memory to its host's agent and relay."""
 
     def __init__(self, launcher: "SimLauncher", me: ProcId, runner: ProcRunner) -> None:
-        job_dir, self._pump, channel, _ = launcher.commons
+        job_dir, self._callbacks, channel, _ = launcher.shared
         self._agent = launcher.agent
         self.proc = Proc(me, job_dir, runner, CoordinatorClient(me, channel), self._emit)
-        self.socket = Socket(self._pump, launcher.listening, self.proc.peers.accept)
+        self.socket = Socket(self._callbacks, launcher.listening, self.proc.peers.accept)
         self.proc.peers.network = launcher.listening[str(me)] = self.socket
         contact = Contact(proc=me.to_proto(), address=str(me), pid=os.getpid())
         self._slot = self._agent.attach(contact, self._tell)
@@ -52,28 +52,30 @@ class Attachment:
 
     def _emit(self, event: ProcEvent) -> None:
         if not self.proc.closed:
-            self._pump.post(self._agent.on_proc_event, self._slot, event)
+            self._callbacks.post(self._agent.on_proc_event, self._slot, event)
 
     def _tell(self, command: ProcCommand) -> None:
-        self._pump.post(self._obey, command)
+        self._callbacks.post(self._obey, command)
 
     def _obey(self, command: ProcCommand) -> None:
         if not self.proc.closed:
             self.proc.handle_command(command)
 
 
-class _Worker(ProcRunner):
+class _SimWorker(ProcRunner):
+    """Runs a proc's actors, and stands for its process towards the host agent."""
+
     owns_process = False
 
     def __init__(self, launcher: "SimLauncher", me: ProcId, observer: Observer) -> None:
-        super().__init__(launcher.commons.executor)
+        super().__init__(launcher.shared.executor)
         self.pid = os.getpid()
         self._launcher = launcher
         self._observer = observer
-        self._attachment = Attachment(launcher, me, self)
+        self._sim_proc = SimProc(launcher, me, self)
 
     def _exit(self) -> None:
-        proc = self._attachment.proc
+        proc = self._sim_proc.proc
         if proc.closed or proc.flushed:
             self._end("exited with code 0")
         else:
@@ -86,24 +88,25 @@ class _Worker(ProcRunner):
         self._end("was killed in the simulation")
 
     def _end(self, summary: str) -> None:
-        if self._launcher.workers.pop(self._attachment.proc.id, None):
-            self._attachment.close(_ENDED)
-            self._launcher.commons.pump.post(self._observer.on_exit, summary, "")
+        if self._launcher.workers.pop(self._sim_proc.proc.id, None):
+            self._sim_proc.close(_ENDED)
+            self._launcher.shared.callbacks.post(self._observer.on_exit, summary, "")
 
 
 class SimLauncher:
-    """The `Launcher` of one simulated host. A proc's program and environment count for nothing."""
+    """The `Launcher` of one simulated host. A proc's program and environment are ignored."""
 
     agent: HostAgent
 
-    def __init__(self, commons: Commons) -> None:
-        self.commons = commons
+    def __init__(self, shared: SharedParts) -> None:
+        self.shared = shared
         self.listening: dict[str, Socket] = {}
-        self.workers: dict[ProcId, _Worker] = {}
+        self.workers: dict[ProcId, _SimWorker] = {}
 
-    def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> _Worker:
-        """Start a proc in this process."""
-        self.workers[proc] = worker = _Worker(self, proc, observer)
+    def launch(
+        self, proc: ProcId, program: Program, order: Launch, observer: Observer
+    ) -> _SimWorker:
+        self.workers[proc] = worker = _SimWorker(self, proc, observer)
         return worker
 
     def kill_all(self) -> None:
@@ -112,5 +115,4 @@ class SimLauncher:
             worker.kill()
 
     async def close(self) -> None:
-        """End every proc."""
         self.kill_all()

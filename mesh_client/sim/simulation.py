@@ -5,7 +5,7 @@ import os
 import random
 import shutil
 from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeVar
+from typing import NoReturn, ParamSpec, TypeVar
 
 from mesh_api.v1.common_pb2 import Failure
 from mesh_client.calls import scope
@@ -13,9 +13,9 @@ from mesh_client.calls.future import Future, start_on
 from mesh_client.controller import root
 from mesh_client.sim.executor import SharedExecutor
 from mesh_client.sim.faults import Fault, draw
-from mesh_client.sim.hosts import Cluster, Settings
-from mesh_client.sim.network import Pump
-from mesh_client.sim.procs import Attachment, Commons
+from mesh_client.sim.hosts import Cluster
+from mesh_client.sim.network import CallbackQueue
+from mesh_client.sim.procs import SharedParts, SimProc
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.services import registration
 from mesh_server.model.errors import RefusedError
@@ -26,11 +26,12 @@ from mesh_server.transport.grpc import rpc
 from mesh_server.transport.loop import io_loop
 from mesh_server.transport.tasks import Tasks
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Simulation(root.RootProc):
-    """Runs on the process's I/O loop. Its public methods are for any other thread."""
+    """A job that runs on this process's I/O loop. Other threads go through `on_loop`."""
 
     owns_process = False
 
@@ -39,121 +40,26 @@ class Simulation(root.RootProc):
         super().__init__()
         self.job = self._job_dir.job
         self.log: list[Fault] = []
-        self._chance = random.Random(f"{seed}/faults")
+        self._random = random.Random(f"{seed}/faults")
         self._tasks = Tasks(self._on_error)
-        start_on(io_loop(), lambda: self._open(Settings(seed, latency, lease))).get()
-        self._attachment.proc.started.wait()
+        start_on(io_loop(), lambda: self._open(seed, latency, lease)).get()
+        self.controller.proc.started.wait()
 
     def abort(self, failure: Failure) -> None:
         """Treat the loss of the root's own host as a failure that nothing handled."""
         self._on_supervisor(lambda: self._on_unhandled(failure, None))
 
-    def provide(self, count: int) -> list[int]:
-        """Return the ids of the first `count` hosts."""
-        return self._on_loop(lambda: self._cluster.provide(count))
+    def on_loop(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """From another thread, call `work` on the I/O loop, and return its result."""
 
-    def frames(self) -> tuple[int, int]:
-        """Return how many frames the root has sent and received."""
-        socket = self._attachment.socket
-        return self._on_loop(lambda: (socket.sent, socket.received))
-
-    def cause(self, fault: Fault) -> None:
-        """Do something to a host now."""
-        self._on_loop(lambda: self._cause(fault))
-
-    def kill(self, mesh: int, ranks: Shape) -> None:
-        """Kill some procs of a mesh."""
-
-        def kill() -> None:
-            for host, rank in self._places(mesh, ranks):
-                self._cause(Fault("kill_proc", host, rank), mesh)
-
-        self._on_loop(kill)
-
-    def inject(
-        self, mesh: int, ranks: Shape, count: int, kinds: Sequence[str], pace: tuple[float, float]
-    ) -> Future[list[Fault]]:
-        """Draw faults now, and cause them in turn. `pace` is the mean gap and longest outage."""
-        chance, (interval, outage) = self._chance, pace
-
-        def begin() -> asyncio.Task[list[Fault]]:
-            places = self._places(mesh, ranks)
-            plan = [
-                (chance.uniform(0, 2 * interval), draw(chance, kinds, places, outage))
-                for _ in range(count)
-            ]
-            return self._tasks.start(self._play(plan, mesh))
-
-        playing = self._on_loop(begin)
-        return self.scope.ctx.start(lambda: playing)
-
-    def _on_error(self, error: BaseException) -> None:
-        """Fail the script's own proc, because the runtime's code has raised."""
-        self._attachment.proc.on_error(error)
-
-    def _on_loop(self, work: Callable[[], T]) -> T:
         async def run() -> T:
-            return work()
+            return work(*args, **kwargs)
 
         return self.scope.ctx.run(run)
 
-    async def _open(self, settings: Settings) -> None:
-        job, path = Job(self._job_dir.job, os.getpid(), self._on_error), self._job_dir.grpc_socket()
-        self._server = rpc.local_server(path, rpc.COORDINATOR_SERVICES)
-        registration.add_services(job, self._server, _refuse_real_hosts)
-        commons = Commons(
-            self._job_dir, Pump(self._on_error), rpc.local_channel(path), SharedExecutor()
-        )
-        self._cluster = cluster = Cluster(job, commons, settings)
-        job.begin(cluster.home)
-        await self._server.start()
-        self._tasks.start(self._serve_until_dismissed(job))
-        expected = asyncio.Event()
-        commons.pump.post(expected.set)
-        await expected.wait()
-        self._attachment = Attachment(cluster.home.launcher, CONTROLLER, self)
-
-    async def _serve_until_dismissed(self, job: Job) -> None:
-        """After `mesh stop`, go out of reach as a real coordinator does by its exit."""
-        await job.exit_requested.wait()
-        await asyncio.shield(self._server.stop(None))
-
-    def _leave(self, ending: Failure) -> None:
-        try:
-            self.scope.ctx.run(lambda: self._shut(ending))
-        finally:
-            scope.process_scopes.pop(self.job, None)
-            shutil.rmtree(self._job_dir.path, ignore_errors=True)
-
-    async def _shut(self, ending: Failure) -> None:
-        self._attachment.close(ending)
-        self._cluster.close()
-        self._cluster.commons.executor.close()
-        await self._tasks.close()
-        await self._cluster.commons.channel.close()
-        await self._server.stop(None)
-
-    def _places(self, mesh: int, ranks: Shape) -> list[tuple[int, int]]:
-        cluster, ownership = self._cluster, self._cluster.job.ownership
-        places = []
-        for proc in ownership.select(ownership.procs(mesh), ranks):
-            index = cluster.hosts[proc.host].machine.index
-            if index is None:
-                raise ValueError(f"proc mesh {proc.mesh.name!r} is not on simulated hosts")
-            places.append((index, proc.id.rank))
-        return places
-
-    async def _play(self, plan: Sequence[tuple[float, Fault]], mesh: int) -> list[Fault]:
-        loop, mended = asyncio.get_running_loop(), 0.0
-        for pause, fault in plan:
-            await asyncio.sleep(pause)
-            self._cause(fault, mesh)
-            mended = max(mended, loop.time() + (fault.seconds or 0))
-        await asyncio.sleep(mended - loop.time())
-        return [fault for _, fault in plan]
-
-    def _cause(self, fault: Fault, mesh: int = 0) -> None:
-        machines = self._cluster.machines
+    def cause(self, fault: Fault, mesh: int = 0) -> None:
+        """Make a fault happen now. `mesh` is the proc mesh of a rank to kill."""
+        machines = self.cluster.machines
         if not 0 <= fault.host < len(machines):
             raise ValueError(f"host {fault.host} is out of range for {len(machines)} hosts")
         machine = machines[fault.host]
@@ -168,6 +74,82 @@ class Simulation(root.RootProc):
             for proc, worker in list(machine.host.launcher.workers.items()):
                 if (proc.mesh, proc.rank) == (mesh, fault.rank):
                     worker.kill()
+
+    def kill(self, mesh: int, ranks: Shape) -> None:
+        """Kill some procs of a mesh."""
+        for host, rank in self._places(mesh, ranks):
+            self.cause(Fault("kill_proc", host, rank), mesh)
+
+    def inject(
+        self, mesh: int, ranks: Shape, count: int, kinds: Sequence[str], gap: float, outage: float
+    ) -> Future[list[Fault]]:
+        """Draw faults now, and cause them in turn, `gap` seconds apart on average."""
+        places = self._places(mesh, ranks)
+        plan = [
+            (self._random.uniform(0, 2 * gap), draw(self._random, kinds, places, outage))
+            for _ in range(count)
+        ]
+        playing = self._tasks.start(self._play(plan, mesh))
+        return self.scope.ctx.start(lambda: playing)
+
+    def _on_error(self, error: BaseException) -> None:
+        """Fail the script's own proc, because the runtime's code has raised."""
+        self.controller.proc.on_error(error)
+
+    async def _open(self, seed: int, latency: float, lease: float) -> None:
+        job, path = Job(self._job_dir.job, os.getpid(), self._on_error), self._job_dir.grpc_socket()
+        self._server = rpc.local_server(path, rpc.COORDINATOR_SERVICES)
+        registration.add_services(job, self._server, _refuse_real_hosts)
+        shared = SharedParts(
+            self._job_dir, CallbackQueue(self._on_error), rpc.local_channel(path), SharedExecutor()
+        )
+        self.cluster = cluster = Cluster(job, shared, seed, latency, lease)
+        job.begin(cluster.local_host)
+        await self._server.start()
+        self._tasks.start(self._serve_until_dismissed(job))
+        expected = asyncio.Event()  # The host agent must hear of the controller before it attaches.
+        shared.callbacks.post(expected.set)
+        await expected.wait()
+        self.controller = SimProc(cluster.local_host.launcher, CONTROLLER, self)
+
+    async def _serve_until_dismissed(self, job: Job) -> None:
+        """After `mesh stop`, go out of reach as a real coordinator does by its exit."""
+        await job.exit_requested.wait()
+        await asyncio.shield(self._server.stop(None))
+
+    def _leave(self, ending: Failure) -> None:
+        try:
+            self.scope.ctx.run(lambda: self._shut_down(ending))
+        finally:
+            scope.process_scopes.pop(self.job, None)
+            shutil.rmtree(self._job_dir.path, ignore_errors=True)
+
+    async def _shut_down(self, ending: Failure) -> None:
+        self.controller.close(ending)
+        self.cluster.close()
+        self.cluster.shared.executor.close()
+        await self._tasks.close()
+        await self.cluster.shared.channel.close()
+        await self._server.stop(None)
+
+    def _places(self, mesh: int, ranks: Shape) -> list[tuple[int, int]]:
+        cluster, ownership = self.cluster, self.cluster.job.ownership
+        places = []
+        for proc in ownership.select(ownership.procs(mesh), ranks):
+            index = cluster.hosts[proc.host].machine.index
+            if index is None:
+                raise ValueError(f"proc mesh {proc.mesh.name!r} is not on simulated hosts")
+            places.append((index, proc.id.rank))
+        return places
+
+    async def _play(self, plan: Sequence[tuple[float, Fault]], mesh: int) -> list[Fault]:
+        loop, all_over = asyncio.get_running_loop(), 0.0
+        for pause, fault in plan:
+            await asyncio.sleep(pause)
+            self.cause(fault, mesh)
+            all_over = max(all_over, loop.time() + (fault.seconds or 0))
+        await asyncio.sleep(all_over - loop.time())
+        return [fault for _, fault in plan]
 
 
 def _refuse_real_hosts(*_: object) -> NoReturn:

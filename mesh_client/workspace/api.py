@@ -1,6 +1,5 @@
 """What a sync is given, and what it gives back."""
 
-import functools
 import itertools
 import os
 from collections.abc import Iterable, Mapping
@@ -8,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from mesh_client.calls.future import Future
-from mesh_client.calls.scope import ProcContext
 from mesh_server.model.workspace import parts_of
 
 StrPath = str | os.PathLike[str]
 
-_TURN = -1  # No mesh has this id, so syncs wait only for each other.
-
 
 class CondaEnvironment:
-    """The conda environment at `prefix`, or else the one that is active."""
+    """The conda environment at `prefix`, or else the one that is active.
+
+    Raises:
+        ValueError: There is no such environment.
+    """
 
     def __init__(self, prefix: StrPath | None = None) -> None:
         if not (given := prefix or os.environ.get("CONDA_PREFIX")):
@@ -34,7 +33,15 @@ class CondaEnvironment:
 class Workspace:
     """Directories to mirror, and perhaps an environment.
 
-    Each of a list of `dirs` goes to `$WORKSPACE_DIR/ITS_NAME`. A mapping gives each its path there.
+    Args:
+        dirs: Each of a list goes to `$WORKSPACE_DIR/ITS_NAME`. A mapping gives each its path there.
+        env: A conda environment to mirror too.
+
+    Raises:
+        ValueError: Two directories would overlap on the host, or one would leave the workspace.
+
+    Example:
+        hosts.sync_workspace(Workspace(dirs=["~/project"]), auto_reload=True).get()
     """
 
     def __init__(
@@ -81,24 +88,3 @@ class SyncResult:
     """The names of the modules that `auto_reload` reloaded."""
     environment: str | None
     """Where the conda environment is, if one was mirrored."""
-
-
-def start_sync(
-    ctx: ProcContext,
-    hosts: Future[list[int]],
-    proc_mesh: int,
-    workspace: Workspace,
-    *,
-    conda: bool,
-    reload: bool,
-) -> Future[SyncResult]:
-    """Begin a sync, after the earlier ones of this proc. A `proc_mesh` of zero means every one."""
-    if not isinstance(workspace, Workspace):
-        raise TypeError(f"workspace must be a Workspace, such as Workspace(dirs=[{workspace!r}])")
-    if missing := [local for local in workspace.dirs if not local.is_dir()]:
-        raise NotADirectoryError(f"cannot sync {missing[0]}: it is not a directory")
-    env = workspace.env or (CondaEnvironment() if conda else None)
-    from mesh_client.workspace.syncing import Sync  # It is slow to load.
-
-    run = functools.partial(Sync(ctx, dict(workspace.dirs), env).run, hosts, proc_mesh, reload)
-    return ctx.start(lambda: ctx.proc.coordinator.in_turn(_TURN, run))

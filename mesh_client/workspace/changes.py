@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from mesh_api.v1 import workspace_pb2 as wire
 from mesh_client.workspace.scanning import Scan
-from mesh_client.workspace.source import Relocation, Source
+from mesh_client.workspace.sources import Relocation, Source
 from mesh_server.model.limits import MIB
 
 BATCH_BYTES = 2 * MIB
@@ -20,8 +20,8 @@ _DIRECTORY = "directory"
 Content = io.BufferedReader | io.BytesIO
 
 
-class Difference:
-    """`sent` and `deleted` fill up as the batches are made."""
+class TreeDiff:
+    """How a host's tree differs from the local one. `batches` fills in `sent` and `deleted`."""
 
     def __init__(
         self, source: Source, scan: Scan, survey: wire.SurveyResponse, moves: Relocation | None
@@ -49,17 +49,17 @@ class Difference:
         paths = os.fsdecode(b"\0".join(self._survey.paths)).split("\0")
         stamps = dict(zip(paths, self._survey.stamps, strict=False))
         digests = dict(zip(paths, self._survey.digests, strict=False))
-        mark, directories = self._moves.mark if self._moves else "", self._scan.directories
+        suffix = self._moves.stamp_suffix if self._moves else ""
         stale = {
-            path: stamp and stamp + mark
+            path: stamp and stamp + suffix
             for path, stamp in self._scan.stamps.items()
-            if not stamp or stamps.get(path) != stamp + mark
+            if not stamp or stamps.get(path) != stamp + suffix
         }
         gone = stamps.keys() - self._scan.stamps.keys()
         retyped = {
             path
             for path in stale
-            if path in digests and (digests[path] == _DIRECTORY) != (path in directories)
+            if path in digests and (digests[path] == _DIRECTORY) != (path in self._scan.directories)
         }
         self.deleted += gone
         for path in sorted(gone | retyped, reverse=True):
@@ -68,7 +68,7 @@ class Difference:
             with contextlib.suppress(FileNotFoundError):  # The next sync sees that it has gone.
                 yield from self._put(path, stamp, digests.get(path, ""))
 
-    def _put(self, path: str, stamp: str, known: str) -> Iterator[wire.Change]:
+    def _put(self, path: str, stamp: str, host_digest: str) -> Iterator[wire.Change]:
         local = f"{self._source.local}/{path}"
         mode = os.lstat(local).st_mode
         change = wire.Change(path=os.fsencode(path), mode=stat.S_IMODE(mode), stamp=stamp)
@@ -81,10 +81,10 @@ class Difference:
             change.digest = f"link {hashlib.sha256(change.data).hexdigest()}"
         else:
             with open(local, "rb") as file:
-                yield from _fill(change, self._relocated(file, path), known)
-        if change.digest != known and not stat.S_ISDIR(mode):
+                yield from _file_steps(change, self._relocated(file, path), host_digest)
+        if change.digest != host_digest and not stat.S_ISDIR(mode):
             self.sent.append(path)
-        if change.digest != known or stamp:
+        if change.digest != host_digest or stamp:
             yield change
 
     def _relocated(self, file: io.BufferedReader, path: str) -> Content:
@@ -96,11 +96,11 @@ class Difference:
         return io.BytesIO(self._moves.binary(content, file.name) if is_prefixed else content)
 
 
-def _fill(change: wire.Change, content: Content, known: str) -> Iterator[wire.Change]:
-    """Make `change` the last step for a file, and yield the parts that must go before it."""
-    if known:
+def _file_steps(change: wire.Change, content: Content, host_digest: str) -> Iterator[wire.Change]:
+    """Fill in `change` as a file's last step, and yield the parts that must go before it."""
+    if host_digest:
         present = hashlib.file_digest(content, "sha256").hexdigest()
-        if known.endswith(f":{present}"):
+        if host_digest.endswith(f":{present}"):
             change.kind, change.digest = wire.CHANGE_KIND_KEEP, f"{change.mode:o}:{present}"
             return
         content.seek(0)

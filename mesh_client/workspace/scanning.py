@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mesh_client.workspace import ignoring
+from mesh_client.workspace import gitignore
 from mesh_server.model.workspace import OWN_DIRECTORY
 
 _NEVER_SENT = frozenset({".git", "__pycache__", OWN_DIRECTORY})
@@ -17,7 +17,7 @@ _CLOCK_STEP_NS = 2 * 10**9  # The coarsest that a file system's timestamps get.
 
 @dataclass
 class Scan:
-    """Paths are relative to the top of the tree."""
+    """What is to be mirrored of a tree. Paths are relative to its top."""
 
     stamps: dict[str, str] = field(default_factory=dict)
     """For each entry, parents first, text that any edit changes. "" if it is too new to tell."""
@@ -25,25 +25,20 @@ class Scan:
     skipped: list[str] = field(default_factory=list)
 
 
-def scan(top: Path, *, gitignore: bool) -> Scan:
+def scan(top: Path, *, use_gitignore: bool) -> Scan:
     """List what is to be mirrored of `top`."""
     found, settled = Scan(), time.time_ns() - _CLOCK_STEP_NS
-    pending = [("", ignoring.inherited(top) if gitignore else ())]
+    pending = [("", gitignore.inherited(top) if use_gitignore else ())]
     while pending:
         prefix, rules = pending.pop()
-        with _listed(f"{top}/{prefix}", may_vanish=bool(prefix)) as entries:
-            if gitignore and ".gitignore" in entries:
-                rules = ignoring.extended(rules, f"{top}/{prefix}", "", len(prefix))
+        directory = f"{top}/{prefix}"
+        with _listed(directory, may_vanish=bool(prefix)) as entries:
+            if use_gitignore and ".gitignore" in entries:
+                rules = gitignore.with_file(rules, directory, "", len(prefix))
             below = [name for name, each in entries.items() if each.is_dir(follow_symlinks=False)]
-            left_out = {
-                *_NEVER_SENT.intersection(entries),
-                *ignoring.ignored(rules, prefix, tuple(entries), frozenset(below)),
-                *(
-                    name
-                    for name in below
-                    if os.path.exists(f"{top}/{prefix}{name}/{OWN_DIRECTORY}")
-                ),
-            }
+            ignored = gitignore.ignored(rules, prefix, tuple(entries), frozenset(below))
+            workspaces = {d for d in below if os.path.exists(f"{directory}{d}/{OWN_DIRECTORY}")}
+            left_out = _NEVER_SENT | ignored | workspaces
             for name, entry in entries.items():
                 if name in left_out or (stamp := _stamp(entry, settled)) is None:
                     found.skipped.append(prefix + name)
@@ -57,7 +52,7 @@ def scan(top: Path, *, gitignore: bool) -> Scan:
 
 @contextlib.contextmanager
 def _listed(directory: str, *, may_vanish: bool) -> Iterator[dict[str, os.DirEntry[str]]]:
-    """Entries of a descriptor are quicker to `stat`, since no path is walked."""
+    """List a directory through a descriptor, so that no `stat` has to walk a path."""
     try:
         descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -72,7 +67,7 @@ def _listed(directory: str, *, may_vanish: bool) -> Iterator[dict[str, os.DirEnt
 
 
 def _stamp(entry: os.DirEntry[str], settled: int) -> str | None:
-    """Return None for what cannot be mirrored."""
+    """Return an entry's value for `Scan.stamps`, or None if it cannot be mirrored."""
     try:
         status = entry.stat(follow_symlinks=False)
     except FileNotFoundError:

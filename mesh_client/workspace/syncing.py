@@ -5,31 +5,53 @@ import contextvars
 import dataclasses
 import functools
 import os
+import sys
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mesh_api.v1.workspace_pb2 import PublishRequest, SurveyRequest, UpdateRequest
+from mesh_api.v1 import workspace_pb2 as wire
 from mesh_client.calls.future import Future
 from mesh_client.calls.scope import ProcContext
-from mesh_client.workspace import conda
-from mesh_client.workspace.api import CondaEnvironment, SyncResult
-from mesh_client.workspace.changes import Difference
-from mesh_client.workspace.progress import Progress
+from mesh_client.workspace.api import CondaEnvironment, SyncResult, Workspace
+from mesh_client.workspace.changes import TreeDiff
 from mesh_client.workspace.reload.request import refresh
 from mesh_client.workspace.scanning import Scan, scan
-from mesh_client.workspace.source import Relocation, Source
+from mesh_client.workspace.sources import Relocation, Source, conda_import_path, conda_sources
+from mesh_server.model.limits import MIB
 from mesh_server.model.workspace import identity_of
 
 T = TypeVar("T")
 
 _HOSTS_AT_ONCE = 16
 _THREADS = 4
+_PROGRESS_SECONDS = 2.0
+_QUEUE_ID = -1  # No mesh has this id, so syncs wait only for each other.
 
 
-class Sync:
-    """Run it once."""
+def start_sync(
+    ctx: ProcContext,
+    hosts: Future[list[int]],
+    proc_mesh: int,
+    workspace: Workspace,
+    *,
+    conda: bool,
+    reload: bool,
+) -> Future[SyncResult]:
+    """Begin a sync, after the earlier ones of this proc. A `proc_mesh` of zero means every one."""
+    if not isinstance(workspace, Workspace):
+        raise TypeError(f"workspace must be a Workspace, such as Workspace(dirs=[{workspace!r}])")
+    if missing := [local for local in workspace.dirs if not local.is_dir()]:
+        raise NotADirectoryError(f"cannot sync {missing[0]}: it is not a directory")
+    env = workspace.env or (CondaEnvironment() if conda else None)
+    run = functools.partial(_Sync(ctx, dict(workspace.dirs), env).run, hosts, proc_mesh, reload)
+    return ctx.start(lambda: ctx.proc.coordinator.in_turn(_QUEUE_ID, run))
+
+
+class _Sync:
+    """Mirrors some directories, and perhaps an environment, to some hosts. It can run once."""
 
     def __init__(
         self, ctx: ProcContext, dirs: Mapping[Path, str], env: CondaEnvironment | None
@@ -42,8 +64,9 @@ class Sync:
         self._sources = [Source(local, remote) for local, remote in dirs.items()]
         self._paths = list(dirs.values())
         self._threads = ThreadPoolExecutor(_THREADS, "mesh-sync")
-        self._turns = asyncio.Semaphore(_HOSTS_AT_ONCE)
-        self._progress = Progress()
+        self._host_slots = asyncio.Semaphore(_HOSTS_AT_ONCE)
+        self._bytes_sent = self._files_sent = 0
+        self._last_report = time.monotonic()
         self._sent: set[str] = set()
         self._deleted: set[str] = set()
 
@@ -55,8 +78,13 @@ class Sync:
                 await self._in_thread(self._add_environment, self._env.prefix)
             result = self._result([await self._mirror(each, ids) for each in self._sources])
             paths = [os.fsencode(path) for path in self._paths]
-            await _all(self._stub.Publish(PublishRequest(host=host, paths=paths)) for host in ids)
-            self._progress.finish(result)
+            requests = [wire.PublishRequest(host=host, paths=paths) for host in ids]
+            await _all(map(self._stub.Publish, requests))
+            self._report(
+                f"{len(result.sent):,} sent ({result.bytes_sent:,} bytes), "
+                f"{len(result.deleted):,} deleted, {result.unchanged:,} unchanged, "
+                f"{len(result.skipped):,} skipped"
+            )
             refreshing = self._caller.run(
                 refresh,
                 self._ctx,
@@ -71,32 +99,43 @@ class Sync:
             self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _add_environment(self, prefix: Path) -> None:
-        self._sources += conda.sources_of(prefix, self._dirs)
-        self._paths = list(dict.fromkeys([*self._paths, *conda.import_path(prefix, self._sources)]))
+        self._sources += conda_sources(prefix, self._dirs)
+        self._paths = list(dict.fromkeys([*self._paths, *conda_import_path(prefix, self._sources)]))
 
     async def _mirror(self, source: Source, hosts: list[int]) -> Scan:
-        scanning = self._in_thread(scan, source.local, gitignore=not source.is_environment)
+        scanning = self._in_thread(scan, source.local, use_gitignore=not source.is_environment)
         await _all([scanning, *(self._update(host, source, scanning) for host in hosts)])
         return scanning.result()
 
     async def _update(self, host: int, source: Source, scanning: Awaitable[Scan]) -> None:
         tree = os.fsencode(source.remote)
-        async with self._turns:
+        async with self._host_slots:
             # The identity changes with the directory, so it is read on both sides of the survey.
             before = await self._in_thread(identity_of, str(source.local))
-            survey = await self._stub.Survey(SurveyRequest(host=host, tree=tree))
+            survey = await self._stub.Survey(wire.SurveyRequest(host=host, tree=tree))
             after = await self._in_thread(identity_of, str(source.local))
             found = await scanning
             if survey.identity in (before, after):
                 return  # The source is the mirror, where a deletion would lose the original.
             moves = self._relocation(survey.directory) if source.is_environment else None
-            difference = Difference(source, found, survey, moves)
-            batches = difference.batches()
+            diff = TreeDiff(source, found, survey, moves)
+            batches = diff.batches()
             while batch := await self._in_thread(next, batches, None):
-                await self._stub.Update(UpdateRequest(host=host, tree=tree, changes=batch))
-                self._progress.advance(batch)
-        self._sent.update(_within(source, difference.sent))
-        self._deleted.update(_within(source, difference.deleted))
+                await self._stub.Update(wire.UpdateRequest(host=host, tree=tree, changes=batch))
+                self._count(batch)
+        self._sent.update(_within(source, diff.sent))
+        self._deleted.update(_within(source, diff.deleted))
+
+    def _count(self, batch: list[wire.Change]) -> None:
+        self._bytes_sent += sum(len(change.data) for change in batch)
+        self._files_sent += sum(change.kind == wire.CHANGE_KIND_FILE for change in batch)
+        if time.monotonic() >= self._last_report + _PROGRESS_SECONDS:
+            self._report(f"{self._files_sent:,} files and {self._bytes_sent / MIB:,.1f} MiB so far")
+
+    def _report(self, text: str) -> None:
+        """Write a whole line, which suits a terminal, a notebook and a log alike."""
+        self._last_report = time.monotonic()
+        print(f"workspace sync: {text}", file=sys.stderr)
 
     def _relocation(self, workspace: bytes) -> Relocation:
         return Relocation(
@@ -115,7 +154,7 @@ class Sync:
             deleted=sorted(self._deleted),
             skipped=sorted(path for each, found in pairs for path in _within(each, found.skipped)),
             unchanged=files - len(self._sent),
-            bytes_sent=self._progress.bytes,
+            bytes_sent=self._bytes_sent,
             reloaded=[],
             environment=next((each.remote for each in self._sources if each.is_environment), None),
         )
@@ -129,7 +168,7 @@ def _within(source: Source, paths: Iterable[str]) -> list[str]:
 
 
 async def _all(work: Iterable[Awaitable[object]]) -> None:
-    """Raise the first error, once nothing is running any more."""
+    """Await all of `work` to its end, and only then raise the first error."""
     for outcome in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(outcome, BaseException):
             raise outcome

@@ -17,7 +17,7 @@ from mesh_api.v1 import workspace_pb2 as wire
 from mesh_client import CondaEnvironment, Workspace, attach_to_workers, this_host
 from mesh_client.calls.scope import scope_in
 from mesh_client.workspace.changes import BATCH_BYTES
-from mesh_client.workspace.source import Relocation
+from mesh_client.workspace.sources import Relocation
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.limits import PYTHON_VERSION
 from mesh_server.model.workspace import OWN_DIRECTORY

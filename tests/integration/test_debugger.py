@@ -230,7 +230,7 @@ class Impatient:
                 self.presses += 1
                 raise KeyboardInterrupt
 
-    def unplug(self):
+    def close(self):
         return False
 
 

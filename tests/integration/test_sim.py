@@ -223,7 +223,8 @@ def test_an_unhandled_failure_ends_the_script_and_leaves_nothing():
     script = (
         "import threading, mesh_client as m; sim = m.SimAllocator();"
         "m.ProcMesh.from_alloc(sim.allocate(m.AllocSpec(hosts=2, gpus=2))).get();"
-        "print(*m.calls.scope.process_scopes, flush=True); sim.lose_host(1); threading.Event().wait()"
+        "print(*m.calls.scope.process_scopes, flush=True);"
+        "sim.lose_host(1); threading.Event().wait()"
     )
     ended = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=WAIT, check=False
@@ -244,3 +245,23 @@ def test_frames_grow_with_hosts_and_threads_with_neither(simulate, monkeypatch, 
     assert len(values(books.read.call())) == hosts * gpus
     assert sim.frame_counts() == (sent + 1, received + hosts)
     assert threading.active_count() - threads < 32
+
+
+def test_an_ended_simulation_leaves_no_proc_in_memory(run):
+    source = """
+        import gc, time, weakref
+        from mesh_client import AllocSpec, SimAllocator
+        from mesh_server.agent.proc import Proc
+
+        sim = SimAllocator()
+        sim.allocate(AllocSpec(hosts=2, gpus=2)).spawn_procs().initialized.get()
+        procs = weakref.WeakSet(each for each in gc.get_objects() if type(each) is Proc)
+        say(len(procs))
+        sim.shutdown().get()
+        deadline = time.monotonic() + 20
+        while procs and time.monotonic() < deadline:
+            gc.collect()
+            time.sleep(0.05)
+        say(len(procs))
+    """
+    assert run(source).succeed() == ["5", "0"]

@@ -26,6 +26,15 @@ class LoadError(Exception):
         self.error = error
 
 
+def reloadable() -> Iterator[tuple[str, ModuleType, str]]:
+    """Yield the name, the module and the file of each loaded module that is not the runtime's."""
+    for name, module in sys.modules.copy().items():
+        # Not a subclass, which may load itself when it is looked at.
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(file, str) and name.partition(".")[0] not in _RUNTIME:
+            yield name, module, file
+
+
 def loaded_from(files: Sequence[Path], roots: Sequence[str]) -> dict[str, Path]:
     """Return the loaded modules that `files` are the source of, by name.
 
@@ -33,10 +42,7 @@ def loaded_from(files: Sequence[Path], roots: Sequence[str]) -> dict[str, Path]:
     one of `roots`. One of Python or of an installed package does not.
     """
     changed, found = set(map(str, files)), {}
-    for name, module in _modules() if changed else ():
-        origin = vars(module).get("__file__")
-        if not isinstance(origin, str) or name.partition(".")[0] in _RUNTIME:
-            continue
+    for name, module, origin in reloadable() if changed else ():
         candidates = [origin]
         if not origin.startswith(_INSTALLED):
             ending = "/__init__.py" if "__path__" in vars(module) else ".py"
@@ -51,15 +57,15 @@ def reload(sources: Mapping[str, Path]) -> list[str]:
     trees = {}
     for name, file in sources.items():
         if name in sys.modules and file.is_file():
-            with _blaming(name):
+            with _as_load_error(name):
                 trees[name] = _parse(file)
     before = {name: dict(vars(sys.modules[name])) for name in _imports_first(trees)}
     with contextlib.ExitStack() as undo:
         for name, old in before.items():
             namespace = vars(sys.modules[name])
             undo.callback(_restore, namespace, old)
-            _move(namespace, sources[name])
-            with _blaming(name), keeping_classes(namespace, old, undo):
+            _set_file(namespace, sources[name])
+            with _as_load_error(name), keeping_classes(namespace, old, undo):
                 exec(compile(trees[name], sources[name], "exec", dont_inherit=True), namespace)
         undo.pop_all()
     for name, old in before.items():
@@ -69,13 +75,8 @@ def reload(sources: Mapping[str, Path]) -> list[str]:
     return list(before)
 
 
-def _modules() -> list[tuple[str, ModuleType]]:
-    # A subclass may load itself when it is looked at.
-    return [(name, each) for name, each in sys.modules.copy().items() if type(each) is ModuleType]
-
-
 @contextlib.contextmanager
-def _blaming(module: str) -> Iterator[None]:
+def _as_load_error(module: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
@@ -87,7 +88,7 @@ def _parse(file: Path) -> ast.Module:
     return ast.parse(file.read_bytes(), str(file))
 
 
-def _move(namespace: dict[str, Any], file: Path) -> None:
+def _set_file(namespace: dict[str, Any], file: Path) -> None:
     if namespace["__file__"] != str(file):
         namespace["__file__"] = str(file)
         if "__path__" in namespace:
@@ -134,25 +135,20 @@ def _rebind_imports(name: str, old: Mapping[str, Any]) -> None:
     new = vars(sys.modules[name])
     replaced = {k: v for k, v in old.items() if new.get(k, v) is not v and not k.startswith("__")}
     identities = set(map(id, replaced.values()))
-    for other, module in _modules() if replaced else ():
+    for other, module, origin in reloadable() if replaced else ():
         namespace = vars(module)
-        origin = namespace.get("__file__")
-        if not isinstance(origin, str) or origin.startswith(_INSTALLED):
-            continue
-        if other.partition(".")[0] in _RUNTIME or identities.isdisjoint(
-            map(id, namespace.values())
-        ):
+        if origin.startswith(_INSTALLED) or identities.isdisjoint(map(id, namespace.values())):
             continue
         # Identity alone would not do: unrelated constants share objects such as 1 and None.
         before = dict(namespace)
-        for key, local in _taken(module, origin, name, list(replaced)):
+        for key, local in _aliases(module, origin, name, list(replaced)):
             if local in namespace and namespace[local] is replaced[key]:
                 namespace[local] = new[key]
         if any(namespace[key] is not value for key, value in before.items()):
             _rebind_imports(other, before)
 
 
-def _taken(module: ModuleType, file: str, source: str, keys: list[str]) -> list[tuple[str, str]]:
+def _aliases(module: ModuleType, file: str, source: str, keys: list[str]) -> list[tuple[str, str]]:
     """Return those of `keys` that a module imports from `source`, with its names for them."""
     try:
         tree = ast.parse(Path(file).read_bytes())

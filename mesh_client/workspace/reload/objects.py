@@ -17,12 +17,12 @@ _PLAIN_METACLASSES = ("builtins", "abc", "typing")
 def keeping_classes(
     namespace: dict[str, Any], old: Mapping[str, Any], undo: contextlib.ExitStack
 ) -> Iterator[None]:
-    """Have the class statements of `namespace` refill the classes in `old`, and give those.
+    """Have each class statement of `namespace` update and return its class from `old`.
 
-    So decorators, subclasses and new instances all get the class that live objects have. `undo`
-    is given what puts the classes back.
+    Decorators, subclasses and new instances then all get the class that live objects have. The
+    steps that restore the old classes are pushed on `undo`.
     """
-    build, refilled = builtins.__build_class__, set[int]()
+    build, updated = builtins.__build_class__, set[int]()
 
     def rebuild(body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
         new = build(body, name, *bases, **keywords)
@@ -32,10 +32,10 @@ def keeping_classes(
         kept = old.get(outer)
         for part in inner:
             kept = vars(kept).get(part) if isinstance(kept, type) else None
-        if not isinstance(kept, type) or id(kept) in refilled or not _can_become(kept, new):
+        if not isinstance(kept, type) or id(kept) in updated or not _can_become(kept, new):
             return new
-        refilled.add(id(kept))
-        return kept if _refill(kept, new, undo) else new
+        updated.add(id(kept))
+        return kept if _update_class(kept, new, undo) else new
 
     vars(builtins)["__build_class__"] = rebuild
     try:
@@ -45,14 +45,14 @@ def keeping_classes(
 
 
 def _can_become(old: Any, new: Any) -> bool:
-    if _outline(old) != _outline(new) or old in new.__mro__:
+    if _class_identity(old) != _class_identity(new) or old in new.__mro__:
         return False
     if issubclass(new, enum.Enum):
         return _members(old) == _members(new)
     return type(new).__module__ in _PLAIN_METACLASSES or issubclass(new, Actor)
 
 
-def _outline(cls: type) -> tuple[object, ...]:
+def _class_identity(cls: type) -> tuple[object, ...]:
     return type(cls), cls.__module__, cls.__qualname__, vars(cls).get("__slots__")
 
 
@@ -69,23 +69,23 @@ def _contents(cls: type) -> dict[str, Any]:
     return {k: v for k, v in vars(cls).items() if k != "_abc_impl" and not isinstance(v, layout)}
 
 
-def _fill(cls: type, contents: Mapping[str, Any]) -> None:
+def _set_contents(cls: type, contents: Mapping[str, Any]) -> None:
     for name in _contents(cls).keys() - contents.keys():
         type.__delattr__(cls, name)
     for name, value in contents.items():
         type.__setattr__(cls, name, value)
 
 
-def _refill(old: type, new: type, undo: contextlib.ExitStack) -> bool:
+def _update_class(old: type, new: type, undo: contextlib.ExitStack) -> bool:
     if (bases := old.__bases__) != new.__bases__:
         try:
             old.__bases__ = new.__bases__
         except TypeError:  # The layout of the instances differs.
             return False
         undo.callback(setattr, old, "__bases__", bases)
-    undo.callback(_fill, old, _contents(old))
+    undo.callback(_set_contents, old, _contents(old))
     contents = _contents(new)
-    _fill(old, contents)
+    _set_contents(old, contents)
     for function in _functions_in(list(contents.values())):
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if "__class__" in cells and cells["__class__"].cell_contents is new:
@@ -127,16 +127,16 @@ def update_functions(module: ModuleType, old: Mapping[str, Any]) -> None:
         if not (isinstance(function, FunctionType) and isinstance(new, FunctionType)):
             continue
         is_own = (function.__module__, function.__qualname__) == (module.__name__, name)
-        if is_own and function is not new and _shape(function) == _shape(new):
-            _update(function, new)
+        if is_own and function is not new and _identity(function) == _identity(new):
+            _update_function(function, new)
             namespace[name] = function
 
 
-def _shape(function: FunctionType) -> tuple[object, ...]:
+def _identity(function: FunctionType) -> tuple[object, ...]:
     return id(function.__globals__), function.__code__.co_qualname, function.__code__.co_freevars
 
 
-def _update(old: FunctionType, new: FunctionType) -> None:
+def _update_function(old: FunctionType, new: FunctionType) -> None:
     for name in ("__code__", "__defaults__", "__kwdefaults__", "__doc__", "__dict__"):
         setattr(old, name, getattr(new, name))
     for ours, theirs in zip(old.__closure__ or (), new.__closure__ or (), strict=True):

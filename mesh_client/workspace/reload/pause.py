@@ -1,69 +1,65 @@
-"""Brings all the actors of a proc to rest at once, so that none sees half of a reload."""
+"""Pauses all the actors of a proc between messages, so that none sees half of a reload."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
-from typing import cast
+import time
+from collections.abc import Collection, Iterator
 
-from mesh_client.calls import scope
-from mesh_client.calls.scope import RunningActor
+from mesh_client.calls.scope import ProcContext, RunningActor
+from mesh_server.transport.waiting import Flag, Listeners, block_until, notify
 
-_HOLD_SECONDS = 0.5  # A busy actor may be waiting for one that is held.
+_HOLD_SECONDS = 0.5  # A busy actor may be waiting for one that is paused.
 _WAKE_SECONDS = 5.0  # One with no message may be slow to wake, or still in its constructor.
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05  # An actor that ends notifies nobody.
 
 
-class _Hold:
-    """Keeps one actor between two messages."""
+class _Pause:
+    """Stops one actor before its next message, until `resume` is set."""
 
-    def __init__(self, actor: RunningActor, news: threading.Condition) -> None:
-        self.has_arrived = False
-        self.release = threading.Event()
-        self._actor = actor
-        self._news = news
-        actor.between_messages(self._wait)
+    def __init__(self, actor: RunningActor, on_pause: Listeners) -> None:
+        self.actor = actor
+        self.resume = Flag()
+        self._has_begun = False
+
+        def wait() -> None:
+            self._has_begun = True
+            notify(on_pause)
+            self.resume.wait()
+
+        actor.between_messages(wait)
 
     @property
-    def is_still(self) -> bool:
-        return self.has_arrived or self._actor.has_ended
-
-    @property
-    def is_busy(self) -> bool:
-        return not self.is_still and bool(self._actor.running())
-
-    def _wait(self) -> None:
-        with self._news:
-            self.has_arrived = True
-            self._news.notify()
-        self.release.wait()
+    def is_in_effect(self) -> bool:
+        return self._has_begun or self.actor.has_ended
 
 
-def _come_to_rest(holds: list[_Hold], news: threading.Condition) -> bool:
-    def are_still() -> bool:
-        return all(hold.is_still for hold in holds)
+def _wait_for_all(pauses: Collection[_Pause], on_pause: Listeners) -> bool:
+    def are_in_effect() -> bool:
+        return all(each.is_in_effect for each in pauses)
 
-    if news.wait_for(are_still, _HOLD_SECONDS):
+    if block_until(are_in_effect, on_pause, _HOLD_SECONDS):
         return True
-    return not any(hold.is_busy for hold in holds) and news.wait_for(are_still, _WAKE_SECONDS)
+    is_busy = any(not each.is_in_effect and each.actor.running() for each in pauses)
+    return not is_busy and block_until(are_in_effect, on_pause, _WAKE_SECONDS)
 
 
 @contextlib.contextmanager
-def between_messages(ctx: scope.ProcContext, exempt: int) -> Iterator[None]:
-    """Wait until all the proc's actors are between messages at once, and keep them so."""
-    news, holds = threading.Condition(), dict[int, _Hold]()
+def actors_paused(ctx: ProcContext, exempt: int) -> Iterator[None]:
+    """Wait until every actor but that of mesh `exempt` is between messages, and keep them so."""
+    on_pause: Listeners = []
+    pauses: dict[int, _Pause] = {}
     try:
-        with news:
-            while True:
-                for mesh, actor in ctx.proc.actors.copy().items():
-                    if mesh != exempt and mesh not in holds:
-                        holds[mesh] = _Hold(cast(RunningActor, actor), news)
-                if _come_to_rest(list(holds.values()), news):
-                    break
-                for mesh in [mesh for mesh, hold in holds.items() if hold.is_still]:
-                    holds.pop(mesh).release.set()
-                while holds and not any(hold.is_still for hold in holds.values()):
-                    news.wait(_POLL_SECONDS)  # An actor that ends does not notify.
+        while True:
+            for actor in ctx.actors():
+                if actor.mesh != exempt and actor.mesh not in pauses:
+                    pauses[actor.mesh] = _Pause(actor, on_pause)
+            if _wait_for_all(pauses.values(), on_pause):
+                break
+            # Let the others work on, and try again when a busy one has finished its message.
+            for mesh in [mesh for mesh, each in pauses.items() if each.is_in_effect]:
+                pauses.pop(mesh).resume.set()
+            while pauses and not any(each.is_in_effect for each in pauses.values()):
+                time.sleep(_POLL_SECONDS)
         yield
     finally:
-        for hold in holds.values():
-            hold.release.set()
+        for each in pauses.values():
+            each.resume.set()

@@ -1,4 +1,4 @@
-"""A proc's side of a reload: it notes which modules are stale, and reloads them in turn."""
+"""A proc's side of a reload: it notes which modules are stale, and reloads them."""
 
 import contextlib
 import importlib
@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from mesh_api.v1.agent_pb2 import ProcEvent, Refresh, Refreshed
@@ -16,19 +15,19 @@ from mesh_client.actors import hooks
 from mesh_client.calls import scope
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_client.workspace.reload import modules
-from mesh_client.workspace.reload.pause import between_messages
+from mesh_client.workspace.reload.pause import actors_paused
 from mesh_server.model.workspace import WORKSPACE_VARIABLE
 
 _log = logging.getLogger("actormesh")
 
 
 def install() -> None:
-    """Have every proc answer refreshes. One inside another's process changes nothing."""
+    """Have every proc answer `Refresh`. One that shares another's process changes nothing."""
 
     @hooks.on_proc_start.register
     def on_proc_start(ctx: scope.ProcContext) -> None:
-        def decline(order: Refresh) -> None:
-            ctx.proc.emit(ProcEvent(refreshed=Refreshed(id=order.id)))
+        def decline(command: Refresh) -> None:
+            ctx.proc.emit(ProcEvent(refreshed=Refreshed(id=command.id)))
 
         ctx.proc.on_command("refresh", _Reloader(ctx).start if ctx.owns_process else decline)
 
@@ -36,28 +35,30 @@ def install() -> None:
 class _Reloader:
     def __init__(self, ctx: scope.ProcContext) -> None:
         self._ctx = ctx
-        self._turn = threading.Lock()
-        self._looked = time.time()
+        self._one_at_a_time = threading.Lock()
+        self._last_check = time.time()
         self._stale: dict[str, Path] = {}
         """The loaded modules that are out of date, and their new sources."""
 
-    def start(self, order: Refresh) -> None:
-        threading.Thread(target=self._obey, args=[order], name="mesh-reload", daemon=True).start()
+    def start(self, command: Refresh) -> None:
+        threading.Thread(None, self._refresh, "mesh-reload", [command], daemon=True).start()
 
-    def _obey(self, order: Refresh) -> None:
-        answer = Refreshed(id=order.id)
+    def _refresh(self, command: Refresh) -> None:
+        answer = Refreshed(id=command.id)
         try:
             if workspace := os.environ.get(WORKSPACE_VARIABLE):
-                self._notice(Path(workspace), order.paths, order.changed)
-            if order.reload and self._stale:
-                self._reload_in_turn(order, answer)
-        finally:
+                self._find_stale(Path(workspace), command)
+            if command.reload and self._stale:
+                self._reload_when_idle(command, answer)
+        except Exception as error:
+            self._ctx.proc.loop.call_soon_threadsafe(self._ctx.proc.on_error, error)
+        else:
             self._ctx.proc.emit(ProcEvent(refreshed=answer))
 
-    def _notice(self, workspace: Path, paths: Sequence[bytes], changed: Sequence[bytes]) -> None:
-        roots = [str(workspace / os.fsdecode(each)) for each in paths]
+    def _find_stale(self, workspace: Path, command: Refresh) -> None:
+        roots = [str(workspace / os.fsdecode(each)) for each in command.paths]
         sys.path[:0] = [root for root in roots if root not in sys.path]
-        files = [workspace / os.fsdecode(each) for each in changed]
+        files = [workspace / os.fsdecode(each) for each in command.changed]
         files += self._rewritten(workspace)
         for file in files:  # Bytecode goes by the source's size and its time in whole seconds.
             with contextlib.suppress(OSError):
@@ -66,33 +67,27 @@ class _Reloader:
         self._stale.update(modules.loaded_from(files, roots))
 
     def _rewritten(self, workspace: Path) -> list[Path]:
-        """Return loaded files that are new since the last look: another sync may have sent them."""
-        since, self._looked, files = self._looked, time.time(), []
-        for module in list(sys.modules.values()):
-            name = getattr(module, "__dict__", {}).get("__file__")
-            if (
-                isinstance(name, str)
-                and name.startswith(f"{workspace}{os.sep}")
-                and name.endswith(".py")
-            ):
+        """Return loaded files written since the last check. Another sync may have sent them."""
+        since, self._last_check, files = self._last_check, time.time(), []
+        for _, _, name in modules.reloadable():
+            if name.startswith(f"{workspace}{os.sep}") and name.endswith(".py"):
                 with contextlib.suppress(OSError):
                     if os.stat(name).st_mtime > since:
                         files.append(Path(name))
         return files
 
-    def _reload_in_turn(self, order: Refresh, answer: Refreshed) -> None:
-        proc, deferred = self._ctx.proc, ProcEvent(refreshed=Refreshed(id=order.id, deferred=True))
-        is_late = threading.Event()
+    def _reload_when_idle(self, command: Refresh, answer: Refreshed) -> None:
+        proc, is_late = self._ctx.proc, threading.Event()
 
         def defer() -> None:
             is_late.set()
-            proc.emit(deferred)
+            proc.emit(ProcEvent(refreshed=Refreshed(id=command.id, deferred=True)))
 
-        timer = threading.Timer(order.patience_seconds, defer)
+        timer = threading.Timer(command.patience_seconds, defer)
         timer.daemon = True
         timer.start()
-        exempt = order.caller.actor_mesh if order.caller.proc == proc.id.to_proto() else 0
-        with self._turn, between_messages(self._ctx, exempt):
+        exempt = command.caller.actor_mesh if command.caller.proc == proc.id.to_proto() else 0
+        with self._one_at_a_time, actors_paused(self._ctx, exempt):
             timer.cancel()
             self._reload(answer)
         if is_late.is_set() and answer.HasField("failure"):

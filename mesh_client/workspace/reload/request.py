@@ -31,18 +31,18 @@ def refresh(
     With `reload`, the loaded modules among `changed` are reloaded, and the future gives their
     names or raises `ActorError`. Both lists are relative to each proc's `$WORKSPACE_DIR`.
     """
-    order = Refresh(
+    command = Refresh(
         paths=map(os.fsencode, paths),
         changed=[os.fsencode(each) for each in changed if each.endswith(".py")],
         reload=reload,
         caller=here.owner if (here := scope.current.get()) else None,
         patience_seconds=PATIENCE_SECONDS,
     )
-    request = ReloadRequest(hosts=hosts, proc_mesh=proc_mesh, refresh=order)
-    return mapped(ctx.start(lambda: ctx.proc.coordinator.spawn.Reload(request)), _conclude)
+    request = ReloadRequest(hosts=hosts, proc_mesh=proc_mesh, refresh=command)
+    return mapped(ctx.start(lambda: ctx.proc.coordinator.spawn.Reload(request)), _reloaded_modules)
 
 
-def _conclude(response: ReloadResponse) -> list[str]:
+def _reloaded_modules(response: ReloadResponse) -> list[str]:
     outcomes = response.outcomes
     busy = [each for each in outcomes if each.refreshed.deferred]
     for name in dict.fromkeys(each.mesh_name for each in busy):
@@ -50,7 +50,7 @@ def _conclude(response: ReloadResponse) -> list[str]:
         _log.warning("%s of %r will take up the new code when no longer busy", ranks, name)
     if failed := [each for each in outcomes if each.refreshed.HasField("failure")]:
         name, failure = failed[0].mesh_name, failed[0].refreshed.failure
-        alike = [e.rank for e in failed if _gist(e) == _gist(failed[0])]
+        alike = [e.rank for e in failed if _failure_key(e) == _failure_key(failed[0])]
         others = len(failed) - len(alike)
         message = (
             f"reloading {failure.summary} raised on {failures.name_ranks(alike)} of {name!r}, "
@@ -61,7 +61,7 @@ def _conclude(response: ReloadResponse) -> list[str]:
     return sorted({name for each in outcomes for name in each.refreshed.modules})
 
 
-def _gist(outcome: ReloadOutcome) -> tuple[str, str, list[str]]:
-    """Whole tracebacks cannot be compared, since each host has its own paths."""
+def _failure_key(outcome: ReloadOutcome) -> tuple[str, str, list[str]]:
+    """Return what equal failures share. Not the whole traceback: each host has its own paths."""
     failure = outcome.refreshed.failure
     return outcome.mesh_name, failure.summary, failure.detail.splitlines()[-1:]

@@ -1,7 +1,6 @@
 """The `Inspection` service: lets an operator look inside a job, and stop it or its meshes."""
 
 import asyncio
-import importlib
 import time
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1 import inspection_pb2_grpc
 from mesh_api.v1.agent_pb2 import ProcCommand, Supervise
 from mesh_api.v1.common_pb2 import Patience
+from mesh_server.coordinator.inspection import stacks, status
 from mesh_server.coordinator.inspection.survey import Surveyor
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.state.records import (
@@ -29,7 +29,6 @@ _DEFAULT_PATIENCE = Patience(drain_seconds=1, cleanup_seconds=STOP_SECONDS)
 _LINGER_SECONDS = 2.0  # Time for the script to end the coordinator. A notebook never does.
 
 
-# The `status` and `stacks` modules are imported on first use, to keep a job's start short.
 class InspectionService(inspection_pb2_grpc.InspectionServicer):
     """See `inspection.proto`."""
 
@@ -60,7 +59,6 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
     async def GetStatus(
         self, request: api.GetStatusRequest, context: rpc.Context
     ) -> api.GetStatusResponse:
-        status = importlib.import_module("mesh_server.coordinator.inspection.status")
         procs = self._procs()
         hosts = status.describe_hosts(self._job, procs, await self._surveyor.status(procs))
         return api.GetStatusResponse(job=self._job.id, hosts=hosts)
@@ -69,7 +67,6 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
     async def GetStacks(
         self, request: api.GetStacksRequest, context: rpc.Context
     ) -> api.GetStacksResponse:
-        stacks = importlib.import_module("mesh_server.coordinator.inspection.stacks")
         meshes = self._find(request.mesh) if request.mesh else list(self._meshes.values())
         shown = {mesh.id for mesh in meshes}
         shown.update(*(mesh.actor_meshes for mesh in meshes if isinstance(mesh, ProcMeshRecord)))

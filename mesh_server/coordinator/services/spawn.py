@@ -2,7 +2,7 @@
 
 from mesh_api.v1 import spawn_pb2, spawn_pb2_grpc
 from mesh_server.coordinator.job import Job
-from mesh_server.coordinator.reloads import Reloads
+from mesh_server.coordinator.reloads import reload
 from mesh_server.coordinator.state.records import ActorMeshRecord
 from mesh_server.coordinator.state.teardown import PATIENT, requested_stop
 from mesh_server.model.ids import ProcId
@@ -16,7 +16,6 @@ class SpawnService(spawn_pb2_grpc.SpawnServicer):
     def __init__(self, job: Job) -> None:
         self._job = job
         self._ownership = job.ownership
-        self._reloads = Reloads(job)
         self._patches: dict[str, spawn_pb2.Patch] = {}
         self._patches_version = 0
 
@@ -24,7 +23,7 @@ class SpawnService(spawn_pb2_grpc.SpawnServicer):
     async def Reload(
         self, request: spawn_pb2.ReloadRequest, context: rpc.Context
     ) -> spawn_pb2.ReloadResponse:
-        return spawn_pb2.ReloadResponse(outcomes=await self._reloads.run(request))
+        return spawn_pb2.ReloadResponse(outcomes=await reload(self._job, request))
 
     @rpc.handler
     async def SetPatch(

@@ -11,19 +11,19 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-Verdict = Callable[[str], bool | None]
+Matcher = Callable[[str], bool | None]
 """Whether one file ignores a path, or None if it does not mention it."""
 
 
-class Level(NamedTuple):
-    """One file. It knows a path of the tree as `above + path[below:]`."""
+class IgnoreFile(NamedTuple):
+    """One `.gitignore`. Relative to it, a path of the tree is `above + path[below:]`."""
 
-    verdict: Verdict
+    matcher: Matcher
     above: str
     below: int
 
 
-Rules = tuple[Level, ...]
+Rules = tuple[IgnoreFile, ...]
 """The deepest file comes first."""
 
 
@@ -40,16 +40,18 @@ def ignored(
 
 
 def _is_ignored(rules: Rules, path: str) -> bool:
-    for verdict, above, below in rules:
-        if (found := verdict(above + path[below:])) is not None:
+    for matcher, above, below in rules:
+        if (found := matcher(above + path[below:])) is not None:
             return found
     return False
 
 
-def extended(rules: Rules, directory: str, above: str, below: int) -> Rules:
+def with_file(rules: Rules, directory: str, above: str, below: int) -> Rules:
     """Return `rules`, with the file of `directory` if it has one."""
     file = Path(directory, ".gitignore")
-    return (Level(_parse(file.read_bytes()), above, below), *rules) if file.is_file() else rules
+    if not file.is_file():
+        return rules
+    return IgnoreFile(_parse(file.read_bytes()), above, below), *rules
 
 
 def inherited(top: Path) -> Rules:
@@ -58,13 +60,13 @@ def inherited(top: Path) -> Rules:
     repository = next((each for each in [top, *top.parents] if (each / ".git").exists()), top)
     for parent in reversed(top.parents):
         if parent.is_relative_to(repository):
-            rules = extended(rules, str(parent), f"{top.relative_to(parent)}/", 0)
+            rules = with_file(rules, str(parent), f"{top.relative_to(parent)}/", 0)
     return () if _is_ignored(rules, "") else rules
 
 
 @functools.lru_cache(maxsize=256)
-def _parse(text: bytes) -> Verdict:
-    """One text gives one function, so that `ignored` knows it again."""
+def _parse(text: bytes) -> Matcher:
+    """Cached, so that the same text gives the same function, and the cache of `ignored` hits."""
     lines = []
     for line in map(_trimmed, os.fsdecode(text.removeprefix(codecs.BOM_UTF8)).split("\n")):
         with contextlib.suppress(ValueError):  # To git, a malformed pattern matches nothing.

@@ -1,13 +1,13 @@
 """The stdin and stdout of one pdb, which lead to the coordinator."""
 
-import collections
+import contextlib
 import io
-import threading
+import queue
 from collections.abc import Callable
 
 from mesh_api.v1.debugger_pb2 import DebugEvent, Prompt
 
-MAX_ANSWER = 200_000
+MAX_OUTPUT = 200_000
 """The most characters that one pdb command may print. The rest is cut."""
 
 _POLL_SECONDS = 0.5
@@ -34,40 +34,34 @@ class PdbStream(io.TextIOBase):
         self._emit = emit
         self._describe = describe
         self._is_stopping = is_stopping
-        self._change = threading.Condition()
-        self._lines: collections.deque[str] = collections.deque()
+        self._input: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._tail = ""
-        self._room = MAX_ANSWER
+        self._room = MAX_OUTPUT
         self.released = False
         """Whether the user has resumed all actors, with the console's `continue`."""
 
-    def give(self, line: str) -> None:
-        """Add a line of input. Thread-safe."""
-        with self._change:
-            self._lines.append(line)
-            self._change.notify()
+    def add_input(self, line: str) -> None:
+        """Add a line for pdb to read. Thread-safe."""
+        self._input.put(line + "\n")
 
     def wake(self, *, release: bool = False) -> None:
         """Make a waiting read check whether to give up, as it must with `release`. Thread-safe."""
-        with self._change:
-            self.released |= release
-            self._change.notify()
+        self.released |= release
+        self._input.put("")
 
     def begin(self) -> None:
         """Start a new pause: drop the input and the release that were meant for the last one."""
-        with self._change:
-            self.released = False
-            self._lines.clear()
+        self.released, self._input = False, queue.SimpleQueue()
 
     def write(self, text: str) -> int:
         """Send the lines that `text` completes."""
         lines, newline, self._tail = (self._tail + text).rpartition("\n")
-        self._tail = self._tail[: MAX_ANSWER + 1]
+        self._tail = self._tail[: MAX_OUTPUT + 1]
         if newline and self._room >= 0:
             output, room = lines + newline, self._room
             self._room -= len(output)
             if self._room < 0:
-                output = f"{output[:room]}\n*** the output is cut at {MAX_ANSWER:,} characters\n"
+                output = f"{output[:room]}\n*** the output is cut at {MAX_OUTPUT:,} characters\n"
             self._emit(DebugEvent(output=printable(output)))
         return len(text)
 
@@ -79,14 +73,15 @@ class PdbStream(io.TextIOBase):
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
         """Report the prompt, and wait for a line or raise `Resumed`."""
         prompt = self._describe()
-        prompt.text, self._tail, self._room = printable(self._tail), "", MAX_ANSWER
-        with self._change:
-            if not self._must_leave():
-                self._emit(DebugEvent(prompt=prompt))
-            while not self._must_leave():
-                if self._lines:
-                    return self._lines.popleft() + "\n"
-                self._change.wait(_POLL_SECONDS)
+        prompt.text, self._tail, self._room = printable(self._tail), "", MAX_OUTPUT
+        if not self._must_leave():
+            self._emit(DebugEvent(prompt=prompt))
+        line = ""
+        while not self._must_leave():
+            if line:
+                return line
+            with contextlib.suppress(queue.Empty):
+                line = self._input.get(timeout=_POLL_SECONDS)
         raise Resumed
 
     def _must_leave(self) -> bool:

@@ -19,47 +19,47 @@ from mesh_client.actors import hooks
 from mesh_client.calls.scope import ProcContext, RunningActor
 from mesh_server.agent.stacks import DUMP_SIGNAL, StackEntry, dump_name, user_stack
 
-_SETTLE_SECONDS = 0.05
-_MOST_CALLS = 100  # An async actor may run thousands at once.
+_THREAD_POLL_SECONDS = 0.05
+_MAX_CALLS = 100  # An async actor may run thousands at once.
 
 _dump_files: list[int] = []
-"""The process has at most one, which outlasts its jobs."""
+"""The descriptor to which faulthandler writes stacks. A process has at most one, for all jobs."""
 
 
 def install() -> None:
-    """Have every proc answer probes."""
+    """Have every proc answer the coordinator's `Probe` with a `Finding`."""
     hooks.on_proc_start.register(_on_proc_start)
 
 
 def _on_proc_start(ctx: ProcContext) -> None:
     proc = ctx.proc
     proc.on_command("probe", functools.partial(_answer, ctx))
-    proc.on_command("construct", lambda command: _announce_soon(ctx, command.mesh))
+    proc.on_command("construct", lambda command: _report_thread_soon(ctx, command.mesh))
     if ctx.owns_process and not _dump_files and signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL:
         with contextlib.suppress(OSError):  # A full disk must not keep the proc from starting.
             _allow_dumps(proc.job_dir.path)
 
 
 def _allow_dumps(directory: Path) -> None:
-    """The host agent reads the file through /proc, so it needs no name, and is never left over."""
+    """Let the host agent get the stacks with a signal. It reads the unlinked file through /proc."""
     path = directory / dump_name(os.getpid())
     _dump_files.append(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
     path.unlink()
     faulthandler.register(DUMP_SIGNAL, _dump_files[0], all_threads=True)
 
 
-def _announce_soon(ctx: ProcContext, actor_mesh: int) -> None:
+def _report_thread_soon(ctx: ProcContext, actor_mesh: int) -> None:
     """Say which thread an actor has, since a stack taken from outside does not show that."""
 
-    def announce() -> None:
+    def report() -> None:
         actor = next((each for each in ctx.actors() if each.mesh == actor_mesh), None)
         if actor and actor.thread:
             found = ActorFinding(mesh=actor_mesh, thread=actor.thread)
             ctx.proc.emit(ProcEvent(finding=Finding(actors=[found])))
         elif actor:
-            _announce_soon(ctx, actor_mesh)
+            _report_thread_soon(ctx, actor_mesh)
 
-    ctx.proc.loop.call_later(_SETTLE_SECONDS, announce)
+    ctx.proc.loop.call_later(_THREAD_POLL_SECONDS, report)
 
 
 def _answer(ctx: ProcContext, probe: Probe) -> None:
@@ -71,7 +71,7 @@ def _answer(ctx: ProcContext, probe: Probe) -> None:
 
 
 def _describe(actor: RunningActor) -> ActorFinding:
-    messages, now = list(actor.running())[:_MOST_CALLS], time.monotonic()
+    messages, now = list(actor.running())[:_MAX_CALLS], time.monotonic()
     return ActorFinding(
         mesh=actor.mesh,
         thread=actor.thread,
@@ -83,11 +83,11 @@ def _describe(actor: RunningActor) -> ActorFinding:
 def _stacks(actors: list[RunningActor]) -> Iterator[ThreadStack]:
     """Yield the stack of each call that waits in an `await`, and then that of each thread."""
     threads = {
-        thread: user_stack(thread, _calls_to(frame))
+        thread: user_stack(thread, _entries_to(frame))
         for thread, frame in sys._current_frames().items()
     }
     for actor in actors:
-        for message, task in list(actor.running().items())[:_MOST_CALLS]:
+        for message, task in list(actor.running().items())[:_MAX_CALLS]:
             coroutine: Any = task and task.get_coro()
             if coroutine is None or coroutine.cr_running:
                 threads.get(actor.thread, ThreadStack()).endpoint = message.frame.endpoint
@@ -100,13 +100,13 @@ def _stacks(actors: list[RunningActor]) -> Iterator[ThreadStack]:
 
 def _awaited_by(awaitable: object) -> Iterator[StackEntry]:
     while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
-        yield _call(frame)
+        yield _entry(frame)
         awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "gi_yieldfrom", None)
 
 
-def _calls_to(frame: FrameType) -> list[StackEntry]:
-    return [_call(each) for each, _ in traceback.walk_stack(frame)][::-1]
+def _entries_to(frame: FrameType) -> list[StackEntry]:
+    return [_entry(each) for each, _ in traceback.walk_stack(frame)][::-1]
 
 
-def _call(frame: FrameType) -> StackEntry:
+def _entry(frame: FrameType) -> StackEntry:
     return StackEntry(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
