@@ -15,9 +15,8 @@ from mesh_server.model.failures import name_ranks
 _LARGEST_EXACT = 2**53  # Numbers travel as doubles.
 
 
-def add_commands(commands: connect.Commands) -> None:
-    """Add `call`."""
-    parser = commands.add_parser("call", help="run an endpoint, and show each rank's answer")
+def add_commands(add_command: connect.AddCommand) -> None:
+    parser = add_command("call", _call, help="run an endpoint, and show each rank's answer")
     parser.add_argument("actor", help="the name or id of an actor mesh")
     parser.add_argument("endpoint")
     parser.add_argument(
@@ -38,7 +37,6 @@ def add_commands(commands: connect.Commands) -> None:
     parser.add_argument("--timeout", type=connect.seconds, metavar="SECONDS")
     connect.add_job_options(parser)
     display.add_json_option(parser)
-    parser.set_defaults(run=_call)
 
 
 def _coordinate(text: str) -> tuple[str, int]:

@@ -4,8 +4,9 @@ import argparse
 import errno
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
 
@@ -15,7 +16,8 @@ from mesh_server.model.job_directory import JobDirectory, runtime_parent
 from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.grpc.credentials import Credentials, access_to
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+AddCommand = Callable[..., argparse.ArgumentParser]
+"""`add_command(name, run, help=...)` adds a subcommand, which calls `run(options)`."""
 
 ANSWER_SECONDS = 10.0
 """How long a command waits for a coordinator to answer a question."""

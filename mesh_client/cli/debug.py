@@ -3,12 +3,11 @@
 import argparse
 import math
 
-from mesh_client.cli.connect import Commands, add_job_options, open_channel
+from mesh_client.cli.connect import AddCommand, add_job_options, open_channel
 
 
-def add_commands(commands: Commands) -> None:
-    """Add the debugger's console."""
-    debug = commands.add_parser("debug", help="attach to actors that are paused at a breakpoint")
+def add_commands(add_command: AddCommand) -> None:
+    debug = add_command("debug", _debug, help="attach to actors that are paused at a breakpoint")
     add_job_options(debug)
     debug.add_argument(
         "--timeout",
@@ -17,7 +16,6 @@ def add_commands(commands: Commands) -> None:
         metavar="SECONDS",
         help="how long `cast` and piped input wait for code that runs (10; 0 for no limit)",
     )
-    debug.set_defaults(run=_debug)
 
 
 def _debug(options: argparse.Namespace) -> int:

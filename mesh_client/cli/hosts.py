@@ -4,14 +4,13 @@ import argparse
 import os
 import sys
 
-from mesh_client.cli.connect import Commands
+from mesh_client.cli.connect import AddCommand
 from mesh_server.model.address import Address
 from mesh_server.transport.grpc.credentials import Credentials
 
 
-def add_commands(commands: Commands) -> None:
-    """Add the commands that set machines up."""
-    host = commands.add_parser("host", help="run a host agent")
+def add_commands(add_command: AddCommand) -> None:
+    host = add_command("host", _host, help="run a host agent")
     host.add_argument("--listen", required=True, metavar="ADDR", help="HOST:PORT; port 0 picks one")
     trust = host.add_mutually_exclusive_group()
     trust.add_argument(
@@ -23,11 +22,9 @@ def add_commands(commands: Commands) -> None:
     lifetime.add_argument(
         "--detach", action="store_true", help="go to the background once listening"
     )
-    host.set_defaults(run=_host)
 
-    credentials = commands.add_parser("credentials", help="make a token and certificates")
+    credentials = add_command("credentials", _credentials, help="make a token and certificates")
     credentials.add_argument("directory", metavar="DIR")
-    credentials.set_defaults(run=_credentials)
 
 
 def _host(options: argparse.Namespace) -> int:

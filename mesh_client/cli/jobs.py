@@ -14,12 +14,10 @@ from mesh_server.transport.grpc import rpc
 _SILENT_SECONDS = 2.0
 
 
-def add_commands(commands: connect.Commands) -> None:
-    """Add `jobs`."""
-    parser = commands.add_parser("jobs", help="list your jobs on this machine")
+def add_commands(add_command: connect.AddCommand) -> None:
+    parser = add_command("jobs", _jobs, help="list your jobs on this machine")
     connect.add_job_options(parser)
     display.add_json_option(parser)
-    parser.set_defaults(run=_jobs)
 
 
 def _jobs(options: argparse.Namespace) -> None:

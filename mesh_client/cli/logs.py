@@ -8,15 +8,14 @@ from collections.abc import Iterable, Iterator
 from debugger.interruptible import read_stream
 from mesh_api.v1 import logs_pb2_grpc
 from mesh_api.v1.logs_pb2 import ListFilesRequest, LogFile, StreamRequest, Writing
-from mesh_client.cli.connect import Commands, add_job_options, open_channel
+from mesh_client.cli.connect import AddCommand, add_job_options, open_channel
 from mesh_client.controller.printer import Tagger, skip_notice
 
 _RANK_LIMIT = 1 << 20
 
 
-def add_commands(commands: Commands) -> None:
-    """Add the command that shows the output of procs."""
-    logs = commands.add_parser("logs", help="show what procs have written")
+def add_commands(add_command: AddCommand) -> None:
+    logs = add_command("logs", _logs, help="show what procs have written")
     logs.add_argument("mesh", nargs="?", default="", metavar="MESH", help="a name or an id")
     mode = logs.add_mutually_exclusive_group()
     mode.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
@@ -24,7 +23,6 @@ def add_commands(commands: Commands) -> None:
     logs.add_argument("--ranks", type=_ranks, default=[], help="such as 3 or 0,4-7")
     logs.add_argument("--json", action="store_true", help="print a JSON object on each line")
     add_job_options(logs)
-    logs.set_defaults(run=_logs)
 
 
 def _ranks(text: str) -> list[int]:

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 
@@ -15,8 +16,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     parser = argparse.ArgumentParser(prog="mesh", description="Run and inspect actormesh jobs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(name: str, run: object, **details: Any) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, **details)
+        command.set_defaults(run=run)
+        return command
+
     for group in (run, jobs, status, stacks, logs, events, call, debug, stop, hosts):
-        group.add_commands(commands)
+        group.add_commands(add_command)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A job's text need not fit this terminal.
         sys.stdout.reconfigure(errors="replace")

@@ -6,17 +6,29 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from mesh_client.actors.actor import Actor, endpoint
 from mesh_client.cli import connect
-from mesh_client.cli.run_actor import ScriptRank
 from mesh_client.errors import ActorError, SupervisionError
 from mesh_client.meshes.context import this_host
 from mesh_client.meshes.hosts_and_procs import HostMesh
+from mesh_client.spmd import setup_torch_elastic_env
+from mesh_server.host.processes.run_main import run_as_main
 
 
-def add_commands(commands: connect.Commands) -> None:
-    """Add `run`."""
-    parser = commands.add_parser(
-        "run", help="run a torchrun script or a Monarch program", allow_abbrev=False
+class ScriptRank(Actor):
+    """One rank of a torchrun script."""
+
+    @endpoint
+    def run(self, directory: Path, program: list[str]) -> None:
+        """Run the program, in `directory` if this host has it. An exit with a status raises."""
+        if directory.is_dir():
+            os.chdir(directory)
+        run_as_main(program)
+
+
+def add_commands(add_command: connect.AddCommand) -> None:
+    parser = add_command(
+        "run", _run, help="run a torchrun script or a Monarch program", allow_abbrev=False
     )
     parser.add_argument(
         "--nproc-per-node", "--nproc_per_node", type=int, metavar="N", help="ranks on each host"
@@ -27,7 +39,6 @@ def add_commands(commands: connect.Commands) -> None:
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="what to run"
     )
-    parser.set_defaults(run=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -73,10 +84,8 @@ def _exec_monarch_program(program: list[str]) -> NoReturn:
 def _run_ranks(hosts: HostMesh, count: int, program: list[str]) -> None:
     # The call reports a failure, so the callback only keeps it from being reported twice.
     with hosts.spawn_procs({"gpus": count}, name="ranks", on_failure=lambda _: True) as procs:
-        ranks = procs.spawn("script", ScriptRank)
-        first = ranks.slice(**dict.fromkeys(ranks.sizes, 0))
-        address, port = first.get_host_port.call_one().get()
-        ranks.setup_env.call(address, port, sorted(set(ranks.get_host.call().get().values()))).get()
+        ranks = procs.spawn("script", ScriptRank)  # The first actor gets the main thread.
+        setup_torch_elastic_env(procs)
         ranks.run.call(Path.cwd(), program).get()
 
 

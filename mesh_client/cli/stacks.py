@@ -12,13 +12,11 @@ from mesh_server.model import failures
 _PLACES_SHOWN = 2
 
 
-def add_commands(commands: connect.Commands) -> None:
-    """Add `stacks`."""
-    parser = commands.add_parser("stacks", help="show where every rank is in its code")
+def add_commands(add_command: connect.AddCommand) -> None:
+    parser = add_command("stacks", _stacks, help="show where every rank is in its code")
     parser.add_argument("mesh", nargs="?", default="", help="a name or id; by default, every mesh")
     connect.add_job_options(parser)
     display.add_json_option(parser)
-    parser.set_defaults(run=_stacks)
 
 
 def _stacks(options: argparse.Namespace) -> None:

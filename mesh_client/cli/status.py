@@ -22,16 +22,14 @@ _SILENT_NOTE = (
 )
 
 
-def add_commands(commands: connect.Commands) -> None:
-    """Add `status`."""
-    parser = commands.add_parser("status", help="show the hosts, procs and actors of a job")
+def add_commands(add_command: connect.AddCommand) -> None:
+    parser = add_command("status", _status, help="show the hosts, procs and actors of a job")
     parser.add_argument("--watch", action="store_true", help="repeat until the job ends")
     parser.add_argument(
         "--interval", type=connect.seconds, default=1.0, metavar="SECONDS", help="between repeats"
     )
     connect.add_job_options(parser)
     display.add_json_option(parser)
-    parser.set_defaults(run=_status)
 
 
 def _status(options: argparse.Namespace) -> None:

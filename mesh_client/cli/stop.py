@@ -15,9 +15,8 @@ _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
 
 
-def add_commands(commands: connect.Commands) -> None:
-    """Add `stop`."""
-    parser = commands.add_parser("stop", help="end a job, or one of its meshes")
+def add_commands(add_command: connect.AddCommand) -> None:
+    parser = add_command("stop", _stop, help="end a job, or one of its meshes")
     parser.add_argument("mesh", nargs="?", help="a name or id; by default, the whole job")
     parser.add_argument(
         "--timeout",
@@ -26,7 +25,6 @@ def add_commands(commands: connect.Commands) -> None:
         help="for actors to finish their calls (default: 1)",
     )
     connect.add_job_options(parser)
-    parser.set_defaults(run=_stop)
 
 
 def _stop(options: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from mesh_client.job import saving
 from mesh_client.job.checks import checked_sizes
-from mesh_client.job.waiting import notify
+from mesh_client.job.polling import notify
 from mesh_client.meshes.attach import attach_to_workers
 from mesh_client.meshes.hosts_and_procs import HostMesh
 from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
@@ -309,7 +309,7 @@ class JobTrait(ABC):
 
     def _snapshot(self) -> saving.SavedJob:
         if not self._applied:
-            return saving.SavedJob(self.kind, self._spec(), None, None, None, None)
+            return saving.SavedJob(self.kind, self._spec())
         credentials, directory = vars(self).get("_credentials"), vars(self).get("_directory")
         return saving.SavedJob(
             self.kind,
@@ -380,8 +380,7 @@ def _stop_procs(meshes: Iterable[HostMesh]) -> None:
     """Stop the procs on these hosts, or their owners would see the hosts' end as a failure."""
     with contextlib.suppress(RuntimeError):  # The controller's job has ended.
         for stopping in [hosts.stop() for hosts in meshes]:
-            with contextlib.suppress(TimeoutError):
-                stopping.exception(STOP_SECONDS)
+            stopping.exception(STOP_SECONDS)
 
 
 @atexit.register

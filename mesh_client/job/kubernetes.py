@@ -2,23 +2,19 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import os
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from mesh_client.job import kubernetes_pods as pods
-from mesh_client.job import waiting
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_port
 from mesh_client.job.kubernetes_api import Json, Location, Namespace, Refused
 from mesh_client.job.kubernetes_manifests import JOB_LABEL, Manifests
+from mesh_client.job.polling import Poller
 from mesh_server.model.address import Address
 from mesh_server.model.limits import LEASE_SECONDS
-
-_backoff = functools.partial(waiting.backoff, growth=1.5, longest=2.0)
 
 
 class KubernetesJob(JobTrait):
@@ -112,7 +108,7 @@ class KubernetesJob(JobTrait):
         return all(pod is not None and not pods.has_ended(pod) for pod in found.values())
 
     def _addresses(self) -> list[str]:
-        printer, delays = waiting.ProgressPrinter(), _backoff()
+        poller = Poller(growth=1.5, longest=2.0, restart_on_progress=True)
         with self._namespace() as namespace:
             while True:
                 try:
@@ -120,12 +116,9 @@ class KubernetesJob(JobTrait):
                     if all(map(pods.is_ready, found)):
                         port = self._manifests.port
                         return [str(Address(pod["status"]["podIP"], port)) for pod in found]
-                    progress = _progress(namespace, found)
+                    poller.wait(_progress(namespace, found))
                 except ConnectionError as error:
-                    progress = str(error)
-                if printer.update(progress):
-                    delays = _backoff()
-                time.sleep(next(delays))
+                    poller.wait(str(error))
 
     def _kill(self) -> None:
         with self._namespace() as namespace:

@@ -4,10 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from mesh_client.job import detached
-from mesh_client.job.agent_process import AgentProcess, agent_command, agent_environment, end_all
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_env
 from mesh_client.job.detached import HostAgent
+from mesh_client.job.host_agent_process import (
+    HostAgentProcess,
+    agent_command,
+    agent_environment,
+    end_all,
+)
 from mesh_server.model.limits import LEASE_SECONDS
 
 
@@ -39,7 +44,7 @@ class ProcessJob(JobTrait):
     ) -> None:
         super().__init__(meshes, lease=lease)
         self._env = checked_env(env)
-        self._children: list[AgentProcess] = []
+        self._children: list[HostAgentProcess] = []
 
     def _spec(self) -> dict[str, Any]:
         return {"meshes": self._sizes, "env": self._env, "lease": self._lease}
@@ -58,7 +63,7 @@ class ProcessJob(JobTrait):
     def _start_children(self, count: int) -> list[HostAgent]:
         try:
             for _ in range(count):
-                self._children.append(AgentProcess(str(self._directory), self._env))
+                self._children.append(HostAgentProcess(str(self._directory), self._env))
             for child in self._children:
                 child.wait_until_listening()
         except BaseException:

@@ -34,10 +34,10 @@ class SavedJob:
 
     kind: str
     spec: dict[str, Any]
-    record: dict[str, Any] | None
-    addresses: dict[str, list[str]] | None
-    credentials: Credentials | None
-    directory: str | None
+    record: dict[str, Any] | None = None
+    addresses: dict[str, list[str]] | None = None
+    credentials: Credentials | None = None
+    directory: str | None = None
 
 
 def write(path: Path, saved: SavedJob) -> None:

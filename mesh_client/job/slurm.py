@@ -13,10 +13,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mesh_client.job import waiting
-from mesh_client.job.agent_process import agent_environment
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_strings
+from mesh_client.job.host_agent_process import agent_environment
+from mesh_client.job.polling import Poller
 from mesh_client.job.slurm_commands import SlurmError, Submission, literal_pattern, run
 from mesh_client.meshes.launch_options import WORKER_MODULE
 from mesh_server.host.processes.roots import boot_command, find_roots
@@ -25,7 +25,7 @@ from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
 
 _AGENT_MODULE = "mesh_client.job.slurm_agent"
 _LOG_LINES = 20
-_backoff = functools.partial(waiting.backoff, growth=1.1, longest=10.0)
+_new_poller = functools.partial(Poller, growth=1.1, longest=10.0)
 """A whole cluster shares Slurm's controller, so a delay is a tenth of the time waited so far."""
 
 _CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -110,20 +110,26 @@ class SlurmJob(JobTrait):
         return not self._submission.status().ended
 
     def _addresses(self) -> list[str]:
-        self._wait_for_agents()
-        ports = [path.read_text().split() for path in self._port_files()]
+        ranks, poller = range(sum(self._sizes.values())), _new_poller()
+        files = [self._directory / f"host-{rank}.port" for rank in ranks]
+
+        def all_listen() -> bool:
+            return set(files) <= set(self._directory.iterdir())
+
+        while not poller.wait(self._describe_progress(), until=all_listen):
+            pass
+        ports = [path.read_text().split() for path in files]
         address_of = self._node_addresses([node for node, _ in ports])
         return [str(Address(address_of.get(node, node), int(port))) for node, port in ports]
 
     def _node_addresses(self, nodes: list[str]) -> Mapping[str, str]:
         """Look up the nodes' addresses. Retry while Slurm is down, to keep the allocation."""
-        printer, delays = waiting.ProgressPrinter(), _backoff()
+        poller = _new_poller()
         while True:
             try:
                 return self._submission.node_addresses(nodes)
             except SlurmError as error:
-                printer.update(f"{self._describe_progress()}; {error}")
-                time.sleep(next(delays))
+                poller.wait(f"{self._describe_progress()}; {error}")
 
     def _file_suffix(self) -> str:
         allocation = os.environ.get("SLURM_JOB_ID", "") if self._options["use_allocation"] else ""
@@ -133,11 +139,9 @@ class SlurmJob(JobTrait):
         submission = self._submission
         if submission.is_step:  # scancel gives a job time to clean up, but not a step.
             submission.cancel("--signal=TERM")
-            deadline = time.monotonic() + STOP_SECONDS
-            for delay in _backoff():
-                if submission.status().ended or time.monotonic() > deadline:
-                    break
-                time.sleep(delay)
+            poller, deadline = _new_poller(), time.monotonic() + STOP_SECONDS
+            while not submission.status().ended and time.monotonic() < deadline:
+                poller.wait()
         submission.cancel()
 
     def _node_options(self) -> list[str]:
@@ -194,27 +198,15 @@ class SlurmJob(JobTrait):
             )
         threading.Thread(target=srun.wait, name="mesh-srun-reaper", daemon=True).start()
         try:
-            printer, delays = waiting.ProgressPrinter(), _backoff()
+            poller = _new_poller()
             while step.status().ended:
                 if srun.returncode is not None:
                     raise self._failure(f"srun exited with code {srun.returncode}")
-                if output := self._log.read_text(errors="replace").strip():
-                    printer.update(output.splitlines()[-1])
-                time.sleep(next(delays))
+                poller.wait(self._log.read_text(errors="replace").strip().rpartition("\n")[2])
         except BaseException:
             srun.terminate()
             raise
         return step
-
-    def _wait_for_agents(self) -> None:
-        printer = waiting.ProgressPrinter()
-        for delay in _backoff():
-            printer.update(self._describe_progress())
-            deadline = time.monotonic() + delay
-            while time.monotonic() < deadline:
-                if set(self._port_files()) <= set(self._directory.iterdir()):
-                    return
-                time.sleep(0.05)
 
     def _describe_progress(self) -> str:
         """Describe the job's state, or raise if it has ended.
@@ -228,10 +220,6 @@ class SlurmJob(JobTrait):
         if status.ended:
             raise self._failure(f"{self._submission} is {status}, and its hosts did not start")
         return f"{self._submission} is {status}"
-
-    def _port_files(self) -> list[Path]:
-        ranks = range(sum(self._sizes.values()))
-        return [self._directory / f"host-{rank}.port" for rank in ranks]
 
     def _failure(self, summary: str) -> SlurmError:
         lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:]

@@ -110,11 +110,7 @@ class SSHJob(JobTrait):
         listen = shlex.quote(str(Address(interface, self._port)))
         credentials = shlex.quote(self._credentials.to_json())
         lines = [
-            *(
-                [f"cd -- {_quote_path(self._remote_directory)} || exit"]
-                if self._remote_directory
-                else []
-            ),
+            f"cd -- {_quote_path(self._remote_directory or '.')} || exit",
             *(f"export {shlex.quote(f'{key}={value}')}" for key, value in self._env.items()),
             # The shell's own printf is no process, so the credentials are on no command line.
             f"printf %s {credentials} | {_quote_path(self._python)} -P -m mesh_client.cli"

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from mesh_client.cli.main import main as mesh
-from mesh_client.job.agent_process import AgentProcess, end_all
 from mesh_client.job.config import read_job
+from mesh_client.job.host_agent_process import HostAgentProcess, end_all
 from support.manual import PAGES, ROOT, Page
 
 # The pages' stand-ins for machines, and for the credentials that those share.
@@ -43,7 +43,7 @@ def perform(run, tmp_path):
     def perform(page):
         if nodes := set(NODE.findall(page.script)):
             mesh(["credentials", str(home / CREDENTIALS)])
-            agents.update({node: AgentProcess(str(home / CREDENTIALS), env) for node in nodes})
+            agents.update({node: HostAgentProcess(str(home / CREDENTIALS), env) for node in nodes})
         for agent in agents.values():
             agent.wait_until_listening()
         (home / "page.py").write_text(NODE.sub(lambda node: agents[node[0]].address, page.script))

@@ -9,8 +9,9 @@ from mesh_client.cli.main import main
 from support.loopback_agents import Agent
 
 _RANKS = """
-    import os, socket, sys
+    import os, signal, socket, sys
 
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Only the main thread may.
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK"
     print(__name__, *map(os.environ.get, names), sys.argv[1:], os.path.exists("train.py"))
     if os.environ["RANK"] == "0":

@@ -13,9 +13,7 @@ from mesh_server.host.processes.proc_setup import inheritable_environment
 from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.model.limits import STOP_SECONDS
 
-_MODULE = "mesh_client.cli"
-
-_lifelines: dict["AgentProcess", int] = {}
+_lifelines: dict["HostAgentProcess", int] = {}
 """The write end of each host agent's stdin. A host agent exits when that pipe is closed.
 
 They are raw descriptors, which neither garbage collection nor the interpreter's cleanup closes,
@@ -23,7 +21,7 @@ because the host agents must still run while the controller stops its procs at e
 """
 
 
-class AgentProcess:
+class HostAgentProcess:
     """A child host agent on a free loopback port, with the credentials in `directory`.
 
     The constructor starts it, with `env` added to this process's environment.
@@ -77,7 +75,7 @@ class AgentProcess:
         self._child.returncode = 0
 
 
-def end_all(agents: Sequence[AgentProcess]) -> None:
+def end_all(agents: Sequence[HostAgentProcess]) -> None:
     """Ask the host agents to exit, and kill those that do not."""
     for agent in agents:
         agent.close_lifeline()
@@ -87,7 +85,7 @@ def end_all(agents: Sequence[AgentProcess]) -> None:
 
 def agent_command(directory: str) -> list[str]:
     """Return the command that runs a host agent on loopback, from this copy of the runtime."""
-    command = boot_command(sys.executable, find_roots(WORKER_MODULE), _MODULE)
+    command = boot_command(sys.executable, find_roots(WORKER_MODULE), "mesh_client.cli")
     return [*command, "host", "--listen", "127.0.0.1:0", "--credentials", directory]
 
 
