@@ -20,3 +20,5 @@ breaking:
     # `Host.Tunnel` has replaced `Memory.Offer`, which only a coordinator called.
     MESSAGE_NO_DELETE: [mesh_api/v1/agent.proto, mesh_api/v1/memory.proto]
     RPC_NO_DELETE: [mesh_api/v1/memory.proto]
+    # `Batch.confirm` has replaced `Receipt.urgent`, which only host agents set.
+    FIELD_NO_DELETE: [mesh_api/v1/common.proto]

@@ -15,11 +15,9 @@ class LoopClock:
         self._on_error = on_error
 
     def time(self) -> float:
-        """Return the loop's time, in seconds."""
         return self._loop.time()
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
-        """Call `callback` in `delay` seconds, unless the timer is cancelled."""
         return self._loop.call_later(delay, self._run, callback)
 
     def _run(self, callback: Callable[[], object]) -> None:

@@ -69,7 +69,7 @@ class Host(ABC):
 
 
 class Hosts:
-    """The job's hosts by id. Turns an action on procs into one command for each of their hosts."""
+    """The job's hosts by id. It turns the `Effects` on procs into one command for each host."""
 
     def __init__(self) -> None:
         self.hosts: dict[int, Host] = {}
@@ -101,31 +101,19 @@ class Hosts:
             host.successor = self.add_host(host.redial())
         return host.successor or host
 
-    def renew(self, placement: Placement) -> None:
-        """Replace each lost host in a placement with a new host on the same machine."""
-        placement.hosts[:] = [self.usable(host).id for host in placement.hosts]
-
     def host_name(self, host: int) -> str:
-        """Return a host's name, for failure reports."""
         return self.hosts[host].name
 
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
-        """Tell all the mesh's hosts its generation, and which of the new `procs` each will run."""
         groups = self._by_host(procs)
         for host in self._hosts_of(mesh):
             here = groups.get(host, [])
             host.procs.update({proc.id: proc for proc in here})
             ranks = [proc.id.rank for proc in here]
-            host.send(
-                HostCommand(
-                    expect=Expect(
-                        mesh=mesh.id, generation=mesh.generation, ranks=ranks, name=mesh.name
-                    )
-                )
-            )
+            expect = Expect(mesh=mesh.id, generation=mesh.generation, ranks=ranks, name=mesh.name)
+            host.send(HostCommand(expect=expect))
 
     def launch(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
-        """Start processes for these procs, and tell each its mesh and host."""
         for host, here in self._by_host(procs).items():
             if mesh.placement and mesh.placement.programs:
                 host.send(HostCommand(launch=_launch_command(mesh, mesh.placement, host, here)))
@@ -148,7 +136,6 @@ class Hosts:
             host.send(HostCommand(tell=Tell(procs=ids, command=command)))
 
     def send_pickle(self, mesh: AnyMesh, procs: Sequence[ProcRecord]) -> None:
-        """Send procs the pickle of a proc mesh's bootstrap, or of an actor mesh's constructor."""
         by_rank = {proc.id.rank: proc for proc in procs}
         for piece in mesh.pieces if procs else ():
             if isinstance(piece, Segment):
@@ -159,7 +146,6 @@ class Hosts:
                 self.tell([by_rank[piece.rank]], ProcCommand(piece=piece))
 
     def kill(self, proc: ProcRecord) -> None:
-        """Have a proc's host kill its process."""
         self.hosts[proc.host].send(HostCommand(kill=proc.id.to_proto()))
 
     def forget(self, mesh: ProcMeshRecord) -> None:

@@ -30,6 +30,8 @@ from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _SHUT_DOWN = "was shut down"
 
+Observer = Callable[[Any, Any], object]
+
 
 class Job(Hosts):
     """Feeds the hosts' events to the state machine, and carries out its `Effects`.
@@ -48,9 +50,7 @@ class Job(Hosts):
         self.views = ViewPublisher(self)
         self.events: EventFeed[Event] = EventFeed(EVENT_BYTES)
         self.debug_sessions: Sessions[ProcRecord] = Sessions()
-        self.observers: dict[str, list[Callable[[Any, Any], object]]] = collections.defaultdict(
-            list
-        )
+        self.observers: dict[str, list[Observer]] = collections.defaultdict(list)
         """Callbacks by kind of event. Each is called with a proc or a host, and the content.
 
         For a proc, the kinds are the field names of `ProcEvent`, "output" and "gone". For a host,
@@ -77,7 +77,7 @@ class Job(Hosts):
     def admit(self, shape: Shape, placement: Placement) -> None:
         """Check a placement and replace its lost hosts. Raise if it is invalid or does not fit."""
         check_placement(shape, placement)
-        self.renew(placement)
+        placement.hosts[:] = [self.usable(host).id for host in placement.hosts]
         here = HostTable(placement.hosts, len(shape)).count_on(LOCAL_HOST)
         if here and not any(program.HasField("inside") for program in placement.programs):
             self.check_room(here)
@@ -194,7 +194,7 @@ class Job(Hosts):
 
     def _on_proc_event(self, host: Host, proc: ProcRecord, event: HostEvent) -> None:
         if event.HasField("said"):
-            self._on_agent_event(proc, event.said)
+            self._on_event_from_proc(proc, event.said)
         elif event.HasField("output"):
             self._notify("output", proc, event.output)
         elif event.HasField("exited"):
@@ -245,18 +245,16 @@ class Job(Hosts):
         ranks: Sequence[int] = (),
         failure: Failure | None = None,
     ) -> None:
-        """Record an event for `Supervision.Watch`."""
         event = Event(kind=kind, time=time.time(), ranks=ranks, failure=failure)
         event.mesh, event.mesh_name, event.proc_mesh = mesh.id, mesh.name, mesh.procs.id
         self.events.append(event)
         self._failure_count += kind == EVENT_KIND_FAILED
 
     def changed(self, mesh: AnyMesh) -> None:
-        """Wake those who wait for `mesh` to be ready."""
         if change := self._ready_waiters.pop(mesh.id, None):
             change.set()
 
-    def _on_agent_event(self, proc: ProcRecord, event: ProcEvent) -> None:
+    def _on_event_from_proc(self, proc: ProcRecord, event: ProcEvent) -> None:
         if event.HasField("seen"):
             self.views.on_seen(proc, event.seen)
         elif not event.HasField("watch"):

@@ -35,23 +35,23 @@ _PARENT_POLL_SECONDS = 0.25
 
 
 class LocalHost(Host):
-    """The coordinator's own machine."""
+    """The coordinator's own machine, whose host agent runs in this process."""
 
     def __init__(
         self, job: Job, job_dir: JobDirectory, processes: ProcessLauncher, on_error: ErrorHandler
     ) -> None:
         super().__init__(LOCAL_HOST, socket.gethostname(), "127.0.0.1")
-        loop = asyncio.get_running_loop()
+        loop, gateway = asyncio.get_running_loop(), Gateway(job_dir, job.ownership)
         self.services = HostServices(
             job_dir,
             LOCAL_HOST,
             processes,
+            lambda request, _: gateway.call(request),
             lambda event: loop.call_soon(job.on_host_event, self, event),
             on_error,
         )
 
     def send(self, command: HostCommand) -> None:
-        """Carry the command out."""
         self.services.agent.handle_command(command)
 
 
@@ -87,18 +87,11 @@ async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
     job.check_room = processes.check_room
     keep_trimming(asyncio.get_running_loop())
     local = LocalHost(job, job_dir, processes, fail)
-    server = rpc.local_server(
-        job_dir.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
-    )
-    channel = rpc.local_channel(job_dir.grpc_socket())
-    parts = remote_host.CoordinatorParts(
-        job, local.services.neighbours, channel, local.services.memory, fail
-    )
+    server, channel = local.services.server, rpc.local_channel(job_dir.grpc_socket())
+    parts = remote_host.CoordinatorParts(job, local.services, channel, fail)
     registration.add_services(job, server, functools.partial(remote_host.attach, parts))
     route = functools.partial(workspace.route, job, local.services.mirror)
     workspace_pb2_grpc.add_WorkspaceServicer_to_server(WorkspaceService(route), server)
-    gateway = Gateway(job_dir, job.ownership)
-    local.services.serve_on(server, lambda request, _: gateway.call(request))
     job.begin(local)
     await server.start()
     try:

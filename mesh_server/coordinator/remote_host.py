@@ -2,7 +2,7 @@
 
 import asyncio
 import collections
-import os
+import functools
 from typing import Any, NamedTuple
 
 import grpc
@@ -19,12 +19,11 @@ from mesh_api.v1.host_pb2 import (
 )
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
-from mesh_server.host.memory import HostMemory
 from mesh_server.host.network.bulk_tunnel import BulkStream
-from mesh_server.host.network.neighbours import Neighbours
 from mesh_server.host.network.tunnel import Send, TunnelExit
+from mesh_server.host.services import HostServices
 from mesh_server.model.address import Address
-from mesh_server.model.errors import ProtocolError, UnreachableError
+from mesh_server.model.errors import ProtocolError
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.transport.grpc import rpc, tcp
@@ -36,17 +35,16 @@ _RETRY_SECONDS = 0.1
 _JOIN_SECONDS = 10.0
 _LEAVE_SECONDS = 3.0
 _RETURN_SECONDS = 10.0  # How long a lost host is given to answer when it is needed again.
-_TLS_SIGNS = ("Ssl handshake failed", "Tls handshake failed", "Handshake failed")
 
 
 class CoordinatorParts(NamedTuple):
     """The parts of the coordinator that each `RemoteHost` uses."""
 
     job: Job
-    neighbours: Neighbours
+    services: HostServices
+    """Those of the coordinator's own host."""
     own_channel: grpc.aio.Channel
     """Leads to the coordinator's own server, for tunnelled calls."""
-    memory: HostMemory
     on_error: ErrorHandler
 
 
@@ -65,11 +63,11 @@ class RemoteHost(Host):
         timeout: float,
         replaces: int = 0,
     ) -> None:
-        super().__init__(
-            parts.job.next_host_id(), access.address, Address.parse(access.address).host
-        )
+        address = Address.parse(access.address)
+        super().__init__(parts.job.next_host_id(), access.address, address.host)
         self.access = access
         self._parts = parts
+        self._lose = functools.partial(parts.job.lose_host, self)
         self.lease = lease
         self._pipe: Pipe[ControlResponse, ControlRequest, HostCommand] = Pipe(
             lambda commands: ControlRequest(commands=commands), self._handle
@@ -78,23 +76,18 @@ class RemoteHost(Host):
         self._tunnel = self._new_tunnel(lambda step: self.send(HostCommand(tunnelled=step)))
         self._control: Resumable | None = None
         self._bulk: grpc.aio.Channel | None = None
-        self._metadata = tcp.metadata(
-            access, job=parts.job.id, host=self.id, client=os.urandom(16).hex()
-        )
+        self._metadata = tcp.session_metadata(access, parts.job.id, self.id)
         self._joining = self._tasks.start(self._join(timeout, replaces))
 
     def send(self, command: HostCommand) -> None:
-        """Queue a command, unless the host is lost."""
         if self.lost is None:
             self._pipe.send(command)
 
     @property
     def is_joining(self) -> bool:
-        """Whether its host agent has neither answered nor been given up."""
         return not self._joining.done()
 
     async def joined(self) -> None:
-        """Wait until its host agent has answered, or has been given up."""
         await asyncio.wait([self._joining])
 
     def introduce(self, other: Host) -> None:
@@ -106,11 +99,9 @@ class RemoteHost(Host):
         self._tasks.start(self._serve_bulk_tunnel() if is_local else self._introduce(other))
 
     def redial(self) -> "RemoteHost":
-        """Return a new host for the same host agent."""
         return RemoteHost(self._parts, self.access, self.lease, _RETURN_SECONDS, self.id)
 
     def disconnect(self) -> None:
-        """End the streams to it."""
         if self._joining is not asyncio.current_task():
             self._joining.cancel()
         if self._control:
@@ -118,8 +109,7 @@ class RemoteHost(Host):
         if self._bulk:
             self._tasks.start(self._bulk.close())
         self._tunnel.close()
-        self._parts.memory.set_neighbour(Neighbour(host=self.id))
-        self._parts.neighbours.drop(self.id)
+        self._parts.services.set_neighbour(Neighbour(host=self.id), self.lease)
         for other in self._parts.job.hosts.values():  # Or they would wait out its lease.
             if isinstance(other, RemoteHost) and not other.released:
                 other.send(HostCommand(neighbour=Neighbour(host=self.id)))
@@ -127,15 +117,10 @@ class RemoteHost(Host):
     async def ask_workspace(self, method: str, request: Any) -> Any:
         """Make a `Workspace` call, on a connection where it holds up no command."""
         call = getattr(workspace_pb2_grpc.WorkspaceStub(self._bulk_channel()), method)
-        try:
-            return await rpc.answer(call(request, metadata=self._metadata))
-        except asyncio.CancelledError:  # Closing the channel cancels its calls.
-            if self.lost is None:
-                raise
-            raise UnreachableError(f"it {self.lost}") from None
+        response = call(request, metadata=self._metadata)
+        return await rpc.answer_unless_closed(response, lambda: f"it {self.lost}")
 
     async def leave(self, *, shutdown: bool) -> bool:
-        """Have its host agent end the job's procs, as it would anyway after the lease."""
         request = LeaveRequest(job=self._parts.job.id, host=self.id, shutdown=shutdown)
         async with tcp.channel(self.access) as channel:
             try:
@@ -159,12 +144,10 @@ class RemoteHost(Host):
         deadline = loop.time() + timeout
         while error := await self._try_to_join(request, deadline - loop.time()):
             if refusal := _refusal(error):
-                self._parts.job.lose_host(self, f"refused the job: {refusal}")
+                self._lose(f"refused the job: {refusal}")
                 return
             if loop.time() + _RETRY_SECONDS >= deadline:
-                self._parts.job.lose_host(
-                    self, f"did not answer in {timeout:g} s{self._hint(error)}"
-                )
+                self._lose(f"did not answer in {timeout:g} s{self._hint(error)}")
                 return
             await asyncio.sleep(_RETRY_SECONDS)
         self._connect()
@@ -188,20 +171,19 @@ class RemoteHost(Host):
         return f" ({cause}{'; if it has credentials, pass them as ca' if needs_tls else ''})"
 
     def _connect(self) -> None:
-        job, access = self._parts.job, self.access
+        access = self.access
         self._control = Resumable(
             self._pipe,
             ControlRequest,
             self.lease,
-            lambda why: job.lose_host(self, f"was lost: {why}"),
+            lambda why: self._lose(f"was lost: {why}"),
             self._parts.on_error,
         )
         self._control.dial(
             lambda: tcp.channel(access),
             lambda channel: host_pb2_grpc.HostStub(channel).Control(metadata=self._metadata),
         )
-        self._parts.neighbours.connect(Neighbour(host=self.id, access=access), self.lease)
-        self._parts.memory.set_neighbour(Neighbour(host=self.id, access=access))
+        self._parts.services.set_neighbour(Neighbour(host=self.id, access=access), self.lease)
 
     def _handle(self, response: ControlResponse) -> None:
         for event in response.events:
@@ -217,7 +199,7 @@ class RemoteHost(Host):
 
     def _new_tunnel(self, send: Send) -> TunnelExit:
         parts = self._parts
-        return TunnelExit(parts.own_channel, parts.memory.apply_here, send, parts.on_error)
+        return TunnelExit(parts.own_channel, parts.services.memory.apply_here, send, parts.on_error)
 
     async def _serve_bulk_tunnel(self) -> None:
         if self.lost is not None:
@@ -230,9 +212,9 @@ class RemoteHost(Host):
             await stream.run(call, call.write)
             code, details = await call.code(), await call.details()
             if rpc.is_internal_error(code, details):
-                self._parts.job.lose_host(self, f"was lost: {rpc.error_of(code, details)}")
+                self._lose(f"was lost: {rpc.error_of(code, details)}")
         except ProtocolError as error:
-            self._parts.job.lose_host(self, f"was lost: it sent something malformed: {error}")
+            self._lose(f"was lost: it sent something malformed: {error}")
         finally:
             call.cancel()
             tunnel.close()
@@ -246,7 +228,7 @@ class RemoteHost(Host):
 def _refusal(error: grpc.aio.AioRpcError) -> str | None:
     """Return why trying again would not help, or None if it might."""
     details = error.details() or error.code().name
-    if any(sign.lower() in details.lower() for sign in _TLS_SIGNS):
+    if "handshake failed" in details.lower():
         return f"it has other credentials, or none ({details.rpartition('last error: ')[2]})"
     is_silence = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
     return None if is_silence else details
@@ -269,10 +251,8 @@ def attach(
     for access in accesses:
         if (known := live.get(access.address)) and (known.access, known.lease) != (access, lease):
             raise ValueError(f"{access.address} is attached already, with another lease or token")
-    return [
-        (
-            live.get(access.address)
-            or parts.job.add_host(RemoteHost(parts, access, lease, timeout))
-        ).id
-        for access in accesses
-    ]
+    for access in accesses:
+        if access.address not in live:
+            live[access.address] = RemoteHost(parts, access, lease, timeout)
+            parts.job.add_host(live[access.address])
+    return [live[access.address].id for access in accesses]

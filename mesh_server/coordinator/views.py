@@ -6,8 +6,7 @@ replaced. A proc watches each mesh that it sends to.
 
 from collections.abc import Iterable
 
-from mesh_api.v1.agent_pb2 import ProcCommand, RankStatus, View
-from mesh_api.v1.common_pb2 import Failure
+from mesh_api.v1.agent_pb2 import ProcCommand, View
 from mesh_server.coordinator.condition import Condition
 from mesh_server.coordinator.hosts import Hosts
 from mesh_server.coordinator.state.records import ProcMeshRecord, ProcRecord
@@ -79,22 +78,11 @@ def _view_of(mesh: ProcMeshRecord, ranks: Iterable[int]) -> View:
         view.hosts.extend(mesh.placement.hosts)
     elif mesh.last_failures:  # It will never be placed, and senders must not wait for that.
         view.hosts.append(LOCAL_HOST)
-    indexes: dict[int, int] = {}
+    indexes: dict[int, int] = {}  # By `id`, so that a failure that ranks share is sent once.
     for rank in ranks:
-        proc = mesh.members[rank]
-        dead, index = (
-            proc.failure is not None,
-            _failure_index(view, indexes, mesh.last_failures[rank]),
-        )
-        view.statuses.append(
-            RankStatus(rank=rank, generation=proc.id.generation, dead=dead, failure=index)
-        )
+        proc, failure = mesh.members[rank], mesh.last_failures[rank]
+        if (index := indexes.setdefault(id(failure), len(indexes))) == len(view.failures):
+            view.failures.append(failure)
+        dead = proc.failure is not None
+        view.statuses.add(rank=rank, generation=proc.id.generation, dead=dead, failure=index)
     return view
-
-
-def _failure_index(view: View, indexes: dict[int, int], failure: Failure) -> int:
-    """Return the index of `failure` in the view, adding it once however many ranks share it."""
-    if id(failure) not in indexes:
-        indexes[id(failure)] = len(view.failures)
-        view.failures.append(failure)
-    return indexes[id(failure)]

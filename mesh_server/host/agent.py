@@ -1,23 +1,25 @@
 """The host agent's part in one job: it starts procs, and links them to the coordinator."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from mesh_api.v1 import common_pb2
 from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
 from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Tell
-from mesh_api.v1.inspection_pb2 import Probe
+from mesh_api.v1.inspection_pb2 import Finding, Probe, ProcessFinding
 from mesh_server.host.logs.output import OutputSender
 from mesh_server.host.network.relay import Relay
 from mesh_server.host.pickle_spool import PickleSpool
-from mesh_server.host.probing import Prober
 from mesh_server.host.proc_exit_reporter import ExitReporter, ProcessObserver
 from mesh_server.host.proc_slot import EmbeddedProc, ProcSlot, SendCommand
 from mesh_server.host.processes.process import Process
 from mesh_server.host.starter import Launcher
 from mesh_server.model.errors import ProtocolError, RefusedError
 from mesh_server.model.ids import ProcId
-from mesh_server.transport.tasks import ErrorHandler
+from mesh_server.transport.tasks import ErrorHandler, Tasks
+
+_log = logging.getLogger("actormesh")
 
 
 class HostAgent:
@@ -42,10 +44,10 @@ class HostAgent:
         self._report = report
         self._spool: PickleSpool | None = None
         self._exits = ExitReporter(self.slots, relay, output, report)
-        self._prober = Prober(lambda finding: report(HostEvent(finding=finding)), on_error)
+        self._tasks = Tasks(on_error)
 
     def handle_command(self, command: HostCommand) -> None:
-        """Carry out a command of the coordinator."""
+        """Carry out a command of the coordinator, with the `_on_` method of its kind."""
         if kind := command.WhichOneof("kind"):
             getattr(self, f"_on_{kind}")(getattr(command, kind))
 
@@ -139,8 +141,22 @@ class HostAgent:
                 self._exits.on_exit(slot, "was never started")
 
     def _on_probe(self, probe: Probe) -> None:
-        pids = {slot.id: slot.contact.pid for slot in self.slots.values() if slot.contact}
-        self._prober.start(probe, pids)
+        own_pids = {slot.contact.pid for slot in self.slots.values() if slot.contact}
+        self._tasks.start(self._answer_probe(probe, sorted(own_pids.intersection(probe.pids))))
+
+    async def _answer_probe(self, probe: Probe, pids: list[int]) -> None:
+        processes = []
+        try:
+            processes = await asyncio.to_thread(_inspect, pids, probe.stacks)
+        except (OSError, RuntimeError) as error:  # This process is out of descriptors or threads.
+            _log.warning("the procs of this host cannot be inspected", exc_info=error)
+        self._report(HostEvent(finding=Finding(probe=probe.id, processes=processes)))
 
     def _on_forget(self, mesh: int) -> None:
         self._relay.forget(mesh)
+
+
+def _inspect(pids: list[int], stacks: bool) -> list[ProcessFinding]:
+    from mesh_server.host.processes import stats  # It imports psutil, which would slow every start.
+
+    return stats.take_stacks(pids) if stacks else stats.measure(pids)

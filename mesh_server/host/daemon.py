@@ -21,7 +21,7 @@ from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.model.recent import Recent
 from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.grpc.credentials import Credentials
-from mesh_server.transport.grpc.duplex import send_headers
+from mesh_server.transport.grpc.duplex import stream_handler
 from mesh_server.transport.tasks import Tasks
 
 _log = logging.getLogger("actormesh")
@@ -30,11 +30,13 @@ _JOB_ID = re.compile(r"[A-Za-z0-9]{1,16}")
 _NOTICE_SECONDS = 0.5
 _REMEMBERED = 256  # Of the clients that were admitted, and of the sessions that failed.
 
-Key = tuple[str, int]
+SessionKey = tuple[str, int]
 """A job's id, and the id that this host has in that job."""
 
 
-class Daemon(host_pb2_grpc.HostServicer):
+class Daemon(
+    host_pb2_grpc.HostServicer, endpoints_pb2_grpc.EndpointsServicer, memory_pb2_grpc.MemoryServicer
+):
     """Serves `Host`, and routes calls of the other services to the session that they name.
 
     Make it on the loop that it runs on. Its procs run the module `entry`. Without `credentials` it
@@ -58,9 +60,9 @@ class Daemon(host_pb2_grpc.HostServicer):
         self._entry = entry
         self._owner_only = credentials is None and not insecure
         self._admitted: Recent[str, None] = Recent(_REMEMBERED)
-        self._failed: Recent[Key, str] = Recent(_REMEMBERED)
-        self._sessions: dict[Key, JobSession] = {}
-        self._closing: dict[Key, asyncio.Task[None]] = {}
+        self._failed: Recent[SessionKey, str] = Recent(_REMEMBERED)
+        self._sessions: dict[SessionKey, JobSession] = {}
+        self._closing: dict[SessionKey, asyncio.Task[None]] = {}
         self._tasks = Tasks(self.fail_sessions)
         self.finished = asyncio.Event()
         """Set it to make `serve` end."""
@@ -69,13 +71,13 @@ class Daemon(host_pb2_grpc.HostServicer):
         )
         self.address = Address(address.host, port)
         host_pb2_grpc.add_HostServicer_to_server(self, self._server)
-        endpoints_pb2_grpc.add_EndpointsServicer_to_server(_EndpointsRouter(self), self._server)
-        memory_pb2_grpc.add_MemoryServicer_to_server(_MemoryRouter(self), self._server)
+        endpoints_pb2_grpc.add_EndpointsServicer_to_server(self, self._server)
+        memory_pb2_grpc.add_MemoryServicer_to_server(self, self._server)
         workspace_pb2_grpc.add_WorkspaceServicer_to_server(
             WorkspaceService(self._to_mirror), self._server
         )
         self._server.add_generic_rpc_handlers(
-            [CoordinatorProxy(lambda context: self.session_of(context).tunnel)]
+            [CoordinatorProxy(lambda context: self._session_of(context).tunnel)]
         )
 
     async def start(self) -> None:
@@ -100,7 +102,7 @@ class Daemon(host_pb2_grpc.HostServicer):
         """End every session because of a bug that cannot be traced to one of them."""
         self._fail(list(self._sessions), error)
 
-    def session_of(self, context: rpc.Context) -> JobSession:
+    def _session_of(self, context: rpc.Context) -> JobSession:
         """Return the session that a call's metadata names."""
         self._admit(context)
         job, host = tcp.metadata_value(context, "job"), tcp.metadata_value(context, "host")
@@ -143,16 +145,13 @@ class Daemon(host_pb2_grpc.HostServicer):
         await asyncio.shield(self._sessions[key].started)
         return JoinResponse(host_name=socket.gethostname())
 
-    @rpc.handler
-    async def Control(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
-        await send_headers(context)
-        await rpc.until_cancelled(self.session_of(context).control.carry(requests, context.write))
+    @stream_handler
+    async def Control(self, requests: Any, context: rpc.Context) -> None:
+        await self._session_of(context).control.carry(requests, context.write)
 
-    @rpc.handler
-    async def Tunnel(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
-        await send_headers(context)
-        tunnel = self.session_of(context).services.memory.tunnel
-        await rpc.until_cancelled(tunnel.serve(requests, context.write))
+    @stream_handler
+    async def Tunnel(self, requests: Any, context: rpc.Context) -> None:
+        await self._session_of(context).services.memory.tunnel.serve(requests, context.write)
 
     @rpc.handler
     async def Leave(self, request: LeaveRequest, context: rpc.Context) -> LeaveResponse:
@@ -162,8 +161,21 @@ class Daemon(host_pb2_grpc.HostServicer):
             self.finished.set()
         return LeaveResponse()
 
+    @stream_handler
+    async def Deliver(self, requests: Any, context: rpc.Context) -> None:
+        session, dialler = self._session_of(context), int(tcp.metadata_value(context, "from"))
+        await session.services.neighbours.serve(dialler, session.lease, requests, context.write)
+
+    @rpc.handler
+    async def Call(self, request: Any, context: rpc.Context) -> Any:
+        return await self._session_of(context).tunnel.call(request, context)
+
+    @rpc.handler
+    async def Apply(self, request: Any, context: rpc.Context) -> Any:
+        return await self._session_of(context).services.memory.apply_here(request)
+
     async def _to_mirror(self, method: str, request: Any, context: rpc.Context) -> Any:
-        return await getattr(self.session_of(context).services.mirror, method)(request)
+        return await getattr(self._session_of(context).services.mirror, method)(request)
 
     def _admit(self, context: rpc.Context) -> None:
         """Refuse the other users of this machine, if there is no token to ask for.
@@ -180,11 +192,11 @@ class Daemon(host_pb2_grpc.HostServicer):
         if client:
             self._admitted[client] = None
 
-    def _expire(self, key: Key, reason: str) -> None:
+    def _expire(self, key: SessionKey, reason: str) -> None:
         _log.warning("ending the procs of job %s, whose coordinator is lost: %s", key[0], reason)
         self._tasks.start(self._end(key))
 
-    def _fail(self, keys: list[Key], error: BaseException) -> None:
+    def _fail(self, keys: list[SessionKey], error: BaseException) -> None:
         """End sessions because of a bug. Their coordinators dial again, and get the traceback."""
         jobs = [job for job, _ in keys]
         _log.error("internal error of actormesh; ending the jobs %s", jobs, exc_info=error)
@@ -194,14 +206,14 @@ class Daemon(host_pb2_grpc.HostServicer):
                 self._sessions[key].control.close()
                 self._tasks.start(self._end(key))
 
-    async def _end(self, key: Key) -> None:
+    async def _end(self, key: SessionKey) -> None:
         if session := self._sessions.pop(key, None):
             self._closing[key] = closing = self._tasks.start(session.close())
             closing.add_done_callback(lambda _: self._forget(key))
         if key in self._closing:
             await asyncio.shield(self._closing[key])
 
-    def _forget(self, key: Key) -> None:
+    def _forget(self, key: SessionKey) -> None:
         """Drop a closed session, and collect its garbage soon.
 
         gRPC keeps a closed channel's connection until its calls are freed. They lie in reference
@@ -210,34 +222,6 @@ class Daemon(host_pb2_grpc.HostServicer):
         self._closing.pop(key, None)
         for seconds in _COLLECT_AFTER_SECONDS:
             asyncio.get_running_loop().call_later(seconds, gc.collect)
-
-
-class _EndpointsRouter(endpoints_pb2_grpc.EndpointsServicer):
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-
-    @rpc.handler
-    async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
-        await send_headers(context)
-        session, dialler = (
-            self._daemon.session_of(context),
-            int(tcp.metadata_value(context, "from")),
-        )
-        neighbours = session.services.neighbours
-        await rpc.until_cancelled(neighbours.serve(dialler, session.lease, requests, context.write))
-
-    @rpc.handler
-    async def Call(self, request: Any, context: rpc.Context) -> Any:
-        return await self._daemon.session_of(context).tunnel.call(request, context)
-
-
-class _MemoryRouter(memory_pb2_grpc.MemoryServicer):
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-
-    @rpc.handler
-    async def Apply(self, request: Any, context: rpc.Context) -> Any:
-        return await self._daemon.session_of(context).services.memory.apply_here(request)
 
 
 def _check(request: JoinRequest) -> None:

@@ -18,7 +18,6 @@ from mesh_server.host.services import HostServices
 from mesh_server.model.address import Address
 from mesh_server.model.errors import ProtocolError
 from mesh_server.model.job_directory import JobDirectory
-from mesh_server.transport.grpc import rpc
 from mesh_server.transport.grpc.duplex import Pipe
 from mesh_server.transport.grpc.resumable import Resumable
 from mesh_server.transport.tasks import ErrorHandler
@@ -47,16 +46,13 @@ class JobSession:
             lambda events: ControlResponse(events=events), self._handle
         )
         self.tunnel = TunnelEntrance(lambda step: self._pipe.send(HostEvent(tunnelled=step)))
+        processes = ProcessLauncher(entry, job_dir.path)
         self.services = HostServices(
-            job_dir, self.host, ProcessLauncher(entry, job_dir.path), self._pipe.send, on_error
+            job_dir, self.host, processes, self.tunnel.call, self._pipe.send, on_error
         )
-        self._server = rpc.local_server(
-            job_dir.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
-        )
-        self.services.serve_on(self._server, self.tunnel.call)
-        self._server.add_generic_rpc_handlers([CoordinatorProxy(lambda _: self.tunnel)])
+        self.services.server.add_generic_rpc_handlers([CoordinatorProxy(lambda _: self.tunnel)])
         self.control = Resumable(self._pipe, ControlResponse, self.lease, on_lost, on_error)
-        self.started = asyncio.ensure_future(self._server.start())
+        self.started = asyncio.ensure_future(self.services.server.start())
 
     async def announce_shutdown(self, reason: str) -> None:
         """Tell the coordinator that this host is going, so that it need not wait out the lease."""
@@ -68,7 +64,7 @@ class JobSession:
         self.control.close()
         await self.started
         await self.services.close()
-        await self._server.stop(None)
+        await self.services.server.stop(None)
         self.tunnel.close("the job has ended, or this host has lost its coordinator")
         shutil.rmtree(self._job_dir.path, ignore_errors=True)
 
@@ -87,7 +83,6 @@ class JobSession:
                 self.tunnel.on_step(command.tunnelled)
             elif command.HasField("neighbour"):
                 self._resolve_loopback(command.neighbour.access)
-                self.services.neighbours.connect(command.neighbour, self.lease)
-                self.services.memory.set_neighbour(command.neighbour)
+                self.services.set_neighbour(command.neighbour, self.lease)
             else:
                 self.services.agent.handle_command(command)

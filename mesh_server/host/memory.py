@@ -2,11 +2,9 @@
 
 import asyncio
 import ctypes
-import secrets
 import shutil
 import time
 from collections.abc import Callable
-from typing import Any
 
 import grpc
 
@@ -22,17 +20,7 @@ from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _RECHECK_SECONDS = 0.5
-
-
-class _HostConnection:
-    """A connection to another host's `Memory` service. Actors' messages do not share it."""
-
-    def __init__(self, job: str, neighbour: Neighbour) -> None:
-        self.channel = tcp.channel(neighbour.access)
-        self.stub: Any = memory_pb2_grpc.MemoryStub(self.channel)
-        self.metadata = tcp.metadata(
-            neighbour.access, job=job, host=neighbour.host, client=secrets.token_hex(16)
-        )
+_HOST_LEFT = "its host is no longer part of the job"
 
 
 class HostMemory(memory_pb2_grpc.MemoryServicer):
@@ -50,7 +38,8 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         self._report = report
         self._neighbours: dict[int, Neighbour] = {}
         self._neighbours_changed = asyncio.Event()
-        self._connections: dict[int, _HostConnection] = {}
+        self._hosts: dict[int, tuple[grpc.aio.Channel, tcp.Metadata]] = {}
+        """Connections to other hosts' `Memory` services. Actors' messages do not share them."""
         self._procs: dict[ProcId, grpc.aio.Channel] = {}
         self._scratch: ctypes.Array[ctypes.c_char] | None = None
         self._tasks = Tasks(on_error)
@@ -60,8 +49,8 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         """Learn how to dial a host or, if it has no address, that it has left the job."""
         self._neighbours[neighbour.host] = neighbour
         self._neighbours_changed.set()
-        if not neighbour.access.address and neighbour.host in self._connections:
-            self._tasks.start(self._connections.pop(neighbour.host).channel.close())
+        if not neighbour.access.address and neighbour.host in self._hosts:
+            self._tasks.start(self._hosts.pop(neighbour.host)[0].close())
 
     def on_exited(self, proc: ProcId) -> None:
         """Remove the registrations that a proc has left in the job directory."""
@@ -71,7 +60,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
 
     async def close(self) -> None:
         """End every connection."""
-        for channel in [*self._procs.values(), *(c.channel for c in self._connections.values())]:
+        for channel in [*self._procs.values(), *(each for each, _ in self._hosts.values())]:
             await channel.close()
         await self._tasks.close()
 
@@ -103,7 +92,7 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         if proc not in self._procs:
             self._procs[proc] = rpc.local_channel(self._job_dir.grpc_socket(proc))
         try:
-            return await _response(memory_pb2_grpc.MemoryStub(self._procs[proc]).Apply(request))
+            return await _apply(self._procs[proc], request)
         except UnreachableError:
             raise registrations.ended_error() from None
 
@@ -129,13 +118,18 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         while host not in self._neighbours:
             self._neighbours_changed.clear()
             await self._neighbours_changed.wait()
-        if not self._neighbours[host].access.address:
-            raise NotFoundError("its host is no longer part of the job")
-        connection = self._connection(host)
+        if not (access := self._neighbours[host].access).address:
+            raise NotFoundError(_HOST_LEFT)
+        if host not in self._hosts:
+            self._hosts[host] = (
+                tcp.channel(access),
+                tcp.session_metadata(access, self._job_dir.job, host),
+            )
+        channel, metadata = self._hosts[host]
         # A silent host may have been given up, which only the coordinator knows.
         recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._recheck, host)
         try:
-            return await _response(connection.stub.Apply(request, metadata=connection.metadata))
+            return await _apply(channel, request, metadata)
         finally:
             recheck.cancel()
 
@@ -146,18 +140,9 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         if self._host != LOCAL_HOST:
             self._find(host)
 
-    def _connection(self, host: int) -> _HostConnection:
-        if host not in self._connections:
-            self._connections[host] = _HostConnection(self._job_dir.job, self._neighbours[host])
-        return self._connections[host]
 
-
-async def _response(call: Any) -> ApplyResponse:
-    """Await a call whose channel may be closed under it, which gRPC reports as a cancellation."""
-    try:
-        response: ApplyResponse = await rpc.answer(call)
-    except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise UnreachableError("its host is no longer part of the job") from None
-    return response
+async def _apply(
+    channel: grpc.aio.Channel, request: ApplyRequest, metadata: tcp.Metadata = ()
+) -> ApplyResponse:
+    call = memory_pb2_grpc.MemoryStub(channel).Apply(request, metadata=metadata)
+    return await rpc.answer_unless_closed(call, lambda: _HOST_LEFT)

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from mesh_api.v1.common_pb2 import Piece
 from mesh_server.model.limits import CHUNK
-from mesh_server.transport.bulk.segments import Segment, SegmentWriter, open_shared
+from mesh_server.transport.bulk.segments import Segment, open_shared
+from mesh_server.transport.grpc.link import IncomingSegment
 
 
 class PickleSpool:
     """Holds all of a pickle but its first piece. If memory runs out, its receivers fail."""
 
     def __init__(self, size: int) -> None:
-        self._size = self._missing = size
-        self._writer: SegmentWriter | None = None
+        self._size = size
+        self._incoming: IncomingSegment | None = None
         self._segment: Segment | None = None
 
     def add(self, piece: Piece) -> bool:
@@ -20,17 +21,10 @@ class PickleSpool:
         if piece.path:
             self._segment = open_shared(piece.path, self._size)
             return True
-        data, is_first = piece.data, self._missing == self._size
-        self._missing -= len(data)
-        try:
-            if is_first:
-                self._writer = SegmentWriter(self._size)
-            if self._writer:
-                self._writer.write(data)
-                self._segment = None if self._missing else self._writer.finish()
-        except (OSError, ValueError):
-            self._writer = None
-        return self._missing <= 0
+        self._incoming = incoming = self._incoming or IncomingSegment(self._size)
+        incoming.write(piece.data)
+        self._segment = None if incoming.remaining else incoming.finish()
+        return incoming.remaining <= 0
 
     def by_path(self) -> Piece | None:
         """Return one piece with the path of the shared memory, valid while this object lives."""

@@ -2,25 +2,28 @@
 
 import asyncio
 import ctypes
-from collections.abc import Callable
-
-import grpc
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 
 from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc, memory_pb2_grpc
-from mesh_api.v1.host_pb2 import HostEvent
+from mesh_api.v1.agent_pb2 import AttachRequest, AttachResponse, ProcCommand
+from mesh_api.v1.host_pb2 import HostEvent, Neighbour
 from mesh_server.host.agent import HostAgent
 from mesh_server.host.logs.log_files import LogFiles
 from mesh_server.host.logs.output import OutputSender
 from mesh_server.host.memory import HostMemory
 from mesh_server.host.network.neighbours import Neighbours
 from mesh_server.host.network.relay import Relay
-from mesh_server.host.proc_control import AgentService
+from mesh_server.host.proc_slot import ProcSlot
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.starter import ProcessStarter
 from mesh_server.host.workspace.mirror import Mirror
+from mesh_server.model.errors import ProtocolError, RefusedError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import MIB
+from mesh_server.transport.grpc import rpc
+from mesh_server.transport.grpc.duplex import Pipe, stream_handler
 from mesh_server.transport.grpc.link import GrpcNetwork, JsonCaller
 from mesh_server.transport.tasks import ErrorHandler
 from mesh_server.transport.unix.network import UnixNetwork
@@ -35,10 +38,12 @@ def _keep_freed_chunks() -> None:
     mallopt(_M_TRIM_THRESHOLD, 48 * MIB)
 
 
-class HostServices:
+class HostServices(agent_pb2_grpc.AgentServicer):
     """The gRPC services and links that a host offers to one job. Not thread-safe.
 
-    Events for the coordinator go to `report`, and a bug in any part goes to `on_error`.
+    Events for the coordinator go to `report`, and a bug in any part goes to `on_error`. `server`
+    has `Agent`, `Memory` and `Endpoints`, whose `Call` goes to `call`. The owner adds the
+    coordinator's services to it, and starts and stops it.
     """
 
     def __init__(
@@ -46,46 +51,74 @@ class HostServices:
         job_dir: JobDirectory,
         host: int,
         processes: ProcessLauncher,
+        call: JsonCaller,
         report: Callable[[HostEvent], object],
         on_error: ErrorHandler,
     ) -> None:
         _keep_freed_chunks()
         self._job_dir = job_dir
-        self._on_error = on_error
-        self._relay = relay = Relay(asyncio.get_running_loop(), host)
-        self.neighbours = Neighbours(job_dir.job, host, relay.deliver, report, on_error)
-        output = OutputSender(LogFiles.of(job_dir, on_error), report)
         self._report = report
+        self._on_error = on_error
+        relay = Relay(asyncio.get_running_loop(), host)
+        self.neighbours = Neighbours(job_dir.job, host, relay.deliver, report, on_error)
         self.memory = HostMemory(job_dir, host, report, on_error)
         self.mirror = Mirror()
         starter = ProcessStarter(job_dir, processes, self.mirror)
+        output = OutputSender(LogFiles.of(job_dir, on_error), report)
         self.agent = HostAgent(starter, relay, output, self._on_event, on_error)
-        self._unix_network = (
-            UnixNetwork(job_dir.link_socket(), relay.accept, on_error)
-            if job_dir.unix_links
-            else None
-        )
         relay.link_to = self.neighbours.link_to
-
-    def serve_on(self, server: grpc.aio.Server, call: JsonCaller) -> None:
-        """Add `Agent`, `Endpoints` and `Memory` to the server on the job's gRPC socket."""
-        streams = GrpcNetwork(self._relay.accept, self._on_error, call)
-        self._relay.network = self._unix_network or streams
-        endpoints_pb2_grpc.add_EndpointsServicer_to_server(streams, server)
-        agent_pb2_grpc.add_AgentServicer_to_server(
-            AgentService(self.agent, self._job_dir, self._on_error), server
+        relay.network = over_grpc = GrpcNetwork(relay.accept, on_error, call)
+        self._unix: UnixNetwork | None = None
+        if job_dir.unix_links:
+            relay.network = self._unix = UnixNetwork(job_dir.link_socket(), relay.accept, on_error)
+        self.server = rpc.local_server(
+            job_dir.grpc_socket(), [*rpc.COORDINATOR_SERVICES, "Agent", "Endpoints", "Memory"]
         )
-        memory_pb2_grpc.add_MemoryServicer_to_server(self.memory, server)
+        endpoints_pb2_grpc.add_EndpointsServicer_to_server(over_grpc, self.server)
+        agent_pb2_grpc.add_AgentServicer_to_server(self, self.server)
+        memory_pb2_grpc.add_MemoryServicer_to_server(self.memory, self.server)
+
+    def set_neighbour(self, neighbour: Neighbour, lease: float) -> None:
+        """Dial another host or, if it comes without an address, give it up."""
+        self.neighbours.connect(neighbour, lease)
+        self.memory.set_neighbour(neighbour)
 
     async def close(self) -> None:
         """Kill the procs, and end every link."""
         await self.agent.close()
         await self.memory.close()
         self.neighbours.close()
-        if self._unix_network:
-            self._unix_network.close()
+        if self._unix:
+            self._unix.close()
+
+    @stream_handler
+    async def Attach(self, requests: AsyncIterator[AttachRequest], context: rpc.Context) -> None:
+        """Serve one proc's control stream. The end of the stream does not count as a death."""
+        slot: ProcSlot | None = None
+
+        def handle(request: AttachRequest) -> None:
+            nonlocal slot
+            for event in request.events:
+                if slot:
+                    self.agent.on_proc_event(slot, event)
+                else:
+                    slot = self.agent.attach(event.hello, pipe.send)
+
+        pipe: Pipe[AttachRequest, AttachResponse, ProcCommand] = Pipe(
+            lambda commands: AttachResponse(commands=commands), handle
+        )
+        try:
+            await pipe.run(requests, context.write)
+        except Exception as error:
+            if not isinstance(error, ProtocolError | RefusedError):
+                self._on_error(error)
+            raise
 
     def _on_event(self, event: HostEvent) -> None:
+        """Report an event. First remove what a proc that has exited left in the job directory."""
         if event.HasField("exited"):
-            self.memory.on_exited(ProcId.from_proto(event.proc))
+            proc = ProcId.from_proto(event.proc)
+            self.memory.on_exited(proc)
+            for path in (self._job_dir.grpc_socket(proc), self._job_dir.link_socket(proc)):
+                Path(path).unlink(missing_ok=True)
         self._report(event)

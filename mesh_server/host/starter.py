@@ -56,7 +56,12 @@ class ProcessStarter:
     def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> Started:
         """Start `proc`, if this host has room for all the procs of `order`."""
         if order is not self._order:
-            self._order, self._refusal, self._latest = order, self._refuse(order), None
+            self._order, self._refusal, self._latest = order, "", None
+            try:
+                relayed = not order.HasField("surroundings")
+                self._processes.check_room(len(order.procs), relayed=relayed)
+            except RefusedError as error:
+                self._refusal = str(error)
         if self._refusal:
             return failed_process(observer, self._refusal)
         if self._latest is None or self._latest[0] != program:
@@ -64,15 +69,7 @@ class ProcessStarter:
         return self._processes.launch(self._latest[1], observer, {PROC_VARIABLE: str(proc)})
 
     async def close(self) -> None:
-        """Kill every proc and template."""
         await self._processes.close()
-
-    def _refuse(self, order: Launch) -> str:
-        try:
-            self._processes.check_room(len(order.procs), relayed=not order.HasField("surroundings"))
-        except RefusedError as error:
-            return str(error)
-        return ""
 
     def _recipe(self, program: Program, order: Launch) -> Recipe:
         """Build a proc's recipe from the spawner's settings, or else from this process's."""

@@ -1,5 +1,6 @@
 """How the launcher's procs end: their last output, the reason, and what they leave behind."""
 
+import asyncio
 import os
 import pickle
 import resource
@@ -8,11 +9,13 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from mesh_server.host.processes import exit_messages
+from mesh_server.host.processes.template_handle import TemplateHandle
 from support import eventually, is_alive, launcher_host
 from support.launcher_host import PAUSE, TESTS, both_ways, recipe_for
 
@@ -185,6 +188,23 @@ def test_a_killed_template_takes_its_procs_along_and_is_replaced(host):
     assert proc.end() == f"was killed because its template (pid {template}) was killed by SIGKILL"
     assert not any(map(is_alive, family))
     assert host.launch("say(1)").result() == 1
+
+
+def test_a_templates_procs_end_even_if_no_thread_can_start(host, monkeypatch):
+    monkeypatch.setattr(asyncio, "to_thread", Mock(side_effect=RuntimeError("no thread")))
+    proc = host.launch(FAMILY)
+    family = proc.said()
+    os.kill(psutil.Process(proc.process.pid).ppid(), signal.SIGKILL)
+    assert "its template" in proc.end() and not any(map(is_alive, family))
+
+
+def test_a_bug_at_a_templates_end_comes_out_of_a_callback_of_the_loop(host, monkeypatch):
+    end_all = TemplateHandle._end_all
+    monkeypatch.setattr(TemplateHandle, "_end_all", lambda *args: (end_all(*args), 1 / 0))
+    os.kill(host.launch(PAUSE).said(), signal.SIGKILL)
+    eventually(lambda: host.errors)
+    context = host.errors.pop()
+    assert "handle" in context and isinstance(context["exception"], ZeroDivisionError)
 
 
 DOOMED_HOST = """

@@ -5,11 +5,13 @@ import asyncio
 import grpc
 import pytest
 
+from mesh_api.v1.agent_pb2 import ProcEvent
 from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.common_pb2 import Owner
 from mesh_api.v1.debugger_pb2 import DebugEvent, DebuggerAttachRequest, Pause, Prompt
 from mesh_api.v1.host_pb2 import HostEvent
 from mesh_api.v1.logs_pb2 import FlushRequest
+from mesh_server.agent.routes import MeshView
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.services.debugger import DebuggerService
@@ -28,8 +30,9 @@ class SilentHost(Host):
         self.commands.put_nowait(command)
 
     async def receive(self, kind):
-        while not (await self.commands.get()).HasField(kind):
+        while not (command := await self.commands.get()).HasField(kind):
             pass
+        return getattr(command, kind)
 
 
 def new_job():
@@ -59,6 +62,25 @@ def test_flush_stops_waiting_for_a_host_that_is_lost():
         assert not flushing.done()
         job.lose_host(remote, "was lost")
         await flushing
+
+    run(scenario)
+
+
+def test_hosts_and_senders_agree_on_the_host_of_each_rank():
+    async def scenario():
+        job, remote, _ = new_job()
+        local, shape = job.hosts[LOCAL_HOST], Shape.from_sizes({"hosts": 3, "gpus": 2})
+        mesh = job.ownership.add_procs(Owner(proc=CONTROLLER.to_proto()), "spread", shape)
+        job.ownership.place(mesh, Placement(hosts=[remote.id, local.id, remote.id]))
+        job.on_host_event(
+            local, HostEvent(proc=CONTROLLER.to_proto(), said=ProcEvent(watch=mesh.id))
+        )
+        while not (command := (await local.receive("tell")).command).HasField("view"):
+            pass
+        senders_table = MeshView(mesh.id).updated(command.view).table
+        assert senders_table.host_of(2) == senders_table.host_of(3) == local.id
+        remote_ranks = [rank for rank in range(6) if senders_table.host_of(rank) == remote.id]
+        assert (await remote.receive("expect")).ranks == remote_ranks == [0, 1, 4, 5]
 
     run(scenario)
 

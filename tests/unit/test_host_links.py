@@ -1,7 +1,8 @@
-"""What a host agent makes of links that cannot be made."""
+"""A host agent's links: when they cannot be made, and when their frames have arrived."""
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 from unittest.mock import AsyncMock, Mock
@@ -9,15 +10,16 @@ from unittest.mock import AsyncMock, Mock
 import grpc
 
 from mesh_api.v1.agent_pb2 import Contact
-from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_api.v1.endpoints_pb2 import DeliverRequest, DeliverResponse, Frame
 from mesh_api.v1.host_pb2 import ControlRequest, ControlResponse, Expect
 from mesh_server.host.network.neighbours import Neighbours
 from mesh_server.host.network.relay import Relay
 from mesh_server.model import descriptors
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.transport.grpc.duplex import Pipe
+from mesh_server.transport.grpc.link import GrpcLink
 from mesh_server.transport.grpc.resumable import Resumable
-from support import WAIT
+from support import WAIT, fail
 
 
 def test_a_frame_for_a_host_that_was_dropped_before_any_link_holds_up_no_stop():
@@ -32,6 +34,27 @@ def test_a_frame_for_a_host_that_was_dropped_before_any_link_holds_up_no_stop():
         return await asyncio.wait_for(delivered.wait(), WAIT)
 
     assert asyncio.run(send_late())
+
+
+def test_a_delivery_is_confirmed_in_order_however_many_frames_follow_it():
+    async def send():
+        loop, happened = asyncio.get_running_loop(), []
+        near, far = GrpcLink(loop, DeliverRequest, fail), GrpcLink(loop, DeliverResponse, fail)
+        near.receiver = Mock()
+        far.receiver = Mock(on_frame=lambda frame, _: happened.append(frame.endpoint))
+        for name in ("first", "second", "never sent"):
+            near.send(Frame(endpoint=name).SerializeToString())
+            near.when_delivered(functools.partial(happened.append, f"after {name}"))
+        for _ in range(2):
+            far.handle(near.take())
+        while confirmation := far.take():
+            near.handle(confirmation)
+        assert happened == ["first", "second", "after first", "after second"] and not near.flushed
+        near.close("its host was lost")
+        await asyncio.sleep(0)
+        assert happened[4:] == ["after never sent"] and near.flushed
+
+    asyncio.run(send())
 
 
 def test_a_loss_names_the_present_trouble_and_not_one_that_had_passed():

@@ -27,7 +27,7 @@ class End:
 
     def write(self):
         message = self.ledger.next_unsent() or DeliverRequest()
-        self.ledger.sign(message)
+        self.ledger.add_receipt(message)
         self.wire.append(message.SerializeToString())
 
     def read(self, other):
@@ -78,7 +78,7 @@ def test_the_writer_pauses_until_the_receipt_that_the_reader_owes():
         assert reader.accept(message)
     assert reader.owes_receipt
 
-    reader.sign(receipt := DeliverRequest())
+    reader.add_receipt(receipt := DeliverRequest())
     assert not writer.accept(receipt)
     assert writer.has_room and not reader.owes_receipt
 

@@ -1,7 +1,6 @@
 """The job's output: what is kept of it, and what waits for each reader."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -123,20 +122,18 @@ class Journal:
 
     async def read(self, wants: Filter, *, follow: bool) -> AsyncGenerator[list[Writing], None]:
         """Yield what is kept, oldest first, and with `follow` all that comes later."""
-        with self._following(wants) if follow and not self._closed else _closed_reader() as reader:
+        reader = Reader()
+        if follow and not self._closed:
+            self._followers[reader] = wants
+        else:
+            reader.close()
+        try:
             for batch in _batched(each for each in self.kept.entries() if wants(each.source)):
                 yield batch
             async for batch in reader.batches():
                 yield batch
-
-    @contextlib.contextmanager
-    def _following(self, wants: Filter) -> Iterator[Reader]:
-        reader = Reader()
-        self._followers[reader] = wants
-        try:
-            yield reader
         finally:
-            del self._followers[reader]
+            self._followers.pop(reader, None)
 
     def _show(
         self, mesh: ProcMeshRecord, descriptor: int, ranks: Ranks, data: bytes, skipped: int
@@ -147,13 +144,6 @@ class Journal:
         self.flush(mesh)
         self._folders.pop(mesh, None)
         self._muted.discard(mesh)
-
-
-@contextlib.contextmanager
-def _closed_reader() -> Iterator[Reader]:
-    reader = Reader()
-    reader.close()
-    yield reader
 
 
 def _batched(entries: Iterable[Entry[Source]]) -> Iterator[list[Writing]]:

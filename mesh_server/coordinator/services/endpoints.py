@@ -53,11 +53,6 @@ class Gateway:
         ranks = call.target.ranks
         return CallResponse(replies=[_reply(mesh, rank, call.replies[rank]) for rank in ranks])
 
-    async def close(self) -> None:
-        """Leave the job."""
-        if self._server:
-            await self._server.stop(failures.stopped("", "the job has ended"))
-
     def _find(self, name: str) -> ActorMeshRecord:
         meshes = (
             each for each in self._ownership.meshes.values() if isinstance(each, ActorMeshRecord)

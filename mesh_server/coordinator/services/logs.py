@@ -148,6 +148,7 @@ class LogsService(logs_pb2_grpc.LogsServicer):
         await self._levels.change(mesh, request.level)
         return logs_pb2.SetOptionsResponse()
 
+    @rpc.handler
     async def Confirm(
         self, request: logs_pb2.ConfirmRequest, context: rpc.Context
     ) -> logs_pb2.ConfirmResponse:

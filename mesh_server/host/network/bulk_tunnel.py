@@ -33,11 +33,9 @@ class BulkStream(Duplex[Tunnelled, Tunnelled]):
         self.wake()
 
     def take(self) -> Tunnelled | None:
-        """Return the oldest step."""
         return self._unsent.pop(next(iter(self._unsent))) if self._unsent else None
 
     def handle(self, message: Tunnelled) -> None:
-        """Pass a step on."""
         self._on_step(message)
 
 

@@ -15,9 +15,6 @@ from mesh_server.transport.grpc.resumable import Resumable
 from mesh_server.transport.link import Link
 from mesh_server.transport.tasks import ErrorHandler
 
-_MARK = Frame().SerializeToString()  # It names no mesh, so the other host drops it.
-_POLL_SECONDS = 0.005
-
 Deliver = Callable[[Frame, Segment | None], None]
 
 
@@ -47,21 +44,6 @@ class _HostLink(GrpcLink):
             self, self._envelope, 1.25 * lease + 1, self.close, self._on_error
         )
         return self.stream
-
-    def when_delivered(self, then: Callable[[], object]) -> None:
-        """Call `then` once the other host has acknowledged what was sent so far, or is lost."""
-        self._tasks.start(self._delivered()).add_done_callback(lambda _: then())
-
-    async def _delivered(self) -> None:
-        queue = self._packer.queue
-        queue.append(mark := (_MARK, None))
-        self.wake()
-        while not self.closed and (
-            self.stream is None or any(each is mark for each in list(queue))
-        ):
-            await asyncio.sleep(_POLL_SECONDS)
-        if self.stream:
-            await self.stream.acknowledged()
 
     def _release(self) -> None:
         super()._release()

@@ -202,6 +202,7 @@ class TunnelExit:
             self._send(_end(number, error.code(), error.details() or ""))
         finally:
             call.cancel()
+            relayed.requests.put_nowait(None)  # Or gRPC's task would wait for more forever.
 
     async def _serve_apply(self, number: int, request: ApplyRequest) -> None:
         try:

@@ -68,7 +68,7 @@ class ProcessLauncher:
         """
         recipe = Recipe(sys.executable, (), os.environ, os.getcwd(), None, (), preload_torch, {}, 1)
         key = template_key(recipe)
-        child, config = self._new_process(key), self._configuration(key, recipe)
+        child, config = self._prepare(key, recipe)
         child.fork(self._entry, config.env)
         return lambda: self._by_last_use.setdefault(key, self._open_handle(child, config))
 
@@ -83,28 +83,31 @@ class ProcessLauncher:
         key = template_key(recipe)
         template = self._by_last_use.pop(key, None)
         if template is None or not template.usable:
-            template = self._start_template(key, recipe)
+            child, config = self._prepare(key, recipe)
+            child.execute(boot_command(key.python, self._roots, self._entry), config.env)
+            template = self._open_handle(child, config)
         self._by_last_use[key] = template
         return template
 
-    def _start_template(self, key: TemplateKey, recipe: Recipe) -> TemplateHandle:
-        child, config = self._new_process(key), self._configuration(key, recipe)
-        child.execute(boot_command(key.python, self._roots, self._entry), config.env)
-        return self._open_handle(child, config)
-
-    def _new_process(self, key: TemplateKey) -> TemplateProcess:
-        return TemplateProcess([str(self._scratch), *(["torch"] if key.preload_torch else [])])
-
-    def _configuration(self, key: TemplateKey, recipe: Recipe) -> protocol.Configure:
+    def _prepare(
+        self, key: TemplateKey, recipe: Recipe
+    ) -> tuple[TemplateProcess, protocol.Configure]:
+        """Return a template's process, not yet started, and its configuration."""
         env = {name: value for name, value in recipe.env.items() if not name.startswith("MESH_")}
         env |= {**dict(key.variables), orphans.MARK_VARIABLE: orphans.NO_MARK}
-        return protocol.Configure(env, tuple(dict.fromkeys(self._roots.values())))
+        child = TemplateProcess([str(self._scratch), *(["torch"] if key.preload_torch else [])])
+        return child, protocol.Configure(env, tuple(dict.fromkeys(self._roots.values())))
 
     def _open_handle(self, child: TemplateProcess, config: protocol.Configure) -> TemplateHandle:
         template = TemplateHandle(child, config, self._retire_idle)
         self._unfinished.add(template.finished)
-        template.finished.add_done_callback(self._unfinished.discard)
+        template.finished.add_done_callback(self._on_finished)
         return template
+
+    def _on_finished(self, task: asyncio.Task[None]) -> None:
+        self._unfinished.discard(task)
+        if not task.cancelled():
+            task.result()  # A bug comes out of this callback, which fails the loop's owner.
 
     def _retire_idle(self) -> None:
         idle = [key for key, template in self._by_last_use.items() if not template.load]

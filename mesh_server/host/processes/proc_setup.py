@@ -14,18 +14,15 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NoReturn, TextIO
 
 from mesh_server.host.processes import linux, multiprocessing_pickling, thread_pools
-from mesh_server.host.processes.environment import EnvironmentChange
 from mesh_server.host.processes.orphans import MARK_VARIABLE
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
 _SETUP_VARIABLE = "MESH_PROC_SETUP"
 
 
-@dataclass
 class _ThreadSetting:
     """Values of OMP_NUM_THREADS in this process."""
 
@@ -36,6 +33,21 @@ class _ThreadSetting:
 
 
 _thread_setting = _ThreadSetting()
+
+
+class EnvironmentChange:
+    """The difference from this process's environment to `env`, computed once for many forks."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        current = dict(os.environ)
+        self._removed = list(current.keys() - env.keys())
+        self._added = list(env.items() - current.items())
+
+    def apply(self) -> None:
+        """Change `os.environ`. A variable that keeps its value is not moved in memory."""
+        for name in self._removed:
+            del os.environ[name]
+        os.environ.update(self._added)
 
 
 def set_up_forked(recipe: Recipe, change: EnvironmentChange, own: Mapping[str, str]) -> None:

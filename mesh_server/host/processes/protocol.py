@@ -9,7 +9,7 @@ import pickle
 import socket
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mesh_server.host.processes.recipe import Recipe
 
@@ -17,33 +17,28 @@ TEMPLATE_FLAG = "--template"
 
 _LENGTH = struct.Struct("!Q")
 _REPORT_BYTES = 1 << 15
-_REASON_CHARACTERS = 4000
 
 
-@dataclass(frozen=True)
-class Prepare:
+class Prepare(NamedTuple):
     """Start procs from this recipe, until the next `Prepare`."""
 
     recipe: Recipe
 
 
-@dataclass(frozen=True)
-class Fork:
+class Fork(NamedTuple):
     """Start a proc, known from now on by `mark`, with variables of its `own` added."""
 
     mark: str
     own: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Kill:
+class Kill(NamedTuple):
     """Kill a proc, unless it has ended."""
 
     mark: str
 
 
-@dataclass(frozen=True)
-class Configure:
+class Configure(NamedTuple):
     """The first request: what the host agent started the template with."""
 
     env: Mapping[str, str]
@@ -51,39 +46,29 @@ class Configure:
     """The directories that the runtime is imported from."""
 
 
-@dataclass(frozen=True)
-class Quit:
+class Quit(NamedTuple):
     """Kill everything and exit, but leave the scratch directory to the host agent."""
 
 
-@dataclass(frozen=True)
-class Ready:
+class Ready(NamedTuple):
     """The template has finished its imports. No request is sent before this."""
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(NamedTuple):
     """A proc was forked. The read ends of its stdout and stderr come with this report."""
 
     mark: str
     pid: int
 
 
-@dataclass(frozen=True)
-class Failed:
-    """Why a proc could not start. `Exited` follows."""
+class Failed(NamedTuple):
+    """Why a proc could not start, briefly enough for one packet. `Exited` follows."""
 
     mark: str
     reason: str
 
-    @classmethod
-    def because(cls, mark: str, error: Exception) -> "Failed":
-        """The report of `error`, cut to fit a packet."""
-        return cls(mark, str(error)[:_REASON_CHARACTERS])
 
-
-@dataclass(frozen=True)
-class Exited:
+class Exited(NamedTuple):
     """The last report about a proc, sent once it has been reaped."""
 
     mark: str

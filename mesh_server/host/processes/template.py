@@ -21,13 +21,13 @@ from mesh_server.host.processes import (
     thread_pools,
 )
 from mesh_server.host.processes.cpu_binding import apply_bind
-from mesh_server.host.processes.environment import EnvironmentChange
 from mesh_server.host.processes.proc_exit_watcher import ProcExitWatcher
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _SHELL_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_")
 _COULD_NOT_START = 127
+_REASON_CHARACTERS = 4000
 
 
 def serve() -> None:
@@ -50,7 +50,7 @@ class _Template:
     """The template's main loop. It runs on one thread, so that no lock is held across a fork."""
 
     _recipe: Recipe
-    _change: EnvironmentChange
+    _change: proc_setup.EnvironmentChange
 
     def __init__(self, requests: int, reports: socket.socket, scratch: str) -> None:
         self._requests = requests
@@ -106,7 +106,8 @@ class _Template:
                 self._configure(request)
             case protocol.Prepare(recipe):
                 self._recipe = recipe
-                self._change = EnvironmentChange({**recipe.env, **self._kept_variables(recipe)})
+                env = {**recipe.env, **self._kept_variables(recipe)}
+                self._change = proc_setup.EnvironmentChange(env)
             case protocol.Fork(mark, own):
                 return self._fork(mark, own)
             case protocol.Kill(mark):
@@ -174,7 +175,7 @@ class _Template:
                 )
             proc_setup.set_up_forked(recipe, self._change, own)
         except Exception as error:
-            self._report(protocol.Failed.because(mark, error))
+            self._report(protocol.Failed(mark, str(error)[:_REASON_CHARACTERS]))
             os._exit(_COULD_NOT_START)
         self._reports.close()
         os.close(self._requests)

@@ -30,7 +30,7 @@ class TemplateHandle:
         config: protocol.Configure,
         on_idle: Callable[[], None],
     ) -> None:
-        """Take charge of `child`, which was started with `given`."""
+        """Take charge of `child`, which is running. `on_idle` is called when it has no procs."""
         self._loop = asyncio.get_running_loop()
         self._config = config
         self._on_idle = on_idle
@@ -166,12 +166,13 @@ class TemplateHandle:
             while (code := self._child.poll()) is None:
                 await asyncio.sleep(_POLL_SECONDS)
             self._deadline.cancel()
-            try:
-                if self._ready and self._procs:
-                    sessions = {process.pid for process in self._procs.values()} - {0}
+            if self._ready and self._procs:
+                sessions = {process.pid for process in self._procs.values()} - {0}
+                try:
                     await asyncio.to_thread(orphans.kill_strays, sessions, set(self._procs))
-            finally:
-                self._end_all(exit_messages.describe_exit(code))
+                except RuntimeError:  # No thread could be started.
+                    orphans.kill_strays(sessions, set(self._procs))
+            self._end_all(exit_messages.describe_exit(code))
 
     def _end_all(self, ending: str) -> None:
         start = max(os.fstat(self._child.stderr).st_size - exit_messages.TAIL_BYTES, 0)

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import NoReturn
 
 from mesh_server.host.processes import protocol
-from mesh_server.host.processes.environment import EnvironmentChange
+from mesh_server.host.processes.proc_setup import EnvironmentChange
 from mesh_server.transport.bulk.memory import create_memfd
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, TypeVar
@@ -12,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 
 from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import CHUNK
+from mesh_server.transport.grpc import rpc
 from mesh_server.transport.wakeup import Wakeup
 
 In = TypeVar("In")
@@ -98,51 +100,44 @@ class Duplex(ABC, Generic[In, Out]):
                 return  # The stream has ended, and the reader is about to see that.
 
 
-async def send_headers(context: "grpc.aio.ServicerContext[Any, Any]") -> None:
-    """Begin a server's side of a stream. Call this before a `Duplex` runs on it.
+def stream_handler(
+    method: Callable[[Any, Any, rpc.Context], Awaitable[None]],
+) -> Callable[[Any, Any, rpc.Context], Any]:
+    """Like `rpc.handler`, for a servicer's method that runs a `Duplex`.
 
-    gRPC would send the headers with the first write. If that write is cancelled it sends them
-    again with the status, which fails, and the client never learns that the stream has ended.
+    It sends the headers first. gRPC would send them with the first write and, if that is cancelled,
+    again with the status. That fails, and the client never learns that the stream has ended.
     """
-    with contextlib.suppress(grpc.aio.BaseError):  # The client has gone, as the reader will see.
-        await context.send_initial_metadata(())
 
+    @functools.wraps(method)
+    async def serving(self: Any, requests: Any, context: rpc.Context) -> None:
+        with contextlib.suppress(grpc.aio.BaseError):  # The reader will see that the client left.
+            await context.send_initial_metadata(())
+        await rpc.until_cancelled(method(self, requests, context))
 
-class Outbox(Generic[Item]):
-    """Messages that wait for a stream, taken about a chunk at a time."""
-
-    def __init__(self) -> None:
-        self._items: collections.deque[Item] = collections.deque()
-        self.put = self._items.append
-
-    def take(self) -> list[Item]:
-        """Remove and return the oldest messages."""
-        batch, size = [], 0
-        while self._items and size < CHUNK:
-            batch.append(self._items.popleft())
-            size += batch[-1].ByteSize()
-        return batch
+    return rpc.handler(serving)
 
 
 class Pipe(Duplex[In, Out], Generic[In, Out, Item]):
-    """A `Duplex` whose outgoing messages are lists of items, which `wrap` packs."""
+    """A `Duplex` that sends items. `wrap` packs about a chunk of them into each message."""
 
     def __init__(self, wrap: Callable[[list[Item]], Out], handle: Callable[[In], None]) -> None:
         super().__init__(asyncio.get_running_loop())
-        self._outbox: Outbox[Item] = Outbox()
+        self._unsent: collections.deque[Item] = collections.deque()
         self._wrap = wrap
         self._handle = handle
 
     def send(self, item: Item) -> None:
         """Queue an item. Any thread may call."""
-        self._outbox.put(item)
+        self._unsent.append(item)
         self.wake()
 
     def take(self) -> Out | None:
-        """Pack what is queued."""
-        items = self._outbox.take()
+        items, size = [], 0
+        while self._unsent and size < CHUNK:
+            items.append(self._unsent.popleft())
+            size += items[-1].ByteSize()
         return self._wrap(items) if items else None
 
     def handle(self, message: In) -> None:
-        """Pass the message on."""
         self._handle(message)

@@ -18,11 +18,12 @@ from mesh_api.v1.endpoints_pb2 import (
     DeliverResponse,
     Frame,
 )
+from mesh_server.model.countdown import Callback
 from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import CHUNK, MAX_FRAME
 from mesh_server.transport.bulk.segments import Segment, SegmentWriter
 from mesh_server.transport.grpc import rpc
-from mesh_server.transport.grpc.duplex import Duplex, send_headers
+from mesh_server.transport.grpc.duplex import Duplex, stream_handler
 from mesh_server.transport.link import Link
 from mesh_server.transport.tasks import ErrorHandler, Tasks
 
@@ -36,7 +37,8 @@ class Packer:
     """Packs frames into batches, and cuts their segments into chunks."""
 
     def __init__(self) -> None:
-        self.queue: collections.deque[tuple[bytes, Segment | None]] = collections.deque()
+        self.queue: collections.deque[tuple[bytes | None, Segment | None]] = collections.deque()
+        """Frames with their segments. None, in place of a frame, sets the batch's `confirm`."""
         self._chunks: Iterator[bytes] = iter(())
 
     def fill(self, batch: Batch) -> bool:
@@ -47,47 +49,45 @@ class Packer:
         frames, size, segment = [], 0, None
         while self.queue and size < CHUNK and segment is None:
             frame, segment = self.queue.popleft()
+            if frame is None:
+                batch.confirm = True
+                break
             frames.append(frame)
             size += len(frame)
         if segment is not None:
             self._chunks = segment.chunks(CHUNK)
         batch.frames.extend(frames)
-        return bool(frames)
+        return bool(frames) or batch.confirm
 
 
-class _IncomingSegment:
-    """Collects the chunks of a frame's segment. If memory runs out, only that call fails."""
+class IncomingSegment:
+    """Collects chunks into shared memory. If memory runs out, it only counts the rest of them."""
 
-    def __init__(self, frame: Frame) -> None:
-        if frame.segment_size > _IMPOSSIBLE_SIZE:
-            raise ProtocolError(f"no machine can have sent a segment of {frame.segment_size} bytes")
-        self._frame = frame
+    def __init__(self, size: int) -> None:
         self._writer: SegmentWriter | None = None
-        self.remaining = frame.segment_size
+        self.remaining = size
         with contextlib.suppress(OSError):
-            self._writer = SegmentWriter(frame.segment_size)
+            self._writer = SegmentWriter(size)
 
     def write(self, chunk: bytes) -> None:
+        """Append a chunk. One that goes past the end loses the segment, too."""
         self.remaining -= len(chunk)
         try:
             if self._writer:
                 self._writer.write(chunk)
-        except OSError:
+        except (OSError, ValueError):
             self._writer = None
 
-    def finish(self) -> tuple[Frame, Segment | None]:
-        frame = self._frame
-        if self._writer:
-            return frame, self._writer.finish()
-        frame.credit, frame.segment_size = frame.segment_size, 0
-        return frame, None
+    def finish(self) -> Segment | None:
+        """Return the complete segment, or None if it was lost."""
+        return self._writer.finish() if self._writer else None
 
 
 class Unpacker:
     """Turns batches back into frames. Raises `ProtocolError` for what no `Packer` would send."""
 
     def __init__(self) -> None:
-        self._incoming: _IncomingSegment | None = None
+        self._incoming: tuple[Frame, IncomingSegment] | None = None
 
     @property
     def is_in_segment(self) -> bool:
@@ -103,17 +103,22 @@ class Unpacker:
                 frame = Frame.FromString(encoded)
             except DecodeError:
                 raise ProtocolError("a frame could not be decoded") from None
-            if frame.segment_size:
-                self._incoming = _IncomingSegment(frame)
+            if size := frame.segment_size:
+                if size > _IMPOSSIBLE_SIZE:
+                    raise ProtocolError(f"no machine can have sent a segment of {size} bytes")
+                self._incoming = frame, IncomingSegment(size)
             else:
                 yield frame, None
         if chunk := batch.chunk:
-            if (incoming := self._incoming) is None or len(chunk) > incoming.remaining:
+            if self._incoming is None or len(chunk) > self._incoming[1].remaining:
                 raise ProtocolError("a chunk came that belongs to no segment")
+            frame, incoming = self._incoming
             incoming.write(chunk)
             if not incoming.remaining:
                 self._incoming = None
-                yield incoming.finish()
+                if (segment := incoming.finish()) is None:  # Only this frame's call fails.
+                    frame.credit, frame.segment_size = frame.segment_size, 0
+                yield frame, segment
 
 
 class GrpcLink(Link, Duplex[Envelope, Any]):
@@ -137,11 +142,12 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
         self._packer = Packer()
         self._unpacker = Unpacker()
         self._task: asyncio.Task[Any] | None = None
-        self._wants_confirmation = self._owes_confirmation = False
-        self._unconfirmed = self._awaits_confirmation = False
+        self._awaiting_confirmation: collections.deque[Callback] = collections.deque()
+        self._confirmations_owed = 0
+        self._has_unconfirmed_frames = False
+        """Whether frames have been written since the last `confirm`."""
 
     def send(self, frame: bytes, segment: Segment | None = None) -> None:
-        """Queue the frame for the next batch."""
         if not self.closed:
             try:
                 self._packer.queue.append((frame, segment))
@@ -156,42 +162,43 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
 
         Having written them is not enough: gRPC drops what it has not delivered when we exit.
         """
-        if self._unconfirmed and not self._awaits_confirmation:
-            self._wants_confirmation = True
+        if self._has_unconfirmed_frames and not self._awaiting_confirmation:
+            self.when_delivered(lambda: None)
+        return self.closed or not (self._packer.queue or self._awaiting_confirmation)
+
+    def when_delivered(self, then: Callback) -> None:
+        """Call `then` once the other end has handled the frames sent so far, or the link ends."""
+        if self.closed:
+            then()
+        else:
+            self._awaiting_confirmation.append(then)
+            self._packer.queue.append((None, None))
             self.wake()
-        return self.closed or not (
-            self._packer.queue or self._unconfirmed or self._awaits_confirmation
-        )
 
     @property
     def is_receiving(self) -> bool:
-        """Whether a large frame is on its way in."""
         return self._unpacker.is_in_segment
 
     def take(self) -> Envelope | None:
-        """Return the next batch."""
         message = self._envelope()
         batch = message.batch
-        if self._owes_confirmation:
-            batch.confirmed, self._owes_confirmation = True, False
+        if self._confirmations_owed:
+            self._confirmations_owed -= 1
+            batch.confirmed = True
         elif self._packer.fill(batch):
-            self._unconfirmed = True
-        elif self._wants_confirmation:
-            batch.confirm = self._awaits_confirmation = True
-            self._wants_confirmation = self._unconfirmed = False
+            self._has_unconfirmed_frames = not batch.confirm
         else:
             return None
         return message
 
     def handle(self, message: Envelope) -> None:
-        """Deliver the frames of a batch."""
         batch = message.batch
         for frame, segment in self._unpacker.feed(batch):
             self.receiver.on_frame(frame, segment)
-        if batch.confirmed:
-            self._awaits_confirmation = False
+        if batch.confirmed and self._awaiting_confirmation:
+            self._awaiting_confirmation.popleft()()
         if batch.confirm:
-            self._owes_confirmation = True
+            self._confirmations_owed += 1
             self.wake()
 
     def connect(self, address: str) -> None:
@@ -220,6 +227,8 @@ class GrpcLink(Link, Duplex[Envelope, Any]):
 
     def _release(self) -> None:
         self._packer, self._unpacker = Packer(), Unpacker()  # Either may hold a segment.
+        while self._awaiting_confirmation:
+            self._loop.call_soon(self._awaiting_confirmation.popleft())
         if self._task:
             self._task.cancel()
 
@@ -240,20 +249,17 @@ class GrpcNetwork(endpoints_pb2_grpc.EndpointsServicer):
         self._call = call
 
     def new_link(self) -> GrpcLink:
-        """Return a link that is not connected yet."""
         return GrpcLink(self._loop, DeliverRequest, self._on_error)
 
-    @rpc.handler
-    async def Deliver(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
-        """Serve one link."""
-        await send_headers(context)
+    @stream_handler
+    async def Deliver(self, requests: Any, context: rpc.Context) -> None:
         link = GrpcLink(self._loop, DeliverResponse, self._on_error)
         try:
             self._accept(link)
         except Exception as error:
             self._on_error(error)
             raise
-        await rpc.until_cancelled(link.carry(requests, context.write))
+        await link.carry(requests, context.write)
 
     @rpc.handler
     async def Call(self, request: CallRequest, context: rpc.Context) -> CallResponse:

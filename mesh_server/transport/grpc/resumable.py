@@ -8,11 +8,12 @@ or reordered, however often the connection breaks, until the other end is silent
 import asyncio
 import collections
 from collections.abc import AsyncIterable, Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 
-from mesh_api.v1.common_pb2 import Receipt
+from mesh_api.v1.endpoints_pb2 import DeliverRequest, DeliverResponse
+from mesh_api.v1.host_pb2 import ControlRequest, ControlResponse
 from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import MIB
 from mesh_server.transport.grpc import rpc
@@ -35,16 +36,8 @@ _WORTH_RETRYING = (
     grpc.StatusCode.INTERNAL,
 )
 
-
-class Numbered(Protocol):
-    """A message of a resumable stream."""
-
-    @property
-    def receipt(self) -> Receipt:
-        """Its number, and what its sender has received."""
-
-    def ByteSize(self) -> int:
-        """Return the size of its encoding."""
+Numbered = ControlRequest | ControlResponse | DeliverRequest | DeliverResponse
+"""A message of a resumable stream. Its `receipt` has its number, and what its sender received."""
 
 
 class Ledger:
@@ -56,7 +49,7 @@ class Ledger:
         self._acknowledged = 0
         self._sent = 0
         self._received = 0
-        self._unconfirmed_bytes = 0
+        self._unacknowledged_bytes = 0
 
     @property
     def has_room(self) -> bool:
@@ -66,21 +59,7 @@ class Ledger:
     @property
     def owes_receipt(self) -> bool:
         """Whether so much has come in that it should be acknowledged now."""
-        return self._unconfirmed_bytes >= _ACKNOWLEDGE_AT
-
-    @property
-    def is_unconfirmed(self) -> bool:
-        """Whether anything has come in since this end's last receipt."""
-        return self._unconfirmed_bytes > 0
-
-    @property
-    def numbered(self) -> int:
-        """The number of the last message that was added."""
-        return self._acknowledged + len(self._kept)
-
-    def has_arrived(self, number: int) -> bool:
-        """Whether the other end has acknowledged the message with this number."""
-        return self._acknowledged >= number
+        return self._unacknowledged_bytes >= _ACKNOWLEDGE_AT
 
     def rewind(self) -> None:
         """Begin a new connection, on which all unacknowledged messages are sent again."""
@@ -100,9 +79,9 @@ class Ledger:
         self._sent += 1
         return self._kept[self._sent - self._acknowledged - 1][0]
 
-    def sign(self, message: Numbered) -> None:
+    def add_receipt(self, message: Numbered) -> None:
         """Write into `message` what this end has received."""
-        message.receipt.received, self._unconfirmed_bytes = self._received, 0
+        message.receipt.received, self._unacknowledged_bytes = self._received, 0
 
     def accept(self, message: Numbered) -> bool:
         """Take in a message's receipt, and return whether its content is new."""
@@ -117,12 +96,12 @@ class Ledger:
         if number <= self._received:
             return False
         self._received = number
-        self._unconfirmed_bytes += message.ByteSize() + _OVERHEAD
+        self._unacknowledged_bytes += message.ByteSize() + _OVERHEAD
         return True
 
 
 class Resumable(Duplex[Any, Any]):
-    """Carries the messages of `content` over one connection after another. Lives on one loop.
+    """Carries the messages of `content` over one connection after another. Not thread-safe.
 
     `blank` makes an empty outgoing message. `on_lost` is called once, with the reason, if the other
     end is silent for `lease` seconds, refuses the stream or sends something malformed. A bug at
@@ -146,10 +125,9 @@ class Resumable(Duplex[Any, Any]):
         self._tasks = Tasks(self._fail)
         self._ledger = Ledger()
         self._lease = HostLease(lease, self._loop.time())
-        self._trouble = _SILENCE
+        self._last_error = _SILENCE
         """The last thing that went wrong since a connection worked."""
         self._beat_due = True
-        self._awaited = 0
         self._headers: asyncio.Future[Any] | None = None
         self._connection: asyncio.Task[Any] | None = None
         self._dialler: asyncio.Task[None] | None = None
@@ -166,8 +144,7 @@ class Resumable(Duplex[Any, Any]):
         if message is None and (self._beat_due or ledger.owes_receipt):
             message = self._blank()
         if message is not None:
-            ledger.sign(message)
-            message.receipt.urgent = not ledger.has_arrived(self._awaited)
+            ledger.add_receipt(message)
             self._beat_due = False
         return message
 
@@ -177,8 +154,6 @@ class Resumable(Duplex[Any, Any]):
         self._lease.on_message(self._loop.time())
         if self._ledger.accept(message):
             self._content.handle(message)
-        if message.receipt.urgent and self._ledger.is_unconfirmed:
-            self._beat_due = True
         if was_full or self._beat_due or self._ledger.owes_receipt:
             self.wake()
 
@@ -217,14 +192,6 @@ class Resumable(Duplex[Any, Any]):
     async def written(self) -> None:
         """Wait until all that was queued has gone to a connection."""
         while not (self.idle or self.closed):
-            await asyncio.sleep(_POLL_SECONDS)
-
-    async def acknowledged(self) -> None:
-        """Wait until the other end has all that was taken from `content` so far, or is lost."""
-        self._awaited = number = self._ledger.numbered
-        self._beat_due = True
-        self.wake()
-        while not (self.closed or self._ledger.has_arrived(number)):
             await asyncio.sleep(_POLL_SECONDS)
 
     def _lose(self, reason: str) -> None:
@@ -267,7 +234,7 @@ class Resumable(Duplex[Any, Any]):
                 self._headers = asyncio.ensure_future(call.initial_metadata())
                 await self.carry(call, call.write)
                 if self._lease.last_heard >= began:
-                    self._trouble = _SILENCE
+                    self._last_error = _SILENCE
                 if call.done():
                     await self._check_status(call)
             if self._lease.last_heard < began:
@@ -278,13 +245,13 @@ class Resumable(Duplex[Any, Any]):
         if code not in _WORTH_RETRYING or rpc.is_internal_error(code, details):
             self._lose(str(rpc.error_of(code, details)))
         elif code is grpc.StatusCode.UNAVAILABLE:
-            self._trouble = details
+            self._last_error = details
 
     def _beat(self) -> None:
         now, lease = self._loop.time(), self._lease
         lease.on_beat(delay=now - self._timer.when())
         if lease.has_expired(now):
-            self._lose(f"no answer for {lease.seconds:g} s ({self._trouble})")
+            self._lose(f"no answer for {lease.seconds:g} s ({self._last_error})")
             return
         is_established = bool(self._headers and self._headers.done())
         if self._dialler and lease.should_redial(now, is_established=is_established):

@@ -216,6 +216,16 @@ async def answer(call: Awaitable[Response]) -> Response:
         raise error_of(error.code(), error.details() or error.code().name) from None
 
 
+async def answer_unless_closed(call: Awaitable[Response], reason: Callable[[], str]) -> Response:
+    """Like `answer`, but raise `UnreachableError(reason())` if this end closes the channel."""
+    try:
+        return await answer(call)
+    except asyncio.CancelledError:  # gRPC reports the closing as a cancellation.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise UnreachableError(reason()) from None
+
+
 async def until_cancelled(work: Awaitable[None]) -> None:
     """Await a streaming handler's work, and hide a cancellation, which gRPC would log."""
     with contextlib.suppress(asyncio.CancelledError):

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import os
 import struct
 import urllib.parse
 from collections.abc import Awaitable, Callable, Iterable
@@ -18,6 +19,8 @@ from mesh_server.transport.grpc.credentials import SERVER_NAME, Credentials
 
 _OPEN_TO_ALL = "/grpc.health.v1.Health/"
 _ESTABLISHED = "01"
+
+Metadata = tuple[tuple[str, str], ...]
 
 
 def channel(access: Access) -> grpc.aio.Channel:
@@ -40,10 +43,15 @@ def _open(api: ModuleType, access: Access) -> Any:
     return api.secure_channel(target, grpc.ssl_channel_credentials(access.authority), options)
 
 
-def metadata(access: Access, **values: object) -> tuple[tuple[str, str], ...]:
+def metadata(access: Access, **values: object) -> Metadata:
     """Return a call's metadata: the token, and each keyword argument as `mesh-NAME`."""
     token = [("authorization", f"Bearer {access.token}")] if access.token else []
     return (*token, *((f"mesh-{name.strip('_')}", str(value)) for name, value in values.items()))
+
+
+def session_metadata(access: Access, job: str, host: int) -> Metadata:
+    """Return metadata that names a job's session, with a new secret that identifies this client."""
+    return metadata(access, job=job, host=host, client=os.urandom(16).hex())
 
 
 def metadata_value(context: rpc.Context, name: str) -> str:

@@ -169,7 +169,7 @@ Global___Refresh: typing_extensions.TypeAlias = Refresh
 
 @typing.final
 class Refreshed(google.protobuf.message.Message):
-    """What came of a `Refresh` in one proc."""
+    """The result of a `Refresh` in one proc."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -178,7 +178,7 @@ class Refreshed(google.protobuf.message.Message):
     DEFERRED_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """That of the `Refresh`."""
+    """The id of the `Refresh`."""
     deferred: builtins.bool
     """Whether the proc is busy, and will reload when it is not."""
     @property
@@ -256,7 +256,7 @@ class ProcEvent(google.protobuf.message.Message):
 
     @property
     def debug(self) -> mesh_api.v1.debugger_pb2.DebugEvent:
-        """News of a paused actor."""
+        """An event of the debugger."""
 
     @property
     def finding(self) -> mesh_api.v1.inspection_pb2.Finding:
@@ -313,7 +313,7 @@ class Start(google.protobuf.message.Message):
     host_address: builtins.str
     """The IP address at which other hosts of the job reach its host."""
     restarts: builtins.int
-    """How many lives its rank has had before this one."""
+    """How many times its rank has been replaced. Zero for the first proc."""
     post_mortem: builtins.bool
     """Whether any exception in an endpoint opens the debugger."""
     @property
@@ -391,11 +391,11 @@ class RankStatus(google.protobuf.message.Message):
     rank: builtins.int
     """The rank."""
     generation: builtins.int
-    """The generation of its latest life."""
+    """The generation of its latest proc."""
     dead: builtins.bool
-    """Whether that life is over."""
+    """Whether that proc has died."""
     failure: builtins.int
-    """The index in `View.failures` of what ended that life or, if it is not over, the one before."""
+    """The index in `View.failures` of why that proc died or, if it is alive, why the last one did."""
     def __init__(
         self,
         *,
@@ -548,7 +548,7 @@ class ProcCommand(google.protobuf.message.Message):
     """Exit. Always true."""
     @property
     def piece(self) -> mesh_api.v1.common_pb2.Piece:
-        """Keep this for the next `start` or `construct`."""
+        """Keep this part of a pickle for the next `start` or `construct`."""
 
     @property
     def start(self) -> Global___Start:
@@ -564,7 +564,7 @@ class ProcCommand(google.protobuf.message.Message):
 
     @property
     def view(self) -> Global___View:
-        """Route by this from now on."""
+        """Route messages for its proc mesh by this view from now on."""
 
     @property
     def supervise(self) -> Global___Supervise:
@@ -584,11 +584,11 @@ class ProcCommand(google.protobuf.message.Message):
 
     @property
     def evict(self) -> mesh_api.v1.common_pb2.ProcId:
-        """End that proc now."""
+        """End this proc, which runs inside the receiver's process, now."""
 
     @property
     def debug(self) -> mesh_api.v1.debugger_pb2.DebugCommand:
-        """For a paused actor."""
+        """A command for the debugger."""
 
     @property
     def probe(self) -> mesh_api.v1.inspection_pb2.Probe:
@@ -596,11 +596,11 @@ class ProcCommand(google.protobuf.message.Message):
 
     @property
     def log_setting(self) -> mesh_api.v1.logs_pb2.LogSetting:
-        """Log like this from now on."""
+        """Set the level of `logging`, and confirm that with `Logs.Confirm`."""
 
     @property
     def refresh(self) -> Global___Refresh:
-        """Take up the workspace's new code."""
+        """Load the workspace's new code."""
 
     def __init__(
         self,

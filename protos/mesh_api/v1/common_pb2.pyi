@@ -267,21 +267,17 @@ class Receipt(google.protobuf.message.Message):
 
     NUMBER_FIELD_NUMBER: builtins.int
     RECEIVED_FIELD_NUMBER: builtins.int
-    URGENT_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts this end's messages from one. Zero in a message that carries only this receipt."""
     received: builtins.int
     """The number of the last message that this end has received."""
-    urgent: builtins.bool
-    """Whether this end is waiting for a receipt, which the other end should then send at once."""
     def __init__(
         self,
         *,
         number: builtins.int = ...,
         received: builtins.int = ...,
-        urgent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["number", b"number", "received", b"received", "urgent", b"urgent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "received", b"received"]) -> None: ...
 
 Global___Receipt: typing_extensions.TypeAlias = Receipt
 

@@ -129,13 +129,13 @@ class Frame(google.protobuf.message.Message):
     SLOT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
-    """What it asks."""
+    """What the receiver must do with it."""
     sequence: builtins.int
     """Unique among the messages of the sending proc. Zero in replies."""
     call_id: builtins.int
     """The call or port that answers go to. Zero in a CALL that wants none."""
     generation: builtins.int
-    """The generation of `proc_mesh` that the sender knew. Procs born later never see the frame."""
+    """The generation of `proc_mesh` that the sender knew. Later generations never see the frame."""
     proc_mesh: builtins.int
     """The receivers' proc mesh. Zero in an answer over a direct link."""
     actor_mesh: builtins.int
@@ -149,10 +149,10 @@ class Frame(google.protobuf.message.Message):
     rank: builtins.int
     """In an answer, the proc rank that it is from."""
     source_host: builtins.int
-    """The id of the sending proc's host, which that host's agent fills in."""
+    """The id of the sending proc's host, which the sender's host agent fills in."""
     credit: builtins.int
     """Bytes of credit returned by a CREDIT. In other frames, the size of a segment that was lost
-    on the way, because a process had no descriptor to receive it with.
+    on the way, because a process had no descriptor or memory to receive it with.
     """
     json: builtins.bool
     """Whether the payload of this CALL, and that of its answer, is JSON in place of a pickle."""
@@ -236,9 +236,9 @@ class Batch(google.protobuf.message.Message):
     chunk: builtins.bytes
     """The next bytes of that segment, at most 1 MiB. No frame follows until it is complete."""
     confirm: builtins.bool
-    """Asks for `confirmed` once all earlier batches have been handled."""
+    """Asks for `confirmed` once this batch and all earlier ones have been handled."""
     confirmed: builtins.bool
-    """The answer to a `confirm`."""
+    """The answer to the oldest `confirm` that has had none."""
     @property
     def frames(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Encoded `Frame`s, in order. Only the last may have a segment."""

@@ -53,7 +53,7 @@ class EndpointsServicer(object):
 
     def Deliver(self, request_iterator, context):
         """A link: frames in both directions, in order, for as long as both ends live. The dialler's
-        first frame is a HELLO. Served by every agent and host agent. Between host agents there is no
+        first frame is a HELLO. Served by every proc and host agent. Between host agents there is no
         HELLO: the metadata has `mesh-job`, `mesh-host` and `mesh-from`, and a new call resumes the link.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -86,7 +86,7 @@ class EndpointsStub(typing.Generic[_EndpointsDeliverType, _EndpointsCallType]):
 
     Deliver: _EndpointsDeliverType
     """A link: frames in both directions, in order, for as long as both ends live. The dialler's
-    first frame is a HELLO. Served by every agent and host agent. Between host agents there is no
+    first frame is a HELLO. Served by every proc and host agent. Between host agents there is no
     HELLO: the metadata has `mesh-job`, `mesh-host` and `mesh-from`, and a new call resumes the link.
     """
 
@@ -114,7 +114,7 @@ class EndpointsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.endpoints_pb2.DeliverResponse], collections.abc.AsyncIterator[mesh_api.v1.endpoints_pb2.DeliverResponse]]:
         """A link: frames in both directions, in order, for as long as both ends live. The dialler's
-        first frame is a HELLO. Served by every agent and host agent. Between host agents there is no
+        first frame is a HELLO. Served by every proc and host agent. Between host agents there is no
         HELLO: the metadata has `mesh-job`, `mesh-host` and `mesh-from`, and a new call resumes the link.
         """
 

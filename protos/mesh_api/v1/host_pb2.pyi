@@ -26,7 +26,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class JoinRequest(google.protobuf.message.Message):
-    """Introduces a job."""
+    """Asks a host agent to serve a job."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -208,7 +208,7 @@ class Unreachable(google.protobuf.message.Message):
     host: builtins.int
     """Its id. It is the sender's own when the sender is shutting down."""
     reason: builtins.str
-    """Why."""
+    """Why it cannot be reached."""
     def __init__(
         self,
         *,
@@ -221,7 +221,7 @@ Global___Unreachable: typing_extensions.TypeAlias = Unreachable
 
 @typing.final
 class Outcome(google.protobuf.message.Message):
-    """How a relayed call ended."""
+    """How a tunnelled call ended."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -439,11 +439,11 @@ class HostCommand(google.protobuf.message.Message):
 
     @property
     def tunnelled(self) -> Global___Tunnelled:
-        """Part of a relayed call."""
+        """A step of a tunnelled call."""
 
     @property
     def probe(self) -> mesh_api.v1.inspection_pb2.Probe:
-        """Look at this host's procs from outside."""
+        """Measure this host's processes, or take their stacks, from outside them."""
 
     def __init__(
         self,
@@ -510,7 +510,7 @@ class HostEvent(google.protobuf.message.Message):
 
     @property
     def tunnelled(self) -> Global___Tunnelled:
-        """Part of a relayed call."""
+        """A step of a tunnelled call."""
 
     def __init__(
         self,
