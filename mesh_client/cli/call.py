@@ -35,8 +35,7 @@ def add_commands(add_command: connect.AddCommand) -> None:
         help="call only the ranks at this coordinate; may be repeated",
     )
     parser.add_argument("--timeout", type=connect.seconds, metavar="SECONDS")
-    connect.add_job_options(parser)
-    display.add_json_option(parser)
+    connect.add_job_options(parser, json=True)
 
 
 def _coordinate(text: str) -> tuple[str, int]:

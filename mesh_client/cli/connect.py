@@ -26,11 +26,13 @@ JOB_IS_GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND, grpc.Stat
 """What a call to a job that has ended fails with, locally or through a host agent."""
 
 
-def add_job_options(parser: argparse.ArgumentParser) -> None:
-    """Add the options that `open_channel` reads."""
+def add_job_options(parser: argparse.ArgumentParser, *, json: bool = False) -> None:
+    """Add the options that `open_channel` reads, and `--json` if the command can print that."""
     parser.add_argument("--job", metavar="ID", help="needed only if several jobs are running")
     parser.add_argument("--address", metavar="ADDR", help="reach the job through a host agent")
     parser.add_argument("--credentials", metavar="DIR", help="those of that agent")
+    if json:
+        parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def seconds(text: str) -> float:

@@ -1,6 +1,5 @@
 """How commands print: tables for people, and JSON for programs."""
 
-import argparse
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,6 @@ from google.protobuf.message import Message
 from mesh_api.v1.inspection_pb2 import Condition
 
 _ENUM_PREFIXES = ("CONDITION_", "EVENT_KIND_")
-
-
-def add_json_option(parser: argparse.ArgumentParser) -> None:
-    """Add `--json`."""
-    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def print_json(value: object) -> None:

@@ -17,8 +17,7 @@ def add_commands(add_command: connect.AddCommand) -> None:
     parser = add_command("events", _events, help="show the starts, failures and stops of meshes")
     parser.add_argument("mesh", nargs="?", help="a name or id; by default, every mesh")
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
-    connect.add_job_options(parser)
-    display.add_json_option(parser)
+    connect.add_job_options(parser, json=True)
 
 
 def _events(options: argparse.Namespace) -> None:

@@ -16,8 +16,7 @@ _SILENT_SECONDS = 2.0
 
 def add_commands(add_command: connect.AddCommand) -> None:
     parser = add_command("jobs", _jobs, help="list your jobs on this machine")
-    connect.add_job_options(parser)
-    display.add_json_option(parser)
+    connect.add_job_options(parser, json=True)
 
 
 def _jobs(options: argparse.Namespace) -> None:

@@ -15,8 +15,7 @@ _PLACES_SHOWN = 2
 def add_commands(add_command: connect.AddCommand) -> None:
     parser = add_command("stacks", _stacks, help="show where every rank is in its code")
     parser.add_argument("mesh", nargs="?", default="", help="a name or id; by default, every mesh")
-    connect.add_job_options(parser)
-    display.add_json_option(parser)
+    connect.add_job_options(parser, json=True)
 
 
 def _stacks(options: argparse.Namespace) -> None:

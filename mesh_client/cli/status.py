@@ -28,8 +28,7 @@ def add_commands(add_command: connect.AddCommand) -> None:
     parser.add_argument(
         "--interval", type=connect.seconds, default=1.0, metavar="SECONDS", help="between repeats"
     )
-    connect.add_job_options(parser)
-    display.add_json_option(parser)
+    connect.add_job_options(parser, json=True)
 
 
 def _status(options: argparse.Namespace) -> None:

@@ -9,10 +9,10 @@ import math
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from mesh_client.job import saving
 from mesh_client.job.checks import checked_sizes
@@ -36,15 +36,7 @@ DEFAULT = DefaultPath()
 
 CachedPath = str | os.PathLike[str] | DefaultPath | None
 
-
-class Kind(NamedTuple):
-    """A subclass of `JobTrait`, and the function that rebuilds its jobs from saved files."""
-
-    job_class: type["JobTrait"]
-    restore: Callable[[saving.SavedJob, Path], "JobTrait"]
-
-
-KINDS: dict[str, Kind] = {}
+KINDS: dict[str, type["JobTrait"]] = {}
 """Every kind of job, by the name that saved files and mesh.toml use."""
 
 _unsaved: list["JobTrait"] = []
@@ -98,7 +90,7 @@ class JobTrait(ABC):
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
-            KINDS[cls.kind] = Kind(cls, cls._restore)
+            KINDS[cls.kind] = cls
 
     def __init__(self, meshes: Mapping[str, int], *, lease: float = LEASE_SECONDS) -> None:
         self._sizes = checked_sizes(meshes)
@@ -371,7 +363,7 @@ def job_load(path: str | os.PathLike[str]) -> JobTrait:
     if saved.kind not in KINDS:
         raise saving.unusable(path, f"its kind {saved.kind!r} is none of {sorted(KINDS)}")
     try:
-        return KINDS[saved.kind].restore(saved, path)
+        return KINDS[saved.kind]._restore(saved, path)  # noqa: SLF001 (this module's class)
     except (TypeError, ValueError) as error:
         raise saving.unusable(path, error) from None
 

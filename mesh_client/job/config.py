@@ -91,7 +91,7 @@ def _job(name: str, table: dict[str, Any]) -> JobTrait:
     if not (isinstance(kind, str) and kind in KINDS):
         problem = "is missing" if kind is None else f"{kind!r} is no kind of job"
         raise _ConfigError(f"hosts.{name}.kind", f"{problem}; {_choices(str(kind), KINDS)}")
-    if (job_class := KINDS[kind].job_class) is LocalJob:
+    if (job_class := KINDS[kind]) is LocalJob:
         _check(f"hosts.{name}", options, {}, [])
         return LocalJob([name])
     hints, required = _keys_of(job_class)
@@ -116,14 +116,10 @@ def _check(where: str, options: dict[str, Any], hints: dict[str, Any], required:
         if key not in hints:
             raise _ConfigError(f"{where}.{key}", f"no such key; {_choices(key, ['kind', *hints])}")
         if not _fits(value, hints[key]):
-            raise _ConfigError(
-                f"{where}.{key}", f"must be {_describe_type(hints[key])}, not {value!r}"
-            )
+            raise _ConfigError(f"{where}.{key}", f"must be {_describe(hints[key])}, not {value!r}")
     for key in required:
         if key not in options:
-            raise _ConfigError(
-                f"{where}.{key}", f"is missing; it must be {_describe_type(hints[key])}"
-            )
+            raise _ConfigError(f"{where}.{key}", f"is missing; it must be {_describe(hints[key])}")
 
 
 def _construct(
@@ -163,15 +159,15 @@ def _fits(value: object, hint: Any) -> bool:
     return hint is not types.NoneType and origin is not os.PathLike
 
 
-def _describe_type(hint: Any) -> str:
+def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        nouns = [_describe_type(each) for each in arguments if each is not types.NoneType]
+        nouns = [_describe(each) for each in arguments if each is not types.NoneType]
         return " or ".join(dict.fromkeys(nouns))
     if origin in (Mapping, dict):
-        return f"a table in which each value is {_describe_type(arguments[1])}"
+        return f"a table in which each value is {_describe(arguments[1])}"
     if origin in (Sequence, Iterable, list):
-        return f"a list in which each item is {_describe_type(arguments[0])}"
+        return f"a list in which each item is {_describe(arguments[0])}"
     return "a string" if origin is os.PathLike else _TYPE_NAMES.get(hint, "a value")
 
 

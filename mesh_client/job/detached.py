@@ -70,11 +70,11 @@ def failure(what: str, result: subprocess.CompletedProcess[str]) -> RuntimeError
     return RuntimeError(f"{what}: {output or f'it exited with code {result.returncode}'}")
 
 
-def kill_script(agent: HostAgent) -> str:
-    """Return a shell script that sends SIGTERM, later SIGKILL, and fails if the process lives."""
-    return _KILL_SCRIPT.format(
-        pid=int(agent["pid"]), birth=int(agent["birth"]), tries=int(STOP_SECONDS * 20)
-    )
+def end(agent: HostAgent, what: str, shell: Sequence[str] = ("sh",)) -> None:
+    """Send SIGTERM, and later SIGKILL, from `shell`. Raises if the process lives on."""
+    pid, birth, tries = int(agent["pid"]), int(agent["birth"]), int(STOP_SECONDS * 20)
+    if (result := run(shell, _KILL_SCRIPT.format(pid=pid, birth=birth, tries=tries))).returncode:
+        raise failure(f"cannot end {what}", result)
 
 
 def run(
@@ -95,7 +95,7 @@ def run(
 def start_all(
     targets: Sequence[Item],
     start: Callable[[Item], HostAgent],
-    end: Callable[[Item, HostAgent], None],
+    stop: Callable[[Item, HostAgent], None],
 ) -> list[HostAgent]:
     """Start a host agent for each target, in parallel. If one fails, end the others and raise."""
     starts: list[Future[HostAgent]] = []
@@ -108,5 +108,5 @@ def start_all(
                 each.cancel()
             for target, each in zip(targets, starts, strict=False):
                 if not each.cancelled() and each.exception() is None:
-                    pool.submit(end, target, each.result())
+                    pool.submit(stop, target, each.result())
             raise

@@ -102,5 +102,4 @@ def _is_alive(agent: HostAgent) -> bool:
 
 
 def _end(agent: HostAgent) -> None:
-    if (result := detached.run(["sh"], detached.kill_script(agent))).returncode:
-        raise detached.failure(f"cannot end the host agent {agent['pid']}", result)
+    detached.end(agent, f"the host agent {agent['pid']}")

@@ -4,7 +4,6 @@ import re
 import shlex
 import socket
 import ssl
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -116,18 +115,15 @@ class SSHJob(JobTrait):
             f"printf %s {credentials} | {_quote_path(self._python)} -P -m mesh_client.cli"
             f" host --listen {listen} --credentials - --detach\n",
         ]
-        return detached.parse_announcement(
-            self._run(host, "\n".join(lines)), name, f"an agent on {host}"
-        )
+        result = detached.run(self._shell(host), "\n".join(lines))
+        return detached.parse_announcement(result, name, f"an agent on {host}")
 
     def _end(self, host: str, agent: HostAgent) -> None:
-        if (result := self._run(host, detached.kill_script(agent))).returncode:
-            raise detached.failure(f"cannot end the agent on {host}", result)
+        detached.end(agent, f"the agent on {host}", self._shell(host))
 
-    def _run(self, host: str, script: str) -> subprocess.CompletedProcess[str]:
-        """Run `script` in `sh` on a host. It goes in on stdin, so any login shell will do."""
-        options = ["-T", "-o", "RemoteCommand=none"]
-        return detached.run(["ssh", *self._ssh_args, *options, "--", host, "sh"], script)
+    def _shell(self, host: str) -> list[str]:
+        """Return the command that runs a script from stdin on a host, whatever its login shell."""
+        return ["ssh", *self._ssh_args, "-T", "-o", "RemoteCommand=none", "--", host, "sh"]
 
     def _name_of(self, host: str) -> str:
         """Return the name or address that the user's configuration has for a host."""
