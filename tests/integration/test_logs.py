@@ -97,16 +97,16 @@ def test_host_without_credit_sends_one_window_and_then_only_last_words(tmp_path)
     events = []
 
     async def partition():
-        outlet = OutputSender(LogFiles(tmp_path / "logs", None, fail), events.append)
+        sender = OutputSender(LogFiles(tmp_path / "logs", None, fail), events.append)
         for _ in range(1000):
-            outlet.write(LOUD, 1, b"y" * 65_535 + b"\n")
-        outlet.write(LOUD, 1, b"last words")
-        outlet.write(QUIET, 1, b"quiet\n")
+            sender.write(LOUD, 1, b"y" * 65_535 + b"\n")
+        sender.write(LOUD, 1, b"last words")
+        sender.write(QUIET, 1, b"quiet\n")
         assert sum(event.ByteSize() for event in events) < WINDOW + 70_000
-        outlet.grant(200_000)
+        sender.grant(200_000)
         assert b"quiet\n" in [event.output.data for event in events]
-        outlet.finish(LOUD)
-        await outlet.close()
+        sender.finish(LOUD)
+        await sender.close()
 
     asyncio.run(partition())
     assert sum(event.ByteSize() for event in events) < 2 * WINDOW
@@ -118,14 +118,14 @@ def test_flush_of_a_host_is_answered_once_and_behind_the_output_that_waits_for_c
     events = []
 
     async def flush():
-        outlet = OutputSender(LogFiles(tmp_path / "logs", None, fail), events.append)
-        outlet.write(LOUD, 1, b"y" * WINDOW + b"\n")
-        outlet.write(QUIET, 1, b"waits\n")
-        outlet.flush()
+        sender = OutputSender(LogFiles(tmp_path / "logs", None, fail), events.append)
+        sender.write(LOUD, 1, b"y" * WINDOW + b"\n")
+        sender.write(QUIET, 1, b"waits\n")
+        sender.flush()
         assert len(events) == 1
-        outlet.grant(WINDOW)
-        outlet.write(QUIET, 1, b"later\n")
-        await outlet.close()
+        sender.grant(WINDOW)
+        sender.write(QUIET, 1, b"later\n")
+        await sender.close()
 
     asyncio.run(flush())
     said = [event.output_flushed or event.output.data for event in events[1:]]

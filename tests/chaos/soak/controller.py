@@ -63,12 +63,12 @@ class Soak:
         place, procs = next(self._turns)
         with place.spawn_procs() as fresh:
             fresh.logging_option(stream_to_client=False).get()
-            visitor, lodger = fresh.spawn("visitor", Worker), procs.spawn("lodger", Worker)
-            visitor.visit.call_one([*self._workers, lodger]).get()
+            visitor, guest = fresh.spawn("visitor", Worker), procs.spawn("guest", Worker)
+            visitor.visit.call_one([*self._workers, guest]).get()
             for worker in self._workers:
                 worker.call.call_one(visitor, 1).get()
-            self._workers[0].call.call_one(lodger, 1).get()
-            lodger.stop().get()
+            self._workers[0].call.call_one(guest, 1).get()
+            guest.stop().get()
 
 
 def main(credentials, *addresses):
