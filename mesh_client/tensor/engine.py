@@ -40,10 +40,14 @@ class Engine(Actor):
         self.groups: dict[object, Any] = {}
         """The process groups that this proc is in."""
         self.last_made: Sequence[int] = ()
+        self._last_batch = 0
 
     @endpoint
-    def run(self, batch: list[Command | int]) -> None:
-        """Run this proc's part of a batch. A bare id in it frees that value."""
+    def run(self, number: int, batch: list[Command | int]) -> None:
+        """Run this proc's part of a batch, unless it is a repeat. A bare id frees that value."""
+        if number <= self._last_batch:
+            return
+        self._last_batch = number
         values, last_shape, is_member = self.shards.values, None, False
         # No shard requires a gradient, but an LSTM keeps what its backward needs only in this mode.
         with torch.enable_grad():

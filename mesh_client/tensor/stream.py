@@ -1,6 +1,5 @@
 """The controller's side of the engines: it sends them commands, and names their values."""
 
-import collections
 import contextlib
 import contextvars
 import functools
@@ -26,6 +25,7 @@ from mesh_client.value_mesh import ValueMesh
 from mesh_server.model.shape import Shape
 from mesh_server.transport import codec
 from mesh_server.transport import loop as io
+from mesh_server.transport.wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -35,8 +35,21 @@ _LINGER_SECONDS = 0.005
 new_id = itertools.count(1).__next__
 
 
+class _Batch:
+    """Commands that are sent together. It takes no more once it has a `next`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.commands: list[Command | int] = []
+        self.next: _Batch | None = None
+
+
 class CommandStream:
-    """Sends commands to the engines of one proc mesh, in order and in batches. Thread-safe."""
+    """Sends commands to the engines of one proc mesh, in order and in batches.
+
+    It takes no lock, so threads, signal handlers and finalizers may all use it. Whoever flushes
+    sends every batch that is not known to have left, and an engine skips one that it has run.
+    """
 
     def __init__(self, here: scope.Scope, procs: ProcMesh) -> None:
         self.name = f"_tensors_{os.urandom(4).hex()}"
@@ -44,9 +57,8 @@ class CommandStream:
         self.proc_mesh = procs.info.mesh
         self.meshes: dict[Shape, TensorMesh] = {}
         self._whole = Shape.from_sizes({"procs": procs.info.size})
-        self._pending: collections.deque[Command | int] = collections.deque()
-        self._sending = threading.RLock()
-        self._is_flush_scheduled = False
+        self._unsent = self._open = _Batch(1)
+        self._flush_soon = Wakeup(self._after_a_moment, self._start_flush)
         self._owner = weakref.ref(here.owned), here.actor and weakref.ref(here.actor)
         self.engines = self._spawn(self.name, Engine, self.name)
 
@@ -60,24 +72,31 @@ class CommandStream:
 
     def issue(self, command: Command) -> None:
         """Queue a command. It is sent when the batch is full, at a `flush`, or after a delay."""
-        self._pending.append(command)
-        if len(self._pending) >= _BATCH:
+        self._open.commands.append(command)
+        if len(self._open.commands) >= _BATCH:
             self.flush()
-        elif not self._is_flush_scheduled:
-            self._flush_soon()
+        else:
+            self._flush_soon.request()
 
     def free(self, value_id: int) -> None:
-        """Have the procs drop a value. It takes no lock, so a finalizer may call it."""
-        self._pending.append(value_id)
-        if not self._is_flush_scheduled:
-            self._flush_soon()
+        """Have the procs drop a value. It never blocks, so any finalizer may call it."""
+        self._open.commands.append(value_id)
+        self._flush_soon.request()
 
     def flush(self) -> None:
         """Send what is queued to the procs that are alive."""
-        with self._sending:
-            batch = [self._pending.popleft() for _ in range(len(self._pending))]
-            if batch:
-                self._as_owner(self.engines.run.call_settled, batch)
+        last = self._open
+        new = _Batch(last.number + 1)
+        if last.commands and self._open is last:  # No other code can run before the next line.
+            last.next = self._open = new
+        while following := (batch := self._unsent).next:
+            try:
+                self._as_owner(self.engines.run.call_settled, batch.number, batch.commands)
+            except TypeError:  # It cannot be pickled, and must not fail every later flush too.
+                batch.commands.clear()
+                raise
+            if self._unsent is batch:
+                self._unsent = following
 
     def _spawn(self, name: str, cls: type, *args: object) -> ActorMesh:
         where = self.ctx.job, self.proc_mesh, self._whole
@@ -93,25 +112,26 @@ class CommandStream:
         context.run(scope.current.set, owner)
         return context.run(function, *args)
 
-    def _flush_soon(self) -> None:
-        self._is_flush_scheduled = True
+    def _after_a_moment(self, callback: Callable[[], None]) -> None:
         if not io.forked:
             loop = self.ctx.proc.loop
             with contextlib.suppress(RuntimeError):  # The loop has closed, with its job.
-                loop.call_soon_threadsafe(loop.call_later, _LINGER_SECONDS, self._start_flush)
+                loop.call_soon_threadsafe(loop.call_later, _LINGER_SECONDS, callback)
 
     def _start_flush(self) -> None:
         """Flush on a thread: a send may wait for room in a mailbox, and the I/O loop must not."""
-        self._is_flush_scheduled = False
         if self.ctx.proc.closed:
-            self._pending.clear()
-        elif self._pending:
+            self._open.commands.clear()
+        elif self._open.commands:
             with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
                 threading.Thread(target=self._flush_late, name="mesh-tensors", daemon=True).start()
 
     def _flush_late(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The job has ended, which a fetch would report.
+        try:
             self.flush()
+        except RuntimeError:
+            if not self.ctx.proc.closed:  # Otherwise the job has ended, which a fetch would report.
+                raise
 
 
 class TensorMesh:
@@ -217,7 +237,6 @@ def common_mesh(refs: Sequence[Ref], what: str) -> TensorMesh:
 _streams: weakref.WeakKeyDictionary[scope.OwnedMeshes, dict[int, CommandStream]] = (
     weakref.WeakKeyDictionary()
 )
-_opening = threading.Lock()
 
 
 def tensor_mesh_of(procs: ProcMesh) -> TensorMesh:
@@ -226,13 +245,10 @@ def tensor_mesh_of(procs: ProcMesh) -> TensorMesh:
         raise TypeError(f"tensors live on a ProcMesh, not on {procs!r}")
     procs.info.refuse_if_stopped()
     here = scope.scope_in(procs.info.job)
-    with _opening:
-        streams = _streams.setdefault(here.owned, {})
-        if procs.info.mesh not in streams:
-            for mesh in [mesh for mesh in streams if mesh not in here.owned.proc_meshes]:
-                del streams[mesh]
-            streams[procs.info.mesh] = CommandStream(here, procs)
-        stream = streams[procs.info.mesh]
-        if procs.shape not in stream.meshes:
-            stream.meshes[procs.shape] = TensorMesh(stream, procs)
-        return stream.meshes[procs.shape]
+    streams, mesh = _streams.setdefault(here.owned, {}), procs.info.mesh
+    if mesh not in streams:
+        for stopped in streams.keys() - here.owned.proc_meshes:
+            streams.pop(stopped, None)
+        streams.setdefault(mesh, CommandStream(here, procs))  # If two race, one is left idle.
+    stream = streams[mesh]
+    return stream.meshes.setdefault(procs.shape, TensorMesh(stream, procs))

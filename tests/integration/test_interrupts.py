@@ -13,6 +13,7 @@ from mesh_client.calls.scope import here
 from mesh_server.model.limits import CREDIT_WINDOW, MIB
 from mesh_server.transport.bulk import segments
 from support import WAIT, Runner, ask, eventually
+from support.interrupts import Handler, interrupt
 
 
 class Echo(Actor):
@@ -38,32 +39,6 @@ class Diary(Actor):
     def tear_out(self):
         entries, self.entries = self.entries, []
         return entries
-
-
-class Handler:
-    """Runs `action` at the `step`th place where Python would run a signal handler."""
-
-    def __init__(self, step, action):
-        self.left, self.action, self.place = step, action, None
-
-    def __enter__(self):
-        sys.setprofile(self.watch)
-        return self
-
-    def __exit__(self, kind, *_):
-        sys.setprofile(None)
-        return kind in (KeyboardInterrupt, TimeoutError)
-
-    def watch(self, frame, event, _):
-        if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
-            self.left -= 1
-            if self.left == 0:
-                self.place = frame.f_code.co_name
-                self.action()
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 def at_every_place(attempt):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -35,6 +36,7 @@ from mesh_client.tensor import (
 )
 from mesh_client.tensor.shards import shards_of
 from support import WAIT, Runner, eventually, tensor_grid, values
+from support.interrupts import Handler, interrupt
 from support.loopback_agents import Agent
 from support.tensor_grid import ranks, shards
 
@@ -395,3 +397,21 @@ def test_each_proc_trains_and_reduces_on_its_own_gpu(new_procs):
         total = weight.grad.reduce("gpus").to_mesh(procs)
     assert values(remote(lambda x: x.device.index).call(total)) == list(range(count))
     assert shards(total) == [[count, 2 * count]] * count
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_handler_that_cuts_into_a_flush_sees_every_command_run_once(grid, raises):
+    def fetch():
+        seen.append(fetch_shard(count).get(WAIT).item())
+
+    with grid.activate():
+        count, seen = torch.zeros(2).sum(), []
+    for step in itertools.count(1):
+        count.add_(1)
+        with Handler(step, interrupt if raises else fetch) as handler:
+            count.shard_ref.mesh.stream.flush()
+        fetch()
+        assert set(seen) == {step}
+        seen.clear()
+        if handler.place is None and step > 30:
+            break
