@@ -11,6 +11,8 @@ LENGTH = struct.Struct("<I")
 def split(data: bytes) -> tuple[list[bytes], int]:
     """Return the whole frames that `data` starts with, and how many bytes they take."""
     frames, start, size = [], 0, len(data)
+    if size > 4 and LENGTH.unpack_from(data)[0] == size - 4:  # The usual case, made quick.
+        return [data[4:]], size
     while size - start >= 4:
         end = start + 4 + LENGTH.unpack_from(data, start)[0]
         if end > size:
@@ -24,17 +26,18 @@ class Splitter:
     """Cuts a stream into frames, wherever its reads end."""
 
     def __init__(self) -> None:
-        self.partial = bytearray()
-        """The beginning of the next frame."""
-        self._needed = 0
+        self.partial: list[bytes] = []
+        """The pieces of the next frame that have been read."""
+        self._missing = 0
 
     def feed(self, data: bytes) -> list[bytes]:
         """Return the frames that `data` completes. `ProtocolError` if one is too large."""
         if self.partial:
-            self.partial += data
-            if len(self.partial) < self._needed:
+            self.partial.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
                 return []
-            data = bytes(self.partial)
+            data = b"".join(self.partial)
             self.partial.clear()
         frames, used = split(data)
         if used < len(data):
@@ -45,5 +48,5 @@ class Splitter:
         size = LENGTH.unpack_from(beginning)[0] if len(beginning) >= 4 else 0
         if size > MAX_FRAME:
             raise ProtocolError(f"a frame of {size} bytes is past the limit of {MAX_FRAME}")
-        self.partial += beginning
-        self._needed = 4 + size
+        self.partial.append(beginning)
+        self._missing = 4 + size - len(beginning)
