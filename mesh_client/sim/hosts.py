@@ -123,8 +123,8 @@ class SimHost(Host):
         socket = Socket(shared.callbacks, launcher.listening, relay.accept)
         relay.network = launcher.listening[shared.job_dir.link_socket()] = socket
         relay.link_to = self._link_to
-        outlet = OutputSender(LogFiles.of(shared.job_dir, shared.callbacks.on_error), self._report)
-        launcher.agent = HostAgent(launcher, relay, outlet, self._report, shared.callbacks.on_error)
+        output = OutputSender(LogFiles.of(shared.job_dir, shared.callbacks.on_error), self._report)
+        launcher.agent = HostAgent(launcher, relay, output, self._report, shared.callbacks.on_error)
 
     def send(self, command: HostCommand) -> None:
         self._commands.post(self.launcher.agent.handle_command, command)
