@@ -1,5 +1,7 @@
 """actormesh: start processes, put actors on them, and call whole meshes of actors at once."""
 
+import sys as _sys
+
 import mesh_server.transport  # noqa: F401 (it must set gRPC's variables before gRPC is imported)
 
 # isort: split
@@ -81,6 +83,16 @@ _features.provide(
     rref="mesh_client.tensor.functions:rref",
     sync_workspace="mesh_client.workspace.syncing:start_sync",
     Workspace="mesh_client.workspace.api:Workspace",
+)
+
+# Pickles that earlier releases wrote, of events and of settings, name these modules.
+_sys.modules.update(
+    {
+        "mesh_client.allocation": _sys.modules[AllocSpec.__module__],
+        "mesh_client.debug_control": _sys.modules[DebugSessionInfo.__module__],
+        "mesh_client.launching": _sys.modules[Restart.__module__],
+        "mesh_client.monitor": _sys.modules[MeshEvent.__module__],
+    }
 )
 
 __all__ = [

@@ -36,7 +36,7 @@ class AsyncActorRunner(ActorRunner):
         self._cancelled: set[asyncio.Task[None]] = set()
         self._must_clean_up = False
         self._finish = asyncio.Event()
-        self._wakeup = Wakeup(self._call_soon, self._start_messages)
+        self._wakeup = Wakeup(self._call_soon, self._advance)
 
     def start(self, executor: Executor) -> None:
         """Find the actor a loop, and construct it there."""
@@ -118,7 +118,7 @@ class AsyncActorRunner(ActorRunner):
                 return
             task = asyncio.create_task(self._run(message))
             self._tasks[task] = message
-            task.add_done_callback(self._on_done)
+            task.add_done_callback(self._advance)
             options = options_of(getattr(type(self.instance), message.frame.endpoint, None))
             if not (options and options.concurrent):
                 self._serial_task = task
@@ -136,16 +136,26 @@ class AsyncActorRunner(ActorRunner):
             if asyncio.current_task() not in self._cancelled:
                 self._reply_error(message, error)
 
-    def _on_done(self, task: asyncio.Task[None]) -> None:
+    def _advance(self, task: asyncio.Task[None] | None = None) -> None:
+        """Start the next messages, after a task has ended or the mailbox has changed."""
+        try:
+            if task:
+                self._end_task(task)
+            self._start_messages()
+        except BaseException as error:  # From a signal handler, or a bug of ours.
+            self.fail(error, "between two messages")
+
+    def _end_task(self, task: asyncio.Task[None]) -> None:
         message = self._tasks.pop(task)
         self._cancelled.discard(task)
+        if not task.cancelled():
+            task.result()
         if task is self._serial_task:
             self._serial_task = None
         else:  # Only now, or a sender could start any number of concurrent calls.
             self.mailbox.return_credit(message)
         if self.mailbox.refusal:
             self._report_progress()
-        self._start_messages()
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
         self._cancelled.add(task)

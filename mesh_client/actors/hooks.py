@@ -26,7 +26,7 @@ proc_environment: Hook[Callable[[], Mapping[str, str]]] = Hook()
 
 around_endpoint: Hook[Callable[[RunningActor, Message], AbstractContextManager[object]]] = Hook()
 """Returns a context manager, within which an actor runs one message and sends its result. It sees
-any exception of the endpoint, an `asyncio.CancelledError` included, and must not swallow it."""
+any exception of the endpoint, an `asyncio.CancelledError` included, and cannot swallow it."""
 
 on_endpoint_error: Hook[Callable[[RunningActor, Message, BaseException], object]] = Hook()
 """Called on the actor's thread when an endpoint has raised, before the caller is told. Unlike

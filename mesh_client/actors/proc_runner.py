@@ -84,8 +84,7 @@ class ProcRunner(ABC):
     def _run_end_hooks(self) -> None:
         if hasattr(self, "scope") and not self._has_ended:
             self._has_ended = True
-            for hook in hooks.on_proc_end:
-                hook(self.scope.ctx)
+            hooks.on_proc_end.notify(self.scope.ctx)
 
     def _on_supervisor(self, work: Work) -> None:
         self._supervisor = self._supervisor or self.executor.serial_executor("mesh-supervisor")
@@ -144,5 +143,4 @@ class ProcRunner(ABC):
 @atexit.register
 def run_exit_hooks() -> None:
     """Call the `before_exit` hooks."""
-    for hook in hooks.before_exit:
-        hook()
+    hooks.before_exit.notify()

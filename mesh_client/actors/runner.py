@@ -7,6 +7,7 @@ import inspect
 import json
 import logging
 import os
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -164,10 +165,24 @@ class ActorRunner(ABC):
 
     @contextlib.contextmanager
     def _within_hooks(self, message: Message) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
+        """Enter the hooks. On their way out, they cannot change what the caller gets."""
+        with contextlib.ExitStack() as entering:
             for hook in hooks.around_endpoint:
-                stack.enter_context(hook(self, message))
+                entering.enter_context(hook(self, message))
+            stack = entering.pop_all()
+        error: BaseException | None = None
+        try:
             yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            try:
+                stack.__exit__(*(sys.exc_info() if error is not None else (None, None, None)))
+            except Exception as raised:
+                if raised is not error:
+                    _log.exception("an `around_endpoint` hook raised")
+            error = None
 
     def _invoke(self, message: Message) -> tuple[Any, bool]:
         """Call the method. Returns what it returned, and whether that is the reply."""
@@ -203,8 +218,7 @@ class ActorRunner(ABC):
     def _reply_error(self, message: Message, error: BaseException) -> None:
         if self._error:
             return
-        for hook in hooks.on_endpoint_error:
-            hook(self, message, error)
+        hooks.on_endpoint_error.notify(self, message, error)
         if not message.call_id:
             self.fail(error, f"in {message.frame.endpoint}(), whose caller wanted no answer")
             return

@@ -56,31 +56,34 @@ class SyncActorRunner(ActorRunner):
     def _run_messages(self) -> None:
         mailbox, self.thread = self.mailbox, threading.get_ident()
         scope.current.set(self._scope)
-        while mailbox.queue or self._failures or mailbox.refusal or self._between_messages:
-            while self._between_messages:
-                self._between_messages.popleft()()
-            while self._failures and self._can_supervise():
-                self._supervise_now()
-            stopping = mailbox.refusal  # Read first: once it is set, nothing more comes in.
-            message = mailbox.take()
-            if message is None:
-                if stopping and not mailbox.sealed:
-                    self._report_drained()
-                break
-            mailbox.return_credit(message)
-            self._scope.message = message
-            try:
-                if hooks.around_endpoint:
-                    with self._within_hooks(message):
+        try:
+            while mailbox.queue or self._failures or mailbox.refusal or self._between_messages:
+                while self._between_messages:
+                    self._between_messages.popleft()()
+                while self._failures and self._can_supervise():
+                    self._supervise_now()
+                stopping = mailbox.refusal  # Read first: once it is set, nothing more comes in.
+                message = mailbox.take()
+                if message is None:
+                    if stopping and not mailbox.sealed:
+                        self._report_drained()
+                    break
+                mailbox.return_credit(message)
+                self._scope.message = message
+                try:
+                    if hooks.around_endpoint:
+                        with self._within_hooks(message):
+                            self._run(message)
+                    else:
                         self._run(message)
-                else:
-                    self._run(message)
-            except BaseException as error:
-                self._reply_error(message, error)
-            # Its shared memory is now free for the next message, unless the actor has kept it.
-            self._scope.message = message = None
-            if mailbox.refusal:
-                self._report_progress()
+                except BaseException as error:
+                    self._reply_error(message, error)
+                # Its shared memory is now free, unless the actor has kept it.
+                self._scope.message = message = None
+                if mailbox.refusal:
+                    self._report_progress()
+        except BaseException as error:  # From a signal handler, or a bug of ours.
+            self.fail(error, "between two messages")
 
     def _run(self, message: Message) -> None:
         value, is_reply = self._invoke(message)

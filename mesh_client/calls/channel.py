@@ -32,8 +32,8 @@ class Channel(Generic[R]):
 
         Example:
             port, receiver = Channel.open()
-            port.send("hello")
-            assert receiver.recv().get() == "hello"
+            workers.report_to.broadcast(port)  # Each calls port.send(...).
+            first = receiver.recv().get()
         """
         ctx = here().ctx
         inbox = Inbox(ctx, once=once)

@@ -39,6 +39,10 @@ class Endpoint(Generic[P, R, Direct]):
 
         The future fails soon after any rank does, even if the others are stuck: with `ActorError`
         if the endpoint raised, and with `SupervisionError` if the actor or its proc has ended.
+        It blocks only while a mailbox is full. `options` sets a deadline.
+
+        Example:
+            losses = trainers.step.call(per_rank(batches), lr=0.1).get().values()
         """
         sender = self.sender
         here = scope_in(sender.job)

@@ -1,12 +1,15 @@
 """How features join the core without being imported by it: by name, and through hooks."""
 
 import importlib
+import logging
 import os
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_log = logging.getLogger("actormesh")
 
 _VARIABLE = "MESH_FEATURES"
 
@@ -23,6 +26,14 @@ class Hook(list[F]):
         """Add a function for this process, and return it, so that this works as a decorator."""
         self.append(function)
         return function
+
+    def notify(self, *args: object) -> None:
+        """Call each function. An exception is logged, since it is no fault of the work in hand."""
+        for function in self:
+            try:
+                function(*args)
+            except Exception:
+                _log.exception("the hook %r raised", function)
 
 
 def register_feature(module: str) -> None:

@@ -13,7 +13,18 @@ cancelled or timed out; or it left, and wanted no reply."""
 
 
 class Send:
-    """One message that is about to go to some actors, as `on_send` hooks see it."""
+    """One message that is about to go to some actors, as `on_send` hooks see it.
+
+    Attributes:
+        mesh_name, endpoint: What is called.
+        options: What the endpoint's decorator says. None for a method that has no decorator.
+        ranks: How many actors the message goes to.
+        wants_reply: False for a broadcast.
+        frame: Fields to add to the message. Each actor finds the strings that are put in
+            `frame.metadata` in its `message.frame.metadata`.
+        on_end: A hook whose functions are each called once, with the `Ending`. That is usually on
+            the I/O loop, so they must not block.
+    """
 
     def __init__(
         self,
@@ -26,14 +37,10 @@ class Send:
         self.mesh_name = mesh_name
         self.endpoint = endpoint
         self.options = options
-        """What the endpoint's decorator says. None for a method that has no decorator."""
         self.ranks = ranks
-        """How many actors the message goes to."""
         self.wants_reply = wants_reply
         self.frame = Frame()
-        """Fields to add to the message. Each actor finds `metadata` in its `message.frame`."""
         self.on_end: Hook[Callable[[Ending], object]] = Hook()
-        """Each of these is called once, usually on the I/O loop, so it must not block."""
         self._trouble: Ending | None = None
 
     def note_reply(self, kind: int, *, is_last: bool) -> None:
@@ -47,8 +54,8 @@ class Send:
 
     def end(self, ending: Ending) -> None:
         """For the core: report the end, as `ending` unless a rank has failed."""
-        while self.on_end:
-            self.on_end.pop(0)(self._trouble or ending)
+        hook, self.on_end = self.on_end, Hook()
+        hook.notify(self._trouble or ending)
 
 
 on_send: Hook[Callable[[Send], object]] = Hook()

@@ -30,7 +30,10 @@ class RemoteException(NamedTuple):
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename.startswith(_OUR_CODE):
             frames = frames.tb_next
-        text = "".join(traceback.format_exception(type(error), error, frames))
+        try:
+            text = "".join(traceback.format_exception(type(error), error, frames))
+        except Exception:  # Its class answers `traceback`'s questions with errors of its own.
+            text = "".join([*traceback.format_tb(frames), headline_of(error)])
         try:
             pickled = cloudpickle.dumps(error)
         except Exception:
@@ -60,7 +63,10 @@ class RemoteException(NamedTuple):
 
 def headline_of(error: BaseException) -> str:
     """Return the type of `error` and the start of its message."""
-    lines = traceback.TracebackException(type(error), error, None, limit=0).format_exception_only()
+    try:
+        lines = traceback.format_exception_only(error)
+    except Exception:
+        lines = [f"{type(error).__name__}: {BaseException.__str__(error)}"]
     first = next((line for line in lines if not line.startswith(" ")), type(error).__name__)
     return failures.printable(first.partition("\n")[0][:300])
 

@@ -193,7 +193,7 @@ class JobTrait(ABC):
 
     @abstractmethod
     def _create(self) -> dict[str, Any]:
-        """Ask for the machines, and return `_record`, as JSON. If it raises, leave nothing."""
+        """Request the machines, and return JSON to keep as `_record`. On an error, free them."""
 
     @abstractmethod
     def _is_running(self) -> bool:

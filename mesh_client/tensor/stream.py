@@ -59,6 +59,7 @@ class CommandStream:
         self._whole = Shape.from_sizes({"procs": procs.info.size})
         self._unsent = self._open = _Batch(1)
         self._flush_soon = Wakeup(self._after_a_moment, self._start_flush)
+        self._late_flush: threading.Thread | None = None
         self._owner = weakref.ref(here.owned), here.actor and weakref.ref(here.actor)
         self.engines = self._spawn(self.name, Engine, self.name)
 
@@ -89,7 +90,10 @@ class CommandStream:
         new = _Batch(last.number + 1)
         if last.commands and self._open is last:  # No other code can run before the next line.
             last.next = self._open = new
-        while following := (batch := self._unsent).next:
+        while self._unsent.next:
+            self._wait_for_room()  # First, or each waiting thread would pickle a copy of the batch.
+            if not (following := (batch := self._unsent).next):
+                break
             try:
                 self._as_owner(self.engines.run.call_settled, batch.number, batch.commands)
             except TypeError:  # It cannot be pickled, and must not fail every later flush too.
@@ -97,6 +101,12 @@ class CommandStream:
                 raise
             if self._unsent is batch:
                 self._unsent = following
+
+    def _wait_for_room(self) -> None:
+        target = actors_of(self.engines).target(self.ctx)
+        if target.account.maybe_full:
+            sender = self._as_owner(lambda: scope.here().sender)
+            self.ctx.router.wait_for_credit(target, sender, self.name)
 
     def _spawn(self, name: str, cls: type, *args: object) -> ActorMesh:
         where = self.ctx.job, self.proc_mesh, self._whole
@@ -122,9 +132,14 @@ class CommandStream:
         """Flush on a thread: a send may wait for room in a mailbox, and the I/O loop must not."""
         if self.ctx.proc.closed:
             self._open.commands.clear()
+        elif self._late_flush and self._late_flush.is_alive():
+            self._flush_soon.request()
         elif self._open.commands:
+            self._late_flush = threading.Thread(
+                target=self._flush_late, name="mesh-tensors", daemon=True
+            )
             with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
-                threading.Thread(target=self._flush_late, name="mesh-tensors", daemon=True).start()
+                self._late_flush.start()
 
     def _flush_late(self) -> None:
         try:

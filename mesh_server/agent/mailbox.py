@@ -137,6 +137,8 @@ class Mailbox:
             if item and item.frame.sequence == sequence:
                 message.item = item
                 message.cost += item.cost
+            elif message.frame.has_item:  # Its sender died, and was forgotten, between the two.
+                continue
             if message.call_id not in sender.cancelled:
                 message.started = time.monotonic()
                 return message

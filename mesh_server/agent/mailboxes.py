@@ -9,6 +9,7 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
 from mesh_server.transport.bulk.segments import Segment
+from mesh_server.transport.link import Link
 
 _FORGOTTEN = stopped("", "it has ended")
 
@@ -66,7 +67,8 @@ class Mailboxes:
             self._endings[actor_mesh] = failure
             mailbox.close(failure)
 
-    def forget_sender(self, proc: ProcId) -> None:
-        """Drop what is kept about a proc that has gone."""
+    def forget_sender(self, proc: ProcId, link: Link | None = None) -> None:
+        """Drop what is kept about a proc that has gone, unless it sends by another than `link`."""
         for mailbox in self.by_mesh.values():
-            mailbox.senders.pop(proc, None)
+            if (sender := mailbox.senders.get(proc)) and link in (None, sender.peer.link):
+                del mailbox.senders[proc]

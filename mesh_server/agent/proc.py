@@ -152,7 +152,7 @@ class Proc:
     def on_link_lost(self, peer: Peer, reason: str) -> None:
         """Learn that a direct link has ended."""
         if not self.closed:
-            self.mailboxes.forget_sender(peer.id)
+            self.mailboxes.forget_sender(peer.id, peer.link)
             self.router.routes.on_link_lost(peer, reason)
 
     def on_link_stalled(self, proc: ProcId, reason: str) -> None:

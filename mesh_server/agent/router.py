@@ -116,6 +116,8 @@ class Router:
             slot = next(self._new_slots)
         if slot:
             frame.slot = slot
+        if items:
+            frame.has_item = True
         frame.sequence = sequence = next(self._sequences)
         try:
             if call:
@@ -221,7 +223,7 @@ class Router:
                 link.send(frame, segment)
             raise
 
-    def _defer(self, route: Route, send: Callable[[], None]) -> None:
+    def _defer(self, route: Route, send: Callable[[], object]) -> None:
         try:
             route.backlog.append(send)
             self._loop.call_soon_threadsafe(route.send_backlog)
@@ -262,15 +264,24 @@ class Router:
         segment: Segment | None,
         only_to: ProcId | None = None,
         is_deferred: bool = False,
-    ) -> None:
-        """Send a frame that needs no reply and no credit, in order with the messages."""
+    ) -> bool:
+        """Send a frame that needs no reply and no credit, in order with the messages.
+
+        Returns False if it was deferred, and must wait on: a port can arrive ahead of the view
+        that has its proc.
+        """
         plan = self._plan(target, dial=is_deferred)
-        if not is_deferred and (plan.links is None or target.route.backlog):
+        known = only_to and plan.view.proc(only_to.rank)
+        is_ahead = only_to and known and only_to.generation > known.generation
+        if is_deferred and is_ahead and not plan.view.ended:
+            return False
+        if not is_deferred and (plan.links is None or target.route.backlog or is_ahead):
             later = functools.partial(self._post, target, body, segment, only_to, True)
             self._defer(target.route, later)
-        elif only_to is None or only_to == plan.view.proc(only_to.rank):
+        elif only_to == known:
             for link in plan.links or ():
                 link.send(plan.header + body, segment)
+        return True
 
     def _fail_lost_ranks(self, call: PendingCall) -> None:
         if call.view:

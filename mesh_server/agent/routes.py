@@ -91,7 +91,10 @@ class Route:
         self.is_followed = ended is not None
         """Whether the coordinator has been asked for the mesh's views."""
         self.backlog: collections.deque[Callable[[], object]] = collections.deque()
-        """Sends that wait for the mesh's placement or for a link. Later sends queue behind them."""
+        """Sends that wait for the mesh's placement or for a link. Later sends queue behind them.
+
+        One that returns False must wait for a newer view, and is called again.
+        """
         self.sent = 0
         """How many messages have been sent."""
         self.arrived = 0
@@ -108,7 +111,8 @@ class Route:
     def send_backlog(self) -> None:
         """Send what is in the backlog, if the mesh is placed or has ended. On the I/O loop."""
         while self.backlog and (self.view.is_placed or self.view.ended):
-            self.backlog[0]()
+            if self.backlog[0]() is False:
+                return
             self.backlog.popleft()  # Only now, or the sender's next message could overtake it.
 
 

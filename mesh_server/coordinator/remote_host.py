@@ -115,7 +115,7 @@ class RemoteHost(Host):
                 other.send(HostCommand(neighbour=Neighbour(host=self.id)))
 
     async def ask_workspace(self, method: str, request: Any) -> Any:
-        """Make a `Workspace` call, on a connection where it holds up no command."""
+        """Make a `Workspace` call, on the bulk channel, so that it cannot delay commands."""
         call = getattr(workspace_pb2_grpc.WorkspaceStub(self._bulk_channel()), method)
         response = call(request, metadata=self._metadata)
         return await rpc.answer_unless_closed(response, lambda: f"it {self.lost}")

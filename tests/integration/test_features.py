@@ -80,3 +80,36 @@ def test_a_feature_that_a_proc_cannot_import_fails_it_by_name(run):
     """)
     assert script.wait() == 1
     assert "No module named 'audit'" in script.stderr
+
+
+FAULTY = """
+import contextlib
+from mesh_client.actors import hooks
+from mesh_client.calls.hooks import on_send
+
+def bug(*_):
+    raise KeyError("a hook's " + "bug")
+
+@contextlib.contextmanager
+def around(actor, message):
+    with contextlib.suppress(Exception):
+        yield
+    bug()
+
+def install():
+    on_send.register(lambda send: send.on_end.register(bug))
+    hooks.around_endpoint.register(around)
+    hooks.around_endpoint.register(lambda *_: contextlib.suppress(Exception))
+    hooks.on_endpoint_error.register(bug)
+"""
+
+
+@pytest.mark.parametrize("kind", ["Runner", "AsyncRunner"])
+def test_hooks_that_swallow_or_raise_afterwards_change_no_result(run, kind):
+    script = run(f"""{SETUP.replace(repr(FEATURE), repr(FAULTY))}
+    runner = this_host().spawn_procs().spawn("runner", {kind})
+    say(type(runner.run.call_one(int, "x").exception().exception).__name__)
+    say(runner.run.call_one(int, "7").get())
+    """)
+    assert (script.wait(), script.stdout) == (0, "ValueError\n7\n")
+    assert script.stderr.count("a hook's bug") >= 5 and "internal error" not in script.stderr

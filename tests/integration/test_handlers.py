@@ -128,3 +128,17 @@ def test_cleanup_of_a_failed_actor_can_call_others(new_procs, faults):
 def test_a_response_port_that_is_dropped_fails_its_call(new_procs):
     with pytest.raises(RuntimeError, match=r"forget\(\) dropped its response port"):
         new_procs().spawn("dropper", Dropper).forget.call_one().get(WAIT)
+
+
+class OddError(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+def test_an_exception_that_breaks_traceback_still_reaches_its_caller(new_procs):
+    def raise_odd():
+        raise OddError("odd one")
+
+    runner = new_procs().spawn("runner", Runner)
+    assert "OddError: odd one" in str(runner.run.call_one(raise_odd).exception(WAIT))
+    assert runner.run.call_one(int).get(WAIT) == 0

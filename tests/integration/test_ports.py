@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 
 import pytest
 
@@ -11,13 +12,15 @@ from mesh_client import (
     Channel,
     Port,
     PortReceiver,
+    Restart,
     concurrent_endpoint,
     current_rank,
     endpoint,
     send,
     this_host,
 )
-from support import WAIT, Runner, values
+from mesh_client.calls.scope import here
+from support import WAIT, Runner, ask, die, values
 
 
 class Switchboard(Actor):
@@ -308,3 +311,29 @@ def test_send_lets_a_response_port_answer_many_times(board):
 def test_send_names_an_unknown_selection(runners):
     with pytest.raises(ValueError, match="'some'"):
         send(runners.run, (int,), {}, selection="some")
+
+
+def test_a_port_that_arrives_ahead_of_the_view_of_its_restarted_proc_works(new_procs):
+    def open_channel():
+        port, sys.receiver = Channel.open()
+        return port
+
+    def hold_views():
+        routes = here().ctx.router.routes
+        sys.views, routes.on_view = [], lambda view: sys.views.append(view)
+
+    def release_views():
+        proc = here().ctx.proc
+        del proc.router.routes.on_view
+        for view in sys.views:
+            proc.loop.call_soon_threadsafe(proc.router.routes.on_view, view)
+
+    server = new_procs().spawn("server", Runner)
+    client = new_procs(restart=Restart()).spawn("client", Runner)
+    ask(server, Port.send, ask(client, open_channel), 1)
+    assert ask(client, lambda: sys.receiver.recv().get(WAIT)) == 1
+    ask(server, hold_views)
+    client.run.call_one(die).exception(WAIT)
+    ask(server, Port.send, ask(client, open_channel), 2)
+    ask(server, release_views)
+    assert ask(client, lambda: sys.receiver.recv().get(WAIT)) == 2

@@ -7,6 +7,8 @@ import os
 import pickle
 import signal
 import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -35,6 +37,7 @@ from mesh_client.tensor import (
     to_mesh,
 )
 from mesh_client.tensor.shards import shards_of
+from mesh_server.model.limits import CREDIT_WINDOW
 from support import WAIT, Runner, eventually, tensor_grid, values
 from support.interrupts import Handler, interrupt
 from support.loopback_agents import Agent
@@ -415,3 +418,23 @@ def test_a_handler_that_cuts_into_a_flush_sees_every_command_run_once(grid, rais
         seen.clear()
         if handler.place is None and step > 30:
             break
+
+
+def test_commands_behind_a_full_mailbox_pile_up_no_threads_or_copies(new_procs, tmp_path):
+    def wait_for(path):
+        eventually(path.exists)
+
+    local, procs = torch.ones(CREDIT_WINDOW // 4), new_procs()
+    with procs.activate():
+        large, count = torch.zeros(len(local)), torch.zeros(1)
+        remote(wait_for, propagate="inspect")(tmp_path / "go")
+    stream = count.shard_ref.mesh.stream
+    stream.flush()
+    large.add_(local)
+    stream.flush()
+    for _ in range(20):
+        count.add_(1)
+        time.sleep(0.01)
+    flushing = [each for each in threading.enumerate() if each.name == "mesh-tensors"]
+    (tmp_path / "go").touch()
+    assert len(flushing) == 1 and fetch_shard(count).get(WAIT).item() == 20

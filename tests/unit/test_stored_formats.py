@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import mesh_client
 from mesh_api.v1.workspace_pb2 import SurveyRequest
 from mesh_client import (
     ActorError,
@@ -141,3 +142,12 @@ def test_a_workspace_record_is_found_and_keeps_its_entries(tmp_path, monkeypatch
     survey = asyncio.run(Mirror().Survey(SurveyRequest(tree=b"project")))
     # The file is missing from this workspace, so only the directory is as it was mirrored.
     assert (list(survey.paths), list(survey.digests)) == ([b"pkg", b"pkg/kept.py"], ["d0", ""])
+
+
+def test_pickled_events_and_settings_load():
+    event, restart, command, spec, session = pickle.loads((STORED / "settings.pickle").read_bytes())
+    assert event == mesh_client.MeshEvent("ready", "crew", True, (1,), None, 2.0)
+    assert restart == mesh_client.Restart(5, 9.0, "mesh")
+    assert command == mesh_client.BootstrapCommand("python3", env={"A": "b"})
+    assert (spec.hosts, spec.constraints.match_labels) == (2, {"zone": "a"})
+    assert (session.actor_name, session.rank) == ("crew", 1)

@@ -128,6 +128,7 @@ class Frame(google.protobuf.message.Message):
     TRACE_PARENT_FIELD_NUMBER: builtins.int
     SLOT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    HAS_ITEM_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What the receiver must do with it."""
     sequence: builtins.int
@@ -167,6 +168,8 @@ class Frame(google.protobuf.message.Message):
     `sequence` rises within each slot, so a CALL whose sequence does not is a repeat, and is dropped.
     Zero unless another thread, a signal handler or a finalizer was sending at the same time.
     """
+    has_item: builtins.bool
+    """Whether an ITEM belongs to this CALL, which must not run without it."""
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The receivers' ranks in it, with the dimensions that the caller sees."""
@@ -217,9 +220,10 @@ class Frame(google.protobuf.message.Message):
         trace_parent: builtins.str = ...,
         slot: builtins.int = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        has_item: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "ranks", b"ranks", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "gather", b"gather", "generation", b"generation", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 

@@ -67,6 +67,19 @@ def write_pickles(out):
         (out / f"{name}.pickle").write_bytes(pickle.dumps(value))
 
 
+def write_settings(out):
+    import mesh_client as m
+
+    objects = [
+        m.MeshEvent("ready", "crew", True, (1,), None, 2.0),
+        m.Restart(5, 9.0, "mesh"),
+        m.BootstrapCommand("python3", env={"A": "b"}),
+        m.AllocSpec(m.AllocConstraints({"zone": "a"}), hosts=2, gpus=4),
+        m.DebugSessionInfo("crew", 1, {"gpus": 1}, "node0", "step", 7),
+    ]
+    (out / "settings.pickle").write_bytes(pickle.dumps(objects))
+
+
 def write_jobs(out):
     for job in (
         SSHJob({"farm": ["gpu1", "me@gpu2"]}, python="/opt/bin/python", env={"A": "1"}, port=7000),
@@ -99,6 +112,7 @@ def write_record(out):
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     write_pickles(out)
+    write_settings(out)
     write_jobs(out)
     write_record(out)
     new_credentials().save(out)
