@@ -184,7 +184,7 @@ def test_the_sdist_holds_what_make_needs_and_no_stray_file(sdist):
     assert {path.name for path in sdist.iterdir()} == {
         *("mesh_client", "mesh_server", "debugger", "protos"),
         *("benchmarks", "docs", "examples", "requirements", "tests"),
-        *("Makefile", "README.md", "pyproject.toml", "PKG-INFO", ".gitignore"),
+        *("CHANGELOG.md", "Makefile", "README.md", "pyproject.toml", "PKG-INFO", ".gitignore"),
     }
     assert not list(sdist.rglob("*.pyc"))
 
