@@ -78,13 +78,13 @@ def test_a_follower_hears_of_each_death_once_and_a_newcomer_of_all(run):
 
         def listen():
             views = queue.SimpleQueue()
-            here().ctx.proc.observers["view"].append(views.put)
+            here().ctx.proc.on_command("view", views.put)
             return views
 
         def first_view(runners):
             views = listen()
             runners.slice(gpus=3).run.call_one(int).get()
-            return sorted(fate.rank for fate in views.get().fates)
+            return sorted(status.rank for status in views.get().statuses)
 
         procs = this_host().spawn_procs({"gpus": 4}, on_failure=lambda failure: True)
         runners = procs.spawn("runners", Runner)
@@ -92,7 +92,7 @@ def test_a_follower_hears_of_each_death_once_and_a_newcomer_of_all(run):
         views = listen()
         for pid in pids[:3]:
             os.kill(pid, signal.SIGKILL)
-            say([fate.rank for fate in views.get().fates])
+            say([status.rank for status in views.get().statuses])
         say(start_runners().run.call_one(first_view, runners).get())
     """
     assert run(source).succeed() == ["[0]", "[1]", "[2]", "[0, 1, 2]"]
