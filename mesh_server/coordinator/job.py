@@ -54,7 +54,7 @@ class Job(Hosts):
         """Callbacks by kind of event. Each is called with a proc or a host, and the content.
 
         For a proc, the kinds are the field names of `ProcEvent`, "output" and "gone". For a host,
-        they are "host_finding", "output_flushed" and "host_lost".
+        they are "host_finding", "output_flushed", "host_draining" and "host_lost".
         """
         self.on_end: list[Callable[[], object]] = [self.events.close]
         """Called when the controller has ended the job."""
@@ -91,6 +91,8 @@ class Job(Hosts):
             self._notify("host_finding", host, event.finding)
         elif event.HasField("output_flushed"):
             self._notify("output_flushed", host, None)
+        elif event.HasField("draining"):
+            self._notify("host_draining", host, None)
         elif event.HasField("find_host") and event.find_host in self.hosts:
             host.introduce(self.hosts[event.find_host])
         elif event.HasField("unreachable") and event.unreachable.host in self.hosts:

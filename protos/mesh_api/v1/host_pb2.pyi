@@ -479,11 +479,14 @@ class HostEvent(google.protobuf.message.Message):
     UNREACHABLE_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
     OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
     find_host: builtins.int
     """Asks how to reach the host with this id. Zero asks the coordinator to call `Tunnel`."""
     output_flushed: builtins.bool
     """The answer to a `flush_output`, as soon as no output waits for credit. Always true."""
+    draining: builtins.bool
+    """The host agent was signalled to end, and serves on only for a short time. Always true."""
     @property
     def proc(self) -> mesh_api.v1.common_pb2.ProcId:
         """The proc concerned, if any."""
@@ -523,10 +526,11 @@ class HostEvent(google.protobuf.message.Message):
         unreachable: Global___Unreachable | None = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         output_flushed: builtins.bool = ...,
+        draining: builtins.bool = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "finding", "output_flushed", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent
