@@ -11,7 +11,7 @@ from mesh_api.v1.host_pb2 import Expect, HostCommand, Launch, Tell
 from mesh_server.coordinator.state.records import AnyMesh, ProcMeshRecord, ProcRecord
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
-from mesh_server.model.limits import CHUNK
+from mesh_server.model.limits import CHUNK, LEASE_SECONDS
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport.bulk.segments import Segment
 
@@ -34,6 +34,7 @@ class Host(ABC):
         self.released = False
         """Whether the job gave the host up on purpose, so that its procs did not fail."""
         self.successor: Host | None = None
+        self.lease = LEASE_SECONDS
 
     @abstractmethod
     def send(self, command: HostCommand) -> None:
@@ -50,6 +51,14 @@ class Host(ABC):
 
     def introduce(self, other: "Host") -> None:
         """Tell this host how to dial `other`, if it needs to be told."""
+        return
+
+    def probe(self, other: "Host") -> None:
+        """Have this host dial `other` once, and report `probe_failed` if it gets no answer."""
+        return
+
+    async def settled(self) -> None:
+        """If the host agent's connection has just broken, wait to see whether it has died."""
         return
 
     def redial(self) -> "Host":

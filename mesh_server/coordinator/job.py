@@ -15,6 +15,7 @@ from mesh_api.v1.host_pb2 import HostEvent
 from mesh_api.v1.supervision_pb2 import EVENT_KIND_FAILED, Event, EventKind
 from mesh_server.coordinator.clock import LoopClock
 from mesh_server.coordinator.event_feed import EventFeed
+from mesh_server.coordinator.evictions import Evictions
 from mesh_server.coordinator.hosts import Host, Hosts
 from mesh_server.coordinator.staging import Staging
 from mesh_server.coordinator.state.ownership import Ownership, check_placement
@@ -26,6 +27,7 @@ from mesh_server.model.host_table import HostTable
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import EVENT_BYTES
 from mesh_server.model.shape import Shape
+from mesh_server.transport.grpc.host_lease import PROBE_SECONDS, link_lease, redial_seconds
 from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _SHUT_DOWN = "was shut down"
@@ -48,6 +50,12 @@ class Job(Hosts):
         self._tasks = Tasks(on_error)
         self.ownership = Ownership(self.clock, self)
         self.views = ViewPublisher(self)
+        self._evictions = Evictions(
+            self.clock,
+            self._joined_remote_hosts,
+            lambda host, other: self.hosts[host].probe(self.hosts[other]),
+            lambda host, other, why: self._on_unreachable(self.hosts[other], self.hosts[host], why),
+        )
         self.events: EventFeed[Event] = EventFeed(EVENT_BYTES)
         self.debug_sessions: Sessions[ProcRecord] = Sessions()
         self.observers: dict[str, list[Observer]] = collections.defaultdict(list)
@@ -97,6 +105,12 @@ class Job(Hosts):
             host.introduce(self.hosts[event.find_host])
         elif event.HasField("unreachable") and event.unreachable.host in self.hosts:
             self._on_unreachable(host, self.hosts[event.unreachable.host], event.unreachable.reason)
+        elif event.HasField("silent") and event.silent.host in self.hosts:
+            self._on_silent(host, self.hosts[event.silent.host], event.silent.reason)
+        elif event.HasField("heard"):
+            self._evictions.on_heard((host.id, event.heard))
+        elif event.HasField("probe_failed"):
+            self._evictions.on_probe_failed((host.id, event.probe_failed))
 
     def lose_host(self, host: Host, reason: str) -> None:
         """Take a host out of the job and fail its procs. Calling it again is harmless.
@@ -106,6 +120,7 @@ class Job(Hosts):
         if host.lost is None:
             host.lost = reason
             host.disconnect()
+            self._evictions.on_lost(host.id)
         procs = list(host.procs.values())
         for proc in procs:
             self._drop(host, proc)
@@ -116,10 +131,14 @@ class Job(Hosts):
         self._notify("host_lost", host, None)
 
     async def wait_for_hosts(self, ids: Iterable[int]) -> None:
-        """Wait until hosts have joined, or raise `UnreachableError` naming those that will not."""
+        """Wait until hosts have joined, or raise `UnreachableError` naming those that will not.
+
+        A host whose connection has just broken is waited for until it is known whether it died.
+        """
         hosts = [self.latest(host) for host in ids]
         for host in hosts:
             await host.joined()
+            await host.settled()
         if lost := [host for host in hosts if host.lost is not None]:
             names = ", ".join(host.name for host in lost)
             reasons = "; ".join(f"{host.name} {host.lost}" for host in lost[:4])
@@ -186,6 +205,19 @@ class Job(Hosts):
         for host in {self.hosts[proc.host] for proc in procs}:
             if host.lost is not None:
                 self.clock.call_later(0, functools.partial(self.lose_host, host, host.lost))
+
+    def _joined_remote_hosts(self) -> list[int]:
+        present = (host for host in self.hosts.values() if host.lost is None)
+        return [host.id for host in present if host.id != LOCAL_HOST and not host.is_joining]
+
+    def _on_silent(self, reporter: Host, host: Host, reason: str) -> None:
+        if host.lost is not None:
+            reporter.introduce(host)  # It has not been told.
+        elif reporter.lost is None:
+            lease = max(each.lease for each in (reporter, host) if each.id != LOCAL_HOST)
+            # A network that heals in time to pass the probes must also have time to mend the link.
+            wait = PROBE_SECONDS + redial_seconds(link_lease(lease))
+            self._evictions.on_silent((reporter.id, host.id), reason, wait)
 
     def _on_unreachable(self, reporter: Host, host: Host, reason: str) -> None:
         """Evict a host that `reporter` cannot reach. If that is the local one, evict `reporter`."""

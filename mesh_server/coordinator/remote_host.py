@@ -51,8 +51,8 @@ class CoordinatorParts(NamedTuple):
 class RemoteHost(Host):
     """A host whose host agent the coordinator dials. Commands are queued until that answers.
 
-    The host is lost if it does not answer in `timeout` seconds, or is later silent for `lease`.
-    `replaces` is the id that the same machine had before it was lost.
+    The host is lost if it does not answer in `timeout` seconds, is later silent for `lease`, or
+    has closed its port. `replaces` is the id that the same machine had before it was lost.
     """
 
     def __init__(
@@ -98,6 +98,15 @@ class RemoteHost(Host):
         is_local = other.id == LOCAL_HOST
         self._tasks.start(self._serve_bulk_tunnel() if is_local else self._introduce(other))
 
+    def probe(self, other: Host) -> None:
+        if isinstance(other, RemoteHost):
+            neighbour = Neighbour(host=other.id, access=other.access, probe=True)
+            self.send(HostCommand(neighbour=neighbour))
+
+    async def settled(self) -> None:
+        if self._control:
+            await self._control.settled()
+
     def redial(self) -> "RemoteHost":
         return RemoteHost(self._parts, self.access, self.lease, _RETURN_SECONDS, self.id)
 
@@ -128,7 +137,7 @@ class RemoteHost(Host):
                     request, metadata=tcp.metadata(self.access), timeout=_LEAVE_SECONDS
                 )
             except grpc.aio.AioRpcError as error:
-                return "Connection refused" in (error.details() or "")  # It has gone already.
+                return tcp.is_refusal(error.details())  # It has gone already.
         return True
 
     async def _join(self, timeout: float, replaces: int) -> None:
@@ -180,8 +189,9 @@ class RemoteHost(Host):
             self._parts.on_error,
         )
         self._control.dial(
-            lambda: tcp.channel(access),
+            functools.partial(tcp.channel, access),
             lambda channel: host_pb2_grpc.HostStub(channel).Control(metadata=self._metadata),
+            self._metadata,
         )
         self._parts.services.set_neighbour(Neighbour(host=self.id, access=access), self.lease)
 

@@ -237,11 +237,13 @@ def test_another_version_is_refused_naming_both(hosts, run, constant, theirs, wo
     assert f"{words} and the controller {ours}" in str(caught.value)
 
 
-def test_a_port_in_use_is_an_error(agents):
-    command = [*MESH, "host", "--listen", agents[0]]
-    second = subprocess.run(command, capture_output=True, text=True, timeout=WAIT)
+@pytest.mark.parametrize("name", ["127.0.0.1", "localhost"])
+def test_a_port_in_use_is_an_error_under_any_name(agents, name):
+    address = agents[0].replace("127.0.0.1", name)
+    command = [*MESH, "host", "--listen", address, "--until-eof"]
+    second = subprocess.run(command, input="", capture_output=True, text=True, timeout=WAIT)
     assert second.returncode == 1
-    assert agents[0] in second.stderr
+    assert f"{address.rpartition(':')[2]}: the port is in use" in second.stderr
     assert "Traceback" not in second.stderr
 
 

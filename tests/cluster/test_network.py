@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -51,20 +52,33 @@ class Cluster(Network):
     """A network with an agent on each host."""
 
     def __init__(self, stack, directory):
-        super().__init__(stack)
+        super().__init__(stack, hosts=3)
         self.launcher = stack.enter_context(contextlib.closing(Launcher(directory)))
         self.credentials = new_credentials().save(directory / "credentials").parent
         self.agents = [
             self.launcher.agent(
                 f"{host.address}:{PORT}", "--credentials", self.credentials, inside=host
             )
-            for host in (self.a, self.b)
+            for host in self.hosts
         ]
-        self.addresses = [address_of(agent) for agent in self.agents]
+        self._all_addresses = [address_of(agent) for agent in self.agents]
+        self.addresses = self._all_addresses[:2]
 
-    def run(self, *sources):
-        source = "\n".join(map(textwrap.dedent, sources))
-        return self.launcher.script(source, self.credentials, self.addresses, self.controller)
+    def run(self, *sources, hosts=2):
+        source, addresses = "\n".join(map(textwrap.dedent, sources)), self._all_addresses[:hosts]
+        return self.launcher.script(source, self.credentials, addresses, self.controller)
+
+
+@contextlib.contextmanager
+def slowed(machine, rate):
+    """Limit what a machine sends. The queue holds a second, and then drops packets."""
+    tc = [*machine.enter, "tc", "qdisc"]
+    limit = f"add dev eth0 root tbf rate {rate} burst 8k latency 1s"
+    subprocess.run([*tc, *limit.split()], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run([*tc, "del", "dev", "eth0", "root"], check=True)
 
 
 @pytest.fixture(scope="module")
@@ -104,12 +118,12 @@ def test_one_port_on_each_host_and_none_on_the_controllers_machine(cluster):
         pause("visited")
     """)
     script.expect("visited")
-    assert [machine.ports() for machine in cluster.machines] == [[], [PORT], [PORT]]
+    assert [machine.ports() for machine in cluster.machines] == [[], [PORT], [PORT], [PORT]]
     script.enter()
     visited = (cluster.b, cluster.controller, cluster.a)
     expected = [str(Path(f"/proc/{each.pid}/ns/net").readlink()) for each in visited]
     assert script.succeed()[0].split() == expected
-    assert [machine.matched() for machine in cluster.machines] == [0, 0, 0]
+    assert [machine.matched() for machine in cluster.machines] == [0, 0, 0, 0]
 
 
 def test_a_message_crosses_once_for_each_host(cluster):
@@ -260,6 +274,56 @@ def test_a_partition_between_two_hosts_costs_one_of_them(cluster):
     _, during, report, _, after = script.succeed()
     assert (during, after) == ("failed", "reached")
     assert all(address in report for address in cluster.addresses)
+
+
+def test_a_host_that_is_cut_off_from_the_others_is_lost_alone(cluster):
+    """Its one link is to a healthy host, which it blames and which never sees it dial."""
+    script = cluster.run(
+        """
+        runners = attach(lease=2).spawn_procs().spawn("runners", Runner).get()
+        pause("ready")
+        runners.slice(hosts=0).run.broadcast(lambda: runners.slice(hosts=1).run.broadcast(int))
+        say(failures.get().ranks)
+        say(runners.slice(hosts=slice(1, 3)).run.call(int).get().values(), failures.empty())
+        """,
+        hosts=3,
+    )
+    script.expect("ready")
+    cluster.cut(*cluster.hosts)
+    script.enter()
+    assert script.succeed() == ["ready", "[0]", "[0, 0] True"]
+
+
+@pytest.mark.parametrize(
+    ("sender", "send"),
+    [
+        ("controller", "b.run.call_one(len, bytes(SIZE)).get()"),
+        ("b", "len(b.run.call_one(bytes, SIZE).get())"),
+    ],
+)
+def test_a_message_that_takes_longer_than_the_lease_loses_nobody(cluster, sender, send):
+    script = cluster.run(
+        TALLY,
+        f"""
+        SIZE = 1_000_000
+        procs, runners, a, b, tallies = start(lease=2)
+        pause("ready")
+        say({send}, failures.empty())
+        """,
+    )
+    script.expect("ready")
+    with slowed(getattr(cluster, sender), "1mbit"):
+        script.enter()
+        assert script.succeed() == ["ready", "1000000 True"]
+
+
+def test_a_wildcard_is_refused_if_its_port_is_taken_for_ipv6_only(cluster):
+    first = cluster.launcher.agent("[::1]:7778", inside=cluster.a)
+    address_of(first)
+    second = cluster.launcher.agent(
+        "*:7778", "--credentials", cluster.credentials, inside=cluster.a
+    )
+    assert second.wait() == 1 and "the port is in use" in second.stderr
 
 
 def test_holding_the_gil_past_the_lease_loses_nobody(cluster):

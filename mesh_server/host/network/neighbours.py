@@ -1,6 +1,7 @@
 """One host agent's links to the others of its job."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,40 +11,47 @@ from mesh_api.v1.host_pb2 import HostEvent, Neighbour, Unreachable
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.grpc import tcp
+from mesh_server.transport.grpc.host_lease import PROBE_SECONDS, link_lease
 from mesh_server.transport.grpc.link import Envelope, GrpcLink
 from mesh_server.transport.grpc.resumable import Resumable
 from mesh_server.transport.link import Link
-from mesh_server.transport.tasks import ErrorHandler
+from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 Deliver = Callable[[Frame, Segment | None], None]
 
 
 class _HostLink(GrpcLink):
-    """A link to another host, over a `Resumable`. Frames go to `deliver`, and its end to `lost`."""
+    """A link to another host, over a `Resumable`. Frames go to `deliver`.
+
+    Its end is reported, and so is a silence. Only the coordinator can tell which host a silence is
+    to be blamed on, so the link keeps trying until it is told to drop the other.
+    """
 
     def __init__(
         self,
+        host: int,
         envelope: type[Envelope],
         deliver: Deliver,
-        lost: Callable[[str], None],
+        report: Callable[[HostEvent], object],
         on_error: ErrorHandler,
     ) -> None:
         super().__init__(asyncio.get_running_loop(), envelope, on_error)
+        self._host = host
+        self._report = report
         self.receiver = self
         self.on_frame = deliver
-        self.on_close = lost
         self.stream: Resumable | None = None
 
-    def open(self, lease: float) -> Resumable:
-        """Return the link's stream, whose lease starts with the first call.
-
-        That lease is longer than the control stream's, so that a silent host is noticed first by
-        the coordinator, which knows which of the two hosts is at fault.
-        """
+    def open(self, lease: float, on_silence: Callable[[str | None], None]) -> Resumable:
+        """Return the link's stream, whose lease starts with the first call."""
         self.stream = self.stream or Resumable(
-            self, self._envelope, 1.25 * lease + 1, self.close, self._on_error
+            self, self._envelope, link_lease(lease), self.close, self._on_error, on_silence
         )
         return self.stream
+
+    def on_close(self, reason: str) -> None:
+        """Report the link's end."""
+        self._report(HostEvent(unreachable=Unreachable(host=self._host, reason=reason)))
 
     def _release(self) -> None:
         super()._release()
@@ -74,6 +82,8 @@ class Neighbours:
         self._sending: dict[int, _HostLink] = {}
         self._dialled: dict[int, _HostLink] = {}
         self._accepted: dict[int, _HostLink] = {}
+        self._silent: dict[int, set[_HostLink]] = {}
+        self._tasks = Tasks(on_error)
 
     def link_to(self, host: int) -> Link:
         """Return the one link that frames for `host` take."""
@@ -86,27 +96,33 @@ class Neighbours:
         return self._sending[host]
 
     def connect(self, neighbour: Neighbour, lease: float) -> None:
-        """Dial a host, or give it up if it comes without an address."""
+        """Dial or probe a host, or give it up if it comes without an address."""
+        if neighbour.probe:
+            self._tasks.start(self._probe(neighbour))
+            return
         link, access = self._link(self._dialled, neighbour.host), neighbour.access
         if not access.address:
             self.drop(neighbour.host)
         elif link.stream is None and not link.closed:
             metadata = tcp.metadata(access, job=self._job, host=neighbour.host, from_=self._me)
-            link.open(lease).dial(
-                lambda: tcp.channel(access),
+            link.open(lease, functools.partial(self._on_silence, neighbour.host, link)).dial(
+                functools.partial(tcp.channel, access),
                 lambda channel: endpoints_pb2_grpc.EndpointsStub(channel).Deliver(
                     metadata=metadata
                 ),
+                metadata,
             )
 
     async def serve(self, host: int, lease: float, requests: Any, write: Any) -> None:
         """Carry the link that `host` dialled over one more connection."""
         link = self._link(self._accepted, host)
         if not link.closed:
-            await link.open(lease).carry(requests, write)
+            stream = link.open(lease, functools.partial(self._on_silence, host, link))
+            await stream.carry(requests, write)
 
     def drop(self, host: int) -> None:
         """End the links to a host that has left the job, and refuse to make one later."""
+        self._silent.pop(host, None)
         if host not in self._sending:
             self._link(self._dialled, host)
         for links in (self._dialled, self._accepted):
@@ -118,13 +134,24 @@ class Neighbours:
         for host in list(self._sending):
             self.drop(host)
 
+    async def _probe(self, neighbour: Neighbour) -> None:
+        if not await tcp.answers(neighbour.access, PROBE_SECONDS):
+            self._report(HostEvent(probe_failed=neighbour.host))
+
+    def _on_silence(self, host: int, link: _HostLink, reason: str | None) -> None:
+        """Report that a link has fallen silent, or that all those to `host` work again."""
+        silent = self._silent.setdefault(host, set())
+        if reason is not None:
+            silent.add(link)
+            self._report(HostEvent(silent=Unreachable(host=host, reason=reason)))
+            return
+        silent.discard(link)
+        if not silent:
+            self._report(HostEvent(heard=host))
+
     def _link(self, links: dict[int, _HostLink], host: int) -> _HostLink:
         if host not in links:
-
-            def lost(reason: str) -> None:
-                self._report(HostEvent(unreachable=Unreachable(host=host, reason=reason)))
-
             envelope = DeliverRequest if links is self._dialled else DeliverResponse
-            links[host] = _HostLink(envelope, self._deliver, lost, self._on_error)
+            links[host] = _HostLink(host, envelope, self._deliver, self._report, self._on_error)
             self._sending.setdefault(host, links[host])
         return links[host]

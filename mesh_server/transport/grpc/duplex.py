@@ -100,6 +100,17 @@ class Duplex(ABC, Generic[In, Out]):
                 return  # The stream has ended, and the reader is about to see that.
 
 
+class Requests:
+    """The messages that a servicer reads from a stream, and the call that they belong to."""
+
+    def __init__(self, messages: AsyncIterable[Any], context: rpc.Context) -> None:
+        self._messages = messages
+        self.context = context
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return aiter(self._messages)
+
+
 def stream_handler(
     method: Callable[[Any, Any, rpc.Context], Awaitable[None]],
 ) -> Callable[[Any, Any, rpc.Context], Any]:
@@ -113,7 +124,7 @@ def stream_handler(
     async def serving(self: Any, requests: Any, context: rpc.Context) -> None:
         with contextlib.suppress(grpc.aio.BaseError):  # The reader will see that the client left.
             await context.send_initial_metadata(())
-        await rpc.until_cancelled(method(self, requests, context))
+        await rpc.until_cancelled(method(self, Requests(requests, context), context))
 
     return rpc.handler(serving)
 

@@ -2,7 +2,7 @@
 
 Each message is numbered and kept until the other end acknowledges it. A new connection begins by
 sending again all that is kept, and the reader drops what it has seen. So nothing is lost, repeated
-or reordered, however often the connection breaks, until the other end is silent for a whole lease.
+or reordered, however often the connection breaks, until the stream is closed or its peer is lost.
 """
 
 import asyncio
@@ -16,13 +16,14 @@ from mesh_api.v1.endpoints_pb2 import DeliverRequest, DeliverResponse
 from mesh_api.v1.host_pb2 import ControlRequest, ControlResponse
 from mesh_server.model.errors import ProtocolError
 from mesh_server.model.limits import MIB
-from mesh_server.transport.grpc import rpc
-from mesh_server.transport.grpc.duplex import Duplex
-from mesh_server.transport.grpc.host_lease import HostLease
+from mesh_server.transport.grpc import rpc, tcp, traffic
+from mesh_server.transport.grpc.duplex import Duplex, Requests
+from mesh_server.transport.grpc.host_lease import REFUSAL_SECONDS, HostLease
 from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _WINDOW = 32 * MIB  # Unacknowledged bytes at which the writer pauses.
 _ACKNOWLEDGE_AT = 4 * MIB
+_TRANSFER = 64 * 1024  # Bytes under way that could crowd out another stream on a slow link.
 _OVERHEAD = 1024  # Bytes that a kept message costs beyond its encoding.
 _POLL_SECONDS = 0.005
 _REDIAL_SECONDS = 0.1
@@ -35,6 +36,9 @@ _WORTH_RETRYING = (
     grpc.StatusCode.UNKNOWN,
     grpc.StatusCode.INTERNAL,
 )
+
+OpenChannel = Callable[[list[tuple[str, int]]], grpc.aio.Channel]
+"""Returns a new channel, with these further options."""
 
 Numbered = ControlRequest | ControlResponse | DeliverRequest | DeliverResponse
 """A message of a resumable stream. Its `receipt` has its number, and what its sender received."""
@@ -60,6 +64,11 @@ class Ledger:
     def owes_receipt(self) -> bool:
         """Whether so much has come in that it should be acknowledged now."""
         return self._unacknowledged_bytes >= _ACKNOWLEDGE_AT
+
+    @property
+    def is_transferring(self) -> bool:
+        """Whether a large amount is under way, in either direction."""
+        return max(self._kept_bytes, self._unacknowledged_bytes) >= _TRANSFER
 
     def rewind(self) -> None:
         """Begin a new connection, on which all unacknowledged messages are sent again."""
@@ -104,8 +113,11 @@ class Resumable(Duplex[Any, Any]):
     """Carries the messages of `content` over one connection after another. Not thread-safe.
 
     `blank` makes an empty outgoing message. `on_lost` is called once, with the reason, if the other
-    end is silent for `lease` seconds, refuses the stream or sends something malformed. A bug at
-    this end goes to `on_error` instead. Either way the stream is closed.
+    end is silent for `lease` seconds, has closed its port, refuses the stream or sends something
+    malformed. A bug at this end goes to `on_error` instead. Either way the stream is closed.
+
+    With `on_silence`, the stream outlasts a silence or a closed port, and its owner decides. That
+    is called with the reason when a silence has lasted for the lease, and with None when it ends.
     """
 
     def __init__(
@@ -115,6 +127,7 @@ class Resumable(Duplex[Any, Any]):
         lease: float,
         on_lost: Callable[[str], None],
         on_error: ErrorHandler,
+        on_silence: Callable[[str | None], None] | None = None,
     ) -> None:
         super().__init__(asyncio.get_running_loop())
         self.closed = False
@@ -122,11 +135,19 @@ class Resumable(Duplex[Any, Any]):
         self._blank = blank
         self._on_lost = on_lost
         self._on_error = on_error
+        self._on_silence = on_silence
+        self._is_silent = False
         self._tasks = Tasks(self._fail)
         self._ledger = Ledger()
         self._lease = HostLease(lease, self._loop.time())
         self._last_error = _SILENCE
         """The last thing that went wrong since a connection worked."""
+        self._last_message = self._loop.time()
+        self._meter: traffic.SocketMeter | None = None
+        self._pair = traffic.HostPair()
+        self._settled = asyncio.Event()
+        """Clear from the moment that a connection breaks, for as long as the port refuses."""
+        self._settled.set()
         self._beat_due = True
         self._headers: asyncio.Future[Any] | None = None
         self._connection: asyncio.Task[Any] | None = None
@@ -151,9 +172,15 @@ class Resumable(Duplex[Any, Any]):
     def handle(self, message: Numbered) -> None:
         """Pass on a message that is new."""
         was_full = not self._ledger.has_room
-        self._lease.on_message(self._loop.time())
+        self._last_message = now = self._loop.time()
+        self._lease.on_message(now)
+        self._settled.set()
+        if self._is_silent:
+            self._report_silence(None)
         if self._ledger.accept(message):
             self._content.handle(message)
+        if self._ledger.is_transferring:
+            self._pair.last_transfer = now
         if was_full or self._beat_due or self._ledger.owes_receipt:
             self.wake()
 
@@ -166,6 +193,9 @@ class Resumable(Duplex[Any, Any]):
             await asyncio.wait([self._connection])
         if self.closed:
             return
+        if isinstance(messages, Requests):
+            self._meter = traffic.SocketMeter(traffic.peer_key(tcp.peer(messages.context)))
+            self._pair = traffic.host_pair(messages.context.invocation_metadata() or ())
         self._ledger.rewind()
         self._lease.on_connected(self._loop.time())
         self._beat_due = True
@@ -184,15 +214,20 @@ class Resumable(Duplex[Any, Any]):
             self._lose(f"it sent something malformed: {error}")
 
     def dial(
-        self, open_channel: Callable[[], grpc.aio.Channel], start: Callable[[Any], Any]
+        self, open_channel: OpenChannel, start: Callable[[Any], Any], metadata: tcp.Metadata = ()
     ) -> None:
-        """Keep a connection open. `start` begins the call on a channel."""
+        """Keep a connection open. `start` begins the call, which has `metadata`, on a channel."""
+        self._pair = traffic.host_pair(metadata)
         self._dialler = self._tasks.start(self._keep_dialling(open_channel, start))
 
     async def written(self) -> None:
         """Wait until all that was queued has gone to a connection."""
         while not (self.idle or self.closed):
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def settled(self) -> None:
+        """If the connection has just broken, wait to see whether the other end's port is closed."""
+        await self._settled.wait()
 
     def _lose(self, reason: str) -> None:
         if not self.closed:
@@ -206,6 +241,7 @@ class Resumable(Duplex[Any, Any]):
     def close(self) -> None:
         """End the stream, and drop what is unsent."""
         self.closed = True
+        self._settled.set()
         self._ledger = Ledger()
         self._timer.cancel()
         if self._headers:
@@ -224,35 +260,72 @@ class Resumable(Duplex[Any, Any]):
         elif task is self._dialler:
             self._dialler = None
 
-    async def _keep_dialling(
-        self, open_channel: Callable[[], grpc.aio.Channel], start: Callable[[Any], Any]
-    ) -> None:
+    async def _keep_dialling(self, open_channel: OpenChannel, start: Callable[[Any], Any]) -> None:
         while not self.closed:
-            began = self._loop.time()
-            async with open_channel() as channel:  # A new one, so that no backoff carries over.
+            began, (tag, options) = self._loop.time(), traffic.new_tag()
+            self._meter = traffic.SocketMeter(tag)
+            # A new channel each time, so that no backoff carries over.
+            async with open_channel(options) as channel:
                 call = start(channel)
                 self._headers = asyncio.ensure_future(call.initial_metadata())
                 await self.carry(call, call.write)
-                if self._lease.last_heard >= began:
+                if had_worked := self._last_message >= began:
                     self._last_error = _SILENCE
-                if call.done():
-                    await self._check_status(call)
-            if self._lease.last_heard < began:
+                details = await self._check_status(call) if call.done() else None
+                self._on_attempt_ended(details, had_worked=had_worked)
+            if not had_worked:
                 await asyncio.sleep(_REDIAL_SECONDS)
 
-    async def _check_status(self, call: Any) -> None:
+    async def _check_status(self, call: Any) -> str:
+        """Act on the status of a call that has ended, and return its text."""
         code, details = await call.code(), await call.details() or ""
         if code not in _WORTH_RETRYING or rpc.is_internal_error(code, details):
             self._lose(str(rpc.error_of(code, details)))
         elif code is grpc.StatusCode.UNAVAILABLE:
             self._last_error = details
+        return details
+
+    def _on_attempt_ended(self, details: str | None, *, had_worked: bool) -> None:
+        """Lose a peer whose port stays closed. `details` is None if this end gave up the call."""
+        was_refused = tcp.is_refusal(details)
+        self._lease.on_attempt_ended(self._loop.time(), was_refused=was_refused)
+        if self.closed or not (was_refused or (had_worked and details is not None)):
+            self._settled.set()
+        else:
+            self._settled.clear()
+        if self._lease.is_refused and not self._on_silence:
+            self._lose(f"its agent's port has refused connections for {REFUSAL_SECONDS:g} s")
+
+    def _look_for_bytes(self, now: float) -> None:
+        """Renew the lease for what has moved without completing a message on this stream."""
+        lease, meter = self._lease, self._meter
+        if meter and now - self._last_message < 1.25 * lease.beat_seconds:
+            meter.reset()  # A reading is costly, and a timely heartbeat makes it needless.
+        elif meter and self._is_connected and meter.has_moved(lease.beat_seconds / 2):
+            lease.on_bytes(now)
+            self._pair.last_transfer = now
+        lease.on_other_transfer(self._pair.last_transfer)
+
+    @property
+    def _is_connected(self) -> bool:
+        """Whether a call is under way that the other end has begun to serve."""
+        is_open = bool(self._connection and not self._connection.done())
+        return is_open and (self._headers is None or self._headers.done())
+
+    def _report_silence(self, reason: str | None) -> None:
+        if self._on_silence and self._is_silent != (reason is not None):
+            self._is_silent = reason is not None
+            self._on_silence(reason)
 
     def _beat(self) -> None:
         now, lease = self._loop.time(), self._lease
         lease.on_beat(delay=now - self._timer.when())
-        if lease.has_expired(now):
-            self._lose(f"no answer for {lease.seconds:g} s ({self._last_error})")
+        self._look_for_bytes(now)
+        reason = f"no answer for {lease.seconds:g} s ({self._last_error})"
+        if lease.has_expired(now) and not self._on_silence:
+            self._lose(reason)
             return
+        self._report_silence(reason if lease.silence(now) > lease.seconds else None)
         is_established = bool(self._headers and self._headers.done())
         if self._dialler and lease.should_redial(now, is_established=is_established):
             self._disconnect()

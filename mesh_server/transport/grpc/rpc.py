@@ -43,7 +43,7 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_RPC_MESSAGE),
     ("grpc.enable_channelz", 0),
 ]
-TCP_CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS = [
     *_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
@@ -51,6 +51,8 @@ TCP_CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
+# On a slow link, a ping waits behind the data.
+TCP_CHANNEL_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.http2.ping_timeout_ms", 600_000)]
 # A process on this machine may be frozen for any time, so nothing that waits for it times out.
 _FOREVER_MS = 2**31 - 1
 _LOCAL_OPTIONS = [
@@ -59,7 +61,7 @@ _LOCAL_OPTIONS = [
     ("grpc.http2.settings_timeout", _FOREVER_MS),
 ]
 _LOCAL_CHANNEL_OPTIONS = [
-    *TCP_CHANNEL_OPTIONS,
+    *_CHANNEL_OPTIONS,
     *_LOCAL_OPTIONS,
     ("grpc.min_reconnect_backoff_ms", _FOREVER_MS),
     ("grpc.default_authority", "localhost"),

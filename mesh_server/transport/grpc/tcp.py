@@ -1,8 +1,11 @@
 """gRPC between machines: TLS, and the token that every call must show."""
 
+import asyncio
+import errno
 import hmac
 import ipaddress
 import os
+import socket
 import struct
 import urllib.parse
 from collections.abc import Awaitable, Callable, Iterable
@@ -19,13 +22,15 @@ from mesh_server.transport.grpc.credentials import SERVER_NAME, Credentials
 
 _OPEN_TO_ALL = "/grpc.health.v1.Health/"
 _ESTABLISHED = "01"
+_WILDCARDS = ("::", "0.0.0.0")  # To gRPC, either means both.
+_LOOPBACK = ("::1", "127.0.0.1")  # What "localhost" means to gRPC, whatever /etc/hosts says.
 
 Metadata = tuple[tuple[str, str], ...]
 
 
-def channel(access: Access) -> grpc.aio.Channel:
+def channel(access: Access, options: Iterable[tuple[str, int]] = ()) -> grpc.aio.Channel:
     """Return a channel to a host agent. Calls on it must pass `metadata(access)`."""
-    made: grpc.aio.Channel = _open(grpc.aio, access)
+    made: grpc.aio.Channel = _open(grpc.aio, access, options)
     return made
 
 
@@ -35,12 +40,28 @@ def blocking_channel(access: Access) -> grpc.Channel:
     return made
 
 
-def _open(api: ModuleType, access: Access) -> Any:
+def _open(api: ModuleType, access: Access, extra: Iterable[tuple[str, int]] = ()) -> Any:
+    options: list[tuple[str, object]] = [*rpc.TCP_CHANNEL_OPTIONS, *extra]
     target = f"dns:///{access.address.replace('%', '%25')}"
     if not access.authority:
-        return api.insecure_channel(target, rpc.TCP_CHANNEL_OPTIONS)
-    options = [*rpc.TCP_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]
+        return api.insecure_channel(target, options)
+    options.append(("grpc.ssl_target_name_override", SERVER_NAME))
     return api.secure_channel(target, grpc.ssl_channel_credentials(access.authority), options)
+
+
+async def answers(access: Access, timeout: float) -> bool:
+    """Return whether a new connection to a host agent gets through its handshake in time."""
+    async with channel(access) as probe:
+        try:
+            await asyncio.wait_for(probe.channel_ready(), timeout)
+        except TimeoutError:
+            return False
+    return True
+
+
+def is_refusal(details: str | None) -> bool:
+    """Whether the text of a status says that nothing listens on the port."""
+    return "Connection refused" in (details or "")
 
 
 def metadata(access: Access, **values: object) -> Metadata:
@@ -110,6 +131,33 @@ async def _refuse(requests: object, context: rpc.Context) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
 
+def _to_bind(address: Address) -> list[Address]:
+    """Return the addresses to listen on. Raise `OSError` if any that `address` means is taken.
+
+    Given a name or a wildcard, gRPC would be content with those of its addresses that are free.
+    """
+    if not address.port:
+        return [address]
+    is_wildcard = address.host in _WILDCARDS
+    names = _WILDCARDS if is_wildcard else _LOOPBACK if address.host == "localhost" else ()
+    found = {
+        place: family
+        for name in names or [address.host]
+        for family, *_, place in socket.getaddrinfo(name, address.port, type=socket.SOCK_STREAM)
+    }
+    free = []
+    for place, family in found.items():
+        try:
+            with socket.socket(family) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind(place)
+            free.append(Address(str(place[0]), address.port))
+        except OSError as error:  # Any other error means that this machine lacks that address.
+            if error.errno == errno.EADDRINUSE:
+                raise
+    return free if len(free) > 1 and not is_wildcard else [address]
+
+
 @rpc.polling()
 def server(
     address: Address, credentials: Credentials | None, services: Iterable[str]
@@ -119,11 +167,14 @@ def server(
     made = grpc.aio.server(options=rpc.TCP_SERVER_OPTIONS, interceptors=checks)
     rpc.describe(made, services)
     try:
-        if credentials is None:
-            return made, made.add_insecure_port(str(address))
-        pair = credentials.key.encode(), credentials.certificate.encode()
-        return made, made.add_secure_port(str(address), grpc.ssl_server_credentials([pair]))
-    except RuntimeError:
+        for each in map(str, _to_bind(address)):
+            if credentials is None:
+                port = made.add_insecure_port(each)
+            else:
+                pair = credentials.key.encode(), credentials.certificate.encode()
+                port = made.add_secure_port(each, grpc.ssl_server_credentials([pair]))
+        return made, port
+    except (RuntimeError, OSError):
         damage = ", or the key in the credentials is damaged" if credentials else ""
         raise OSError(
             f"cannot listen on {address}: the port is in use, or the address is not this "

@@ -180,8 +180,11 @@ class Neighbour(google.protobuf.message.Message):
 
     HOST_FIELD_NUMBER: builtins.int
     ACCESS_FIELD_NUMBER: builtins.int
+    PROBE_FIELD_NUMBER: builtins.int
     host: builtins.int
     """Its id."""
+    probe: builtins.bool
+    """Whether to dial it only once, and make no link. A `probe_failed` follows if it does not answer."""
     @property
     def access(self) -> mesh_api.v1.common_pb2.Access:
         """Its address and credentials. Unset if it has left the job."""
@@ -191,9 +194,10 @@ class Neighbour(google.protobuf.message.Message):
         *,
         host: builtins.int = ...,
         access: mesh_api.v1.common_pb2.Access | None = ...,
+        probe: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["access", b"access"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["access", b"access", "host", b"host"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["access", b"access", "host", b"host", "probe", b"probe"]) -> None: ...
 
 Global___Neighbour: typing_extensions.TypeAlias = Neighbour
 
@@ -435,7 +439,7 @@ class HostCommand(google.protobuf.message.Message):
 
     @property
     def neighbour(self) -> Global___Neighbour:
-        """The answer to a `find_host`."""
+        """The answer to a `find_host`, the end of another host, or one to probe."""
 
     @property
     def tunnelled(self) -> Global___Tunnelled:
@@ -477,12 +481,19 @@ class HostEvent(google.protobuf.message.Message):
     EXITED_FIELD_NUMBER: builtins.int
     FIND_HOST_FIELD_NUMBER: builtins.int
     UNREACHABLE_FIELD_NUMBER: builtins.int
+    SILENT_FIELD_NUMBER: builtins.int
+    HEARD_FIELD_NUMBER: builtins.int
+    PROBE_FAILED_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
     OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
     find_host: builtins.int
     """Asks how to reach the host with this id. Zero asks the coordinator to call `Tunnel`."""
+    heard: builtins.int
+    """The link to the host with this id, which was `silent`, works again."""
+    probe_failed: builtins.int
+    """The host with this id did not answer a probe."""
     output_flushed: builtins.bool
     """The answer to a `flush_output`, as soon as no output waits for credit. Always true."""
     draining: builtins.bool
@@ -505,7 +516,11 @@ class HostEvent(google.protobuf.message.Message):
 
     @property
     def unreachable(self) -> Global___Unreachable:
-        """A link to another host has been silent for its lease, or has ended."""
+        """Another host has refused a link or sent something malformed, so that the link has ended."""
+
+    @property
+    def silent(self) -> Global___Unreachable:
+        """A link to another host has been silent for the lease. It lasts until one of the two is lost."""
 
     @property
     def finding(self) -> mesh_api.v1.inspection_pb2.Finding:
@@ -524,13 +539,16 @@ class HostEvent(google.protobuf.message.Message):
         exited: mesh_api.v1.common_pb2.Casualty | None = ...,
         find_host: builtins.int = ...,
         unreachable: Global___Unreachable | None = ...,
+        silent: Global___Unreachable | None = ...,
+        heard: builtins.int = ...,
+        probe_failed: builtins.int = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         output_flushed: builtins.bool = ...,
         draining: builtins.bool = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "proc", b"proc", "said", b"said", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent
