@@ -111,16 +111,36 @@ def test_large_buffers_are_aligned_and_used_in_place():
         assert start <= address < start + len(memory)
 
 
-@pytest.mark.parametrize("kind", [np.ones, torch.ones])
-def test_only_large_buffers_keep_the_mapping(kind):
-    data, segment = encode([kind(100), kind(MB)])
+@pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize(
+    ("smalls", "larges"),
+    [
+        ([100], [MB]),
+        ([MB // 16], [2 * MB]),
+        ([MB // 16] * 64, [MB]),
+        ([MB // 2, MB + 1], [16 * MB] * 2),
+        ([MB // 16], [MB] * 32),
+    ],
+)
+def test_only_large_buffers_keep_the_mapping(make, smalls, larges):
+    data, segment = encode(
+        [[make(np.ones(size, np.uint8)) for size in sizes] for sizes in (smalls, larges)]
+    )
     memory = segment.map()
     mapping = weakref.ref(memory.obj)
     small, large = decode(data, memory)
+    assert all(np.shares_memory(np.asarray(each), np.asarray(memory)) for each in large)
     del memory, segment
-    assert mapping() is not None and large.sum() == MB
+    assert mapping() is not None and [each.sum() for each in large] == larges
     del large
-    assert mapping() is None and small.sum() == 100
+    assert mapping() is None and [each.sum() for each in small] == smalls
+    small[0][0] = 2
+
+
+def test_a_tensor_that_is_copied_out_of_a_segment_stays_aligned_and_tied():
+    tensor = torch.ones(MB // 16 + 1, dtype=torch.uint8)
+    one, two, _ = trip([tensor, tensor.view(1, -1), bytes(2 * MB)])
+    assert one.data_ptr() == two.data_ptr() and one.data_ptr() % 64 == 0
 
 
 def test_encoding_keeps_no_reference_to_the_value():

@@ -111,6 +111,15 @@ def copy(target: memoryview, source: memoryview, keep: object = None) -> None:
         _move_in_halves(target, source, keep)
 
 
+def private_copy(source: memoryview, alignment: int) -> memoryview:
+    """Return a copy of a byte view in ordinary memory, starting on a multiple of `alignment`."""
+    room = memoryview(bytearray(len(source) + alignment))
+    start = -address_of(room) % alignment
+    target = room[start : start + len(source)]
+    copy(target, source)
+    return target
+
+
 def _move(target: memoryview, source: memoryview, keep: object = None) -> None:
     ctypes.memmove(address_of(target), address_of(source), len(source))
 

@@ -9,13 +9,14 @@ tells which of three forms it has:
 - `_IN_SEGMENT` alone, with the packed form in the segment.
 """
 
+import itertools
 import mmap
 import pickle
 import struct
 from collections.abc import Sequence
 from typing import Any
 
-from mesh_server.transport.bulk.memory import round_up
+from mesh_server.transport.bulk.memory import private_copy, round_up
 from mesh_server.transport.bulk.segments import Segment, SegmentWriter
 from mesh_server.transport.codec import pickle_errors
 from mesh_server.transport.codec.pickling import PROTOCOL, Pickled, Pickler, Piece
@@ -34,6 +35,8 @@ _ALIGNMENT = 64
 _SCALARS = frozenset({type(None), bool, int, float})
 _STRINGS = frozenset({str, bytes})
 _SHORT = 32 << 10
+_SMALL_SHARE = 1 / 4
+_COPIED_SHARE = 1 / 16
 
 
 def encode(value: object, what: str = "the value") -> tuple[bytes, Segment | None]:
@@ -77,7 +80,9 @@ def decode(data: bytes, memory: memoryview | None) -> Any:
             "descriptors (ulimit -n)"
         )
     pickled, *buffers = _unpack(memory)
-    return pickle.loads(pickled, buffers=buffers)
+    limit = _copy_limit(sorted(map(len, buffers)), len(memory))
+    own = (each if len(each) >= limit else private_copy(each, _ALIGNMENT) for each in buffers)
+    return pickle.loads(pickled, buffers=own)
 
 
 def flatten(data: bytes, segment: Segment | None) -> list[bytes]:
@@ -96,6 +101,18 @@ def load_flat(pieces: Sequence[FlatPiece]) -> Any:
     for chunk in chunks:
         memory.write(chunk)
     return decode(data, memoryview(memory))
+
+
+def _copy_limit(sizes: list[int], total: int) -> float:
+    """Return the size below which a buffer is copied out of a segment of `total` bytes.
+
+    A buffer that is used in place holds the whole segment for as long as it is kept. So copy each
+    that could have travelled without a segment, unless it is much of this one, and also the next
+    larger ones while they add up to little. `sizes` are those of all the buffers, ascending.
+    """
+    sums = zip(sizes, itertools.accumulate(sizes), strict=True)
+    too_costly = next((size for size, copied in sums if copied > total * _COPIED_SHARE), total)
+    return max(too_costly, min(INLINE_LIMIT, total * _SMALL_SHARE))
 
 
 def _pickle(value: Any, what: str | None) -> Pickled:
