@@ -3,10 +3,11 @@
 import argparse
 import os
 import sys
+from pathlib import Path
 
 from mesh_client.cli.connect import AddCommand
 from mesh_server.model.address import Address
-from mesh_server.transport.grpc.credentials import Credentials
+from mesh_server.transport.grpc.credentials import FILE_NAME, Credentials
 
 
 def add_commands(add_command: AddCommand) -> None:
@@ -83,8 +84,21 @@ def _announce(address: Address, parent: int | None) -> None:
 def _credentials(options: argparse.Namespace) -> None:
     from mesh_server.transport.grpc import certificates  # Slow to import.
 
+    _keep_out_of_git(Path(options.directory))
     try:
         path = certificates.new_credentials().save(options.directory)
     except FileExistsError as error:
         raise ValueError(f"{error.filename} exists already, and was left as it is") from None
     print(f"wrote {path}; copy it to every host, and keep it as secret as an SSH key")
+
+
+def _keep_out_of_git(directory: Path) -> None:
+    """Have git ignore `directory`, or only the credentials if it has other uses too."""
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    is_shared = directory.samefile(".") or set(os.listdir(directory)) - {FILE_NAME}
+    pattern = f"/{FILE_NAME}".encode() if is_shared else b"*"
+    file = directory / ".gitignore"
+    text = file.read_bytes() if file.exists() else b""
+    if text.splitlines()[-1:] not in ([pattern], [b"*"]):
+        with file.open("ab") as output:
+            output.write((b"\n" if text[-1:] not in b"\n" else b"") + pattern + b"\n")

@@ -1,4 +1,4 @@
-"""The `.gitignore` files that apply in a directory."""
+"""The ignore files that apply in a directory: `.gitignore`, `info/exclude` and the global one."""
 
 import codecs
 import contextlib
@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
+from mesh_client.workspace import repository
+
 Matcher = Callable[[str], bool | None]
 """Whether one file ignores a path, or None if it does not mention it."""
 
 
 class IgnoreFile(NamedTuple):
-    """One `.gitignore`. Relative to it, a path of the tree is `above + path[below:]`."""
+    """One file of patterns. Relative to it, a path of the tree is `above + path[below:]`."""
 
     matcher: Matcher
     above: str
@@ -24,7 +26,7 @@ class IgnoreFile(NamedTuple):
 
 
 Rules = tuple[IgnoreFile, ...]
-"""The deepest file comes first."""
+"""In order of precedence: the deepest file comes first."""
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -55,13 +57,43 @@ def with_file(rules: Rules, directory: str, above: str, below: int) -> Rules:
 
 
 def inherited(top: Path) -> Rules:
-    """Return the rules of the repository around `top`, unless they ignore `top` itself."""
+    """Return the rules that reach `top` from around it, but none that would ignore it whole."""
+    if repository.root_of(top.resolve()):
+        top = top.resolve()
+    root = repository.root_of(top) or top
     rules: Rules = ()
-    repository = next((each for each in [top, *top.parents] if (each / ".git").exists()), top)
     for parent in reversed(top.parents):
-        if parent.is_relative_to(repository):
+        if parent.is_relative_to(root):
             rules = with_file(rules, str(parent), f"{top.relative_to(parent)}/", 0)
-    return () if _is_ignored(rules, "") else rules
+    above = "" if top == root else f"{top.relative_to(root)}/"
+    return (() if _is_ignored(rules, "") else rules) + excludes(root, above, 0)
+
+
+def excludes(root: Path, above: str, below: int) -> Rules:
+    """Return the rules of a repository's `info/exclude` and of the global ignore file.
+
+    They are one person's, and not the project's, so they leave out nothing that git tracks.
+    """
+    texts = [text for text in repository.exclude_texts(root) if re.search(rb"(?m)^[^#\n]", text)]
+    if not texts:
+        return ()
+    matchers = [_keeping(repository.tracked_though_ignored(root))]
+    matchers += [_parse(_sparing(text, above)) for text in texts]
+    return tuple(IgnoreFile(matcher, above, below) for matcher in matchers)
+
+
+def _sparing(text: bytes, directory: str) -> bytes:
+    """Return `text`, without the patterns by which it ignores `directory`."""
+    if not (directory and _parse(text)(directory)):
+        return text
+    return b"\n".join(line for line in text.split(b"\n") if not _parse(line)(directory))
+
+
+@functools.lru_cache(maxsize=256)
+def _keeping(files: tuple[str, ...]) -> Matcher:
+    """Return a matcher that keeps `files` and the directories that lead to them."""
+    kept = {*files, *(str(parent) for file in files for parent in Path(file).parents)}
+    return lambda path: False if path.removesuffix("/") in kept else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""Lists a local tree, without reading its files."""
+"""Lists what is to be mirrored of a local tree."""
 
 import contextlib
 import os
@@ -10,9 +10,12 @@ from pathlib import Path
 
 from mesh_client.workspace import gitignore
 from mesh_server.model.workspace import OWN_DIRECTORY
+from mesh_server.transport.grpc import credentials
 
 _NEVER_SENT = frozenset({".git", "__pycache__", OWN_DIRECTORY})
 _CLOCK_STEP_NS = 2 * 10**9  # The coarsest that a file system's timestamps get.
+_SECRET_MARKS = (b'"token"', b'"authority"', b"PRIVATE KEY-----")
+_MAX_SECRET_BYTES = 256 << 10
 
 
 @dataclass
@@ -33,12 +36,19 @@ def scan(top: Path, *, use_gitignore: bool) -> Scan:
         prefix, rules = pending.pop()
         directory = f"{top}/{prefix}"
         with _listed(directory, may_vanish=bool(prefix)) as entries:
+            if use_gitignore and prefix and ".git" in entries:
+                rules = gitignore.excludes(Path(directory), "", len(prefix)) + rules
             if use_gitignore and ".gitignore" in entries:
                 rules = gitignore.with_file(rules, directory, "", len(prefix))
             below = [name for name, each in entries.items() if each.is_dir(follow_symlinks=False)]
             ignored = gitignore.ignored(rules, prefix, tuple(entries), frozenset(below))
             workspaces = {d for d in below if os.path.exists(f"{directory}{d}/{OWN_DIRECTORY}")}
-            left_out = _NEVER_SENT | ignored | workspaces
+            secrets = {
+                name
+                for name, entry in entries.items()
+                if ".json" in name and _is_secret(directory, entry, by_name=use_gitignore)
+            }
+            left_out = _NEVER_SENT | ignored | workspaces | secrets
             for name, entry in entries.items():
                 if name in left_out or (stamp := _stamp(entry, settled)) is None:
                     found.skipped.append(prefix + name)
@@ -64,6 +74,19 @@ def _listed(directory: str, *, may_vanish: bool) -> Iterator[dict[str, os.DirEnt
         yield {entry.name: entry for entry in os.scandir(descriptor)}
     finally:
         os.close(descriptor)
+
+
+def _is_secret(directory: str, entry: os.DirEntry[str], *, by_name: bool) -> bool:
+    """Whether an entry holds credentials, as a saved job does. Only private files are read."""
+    if by_name and entry.name == credentials.FILE_NAME:
+        return True
+    with contextlib.suppress(OSError):
+        status = entry.stat(follow_symlinks=False)
+        is_private = stat.S_ISREG(status.st_mode) and not status.st_mode & 0o077
+        if is_private and status.st_size <= _MAX_SECRET_BYTES:
+            content = Path(directory, entry.name).read_bytes()
+            return all(mark in content for mark in _SECRET_MARKS)
+    return False
 
 
 def _stamp(entry: os.DirEntry[str], settled: int) -> str | None:
