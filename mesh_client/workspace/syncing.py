@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import os
+import socket
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -76,15 +77,16 @@ class _Sync:
             ids = list(dict.fromkeys(await hosts))
             if self._env:
                 await self._in_thread(self._add_environment, self._env.prefix)
+            await self._reserve(ids)
             result = self._result([await self._mirror(each, ids) for each in self._sources])
-            paths = [os.fsencode(path) for path in self._paths]
-            requests = [wire.PublishRequest(host=host, paths=paths) for host in ids]
-            await _all(map(self._stub.Publish, requests))
+            moved = await self._publish(ids)
             self._report(
                 f"{len(result.sent):,} sent ({result.bytes_sent:,} bytes), "
                 f"{len(result.deleted):,} deleted, {result.unchanged:,} unchanged, "
                 f"{len(result.skipped):,} skipped"
             )
+            if moved and proc_mesh:  # The other meshes must leave the old workspace too.
+                await refresh(self._ctx, hosts=moved, paths=[], changed=[], reload=False)
             refreshing = self._caller.run(
                 refresh,
                 self._ctx,
@@ -101,6 +103,26 @@ class _Sync:
     def _add_environment(self, prefix: Path) -> None:
         self._sources += conda_sources(prefix, self._dirs)
         self._paths = list(dict.fromkeys([*self._paths, *conda_import_path(prefix, self._sources)]))
+
+    async def _reserve(self, hosts: list[int]) -> None:
+        trees = [
+            wire.TreeSource(
+                tree=os.fsencode(each.remote),
+                source=bytes(await self._in_thread(each.local.resolve)),
+            )
+            for each in self._sources
+        ]
+        request = functools.partial(wire.ReserveRequest, machine=socket.gethostname(), trees=trees)
+        await _all(self._stub.Reserve(request(host=host)) for host in hosts)
+
+    async def _publish(self, hosts: list[int]) -> list[int]:
+        """Give new procs the import path. Return the hosts on which the job's workspace moved."""
+        paths = [os.fsencode(path) for path in self._paths]
+        calls = (self._stub.Publish(wire.PublishRequest(host=host, paths=paths)) for host in hosts)
+        places = [each.moved_to for each in await _all(calls)]
+        for place in sorted(set(filter(None, places))):
+            self._report(f"to keep projects apart, $WORKSPACE_DIR is now {os.fsdecode(place)}")
+        return [host for host, place in zip(hosts, places, strict=True) if place]
 
     async def _mirror(self, source: Source, hosts: list[int]) -> Scan:
         scanning = self._in_thread(scan, source.local, use_gitignore=not source.is_environment)
@@ -167,8 +189,11 @@ def _within(source: Source, paths: Iterable[str]) -> list[str]:
     return [os.path.join(source.remote, path) for path in paths]
 
 
-async def _all(work: Iterable[Awaitable[object]]) -> None:
+async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
     """Await all of `work` to its end, and only then raise the first error."""
+    results = []
     for outcome in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(outcome, BaseException):
             raise outcome
+        results.append(outcome)
+    return results

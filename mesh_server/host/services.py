@@ -22,6 +22,7 @@ from mesh_server.model.errors import ProtocolError, RefusedError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import MIB
+from mesh_server.model.workspace import WORKSPACE_LINK
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.grpc.duplex import Pipe, stream_handler
 from mesh_server.transport.grpc.link import GrpcNetwork, JsonCaller
@@ -62,7 +63,7 @@ class HostServices(agent_pb2_grpc.AgentServicer):
         relay = Relay(asyncio.get_running_loop(), host)
         self.neighbours = Neighbours(job_dir.job, host, relay.deliver, report, on_error)
         self.memory = HostMemory(job_dir, host, report, on_error)
-        self.mirror = Mirror()
+        self.mirror = Mirror(job_dir.path / WORKSPACE_LINK)
         starter = ProcessStarter(job_dir, processes, self.mirror)
         output = OutputSender(LogFiles.of(job_dir, on_error), report)
         self.agent = HostAgent(starter, relay, output, self._on_event, on_error)
@@ -86,6 +87,7 @@ class HostServices(agent_pb2_grpc.AgentServicer):
     async def close(self) -> None:
         """Kill the procs, and end every link."""
         await self.agent.close()
+        self.mirror.close()
         await self.memory.close()
         self.neighbours.close()
         if self._unix:

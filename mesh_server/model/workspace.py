@@ -5,6 +5,8 @@ import os
 WORKSPACE_VARIABLE = "WORKSPACE_DIR"
 OWN_DIRECTORY = ".actormesh-sync"
 """The directory at the top of a host's workspace that holds its records and unfinished files."""
+WORKSPACE_LINK = "workspace"
+"""A symlink in the job directory to the job's workspace. It is made when that first changes."""
 
 
 def parts_of(path: str) -> list[str]:

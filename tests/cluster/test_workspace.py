@@ -18,6 +18,7 @@ from mesh_client import CondaEnvironment, Workspace, attach_to_workers, this_hos
 from mesh_client.calls.scope import scope_in
 from mesh_client.workspace.changes import BATCH_BYTES
 from mesh_client.workspace.sources import Relocation
+from mesh_server.host.workspace.usage import is_used
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.limits import PYTHON_VERSION
 from mesh_server.model.workspace import OWN_DIRECTORY
@@ -244,10 +245,10 @@ def test_the_record_outlives_the_job_and_has_a_version(hosts, tmp_path, monkeypa
             record.write_text(record.read_text() + '["torn by a cra')
             host.stop().get(WAIT)
         header, _, rest = record.read_text().partition("\n")
-        assert json.loads(header) == {"version": 1}
-        record.write_text('{"version": 2}\n' + rest)
+        assert json.loads(header)["version"] == 2
+        record.write_text('{"version": 3}\n' + rest)
         host = attach_to_workers(workers=[agent.address])
-        with pytest.raises(RefusedError, match="its version is 2, and ours 1"):
+        with pytest.raises(RefusedError, match="its version is 3, and ours 2"):
             host.sync_workspace(Workspace([source])).get(WAIT)
         host.stop().get(WAIT)
 
@@ -297,6 +298,72 @@ def test_a_mesh_reloads_what_a_sync_for_another_mesh_has_sent(hosts, runners, pr
     result = procs.sync_workspace(workspace, auto_reload=True).get(WAIT)
     assert (result.sent, "synced_shared" in result.reloaded) == ([], True)
     assert values(runners.run.call(imported, "synced_shared", "VALUE")) == [2, 2]
+
+
+def seen(runner, module):
+    """Return a module's value in a proc, and what its source says in that proc's workspace."""
+
+    def look():
+        source = Path(os.environ["WORKSPACE_DIR"], "src", f"{module}.py").read_text()
+        return imported(module, "VALUE"), source
+
+    return runner.run.call_one(look).get(WAIT)
+
+
+@pytest.fixture
+def attach(job, tmp_path, monkeypatch):
+    """Attach to host 1 or 2. They share a workspace, as two jobs on one host agent do."""
+    monkeypatch.setenv("WORKSPACE_DIR", str(tmp_path / "place"))
+    with Agent() as one, Agent() as two:
+        yield lambda number: attach_to_workers(workers=[(one, two)[number - 1].address])
+
+
+def test_two_projects_keep_their_own_code_and_copies(attach, tmp_path):
+    hosts, runners = {}, {}
+    for value in (1, 2):
+        write(tmp_path, {f"{value}/src/model.py": f"VALUE = {value}"})
+        hosts[value] = attach(value)
+        early = hosts[value].spawn_procs().spawn("early", Runner).get(WAIT)
+        hosts[value].sync_workspace(Workspace([tmp_path / f"{value}/src"])).get(WAIT)
+        runners[value] = early
+    for value, host in hosts.items():
+        for runner in (runners[value], host.spawn_procs().spawn("late", Runner)):
+            assert seen(runner, "model") == (value, f"VALUE = {value}")
+        host.stop().get(WAIT)
+    records = list(tmp_path.glob(f"place/**/{OWN_DIRECTORY}/*.jsonl"))
+    eventually(lambda: list(map(is_used, records)) == [False, False])
+    for value in (2, 1):
+        host = attach(1)
+        assert host.sync_workspace(Workspace([tmp_path / f"{value}/src"])).get(WAIT).sent == []
+        host.stop().get(WAIT)
+
+
+def test_a_job_takes_its_trees_and_procs_along_to_another_workspace(attach, tmp_path, capsys):
+    write(tmp_path, {"theirs/src/model.py": "VALUE = 1", "ours/src/model.py": "VALUE = 2"})
+    write(tmp_path / "lib", {"tools/__init__.py": "", "tools/old.py": "VALUE = 3"})
+    theirs, ours = attach(1), attach(2)
+    theirs.sync_workspace(Workspace([tmp_path / "theirs/src"])).get(WAIT)
+    ours.sync_workspace(Workspace([tmp_path / "lib"])).get(WAIT)
+    runner = ours.spawn_procs().spawn("runner", Runner)
+    assert runner.run.call_one(imported, "tools.old", "VALUE").get(WAIT) == 3
+
+    ours.spawn_procs().sync_workspace(Workspace([tmp_path / "ours/src"])).get(WAIT)
+    place = Path(runner.run.call_one(os.getenv, "WORKSPACE_DIR").get(WAIT))
+    assert f"$WORKSPACE_DIR is now {place}" in capsys.readouterr().err
+    assert (place / "lib/tools/old.py").read_text() == "VALUE = 3"
+    assert (place / "src/model.py").read_text() == "VALUE = 2"
+    assert (tmp_path / "place/src/model.py").read_text() == "VALUE = 1"
+
+    write(tmp_path / "lib", {"tools/old.py": "VALUE = 4", "tools/new.py": "VALUE = 5"})
+    result = ours.sync_workspace(Workspace([tmp_path / "lib"]), auto_reload=True).get(WAIT)
+    assert (names(result.sent), result.reloaded) == (
+        ["tools/new.py", "tools/old.py"],
+        ["tools.old"],
+    )
+    for module, value in ("tools.old", 4), ("tools.new", 5):
+        assert runner.run.call_one(imported, module, "VALUE").get(WAIT) == value
+    for host in (theirs, ours):
+        host.stop().get(WAIT)
 
 
 def test_a_slice_of_procs_syncs_the_working_directory(procs, tmp_path, places, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import mesh_client
-from mesh_api.v1.workspace_pb2 import SurveyRequest
+from mesh_api.v1.workspace_pb2 import ReserveRequest, SurveyRequest, TreeSource
 from mesh_client import (
     ActorError,
     Extent,
@@ -151,3 +151,17 @@ def test_pickled_events_and_settings_load():
     assert command == mesh_client.BootstrapCommand("python3", env={"A": "b"})
     assert (spec.hosts, spec.constraints.match_labels) == (2, {"zone": "a"})
     assert (session.actor_name, session.rank) == ("crew", 1)
+
+
+def test_a_workspace_record_of_version_1_goes_to_the_first_project_to_sync(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKSPACE_DIR", str(tmp_path))
+    (tmp_path / OWN_DIRECTORY).mkdir()
+    file = Path(shutil.copy(*STORED.glob("*.jsonl"), tmp_path / OWN_DIRECTORY))
+    kept = [b"pkg", b"pkg/kept.py"]
+    for source, paths in (b"/first", kept), (b"/second", []), (b"/first", kept):
+        mirror, trees = Mirror(), [TreeSource(tree=b"project", source=source)]
+        asyncio.run(mirror.Reserve(ReserveRequest(machine="laptop", trees=trees)))
+        assert list(asyncio.run(mirror.Survey(SurveyRequest(tree=b"project"))).paths) == paths
+        mirror.close()
+    claim = {"tree": "project", "machine": "laptop", "source": "/first"}
+    assert json.loads(file.read_text().splitlines()[0]) == {"version": 2, "claim": claim}

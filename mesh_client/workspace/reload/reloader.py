@@ -1,6 +1,7 @@
 """A proc's side of a reload: it notes which modules are stale, and reloads them."""
 
 import contextlib
+import filecmp
 import importlib
 import importlib.util
 import logging
@@ -16,7 +17,7 @@ from mesh_client.calls import scope
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_client.workspace.reload import modules
 from mesh_client.workspace.reload.pause import actors_paused
-from mesh_server.model.workspace import WORKSPACE_VARIABLE
+from mesh_server.model.workspace import WORKSPACE_LINK, WORKSPACE_VARIABLE
 
 _log = logging.getLogger("actormesh")
 
@@ -37,6 +38,7 @@ class _Reloader:
         self._ctx = ctx
         self._one_at_a_time = threading.Lock()
         self._last_check = time.time()
+        self._link = ctx.proc.job_dir.path / WORKSPACE_LINK
         self._stale: dict[str, Path] = {}
         """The loaded modules that are out of date, and their new sources."""
 
@@ -46,6 +48,8 @@ class _Reloader:
     def _refresh(self, command: Refresh) -> None:
         answer = Refreshed(id=command.id)
         try:
+            if self._link.is_symlink():
+                self._move_to(self._link.readlink())
             if workspace := os.environ.get(WORKSPACE_VARIABLE):
                 self._find_stale(Path(workspace), command)
             if command.reload and self._stale:
@@ -54,6 +58,29 @@ class _Reloader:
             self._ctx.proc.loop.call_soon_threadsafe(self._ctx.proc.on_error, error)
         else:
             self._ctx.proc.emit(ProcEvent(refreshed=answer))
+
+    def _move_to(self, workspace: Path) -> None:
+        """Import from `workspace` from now on, in place of the job's earlier one."""
+        old = Path(os.environ.get(WORKSPACE_VARIABLE, workspace))
+        if old == workspace:
+            return
+
+        def moved(path: str) -> str:
+            if not (isinstance(path, str) and Path(path).is_relative_to(old)):
+                return path
+            new = workspace / Path(path).relative_to(old)
+            return str(new) if new.exists() else path
+
+        os.environ[WORKSPACE_VARIABLE] = str(workspace)
+        sys.path[:] = map(moved, sys.path)
+        for name, module, file in modules.reloadable():
+            if (new := moved(file)) == file or not file.endswith(".py"):
+                continue
+            module.__file__ = new
+            if "__path__" in vars(module):
+                module.__path__ = list(map(moved, module.__path__))
+            if name in self._stale or not (os.path.exists(file) and filecmp.cmp(file, new, False)):
+                self._stale[name] = Path(new)
 
     def _find_stale(self, workspace: Path, command: Refresh) -> None:
         roots = [str(workspace / os.fsdecode(each)) for each in command.paths]

@@ -3,11 +3,12 @@
 import json
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from mesh_server.host.workspace.placement import Claim
 from mesh_server.model.errors import RefusedError
 
-VERSION = 1
+VERSION = 2
 _SPARE_LINES = 1000
 
 
@@ -23,6 +24,23 @@ class Entry(NamedTuple):
     host_state: str
 
 
+def claim_in(file: Path) -> Claim | None:
+    """Return whose tree a record is about, without reading its entries. None if it does not say."""
+    try:
+        with file.open("rb") as lines:
+            return _claim_of(json.loads(lines.readline()))
+    except (ValueError, TypeError, KeyError):  # Only a sync of that very tree has to fail.
+        return None
+
+
+def _claim_of(header: dict[str, Any]) -> Claim | None:
+    if header["version"] == 1:  # It named no source, so the tree goes to the first to claim it.
+        return None
+    if header["version"] != VERSION:
+        raise ValueError(f"its version is {header['version']!r}, and ours {VERSION}")
+    return Claim(**header["claim"]) if header["claim"] else None
+
+
 class Record:
     """A tree's entries, in a file to which each change appends one line.
 
@@ -31,6 +49,7 @@ class Record:
 
     def __init__(self, file: Path) -> None:
         self.entries: dict[str, Entry] = {}
+        self._claim: Claim | None = None
         self._file = file
         self._file_state: tuple[int, ...] = ()
         self._lines = 0
@@ -39,10 +58,16 @@ class Record:
     def refresh(self) -> None:
         """Read the file again, if another host agent or job has written it."""
         if not self._file.exists():
-            self.entries = {}
+            self.entries, self._claim = {}, None
             self._rewrite()
         elif self._file_state != self._stat():
             self._load()
+
+    def assign(self, claim: Claim) -> None:
+        """Write down whose tree this is."""
+        if claim != self._claim:
+            self._claim = claim
+            self._rewrite()
 
     def update(self, path: str, entry: Entry | None) -> None:
         """Set the entry of `path`, or with None remove it. `save` writes the change."""
@@ -67,8 +92,7 @@ class Record:
         *lines, unfinished = self._file.read_bytes().split(b"\n")
         try:
             header, *rows = json.loads(b"[" + b",".join(lines) + b"]")
-            if header["version"] != VERSION:
-                raise ValueError(f"its version is {header['version']!r}, and ours {VERSION}")
+            self._claim = _claim_of(header)
             latest = {path: Entry(*rest) if rest else None for path, *rest in rows}
         except (ValueError, TypeError, KeyError) as error:
             raise RefusedError(
@@ -76,13 +100,14 @@ class Record:
             ) from None
         self.entries = {path: entry for path, entry in latest.items() if entry}
         self._lines, self._file_state = len(rows), self._stat()
-        if unfinished:
+        if unfinished or header["version"] != VERSION:
             self._rewrite()
 
     def _rewrite(self) -> None:
         rows = [[path, *entry] for path, entry in self.entries.items()]
+        header = {"version": VERSION, "claim": self._claim and self._claim._asdict()}
         temporary = self._file.with_suffix(".new")
-        temporary.write_text("".join(map(_line, [{"version": VERSION}, *rows])), encoding="ascii")
+        temporary.write_text("".join(map(_line, [header, *rows])), encoding="ascii")
         temporary.replace(self._file)
         self._lines, self._file_state = len(rows), self._stat()
 

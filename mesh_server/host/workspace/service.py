@@ -17,6 +17,10 @@ class WorkspaceService(workspace_pb2_grpc.WorkspaceServicer):
         self._route = route
 
     @rpc.handler
+    async def Reserve(self, request: Any, context: rpc.Context) -> Any:
+        return await self._route("Reserve", request, context)
+
+    @rpc.handler
     async def Survey(self, request: Any, context: rpc.Context) -> Any:
         return await self._route("Survey", request, context)
 

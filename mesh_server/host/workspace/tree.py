@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import stat
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ _UPLOAD = re.compile(r"[0-9a-f]{32}")
 _PERMISSIONS = 0o777
 
 
-def state_of(name: str, directory: int) -> str:
+def state_of(name: str, directory: int | None) -> str:
     """Return a summary that changes when a worker alters an entry. "" if there is none."""
     try:
         status = os.lstat(name, dir_fd=directory)
@@ -50,7 +51,7 @@ class Tree:
     def __init__(self, workspace: str, name: str, record: Record, scratch: Path) -> None:
         self._workspace = workspace
         self._parts = parts_of(name)
-        self._record = record
+        self.record = record
         self._scratch = scratch
 
     def apply(self, change: wire.Change) -> None:
@@ -70,7 +71,7 @@ class Tree:
                         self._back_up(path, parts, parent)
                     self._put(change, parts[-1], parent)
                     host_state = state_of(parts[-1], parent)
-                self._record.update(path, Entry(change.stamp, change.digest, host_state))
+                self.record.update(path, Entry(change.stamp, change.digest, host_state))
         except (NotADirectoryError, IsADirectoryError):
             raise RefusedError(
                 f"cannot write {os.path.join(self._workspace, *parts)!r}: a symlink, file or "
@@ -80,9 +81,44 @@ class Tree:
             where = os.path.join(self._workspace, *parts)
             raise RefusedError(f"cannot write {where!r}: {error.strerror}") from None
 
+    def copy(self, original: "Tree") -> None:
+        """Take on the mirrored entries of the same tree in another workspace."""
+        ours, theirs = self.record.entries, original.record.entries
+        for path in sorted(ours, reverse=True):
+            if path not in theirs or _is_directory(ours[path]) != _is_directory(theirs[path]):
+                self.apply(wire.Change(kind=wire.CHANGE_KIND_DELETE, path=os.fsencode(path)))
+        for path, entry in sorted(theirs.items()):
+            is_equal = path in ours and ours[path].digest == entry.digest and self.is_intact(path)
+            if not is_equal and original.is_intact(path):
+                self.apply(self._copying(original.locate(path), path, entry))
+
+    def locate(self, path: str) -> Path:
+        """Return where an entry is on this host."""
+        return Path(self._workspace, *self._parts, path)
+
+    def is_intact(self, path: str) -> bool:
+        """Whether a mirrored entry is still as a sync wrote it."""
+        return state_of(str(self.locate(path)), None) == self.record.entries[path].host_state
+
+    def _copying(self, source: Path, path: str, entry: Entry) -> wire.Change:
+        """Return the change that puts a copy of `source` at `path`."""
+        status = source.lstat()
+        change = wire.Change(path=os.fsencode(path), mode=status.st_mode, digest=entry.digest)
+        if stat.S_ISDIR(status.st_mode):
+            change.kind = wire.CHANGE_KIND_DIRECTORY
+        elif stat.S_ISLNK(status.st_mode):
+            change.kind, change.data = wire.CHANGE_KIND_SYMLINK, os.readlink(bytes(source))
+        else:
+            change.kind, change.offset = wire.CHANGE_KIND_FILE, status.st_size
+            change.upload = os.urandom(16).hex()
+            copy = shutil.copyfile(source, self._scratch / change.upload)
+            # With a later time, procs would take the module for edited.
+            os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return change
+
     def _back_up(self, path: str, parts: Sequence[str], parent: int) -> None:
         """Keep a copy of a file that is about to be replaced, unless it is as a sync wrote it."""
-        state, entry = state_of(parts[-1], parent), self._record.entries.get(path)
+        state, entry = state_of(parts[-1], parent), self.record.entries.get(path)
         if state in ("", "directory") or (entry and entry.host_state == state):
             return
         kept = Path(self._workspace, OWN_DIRECTORY, "replaced", str(time.time_ns()), *parts)
@@ -121,7 +157,7 @@ class Tree:
         return path
 
     def _delete(self, path: str, parts: Sequence[str]) -> None:
-        if not (entry := self._record.entries.get(path)):
+        if not (entry := self.record.entries.get(path)):
             return
         with (
             contextlib.suppress(FileNotFoundError, NotADirectoryError),
@@ -129,7 +165,11 @@ class Tree:
         ):
             if state_of(parts[-1], parent) == entry.host_state:
                 _remove(parts[-1], parent)
-        self._record.update(path, None)
+        self.record.update(path, None)
+
+
+def _is_directory(entry: Entry) -> bool:
+    return entry.host_state == "directory"
 
 
 def _set_mode(name: str, parent: int, flags: int, mode: int) -> None:

@@ -60,6 +60,68 @@ CHANGE_KIND_DELETE: ChangeKind.ValueType  # 6
 Global___ChangeKind: typing_extensions.TypeAlias = ChangeKind
 
 @typing.final
+class TreeSource(google.protobuf.message.Message):
+    """A tree, and what it mirrors."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TREE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    tree: builtins.bytes
+    """The tree's path in the workspace. Empty for the workspace itself."""
+    source: builtins.bytes
+    """The real path of the caller's directory."""
+    def __init__(
+        self,
+        *,
+        tree: builtins.bytes = ...,
+        source: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["source", b"source", "tree", b"tree"]) -> None: ...
+
+Global___TreeSource: typing_extensions.TypeAlias = TreeSource
+
+@typing.final
+class ReserveRequest(google.protobuf.message.Message):
+    """Names the trees that a sync is about to change."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    MACHINE_FIELD_NUMBER: builtins.int
+    TREES_FIELD_NUMBER: builtins.int
+    host: builtins.int
+    """The id of the host. Zero is the controller's host."""
+    machine: builtins.str
+    """The name of the caller's machine."""
+    @property
+    def trees(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___TreeSource]:
+        """The trees."""
+
+    def __init__(
+        self,
+        *,
+        host: builtins.int = ...,
+        machine: builtins.str = ...,
+        trees: collections.abc.Iterable[Global___TreeSource] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "machine", b"machine", "trees", b"trees"]) -> None: ...
+
+Global___ReserveRequest: typing_extensions.TypeAlias = ReserveRequest
+
+@typing.final
+class ReserveResponse(google.protobuf.message.Message):
+    """Says that the trees are reserved."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ReserveResponse: typing_extensions.TypeAlias = ReserveResponse
+
+@typing.final
 class SurveyRequest(google.protobuf.message.Message):
     """Asks what a tree holds."""
 
@@ -239,8 +301,16 @@ class PublishResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    MOVED_TO_FIELD_NUMBER: builtins.int
+    moved_to: builtins.bytes
+    """The new `$WORKSPACE_DIR`, which running procs take up at their next `Spawn.Reload`. Empty if
+    it has not changed.
+    """
     def __init__(
         self,
+        *,
+        moved_to: builtins.bytes = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["moved_to", b"moved_to"]) -> None: ...
 
 Global___PublishResponse: typing_extensions.TypeAlias = PublishResponse

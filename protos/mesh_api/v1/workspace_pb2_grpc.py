@@ -37,6 +37,11 @@ class WorkspaceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.Reserve = channel.unary_unary(
+                '/mesh_api.v1.Workspace/Reserve',
+                request_serializer=mesh__api_dot_v1_dot_workspace__pb2.ReserveRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_workspace__pb2.ReserveResponse.FromString,
+                _registered_method=True)
         self.Survey = channel.unary_unary(
                 '/mesh_api.v1.Workspace/Survey',
                 request_serializer=mesh__api_dot_v1_dot_workspace__pb2.SurveyRequest.SerializeToString,
@@ -60,6 +65,15 @@ class WorkspaceServicer(object):
     Paths are relative and have no empty, "." or ".." part, or the call is INVALID_ARGUMENT.
     """
 
+    def Reserve(self, request, context):
+        """Reserves trees until the job ends, and so chooses the workspace that its later calls act on:
+        one in which they replace nothing of another project's. If that is a different one than before,
+        the trees of the job's earlier calls are copied there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Survey(self, request, context):
         """Lists what earlier calls have put into one tree. Changes nothing, except that it makes the
         workspace if there is none.
@@ -77,7 +91,8 @@ class WorkspaceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Publish(self, request, context):
-        """Puts directories on the import path of the procs that the job starts there from now on.
+        """Puts directories on the import path of the procs that the job starts there from now on, and
+        makes the job's workspace their `$WORKSPACE_DIR`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -86,6 +101,11 @@ class WorkspaceServicer(object):
 
 def add_WorkspaceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Reserve': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reserve,
+                    request_deserializer=mesh__api_dot_v1_dot_workspace__pb2.ReserveRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_workspace__pb2.ReserveResponse.SerializeToString,
+            ),
             'Survey': grpc.unary_unary_rpc_method_handler(
                     servicer.Survey,
                     request_deserializer=mesh__api_dot_v1_dot_workspace__pb2.SurveyRequest.FromString,
@@ -114,6 +134,33 @@ class Workspace(object):
     calls need the token and the metadata `mesh-job` and `mesh-host`, and reach only that host.
     Paths are relative and have no empty, "." or ".." part, or the call is INVALID_ARGUMENT.
     """
+
+    @staticmethod
+    def Reserve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Workspace/Reserve',
+            mesh__api_dot_v1_dot_workspace__pb2.ReserveRequest.SerializeToString,
+            mesh__api_dot_v1_dot_workspace__pb2.ReserveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Survey(request,

@@ -25,6 +25,22 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
+_WorkspaceReserveType = typing_extensions.TypeVar(
+    '_WorkspaceReserveType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.workspace_pb2.ReserveRequest,
+        mesh_api.v1.workspace_pb2.ReserveResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.workspace_pb2.ReserveRequest,
+        mesh_api.v1.workspace_pb2.ReserveResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.workspace_pb2.ReserveRequest,
+        mesh_api.v1.workspace_pb2.ReserveResponse,
+    ],
+)
+
 _WorkspaceSurveyType = typing_extensions.TypeVar(
     '_WorkspaceSurveyType',
     grpc.UnaryUnaryMultiCallable[
@@ -73,7 +89,7 @@ _WorkspacePublishType = typing_extensions.TypeVar(
     ],
 )
 
-class WorkspaceStub(typing.Generic[_WorkspaceSurveyType, _WorkspaceUpdateType, _WorkspacePublishType]):
+class WorkspaceStub(typing.Generic[_WorkspaceReserveType, _WorkspaceSurveyType, _WorkspaceUpdateType, _WorkspacePublishType]):
     """Served by the coordinator, which passes each call to the host that it names. On a TCP port,
     calls need the token and the metadata `mesh-job` and `mesh-host`, and reach only that host.
     Paths are relative and have no empty, "." or ".." part, or the call is INVALID_ARGUMENT.
@@ -81,6 +97,10 @@ class WorkspaceStub(typing.Generic[_WorkspaceSurveyType, _WorkspaceUpdateType, _
 
     @typing.overload
     def __init__(self: WorkspaceStub[
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.workspace_pb2.ReserveRequest,
+            mesh_api.v1.workspace_pb2.ReserveResponse,
+        ],
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.workspace_pb2.SurveyRequest,
             mesh_api.v1.workspace_pb2.SurveyResponse,
@@ -98,6 +118,10 @@ class WorkspaceStub(typing.Generic[_WorkspaceSurveyType, _WorkspaceUpdateType, _
     @typing.overload
     def __init__(self: WorkspaceStub[
         grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.workspace_pb2.ReserveRequest,
+            mesh_api.v1.workspace_pb2.ReserveResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             mesh_api.v1.workspace_pb2.SurveyRequest,
             mesh_api.v1.workspace_pb2.SurveyResponse,
         ],
@@ -111,6 +135,12 @@ class WorkspaceStub(typing.Generic[_WorkspaceSurveyType, _WorkspaceUpdateType, _
         ],
     ], channel: grpc.aio.Channel) -> None: ...
 
+    Reserve: _WorkspaceReserveType
+    """Reserves trees until the job ends, and so chooses the workspace that its later calls act on:
+    one in which they replace nothing of another project's. If that is a different one than before,
+    the trees of the job's earlier calls are copied there.
+    """
+
     Survey: _WorkspaceSurveyType
     """Lists what earlier calls have put into one tree. Changes nothing, except that it makes the
     workspace if there is none.
@@ -122,9 +152,15 @@ class WorkspaceStub(typing.Generic[_WorkspaceSurveyType, _WorkspaceUpdateType, _
     """
 
     Publish: _WorkspacePublishType
-    """Puts directories on the import path of the procs that the job starts there from now on."""
+    """Puts directories on the import path of the procs that the job starts there from now on, and
+    makes the job's workspace their `$WORKSPACE_DIR`.
+    """
 
 WorkspaceAsyncStub: typing_extensions.TypeAlias = WorkspaceStub[
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.workspace_pb2.ReserveRequest,
+        mesh_api.v1.workspace_pb2.ReserveResponse,
+    ],
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.workspace_pb2.SurveyRequest,
         mesh_api.v1.workspace_pb2.SurveyResponse,
@@ -144,6 +180,17 @@ class WorkspaceServicer(metaclass=abc.ABCMeta):
     calls need the token and the metadata `mesh-job` and `mesh-host`, and reach only that host.
     Paths are relative and have no empty, "." or ".." part, or the call is INVALID_ARGUMENT.
     """
+
+    @abc.abstractmethod
+    def Reserve(
+        self,
+        request: mesh_api.v1.workspace_pb2.ReserveRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.workspace_pb2.ReserveResponse, collections.abc.Awaitable[mesh_api.v1.workspace_pb2.ReserveResponse]]:
+        """Reserves trees until the job ends, and so chooses the workspace that its later calls act on:
+        one in which they replace nothing of another project's. If that is a different one than before,
+        the trees of the job's earlier calls are copied there.
+        """
 
     @abc.abstractmethod
     def Survey(
@@ -171,6 +218,8 @@ class WorkspaceServicer(metaclass=abc.ABCMeta):
         request: mesh_api.v1.workspace_pb2.PublishRequest,
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.workspace_pb2.PublishResponse, collections.abc.Awaitable[mesh_api.v1.workspace_pb2.PublishResponse]]:
-        """Puts directories on the import path of the procs that the job starts there from now on."""
+        """Puts directories on the import path of the procs that the job starts there from now on, and
+        makes the job's workspace their `$WORKSPACE_DIR`.
+        """
 
 def add_WorkspaceServicer_to_server(servicer: WorkspaceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
