@@ -190,14 +190,14 @@ def the_controller_takes_all_with_it(facts):
 
 
 def only_the_dead_are_declared_dead(facts):
-    """Each failure has its root in a kill, or in a silence that outlasted the lease."""
+    """Each failure has its root in a kill, or in a fault of the very host that was lost."""
     killed = {kill.process for kill in facts.kills}
     outages = facts.outages
     for failure in facts.of["failure"]:
         root = _root(failure.report)
         if _lost_host(failure):
             recent = [f for f in outages if f.began < failure.time < f.time + VERDICT_SECONDS]
-            is_earned = any(host in root for fault in recent for host in fault.hosts)
+            is_earned = any(_host(root) in fault.hosts for fault in recent)
         else:
             is_earned = bool(_pids(root)) and killed.issuperset(_pids(root))
         if not is_earned:
@@ -206,7 +206,7 @@ def only_the_dead_are_declared_dead(facts):
         root = _root(ended.text)
         if ended.error == "SupervisionError" and _PLACE.search(root):
             hosts = [host for fault in outages if fault.began < ended.time for host in fault.hosts]
-            if killed.isdisjoint(_pids(root)) and not any(host in root for host in hosts):
+            if killed.isdisjoint(_pids(root)) and _host(root) not in hosts:
                 yield f"no fault explains a caller's error: {ended.text}"
 
 
@@ -263,6 +263,11 @@ def check(events, patience):
 
 def _pids(report):
     return [int(pid) for pid in re.findall(r"\bpid (\d+)", report)]
+
+
+def _host(report):
+    """The address of the host that failed. The one that could not reach it is named later."""
+    return next(iter(re.findall(r"[\d.]{7,}:\d+", report)), None)
 
 
 def _root(report):

@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from chaos.plan import COSTS_A_HOST, KILLS, LEASE, RANKS
+from chaos.plan import COSTS_A_HOST, HOSTS, KILLS, LEASE, RANKS
 from support import eventually
 
 _PACE_SECONDS = 0.15
@@ -15,6 +15,7 @@ _REST_SECONDS = {
     "reset": LEASE / 4,
     "short partition": 0.75 * LEASE,
     "long partition": 2 * LEASE,
+    "one-sided partition": 2 * LEASE,
     "kill agent": 2 * LEASE,
 }
 """A link needs time to dial again, or short silences would add up to more than the lease."""
@@ -50,6 +51,10 @@ class Nemesis:
             return
         if fault.name in COSTS_A_HOST:  # Or one after another would never let the host recover.
             self._await_victim(fault, lambda: self._census.living(rank=fault.rank))
+        if fault.name == "one-sided partition":
+            self._await_victim(
+                fault, lambda: all(self._census.living(rank=r) for r in range(RANKS))
+            )
         began = time.monotonic()
         if fault.name == "kill agent":
             self._kill_agent(fault)
@@ -88,6 +93,8 @@ class Nemesis:
     def _disturb_network(self, fault):
         machine = self._cluster.hosts[fault.host]
         others = "192.0.2.0/24" if fault.peer is None else self._cluster.hosts[fault.peer].address
+        if fault.name == "one-sided partition":
+            others = "{" + ", ".join(h.address for h in self._cluster.hosts if h != machine) + "}"
         if fault.name == "reset":
             # Dropping a SYN or a reset too would leave one end waiting, as in a partition.
             machine.filter(f"ip saddr {others} tcp flags & (syn | rst) == 0 reject with tcp reset")
@@ -105,9 +112,15 @@ def _kill_or_freeze(victim, fault):
 
 
 def _needs(fault):
-    """A proc may be killed while it is frozen, but each host's network has one fault at a time."""
+    """A proc may be killed while it is frozen, but each host's network has one fault at a time.
+
+    Only a third host can show which of two is cut off, so a one-sided partition needs them all.
+    """
     if fault.name in ("kill nested", "freeze controller"):
         return {fault.name}
     if fault.name == "kill" or "freeze" in fault.name:
         return {(fault.name == "kill", fault.rank)}
+    if fault.name in COSTS_A_HOST:
+        present = range(HOSTS) if fault.name == "one-sided partition" else [fault.host]
+        return {fault.host, *(("present", host) for host in present)}
     return {fault.host, fault.name} if fault.name == "short partition" else {fault.host}

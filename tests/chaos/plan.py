@@ -20,18 +20,22 @@ _KINDS = {
     "freeze": (20, 0.05, 0.5),
     "long freeze": (3, 2 * LEASE, 2.5 * LEASE),
     "freeze controller": (2, 0.1, 2 * LEASE),
-    "reset": (32, 0.1, 0.3),
+    "reset": (30, 0.1, 0.3),
     "short partition": (12, 0.1, LEASE / 2),
     "long partition": (3, LEASE, 3 * LEASE),
+    "one-sided partition": (2, 3 * LEASE, 5 * LEASE),
     "kill agent": (3, 0, 2 * LEASE),
 }
-COSTS_A_HOST = ("long partition", "kill agent")
+COSTS_A_HOST = ("long partition", "one-sided partition", "kill agent")
 KILLS = ("kill", "kill nested")
 NAMES = tuple(_KINDS)
 
 
 class Fault(NamedTuple):
-    """It strikes `rank` or its host. A partition is from the host `peer`, or else from all."""
+    """It strikes `rank` or its host. A partition is from the host `peer`, or else from all.
+
+    A one-sided partition is from all but the controller's machine.
+    """
 
     name: str
     rank: int
@@ -80,6 +84,8 @@ def _faults(chance, count, names):
 
 def _fault(chance, name, hosts):
     host, other = chance.sample(hosts, 2)
-    peer = other if name.endswith("partition") and chance.random() < 0.3 else None
+    peer = (
+        other if name in ("short partition", "long partition") and chance.random() < 0.3 else None
+    )
     rank = host * PER_HOST + chance.randrange(PER_HOST)
     return Fault(name, rank, chance.uniform(*_KINDS[name][1:]), peer)

@@ -208,6 +208,12 @@ CASES = {
         [event("fault", 4, name="short partition", began=1, hosts=[HOST])],
         [fault("short partition", hosts=[HOST])],
     ),
+    "a healthy host lost to one that is cut off": (
+        checker.only_the_dead_are_declared_dead,
+        [failure(report(WORKER, "ended because its host was lost to node at 192.0.2.3:7777"))],
+        [fault("one-sided partition", hosts=[HOST])],
+        [fault("one-sided partition", hosts=["192.0.2.3:7777"])],
+    ),
     "lost long after": (
         checker.only_the_dead_are_declared_dead,
         [fault("long partition", hosts=[HOST])],
