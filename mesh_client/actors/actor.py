@@ -83,7 +83,7 @@ class Actor:
         def flatten(self, name: str) -> Self: ...
         def rename(self, /, **labels: str) -> Self: ...
         def size(self, dim: str | Sequence[str] | None = None) -> int: ...
-        def stop(self, reason: str = ..., *, timeout: float = ...) -> Future[None]: ...
+        def stop(self, reason: str = ..., *, timeout: float | None = ...) -> Future[None]: ...
         def __len__(self) -> int: ...
         def __await__(self) -> Generator[Any, None, Self]: ...
         @property
@@ -127,6 +127,7 @@ class _Decorator(Protocol):
         self,
         *,
         explicit_response_port: Literal[True],
+        daemon: bool = ...,
         instrument: bool = ...,
         propagate: Propagate = ...,
     ) -> _WithPort: ...
@@ -135,6 +136,7 @@ class _Decorator(Protocol):
         self,
         *,
         explicit_response_port: Literal[False] = ...,
+        daemon: bool = ...,
         instrument: bool = ...,
         propagate: Propagate = ...,
     ) -> _Plain: ...
@@ -149,6 +151,7 @@ def endpoint(
     method: Any = None,
     *,
     explicit_response_port: bool = False,
+    daemon: bool = False,
     instrument: bool = True,
     propagate: Propagate = None,
 ) -> Any:
@@ -159,6 +162,8 @@ def endpoint(
     Args:
         explicit_response_port: The method takes a `Port` as its first argument, and replies through
             it, now or later. What it returns is ignored.
+        daemon: Marks a loop that never ends. A stop, or the script's end, does not wait for it,
+            and cancels it once the other work is finished.
         instrument: Whether telemetry records spans for its calls.
         propagate: Gives the shapes of the result's tensors, for `Endpoint.rref`.
 
@@ -168,7 +173,9 @@ def endpoint(
     """
     return _marked(
         method,
-        EndpointOptions(False, explicit_response_port, instrument, check_propagate(propagate)),
+        EndpointOptions(
+            False, explicit_response_port, instrument, daemon, check_propagate(propagate)
+        ),
     )
 
 
@@ -177,6 +184,7 @@ def concurrent_endpoint(
     method: Any = None,
     *,
     explicit_response_port: bool = False,
+    daemon: bool = False,
     instrument: bool = True,
     propagate: Propagate = None,
 ) -> Any:
@@ -191,7 +199,9 @@ def concurrent_endpoint(
         @concurrent_endpoint
         async def generate(self, prompt: str) -> str: ...
     """
-    mark = EndpointOptions(True, explicit_response_port, instrument, check_propagate(propagate))
+    mark = EndpointOptions(
+        True, explicit_response_port, instrument, daemon, check_propagate(propagate)
+    )
     return _marked(method, mark)
 
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mesh_api.v1.agent_pb2 import Supervise
-from mesh_client.actors import hooks
+from mesh_client.actors import background_tasks, hooks
 from mesh_client.actors.actor import options_of
 from mesh_client.actors.runner import ActorRunner
 from mesh_server.agent.executor import Executor
 from mesh_server.agent.mailbox import Message, SenderState
+from mesh_server.model.limits import CLEANUP_SECONDS
 from mesh_server.transport.wakeup import Wakeup
 
 _NO_HOOKS = contextlib.nullcontext()
@@ -62,9 +63,25 @@ class AsyncActorRunner(ActorRunner):
         """Return the messages whose tasks have not ended, each with its task."""
         return {message: task for task, message in self._tasks.copy().items()}
 
-    def clean_up(self) -> None:
-        """Cancel what is running, and run the cleanup."""
-        self.mailbox.seal()
+    def blocker(self) -> Message | None:
+        """Return the running message that is not concurrent."""
+        task = self._serial_task
+        return self._tasks.get(task) if task else None
+
+    def _interrupt(self, message: Message) -> None:
+        def cancel_now() -> None:
+            if task := self.running().get(message):
+                self._cancel(task)
+
+        self._call_soon(cancel_now)
+
+    def _abandon(self) -> None:
+        if self._finish.is_set():  # Its loop runs, so its tasks are unwinding.
+            self.ctx.proc.loop.call_later(CLEANUP_SECONDS, super()._abandon)
+        else:
+            super()._abandon()
+
+    def _start_cleanup(self) -> None:
         self._must_clean_up = True
         self._call_soon(self._finish.set)
         if self._loop_closed or not self._started:
@@ -89,19 +106,21 @@ class AsyncActorRunner(ActorRunner):
             self._report_ended()
 
     async def _main(self) -> None:
+        errors = background_tasks.watch(asyncio.get_running_loop())
         self._construct()
         self._loop = asyncio.get_running_loop()
         if not self._must_clean_up:
             self._start_messages()
             await self._finish.wait()
         unfinished = [*self._tasks, *filter(None, [self._supervisor])]
-        for task in unfinished:
+        for task in set(unfinished) - self._cancelled:  # Twice would cut a `finally` short.
             self._cancel(task)
         await asyncio.gather(*unfinished, return_exceptions=True)
         try:
             await _resolved(self._begin_cleanup())
         except BaseException as error:
             self._report_cleanup_error(error)
+        errors.show_all()
 
     def _start_messages(self) -> None:
         if self._can_supervise():
@@ -110,13 +129,9 @@ class AsyncActorRunner(ActorRunner):
         while self._serial_task is None and not self._supervising:
             while self._between_messages:
                 self._between_messages.popleft()()
-            stopping = self.mailbox.refusal  # Read first: once it is set, nothing more comes in.
-            message = self.mailbox.take()
-            if message is None:
-                if stopping and not self._tasks and not self.mailbox.sealed:
-                    self._report_drained()
+            if (message := self.mailbox.take()) is None:
                 return
-            task = asyncio.create_task(self._run(message))
+            task = asyncio.Task(self._run(message), loop=self._loop)  # It is no background task.
             self._tasks[task] = message
             task.add_done_callback(self._advance)
             options = options_of(getattr(type(self.instance), message.frame.endpoint, None))
@@ -154,8 +169,7 @@ class AsyncActorRunner(ActorRunner):
             self._serial_task = None
         else:  # Only now, or a sender could start any number of concurrent calls.
             self.mailbox.return_credit(message)
-        if self.mailbox.refusal:
-            self._report_progress()
+        self.mailbox.finish(message)
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
         self._cancelled.add(task)

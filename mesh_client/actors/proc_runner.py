@@ -8,9 +8,12 @@ from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_client.actors import hooks, log_level
 from mesh_client.actors.async_runner import AsyncActorRunner
 from mesh_client.actors.cuda_check import warn_of_late_cuda_settings
+from mesh_client.actors.deadlocks import DeadlockDetector
+from mesh_client.actors.finishing import Finisher
 from mesh_client.actors.runner import ActorRunner, resolve
 from mesh_client.actors.sync_runner import SyncActorRunner
-from mesh_client.calls import features, scope
+from mesh_client.calls import features, receiver, scope
+from mesh_client.calls.port_holders import HolderWatches
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_server.agent.executor import Executor, SerialExecutor, Work
 from mesh_server.agent.mailbox import Mailbox
@@ -53,6 +56,8 @@ class ProcRunner(ABC):
         scope.process_scopes.setdefault(proc.job, self.scope)
         if self.owns_process:
             scope.outermost = self.scope
+        for serve in (Finisher, DeadlockDetector, HolderWatches, receiver.serve_room_requests):
+            serve(ctx)
         log_level.follow_mesh_setting(ctx)
         for hook in hooks.on_proc_start:
             hook(ctx)
@@ -66,7 +71,7 @@ class ProcRunner(ABC):
         """Make an actor, which starts once the bootstrap has returned."""
         kind = AsyncActorRunner if command.is_async else SyncActorRunner
         actor = kind(self.scope.ctx, mailbox, command, pickles)
-        if self._unstarted is None:
+        if self._unstarted is None or command.during_bootstrap:
             self._start(actor)
         else:
             self._unstarted.append(actor)
@@ -84,6 +89,7 @@ class ProcRunner(ABC):
     def _run_end_hooks(self) -> None:
         if hasattr(self, "scope") and not self._has_ended:
             self._has_ended = True
+            self.scope.ctx.unread.show_all()
             hooks.on_proc_end.notify(self.scope.ctx)
 
     def _on_supervisor(self, work: Work) -> None:

@@ -11,11 +11,11 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mesh_api.v1 import endpoints_pb2 as frames
-from mesh_api.v1.agent_pb2 import Breakdown, Construct, ProcEvent, Supervise
+from mesh_api.v1.agent_pb2 import Breakdown, Construct, ProcEvent, Supervise, Work
 from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_client.actors import hooks
@@ -25,7 +25,7 @@ from mesh_client.calls.port import ResponsePort, encode_json
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_server.agent.executor import Executor
 from mesh_server.agent.flush import flush
-from mesh_server.agent.mailbox import Mailbox, Message, SenderState
+from mesh_server.agent.mailbox import Mailbox, Message, SenderState, Standing
 from mesh_server.agent.proc import Pickles
 from mesh_server.model import failures
 from mesh_server.model.limits import MAX_DETAIL, STOP_SECONDS
@@ -34,7 +34,8 @@ from mesh_server.transport import codec, waiting
 
 _log = logging.getLogger("actormesh")
 
-_PROGRESS_SECONDS = 0.05
+ABANDON_SECONDS = 1.25
+"""How long a message that was cut off may keep its actor's thread, before the actor is given up."""
 
 FailureHandler = Callable[[Any], Any]
 
@@ -59,7 +60,9 @@ class ActorRunner(ABC):
         self.thread = 0
         self.instance: Any = None
         self.listeners: waiting.Listeners = []
-        self._owned = scope.OwnedMeshes()
+        self.is_constructed = False
+        self.blocked_on: object = None
+        self.owned = scope.OwnedMeshes()
         self._pickles = pickles
         result = Frame(kind=frames.FRAME_KIND_RESULT, rank=mailbox.rank)
         self._result_head = result.SerializeToString()
@@ -69,9 +72,11 @@ class ActorRunner(ABC):
         """Failures of its meshes that it has yet to handle."""
         self._between_messages: collections.deque[Callable[[], object]] = collections.deque()
         self._supervising = False
-        self._drained = False
         self._cleaning = False
-        self._last_progress = 0.0
+        self._has_reported_end = False
+        self._cut_off_at = 0.0
+        """When a running message was last cut off."""
+        self._sent_before_cleanup: dict[int, int] | None = None
 
     @property
     def title(self) -> str:
@@ -100,12 +105,51 @@ class ActorRunner(ABC):
         """Return the messages that it is working on, each with its task if the actor is async."""
 
     @abstractmethod
-    def clean_up(self) -> None:
-        """Give up the remaining work, run `__cleanup__` and report the end."""
+    def blocker(self) -> Message | None:
+        """Return the running message that the next one must wait for."""
+
+    @abstractmethod
+    def _interrupt(self, message: Message) -> None:
+        """Raise `asyncio.CancelledError` in a running message. Called on the I/O loop."""
+
+    @abstractmethod
+    def _start_cleanup(self) -> None:
+        """Have the actor's thread run `__cleanup__` and report the end. Called on the I/O loop."""
 
     @abstractmethod
     def is_held_up(self, *, blocking: bool) -> bool:
         """Whether the actor could take no message while the running code blocks, or awaits."""
+
+    @property
+    def is_supervising(self) -> bool:
+        """Whether it is handling the failure of a mesh that it owns, or has yet to."""
+        return self._supervising or bool(self._failures)
+
+    def cut_off(self, messages: Iterable[Message]) -> None:
+        """Give messages up: name them, fail their calls, and interrupt them. On the I/O loop."""
+        dropped: collections.Counter[str] = collections.Counter()
+        for message in [each for each in messages if each.standing != Standing.CUT_OFF]:
+            message.standing = Standing.CUT_OFF
+            if self.mailbox.refusal and not self._error:  # Otherwise its failure tells everyone.
+                self.mailbox.fail(message)
+                dropped[message.frame.endpoint] += not message.frame.daemon
+            if message in self.mailbox.running:
+                self._cut_off_at = time.monotonic()
+                self._interrupt(message)
+        for method, count in (+dropped).items():
+            self._report_dropped(method, count)
+
+    def clean_up(self) -> None:
+        """Give up the remaining work, run `__cleanup__` and report the end. On the I/O loop."""
+        if not self.ctx.proc.closed:
+            self.cut_off(self.mailbox.unfinished())
+            is_busy = self.mailbox.running or self._supervising or not self.is_constructed
+            since = (self._cut_off_at if self.mailbox.running else 0.0) or time.monotonic()
+            left = max(since + ABANDON_SECONDS - time.monotonic(), 0.25)
+            if is_busy:
+                self.ctx.proc.loop.call_later(left, self._abandon)
+        self.mailbox.seal()
+        self._start_cleanup()
 
     def supervise(self, command: Supervise) -> None:
         """Queue the failure of a mesh that the actor owns."""
@@ -141,7 +185,7 @@ class ActorRunner(ABC):
 
     def _enter(self, message: Message | None = None) -> None:
         """Make this actor the one that the running code belongs to."""
-        scope.current.set(scope.Scope(self.ctx, self._owned, self, message))
+        scope.current.set(scope.Scope(self.ctx, self.owned, self, message))
         waiting.current_actor.set(self)
 
     def _construct(self) -> None:
@@ -162,6 +206,7 @@ class ActorRunner(ABC):
             self.fail(error, "in its constructor")
         else:
             self.ctx.proc.emit(ProcEvent(started=self.mesh))
+        self.is_constructed = True
 
     @contextlib.contextmanager
     def _within_hooks(self, message: Message) -> Iterator[None]:
@@ -201,7 +246,9 @@ class ActorRunner(ABC):
         if not callable(method):
             raise AttributeError(f"{self.name!r} has no method {frame.endpoint!r}")
         if takes_port:
-            return method(ResponsePort(self.ctx, message, self.mailbox), *args, **kwargs), False
+            is_concurrent = bool((options := options_of(method)) and options.concurrent)
+            port: ResponsePort[Any] = ResponsePort(self.ctx, message, self.mailbox, is_concurrent)
+            return method(port, *args, **kwargs), False
         return method(*args, **kwargs), True
 
     def _reply(self, message: Message, value: object) -> None:
@@ -216,7 +263,7 @@ class ActorRunner(ABC):
             peer.link.send(peer.header + self._result_head + frame.SerializeToString(), segment)
 
     def _reply_error(self, message: Message, error: BaseException) -> None:
-        if self._error:
+        if self._error or message.standing == Standing.CUT_OFF:
             return
         hooks.on_endpoint_error.notify(self, message, error)
         if not message.call_id:
@@ -239,7 +286,7 @@ class ActorRunner(ABC):
     def _failure_handlers(self, report: Supervise) -> list[FailureHandler]:
         """Return the mesh's `on_failure` and the actor's `__supervise__`, if they exist."""
         supervise = getattr(self.instance, "__supervise__", None)
-        return list(filter(None, [self._owned.on_failure(report.proc_mesh), supervise]))
+        return list(filter(None, [self.owned.on_failure(report.proc_mesh), supervise]))
 
     def _can_supervise(self) -> bool:
         return bool(self._failures) and not self._supervising and not self.mailbox.sealed
@@ -271,38 +318,51 @@ class ActorRunner(ABC):
             failed = Breakdown(actor_mesh=self.mesh, casualty=casualty, cause=cause)
             self.ctx.proc.emit(ProcEvent(failed=failed))
 
-    def _report_progress(self) -> None:
-        if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
-            self._last_progress = time.monotonic()
-            self.ctx.proc.emit(ProcEvent(progress=self.mesh))
+    def _report_dropped(self, method: str, count: int = 1) -> None:
+        work = Work(actor_mesh=self.mesh, method=method, count=count)
+        self.ctx.proc.emit(ProcEvent(dropped=work))
 
-    def _report_drained(self) -> None:
-        """Report an empty mailbox, once what the actor has sent to its own meshes has arrived."""
-        if self._drained:
-            return
-        self._drained, proc, meshes = True, self.ctx.proc, list(self._owned.proc_meshes)
-
-        async def report() -> None:
-            await flush(proc.router, dict.fromkeys(meshes), STOP_SECONDS)
-            proc.emit(ProcEvent(drained=self.mesh))
-
-        proc.loop.call_soon_threadsafe(lambda: proc.tasks.start(report()))
+    def _abandon(self) -> None:
+        """End an actor whose thread is stuck, without its cleanup. On the I/O loop."""
+        if not (self._cleaning or self._has_reported_end):
+            if not self.is_constructed:
+                self._report_dropped("__init__")
+            elif hasattr(type(self.instance), "__cleanup__"):
+                self._report_dropped("__cleanup__")
+            self._has_reported_end = True
+            self.ctx.proc.emit(ProcEvent(ended=self.mesh))
 
     def _begin_cleanup(self) -> Any:
         """Call `__cleanup__`, if there is one, and return what it returned."""
         self._enter()
-        self._cleaning = True
-        self.ctx.proc.emit(ProcEvent(progress=self.mesh))
+        self._cleaning, proc = True, self.ctx.proc
+        proc.emit(ProcEvent(progress=self.mesh))
         cleanup = getattr(self.instance, "__cleanup__", None)
-        return cleanup(self._error) if cleanup and not self.ctx.proc.closed else None
+        if not cleanup or proc.closed or self._has_reported_end:
+            return None
+        self._sent_before_cleanup = {route.mesh: route.sent for route in proc.router.routes.all()}
+        proc.emit(ProcEvent(waiting_for=Work(actor_mesh=self.mesh, method="__cleanup__")))
+        return cleanup(self._error)
 
     def _report_cleanup_error(self, error: BaseException) -> None:
         traceback = RemoteException.of(error).traceback.rstrip()
         _log.error("the cleanup of %s failed:\n%s", self.title, traceback)
 
     def _report_ended(self) -> None:
-        self.instance = None
-        self.ctx.proc.emit(ProcEvent(ended=self.mesh))
+        """Report the end, once the messages that the cleanup has sent have arrived."""
+        self.instance, self._has_reported_end = None, True
+        proc, before = self.ctx.proc, self._sent_before_cleanup
+        routes = [] if before is None else proc.router.routes.all()
+        meshes = [route.mesh for route in routes if route.sent != (before or {}).get(route.mesh, 0)]
+
+        async def report() -> None:
+            await flush(proc.router, dict.fromkeys(meshes), STOP_SECONDS)
+            proc.emit(ProcEvent(ended=self.mesh))
+
+        if meshes:
+            proc.loop.call_soon_threadsafe(lambda: proc.tasks.start(report()))
+        else:
+            proc.emit(ProcEvent(ended=self.mesh))
 
 
 def resolve(result: Any) -> Any:

@@ -1,5 +1,8 @@
 """Runs an actor whose endpoints are plain functions."""
 
+import asyncio
+import ctypes
+import signal
 import threading
 import types
 from collections.abc import Mapping
@@ -10,7 +13,15 @@ from mesh_client.actors.runner import ActorRunner, resolve
 from mesh_client.calls import scope
 from mesh_server.agent.executor import Executor, SerialExecutor
 from mesh_server.agent.mailbox import Message, SenderState
+from mesh_server.transport import waiting
 from mesh_server.transport.wakeup import Wakeup
+
+_WAKE_SIGNAL = signal.SIGRTMIN + 6
+_raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
+
+
+def _on_wake_signal(*_: object) -> None:
+    """Do nothing: running any Python is enough to raise what `_raise_in_thread` has left."""
 
 
 class SyncActorRunner(ActorRunner):
@@ -20,7 +31,9 @@ class SyncActorRunner(ActorRunner):
         super().__init__(*args)
         self._executor: SerialExecutor | None = None
         self._wakeup: Wakeup | None = None
-        self._scope = scope.Scope(self.ctx, self._owned, self)
+        self._scope = scope.Scope(self.ctx, self.owned, self)
+        self._interruptible: Message | None = None
+        """The current message, while an exception would be caught as its own."""
 
     def start(self, executor: Executor) -> None:
         """Find the actor a thread, and construct it there."""
@@ -41,9 +54,26 @@ class SyncActorRunner(ActorRunner):
         """Return the current message, if there is one."""
         return dict.fromkeys(filter(None, [self._scope.message]))
 
-    def clean_up(self) -> None:
-        """Run the cleanup as soon as the current message is done."""
-        self.mailbox.seal()
+    def blocker(self) -> Message | None:
+        """Return the current message."""
+        return self._scope.message
+
+    def _interrupt(self, message: Message) -> None:
+        """Raise in the thread as Ctrl-C would. Native code sees it only once it has returned."""
+        thread, error = ctypes.c_ulong(self.thread), ctypes.py_object(asyncio.CancelledError)
+        if self._interruptible is message:  # The GIL is kept from this test to the end of the call.
+            _raise_in_thread(thread, error)
+            waiting.notify(self.listeners)
+            is_main = self.thread == threading.main_thread().ident
+            if is_main and signal.getsignal(_WAKE_SIGNAL) is _on_wake_signal:
+                signal.pthread_kill(self.thread, _WAKE_SIGNAL)  # It ends a sleep or a read.
+
+    def _construct(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(_WAKE_SIGNAL, _on_wake_signal)
+        super()._construct()
+
+    def _start_cleanup(self) -> None:
         if executor := self._executor:
             executor.submit(lambda: self._clean_up(executor))
         else:
@@ -57,16 +87,12 @@ class SyncActorRunner(ActorRunner):
         mailbox, self.thread = self.mailbox, threading.get_ident()
         scope.current.set(self._scope)
         try:
-            while mailbox.queue or self._failures or mailbox.refusal or self._between_messages:
+            while mailbox.queue or self._failures or self._between_messages:
                 while self._between_messages:
                     self._between_messages.popleft()()
                 while self._failures and self._can_supervise():
                     self._supervise_now()
-                stopping = mailbox.refusal  # Read first: once it is set, nothing more comes in.
-                message = mailbox.take()
-                if message is None:
-                    if stopping and not mailbox.sealed:
-                        self._report_drained()
+                if (message := mailbox.take()) is None:
                     break
                 mailbox.return_credit(message)
                 self._scope.message = message
@@ -78,17 +104,20 @@ class SyncActorRunner(ActorRunner):
                         self._run(message)
                 except BaseException as error:
                     self._reply_error(message, error)
+                mailbox.finish(message)
                 # Its shared memory is now free, unless the actor has kept it.
                 self._scope.message = message = None
-                if mailbox.refusal:
-                    self._report_progress()
         except BaseException as error:  # From a signal handler, or a bug of ours.
             self.fail(error, "between two messages")
 
     def _run(self, message: Message) -> None:
-        value, is_reply = self._invoke(message)
-        if type(value) is types.CoroutineType:
-            value = resolve(value)
+        try:
+            self._interruptible = message
+            value, is_reply = self._invoke(message)
+            if type(value) is types.CoroutineType:
+                value = resolve(value)
+        finally:
+            self._interruptible = None
         if is_reply:
             self._reply(message, value)
 

@@ -6,6 +6,7 @@ They run on the I/O loop, unless a method says otherwise.
 import asyncio
 import collections
 import concurrent.futures
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -27,11 +28,14 @@ GRACE_SECONDS = 0.25
 """How long the first exception of a call waits for the other ranks. Equal exceptions then fold into
 one error, and a rank's death, which is the likelier cause, is reported in its place."""
 
+_ERRORS = frames.FRAME_KIND_ERROR, frames.FRAME_KIND_RAISE
+_UNWANTED_SECONDS = 0.25  # A caller that polls with short timeouts still waits for its call.
+
 
 class Collector(PendingCall):
     """A pending call, with its deadline. `title` names the endpoint, such as "trainers.step"."""
 
-    __slots__ = ("ctx", "observed", "timer", "title")
+    __slots__ = ("ctx", "observed", "timer", "title", "waiters")
 
     gathers = False
     """Whether no result is used until all are there, so that a host may send them together."""
@@ -46,6 +50,8 @@ class Collector(PendingCall):
         self.title = title
         self.timer: asyncio.TimerHandle | None = None
         self.observed: hooks.Send | None = None
+        self.waiters = 0
+        """How many waits are not given up. -1 once the actors have been told that none is."""
 
     @abstractmethod
     def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
@@ -72,14 +78,41 @@ class Collector(PendingCall):
     def before_wait(self, *, blocking: bool) -> None:
         """Refuse a wait by the very actor that would have to reply. The waiter calls it."""
         here = scope.current.get()
-        actor = here and here.actor
-        if not (actor and actor.mesh == self.target.actor_mesh and actor.ctx is self.ctx):
-            return
-        if self.ctx.proc.id.rank in self.waiting and actor.is_held_up(blocking=blocking):
-            raise RuntimeError(
-                f"{actor.title} would wait for ever for {self.title}, which only it can answer; "
-                "call the method on self, or send the message without waiting"
-            )
+        if actor := here and here.actor:
+            is_own = actor.mesh == self.target.actor_mesh and actor.ctx is self.ctx
+            is_own = is_own and self.ctx.proc.id.rank in self.waiting
+            if is_own and actor.is_held_up(blocking=blocking):
+                raise RuntimeError(
+                    f"deadlock: {actor.title} would wait for ever for {self.title}, which only it "
+                    "can answer; call the method on self, or send the message without waiting"
+                )
+            self.ctx.on_actor_wait()
+        if self.waiters < 0:
+            self.waiters = 0
+            self._tell_actors(frames.FRAME_KIND_WANTED)
+        self.waiters += 1
+
+    def on_wait_given_up(self) -> None:
+        """Tell the actors soon, unless someone waits again, so that no stop waits for the call."""
+        self.waiters -= self.waiters > 0
+        loop = self.ctx.proc.loop
+        loop.call_soon_threadsafe(loop.call_later, _UNWANTED_SECONDS, self._tell_if_unwanted)
+
+    def fail(self, error: Exception) -> None:
+        """End the call with `error`, and have the actors drop it."""
+        self._end_early()
+        self._give_up(error)
+        self._cancel()
+
+    def _tell_if_unwanted(self) -> None:
+        if self.waiting and not self.waiters:
+            self.waiters = -1
+            self._tell_actors(frames.FRAME_KIND_UNWANTED)
+            if self.waiters >= 0:  # A wait began meanwhile, and its frame may have gone first.
+                self._tell_actors(frames.FRAME_KIND_WANTED)
+
+    def _tell_actors(self, kind: "frames.FrameKind.ValueType") -> None:
+        self.ctx.router.post(self.target, Frame(kind=kind, call_id=self.id))
 
     def cancel(self) -> None:
         """Have the actors drop the call. Any thread may call."""
@@ -104,9 +137,7 @@ class Collector(PendingCall):
             self.observed.end("abandoned")
 
     def _expire(self, timeout: float | None) -> None:
-        self._end_early()
-        self._give_up(TimeoutError(self.timeout_message(timeout)))
-        self._cancel()
+        self.fail(TimeoutError(self.timeout_message(timeout)))
 
     def _cancel(self) -> None:
         self._end_early()
@@ -117,6 +148,11 @@ class Collector(PendingCall):
 
     def _outcome(self, rank: int, frame: Frame, segment: Segment | None) -> Outcome:
         return outcome_of(self.ctx, self.title, self._rank_in_mesh(rank), frame, segment)
+
+    def _watched(self, rank: int, frame: Frame, segment: Segment | None) -> Outcome:
+        """Do as `_outcome`, for a future of its own. An owner hears of an actor's end anyway."""
+        outcome = self._outcome(rank, frame, segment)
+        return self.ctx.unread.watch(outcome) if frame.kind in _ERRORS else outcome
 
 
 class OneReply(Collector):
@@ -138,7 +174,7 @@ class OneReply(Collector):
         return not self.timer
 
     def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        self.future.settle(self._outcome(rank, frame, segment))
+        self.future.settle(self._watched(rank, frame, segment))
 
     def _give_up(self, error: Exception) -> None:
         self.future.settle(raising(error))
@@ -156,7 +192,7 @@ class SettledReplies(Collector):
         self._outcomes: dict[int, Outcome] = {}
 
     def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        self._outcomes[rank] = self._outcome(rank, frame, segment)
+        self._outcomes[rank] = self._watched(rank, frame, segment)
         if not self.waiting:
             self.future.settle(self._values)
 
@@ -214,23 +250,25 @@ class AllReplies(SettledReplies):
             if len(self._raised) == 1 and self.waiting:
                 self.ctx.proc.loop.call_later(GRACE_SECONDS, self._end_grace)
         else:
-            self._fail(self._outcome(rank, frame, segment))
+            self._fail(self._watched(rank, frame, segment))
             return
         if self._is_complete():
             self._stop_timer()
-            self.future.settle(self._raise if self._raised else self._values)
+            self.future.settle(self._error() if self._raised else self._values)
 
     def _give_up(self, error: Exception) -> None:
-        self.future.settle(self._raise if self._raised else raising(error))
+        self.future.settle(self._error() if self._raised else raising(error))
 
     def _end_grace(self) -> None:
         if self.ctx.router.routes.has_broken_link(self):
             self.ctx.proc.loop.call_later(GRACE_SECONDS, self._end_grace)
         elif self.waiting:
-            self._fail(self._raise)
+            self._fail(self._error())
 
     def _fail(self, outcome: Outcome) -> None:
         """Fail the future. The other ranks are not cancelled, and still run the message."""
+        if self.waiting and self.id:
+            self._tell_actors(frames.FRAME_KIND_UNWANTED)
         self.ctx.router.calls.abandon(self)
         self._end_early()
         self.future.settle(outcome)
@@ -240,9 +278,15 @@ class AllReplies(SettledReplies):
         values = [value_of(self._outcomes[rank]) for rank in self.target.ranks]
         return ValueMesh(self.target.shape, values)
 
-    def _raise(self) -> Any:
-        raised = [(rank, RemoteException(*value_of(payload))) for rank, payload in self._raised]
-        raise actor_error(self.title, raised)
+    def _error(self) -> Outcome:
+        """Return the outcome for the ranks that raised. It does not refer back to the future."""
+        error = functools.partial(_raise_all, self.title, self._raised)
+        return error if self.future.done() else self.ctx.unread.watch(error)
+
+
+def _raise_all(title: str, payloads: list[tuple[int, Outcome]]) -> Any:
+    raised = [(rank, RemoteException(*value_of(payload))) for rank, payload in payloads]
+    raise actor_error(title, raised)
 
 
 class EachReply(Collector):
@@ -256,7 +300,7 @@ class EachReply(Collector):
         self._unfinished = collections.deque(self.futures)
 
     def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
-        self._unfinished.popleft().settle(self._outcome(rank, frame, segment))
+        self._unfinished.popleft().settle(self._watched(rank, frame, segment))
 
     def _give_up(self, error: Exception) -> None:
         while self._unfinished:

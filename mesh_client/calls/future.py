@@ -44,6 +44,9 @@ class Source(Protocol):
     def before_wait(self, *, blocking: bool) -> None:
         """Raise if the running code would wait for ever."""
 
+    def on_wait_given_up(self) -> None:
+        """Learn that a wait has ended without the result: it timed out, or was interrupted."""
+
     def cancel(self) -> None:
         """Give the work up. Any thread may call."""
 
@@ -172,14 +175,23 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         if source:
             source.before_wait(blocking=True)
         read_links = source is not None and source.takes_results_early
-        if not waiting.block_until(self.done, self._listeners, timeout, read_links, True):
+        try:
+            is_done = waiting.block_until(
+                self.done, self._listeners, timeout, read_links, True, source
+            )
+        finally:
+            if source and self._outcome is None:
+                source.on_wait_given_up()
+        if not is_done:
             said = source.timeout_message(timeout) if source else f"no answer within {timeout} s"
             raise TimeoutError(said)
 
     def _next_change(self) -> asyncio.Future[None]:
-        if source := self._source:
+        source = self._source
+        if source:
             source.before_wait(blocking=False)
-        return waiting.next_change(self.done, self._listeners)
+        on_cancel = source.on_wait_given_up if source else None
+        return waiting.next_change(self.done, self._listeners, on_cancel)
 
 
 class Promise(Future[T]):
@@ -202,6 +214,11 @@ def finished(value: T) -> Future[T]:
     return promise
 
 
+def source_of(future: Future[Any]) -> Source | None:
+    """Return the work that an unfinished future waits for, if that is known."""
+    return future._source  # noqa: SLF001 (this module's class)
+
+
 def when_done(future: Future[Any], callback: Callable[[], object]) -> None:
     """Call `callback` on the thread that finishes `future`. A race can call it a second time."""
     listeners = future._listeners  # noqa: SLF001 (this module's class)
@@ -217,7 +234,7 @@ def when_done(future: Future[Any], callback: Callable[[], object]) -> None:
 
 def mapped(first: Future[Any], finish: Callable[[Any], T]) -> Future[T]:
     """Return a future for `finish(first.get())`. Cancelling it gives up the work of `first`."""
-    promise: Promise[T] = Promise(first._source)  # noqa: SLF001 (this module's class)
+    promise: Promise[T] = Promise(source_of(first))
     when_done(first, lambda: promise.settle(lambda: finish(first.get())))
     return promise
 

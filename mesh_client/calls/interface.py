@@ -21,6 +21,7 @@ class EndpointOptions(NamedTuple):
     concurrent: bool = False
     response_port: bool = False
     instrument: bool = True
+    daemon: bool = False
     propagate: Propagate | bytes = None
     """A handle holds a function pickled, so that only `rref` needs the user's code."""
 

@@ -1,11 +1,12 @@
 """Ports: addresses that any proc can send values to, outside any actor's mailbox."""
 
 import json
+import weakref
 from typing import Generic, NamedTuple, TypeVar
 
 from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.endpoints_pb2 import Frame
-from mesh_client.calls import scope
+from mesh_client.calls import channel_flow, port_holders, scope
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_server.agent.mailbox import Mailbox, Message
 from mesh_server.agent.router import Payload
@@ -54,7 +55,10 @@ class Port(Generic[T]):
         self._address = address
 
     def send(self, value: T, /) -> None:
-        """Send a copy of `value`, without blocking. `TypeError` if it cannot be pickled."""
+        """Send a copy of `value`. `TypeError` if it cannot be pickled.
+
+        It blocks while a channel holds 64 MiB that have not been read. A reply never blocks.
+        """
         payload = encode_json(value) if self._address.as_json else codec.encode(value)
         self._post(frames.FRAME_KIND_RESULT, payload)
 
@@ -72,6 +76,9 @@ class Port(Generic[T]):
     def _post(self, kind: "frames.FrameKind.ValueType", payload: Payload) -> None:
         data, segment = payload
         size = segment.size if segment else 0
+        job, proc, port, rank, _ = self._address
+        if rank is None:
+            channel_flow.wait_for_room(scope.scope_in(job).ctx, proc, port, len(data) + size)
         self._send_frame(Frame(kind=kind, payload=data, segment_size=size), segment)
 
     def _send_frame(self, frame: Frame, segment: Segment | None) -> None:
@@ -84,6 +91,9 @@ class Port(Generic[T]):
             router.send_to_port(proc, frame, segment)
 
     def __reduce__(self) -> tuple[object, ...]:
+        _, proc, port, rank, _ = self._address
+        if port and rank is not None:
+            port_holders.note_pickled(proc, port, rank)
         return Port, (self._address,)
 
     def __repr__(self) -> str:
@@ -98,7 +108,9 @@ def forward(port: Port[T], reply: Frame, segment: Segment | None) -> None:
 class ResponsePort(Port[T]):
     """The port that an endpoint is given. Its caller gets an error if it is dropped unused."""
 
-    def __init__(self, ctx: scope.ProcContext, message: Message, mailbox: Mailbox) -> None:
+    def __init__(
+        self, ctx: scope.ProcContext, message: Message, mailbox: Mailbox, is_concurrent: bool
+    ) -> None:
         self._peer = peer = message.sender.peer
         super().__init__(
             PortAddress(ctx.job, peer.id, message.call_id, mailbox.rank, message.frame.json)
@@ -106,12 +118,17 @@ class ResponsePort(Port[T]):
         self._loop = ctx.proc.loop
         self._mailbox = mailbox
         self._endpoint = message.frame.endpoint
+        self._answered = (
+            weakref.WeakMethod(message.excuse) if is_concurrent and message.call_id else None
+        )
         self._is_unused = bool(message.call_id)
 
     def _send_frame(self, frame: Frame, segment: Segment | None) -> None:
         """Reply on the link that the call came by, ahead of any report of the actor's end."""
         io.refuse_forked()
         self._is_unused = False
+        if excuse := self._answered and self._answered():  # What it does now, nobody waits for.
+            excuse()
         if self._address.port:
             frame.call_id, frame.rank = self._address.port, self._mailbox.rank
             self._peer.send(frame, segment)

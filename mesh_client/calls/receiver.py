@@ -2,18 +2,24 @@
 
 import asyncio
 import collections
+import contextlib
+import logging
 import weakref
 from collections.abc import Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
-from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_ASK_ROOM, FRAME_KIND_RESULT, Frame
 from mesh_client.calls.future import Future, Outcome, raising
 from mesh_client.calls.replies import outcome_of
 from mesh_client.calls.scope import ProcContext
+from mesh_server.agent.peers import Peer
+from mesh_server.model.limits import CREDIT_WINDOW, MESSAGE_OVERHEAD, MIB, STALL_SECONDS
 from mesh_server.transport import waiting
 from mesh_server.transport.bulk.segments import Segment
 
 T = TypeVar("T")
+
+_log = logging.getLogger("actormesh")
 
 
 class Inbox:
@@ -27,14 +33,19 @@ class Inbox:
     def __init__(self, ctx: ProcContext, *, once: bool) -> None:
         self._ctx = ctx
         self._once = once
-        self._values: collections.deque[Outcome] = collections.deque()
+        self._values: collections.deque[tuple[Outcome, int]] = collections.deque()
+        self._size = self._taken = 0
+        """The bytes that are held, and how many values have been taken."""
+        self._window = CREDIT_WINDOW
+        self._blocked: list[tuple[Peer, int]] = []
+        """The senders that wait for room, each with the id of its request."""
         self._ending: Outcome | None = None
         self.listeners: waiting.Listeners = []
         self.queues: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
         """For each event loop, the futures that its tasks are waiting for, oldest first."""
-        on_frame = weakref.WeakMethod(self._on_frame)
-        self.port = ctx.router.open_port(lambda *reply: (on_frame() or _drop)(*reply))
+        self.port = ctx.router.open_port(_Listener(self))
         self._close = weakref.finalize(self, ctx.router.calls.ports.pop, self.port, None)
+        weakref.finalize(self, _release, ctx, self._blocked).atexit = False
 
     @property
     def is_ready(self) -> bool:
@@ -44,9 +55,14 @@ class Inbox:
     def take(self) -> Outcome | None:
         """Return the oldest value, or the error that says why none will come, or None."""
         try:
-            return self._values.popleft()
+            outcome, size = self._values.popleft()
         except IndexError:
             return self._ending
+        self._size -= size
+        self._taken += 1
+        if self._blocked and self._size < self._window:
+            _release(self._ctx, self._blocked)
+        return outcome
 
     def timeout_message(self, timeout: float | None) -> str:
         """Say that no value has come."""
@@ -55,23 +71,85 @@ class Inbox:
     def before_wait(self, *, blocking: bool) -> None:
         """Allow any wait, since any proc may hold the port."""
 
+    def on_wait_given_up(self) -> None:
+        """Do nothing: the value stays for the next `recv`."""
+
     def cancel(self) -> None:
         """Do nothing: a cancelled `recv` just takes no value."""
 
-    def _on_frame(self, frame: Frame, segment: Segment | None) -> None:
+    def hold(self, peer: Peer, request: int) -> None:
+        """Reply to a sender's request once there is room. On the I/O loop."""
+        self._blocked.append((peer, request))
+        if self._size < self._window:
+            _release(self._ctx, self._blocked)
+        elif len(self._blocked) == 1:
+            self._check_later()
+
+    def _check_later(self) -> None:
+        check, taken = weakref.WeakMethod(self._widen_if_stalled), self._taken
+        self._ctx.proc.loop.call_later(STALL_SECONDS, lambda: (check() or _drop)(taken))
+
+    def _widen_if_stalled(self, taken_before: int) -> None:
+        """Let a program finish that sends everything first, and reads later."""
+        if self._blocked and self._taken == taken_before:
+            self._window = 2 * max(self._window, self._size // 2)
+            _log.warning(
+                "nobody has read a full channel for %g s, so it may now hold %d MiB",
+                *(STALL_SECONDS, self._window // MIB),
+            )
+            _release(self._ctx, self._blocked)
+        elif self._blocked:
+            self._check_later()
+
+    def put(self, frame: Frame, segment: Segment | None) -> None:
+        """Keep a value that has arrived. On the I/O loop."""
         outcome = outcome_of(self._ctx, "the endpoint", frame.rank, frame, segment)
         if not frame.call_id:
             self._ending = outcome
         else:
-            self._values.append(outcome)
+            size = len(frame.payload) + frame.segment_size + MESSAGE_OVERHEAD
+            self._size += size
+            self._values.append((outcome, size))
             if self._once:
                 self._ending = raising(RuntimeError("this channel was opened for one value"))
                 self._close()
         waiting.notify(self.listeners)
 
 
-def _drop(frame: Frame, segment: Segment | None) -> None:
+class _Listener:
+    """Passes a port's frames to its inbox, without keeping that alive."""
+
+    def __init__(self, inbox: Inbox) -> None:
+        self.inbox = weakref.ref(inbox)
+
+    def __call__(self, frame: Frame, segment: Segment | None) -> None:
+        if inbox := self.inbox():
+            inbox.put(frame, segment)
+
+
+def _drop(*_: object) -> None:
     pass
+
+
+def _release(ctx: ProcContext, blocked: list[tuple[Peer, int]]) -> None:
+    """Let the senders in `blocked` go on. Any thread may call."""
+    with contextlib.suppress(IndexError):
+        while True:
+            peer, request = blocked.pop()
+            peer.send(Frame(kind=FRAME_KIND_RESULT, call_id=request, rank=ctx.proc.id.rank))
+
+
+def serve_room_requests(ctx: ProcContext) -> None:
+    """Have a proc reply to the senders that ask for room in its channels."""
+
+    def on_request(peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        listener = ctx.router.calls.ports.get(frame.port)
+        if isinstance(listener, _Listener) and (inbox := listener.inbox()):
+            inbox.hold(peer, frame.call_id)
+        else:
+            _release(ctx, [(peer, frame.call_id)])
+
+    ctx.proc.on_frame_kind(FRAME_KIND_ASK_ROOM, on_request)
 
 
 class PortReceiver(Generic[T]):

@@ -9,8 +9,9 @@ from typing import Protocol, TypeVar, cast
 from mesh_api.v1.common_pb2 import Owner
 from mesh_client.calls import features
 from mesh_client.calls.future import Promise, start_on
+from mesh_client.calls.unread import UnreadErrors
 from mesh_client.errors import KnownFailures, MeshFailure
-from mesh_server.agent.mailbox import Mailbox, Message
+from mesh_server.agent.mailbox import Mailbox, Message, Standing
 from mesh_server.agent.proc import Proc
 from mesh_server.agent.router import Sender
 from mesh_server.model.recent import Recent
@@ -32,6 +33,11 @@ class ProcContext:
         self.owns_process = owns_process
         """False for a proc that shares another's process: a simulated or a local one."""
         self.failures = KnownFailures()
+        self.unread = UnreadErrors()
+        self.follow_ups = 0
+        """How many messages have been sent by work that a stop was waiting for."""
+        self.on_actor_wait: Callable[[], object] = lambda: None
+        """Called when an actor begins to wait for a call, which could be a deadlock."""
 
     def actors(self) -> list["RunningActor"]:
         """Return the proc's actors, those that are running their cleanup included."""
@@ -64,6 +70,9 @@ class RunningActor(Protocol):
     """The `threading.get_ident` of the thread that last ran it, or zero."""
     instance: object
     """The user's object. None before the constructor and after the cleanup."""
+    is_constructed: bool
+    blocked_on: object
+    """What its thread is blocked for, or None."""
 
     @property
     def title(self) -> str:
@@ -139,6 +148,14 @@ class Scope:
         """Who owns a mesh that is spawned now."""
         actor_mesh = self.actor.mesh if self.actor else 0
         return Owner(proc=self.ctx.proc.id.to_proto(), actor_mesh=actor_mesh)
+
+    def is_accepted_work(self) -> bool:
+        """Whether a stop of the running actor would wait for this code."""
+        actor, message = self.actor, self.message
+        if actor is None or message is None:
+            return actor is not None and not actor.is_constructed
+        is_accepted = message.standing == Standing.ACCEPTED and not message.is_excused
+        return is_accepted and message in actor.mailbox.running
 
     @property
     def sender(self) -> Sender:

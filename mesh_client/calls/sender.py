@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, Frame
-from mesh_client.calls import hooks, scatter
+from mesh_client.calls import hooks, port_holders, scatter
 from mesh_client.calls.actor_ref import ActorRef
 from mesh_client.calls.collectors import Collector
 from mesh_client.calls.scope import ProcContext, Scope
@@ -19,6 +19,7 @@ from mesh_server.transport.codec import encode_call
 
 _MAX_CHECKED_FORMS = 256
 _GATHER = Frame(gather=True).SerializeToString()
+_FOLLOW_UP = Frame(follow_up=True).SerializeToString()
 _random = random.Random()  # Our own, so that `choose` leaves the user's seeded sequence alone.
 
 
@@ -46,6 +47,7 @@ class EndpointSender:
         self.method = actors.info.interface.methods[name]
         self._checked = actors.info.interface.checked.setdefault((name, takes_port), set())
         head = Frame(kind=FRAME_KIND_CALL, endpoint=name, response_port=takes_port)
+        head.daemon = bool(self.method.options and self.method.options.daemon)
         self._head = head.SerializeToString()
 
     def send(
@@ -58,6 +60,7 @@ class EndpointSender:
         items: Sequence[Payload] = (),
     ) -> None:
         """Send to the ranks of `target`. Their replies go to `call`, if there is one."""
+        ports_before = port_holders.latest
         form = (len(args), *kwargs) if kwargs else len(args)
         if form not in self._checked:
             self.check_arguments(args, kwargs)
@@ -77,15 +80,20 @@ class EndpointSender:
             return
         router, timeout = here.ctx.router, self.timeout
         if target.account.maybe_full:
-            began, limit = time.monotonic(), math.inf if timeout is None else timeout
-            if not router.wait_for_credit(target, here.sender, self.actors.info.name, limit):
+            began = time.monotonic()
+            if not self._wait_for_credit(here, target):
                 self._time_out_unsent(call)
                 return
             timeout = timeout and timeout - (time.monotonic() - began)
         head = self._head + _GATHER if call and call.gathers else self._head
+        if here.actor and here.actor.mailbox.refusal and here.is_accepted_work():
+            head += _FOLLOW_UP
+            here.ctx.follow_ups += 1
         if observed := hooks.on_send and self._run_hooks(target, call):
             head += observed.frame.SerializeToString()
         failure = router.send(target, head, payload, call, items)
+        if port_holders.latest != ports_before and not failure:
+            port_holders.tell_callers(here.ctx, ports_before, target)
         if call is None:
             if observed:
                 observed.end("lost" if failure else "sent")
@@ -110,6 +118,22 @@ class EndpointSender:
         except TypeError as error:
             class_name = self.actors.info.interface.class_name
             raise TypeError(f"{class_name}.{self.name}(): {error}") from None
+
+    def _wait_for_credit(self, here: Scope, target: Target) -> bool:
+        actor = here.actor if here.actor and here.actor.is_on_its_thread() else None
+        outer, limit = (
+            actor and actor.blocked_on,
+            math.inf if self.timeout is None else self.timeout,
+        )
+        try:
+            if actor:
+                actor.blocked_on = target
+            return here.ctx.router.wait_for_credit(
+                target, here.sender, self.actors.info.name, limit
+            )
+        finally:
+            if actor:
+                actor.blocked_on = outer
 
     def _run_hooks(self, target: Target, call: Collector | None) -> hooks.Send:
         mesh_name, ranks = self.actors.info.name, len(target.ranks)

@@ -75,7 +75,7 @@ def shutdown_context(host_timeout: float | None = None) -> Future[None]:
     refuse_forked()
     if scope.outermost and not any(each.owns_process for each in root.running):
         raise RuntimeError("only the controller can end the job")
-    root.end_jobs(root.AFTER_SUCCESS)
+    root.end_jobs()
     return finished(None)
 
 

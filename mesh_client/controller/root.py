@@ -6,25 +6,26 @@ import contextlib
 import ctypes
 import logging
 import os
+import signal
 import sys
 import threading
 import traceback
 from abc import abstractmethod
 
+from mesh_api.v1.agent_pb2 import Alert
 from mesh_api.v1.allocation_pb2 import ReleaseRequest
 from mesh_api.v1.common_pb2 import Failure, Patience
 from mesh_client.actors.proc_runner import ProcRunner, run_exit_hooks
 from mesh_client.controller.fault_hook import ScriptExit
 from mesh_client.meshes import lifecycle
 from mesh_server.agent.executor import ThreadExecutor
+from mesh_server.agent.proc import Pickles, Proc
 from mesh_server.host.processes.proc_setup import flush_files
 from mesh_server.model import failures
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import CONTROLLER
-from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.transport import waiting
 
-AFTER_SUCCESS = Patience(drain_seconds=3, while_progressing=True, cleanup_seconds=STOP_SECONDS)
 _UNWIND_SECONDS = 10.0  # What the script gets to act on its SystemExit, before it is ended anyway.
 LAST_OUTPUT_SECONDS = 5.0  # What the last failure handlers, and the last output, get at the end.
 
@@ -35,18 +36,34 @@ class RootProc(ProcRunner):
     def __init__(self) -> None:
         super().__init__(ThreadExecutor(), is_controller=True)
         _script_exit.prepare()
+        lifecycle.patience_for(None)  # A bad setting must raise now, and not at the script's end.
         # Made now, because no thread can start once the interpreter is exiting.
         self._supervisor = self.executor.serial_executor("mesh-supervisor")
 
-    def close(self, patience: Patience) -> None:
-        """Stop every mesh, report the failures that are left, and leave the job."""
+    def start(self, proc: Proc, bootstrap: Pickles) -> None:
+        """Start as any proc does, and print the coordinator's alerts."""
+        proc.on_command("alert", _show_alert)
+        super().start(proc, bootstrap)
+
+    def close(self, patience: Patience | None = None) -> None:
+        """Stop every mesh, report the failures that are left, and leave the job.
+
+        Without a `patience` this is a clean end. Ctrl-C then hurries it, and is raised afterwards.
+        """
         try:
-            with contextlib.suppress(UnreachableError):
-                self.scope.ctx.run(lambda: self._stop_everything(patience))
-            self._finish_supervising()
-            self._finish_printing()
+            self._wind_up(patience or lifecycle.patience_for(None))
+        except KeyboardInterrupt:
+            if patience is None:
+                self._wind_up(lifecycle.AFTER_ERROR)
+            raise
         finally:
             self._leave(failures.stopped("", "the job has ended"))
+
+    def _wind_up(self, patience: Patience) -> None:
+        with contextlib.suppress(UnreachableError):
+            self.scope.ctx.run(lambda: self._stop_everything(patience))
+        self._finish_supervising()
+        self._finish_printing()
 
     def _exit(self) -> None:
         """Do nothing: only the script ends its process."""
@@ -64,14 +81,12 @@ class RootProc(ProcRunner):
     async def _stop_everything(self, patience: Patience) -> None:
         ctx = self.scope.ctx
         route = ctx.router.routes.get(CONTROLLER.mesh)
-
-        async def ask(patience: Patience) -> None:
-            request = ReleaseRequest(
-                mesh=CONTROLLER.mesh, reason="the job has ended", patience=patience
-            )
+        sender = await lifecycle.late_sender(ctx, None)
+        request = ReleaseRequest(
+            mesh=CONTROLLER.mesh, reason="the job has ended", patience=patience, sender=sender
+        )
+        if not ctx.proc.closed:
             await ctx.proc.coordinator.allocation.Release(request)
-
-        await lifecycle.stop_in_order(ctx, None, patience, ask)
         while not route.ended:  # That report comes after the last failure, on the same stream.
             await asyncio.sleep(0.001)
         self._run_end_hooks()
@@ -102,14 +117,23 @@ class RootProc(ProcRunner):
 
 
 _script_exit = ScriptExit()
+_status_of_loss = 0
+"""The script's exit status if a clean stop has given up on some work."""
 running: list[RootProc] = []
 """The jobs that this process must end, oldest first."""
 
 
-def end_jobs(patience: Patience) -> None:
+def end_jobs(patience: Patience | None = None) -> None:
     """End every job of this process, newest first."""
     while running:
         running.pop().close(patience)
+
+
+def _show_alert(alert: Alert) -> None:
+    global _status_of_loss
+    _status_of_loss = _status_of_loss or int(alert.fails_script)
+    with contextlib.suppress(OSError, ValueError):  # stderr was closed.
+        print(f"actormesh: {alert.text}", file=sys.stderr, flush=True)
 
 
 def _script_raised() -> bool:
@@ -126,18 +150,20 @@ def _exit_now() -> None:
 @atexit.register
 def _at_exit() -> None:
     _script_exit.exiting.set()
-    with contextlib.suppress(KeyboardInterrupt):  # A second Ctrl-C skips the cleanup.
-        end_jobs(
-            lifecycle.AFTER_ERROR if _script_raised() or _script_exit.status else AFTER_SUCCESS
-        )
-    if (
-        _script_exit.status
-    ):  # The script may have swallowed its SystemExit, or ended before it came.
+    has_failed, status = _script_raised() or _script_exit.status, 0
+    try:
+        end_jobs(lifecycle.AFTER_ERROR if has_failed else None)
+    except KeyboardInterrupt:  # After an error, or a second time, it skips the cleanup.
+        status = 0 if has_failed else 128 + signal.SIGINT
+    # The script may have swallowed its SystemExit, or ended before it came.
+    if status := _script_exit.status or status or (0 if has_failed else _status_of_loss):
         libc = ctypes.CDLL(None)  # C's exit handlers run last, so Python still ends in full.
-        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_script_exit.status), None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
 
 
 def _after_fork() -> None:
+    global _status_of_loss
+    _status_of_loss = 0
     _script_exit.status = None
     while running:
         running.pop().disown()

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, Self
 
-from mesh_api.v1.common_pb2 import Patience, Piece
+from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.spawn_pb2 import SpawnActorsRequest, SpawnActorsResponse, StopActorsRequest
 from mesh_client.actors.actor import CLASS_KEY, interface_of
 from mesh_client.calls import scatter
@@ -16,7 +16,6 @@ from mesh_client.calls.scope import scope_in
 from mesh_client.calls.sender import EndpointSender
 from mesh_client.meshes import lifecycle, patching
 from mesh_server.model import failures
-from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport import codec
@@ -51,13 +50,14 @@ class ActorMesh(lifecycle.MeshHandle):
         return lifecycle.ready(scope_in(info.job).ctx, info.mesh, self._shape, None)
 
     def stop(
-        self, reason: str = "stop() was called", *, timeout: float = STOP_SECONDS
+        self, reason: str = "stop() was called", *, timeout: float | None = None
     ) -> Future[None]:
-        """Let the actors finish their mailboxes, stop what they own, and run their `__cleanup__`.
+        """Let the actors finish their work, stop what they own, and run their `__cleanup__`.
 
         Args:
             reason: What later callers are told, in a `StoppedError`.
-            timeout: The seconds that an actor gets for each queued message and for its cleanup.
+            timeout: The most seconds to wait for any one message, and for a cleanup. What is
+                dropped is named on stderr. By default it is 10 minutes, and dropping is an error.
 
         Raises:
             RuntimeError: This is a slice. Only a whole mesh can be stopped.
@@ -65,18 +65,24 @@ class ActorMesh(lifecycle.MeshHandle):
         info, patience = self._actors.info, lifecycle.patience_for(timeout)
         if len(self._shape) != len(info.whole):
             raise RuntimeError(f"only the whole of {info.name!r} can be stopped, not a slice")
-        ctx, reason = scope_in(info.job).ctx, failures.printable(reason)
+        here, reason = scope_in(info.job), failures.printable(reason)
+        ctx = here.ctx
         target, ending = self._actors.target(ctx), failures.stopped(info.name, reason)
         ctx.router.refuse_later_messages(target, ending)
 
-        async def stop(patience: Patience) -> None:
-            request = StopActorsRequest(mesh=info.mesh, reason=reason, patience=patience)
+        async def stop() -> None:
+            sender = await lifecycle.late_sender(ctx, {info.proc_mesh: self._shape})
+            if ctx.proc.closed:
+                return
+            request = StopActorsRequest(
+                mesh=info.mesh, reason=reason, patience=patience, sender=sender
+            )
             response = await ctx.proc.coordinator.spawn.StopActors(request)
             if response.abandoned:
                 ctx.router.routes.on_abandoned(target, ending)
 
-        ranks = {info.proc_mesh: self._shape}
-        return ctx.start(lambda: lifecycle.stop_in_order(ctx, ranks, patience, stop))
+        is_own = here.actor is not None and here.actor.mesh == info.mesh
+        return lifecycle.start_stop(here, stop, is_own=is_own)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_actors":

@@ -32,7 +32,7 @@ from mesh_client.meshes.placement import (
 from mesh_server.agent.flush import flush
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER
-from mesh_server.model.limits import MAX_PROCS_PER_HOST, STOP_SECONDS
+from mesh_server.model.limits import MAX_PROCS_PER_HOST
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 
@@ -265,14 +265,15 @@ class ProcMesh(lifecycle.MeshHandle):
         return cast(A, spawn_actors(*where, name, Class, (args, kwargs), procs=info.size))
 
     def stop(
-        self, reason: str = "stop() was called", *, timeout: float = STOP_SECONDS
+        self, reason: str = "stop() was called", *, timeout: float | None = None
     ) -> Future[None]:
-        """Stop the actors, newest mesh first, and then the procs.
+        """Let the actors finish their work, stop them, newest mesh first, and end the procs.
 
         Args:
             reason: What later callers are told.
-            timeout: The seconds that an actor gets for each queued message and for its
-                `__cleanup__`. A proc that does not exit is killed.
+            timeout: The most seconds to wait for any one message, for a `__cleanup__` and for a
+                proc's exit. What is dropped is named on stderr. By default it is 10 minutes, and
+                dropping is an error.
 
         Returns:
             A future that finishes when the procs are gone.
@@ -386,7 +387,7 @@ class ProcMesh(lifecycle.MeshHandle):
         return self.info.job, self.info.mesh, self._shape
 
     def _leave_block(self, error: object) -> Future[None]:
-        patience = lifecycle.AFTER_ERROR if error else lifecycle.patience_for(STOP_SECONDS)
+        patience = lifecycle.AFTER_ERROR if error else lifecycle.patience_for(None)
         return self._stop("its with block ended", patience)
 
     def _stop(self, reason: str, patience: Patience) -> Future[None]:
@@ -397,14 +398,24 @@ class ProcMesh(lifecycle.MeshHandle):
             raise RuntimeError("the controller's proc cannot be stopped; use shutdown_context()")
         here, reason = scope_in(info.job), failures.printable(reason)
         info.stop_reason = info.stop_reason or reason
-        ctx = here.ctx
+        ctx, is_own = here.ctx, here.ctx.proc.id.mesh == info.mesh
+        if not is_own:
+            ending = failures.stopped(
+                ctx.router.routes.get(info.mesh).view.name, reason, of_procs=True
+            )
+            ctx.router.refuse_later_messages(ctx.router.target(info.mesh, 0, self._shape), ending)
 
-        async def release(patience: Patience) -> None:
-            request = ReleaseRequest(mesh=info.mesh, reason=reason, patience=patience)
+        async def release() -> None:
+            sender = await lifecycle.late_sender(ctx, {info.mesh: None})
+            if ctx.proc.closed:
+                return
+            request = ReleaseRequest(
+                mesh=info.mesh, reason=reason, patience=patience, sender=sender
+            )
             await ctx.proc.coordinator.allocation.Release(request)
             here.owned.forget(info.mesh)
 
-        return ctx.start(lambda: lifecycle.stop_in_order(ctx, {info.mesh: None}, patience, release))
+        return lifecycle.start_stop(here, release, is_own=is_own)
 
 
 def start_procs(job: str, shape: Shape, layout: Future[Layout], options: SpawnOptions) -> ProcMesh:

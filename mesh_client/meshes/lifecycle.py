@@ -2,21 +2,23 @@
 
 import contextlib
 import math
+import os
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, Self, TypeVar
 
-from mesh_api.v1.common_pb2 import Failure, Patience, Piece
+from mesh_api.v1.common_pb2 import Failure, Patience, Piece, ProcId
 from mesh_api.v1.supervision_pb2 import WaitReadyRequest
-from mesh_client.calls.future import Future, mapped
+from mesh_client.calls.future import Future, Promise, mapped, when_done
 from mesh_client.calls.remote_exceptions import RemoteException, actor_error
-from mesh_client.calls.scope import ProcContext
+from mesh_client.calls.scope import ProcContext, Scope
 from mesh_server.agent.flush import flush
+from mesh_server.agent.mailbox import Message
 from mesh_server.agent.router import Payload
 from mesh_server.model import failures
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import LOCAL_HOST
-from mesh_server.model.limits import MAX_NAME, STOP_SECONDS
+from mesh_server.model.limits import CLEANUP_SECONDS, FINISH_SECONDS, MAX_NAME
 from mesh_server.model.mesh import Mesh
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
@@ -24,7 +26,9 @@ from mesh_server.transport import codec
 
 T = TypeVar("T")
 
-AFTER_ERROR = Patience(drain_seconds=0.5, cleanup_seconds=STOP_SECONDS)
+_FLUSH_SECONDS = 0.1
+
+AFTER_ERROR = Patience(drain_seconds=0.5, cleanup_seconds=CLEANUP_SECONDS, finish_work=True)
 """The time limits of a stop that an exception or Ctrl-C causes: queued work is not waited for."""
 
 
@@ -124,29 +128,65 @@ def unless_failed(ctx: ProcContext, response: Any, value: T) -> T:
     raise ctx.failures.error(failure)
 
 
-def patience_for(timeout: float) -> Patience:
-    """Return the time limits of a stop that the user asked for."""
-    if not 0 <= timeout < math.inf:
-        raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
-    return Patience(drain_seconds=timeout, while_progressing=True, cleanup_seconds=timeout)
+def patience_for(timeout: float | None) -> Patience:
+    """Return the time limits of a clean stop. Without a `timeout`, giving up fails the script."""
+    seconds = _default_timeout() if timeout is None else timeout
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"timeout must be a finite number of seconds, not {seconds!r}")
+    return Patience(
+        drain_seconds=seconds,
+        while_progressing=True,
+        cleanup_seconds=seconds,
+        finish_work=True,
+        must_finish=timeout is None,
+    )
 
 
-async def stop_in_order(
-    ctx: ProcContext,
-    proc_meshes: Mapping[int, Shape | None] | None,
-    patience: Patience,
-    ask: Callable[[Patience], Awaitable[object]],
-) -> None:
-    """Wait until this proc's earlier messages have arrived, and then call `ask` to request a stop.
+def _default_timeout() -> float:
+    setting = os.environ.get("MESH_STOP_TIMEOUT", "").strip()
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(setting or FINISH_SECONDS)) < math.inf:
+            return seconds
+    raise ValueError(f"MESH_STOP_TIMEOUT must be a finite number of seconds, not {setting!r}")
 
-    The request goes by RPC and messages go by link, so it could otherwise overtake them.
+
+async def late_sender(
+    ctx: ProcContext, proc_meshes: Mapping[int, Shape | None] | None
+) -> ProcId | None:
+    """Give this proc's earlier messages a moment to arrive, and return its id if they have not.
+
+    A stop goes by RPC and messages go by link, so it could otherwise overtake them.
     """
-    if not await flush(ctx.router, proc_meshes, patience.drain_seconds):
-        hurried = min(patience.drain_seconds, 0.25)  # Some proc is frozen, and has had its time.
-        patience = Patience(
-            drain_seconds=hurried,
-            while_progressing=patience.while_progressing,
-            cleanup_seconds=patience.cleanup_seconds,
-        )
-    if not ctx.proc.closed:
-        await ask(patience)
+    has_arrived = await flush(ctx.router, proc_meshes, _FLUSH_SECONDS)
+    return None if has_arrived else ctx.proc.id.to_proto()
+
+
+def start_stop(here: Scope, stop: Callable[[], Awaitable[None]], *, is_own: bool) -> Future[None]:
+    """Start a stop. If it `is_own`, it cannot wait for a message that waits for it."""
+    work = here.ctx.start(stop)
+    if not (is_own and here.message):
+        return work
+    promise: Promise[None] = Promise(_OwnStop(here.message))
+    when_done(work, lambda: promise.settle(work.get))
+    return promise
+
+
+class _OwnStop:
+    """The `Source` of a stop that one of the stopping actors has asked for."""
+
+    takes_results_early = False
+
+    def __init__(self, message: Message) -> None:
+        self._message = message
+
+    def timeout_message(self, timeout: float | None) -> str:
+        return f"the stop did not finish within {timeout} s"
+
+    def before_wait(self, *, blocking: bool) -> None:
+        self._message.excuse()
+
+    def on_wait_given_up(self) -> None:
+        pass
+
+    def cancel(self) -> None:
+        pass

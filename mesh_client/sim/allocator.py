@@ -111,7 +111,7 @@ class SimAllocator(Allocator):
             if simulation is None:
                 return finished(None)
             root.running.remove(simulation)
-        simulation.close(root.AFTER_SUCCESS)
+        simulation.close()
         return finished(None)
 
     def _job(self) -> str:

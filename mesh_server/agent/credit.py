@@ -12,12 +12,13 @@ from mesh_server.model.limits import CREDIT_WINDOW
 class Window:
     """What this proc has sent to one actor, and has not had back as credit."""
 
-    __slots__ = ("owed", "rank")
+    __slots__ = ("limit", "owed", "rank")
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.owed = 0
-        """In bytes. The actor's mailbox is full, for this sender, from `CREDIT_WINDOW` on."""
+        """In bytes. The actor's mailbox is full, for this sender, from `limit` on."""
+        self.limit = CREDIT_WINDOW
 
 
 class Account:
@@ -40,7 +41,7 @@ class Account:
         """Count `cost` bytes against each of `windows`. A negative cost takes a charge back."""
         for window in windows:
             window.owed += cost
-            if window.owed >= CREDIT_WINDOW:
+            if window.owed >= window.limit:
                 self.maybe_full.add(window)
 
     def return_credit(self, proc: ProcId, credit: int) -> None:

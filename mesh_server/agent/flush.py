@@ -14,7 +14,9 @@ from mesh_server.transport.bulk.segments import Segment
 _PING = Frame(kind=FRAME_KIND_PING, gather=True).SerializeToString()
 
 
-async def flush(router: Router, meshes: Mapping[int, Shape | None] | None, timeout: float) -> bool:
+async def flush(
+    router: Router, meshes: Mapping[int, Shape | None] | None, timeout: float | None
+) -> bool:
     """Wait until all that was sent to these ranks of proc meshes has arrived, or never will.
 
     None stands for all ranks, or all meshes. Returns False if `timeout` ran out first.
@@ -26,9 +28,11 @@ async def flush(router: Router, meshes: Mapping[int, Shape | None] | None, timeo
     ]
     if not pings:
         return True
-    done, late = await asyncio.wait(pings, timeout=timeout)
-    for ping in late:
-        ping.cancel()
+    try:
+        done, late = await asyncio.wait(pings, timeout=timeout)
+    finally:
+        for ping in pings:
+            ping.cancel()
     await asyncio.gather(*done)
     return not late
 

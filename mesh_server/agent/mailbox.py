@@ -2,22 +2,35 @@
 
 import collections
 import contextlib
+import logging
 import time
+from collections.abc import Container
 from typing import Protocol
 
 from mesh_api.v1.agent_pb2 import Supervise
 from mesh_api.v1.common_pb2 import Failure
-from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CREDIT, FRAME_KIND_ENDED, FRAME_KIND_ITEM, Frame
+from mesh_api.v1.endpoints_pb2 import (
+    FRAME_KIND_CREDIT,
+    FRAME_KIND_ENDED,
+    FRAME_KIND_ITEM,
+    FRAME_KIND_STOPPING,
+    Frame,
+)
 from mesh_server.agent.peers import Peer
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CREDIT_STEP, MESSAGE_OVERHEAD
+from mesh_server.model.recent import Recent
 from mesh_server.transport.bulk.segments import Segment
+
+_log = logging.getLogger("actormesh")
+
+_MOST_UNWANTED = 65536
 
 
 class SenderState:
     """What a mailbox keeps about one proc that sends to it."""
 
-    __slots__ = ("cancelled", "credit_due", "items", "last_taken", "peer")
+    __slots__ = ("cancelled", "credit_due", "items", "last_taken", "peer", "unwanted")
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
@@ -29,12 +42,34 @@ class SenderState:
         """For each of its slots, this rank's own arguments for the CALL that follows."""
         self.cancelled: set[int] = set()
         """The ids of its queued calls that it has cancelled."""
+        self.unwanted: Recent[int, None] = Recent(_MOST_UNWANTED)
+        """The ids of its calls that it no longer waits for."""
+
+
+class Standing:
+    """What a stop does about a message. These are plain numbers, as an enum is slower to read."""
+
+    ACCEPTED = 0  # The stop waits for it, and for the messages that it sends.
+    LATE = 1  # It came during the stop, from no accepted work. Only its own actor waits for it.
+    EXCUSED = 2  # Nothing waits for it.
+    CUT_OFF = 3  # It has been given up, and its caller has been told.
 
 
 class Message:
     """One request to run an endpoint."""
 
-    __slots__ = ("call_id", "cost", "frame", "is_item", "item", "memory", "sender", "started")
+    __slots__ = (
+        "__weakref__",
+        "call_id",
+        "cost",
+        "frame",
+        "is_item",
+        "item",
+        "memory",
+        "sender",
+        "standing",
+        "started",
+    )
 
     def __init__(self, sender: SenderState, frame: Frame, segment: Segment | None) -> None:
         self.sender = sender
@@ -45,6 +80,7 @@ class Message:
         self.memory: memoryview | None = None
         """The mapped segment of a large message."""
         self.is_item = False
+        self.standing = Standing.ACCEPTED
         self.item: Message | None = None
         """The ITEM that holds this rank's own arguments, if the caller used `per_rank`."""
         self.started = 0.0
@@ -53,6 +89,19 @@ class Message:
             self.cost += segment.size
             with contextlib.suppress(OSError):  # Decoding then fails, and only this call with it.
                 self.memory = segment.map()
+
+    @property
+    def is_excused(self) -> bool:
+        """Whether no stop waits for it."""
+        return (
+            self.standing >= Standing.EXCUSED
+            or self.frame.daemon
+            or self.call_id in self.sender.unwanted
+        )
+
+    def excuse(self) -> None:
+        """Keep stops from waiting for it."""
+        self.standing = max(self.standing, Standing.EXCUSED)
 
 
 class MailboxConsumer(Protocol):
@@ -84,8 +133,15 @@ class Mailbox:
         self.rank = rank
         self.consumer: MailboxConsumer | None = None
         self.queue: collections.deque[Message] = collections.deque()
+        self.running: dict[Message, None] = {}
+        """The messages that have been taken, and are not finished."""
         self.refusal: Failure | None = None
-        """Set once the actor is stopping. Nothing more comes in, and callers get this failure."""
+        """Set once a stop has reached the actor. It is what refused and dropped calls get."""
+        self.admits: Container[int] | None = None
+        """During a stop, the proc meshes whose messages still come in. None admits everyone."""
+        self.progress = 0
+        """How many messages have finished that show a stop to be getting on."""
+        self._has_warned = False
         self.sealed = False
         """Set once the actor will take nothing more out."""
         self.senders: dict[ProcId, SenderState] = {}
@@ -95,16 +151,24 @@ class Mailbox:
         """How many calls are waiting. Any thread may ask."""
         return sum(not message.is_item for message in self.queue.copy())
 
+    def unfinished(self) -> list[Message]:
+        """Return the calls that are running, and then those that wait. Any thread may ask."""
+        queued = self.queue.copy()  # First, as a message enters `running` before it leaves this.
+        return [each for each in dict.fromkeys([*self.running.copy(), *queued]) if not each.is_item]
+
+    def sender(self, peer: Peer) -> SenderState:
+        """Return the state of a sender, which from now on will hear of the actor's end."""
+        return self.senders.get(peer.id) or self.senders.setdefault(peer.id, SenderState(peer))
+
     def put(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Queue a CALL or an ITEM, or refuse it if the actor is stopping. On the I/O loop."""
-        sender = self.senders.get(peer.id) or self.senders.setdefault(peer.id, SenderState(peer))
-        if self.refusal and frame.call_id:
-            ended = Frame(kind=FRAME_KIND_ENDED, call_id=frame.call_id, rank=self.rank)
-            ended.failure.CopyFrom(self.refusal)
-            peer.send(ended)
-        elif not (self.refusal or self.sealed):
-            message = Message(sender, frame, segment)
-            message.is_item = frame.kind == FRAME_KIND_ITEM
+        message = Message(self.sender(peer), frame, segment)
+        message.is_item = frame.kind == FRAME_KIND_ITEM
+        if self.admits is not None and peer.id.mesh not in self.admits:
+            self._refuse(message)
+        elif not self.sealed:
+            if self.admits is not None and not frame.follow_up:
+                message.standing = Standing.LATE
             self.queue.append(message)
             if self.consumer and not message.is_item:
                 self.consumer.wake()
@@ -119,32 +183,83 @@ class Mailbox:
         return True
 
     def take(self) -> Message | None:
-        """Return the next call to run, or None. The taker must `return_credit` for it."""
+        """Return the next call to run, or None. The taker must `return_credit`, and `finish` it."""
         while not self.sealed:
             try:
-                message = self.queue.popleft()
+                message = self.queue[0]
+                message.started = time.monotonic()
+                self.running[message] = None
+                self.queue.popleft()
             except IndexError:
                 break
-            sender, slot, sequence = message.sender, message.frame.slot, message.frame.sequence
-            if message.is_item:
-                sender.items[slot] = message
-                continue
-            if sequence <= sender.last_taken[slot]:
-                continue
-            sender.last_taken[slot] = sequence
-            # An item with another number belongs to a send that was interrupted before its CALL.
-            item = sender.items.pop(slot, None) if sender.items else None
-            if item and item.frame.sequence == sequence:
-                message.item = item
-                message.cost += item.cost
-            elif message.frame.has_item:  # Its sender died, and was forgotten, between the two.
-                continue
-            if message.call_id not in sender.cancelled:
-                message.started = time.monotonic()
+            if self._is_to_run(message):
                 return message
-            sender.cancelled.discard(message.call_id)
-            self.return_credit(message)
+            del self.running[message]
         return None
+
+    def finish(self, message: Message) -> None:
+        """Record that a message from `take` has ended."""
+        del self.running[message]
+        if self.refusal:
+            is_old = message.standing == Standing.ACCEPTED and not message.frame.follow_up
+            self.progress += is_old or self.admits == ()
+
+    def fail(self, message: Message) -> None:
+        """Tell the caller of a message, if it has one, that the stop keeps it from a reply."""
+        if message.call_id:
+            ended = Frame(kind=FRAME_KIND_ENDED, call_id=message.call_id, rank=self.rank)
+            ended.failure.CopyFrom(self.refusal or Failure())
+            message.sender.peer.send(ended)
+
+    def set_wanted(self, peer: Peer, call_id: int, is_wanted: bool) -> None:
+        """Record whether a caller still waits for its call. On the I/O loop."""
+        unwanted = self.sender(peer).unwanted
+        if not (self.queue or self.running):
+            unwanted.clear()
+        elif is_wanted:
+            unwanted.pop(call_id, None)
+        else:
+            unwanted[call_id] = None
+
+    def admit_only(self, proc_meshes: Container[int]) -> None:
+        """Refuse the messages of all other procs from now on, and tell them. On the I/O loop."""
+        self.admits = proc_meshes
+        for proc, sender in self.senders.items():
+            if proc.mesh not in proc_meshes:
+                self._say_stopping(sender)
+
+    def _say_stopping(self, sender: SenderState) -> None:
+        frame = Frame(kind=FRAME_KIND_STOPPING, actor_mesh=self.actor_mesh, failure=self.refusal)
+        sender.peer.send(frame)
+
+    def _refuse(self, message: Message) -> None:
+        self.fail(message)
+        self._say_stopping(message.sender)
+        if not (message.call_id or message.is_item or self._has_warned):
+            self._has_warned = True
+            _log.warning("a stopping actor dropped a broadcast of %s()", message.frame.endpoint)
+
+    def _is_to_run(self, message: Message) -> bool:
+        """Give a call its item. False for an item, a repeat, and a call that is given up."""
+        sender, slot, sequence = message.sender, message.frame.slot, message.frame.sequence
+        if message.is_item:
+            sender.items[slot] = message
+            return False
+        if sequence <= sender.last_taken[slot]:
+            return False
+        sender.last_taken[slot] = sequence
+        # An item with another number belongs to a send that was interrupted before its CALL.
+        item = sender.items.pop(slot, None) if sender.items else None
+        if item and item.frame.sequence == sequence:
+            message.item = item
+            message.cost += item.cost
+        elif message.frame.has_item:  # Its sender died, and was forgotten, between the two.
+            return False
+        if message.call_id not in sender.cancelled and message.standing != Standing.CUT_OFF:
+            return True
+        sender.cancelled.discard(message.call_id)
+        self.return_credit(message)
+        return False
 
     def return_credit(self, message: Message) -> None:
         """Let a message's sender use its room again. Credit goes back in steps."""
@@ -159,6 +274,7 @@ class Mailbox:
     def cancel(self, peer: Peer, call_id: int, slot: int) -> None:
         """Drop a queued call, or cancel a running one. On the I/O loop."""
         if sender := self.senders.get(peer.id):
+            self.set_wanted(peer, call_id, False)
             sender.cancelled.add(call_id)  # First, in case `take` is at this very call.
             if call_id <= sender.last_taken.get(slot, 0):
                 sender.cancelled.discard(call_id)

@@ -1,7 +1,7 @@
 """The mailboxes of one proc, from before each actor exists until after it has ended."""
 
 from mesh_api.v1.common_pb2 import Failure
-from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, Frame
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, FRAME_KIND_WANTED, Frame
 from mesh_server.agent.mailbox import Mailbox, ended_frame
 from mesh_server.agent.peers import Peer
 from mesh_server.model.failures import stopped
@@ -34,25 +34,30 @@ class Mailboxes:
         if mailbox := self.by_mesh.get(actor_mesh) or self.open(actor_mesh):
             mailbox.put(peer, frame, segment)
         elif frame.kind == FRAME_KIND_CALL:
-            peer.send(ended_frame(actor_mesh, self._endings.get(actor_mesh, _FORGOTTEN)))
+            self._tell_of_end(peer, actor_mesh)
 
     def on_cancel(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Pass a CANCEL to its mailbox."""
         if mailbox := self.by_mesh.get(frame.actor_mesh):
             mailbox.cancel(peer, frame.call_id, frame.slot)
 
+    def on_wanted(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Pass a WANTED or an UNWANTED to its mailbox."""
+        if mailbox := self.by_mesh.get(frame.actor_mesh):
+            mailbox.set_wanted(peer, frame.call_id, frame.kind == FRAME_KIND_WANTED)
+
+    def on_watch(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Have `peer` told of an actor's end: now, if that is past."""
+        if mailbox := self.open(frame.actor_mesh):
+            mailbox.sender(peer)
+        else:
+            self._tell_of_end(peer, frame.actor_mesh)
+
     def open(self, actor_mesh: int) -> Mailbox | None:
         """Return an actor's mailbox, made now if need be, or None if the actor has ended."""
         if actor_mesh not in self.by_mesh and actor_mesh > self._constructed_through:
             self.by_mesh[actor_mesh] = Mailbox(actor_mesh, self._rank)
         return self.by_mesh.get(actor_mesh)
-
-    def drain(self, actor_mesh: int, refusal: Failure) -> None:
-        """Have an actor finish what is in its mailbox, and refuse what comes later."""
-        mailbox = self.by_mesh.get(actor_mesh)
-        if mailbox and mailbox.consumer:
-            mailbox.refusal = refusal
-            mailbox.consumer.wake()
 
     def constructed_through(self, actor_mesh: int) -> None:
         """Close the mailboxes, up to this id, whose actors will never come."""
@@ -72,3 +77,6 @@ class Mailboxes:
         for mailbox in self.by_mesh.values():
             if (sender := mailbox.senders.get(proc)) and link in (None, sender.peer.link):
                 del mailbox.senders[proc]
+
+    def _tell_of_end(self, peer: Peer, actor_mesh: int) -> None:
+        peer.send(ended_frame(actor_mesh, self._endings.get(actor_mesh, _FORGOTTEN)))

@@ -84,7 +84,7 @@ class Proc:
         """Tells the coordinator of an event. Any thread may call."""
         self.tasks = Tasks(self.on_error)
         self.peers = Peers(me, job_dir.link_socket(), self, emit)
-        self.router = Router(self.peers, emit)
+        self.router = Router(me, self.peers, emit)
         self.mailboxes = Mailboxes(me.rank)
         self.buffers: BufferRegistry | None = None
         """The proc's one-sided buffers. A simulated proc has none."""
@@ -100,7 +100,12 @@ class Proc:
             frames.FRAME_KIND_CALL: self.mailboxes.on_message,
             frames.FRAME_KIND_ITEM: self.mailboxes.on_message,
             frames.FRAME_KIND_CANCEL: self.mailboxes.on_cancel,
+            frames.FRAME_KIND_UNWANTED: self.mailboxes.on_wanted,
+            frames.FRAME_KIND_WANTED: self.mailboxes.on_wanted,
+            frames.FRAME_KIND_WATCH: self.mailboxes.on_watch,
             frames.FRAME_KIND_CREDIT: routes.on_credit,
+            frames.FRAME_KIND_STOPPING: routes.on_stopping,
+            frames.FRAME_KIND_WIDEN: routes.on_widen,
             frames.FRAME_KIND_ENDED: routes.on_ended,
             frames.FRAME_KIND_PING: self._on_ping,
             frames.FRAME_KIND_BUNDLE: self._on_bundle,
@@ -114,7 +119,6 @@ class Proc:
             located=[self.peers.on_located],
             view=[self._on_view],
             supervise=[self._on_supervise],
-            drain=[self._on_drain],
             clean_up=[self._on_clean_up],
             close_mailbox=[self._on_close_mailbox],
             exit=[lambda _: handler.exit()],
@@ -123,6 +127,10 @@ class Proc:
     def on_command(self, kind: str, handler: Callable[[Any], object]) -> None:
         """Also pass each command of one kind to `handler`. `kind` is a field of `ProcCommand`."""
         self._command_handlers[kind].append(handler)
+
+    def on_frame_kind(self, kind: int, handler: FrameHandler) -> None:
+        """Pass the frames of one kind to `handler`."""
+        self._frame_handlers[kind] = handler
 
     def handle_command(self, command: ProcCommand) -> None:
         """Carry out a command of the coordinator or the host agent."""
@@ -241,9 +249,6 @@ class Proc:
             self._handler.supervise(command)
         elif actor := self.actors.get(command.owner):
             actor.supervise(command)
-
-    def _on_drain(self, notice: Notice) -> None:
-        self.mailboxes.drain(notice.mesh, notice.failure)
 
     def _on_clean_up(self, actor_mesh: int) -> None:
         if actor := self.actors.pop(actor_mesh, None):

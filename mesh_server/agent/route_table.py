@@ -1,18 +1,24 @@
 """Keeps a proc's routes up to date, and fails the calls whose actors or procs have ended."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from mesh_api.v1.agent_pb2 import ProcEvent, View
 from mesh_api.v1.common_pb2 import Failure
 from mesh_api.v1.endpoints_pb2 import Frame
+from mesh_server.agent.credit import Account, Window
 from mesh_server.agent.peers import Peer, Peers
 from mesh_server.agent.pending_calls import PendingCall, PendingCalls
 from mesh_server.agent.routes import MeshView, Route, Target
 from mesh_server.model.failures import unreachable
 from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import MIB, REMEMBERED_ENDINGS
+from mesh_server.model.recent import Recent
 from mesh_server.transport import waiting
 from mesh_server.transport.bulk.segments import Segment
+
+_log = logging.getLogger("actormesh")
 
 _VERDICT_SECONDS = 10.0  # How long a broken link waits to hear that its proc died, and why.
 _LATE_REPLY_SECONDS = 1.0  # Replies from a stopped mesh travel apart from the report of its end.
@@ -35,13 +41,16 @@ class RouteTable:
         self._calls = calls
         self._emit = emit
         self._routes: dict[int, Route] = {}
+        self._endings: Recent[int, Failure] = Recent(REMEMBERED_ENDINGS)
+        self._ended_accounts: Recent[int, Account] = Recent(REMEMBERED_ENDINGS)
+        """These two keep what has ended known while no handle to it exists."""
         self._closed: Failure | None = None
         self._timers: set[asyncio.TimerHandle] = set()
 
     def get(self, proc_mesh: int) -> Route:
         """Return the route to a proc mesh, and follow that mesh from now on."""
-        if self._closed:
-            return Route(proc_mesh, self._closed)
+        if ending := self._closed or self._endings.get(proc_mesh):
+            return Route(proc_mesh, ending)
         route = self._routes.get(proc_mesh) or self._routes.setdefault(proc_mesh, Route(proc_mesh))
         if not route.is_followed:
             self._loop.call_soon_threadsafe(self._follow, route)
@@ -69,6 +78,32 @@ class RouteTable:
             account.return_credit(peer.id, frame.credit)
             waiting.notify(self.listeners)
 
+    def on_stopping(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Fail later sends to an actor mesh that has begun to refuse this proc's messages."""
+        route = self._routes.get(peer.id.mesh)
+        if account := route and route.accounts.get(frame.actor_mesh):
+            account.stopped = frame.failure
+            waiting.notify(self.listeners)
+
+    def on_widen(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Double a full window, whose actor can return no credit until it gets more messages."""
+        route = self._routes.get(peer.id.mesh)
+        account = route and route.accounts.get(frame.actor_mesh)
+        if window := account and account.windows.get(peer.id):
+            self.widen([window], repr(frame.endpoint))
+
+    def widen(self, windows: list[Window], receiver: str) -> None:
+        """Double those of `windows` that are full, and wake the senders that wait for them."""
+        full = [window for window in windows if window.owed >= window.limit]
+        for window in full:
+            window.limit *= 2
+        if full:
+            _log.warning(
+                "%s waits while its mailbox is full, so this proc may now have %d MiB there",
+                *(receiver, full[0].limit // MIB),
+            )
+            waiting.notify(self.listeners)
+
     def on_ended(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Learn from a proc that one of its actors will not reply to one call, or to any."""
         if frame.call_id:
@@ -80,6 +115,7 @@ class RouteTable:
             return
         account.forget(peer.id)
         account.ended[rank] = frame.failure
+        self._ended_accounts[frame.actor_mesh] = account
         if not account.windows:
             route.open_accounts.pop(frame.actor_mesh, None)
         self._publish(route)
@@ -164,6 +200,7 @@ class RouteTable:
             self._replace_view(route, route.view.without(peer.id, failure), [rank])
 
     def _end(self, route: Route, ending: Failure) -> None:
+        self._endings[route.mesh] = ending
         del self._routes[route.mesh]
         route.view = route.view._replace(ended=ending)
         route.open_accounts.clear()

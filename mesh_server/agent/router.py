@@ -15,19 +15,27 @@ import functools
 import itertools
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mesh_api.v1.agent_pb2 import ProcEvent
 from mesh_api.v1.common_pb2 import Failure
-from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CANCEL, FRAME_KIND_ITEM, Frame
+from mesh_api.v1.endpoints_pb2 import (
+    FRAME_KIND_CANCEL,
+    FRAME_KIND_ITEM,
+    FRAME_KIND_PROBE,
+    FRAME_KIND_WATCH,
+    Frame,
+    Wait,
+)
 from mesh_server.agent.peers import Peers
 from mesh_server.agent.pending_calls import PendingCall, PendingCalls, PortListener
 from mesh_server.agent.route_table import RouteTable
 from mesh_server.agent.routes import MeshView, Plan, Route, Target
-from mesh_server.model.failures import name_ranks
+from mesh_server.model.failures import name_ranks, report
 from mesh_server.model.ids import ProcId
-from mesh_server.model.limits import CREDIT_WINDOW, MESSAGE_OVERHEAD
+from mesh_server.model.limits import MESSAGE_OVERHEAD
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport import waiting
@@ -37,6 +45,9 @@ from mesh_server.transport.link import Link
 _log = logging.getLogger("actormesh")
 
 CREDIT_WARNING_SECONDS = 10.0
+
+PROBE_SECONDS = 1.0
+"""How long a wait lasts before it is checked for a deadlock, and how often a blocked send is."""
 
 Payload = tuple[bytes, Segment | None]
 """An encoded value, and the shared memory that holds it if it is large."""
@@ -61,12 +72,13 @@ class _Item(NamedTuple):
 class Router:
     """Sends the frames of one proc. Any thread may use it."""
 
-    def __init__(self, peers: Peers, emit: Callable[[ProcEvent], None]) -> None:
+    def __init__(self, me: ProcId, peers: Peers, emit: Callable[[ProcEvent], None]) -> None:
         self.host = 0
         """The id of this proc's host."""
         self.calls = PendingCalls()
         self.routes = RouteTable(peers, self.calls, emit)
         self._loop = asyncio.get_running_loop()
+        self._me = me
         self._peers = peers
         self._sequences = itertools.count(1)
         self._free_slots = [0]
@@ -128,7 +140,9 @@ class Router:
             own = _items_by_rank(target, items, sequence, slot) if items else None
             if plan.links is None or route.backlog:
                 message = body, segment, own, cost, call
-                self._defer(route, functools.partial(self._send_deferred, target, plan, *message))
+                self.when_routed(
+                    route, functools.partial(self._send_deferred, target, plan, *message)
+                )
             else:
                 self._transmit(target, plan, body, segment, own)
         except BaseException:
@@ -151,6 +165,28 @@ class Router:
         target = self.target(proc.mesh, 0, Shape.single(proc.rank))
         self._post(target, frame.SerializeToString(), segment, proc)
 
+    def post(self, target: Target, frame: Frame) -> None:
+        """Send a frame that needs no reply and no credit, behind this proc's earlier messages."""
+        self._post(target, frame.SerializeToString(), None)
+
+    def watch(self, call: PendingCall) -> None:
+        """Give `call` the failure of each of its target's actors that ends. On the I/O loop."""
+        if not call.waiting:  # It was abandoned before it began.
+            return
+        call.id, call.view = next(self._sequences), call.target.route.view
+        self.calls.pending[call.id] = call
+        self.post(call.target, Frame(kind=FRAME_KIND_WATCH))
+        self._fail_lost_ranks(call)
+
+    def when_routed(self, route: Route, action: Callable[[], object]) -> None:
+        """Call `action` on the I/O loop, once the mesh is placed and earlier sends have left."""
+        try:
+            route.backlog.append(action)
+            self._loop.call_soon_threadsafe(route.send_backlog)
+        except BaseException:  # An interrupt must not leave it in the backlog unnoticed.
+            self._loop.call_soon_threadsafe(route.send_backlog)
+            raise
+
     def open_port(self, listener: PortListener) -> int:
         """Return the id of a new port, whose frames go to `listener`."""
         port = next(self._sequences)
@@ -162,12 +198,18 @@ class Router:
         if call.waiting:
             self.calls.abandon(call)
             if call.id:  # Otherwise it was never sent.
-                frame = Frame(kind=FRAME_KIND_CANCEL, call_id=call.id, slot=call.slot)
-                self._post(call.target, frame.SerializeToString(), None)
+                self.post(
+                    call.target, Frame(kind=FRAME_KIND_CANCEL, call_id=call.id, slot=call.slot)
+                )
 
     def refuse_later_messages(self, target: Target, ending: Failure) -> None:
-        """Fail later sends to an actor mesh, which this proc is about to stop."""
-        target.account.stopped = ending
+        """Fail later sends to an actor mesh, or to all on a proc mesh, which is about to stop."""
+        accounts = [target.account]
+        if not target.actor_mesh:
+            target.route.stopped = ending
+            accounts = [each for each in target.route.accounts.values() if each not in accounts]
+        for account in accounts:
+            account.stopped = ending
         waiting.notify(self.routes.listeners)
 
     def wait_for_credit(
@@ -182,22 +224,26 @@ class Router:
         def full_ranks() -> list[int]:
             plan = target.plan if target.plan.version is target.route.version else None
             windows = [] if target.account.stopped else (plan or self._plan(target)).windows
-            return [w.rank for w in windows if w.owed >= CREDIT_WINDOW and w.rank != own_rank]
+            return [w.rank for w in windows if w.owed >= w.limit and w.rank != own_rank]
 
-        def wait(seconds: float) -> bool:
-            return waiting.block_until(lambda: not full_ranks(), self.routes.listeners, seconds)
-
-        if not waiting.can_block() or wait(min(timeout, CREDIT_WARNING_SECONDS)):
-            return True
-        if timeout <= CREDIT_WARNING_SECONDS:
-            return False
-        if full := full_ranks():
-            _log.warning(
-                "%s has waited %.0f s to send to %s of %r, whose mailbox is full",
-                *(sender.name, CREDIT_WARNING_SECONDS),
-                *(name_ranks(map(target.whole.ndslice.index, full)), receiver),
-            )
-        return wait(timeout - CREDIT_WARNING_SECONDS)
+        began, has_warned = time.monotonic(), False
+        while waiting.can_block():
+            seconds = min(PROBE_SECONDS, began + timeout - time.monotonic())
+            if waiting.block_until(lambda: not full_ranks(), self.routes.listeners, seconds):
+                break
+            waited = time.monotonic() - began
+            if waited >= timeout:
+                return False
+            wait = Wait(proc=self._me.to_proto(), actor_mesh=sender.actor_mesh, seconds=waited)
+            self.post(target, Frame(kind=FRAME_KIND_PROBE, waits=[wait]))
+            if waited >= CREDIT_WARNING_SECONDS and not has_warned and (full := full_ranks()):
+                has_warned = True
+                _log.warning(
+                    "%s has waited %.0f s to send to %s of %r, whose mailbox is full",
+                    *(sender.name, CREDIT_WARNING_SECONDS),
+                    *(name_ranks(map(target.whole.ndslice.index, full)), receiver),
+                )
+        return True
 
     def _transmit(
         self,
@@ -221,14 +267,6 @@ class Router:
         except BaseException:  # After a Ctrl-C, either all ranks have the message or none has.
             for link in links if target.actor_mesh else ():
                 link.send(frame, segment)
-            raise
-
-    def _defer(self, route: Route, send: Callable[[], object]) -> None:
-        try:
-            route.backlog.append(send)
-            self._loop.call_soon_threadsafe(route.send_backlog)
-        except BaseException:  # An interrupt must not leave it in the backlog unnoticed.
-            self._loop.call_soon_threadsafe(route.send_backlog)
             raise
 
     def _send_deferred(
@@ -256,6 +294,8 @@ class Router:
         if call:
             call.view = plan.view
             self._loop.call_soon(self.calls.fail, call, plan.lost)
+        elif plan.view.ended and plan.view.ended.stop_reason:
+            _log.warning("a broadcast was dropped, because %s", report(plan.view.ended))
 
     def _post(
         self,
@@ -277,7 +317,7 @@ class Router:
             return False
         if not is_deferred and (plan.links is None or target.route.backlog or is_ahead):
             later = functools.partial(self._post, target, body, segment, only_to, True)
-            self._defer(target.route, later)
+            self.when_routed(target.route, later)
         elif only_to == known:
             for link in plan.links or ():
                 link.send(plan.header + body, segment)

@@ -95,6 +95,8 @@ class Route:
 
         One that returns False must wait for a newer view, and is called again.
         """
+        self.stopped: Failure | None = None
+        """Set once this proc has asked for the mesh to stop."""
         self.sent = 0
         """How many messages have been sent."""
         self.arrived = 0
@@ -147,6 +149,8 @@ class Target:
         self.account = route.accounts.get(actor_mesh) or route.accounts.setdefault(
             actor_mesh, Account()
         )
+        if actor_mesh and route.stopped:
+            self.account.stopped = route.stopped
         self.shape = shape
         self.ranks = shape.ranks()
         self.whole = whole or shape

@@ -38,7 +38,19 @@ EVENT_BYTES = 4 * MIB
 """Bytes of its latest events that a job keeps for monitors and `mesh events`."""
 
 STOP_SECONDS = 10.0
-"""How long a stop waits for one message, and for `__cleanup__`, unless it is told otherwise."""
+"""How long a server gets to exit, and an actor for each message once its owner has failed."""
+
+FINISH_SECONDS = 600.0
+"""How long a clean stop waits for any one of its messages to finish, and for a `__cleanup__`."""
+
+CLEANUP_SECONDS = 30.0
+"""How long a `__cleanup__` gets after an error or a Ctrl-C."""
+
+CONSTRUCTOR_SECONDS = 10.0
+"""How long a stop waits for the start of an actor for which no message waits."""
+
+STALL_SECONDS = 5.0
+"""How long a receiver that waits itself may take nothing, before its senders' window doubles."""
 
 REMEMBERED_ENDINGS = 1024
 """How many ended meshes are remembered, so that a late caller learns why they ended."""

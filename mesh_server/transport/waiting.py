@@ -41,6 +41,8 @@ class BlockedActor(Protocol):
 
     listeners: Listeners
     """Notified when `while_blocked` has something to do."""
+    blocked_on: object
+    """What the actor's thread is blocked for, or None. The search for deadlocks reads it."""
 
     def is_on_its_thread(self) -> bool:
         """Whether the running code is on the actor's own thread."""
@@ -116,6 +118,7 @@ def block_until(
     timeout: float | None = None,
     read_links: bool = False,
     supervise: bool = False,
+    subject: object = None,
 ) -> bool:
     """Block the calling thread until `is_done()`. Returns False if `timeout` seconds pass first.
 
@@ -123,6 +126,7 @@ def block_until(
         read_links: The wait will probably be ended by a call or a small reply. The main thread
             then reads the Unix links itself, which saves a hand-off from the I/O loop.
         supervise: If this is an actor's thread, the actor handles failures in the meantime.
+        subject: What is waited for, to be that actor's `blocked_on`.
 
     Raises:
         RuntimeError: In a forked child, or if not `can_block()`.
@@ -136,7 +140,7 @@ def block_until(
     if read_links and reader and not reader.in_use and reader.thread == threading.get_ident():
         try:
             reader.in_use = reader.may_sleep = True
-            return _wait(reader, is_done, listeners, timeout, actor)
+            return _wait(reader, is_done, listeners, timeout, actor, subject)
         finally:
             reader.in_use = reader.may_sleep = False
     if not can_block():
@@ -146,10 +150,14 @@ def block_until(
         )
     if reader:
         reader.leave_links_to_loop()
-    return _wait(ThreadWaiter(), is_done, listeners, timeout, actor)
+    return _wait(ThreadWaiter(), is_done, listeners, timeout, actor, subject)
 
 
-def next_change(is_done: Callable[[], object], listeners: Listeners) -> asyncio.Future[None]:
+def next_change(
+    is_done: Callable[[], object],
+    listeners: Listeners,
+    on_cancel: Callable[[], object] | None = None,
+) -> asyncio.Future[None]:
     """Return a future of the running loop for the next `notify`, or for now if `is_done()`."""
     io.refuse_forked()
     if reader := main_thread_reader.current:
@@ -157,7 +165,13 @@ def next_change(is_done: Callable[[], object], listeners: Listeners) -> asyncio.
     loop = asyncio.get_running_loop()
     changed = loop.create_future()
     wake = functools.partial(_finish_from_any_thread, loop, changed)
-    changed.add_done_callback(lambda _: unlisten(listeners, wake))
+
+    def leave(_: object) -> None:
+        unlisten(listeners, wake)
+        if on_cancel and changed.cancelled():
+            on_cancel()
+
+    changed.add_done_callback(leave)
     listeners.append(wake)
     if is_done():
         wake()
@@ -175,12 +189,14 @@ def _wait(
     listeners: Listeners,
     timeout: float | None,
     actor: BlockedActor | None,
+    subject: object,
 ) -> bool:
     deadline = None if timeout is None else time.monotonic() + timeout
-    wake = waiter.wake
+    wake, outer = waiter.wake, actor and actor.blocked_on
     try:
         listeners.append(wake)
         if actor:
+            actor.blocked_on = subject
             actor.listeners.append(wake)
         while True:
             done = is_done()
@@ -197,6 +213,7 @@ def _wait(
     finally:
         unlisten(listeners, wake)
         if actor:
+            actor.blocked_on = outer
             unlisten(actor.listeners, wake)
 
 

@@ -36,6 +36,10 @@ runners.run.broadcast(float, "eleven")
 ITS_CAUSE = "ValueError: could not convert string to float: 'eleven'"
 
 
+def without_dropped(script):
+    return re.sub(r"actormesh: .* dropped .*\n", "", script.stderr)
+
+
 def test_script_that_starts_no_job_starts_no_process(run):
     script = run("say('imported'); input()")
     script.expect("imported")
@@ -77,7 +81,9 @@ def test_exit_while_procs_are_starting_is_silent(run):
 
 
 def test_exit_does_not_wait_for_ever_for_a_busy_actor(run):
-    assert run(BUSY).succeed() == ["[runners 1] busy"]
+    script = run(BUSY, env={"MESH_STOP_TIMEOUT": "2"})
+    assert (script.wait(), script.stdout) == (1, "[runners 1] busy\n")
+    assert "gave up on run() in rank 1 of 'runners'" in script.stderr
 
 
 def test_uncaught_error_is_shown_once_and_cleanups_run(run):
@@ -90,7 +96,7 @@ tidy.slice(gpus=0).run.call_one(float, "eleven").get()
     )
     assert script.wait() == 1
     assert script.stderr.count("ActorError") == 1
-    assert script.stderr.endswith(f"{ITS_CAUSE}\n")
+    assert without_dropped(script).endswith(f"{ITS_CAUSE}\n")
     assert "cleaned 0" in script.stdout
 
 
@@ -114,7 +120,7 @@ def test_uncaught_death_is_shown_once(run):
 def assert_one_interrupt(script):
     assert script.wait() == -signal.SIGINT
     assert script.stderr.count("Traceback") == 1
-    assert script.stderr.endswith("\nKeyboardInterrupt\n")
+    assert without_dropped(script).endswith("\nKeyboardInterrupt\n")
 
 
 def test_ctrl_c_gives_one_keyboard_interrupt(run):

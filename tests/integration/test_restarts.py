@@ -60,6 +60,7 @@ def test_ranks_share_the_budget_and_respawn_works_past_it(start, heard):
 def test_restarts_older_than_the_window_do_not_count(start):
     _, workers = start(restart=Restart(max_restarts=1, within=1e-6))
     for _ in range(3):
+        workers.initialized.get(WAIT)
         kill(workers)
     assert ask(workers, life) == 3
 

@@ -4,7 +4,7 @@ import collections
 from dataclasses import dataclass, field
 
 from mesh_api.v1 import supervision_pb2 as events
-from mesh_api.v1.agent_pb2 import ProcEvent
+from mesh_api.v1.agent_pb2 import Finished, ProcEvent
 from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.common_pb2 import Casualty, Owner
 from mesh_server.coordinator.state.ownership import Ownership
@@ -135,6 +135,10 @@ class World:
 
     def _constructed_through(self, proc, process, mesh):
         process.newest_actor_mesh = max(process.newest_actor_mesh, mesh)
+
+    def _finish(self, proc, process, command):
+        finished = Finished(stop=command.stop, round=command.round, is_quiet=True)
+        process.pending.append(ProcEvent(finished=finished))
 
     def _drain(self, proc, process, notice):
         process.pending += [ProcEvent(progress=notice.mesh), ProcEvent(drained=notice.mesh)]

@@ -51,6 +51,7 @@ class Script:
     """A script in a session of its own, as a shell would start it. Its stdin stays open."""
 
     def __init__(self, command, directory, env):
+        self.directory = directory
         self._out, self._err = directory / "stdout", directory / "stderr"
         with self._out.open("wb") as out, self._err.open("wb") as err:
             self.process = subprocess.Popen(

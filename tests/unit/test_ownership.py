@@ -77,12 +77,14 @@ class Job(RuleBasedStateMachine):
         self.deaths += 1
         return f"death {self.deaths}"
 
-    def has_budget(self, mesh):
-        policy = self.world.policies.get(mesh)
-        if policy is None or mesh.stop:
+    def has_budget(self, proc):
+        policy, times = self.world.policies.get(proc.mesh), self.restarts[proc.mesh]
+        if policy is None or proc.mesh.is_ending:
             return False
-        since = self.world.clock.now - policy.within_seconds
-        return sum(time > since for time in self.restarts[mesh]) < policy.max_restarts
+        repeated = [proc, *(actor for actor in proc.actors.values() if actor.generation)]
+        if not proc.restarts or all(each.phase >= Phase.RUNNING for each in repeated):
+            times[:] = [t for t in times if t > self.world.clock.now - policy.within_seconds]
+        return len(times) < policy.max_restarts
 
     def concerned(self, member, death):
         """Return what must be heard of a member's death, unless a restart absorbs it."""
@@ -97,8 +99,8 @@ class Job(RuleBasedStateMachine):
         """Have `how` end a member, and require a restart exactly if the policy allows one."""
         death, mesh, procs = self.new_death(), member.mesh, member.proc.mesh
         notices = self.concerned(member, death)
-        mendable = mesh is procs or (mesh.owner is procs.owner and not mesh.stop)
-        restarts = bool(notices) and mendable and self.has_budget(procs)
+        mendable = mesh is procs or (mesh.owner is procs.owner and not mesh.is_ending)
+        restarts = bool(notices) and mendable and self.has_budget(member.proc)
         before = self.world.replacements[procs]
         how(death)
         assert self.world.replacements[procs] - before == restarts, "the budget was not kept"
@@ -351,7 +353,7 @@ def test_a_chain_of_a_thousand_owners_ends_without_recursion(how, through_actors
     else:
         for proc in chain:
             world.end_process(proc)
-    for proc in [*chain, *reversed(chain)]:
+    for proc in [*chain, *chain, *reversed(chain)]:
         while (process := world.processes.get(proc)) and process.pending:
             world.answer(proc)
     assert {proc.phase for proc in chain} == {Phase.ENDED}

@@ -8,6 +8,7 @@ from mesh_api.v1 import supervision_pb2 as events
 from mesh_api.v1.agent_pb2 import Breakdown, Notice, ProcCommand, Supervise
 from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_server.coordinator.state import startup
+from mesh_server.coordinator.state.alerts import Alerts
 from mesh_server.coordinator.state.effects import Effects
 from mesh_server.coordinator.state.records import (
     ActorMeshRecord,
@@ -19,7 +20,8 @@ from mesh_server.coordinator.state.records import (
     Stop,
 )
 from mesh_server.coordinator.state.restart_policy import Restart
-from mesh_server.coordinator.state.teardown import PATIENT, Teardown, when_ended
+from mesh_server.coordinator.state.teardown import AFTER_FAILURE, Teardown, when_ended
+from mesh_server.model import failures
 from mesh_server.model.clock import Clock
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
@@ -37,9 +39,10 @@ class DeathHandler:
     After a restart no owner is told. Otherwise each owner that is affected is told exactly once.
     """
 
-    def __init__(self, clock: Clock, effects: Effects, teardown: Teardown) -> None:
+    def __init__(self, clock: Clock, effects: Effects, alerts: Alerts, teardown: Teardown) -> None:
         self._clock = clock
         self._effects = effects
+        self._alerts = alerts
         self._teardown = teardown
         self._ids = itertools.count(1)
 
@@ -105,7 +108,9 @@ class DeathHandler:
         if not procs:
             return
         restart = mesh.restart_decider.on_procs_failed(
-            is_stopping=bool(mesh.stop), has_host=has_host
+            is_stopping=mesh.is_ending,
+            has_host=has_host,
+            was_starting=any(map(_is_starting, procs)),
         )
         is_incomplete = not (mesh.stop or all(proc.rank_has_run for proc in procs))
         if is_incomplete and has_host and restart is Restart.NONE:
@@ -118,6 +123,7 @@ class DeathHandler:
         actor_meshes = [a.mesh for proc in procs for a in proc.actors.values() if a.can_fail]
         for proc in procs:
             self._mark_failed(proc, failure)
+        self._excuse_survivors(actor_meshes)
         ranks = [proc.id.rank for proc in procs]
         self._effects.announce(mesh, events.EVENT_KIND_FAILED, ranks, failure)
         if restart is Restart.NONE:
@@ -133,18 +139,27 @@ class DeathHandler:
         mesh, casualty = actor.mesh, self._casualty(actor, cause)
         actor.failure = failure = self._new_failure(mesh, [casualty], unhandled)
         restart = mesh.procs.restart_decider.on_actor_failed(
-            is_stopping=bool(mesh.stop or mesh.procs.stop), shares_owner=_shares_owner(mesh)
+            is_stopping=mesh.is_ending or mesh.procs.is_ending,
+            shares_owner=_shares_owner(mesh),
+            was_starting=_is_starting(actor.proc),
         )
         if restart is Restart.NONE:
             self._add_to_report(actor, failure)
             self._effects.tell(
                 [actor.proc], ProcCommand(close_mailbox=Notice(mesh=mesh.id, failure=failure))
             )
+        self._excuse_survivors([mesh])
         self._effects.announce(mesh, events.EVENT_KIND_FAILED, [casualty.rank], failure)
-        self._teardown.release(actor, Stop(f"its owner, {mesh.name!r}, failed", PATIENT))
+        self._teardown.release(actor, Stop(f"its owner, {mesh.name!r}, failed", AFTER_FAILURE))
         if restart is not Restart.NONE:
             self._restart(mesh.procs, restart, [actor.proc], failure)
         self._effects.changed(mesh)
+
+    def _excuse_survivors(self, meshes: Iterable[ActorMeshRecord]) -> None:
+        """Keep stops from waiting for the other ranks' calls: they may be in a collective."""
+        for mesh in dict.fromkeys(meshes):
+            procs = [each.proc for each in mesh.members.values() if each.can_own]
+            self._effects.tell(procs, ProcCommand(excuse=mesh.id))
 
     def _add_to_report(self, actor: ActorRecord, failure: Failure) -> None:
         mesh = actor.mesh
@@ -180,6 +195,8 @@ class DeathHandler:
         self, mesh: ProcMeshRecord, restart: Restart, failed: Sequence[ProcRecord], failure: Failure
     ) -> None:
         procs = mesh.members.values() if restart is Restart.WHOLE_MESH else failed
+        ranks = failures.name_ranks(proc.id.rank for proc in procs)
+        self._alerts.say(f"restarting {ranks} of {mesh.name!r}: {failures.report(failure)}")
         self._replace(mesh, dict.fromkeys(procs, failure))
 
     def _replace(self, mesh: ProcMeshRecord, replaced: Mapping[ProcRecord, Failure]) -> None:
@@ -247,6 +264,12 @@ class DeathHandler:
         return casualty
 
 
+def _is_starting(proc: ProcRecord) -> bool:
+    """Whether a replacement is still in its bootstrap, or in the constructors that it repeats."""
+    repeated = [actor for actor in proc.actors.values() if actor.generation]
+    return bool(proc.restarts) and any(each.phase < Phase.RUNNING for each in [proc, *repeated])
+
+
 def _shares_owner(mesh: ActorMeshRecord) -> bool:
     """Whether the actors and their procs have the same owner, who may thus replace both."""
     return mesh.owner is mesh.procs.owner and not mesh.shared
@@ -266,8 +289,8 @@ def _depth(failure: Failure) -> int:
 def _failure_in(proc: ProcRecord) -> Failure | None:
     """Return the failure of a proc, or that of an actor in it which a new proc would mend."""
     meshes = (m for m in proc.mesh.actor_meshes.values() if _shares_owner(m) and not m.stop)
-    failures = (actor.failure for mesh in meshes if (actor := mesh.members.get(proc.id.rank)))
-    return proc.failure or next(filter(None, failures), None)
+    found = (actor.failure for mesh in meshes if (actor := mesh.members.get(proc.id.rank)))
+    return proc.failure or next(filter(None, found), None)
 
 
 def _next_generation(old: ProcRecord) -> ProcRecord:

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from mesh_api.v1 import supervision_pb2 as events
-from mesh_api.v1.agent_pb2 import ProcEvent
+from mesh_api.v1.agent_pb2 import Alert, ProcCommand, ProcEvent
 from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
 from mesh_api.v1.common_pb2 import Casualty, Failure, Owner
 from mesh_server.coordinator.state import startup
+from mesh_server.coordinator.state.alerts import Alerts
 from mesh_server.coordinator.state.deaths import DeathHandler
 from mesh_server.coordinator.state.effects import Effects
 from mesh_server.coordinator.state.records import (
@@ -25,7 +26,7 @@ from mesh_server.model import failures
 from mesh_server.model.clock import Clock
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.host_table import HostTable
-from mesh_server.model.ids import LOCAL_HOST, ProcId
+from mesh_server.model.ids import CONTROLLER, LOCAL_HOST, ProcId
 from mesh_server.model.limits import MAX_PROCS_PER_HOST, REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
 from mesh_server.model.shape import Shape
@@ -39,8 +40,9 @@ class Ownership:
 
     def __init__(self, clock: Clock, effects: Effects) -> None:
         self.meshes: dict[int, AnyMesh] = {}
-        self.teardown = Teardown(clock, effects, self._forget)
-        self.deaths = DeathHandler(clock, effects, self.teardown)
+        self.alerts = Alerts(clock, self._send_alert)
+        self.teardown = Teardown(clock, effects, self.alerts, self._live_proc, self._forget)
+        self.deaths = DeathHandler(clock, effects, self.alerts, self.teardown)
         self._clock = clock
         self._effects = effects
         self._ids = itertools.count(1)
@@ -159,6 +161,12 @@ class Ownership:
             self.teardown.on_drained(proc.actors[event.drained])
         elif kind == "ended" and event.ended in proc.actors:
             self.teardown.on_cleaned(proc.actors[event.ended])
+        elif kind == "finished":
+            self.teardown.on_finished(proc, event.finished)
+        elif kind == "waiting_for" and (actor := proc.actors.get(event.waiting_for.actor_mesh)):
+            actor.waiting_for = event.waiting_for.method
+        elif kind == "dropped" and (actor := proc.actors.get(event.dropped.actor_mesh)):
+            self.teardown.on_dropped(actor, event.dropped)
 
     def _add_procs(
         self,
@@ -184,12 +192,19 @@ class Ownership:
             mesh.owner.owned[mesh.id] = mesh
         self._effects.announce(mesh, events.EVENT_KIND_CREATED)
 
-    def _owner(self, owner: Owner) -> ProcRecord | ActorRecord:
-        proc_id = ProcId.from_proto(owner.proc)
+    def _live_proc(self, proc_id: ProcId) -> ProcRecord | None:
         mesh = self.meshes.get(proc_id.mesh)
         proc = mesh.members.get(proc_id.rank) if isinstance(mesh, ProcMeshRecord) else None
+        return proc if proc and proc.id == proc_id and proc.phase < Phase.GONE else None
+
+    def _send_alert(self, alert: Alert) -> None:
+        if controller := self._live_proc(CONTROLLER):
+            self._effects.tell([controller], ProcCommand(alert=alert))
+
+    def _owner(self, owner: Owner) -> ProcRecord | ActorRecord:
+        proc = self._live_proc(ProcId.from_proto(owner.proc))
         member = proc.actors.get(owner.actor_mesh) if proc and owner.actor_mesh else proc
-        if member is None or member.proc.id != proc_id or not member.can_own:
+        if member is None or not member.can_own:
             raise RefusedError("an actor or proc that has failed or is ending cannot make a mesh")
         return member
 

@@ -38,6 +38,8 @@ class Stop(NamedTuple):
 
     reason: str
     patience: Patience
+    sender: ProcId | None = None
+    """A proc whose messages to the mesh are still on their way."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -90,6 +92,8 @@ class ActorRecord(Member):
     mesh: "ActorMeshRecord"
     proc: ProcRecord
     generation: int = 0
+    waiting_for: str = ""
+    """The method that a stop has been waiting for, as the actor last reported it."""
 
 
 M = TypeVar("M", ProcRecord, ActorRecord)
@@ -106,6 +110,8 @@ class MeshRecord(Generic[M]):
     pieces: list[PicklePart] = field(default_factory=list)
     """The pickle of the procs' bootstrap or the actors' constructor, kept for replacements."""
     members: dict[int, M] = field(default_factory=dict)
+    is_ending: bool = False
+    """Set when a stop begins to wait for its work, or else together with `stop`."""
     stop: Stop | None = None
     ended: bool = False
     on_ended: list[Callback] = field(default_factory=list)
@@ -166,3 +172,16 @@ def named(meshes: Iterable[_Named], name: str, kind: str) -> list[_Named]:
         names = sorted({mesh.name for mesh in meshes})
         raise NotFoundError(f"no {kind} is named {name!r}; the job has {names}")
     return found
+
+
+def meshes_under(top: AnyMesh) -> list[AnyMesh]:
+    """Return `top` and every mesh that ends with it: those on it, and those that they own."""
+    found, left = {top: None}, [top]
+    while left:
+        mesh = left.pop()
+        below = [owned for member in mesh.members.values() for owned in member.owned.values()]
+        if isinstance(mesh, ProcMeshRecord):
+            below += mesh.actor_meshes.values()
+        left += [each for each in below if each not in found]
+        found.update(dict.fromkeys(below))
+    return list(found)

@@ -19,7 +19,8 @@ class RestartDecider:
     """Applies one proc mesh's policy: at most `max_restarts` in any `within_seconds`.
 
     Each decision to restart counts once, however many procs it replaces. A mesh that is being
-    stopped is never restarted.
+    stopped is never restarted. If a replacement fails while it `was_starting`, no earlier restart
+    expires, so a rank that dies in every start uses up the budget however slowly it dies.
     """
 
     def __init__(self, policy: RestartPolicy, clock: Clock) -> None:
@@ -29,17 +30,21 @@ class RestartDecider:
         self._clock = clock
         self._restart_times: collections.deque[float] = collections.deque()
 
-    def on_procs_failed(self, *, is_stopping: bool, has_host: bool) -> Restart:
+    def on_procs_failed(
+        self, *, is_stopping: bool, has_host: bool, was_starting: bool = False
+    ) -> Restart:
         """Decide for procs that failed together. Without a host, nothing can replace them."""
-        return self._restart_if_allowed() if has_host and not is_stopping else Restart.NONE
+        return self._decide(was_starting) if has_host and not is_stopping else Restart.NONE
 
-    def on_actor_failed(self, *, is_stopping: bool, shares_owner: bool) -> Restart:
+    def on_actor_failed(
+        self, *, is_stopping: bool, shares_owner: bool, was_starting: bool = False
+    ) -> Restart:
         """Decide for a failed actor. Its proc is replaced only if both have the same owner."""
-        return self._restart_if_allowed() if shares_owner and not is_stopping else Restart.NONE
+        return self._decide(was_starting) if shares_owner and not is_stopping else Restart.NONE
 
-    def _restart_if_allowed(self) -> Restart:
+    def _decide(self, was_starting: bool) -> Restart:
         now, times = self._clock.time(), self._restart_times
-        while times and times[0] <= now - self._window:
+        while times and times[0] <= now - self._window and not was_starting:
             times.popleft()
         if len(times) >= self._max_restarts:
             return Restart.NONE

@@ -36,10 +36,16 @@ def construct(effects: Effects, mesh: ActorMeshRecord, actors: Iterable[ActorRec
     ]
     effects.send_pickle(mesh, [actor.proc for actor in due])
     ranks = shape_to_proto(mesh.shape)
-    for generation, group in itertools.groupby(due, lambda actor: actor.generation):
-        command = Construct(
-            mesh=mesh.id, name=mesh.name, ranks=ranks, is_async=mesh.is_async, generation=generation
-        )
+    for key, group in itertools.groupby(due, lambda each: (each.generation, _is_early(each))):
+        command = Construct(mesh=mesh.id, name=mesh.name, ranks=ranks, is_async=mesh.is_async)
+        command.generation, command.during_bootstrap = key
         effects.tell([actor.proc for actor in group], ProcCommand(construct=command))
     for actor in due:
         actor.phase = Phase.STARTING
+
+
+def _is_early(actor: ActorRecord) -> bool:
+    """Whether the actor was spawned by a bootstrap of its own procs, which may wait for it."""
+    owner = actor.mesh.owner
+    is_own = owner and owner.proc.mesh is actor.proc.mesh
+    return bool(owner and is_own and owner.proc.phase is Phase.STARTING)

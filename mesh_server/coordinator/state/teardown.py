@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mesh_api.v1.agent_pb2 import Notice, ProcCommand
+from mesh_api.v1.agent_pb2 import Finished, Notice, ProcCommand, Work
 from mesh_api.v1.common_pb2 import Failure, Patience
+from mesh_server.coordinator.state.alerts import Alerts
 from mesh_server.coordinator.state.effects import Effects
+from mesh_server.coordinator.state.finishing import Finishing
 from mesh_server.coordinator.state.records import (
     ActorMeshRecord,
     ActorRecord,
@@ -18,14 +20,28 @@ from mesh_server.coordinator.state.records import (
     ProcMeshRecord,
     ProcRecord,
     Stop,
+    meshes_under,
 )
 from mesh_server.model import failures
 from mesh_server.model.clock import Clock, Timer
 from mesh_server.model.countdown import Callback, when_all
-from mesh_server.model.ids import CONTROLLER
-from mesh_server.model.limits import STOP_SECONDS
+from mesh_server.model.ids import CONTROLLER, ProcId
+from mesh_server.model.limits import CLEANUP_SECONDS, FINISH_SECONDS, STOP_SECONDS
 
-PATIENT = Patience(drain_seconds=STOP_SECONDS, while_progressing=True, cleanup_seconds=STOP_SECONDS)
+PATIENT = Patience(
+    drain_seconds=FINISH_SECONDS,
+    while_progressing=True,
+    cleanup_seconds=FINISH_SECONDS,
+    finish_work=True,
+    must_finish=True,
+)
+"""The patience of a clean stop."""
+
+AFTER_FAILURE = Patience(
+    drain_seconds=STOP_SECONDS, while_progressing=True, cleanup_seconds=CLEANUP_SECONDS
+)
+"""The patience for a failed actor, and for the meshes that it owned."""
+
 HURRIED = Patience(drain_seconds=0.25, cleanup_seconds=1.0)
 """The patience for the meshes that a dead proc owned, which must go within two seconds."""
 
@@ -39,7 +55,8 @@ def requested_stop(request: Any, reason: str, default: Patience) -> Stop:
     for seconds in (patience.drain_seconds, patience.cleanup_seconds):
         if not 0 <= seconds < math.inf:
             raise ValueError(f"patience must be a finite number of seconds, not {seconds}")
-    return Stop(reason, patience)
+    sender = getattr(request, "sender", None)
+    return Stop(reason, patience, ProcId.from_proto(sender) if sender and sender.mesh else None)
 
 
 def ending_of(mesh: AnyMesh) -> Failure:
@@ -84,18 +101,59 @@ class Teardown:
     Every wait has a deadline, except the wait for the exit of a process that has been killed.
     """
 
-    def __init__(self, clock: Clock, effects: Effects, forget: Callable[[AnyMesh], None]) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        effects: Effects,
+        alerts: Alerts,
+        find: Callable[[ProcId], ProcRecord | None],
+        forget: Callable[[AnyMesh], None],
+    ) -> None:
         self._clock = clock
         self._effects = effects
+        self._alerts = alerts
+        self._find = find
         self._forget = forget
+        self._finishing: dict[int, Finishing] = {}
+        """The stops that wait, or have waited, for work, by the id of their mesh."""
         self._missed_deadlines = 0
         self._callbacks = _CallbackQueue()
 
     def stop_mesh(self, mesh: AnyMesh, stop: Stop) -> None:
-        """Begin to stop a mesh, unless that has begun."""
+        """Begin to stop a mesh. Stops that are under way in it get no more time than this one."""
+        if not stop.patience.finish_work:
+            self._stop_now(mesh, stop)
+            return
+        self._hurry(mesh, stop.patience)
+        if not (mesh.stop or mesh.id in self._finishing):
+            sender, then = stop.sender and self._find(stop.sender), self._stop_now
+            parts = self._clock, self._effects, self._alerts, mesh, stop, sender
+            self._finishing[mesh.id] = Finishing(*parts, functools.partial(then, mesh))
+            self._finishing[mesh.id].begin()
+
+    def on_finished(self, proc: ProcRecord, finished: Finished) -> None:
+        """Pass a proc's reply to the stop that asked for it."""
+        if finishing := self._finishing.get(finished.stop):
+            finishing.on_finished(proc, finished)
+
+    def on_dropped(self, actor: ActorRecord, work: Work) -> None:
+        """Tell the user of work that an actor has given up."""
+        calls = f"{work.count} unfinished calls" if work.count > 1 else "an unfinished call"
+        self._alerts.about(actor, f"the stop dropped {calls} of {work.method}()")
+
+    def _hurry(self, top: AnyMesh, patience: Patience) -> None:
+        for mesh in meshes_under(top) if self._finishing else ():
+            finishing = self._finishing.get(mesh.id)
+            if finishing and finishing.hurry(patience):
+                for under in meshes_under(mesh):
+                    for member in under.members.values():
+                        if member.timer and member.stop is finishing.stop:
+                            self._start_deadline(member, finishing.stop)
+
+    def _stop_now(self, mesh: AnyMesh, stop: Stop) -> None:
         if mesh.stop:
             return
-        mesh.stop = stop
+        mesh.stop, mesh.is_ending = stop, True
         if isinstance(mesh, ActorMeshRecord):
             self._drain(mesh, stop)
             when_ended(_all_generations(mesh), lambda: self._end_mesh(mesh))
@@ -120,13 +178,15 @@ class Teardown:
 
     def on_progress(self, actor: ActorRecord) -> None:
         """Extend the deadline of a stopping actor that has reported progress."""
+        for finishing in self._finishing.values():
+            finishing.on_progress(actor)
         if actor.stop is None:
             return
         if actor.phase is Phase.DRAINING and actor.stop.patience.while_progressing:
-            self._await_drain(actor, actor.stop)
+            self._start_deadline(actor, actor.stop)
         elif actor.phase is Phase.CLEANING and actor.unresponsive:
             actor.unresponsive = False
-            self._await_cleanup(actor, actor.stop)
+            self._start_deadline(actor, actor.stop)
 
     def on_cleaned(self, actor: ActorRecord) -> None:
         """End an actor whose cleanup is over, or has run out of time."""
@@ -148,9 +208,11 @@ class Teardown:
             owned = list(member.owned.values())
             for mesh in owned:
                 self._kill_if_stopping(mesh)
-                self.stop_mesh(mesh, stop)
+                self._stop_now(mesh, stop)
             actors = members[:-1] if member is proc else []
             when_ended([*owned, *actors], functools.partial(self._end, member))
+        for finishing in list(self._finishing.values()):
+            finishing.stop_waiting_for(proc)
 
     def _stop_owned(self, member: ProcRecord | ActorRecord, stop: Stop) -> None:
         self._stop_in_turn(member.owned.values(), stop, lambda: self._clean(member, stop))
@@ -175,7 +237,7 @@ class Teardown:
         def stop_next() -> None:
             while left:
                 mesh = left.pop()
-                self.stop_mesh(mesh, stop)
+                self._stop_now(mesh, stop)
                 if not mesh.ended:
                     mesh.on_ended.append(stop_next)
                     return
@@ -183,7 +245,7 @@ class Teardown:
         def poll() -> None:
             nonlocal timer
             while left and (self._missed_deadlines > missed or stop.patience is HURRIED):
-                self.stop_mesh(left.pop(), stop)
+                self._stop_now(left.pop(), stop)
             if left:
                 timer = self._clock.call_later(_POLL_SECONDS, poll)
 
@@ -200,17 +262,10 @@ class Teardown:
         for actor in running:
             actor.stop = stop
             self._enter(actor, Phase.DRAINING)
-            self._await_drain(actor, stop)
+            self._start_deadline(actor, stop)
         for actor in actors:
             if actor.phase is Phase.WAITING:
                 self._end(actor)
-
-    def _await_drain(self, actor: ActorRecord, stop: Stop) -> None:
-        def give_up() -> None:
-            actor.unresponsive = True
-            self.release(actor, stop)
-
-        self._set_deadline(actor, stop.patience.drain_seconds, give_up)
 
     def _clean(self, member: ProcRecord | ActorRecord, stop: Stop) -> None:
         if member.phase is not Phase.RELEASING:
@@ -218,20 +273,12 @@ class Teardown:
         self._enter(member, Phase.CLEANING)
         if isinstance(member, ActorRecord):
             self._effects.tell([member.proc], ProcCommand(clean_up=member.mesh.id))
-            self._await_cleanup(member, stop)
         elif member.id == CONTROLLER:  # The script ends its own process.
             self.on_gone(member)
+            return
         else:
             self._effects.tell([member], ProcCommand(exit=True))
-            seconds = _cleanup_seconds(member, stop)
-            self._set_deadline(member, seconds, lambda: self._effects.kill(member))
-
-    def _await_cleanup(self, actor: ActorRecord, stop: Stop) -> None:
-        def give_up() -> None:
-            actor.proc.unresponsive = True
-            self.on_cleaned(actor)
-
-        self._set_deadline(actor, _cleanup_seconds(actor, stop), give_up)
+        self._start_deadline(member, stop)
 
     def _stop_procs(self, mesh: ProcMeshRecord, stop: Stop) -> None:
         procs = list(mesh.members.values())
@@ -248,7 +295,7 @@ class Teardown:
     def _end_procs(self, mesh: ProcMeshRecord, stop: Stop) -> None:
         actors: Sequence[AnyMesh] = list(mesh.actor_meshes.values())
         for actor_mesh in actors:
-            self.stop_mesh(actor_mesh, stop)
+            self._stop_now(actor_mesh, stop)
         when_ended(actors, lambda: self._end_mesh(mesh))
 
     def _end(self, member: ProcRecord | ActorRecord) -> None:
@@ -259,6 +306,9 @@ class Teardown:
 
     def _end_mesh(self, mesh: AnyMesh) -> None:
         mesh.ended = True
+        if finishing := self._finishing.pop(mesh.id, None):
+            finishing.close()
+        self._alerts.flush()
         self._forget(mesh)
         self._callbacks.run(mesh.on_ended)
 
@@ -268,20 +318,35 @@ class Teardown:
             member.timer.cancel()
             member.timer = None
 
-    def _set_deadline(self, member: Member, seconds: float, expired: Callback) -> None:
+    def _start_deadline(self, member: ProcRecord | ActorRecord, stop: Stop) -> None:
+        """Start, or start again, the time limit of a member that is draining or cleaning."""
         if member.timer:
             member.timer.cancel()
+        patience, is_draining = stop.patience, member.phase is Phase.DRAINING
+        seconds = patience.drain_seconds if is_draining else patience.cleanup_seconds
+        if member.unresponsive or (member.proc.unresponsive and not member.proc.pid):
+            seconds = min(seconds, _UNRESPONSIVE_SECONDS)
+        member.timer = self._clock.call_later(seconds, lambda: self._miss(member, stop, seconds))
 
-        def miss() -> None:
-            self._missed_deadlines += 1
-            expired()
-
-        member.timer = self._clock.call_later(seconds, miss)
-
-
-def _cleanup_seconds(member: Member, stop: Stop) -> float:
-    seconds = stop.patience.cleanup_seconds
-    return min(seconds, _UNRESPONSIVE_SECONDS) if member.unresponsive else seconds
+    def _miss(self, member: ProcRecord | ActorRecord, stop: Stop, seconds: float) -> None:
+        """Move a member on that has run out of time."""
+        self._missed_deadlines += 1
+        member.timer, was_responsive = None, not member.unresponsive
+        if stop.patience.must_finish and seconds >= stop.patience.cleanup_seconds:
+            text = f"gave up on {member.mesh.name!r} after {seconds:g} s (MESH_STOP_TIMEOUT)"
+            self._alerts.say(text, fails_script=True)
+        if isinstance(member, ProcRecord):
+            if was_responsive:
+                self._alerts.about(member, f"killed, as it had not exited after {seconds:g} s")
+            self._effects.kill(member)
+        elif member.phase is Phase.DRAINING:
+            member.unresponsive = True
+            self.release(member, stop)
+        else:
+            what = f"{member.waiting_for}()" if member.waiting_for else "all that it had to do"
+            self._alerts.about(member, f"the stop ran out of time, and dropped {what}")
+            member.proc.unresponsive = True
+            self.on_cleaned(member)
 
 
 def _all_generations(mesh: ActorMeshRecord) -> list[ActorRecord]:

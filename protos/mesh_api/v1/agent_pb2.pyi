@@ -7,6 +7,7 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import mesh_api.v1.common_pb2
 import mesh_api.v1.debugger_pb2
@@ -21,6 +22,46 @@ else:
     import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _FinishStep:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _FinishStepEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_FinishStep.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    FINISH_STEP_UNSPECIFIED: _FinishStep.ValueType  # 0
+    """Never sent."""
+    FINISH_STEP_BEGIN: _FinishStep.ValueType  # 1
+    """Mark the messages that accepted work sends from now on. Answer once all that the proc has sent
+    to `inside` has arrived.
+    """
+    FINISH_STEP_WAIT: _FinishStep.ValueType  # 2
+    """Refuse messages from outside, and accept no more unmarked ones as work. Answer once the work is
+    finished, and what it has sent has arrived.
+    """
+    FINISH_STEP_END: _FinishStep.ValueType  # 3
+    """Cut off the messages that are not waited for. There is no answer."""
+    FINISH_STEP_GIVE_UP: _FinishStep.ValueType  # 4
+    """Cut off every message. There is no answer."""
+
+class FinishStep(_FinishStep, metaclass=_FinishStepEnumTypeWrapper):
+    """What a `Finish` asks for."""
+
+FINISH_STEP_UNSPECIFIED: FinishStep.ValueType  # 0
+"""Never sent."""
+FINISH_STEP_BEGIN: FinishStep.ValueType  # 1
+"""Mark the messages that accepted work sends from now on. Answer once all that the proc has sent
+to `inside` has arrived.
+"""
+FINISH_STEP_WAIT: FinishStep.ValueType  # 2
+"""Refuse messages from outside, and accept no more unmarked ones as work. Answer once the work is
+finished, and what it has sent has arrived.
+"""
+FINISH_STEP_END: FinishStep.ValueType  # 3
+"""Cut off the messages that are not waited for. There is no answer."""
+FINISH_STEP_GIVE_UP: FinishStep.ValueType  # 4
+"""Cut off every message. There is no answer."""
+Global___FinishStep: typing_extensions.TypeAlias = FinishStep
 
 @typing.final
 class AttachRequest(google.protobuf.message.Message):
@@ -203,6 +244,150 @@ class Refreshed(google.protobuf.message.Message):
 Global___Refreshed: typing_extensions.TypeAlias = Refreshed
 
 @typing.final
+class Work(google.protobuf.message.Message):
+    """Some unfinished calls of one endpoint in one actor."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACTOR_MESH_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    actor_mesh: builtins.int
+    """The actor's mesh."""
+    method: builtins.str
+    """The name of the method. Empty in `waiting_for` when the actor has become idle."""
+    count: builtins.int
+    """How many calls were dropped. Zero in `waiting_for`."""
+    def __init__(
+        self,
+        *,
+        actor_mesh: builtins.int = ...,
+        method: builtins.str = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "count", b"count", "method", b"method"]) -> None: ...
+
+Global___Work: typing_extensions.TypeAlias = Work
+
+@typing.final
+class ProcSet(google.protobuf.message.Message):
+    """Some procs of one mesh."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The proc mesh."""
+    @property
+    def ranks(self) -> mesh_api.v1.common_pb2.Shape:
+        """Their ranks. Unset for all."""
+
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        ranks: mesh_api.v1.common_pb2.Shape | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "ranks", b"ranks"]) -> None: ...
+
+Global___ProcSet: typing_extensions.TypeAlias = ProcSet
+
+@typing.final
+class Finish(google.protobuf.message.Message):
+    """One round of finding out whether the actors of a stop have finished their work."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STOP_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    ACTOR_MESHES_FIELD_NUMBER: builtins.int
+    INSIDE_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    stop: builtins.int
+    """Names the stop. A later round of it replaces an earlier one."""
+    round: builtins.int
+    """Repeated in the answer."""
+    step: Global___FinishStep.ValueType
+    """What to do."""
+    @property
+    def actor_meshes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The actor meshes that are being stopped, on any proc."""
+
+    @property
+    def inside(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ProcSet]:
+        """The procs that they are on."""
+
+    @property
+    def refusal(self) -> mesh_api.v1.common_pb2.Failure:
+        """What the callers of refused and dropped messages get."""
+
+    def __init__(
+        self,
+        *,
+        stop: builtins.int = ...,
+        round: builtins.int = ...,
+        step: Global___FinishStep.ValueType = ...,
+        actor_meshes: collections.abc.Iterable[builtins.int] | None = ...,
+        inside: collections.abc.Iterable[Global___ProcSet] | None = ...,
+        refusal: mesh_api.v1.common_pb2.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["refusal", b"refusal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor_meshes", b"actor_meshes", "inside", b"inside", "refusal", b"refusal", "round", b"round", "step", b"step", "stop", b"stop"]) -> None: ...
+
+Global___Finish: typing_extensions.TypeAlias = Finish
+
+@typing.final
+class Finished(google.protobuf.message.Message):
+    """The answer to a `Finish`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STOP_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    IS_QUIET_FIELD_NUMBER: builtins.int
+    stop: builtins.int
+    """The stop."""
+    round: builtins.int
+    """The round."""
+    is_quiet: builtins.bool
+    """Whether the proc is idle, and has sent nothing that could give another proc more work."""
+    def __init__(
+        self,
+        *,
+        stop: builtins.int = ...,
+        round: builtins.int = ...,
+        is_quiet: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_quiet", b"is_quiet", "round", b"round", "stop", b"stop"]) -> None: ...
+
+Global___Finished: typing_extensions.TypeAlias = Finished
+
+@typing.final
+class Alert(google.protobuf.message.Message):
+    """A line for the script's stderr."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    FAILS_SCRIPT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """The line, without its end."""
+    fails_script: builtins.bool
+    """Whether the script must exit with an error."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        fails_script: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fails_script", b"fails_script", "text", b"text"]) -> None: ...
+
+Global___Alert: typing_extensions.TypeAlias = Alert
+
+@typing.final
 class ProcEvent(google.protobuf.message.Message):
     """Something that happened in a proc."""
 
@@ -222,6 +407,9 @@ class ProcEvent(google.protobuf.message.Message):
     FINDING_FIELD_NUMBER: builtins.int
     REFRESHED_FIELD_NUMBER: builtins.int
     MAPPED_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    WAITING_FOR_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
     watch: builtins.int
     """Asks for the `view` of this proc mesh, now and whenever it changes."""
     started: builtins.int
@@ -266,6 +454,18 @@ class ProcEvent(google.protobuf.message.Message):
     def refreshed(self) -> Global___Refreshed:
         """The answer to a `refresh`."""
 
+    @property
+    def finished(self) -> Global___Finished:
+        """The answer to a `finish`."""
+
+    @property
+    def waiting_for(self) -> Global___Work:
+        """What a stop has been waiting for in one actor."""
+
+    @property
+    def dropped(self) -> Global___Work:
+        """What a stop has cut off in one actor."""
+
     def __init__(
         self,
         *,
@@ -283,10 +483,13 @@ class ProcEvent(google.protobuf.message.Message):
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         refreshed: Global___Refreshed | None = ...,
         mapped: builtins.bool = ...,
+        finished: Global___Finished | None = ...,
+        waiting_for: Global___Work | None = ...,
+        dropped: Global___Work | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed", "mapped"] | None: ...
+    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed", "mapped", "finished", "waiting_for", "dropped"] | None: ...
 
 Global___ProcEvent: typing_extensions.TypeAlias = ProcEvent
 
@@ -352,6 +555,7 @@ class Construct(google.protobuf.message.Message):
     RANKS_FIELD_NUMBER: builtins.int
     IS_ASYNC_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
+    DURING_BOOTSTRAP_FIELD_NUMBER: builtins.int
     mesh: builtins.int
     """The actor mesh."""
     name: builtins.str
@@ -360,6 +564,8 @@ class Construct(google.protobuf.message.Message):
     """Whether the actor needs an event loop."""
     generation: builtins.int
     """How many times this member has been replaced."""
+    during_bootstrap: builtins.bool
+    """Whether the proc's own bootstrap may be waiting for the actor, which so cannot wait for it."""
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The proc ranks that it occupies."""
@@ -372,9 +578,10 @@ class Construct(google.protobuf.message.Message):
         ranks: mesh_api.v1.common_pb2.Shape | None = ...,
         is_async: builtins.bool = ...,
         generation: builtins.int = ...,
+        during_bootstrap: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ranks", b"ranks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "is_async", b"is_async", "mesh", b"mesh", "name", b"name", "ranks", b"ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["during_bootstrap", b"during_bootstrap", "generation", b"generation", "is_async", b"is_async", "mesh", b"mesh", "name", b"name", "ranks", b"ranks"]) -> None: ...
 
 Global___Construct: typing_extensions.TypeAlias = Construct
 
@@ -540,12 +747,17 @@ class ProcCommand(google.protobuf.message.Message):
     PROBE_FIELD_NUMBER: builtins.int
     LOG_SETTING_FIELD_NUMBER: builtins.int
     REFRESH_FIELD_NUMBER: builtins.int
+    FINISH_FIELD_NUMBER: builtins.int
+    EXCUSE_FIELD_NUMBER: builtins.int
+    ALERT_FIELD_NUMBER: builtins.int
     constructed_through: builtins.int
     """No actor mesh with this id or a lower one is still to be constructed here."""
     clean_up: builtins.int
     """Have this actor drop its work and run its cleanup."""
     exit: builtins.bool
     """Exit. Always true."""
+    excuse: builtins.int
+    """Another rank of this actor mesh has failed, so no stop waits for the messages it has now."""
     @property
     def piece(self) -> mesh_api.v1.common_pb2.Piece:
         """Keep this part of a pickle for the next `start` or `construct`."""
@@ -602,6 +814,14 @@ class ProcCommand(google.protobuf.message.Message):
     def refresh(self) -> Global___Refresh:
         """Load the workspace's new code."""
 
+    @property
+    def finish(self) -> Global___Finish:
+        """Take part in a stop that waits for accepted work."""
+
+    @property
+    def alert(self) -> Global___Alert:
+        """For the controller: tell the user this."""
+
     def __init__(
         self,
         *,
@@ -622,9 +842,12 @@ class ProcCommand(google.protobuf.message.Message):
         probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
         log_setting: mesh_api.v1.logs_pb2.LogSetting | None = ...,
         refresh: Global___Refresh | None = ...,
+        finish: Global___Finish | None = ...,
+        excuse: builtins.int = ...,
+        alert: Global___Alert | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "exit", b"exit", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "close_mailbox", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh"] | None: ...
+    def HasField(self, field_name: typing.Literal["alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "close_mailbox", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh", "finish", "excuse", "alert"] | None: ...
 
 Global___ProcCommand: typing_extensions.TypeAlias = ProcCommand

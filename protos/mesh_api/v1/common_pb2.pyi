@@ -242,20 +242,30 @@ class Patience(google.protobuf.message.Message):
     DRAIN_SECONDS_FIELD_NUMBER: builtins.int
     WHILE_PROGRESSING_FIELD_NUMBER: builtins.int
     CLEANUP_SECONDS_FIELD_NUMBER: builtins.int
+    FINISH_WORK_FIELD_NUMBER: builtins.int
+    MUST_FINISH_FIELD_NUMBER: builtins.int
     drain_seconds: builtins.float
     """Seconds for an actor to empty its mailbox. Zero does not wait."""
     while_progressing: builtins.bool
     """Whether each message that an actor finishes restarts `drain_seconds`."""
     cleanup_seconds: builtins.float
     """Seconds for `__cleanup__`, and again for a process to exit. Zero does not wait."""
+    finish_work: builtins.bool
+    """Whether all the actors first get `drain_seconds` together, to finish the messages that they
+    have and those that these send on. Only then is any of them stopped.
+    """
+    must_finish: builtins.bool
+    """Whether the script must exit with an error if one of these limits is reached."""
     def __init__(
         self,
         *,
         drain_seconds: builtins.float = ...,
         while_progressing: builtins.bool = ...,
         cleanup_seconds: builtins.float = ...,
+        finish_work: builtins.bool = ...,
+        must_finish: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cleanup_seconds", b"cleanup_seconds", "drain_seconds", b"drain_seconds", "while_progressing", b"while_progressing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleanup_seconds", b"cleanup_seconds", "drain_seconds", b"drain_seconds", "finish_work", b"finish_work", "must_finish", b"must_finish", "while_progressing", b"while_progressing"]) -> None: ...
 
 Global___Patience: typing_extensions.TypeAlias = Patience
 

@@ -26,7 +26,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmesh_api/v1/endpoints.proto\x12\x0bmesh_api.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x18mesh_api/v1/common.proto\"\xe8\x04\n\x05\x46rame\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.mesh_api.v1.FrameKind\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\x04\x12\x12\n\ngeneration\x18\x04 \x01(\r\x12\x11\n\tproc_mesh\x18\x05 \x01(\x04\x12!\n\x05ranks\x18\x06 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x12\n\nactor_mesh\x18\x07 \x01(\x04\x12\x10\n\x08\x65ndpoint\x18\x08 \x01(\t\x12\x0f\n\x07payload\x18\t \x01(\x0c\x12\x14\n\x0csegment_size\x18\n \x01(\x04\x12\x0c\n\x04rank\x18\x0b \x01(\r\x12#\n\x06source\x18\x0c \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x13\n\x0bsource_host\x18\r \x01(\r\x12\r\n\x05hosts\x18\x0e \x03(\r\x12\x0e\n\x06\x63redit\x18\x0f \x01(\x04\x12%\n\x07\x66\x61ilure\x18\x10 \x01(\x0b\x32\x14.mesh_api.v1.Failure\x12\x0c\n\x04json\x18\x11 \x01(\x08\x12\x15\n\rresponse_port\x18\x12 \x01(\x08\x12\x0e\n\x06gather\x18\x13 \x01(\x08\x12!\n\x05parts\x18\x14 \x03(\x0b\x32\x12.mesh_api.v1.Frame\x12\x14\n\x0ctrace_parent\x18\x15 \x01(\t\x12\x0c\n\x04slot\x18\x16 \x01(\r\x12\x32\n\x08metadata\x18\x17 \x03(\x0b\x32 .mesh_api.v1.Frame.MetadataEntry\x12\x10\n\x08has_item\x18\x18 \x01(\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x05\x42\x61tch\x12\x0e\n\x06\x66rames\x18\x01 \x03(\x0c\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\x12\x0f\n\x07\x63onfirm\x18\x03 \x01(\x08\x12\x11\n\tconfirmed\x18\x04 \x01(\x08\"Z\n\x0e\x44\x65liverRequest\x12!\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Batch\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\"[\n\x0f\x44\x65liverResponse\x12!\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Batch\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\"\xf5\x01\n\x0b\x43\x61llRequest\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12(\n\x04\x61rgs\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.ListValue\x12\'\n\x06kwargs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12>\n\x0b\x63oordinates\x18\x05 \x03(\x0b\x32).mesh_api.v1.CallRequest.CoordinatesEntry\x1a\x32\n\x10\x43oordinatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"Z\n\x05Reply\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x16.google.protobuf.ValueH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x42\t\n\x07outcome\"3\n\x0c\x43\x61llResponse\x12#\n\x07replies\x18\x01 \x03(\x0b\x32\x12.mesh_api.v1.Reply*\x9a\x02\n\tFrameKind\x12\x1a\n\x16\x46RAME_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x46RAME_KIND_CALL\x10\x01\x12\x15\n\x11\x46RAME_KIND_RESULT\x10\x02\x12\x14\n\x10\x46RAME_KIND_ERROR\x10\x03\x12\x14\n\x10\x46RAME_KIND_RAISE\x10\x04\x12\x13\n\x0f\x46RAME_KIND_ITEM\x10\x05\x12\x15\n\x11\x46RAME_KIND_CREDIT\x10\x06\x12\x14\n\x10\x46RAME_KIND_ENDED\x10\x07\x12\x15\n\x11\x46RAME_KIND_CANCEL\x10\x08\x12\x13\n\x0f\x46RAME_KIND_PING\x10\t\x12\x14\n\x10\x46RAME_KIND_HELLO\x10\n\x12\x15\n\x11\x46RAME_KIND_BUNDLE\x10\x0b\x32\x92\x01\n\tEndpoints\x12H\n\x07\x44\x65liver\x12\x1b.mesh_api.v1.DeliverRequest\x1a\x1c.mesh_api.v1.DeliverResponse(\x01\x30\x01\x12;\n\x04\x43\x61ll\x12\x18.mesh_api.v1.CallRequest\x1a\x19.mesh_api.v1.CallResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmesh_api/v1/endpoints.proto\x12\x0bmesh_api.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x18mesh_api/v1/common.proto\"m\n\x04Wait\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x12\n\nactor_mesh\x18\x02 \x01(\x04\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\x04\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\"f\n\x06Holder\x12\x11\n\tproc_mesh\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\x12\n\nactor_mesh\x18\x03 \x01(\x04\x12!\n\x05ranks\x18\x04 \x01(\x0b\x32\x12.mesh_api.v1.Shape\"\xe0\x05\n\x05\x46rame\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.mesh_api.v1.FrameKind\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\x04\x12\x12\n\ngeneration\x18\x04 \x01(\r\x12\x11\n\tproc_mesh\x18\x05 \x01(\x04\x12!\n\x05ranks\x18\x06 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x12\n\nactor_mesh\x18\x07 \x01(\x04\x12\x10\n\x08\x65ndpoint\x18\x08 \x01(\t\x12\x0f\n\x07payload\x18\t \x01(\x0c\x12\x14\n\x0csegment_size\x18\n \x01(\x04\x12\x0c\n\x04rank\x18\x0b \x01(\r\x12#\n\x06source\x18\x0c \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x13\n\x0bsource_host\x18\r \x01(\r\x12\r\n\x05hosts\x18\x0e \x03(\r\x12\x0e\n\x06\x63redit\x18\x0f \x01(\x04\x12%\n\x07\x66\x61ilure\x18\x10 \x01(\x0b\x32\x14.mesh_api.v1.Failure\x12\x0c\n\x04json\x18\x11 \x01(\x08\x12\x15\n\rresponse_port\x18\x12 \x01(\x08\x12\x0e\n\x06gather\x18\x13 \x01(\x08\x12!\n\x05parts\x18\x14 \x03(\x0b\x32\x12.mesh_api.v1.Frame\x12\x14\n\x0ctrace_parent\x18\x15 \x01(\t\x12\x0c\n\x04slot\x18\x16 \x01(\r\x12\x32\n\x08metadata\x18\x17 \x03(\x0b\x32 .mesh_api.v1.Frame.MetadataEntry\x12\x10\n\x08has_item\x18\x18 \x01(\x08\x12\x0e\n\x06\x64\x61\x65mon\x18\x1d \x01(\x08\x12\x11\n\tfollow_up\x18\x19 \x01(\x08\x12 \n\x05waits\x18\x1a \x03(\x0b\x32\x11.mesh_api.v1.Wait\x12\x0c\n\x04port\x18\x1b \x01(\x04\x12#\n\x06holder\x18\x1c \x01(\x0b\x32\x13.mesh_api.v1.Holder\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x05\x42\x61tch\x12\x0e\n\x06\x66rames\x18\x01 \x03(\x0c\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\x12\x0f\n\x07\x63onfirm\x18\x03 \x01(\x08\x12\x11\n\tconfirmed\x18\x04 \x01(\x08\"Z\n\x0e\x44\x65liverRequest\x12!\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Batch\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\"[\n\x0f\x44\x65liverResponse\x12!\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Batch\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\"\xf5\x01\n\x0b\x43\x61llRequest\x12\r\n\x05\x61\x63tor\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12(\n\x04\x61rgs\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.ListValue\x12\'\n\x06kwargs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12>\n\x0b\x63oordinates\x18\x05 \x03(\x0b\x32).mesh_api.v1.CallRequest.CoordinatesEntry\x1a\x32\n\x10\x43oordinatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"Z\n\x05Reply\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x16.google.protobuf.ValueH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x42\t\n\x07outcome\"3\n\x0c\x43\x61llResponse\x12#\n\x07replies\x18\x01 \x03(\x0b\x32\x12.mesh_api.v1.Reply*\xd8\x03\n\tFrameKind\x12\x1a\n\x16\x46RAME_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x46RAME_KIND_CALL\x10\x01\x12\x15\n\x11\x46RAME_KIND_RESULT\x10\x02\x12\x14\n\x10\x46RAME_KIND_ERROR\x10\x03\x12\x14\n\x10\x46RAME_KIND_RAISE\x10\x04\x12\x13\n\x0f\x46RAME_KIND_ITEM\x10\x05\x12\x15\n\x11\x46RAME_KIND_CREDIT\x10\x06\x12\x14\n\x10\x46RAME_KIND_ENDED\x10\x07\x12\x15\n\x11\x46RAME_KIND_CANCEL\x10\x08\x12\x13\n\x0f\x46RAME_KIND_PING\x10\t\x12\x14\n\x10\x46RAME_KIND_HELLO\x10\n\x12\x15\n\x11\x46RAME_KIND_BUNDLE\x10\x0b\x12\x17\n\x13\x46RAME_KIND_UNWANTED\x10\x0c\x12\x15\n\x11\x46RAME_KIND_WANTED\x10\r\x12\x14\n\x10\x46RAME_KIND_PROBE\x10\x0e\x12\x14\n\x10\x46RAME_KIND_WIDEN\x10\x0f\x12\x17\n\x13\x46RAME_KIND_ASK_ROOM\x10\x10\x12\x18\n\x14\x46RAME_KIND_HANDED_ON\x10\x11\x12\x14\n\x10\x46RAME_KIND_WATCH\x10\x12\x12\x17\n\x13\x46RAME_KIND_STOPPING\x10\x13\x32\x92\x01\n\tEndpoints\x12H\n\x07\x44\x65liver\x12\x1b.mesh_api.v1.DeliverRequest\x1a\x1c.mesh_api.v1.DeliverResponse(\x01\x30\x01\x12;\n\x04\x43\x61ll\x12\x18.mesh_api.v1.CallRequest\x1a\x19.mesh_api.v1.CallResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,26 +37,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FRAME_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_CALLREQUEST_COORDINATESENTRY']._loaded_options = None
   _globals['_CALLREQUEST_COORDINATESENTRY']._serialized_options = b'8\001'
-  _globals['_FRAMEKIND']._serialized_start=1374
-  _globals['_FRAMEKIND']._serialized_end=1656
-  _globals['_FRAME']._serialized_start=101
-  _globals['_FRAME']._serialized_end=717
-  _globals['_FRAME_METADATAENTRY']._serialized_start=670
-  _globals['_FRAME_METADATAENTRY']._serialized_end=717
-  _globals['_BATCH']._serialized_start=719
-  _globals['_BATCH']._serialized_end=793
-  _globals['_DELIVERREQUEST']._serialized_start=795
-  _globals['_DELIVERREQUEST']._serialized_end=885
-  _globals['_DELIVERRESPONSE']._serialized_start=887
-  _globals['_DELIVERRESPONSE']._serialized_end=978
-  _globals['_CALLREQUEST']._serialized_start=981
-  _globals['_CALLREQUEST']._serialized_end=1226
-  _globals['_CALLREQUEST_COORDINATESENTRY']._serialized_start=1176
-  _globals['_CALLREQUEST_COORDINATESENTRY']._serialized_end=1226
-  _globals['_REPLY']._serialized_start=1228
-  _globals['_REPLY']._serialized_end=1318
-  _globals['_CALLRESPONSE']._serialized_start=1320
-  _globals['_CALLRESPONSE']._serialized_end=1371
-  _globals['_ENDPOINTS']._serialized_start=1659
-  _globals['_ENDPOINTS']._serialized_end=1805
+  _globals['_FRAMEKIND']._serialized_start=1709
+  _globals['_FRAMEKIND']._serialized_end=2181
+  _globals['_WAIT']._serialized_start=100
+  _globals['_WAIT']._serialized_end=209
+  _globals['_HOLDER']._serialized_start=211
+  _globals['_HOLDER']._serialized_end=313
+  _globals['_FRAME']._serialized_start=316
+  _globals['_FRAME']._serialized_end=1052
+  _globals['_FRAME_METADATAENTRY']._serialized_start=1005
+  _globals['_FRAME_METADATAENTRY']._serialized_end=1052
+  _globals['_BATCH']._serialized_start=1054
+  _globals['_BATCH']._serialized_end=1128
+  _globals['_DELIVERREQUEST']._serialized_start=1130
+  _globals['_DELIVERREQUEST']._serialized_end=1220
+  _globals['_DELIVERRESPONSE']._serialized_start=1222
+  _globals['_DELIVERRESPONSE']._serialized_end=1313
+  _globals['_CALLREQUEST']._serialized_start=1316
+  _globals['_CALLREQUEST']._serialized_end=1561
+  _globals['_CALLREQUEST_COORDINATESENTRY']._serialized_start=1511
+  _globals['_CALLREQUEST_COORDINATESENTRY']._serialized_end=1561
+  _globals['_REPLY']._serialized_start=1563
+  _globals['_REPLY']._serialized_end=1653
+  _globals['_CALLRESPONSE']._serialized_start=1655
+  _globals['_CALLRESPONSE']._serialized_end=1706
+  _globals['_ENDPOINTS']._serialized_start=2184
+  _globals['_ENDPOINTS']._serialized_end=2330
 # @@protoc_insertion_point(module_scope)

@@ -51,6 +51,22 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """`source` is the dialler. If a host agent dialled, it is unset and `proc_mesh` is the receiver's."""
     FRAME_KIND_BUNDLE: _FrameKind.ValueType  # 11
     """`parts` holds the RESULTs of several procs of one host."""
+    FRAME_KIND_UNWANTED: _FrameKind.ValueType  # 12
+    """The caller no longer waits for `call_id`, so a stop need not either. The call still runs."""
+    FRAME_KIND_WANTED: _FrameKind.ValueType  # 13
+    """The caller waits for `call_id` again."""
+    FRAME_KIND_PROBE: _FrameKind.ValueType  # 14
+    """The last of `waits` is for this actor. Pass the frame on to whatever that is waiting for."""
+    FRAME_KIND_WIDEN: _FrameKind.ValueType  # 15
+    """The sender's window is too small for the actor ever to return credit: double it."""
+    FRAME_KIND_ASK_ROOM: _FrameKind.ValueType  # 16
+    """Answer `call_id` with an empty RESULT once the channel `port` has room."""
+    FRAME_KIND_HANDED_ON: _FrameKind.ValueType  # 17
+    """The port of `call_id` and `rank` has been sent on to the actors in `holder`."""
+    FRAME_KIND_WATCH: _FrameKind.ValueType  # 18
+    """Send an ENDED when the actor ends."""
+    FRAME_KIND_STOPPING: _FrameKind.ValueType  # 19
+    """The actor is stopping, and takes no more messages from the receiver. `failure` says why."""
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
     """What a frame asks of its receiver."""
@@ -79,7 +95,93 @@ FRAME_KIND_HELLO: FrameKind.ValueType  # 10
 """`source` is the dialler. If a host agent dialled, it is unset and `proc_mesh` is the receiver's."""
 FRAME_KIND_BUNDLE: FrameKind.ValueType  # 11
 """`parts` holds the RESULTs of several procs of one host."""
+FRAME_KIND_UNWANTED: FrameKind.ValueType  # 12
+"""The caller no longer waits for `call_id`, so a stop need not either. The call still runs."""
+FRAME_KIND_WANTED: FrameKind.ValueType  # 13
+"""The caller waits for `call_id` again."""
+FRAME_KIND_PROBE: FrameKind.ValueType  # 14
+"""The last of `waits` is for this actor. Pass the frame on to whatever that is waiting for."""
+FRAME_KIND_WIDEN: FrameKind.ValueType  # 15
+"""The sender's window is too small for the actor ever to return credit: double it."""
+FRAME_KIND_ASK_ROOM: FrameKind.ValueType  # 16
+"""Answer `call_id` with an empty RESULT once the channel `port` has room."""
+FRAME_KIND_HANDED_ON: FrameKind.ValueType  # 17
+"""The port of `call_id` and `rank` has been sent on to the actors in `holder`."""
+FRAME_KIND_WATCH: FrameKind.ValueType  # 18
+"""Send an ENDED when the actor ends."""
+FRAME_KIND_STOPPING: FrameKind.ValueType  # 19
+"""The actor is stopping, and takes no more messages from the receiver. `failure` says why."""
 Global___FrameKind: typing_extensions.TypeAlias = FrameKind
+
+@typing.final
+class Wait(google.protobuf.message.Message):
+    """One step in a chain of actors that wait for each other."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROC_FIELD_NUMBER: builtins.int
+    ACTOR_MESH_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    actor_mesh: builtins.int
+    """The actor that waits. Zero for code outside any actor."""
+    call_id: builtins.int
+    """The call that it waits for. Zero if it waits for credit."""
+    text: builtins.str
+    """Says who waits for what, for the error message."""
+    seconds: builtins.float
+    """How long a wait for credit has lasted."""
+    @property
+    def proc(self) -> mesh_api.v1.common_pb2.ProcId:
+        """The proc that waits."""
+
+    def __init__(
+        self,
+        *,
+        proc: mesh_api.v1.common_pb2.ProcId | None = ...,
+        actor_mesh: builtins.int = ...,
+        call_id: builtins.int = ...,
+        text: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["proc", b"proc"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "proc", b"proc", "seconds", b"seconds", "text", b"text"]) -> None: ...
+
+Global___Wait: typing_extensions.TypeAlias = Wait
+
+@typing.final
+class Holder(google.protobuf.message.Message):
+    """The actors that a call's port was sent to."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROC_MESH_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    ACTOR_MESH_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    proc_mesh: builtins.int
+    """Their proc mesh."""
+    generation: builtins.int
+    """The generation of it that the message went to."""
+    actor_mesh: builtins.int
+    """Their actor mesh."""
+    @property
+    def ranks(self) -> mesh_api.v1.common_pb2.Shape:
+        """Their proc ranks."""
+
+    def __init__(
+        self,
+        *,
+        proc_mesh: builtins.int = ...,
+        generation: builtins.int = ...,
+        actor_mesh: builtins.int = ...,
+        ranks: mesh_api.v1.common_pb2.Shape | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "generation", b"generation", "proc_mesh", b"proc_mesh", "ranks", b"ranks"]) -> None: ...
+
+Global___Holder: typing_extensions.TypeAlias = Holder
 
 @typing.final
 class Frame(google.protobuf.message.Message):
@@ -129,6 +231,11 @@ class Frame(google.protobuf.message.Message):
     SLOT_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     HAS_ITEM_FIELD_NUMBER: builtins.int
+    DAEMON_FIELD_NUMBER: builtins.int
+    FOLLOW_UP_FIELD_NUMBER: builtins.int
+    WAITS_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    HOLDER_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What the receiver must do with it."""
     sequence: builtins.int
@@ -170,6 +277,12 @@ class Frame(google.protobuf.message.Message):
     """
     has_item: builtins.bool
     """Whether an ITEM belongs to this CALL, which must not run without it."""
+    daemon: builtins.bool
+    """Whether the endpoint of this CALL is a daemon, which no stop waits for."""
+    follow_up: builtins.bool
+    """Whether this CALL was sent by work that a stop waits for, and so is waited for too."""
+    port: builtins.int
+    """The channel of an ASK_ROOM."""
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The receivers' ranks in it, with the dimensions that the caller sees."""
@@ -193,6 +306,14 @@ class Frame(google.protobuf.message.Message):
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What the send hooks of features have attached to this CALL, for their endpoint hooks to read."""
+
+    @property
+    def waits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Wait]:
+        """The path of a PROBE, from its origin."""
+
+    @property
+    def holder(self) -> Global___Holder:
+        """The subject of a HANDED_ON."""
 
     def __init__(
         self,
@@ -221,9 +342,14 @@ class Frame(google.protobuf.message.Message):
         slot: builtins.int = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         has_item: builtins.bool = ...,
+        daemon: builtins.bool = ...,
+        follow_up: builtins.bool = ...,
+        waits: collections.abc.Iterable[Global___Wait] | None = ...,
+        port: builtins.int = ...,
+        holder: Global___Holder | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "ranks", b"ranks", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "endpoint", b"endpoint", "failure", b"failure", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "holder", b"holder", "ranks", b"ranks", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "daemon", b"daemon", "endpoint", b"endpoint", "failure", b"failure", "follow_up", b"follow_up", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "holder", b"holder", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "port", b"port", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent", "waits", b"waits"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 

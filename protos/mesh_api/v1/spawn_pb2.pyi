@@ -157,6 +157,7 @@ class StopActorsRequest(google.protobuf.message.Message):
     MESH_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     PATIENCE_FIELD_NUMBER: builtins.int
+    SENDER_FIELD_NUMBER: builtins.int
     mesh: builtins.int
     """The id of the actor mesh."""
     reason: builtins.str
@@ -165,15 +166,20 @@ class StopActorsRequest(google.protobuf.message.Message):
     def patience(self) -> mesh_api.v1.common_pb2.Patience:
         """How long each step of the stop may take. Unset for the defaults."""
 
+    @property
+    def sender(self) -> mesh_api.v1.common_pb2.ProcId:
+        """The caller, if some of its messages to the mesh have not arrived yet. The stop waits for them."""
+
     def __init__(
         self,
         *,
         mesh: builtins.int = ...,
         reason: builtins.str = ...,
         patience: mesh_api.v1.common_pb2.Patience | None = ...,
+        sender: mesh_api.v1.common_pb2.ProcId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["patience", b"patience"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "patience", b"patience", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["patience", b"patience", "sender", b"sender"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "patience", b"patience", "reason", b"reason", "sender", b"sender"]) -> None: ...
 
 Global___StopActorsRequest: typing_extensions.TypeAlias = StopActorsRequest
 

@@ -1,0 +1,125 @@
+"""Finds actors that wait for each other in a cycle, on any hosts.
+
+An actor that has been held up by one call for a second sends a probe after that call. Where the
+call is itself waiting, the probe is passed on. If it comes back, the wait can never end: the call
+fails with an error that lists the cycle. A cycle through a full mailbox is no fault of the
+program's, so that sender's window is doubled instead.
+"""
+
+import time
+from typing import cast
+
+from mesh_api.v1.endpoints_pb2 import FRAME_KIND_PROBE, FRAME_KIND_WIDEN, Frame, Wait
+from mesh_client.actors.awaited import sources_awaited_by
+from mesh_client.actors.runner import ActorRunner
+from mesh_client.calls.collectors import Collector, EachReply
+from mesh_client.calls.receiver import Inbox
+from mesh_client.calls.scope import ProcContext
+from mesh_server.agent.mailbox import Message
+from mesh_server.agent.peers import Peer
+from mesh_server.agent.router import PROBE_SECONDS
+from mesh_server.agent.routes import Target
+from mesh_server.model.ids import ProcId
+from mesh_server.model.limits import STALL_SECONDS
+from mesh_server.model.recent import Recent
+from mesh_server.transport.bulk.segments import Segment
+from mesh_server.transport.wakeup import Wakeup
+
+
+class DeadlockDetector:
+    """Sends, passes on and judges the probes of one proc, on the I/O loop."""
+
+    def __init__(self, ctx: ProcContext) -> None:
+        self._ctx = ctx
+        self._ages: dict[Collector, int] = {}
+        """For each call that holds up an actor, in how many scans in a row it has."""
+        self._passed_on: Recent[tuple[object, ...], float] = Recent(4096)
+        """When each probe last went along each wait, since it may come by many paths."""
+        self._credit_due: Recent[tuple[int, ProcId], int] = Recent(4096)
+        loop = ctx.proc.loop
+        self._scan_later = Wakeup(
+            lambda scan: loop.call_soon_threadsafe(loop.call_later, PROBE_SECONDS, scan), self._scan
+        )
+        ctx.on_actor_wait = self._scan_later.request
+        ctx.proc.on_frame_kind(FRAME_KIND_PROBE, self._on_probe)
+
+    def _scan(self) -> None:
+        """Probe long waits, ever more rarely: a new cycle is found by its newest wait."""
+        ages = {}
+        for actor in cast(list[ActorRunner], self._ctx.actors()):
+            for wait in _waits_of(actor, actor.blocker()):
+                if isinstance(wait, Collector):
+                    ages[wait] = age = self._ages.get(wait, 0) + 1
+                    if age > 1 and age.bit_count() == 1:
+                        self._pass_on(actor, wait, [])
+            if actor.blocker():  # It may yet come to await a call that a task has begun to.
+                self._scan_later.request()
+        self._ages = ages
+        if ages:
+            self._scan_later.request()
+
+    def _on_probe(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        mailbox = self._ctx.proc.mailboxes.by_mesh.get(frame.actor_mesh)
+        if not (mailbox and mailbox.consumer and frame.waits):
+            return
+        actor, path = cast(ActorRunner, mailbox.consumer), list(frame.waits)
+        message, call_id = actor.blocker(), path[-1].call_id
+        if call_id:
+            found = (m for m in mailbox.unfinished() if m.call_id == call_id)
+            call = next((each for each in found if each.sender.peer.id == peer.id), None)
+            if call is None or call.is_excused:
+                return
+            message = call if call in mailbox.running else message
+        waits = _waits_of(actor, message)
+        if len(path) == 1 and not call_id:
+            self._widen_if_stalled(actor, peer, path[0], waits)
+        for wait in waits:
+            if isinstance(wait, Collector | Target):
+                self._follow(actor, wait, path)
+
+    def _follow(self, actor: ActorRunner, wait: Collector | Target, path: list[Wait]) -> None:
+        me, step = self._ctx.proc.id, wait.id if isinstance(wait, Collector) else 0
+        first = path[0]
+        origin = ProcId.from_proto(first.proc), first.actor_mesh, first.call_id
+        if origin != (me, actor.mesh, step):
+            key, now = (origin, actor.mesh, step), time.monotonic()
+            if now - self._passed_on.get(key, 0.0) > PROBE_SECONDS / 2:
+                self._passed_on[key] = now
+                self._pass_on(actor, wait, path)
+        elif isinstance(wait, Target):
+            self._ctx.router.routes.widen(wait.plan.windows, "an actor")
+        elif all(each.call_id for each in path):  # Or else the blocked sender will break the cycle.
+            wait.fail(RuntimeError(f"deadlock: {'; '.join(each.text for each in path)}"))
+
+    def _pass_on(self, actor: ActorRunner, wait: Collector | Target, path: list[Wait]) -> None:
+        step = Wait(proc=self._ctx.proc.id.to_proto(), actor_mesh=actor.mesh)
+        if isinstance(wait, Collector):
+            blocker = actor.blocker()
+            where = f" in {blocker.frame.endpoint}()" if blocker else ""
+            step.call_id, step.text = wait.id, f"{actor.title} waits{where} for {wait.title}"
+        target = wait.target if isinstance(wait, Collector) else wait
+        self._ctx.router.post(target, Frame(kind=FRAME_KIND_PROBE, waits=[*path, step]))
+
+    def _widen_if_stalled(
+        self, actor: ActorRunner, peer: Peer, blocked: Wait, waits: list[object]
+    ) -> None:
+        """Let a sender go on if the actor finishes nothing, and may be waiting for more from it."""
+        key, due = (actor.mesh, peer.id), actor.mailbox.sender(peer).credit_due
+        is_stalled = self._credit_due.get(key) == due and blocked.seconds >= STALL_SECONDS
+        self._credit_due[key] = due
+        is_open = actor.mailbox.running and not (actor.blocker() or actor.mailbox.queue)
+        if is_stalled and (is_open or any(isinstance(wait, Inbox) for wait in waits)):
+            peer.send(Frame(kind=FRAME_KIND_WIDEN, actor_mesh=actor.mesh, endpoint=actor.name))
+
+
+def _waits_of(actor: ActorRunner, message: Message | None) -> list[object]:
+    """Return all that a running message needs in order to go on. A `Target` stands for credit."""
+    blocked_on = actor.blocked_on
+    task = actor.running().get(message) if message and blocked_on is None else None
+    waits = list(sources_awaited_by(task)) if task else [blocked_on]
+    # Any one reply finishes the next future of a `stream`.
+    return [
+        wait
+        for wait in waits
+        if wait is not None and not (isinstance(wait, EachReply) and len(wait.waiting) > 1)
+    ]

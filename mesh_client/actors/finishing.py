@@ -1,0 +1,170 @@
+"""A proc's part in a stop: it finds out when its actors have finished their work, and says so.
+
+The coordinator's part is `mesh_server/coordinator/state/finishing.py`. The mailboxes are polled
+while a stop lasts, so that messages pay nothing for this at other times.
+"""
+
+import asyncio
+import time
+from typing import cast
+
+from mesh_api.v1 import agent_pb2
+from mesh_api.v1.agent_pb2 import Finish, Finished, Notice, ProcEvent, Work
+from mesh_client.actors.runner import ABANDON_SECONDS, ActorRunner
+from mesh_client.calls.scope import ProcContext
+from mesh_server.agent.flush import flush
+from mesh_server.agent.mailbox import Message, Standing
+from mesh_server.model.limits import CONSTRUCTOR_SECONDS, STOP_SECONDS
+from mesh_server.model.wire import shape_from_proto
+
+_LONGEST_POLL_SECONDS = 0.05
+_EXPLAIN_SECONDS = 0.25  # A shorter wait is not reported.
+_BLOCKING_SECONDS = 0.5  # How long a message that is not waited for may hold up those that are.
+
+
+class _StoppingActor:
+    """Follows one actor from the moment that a stop reaches it."""
+
+    def __init__(self, actor: ActorRunner) -> None:
+        self.actor = actor
+        self.is_given_up = False
+        self._began = time.monotonic()
+        self._blocker: tuple[Message | None, float] = None, 0.0
+        self._watch: asyncio.Task[None] | None = None
+
+    def watch(self) -> asyncio.Task[None] | None:
+        """Return a task that ends when the actor is idle, or None if it is idle now."""
+        if not (self._watch and not self._watch.done()):
+            tasks = self.actor.ctx.proc.tasks
+            self._watch = tasks.start(self._until_idle()) if self._waited_for() else None
+        return self._watch
+
+    async def _until_idle(self) -> None:
+        actor, emit, began = self.actor, self.actor.ctx.proc.emit, time.monotonic()
+        progress, reported, pause = actor.mailbox.progress, "", 0.001
+        while method := self._waited_for():
+            if method != reported and time.monotonic() - began > _EXPLAIN_SECONDS:
+                emit(ProcEvent(waiting_for=Work(actor_mesh=actor.mesh, method=method)))
+                reported = method
+            await asyncio.sleep(pause := min(2 * pause, _LONGEST_POLL_SECONDS))
+            if progress != actor.mailbox.progress:
+                progress = actor.mailbox.progress
+                emit(ProcEvent(progress=actor.mesh))
+        if reported and not actor.has_ended:
+            emit(ProcEvent(waiting_for=Work(actor_mesh=actor.mesh)))
+
+    def _waited_for(self) -> str:
+        """Return the name of the first method that the stop waits for, or "" if there is none."""
+        actor, mailbox = self.actor, self.actor.mailbox
+        if actor.has_ended:
+            return ""
+        is_closed, unfinished = mailbox.admits == (), mailbox.unfinished()
+        waited = [
+            message
+            for message in unfinished
+            if not message.is_excused and (is_closed or message.standing != Standing.LATE)
+        ]
+        if not actor.is_constructed:
+            is_early = time.monotonic() - self._began < CONSTRUCTOR_SECONDS and not self.is_given_up
+            return "__init__" if waited or is_early else ""
+        if not waited:
+            return "__supervise__" if actor.is_supervising and not self.is_given_up else ""
+        if waited[-1] not in mailbox.running:
+            self._clear_the_way(unfinished)
+        return waited[0].frame.endpoint
+
+    def _clear_the_way(self, unfinished: list[Message]) -> None:
+        """Cut off an excused message that holds up the queue or, if it stays, the queue."""
+        actor, blocker, now = self.actor, self.actor.blocker(), time.monotonic()
+        if blocker is None or not blocker.is_excused:
+            return
+        if self._blocker[0] is not blocker:
+            self._blocker = blocker, now
+        queued = [message for message in unfinished if message not in actor.mailbox.running]
+        if now - self._blocker[1] > _BLOCKING_SECONDS + ABANDON_SECONDS:
+            actor.cut_off(queued)
+        elif now - self._blocker[1] > _BLOCKING_SECONDS:
+            actor.cut_off([*(message for message in queued if message.is_excused), blocker])
+
+
+class Finisher:
+    """Carries out one proc's `finish`, `drain` and `excuse` commands, on the I/O loop."""
+
+    def __init__(self, ctx: ProcContext) -> None:
+        self._ctx = ctx
+        self._stopping: dict[int, _StoppingActor] = {}
+        self._rounds: dict[int, asyncio.Task[None]] = {}
+        self._follow_ups: dict[int, int] = {}
+        """For each stop, the proc's count of follow-ups when it last replied."""
+        ctx.proc.on_command("finish", self._on_finish)
+        ctx.proc.on_command("drain", self._on_drain)
+        ctx.proc.on_command("excuse", self._on_excuse)
+        ctx.proc.on_command("clean_up", lambda mesh: self._stopping.pop(mesh, None))
+
+    def _find(self, actor_mesh: int) -> _StoppingActor | None:
+        if actor := self._ctx.proc.actors.get(actor_mesh):
+            new = _StoppingActor(cast(ActorRunner, actor))
+            return self._stopping.setdefault(actor_mesh, new)
+        return None
+
+    def _on_finish(self, command: Finish) -> None:
+        if earlier := self._rounds.pop(command.stop, None):
+            earlier.cancel()
+        actors = list(filter(None, map(self._find, command.actor_meshes)))
+        for each in actors:
+            mailbox = each.actor.mailbox
+            if mailbox.admits != ():
+                mailbox.refusal = mailbox.refusal or command.refusal
+                if command.step == agent_pb2.FINISH_STEP_BEGIN:
+                    mailbox.admits = None
+                else:
+                    mailbox.admit_only({procs.mesh for procs in command.inside})
+        if command.step in (agent_pb2.FINISH_STEP_BEGIN, agent_pb2.FINISH_STEP_WAIT):
+            self._rounds[command.stop] = self._ctx.proc.tasks.start(self._reply(command, actors))
+            return
+        self._follow_ups.pop(command.stop, None)
+        is_giving_up = command.step == agent_pb2.FINISH_STEP_GIVE_UP
+        for each in actors:
+            each.is_given_up |= is_giving_up
+            messages = each.actor.mailbox.unfinished()
+            each.actor.cut_off(one for one in messages if is_giving_up or one.is_excused)
+
+    async def _reply(self, command: Finish, actors: list[_StoppingActor]) -> None:
+        ctx, is_first = self._ctx, command.step == agent_pb2.FINISH_STEP_BEGIN
+        busy = [task for each in actors if (task := each.watch())]
+        if busy and not is_first:
+            await asyncio.wait(busy)
+        inside = {
+            procs.mesh: shape_from_proto(procs.ranks) if procs.HasField("ranks") else None
+            for procs in command.inside
+        }
+        if is_first:
+            routes = [route for route in ctx.router.routes.all() if route.mesh in inside]
+            has_sent = any(route.sent > route.arrived for route in routes)
+        else:
+            has_sent = self._follow_ups.get(command.stop) != ctx.follow_ups
+        self._follow_ups[command.stop] = ctx.follow_ups
+        if has_sent:
+            await flush(ctx.router, inside, None)
+        is_quiet = not (has_sent or (is_first and busy))
+        finished = Finished(stop=command.stop, round=command.round, is_quiet=is_quiet)
+        ctx.proc.emit(ProcEvent(finished=finished))
+
+    def _on_drain(self, notice: Notice) -> None:
+        if stopping := self._find(notice.mesh):
+            mailbox = stopping.actor.mailbox
+            mailbox.refusal, mailbox.admits = notice.failure, ()
+            self._ctx.proc.tasks.start(self._drain(stopping))
+
+    async def _drain(self, stopping: _StoppingActor) -> None:
+        """Report an idle actor, once what it has sent to its own meshes has arrived."""
+        if busy := stopping.watch():
+            await asyncio.wait([busy])
+        actor, proc = stopping.actor, self._ctx.proc
+        await flush(proc.router, dict.fromkeys(actor.owned.proc_meshes), STOP_SECONDS)
+        proc.emit(ProcEvent(drained=actor.mesh))
+
+    def _on_excuse(self, actor_mesh: int) -> None:
+        if mailbox := self._ctx.proc.mailboxes.by_mesh.get(actor_mesh):
+            for message in mailbox.unfinished():
+                message.excuse()

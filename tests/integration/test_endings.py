@@ -1,0 +1,307 @@
+"""A clean end finishes the work that was accepted, and names all that it gives up."""
+
+import textwrap
+
+import pytest
+
+from support import eventually
+
+PRELUDE = """
+import asyncio, time
+from mesh_client import concurrent_endpoint
+
+def save(name, seconds=0):
+    time.sleep(seconds)
+    with open("saved", "a") as file:
+        print(name, file=file)
+
+def wait_for_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+
+def spawn(cls=Runner, name="crew", count=1, **options):
+    return this_host().spawn_procs({"gpus": count}, **options).spawn(name, cls)
+
+class Keeper(Runner):
+    def __cleanup__(self, error):
+        save("cleanup")
+"""
+
+
+@pytest.fixture
+def start(run):
+    return lambda source, **env: run(PRELUDE + textwrap.dedent(source), env=env)
+
+
+def saved(script):
+    path = script.directory / "saved"
+    return sorted(path.read_text().split()) if path.exists() else []
+
+
+def test_queued_running_and_forwarded_messages_finish_whatever_the_order_of_spawning(start):
+    script = start("""
+        class Slow(Runner):
+            def __init__(self):
+                time.sleep(0.5)
+
+        def pass_on(stages, item):
+            time.sleep(0.02)
+            if stages:
+                stages[0].run.broadcast(pass_on, stages[1:], item)
+            else:
+                save(item)
+
+        a, b, c = spawn(name="a"), spawn(Slow, "b"), spawn(name="c")
+        for item in range(5):
+            a.run.broadcast(pass_on, [c, b, a, c], item)
+    """)
+    assert (script.wait(), saved(script)) == (0, list("01234"))
+    assert "dropped" not in script.stderr
+
+
+def test_a_long_wait_is_explained_once_and_ends_when_the_work_does(start):
+    script = start("""
+        with this_host().spawn_procs() as procs:
+            crew = procs.spawn("crew", Keeper)
+            crew.run.broadcast(wait_for_file, "go")
+            crew.run.broadcast(save, "weights")
+        say(open("saved").read().split())
+    """)
+    eventually(lambda: "waiting for run() in rank 0 of 'crew'" in script.stderr)
+    (script.directory / "go").touch()
+    assert (script.wait(), script.stdout) == (0, "['weights', 'cleanup']\n")
+    [line] = script.stderr.splitlines()
+    assert "Ctrl-C" in line and "daemon=True" in line
+
+
+def test_ctrl_c_gives_up_the_wait_and_still_cleans_up(start):
+    script = start("spawn(Keeper).run.broadcast(hang)")
+    eventually(lambda: "waiting for run()" in script.stderr)
+    script.press_ctrl_c()
+    assert (script.wait(), saved(script)) == (130, ["cleanup"])
+    assert "rank 0 of 'crew': the stop dropped an unfinished call of run()" in script.stderr
+
+
+def test_a_stop_refuses_outsiders_and_lets_its_own_ranks_go_on(start):
+    script = start("""
+        def pass_on(other):
+            wait_for_file("go")
+            other.run.broadcast(save, "inside")
+
+        def knock(crew):
+            while not (error := crew.run.call_one(int).exception()):
+                pass
+            return type(error).__name__
+
+        procs = this_host().spawn_procs({"gpus": 2})
+        crew, outsider = procs.spawn("crew", Runner).get(), spawn(name="outsider")
+        crew.slice(gpus=0).run.broadcast(pass_on, crew.slice(gpus=1))
+        stopping = procs.stop()
+        say(outsider.run.call_one(knock, crew.slice(gpus=1)).get())
+        open("go", "w").close()
+        stopping.get()
+    """)
+    assert (script.wait(), script.stdout, saved(script)) == (0, "StoppedError\n", ["inside"])
+
+
+def test_a_chain_of_messages_that_never_ends_is_given_up_with_an_error(start):
+    script = start(
+        """
+        def again(me):
+            me.run.broadcast(again, me)
+
+        crew = spawn(Keeper).get()
+        crew.run.broadcast(again, crew)
+        """,
+        MESH_STOP_TIMEOUT="2",
+    )
+    assert script.wait() == 1 and "gave up on" in script.stderr
+
+
+@pytest.mark.parametrize("kind", ["sync", "async", "concurrent"])
+def test_a_daemon_is_not_waited_for_even_if_it_keeps_sending(start, kind):
+    decorator = "concurrent_endpoint" if kind == "concurrent" else "endpoint"
+    define, pause = ("def", "time") if kind == "sync" else ("async def", "await asyncio")
+    script = start(f"""
+        class Producer(Actor):
+            @{decorator}(daemon=True)
+            {define} loop(self, sink):
+                open("looping", "w").close()
+                while True:
+                    sink.run.broadcast(time.sleep, 0.002)
+                    {pause}.sleep(0.001)
+
+            def __cleanup__(self, error):
+                save("cleanup")
+
+        producer, sink = spawn(Producer), spawn(name="sink").get()
+        producer.loop.broadcast(sink)
+        wait_for_file("looping")
+        sink.run.broadcast(save, "weights")
+    """)
+    assert (script.wait(), saved(script)) == (0, ["cleanup", "weights"])
+    assert "dropped" not in script.stderr
+
+
+@pytest.mark.parametrize(
+    "excuse",
+    [
+        "future = one.run.call_one(stick); wait_for_file('stuck'); future.cancel()",
+        "one.run.call_one(stick).exception(timeout=0.1)",
+        "asyncio.run(asyncio.wait_for(one.run.call_one(stick), 0.1))",
+        "crew.run.call(lambda: 1 / 0 if current_rank().rank else stick()).exception()",
+        "one.run.broadcast(stick); wait_for_file('stuck'); other.run.call_one(die).exception()",
+    ],
+    ids=["cancelled", "timed out", "await timed out", "another rank raised", "another rank died"],
+)
+def test_a_call_that_nobody_waits_for_is_cut_off_and_named(start, excuse):
+    script = start(f"""
+        def stick():
+            open("stuck", "w").close()
+            hang()
+
+        crew = spawn(Keeper, count=2, on_failure=lambda failure: True).get()
+        one, other = crew.slice(gpus=0), crew.slice(gpus=1)
+        try:
+            {excuse}
+        except TimeoutError:
+            pass
+        wait_for_file("stuck")
+    """)
+    assert script.wait() == 0 and "cleanup" in saved(script)
+    assert "rank 0 of 'crew': the stop dropped an unfinished call of run()" in script.stderr
+
+
+def test_a_call_that_is_waited_for_again_is_finished(start):
+    script = start("""
+        crew = spawn().get()
+        future = crew.run.call_one(save, "weights", 2)
+        future.exception(timeout=0)
+        time.sleep(0.4)
+        threading.Thread(target=future.get, daemon=True).start()
+        time.sleep(0.2)
+    """)
+    assert (script.wait(), saved(script)) == (0, ["weights"])
+
+
+def test_a_concurrent_endpoint_that_has_answered_is_not_waited_for(start):
+    script = start("""
+        class Server(Actor):
+            @concurrent_endpoint(explicit_response_port=True)
+            async def serve(self, port):
+                port.send("serving")
+                await asyncio.Event().wait()
+
+        spawn(Server).serve.call_one().get()
+    """)
+    assert script.wait() == 0 and "call of serve()" in script.stderr
+
+
+def test_an_endpoint_in_native_code_is_abandoned_with_what_waits_behind_it(start):
+    script = start("""
+        def stick():
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            open("stuck", "w").close()
+            time.sleep(600)
+
+        crew = spawn(Keeper)
+        future = crew.run.call_one(stick)
+        wait_for_file("stuck")
+        future.cancel()
+        crew.run.broadcast(save, "weights")
+    """)
+    assert (script.wait(), saved(script)) == (0, [])
+    assert "of run()" in script.stderr and "of __cleanup__()" in script.stderr
+
+
+def test_a_stop_with_a_timeout_names_what_it_dropped_and_is_no_error(start):
+    script = start("""
+        crew = spawn().get()
+        for _ in range(3):
+            crew.run.broadcast(hang)
+        crew.stop(timeout=1).get()
+    """)
+    assert script.wait() == 0 and "dropped 3 unfinished calls of run()" in script.stderr
+
+
+def test_an_actor_that_waits_for_its_own_stop_does_not_hold_it_up(start):
+    script = start("""
+        crew = spawn(Keeper)
+        say(type(crew.run.call_one(lambda: crew.stop().get()).exception()).__name__)
+    """)
+    assert (script.wait(), script.stdout, saved(script)) == (0, "StoppedError\n", ["cleanup"])
+
+
+def test_what_a_cleanup_sends_to_an_older_mesh_is_finished(start):
+    script = start("""
+        disk = spawn(name="disk")
+
+        class Trainer(Runner):
+            def __cleanup__(self, error):
+                disk.run.broadcast(save, "weights", 0.2)
+
+        spawn(Trainer).get()
+    """)
+    assert (script.wait(), saved(script)) == (0, ["weights"])
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["crew.run.call(int, 'x')", "kept = crew.run.call_one(int, 'x')", "crew.run.stream(int, 'x')"],
+)
+def test_the_error_of_a_future_that_nobody_reads_is_printed_once(start, call):
+    script = start(f"crew = spawn()\n{call}\ncrew.run.call(int, 'y').exception()")
+    assert script.wait() == 0
+    assert (script.stderr.count("base 10: 'x'"), script.stderr.count("base 10: 'y'")) == (1, 0)
+
+
+def test_the_error_of_a_background_task_is_printed_unless_it_is_awaited(start):
+    script = start("""
+        async def fail(text):
+            raise ValueError(text.upper())
+
+        class Engine(Actor):
+            @endpoint
+            async def start(self):
+                self.task = asyncio.create_task(fail("kept"))
+                await asyncio.gather(asyncio.create_task(fail("awaited")), return_exceptions=True)
+
+        spawn(Engine).start.call().get()
+    """)
+    assert (script.wait(), script.stderr.count("KEPT"), script.stderr.count("AWAITED")) == (0, 1, 0)
+
+
+def test_a_rank_that_dies_slowly_in_every_start_uses_up_its_restarts(start):
+    script = start("""
+        class Hungry(Actor):
+            def __init__(self):
+                time.sleep(0.1)
+                raise MemoryError("NO ROOM".lower())
+
+        told = threading.Event()
+        restart = mesh_client.Restart(max_restarts=2, within=0.01)
+        spawn(Hungry, restart=restart, on_failure=lambda failure: told.set() or True)
+        told.wait()
+    """)
+    assert script.wait() == 0
+    assert script.stderr.count("restarting rank 0") == script.stderr.count("no room") // 2 == 2
+
+
+@pytest.mark.parametrize("stopped", ["procs", "sink"])
+def test_a_broadcast_to_a_stopped_mesh_raises_on_a_fresh_handle(start, stopped):
+    script = start(f"""
+        procs = this_host().spawn_procs()
+        stage, sink = spawn(), procs.spawn("sink", Runner)
+        send = lambda: stage.run.call_one(lambda sink: sink.run.broadcast(int), sink).exception()
+        send()
+        {stopped}.stop().get()
+        while not send():
+            pass
+        say({{type(send().exception).__name__ for _ in range(10)}})
+    """)
+    assert (script.wait(), script.stdout) == (0, "{'StoppedError'}\n")
+
+
+def test_a_bad_limit_is_refused_when_the_job_starts(start):
+    script = start("spawn()", MESH_STOP_TIMEOUT="soon")
+    assert script.wait() == 1 and "MESH_STOP_TIMEOUT must be a finite number" in script.stderr
