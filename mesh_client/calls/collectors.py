@@ -6,12 +6,14 @@ They run on the I/O loop, unless a method says otherwise.
 import asyncio
 import collections
 import concurrent.futures
+import contextlib
 import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 from mesh_api.v1 import endpoints_pb2 as frames
+from mesh_api.v1.allocation_pb2 import WaitHostsRequest
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_client.calls import hooks, scope
 from mesh_client.calls.future import Outcome, Promise, raising, value_of
@@ -20,7 +22,9 @@ from mesh_client.calls.replies import outcome_of, payload_of
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.agent.pending_calls import PendingCall
 from mesh_server.agent.routes import Target
+from mesh_server.model.errors import UnreachableError
 from mesh_server.model.failures import name_ranks
+from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.codec import encode
 
@@ -29,6 +33,7 @@ GRACE_SECONDS = 0.25
 one error, and a rank's death, which is the likelier cause, is reported in its place."""
 
 _ERRORS = frames.FRAME_KIND_ERROR, frames.FRAME_KIND_RAISE
+_HOST_VERDICT_SECONDS = 5.0
 _UNWANTED_SECONDS = 0.25  # A caller that polls with short timeouts still waits for its call.
 
 
@@ -262,7 +267,23 @@ class AllReplies(SettledReplies):
     def _end_grace(self) -> None:
         if self.ctx.router.routes.has_broken_link(self):
             self.ctx.proc.loop.call_later(GRACE_SECONDS, self._end_grace)
+            return
+        table = self.target.route.view.table
+        if far := set(map(table.host_of, list(self.waiting))) - {LOCAL_HOST, self.ctx.router.host}:
+            self.ctx.proc.tasks.start(self._raise_unless_lost(far))
         elif self.waiting:
+            self._fail(self._error())
+
+    async def _raise_unless_lost(self, hosts: set[int]) -> None:
+        """Wait for the coordinator's word on hosts whose death may have caused the exception."""
+        coordinator, request = self.ctx.proc.coordinator, WaitHostsRequest(hosts=hosts)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HOST_VERDICT_SECONDS):
+                try:
+                    await coordinator.call(lambda: coordinator.allocation.WaitHosts(request))
+                except UnreachableError:  # The view that fails the call travels apart from this.
+                    await asyncio.sleep(4 * GRACE_SECONDS)
+        if self.waiting:
             self._fail(self._error())
 
     def _fail(self, outcome: Outcome) -> None:

@@ -464,6 +464,37 @@ def test_a_lost_agent_is_named_and_respawn_refills_it(east, spare, faults, numbe
         hosts.stop().get(WAIT)
 
 
+def test_a_call_reports_a_dead_host_and_not_the_error_that_it_caused(spare, faults):
+    def collective(port, victim):
+        if current_rank().rank == 0:
+            eventually(lambda: not is_alive(victim))
+            raise ConnectionResetError
+        port.send(None)
+        signal.pause()
+
+    with Agent() as other:
+        hosts = attach_to_workers(workers=[other.address, spare.address], lease=3600)
+        runners, (port, started) = start_runner(hosts), Channel.open()
+        pending = runners.run.call(collective, port, on(runners.slice(hosts=1), os.getpid))
+        started.recv().get(WAIT)
+        spare.process.kill()
+        with pytest.raises(SupervisionError, match=f"{spare.address}.* refused connections"):
+            pending.get(WAIT)
+        eventually(lambda: faults)
+        hosts.stop().get(WAIT)
+
+
+def test_an_error_does_not_wait_for_a_busy_rank_on_a_live_host(runners, tmp_path):
+    def wait_or_raise(gate):
+        return eventually(gate.exists) if current_rank().rank else 1 / 0
+
+    try:
+        with pytest.raises(ActorError, match="ZeroDivisionError"):
+            runners.run.call(wait_or_raise, tmp_path / "gate").get(WAIT)
+    finally:
+        (tmp_path / "gate").touch()
+
+
 @pytest.mark.parametrize("what", ["actors", "procs", "hosts"])
 def test_a_stop_does_not_overtake_a_large_answer(spare, what):
     hosts = attach_to_workers(workers=[spare.address])
