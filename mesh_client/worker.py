@@ -1,17 +1,21 @@
 """The entry point of a proc: `python -m mesh_client.worker`, which a host agent runs."""
 
+import contextlib
 import os
+import signal
 import sys
 
 from mesh_api.v1.common_pb2 import Failure
+from mesh_api.v1.supervision_pb2 import ReportSignalRequest
 from mesh_client.actors.proc_runner import ProcRunner
 from mesh_client.calls import features
 from mesh_client.calls.future import start_on
 from mesh_server.agent.executor import ThreadExecutor
 from mesh_server.agent.server import ProcServer
-from mesh_server.host.processes import template
-from mesh_server.host.processes.proc_setup import exit_proc
+from mesh_server.host.processes import default_actions, signals, template
+from mesh_server.host.processes.interpreter_exit import exit_proc
 from mesh_server.host.starter import PROC_VARIABLE
+from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.transport.loop import io_loop
@@ -23,7 +27,19 @@ class WorkerRunner(ProcRunner):
     async def join(self, job_dir: JobDirectory, me: ProcId) -> None:
         """Listen, and attach to the host agent."""
         self._server = ProcServer(job_dir, me, self)
+        signals.unblock()  # Each actor's thread, and all that it starts, inherits this one's mask.
         await self._server.start(owns_process=True)
+
+    def on_signal(self, number: signal.Signals) -> None:
+        """Tell the coordinator, which knows whether the whole host was signalled, and decides."""
+        proc = self._server.proc
+        request = ReportSignalRequest(proc=proc.id.to_proto(), signal=number.name)
+
+        async def report() -> None:
+            with contextlib.suppress(UnreachableError):
+                await proc.coordinator.supervision.ReportSignal(request)
+
+        proc.loop.call_soon_threadsafe(lambda: proc.tasks.start(report()))
 
     def abort(self, failure: Failure) -> None:
         """Exit at once."""
@@ -49,7 +65,13 @@ def main() -> None:
     features.inherit()
     executor = ThreadExecutor(use_main_thread=True)
     runner = WorkerRunner(executor)
+    actions: dict[signal.Signals, default_actions.Action] = {
+        **dict.fromkeys(signals.ENDING, runner.on_signal),
+        **dict.fromkeys(signals.WARNING, lambda _: None),
+    }
+    default_actions.replace(actions, io_loop())
     start_on(io_loop(), lambda: runner.join(job_dir, me)).get()
+    signals.unblock()
     executor.work_on_main_thread()
 
 

@@ -1,10 +1,14 @@
 """`mesh run`: runs a torchrun script on a proc mesh, or a Monarch program unchanged."""
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from mesh_client.actors.actor import Actor, endpoint
 from mesh_client.cli import connect
@@ -12,7 +16,10 @@ from mesh_client.errors import ActorError, SupervisionError
 from mesh_client.meshes.context import this_host
 from mesh_client.meshes.hosts_and_procs import HostMesh
 from mesh_client.spmd import setup_torch_elastic_env
+from mesh_server.host.processes import signals
 from mesh_server.host.processes.run_main import run_as_main
+
+A = TypeVar("A", bound=Actor)
 
 
 class ScriptRank(Actor):
@@ -24,6 +31,19 @@ class ScriptRank(Actor):
         if directory.is_dir():
             os.chdir(directory)
         run_as_main(program)
+
+    @endpoint
+    def join(self) -> None:
+        """Return once the program has ended."""
+
+
+class Signaller(Actor):
+    """Passes the launcher's signals to its proc."""
+
+    @endpoint
+    def send(self, number: int) -> None:
+        """Signal this process."""
+        os.kill(os.getpid(), number)
 
 
 def add_commands(add_command: connect.AddCommand) -> None:
@@ -86,7 +106,41 @@ def _run_ranks(hosts: HostMesh, count: int, program: list[str]) -> None:
     with hosts.spawn_procs({"gpus": count}, name="ranks", on_failure=lambda _: True) as procs:
         ranks = procs.spawn("script", ScriptRank)  # The first actor gets the main thread.
         setup_torch_elastic_env(procs)
-        ranks.run.call(Path.cwd(), program).get()
+        signallers = procs.spawn("_signals", Signaller)
+        with _forwarding_signals(ranks, signallers):
+            ranks.run.call(Path.cwd(), program).get()
+
+
+@contextlib.contextmanager
+def _forwarding_signals(ranks: ScriptRank, signallers: Signaller) -> Iterator[None]:
+    """Pass signals to the ranks, as torchrun does. After one that ends them, wait, and exit."""
+    ending: list[int] = []
+
+    def forward(number: int, frame: object) -> None:
+        for signaller in _each_rank(signallers):
+            with contextlib.suppress(SupervisionError):
+                signaller.send.broadcast(number)
+        if number not in signals.WARNING and (not ending or number == signal.SIGINT):
+            ending.append(number)
+            raise SystemExit(128 + number)
+
+    numbers = *signals.ENDING, *signals.WARNING, signal.SIGINT
+    taken = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, forward) for number in taken}
+    try:
+        yield
+    finally:
+        deadline = time.monotonic() + signals.GONE_SECONDS
+        for rank in _each_rank(ranks) if ending else ():
+            with contextlib.suppress(SupervisionError, TimeoutError):
+                rank.join.call_one().get(max(0, deadline - time.monotonic()))
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _each_rank(actors: A) -> list[A]:
+    flat = actors.flatten("rank")
+    return [flat.slice(rank=rank) for rank in range(flat.size())]
 
 
 def _report(error: ActorError | SupervisionError) -> int:

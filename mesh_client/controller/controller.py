@@ -7,7 +7,7 @@ import threading
 from mesh_api.v1.common_pb2 import Failure
 from mesh_client.calls import scope
 from mesh_client.calls.future import Future, finished
-from mesh_client.controller import root
+from mesh_client.controller import root, termination
 from mesh_client.controller.coordinator_process import CoordinatorProcess
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.transport.loop import io_loop, refuse_forked
@@ -57,7 +57,8 @@ def start_job() -> scope.Scope:
     with _lock:
         while scope.outermost is None:
             refuse_forked()
-            root.running.append(Controller())
+            root.running.append(controller := Controller())
+            termination.install(controller)
         return scope.outermost
 
 

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from types import FrameType
+from typing import ClassVar
 
 from mesh_client.actors.runner import resolve
 from mesh_client.controller.notebook import ipython_shell, let_interrupts_end_awaits
@@ -38,9 +39,13 @@ def _is_interactive() -> bool:
 class ScriptExit:
     """Runs the hook, and ends the script from another thread when the hook says so."""
 
+    current: ClassVar["ScriptExit"]
+    """The one of this process."""
+
     def __init__(self) -> None:
+        ScriptExit.current = self
         self.status: int | None = None
-        """The status that the script must end with, if a hook has raised."""
+        """The status that the script must end with, if a hook has raised or a signal has come."""
         self.exiting = threading.Event()
         self._can_interrupt = False
 

@@ -1,6 +1,5 @@
 """The base class of jobs: their life cycle, and how the next run of a script finds them again."""
 
-import atexit
 import contextlib
 import hashlib
 import itertools
@@ -14,12 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from mesh_client.actors import hooks
 from mesh_client.job import saving
 from mesh_client.job.checks import checked_sizes
 from mesh_client.job.polling import notify
 from mesh_client.meshes.attach import attach_to_workers
 from mesh_client.meshes.hosts_and_procs import HostMesh
-from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
+from mesh_server.model.limits import LEASE_SECONDS
 from mesh_server.transport.grpc.credentials import Credentials
 
 
@@ -372,14 +372,14 @@ def _stop_procs(meshes: Iterable[HostMesh]) -> None:
     """Stop the procs on these hosts, or their owners would see the hosts' end as a failure."""
     with contextlib.suppress(RuntimeError):  # The controller's job has ended.
         for stopping in [hosts.stop() for hosts in meshes]:
-            stopping.exception(STOP_SECONDS)
+            stopping.exception()
 
 
-@atexit.register
 def _kill_unsaved() -> None:
     with contextlib.ExitStack() as stack:
         for job in _unsaved:
             stack.callback(job.kill)
 
 
+hooks.before_exit.register(_kill_unsaved)  # By then the procs have finished their work.
 os.register_at_fork(after_in_child=_unsaved.clear)

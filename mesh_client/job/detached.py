@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
+from mesh_server.host.processes.signals import GONE_SECONDS
 from mesh_server.model.address import Address
-from mesh_server.model.limits import STOP_SECONDS
 
 _AT_ONCE = 8
 """By default an sshd, such as a jump host's, refuses more than ten logins at a time."""
@@ -72,7 +72,7 @@ def failure(what: str, result: subprocess.CompletedProcess[str]) -> RuntimeError
 
 def end(agent: HostAgent, what: str, shell: Sequence[str] = ("sh",)) -> None:
     """Send SIGTERM, and later SIGKILL, from `shell`. Raises if the process lives on."""
-    pid, birth, tries = int(agent["pid"]), int(agent["birth"]), int(STOP_SECONDS * 20)
+    pid, birth, tries = int(agent["pid"]), int(agent["birth"]), int(GONE_SECONDS * 20)
     if (result := run(shell, _KILL_SCRIPT.format(pid=pid, birth=birth, tries=tries))).returncode:
         raise failure(f"cannot end {what}", result)
 

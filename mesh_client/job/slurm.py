@@ -20,8 +20,9 @@ from mesh_client.job.polling import Poller
 from mesh_client.job.slurm_commands import SlurmError, Submission, literal_pattern, run
 from mesh_client.meshes.launch_options import WORKER_MODULE
 from mesh_server.host.processes.roots import boot_command, find_roots
+from mesh_server.host.processes.signals import GONE_SECONDS
 from mesh_server.model.address import Address
-from mesh_server.model.limits import LEASE_SECONDS, STOP_SECONDS
+from mesh_server.model.limits import LEASE_SECONDS
 
 _AGENT_MODULE = "mesh_client.job.slurm_agent"
 _LOG_LINES = 20
@@ -139,7 +140,7 @@ class SlurmJob(JobTrait):
         submission = self._submission
         if submission.is_step:  # scancel gives a job time to clean up, but not a step.
             submission.cancel("--signal=TERM")
-            poller, deadline = _new_poller(), time.monotonic() + STOP_SECONDS
+            poller, deadline = _new_poller(), time.monotonic() + GONE_SECONDS
             while not submission.status().ended and time.monotonic() < deadline:
                 poller.wait()
         submission.cancel()

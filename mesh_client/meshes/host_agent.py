@@ -11,6 +11,7 @@ import uvloop
 
 from mesh_client.meshes.launch_options import WORKER_MODULE
 from mesh_server.host.daemon import Daemon
+from mesh_server.host.processes import signals
 from mesh_server.model import descriptors
 from mesh_server.model.address import Address
 from mesh_server.transport.grpc.credentials import Credentials
@@ -28,6 +29,7 @@ def serve(
 ) -> None:
     """Serve jobs until a controller's `shutdown()`, SIGTERM, Ctrl-C or the end of `lifeline`.
 
+    After SIGTERM or SIGHUP it drains: it serves on for a while if it has procs.
     `on_listening` gets the address once it takes calls. `lifeline` is a pipe's descriptor.
     """
     descriptors.raise_limit()
@@ -36,10 +38,7 @@ def serve(
         loop = asyncio.get_running_loop()
         daemon = Daemon(address, credentials, WORKER_MODULE, insecure=insecure)
         own_callbacks(daemon.fail_sessions)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                with contextlib.suppress(ValueError):  # Only the main thread can take signals.
-                    loop.add_signal_handler(number, daemon.finished.set)
+        _take_signals(daemon)
         if lifeline is not None:
             loop.add_reader(lifeline, _stop_at_eof, lifeline, daemon)
         await daemon.start()
@@ -51,6 +50,18 @@ def serve(
         await daemon.serve()
 
     uvloop.run(run())
+
+
+def _take_signals(daemon: Daemon) -> None:
+    actions: dict[signal.Signals, Callable[[], object]] = {
+        **dict.fromkeys(signals.ENDING, daemon.drain),
+        signal.SIGINT: lambda: daemon.drain(0),
+        **{each: lambda: None for each in signals.WARNING if not callable(signal.getsignal(each))},
+    }
+    for number, action in actions.items():
+        if signal.getsignal(number) != signal.SIG_IGN:
+            with contextlib.suppress(ValueError):  # Only the main thread can take signals.
+                asyncio.get_running_loop().add_signal_handler(number, action)
 
 
 def _stop_at_eof(lifeline: int, daemon: Daemon) -> None:

@@ -75,8 +75,29 @@ class _OnMainThread:
             work.popleft()()
 
 
+class _LikeMainThread(threading.Thread):
+    """A daemon thread whose own threads, like those of the main thread, are no daemons by default.
+
+    A new thread copies the `daemon` of the thread that makes it, so this one denies it to itself.
+    """
+
+    _is_running = False
+
+    def run(self) -> None:
+        self._is_running = True  # Python has by now decided not to wait for this thread at exit.
+        super().run()
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        return not (self._is_running and threading.get_ident() == self.ident)
+
+
 class ThreadExecutor:
-    """Gives each actor a thread. With `use_main_thread`, that is the main thread if it is free."""
+    """Gives each actor a thread. With `use_main_thread`, that is the main thread if it is free.
+
+    Without it the process is the script's, which joins its threads before any cleanup can end them.
+    There, the threads that an actor starts are daemons by default.
+    """
 
     def __init__(self, *, use_main_thread: bool = False) -> None:
         self._use_main_thread = use_main_thread
@@ -90,7 +111,8 @@ class ThreadExecutor:
             self._for_main.put(main)
             return main
         executor = _OnOwnThread()
-        threading.Thread(target=executor.run, name=name, daemon=True).start()
+        kind = _LikeMainThread if self._use_main_thread else threading.Thread
+        kind(target=executor.run, name=name, daemon=True).start()
         return executor
 
     def run_async(self, name: str, main: Main, done: Done) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 import uvloop
 
 import mesh_server.agent.server  # noqa: F401 (the template inherits it)
+from mesh_server.host.processes import signals
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.model import descriptors
 from mesh_server.model.job_directory import JobDirectory
@@ -30,6 +31,7 @@ async def _serve(
 
 def main(entry: str, preload_torch: bool) -> None:
     """Serve the job that the environment names. Its procs run the module `entry`."""
+    signals.block()  # Until `serve` has its handlers.
     descriptors.raise_limit()
     job_dir = JobDirectory.from_environ(os.environ)
     processes = ProcessLauncher(entry, job_dir.path)

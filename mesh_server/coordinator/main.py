@@ -18,10 +18,12 @@ import traceback
 from mesh_api.v1 import workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import HostCommand
 from mesh_server.coordinator import remote_host
+from mesh_server.coordinator.draining import DrainingJob
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.services import registration, workspace
 from mesh_server.coordinator.services.endpoints import Gateway
+from mesh_server.host.processes import signals
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.services import HostServices
 from mesh_server.host.workspace.service import WorkspaceService
@@ -55,14 +57,19 @@ class LocalHost(Host):
         self.services.agent.handle_command(command)
 
 
-async def _until_the_controller_ends(job: Job) -> None:
+async def _until_the_controller_ends(job: DrainingJob) -> None:
     """Wait until stdin closes, the script's process is gone, or the job is told to stop.
 
     A child that the script forked natively may keep stdin open, so the parent's pid is polled too.
     """
     loop, ended, parent = asyncio.get_running_loop(), job.exit_requested, job.script_pid
     loop.add_reader(sys.stdin.fileno(), ended.set)
-    loop.add_signal_handler(signal.SIGTERM, ended.set)
+    for number in signals.ENDING:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            loop.add_signal_handler(number, job.on_signal, number)
+    for number in signals.WARNING:
+        signal.signal(number, signal.SIG_IGN)
+    signals.unblock()
     while not ended.is_set() and os.getppid() == parent:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(ended.wait(), _PARENT_POLL_SECONDS)
@@ -82,7 +89,7 @@ async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
             sys.stderr.write(f"actormesh: internal error in the job's coordinator:\n{trace}")
             sys.stderr.flush()
 
-    job = Job(job_dir.job, os.getppid(), fail)
+    job = DrainingJob(job_dir.job, os.getppid(), fail)
     own_callbacks(fail)
     job.check_room = processes.check_room
     keep_trimming(asyncio.get_running_loop())

@@ -46,6 +46,11 @@ class HostAgent:
         self._exits = ExitReporter(self.slots, relay, output, report)
         self._tasks = Tasks(on_error)
 
+    @property
+    def procs(self) -> set[ProcId]:
+        """The procs whose exit the coordinator has yet to be told of."""
+        return self.slots.keys() | self._exits.unreported
+
     def handle_command(self, command: HostCommand) -> None:
         """Carry out a command of the coordinator, with the `_on_` method of its kind."""
         if kind := command.WhichOneof("kind"):

@@ -8,15 +8,18 @@ import math
 import os
 import re
 import socket
+import time
 from typing import Any
 
 from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc, workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from mesh_server.host.job_session import JobSession
 from mesh_server.host.network.tunnel import CoordinatorProxy
+from mesh_server.host.processes import signals
 from mesh_server.host.workspace.service import WorkspaceService
 from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, RefusedError
+from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.model.recent import Recent
 from mesh_server.transport.grpc import rpc, tcp
@@ -28,6 +31,7 @@ _log = logging.getLogger("actormesh")
 _COLLECT_AFTER_SECONDS = (1, 10)  # Once a job's cancelled tasks have ended, and for slow ones.
 _JOB_ID = re.compile(r"[A-Za-z0-9]{1,16}")
 _NOTICE_SECONDS = 0.5
+_POLL_SECONDS = 0.05
 _REMEMBERED = 256  # Of the clients that were admitted, and of the sessions that failed.
 
 SessionKey = tuple[str, int]
@@ -66,6 +70,8 @@ class Daemon(
         self._tasks = Tasks(self.fail_sessions)
         self.finished = asyncio.Event()
         """Set it to make `serve` end."""
+        self._draining: asyncio.Task[None] | None = None
+        self._drain_until = math.inf
         self._server, port = tcp.server(
             address, credentials, ["Host", "Endpoints", "Memory", *rpc.COORDINATOR_SERVICES]
         )
@@ -97,6 +103,33 @@ class Daemon(
         finally:
             await asyncio.gather(*map(self._end, [*self._sessions, *self._closing]))
             await self._server.stop(_NOTICE_SECONDS)
+
+    def drain(self, seconds: float = signals.DRAIN_SECONDS) -> None:
+        """Serve on until no proc is left or `seconds` have passed, clean up the rest, and finish.
+
+        A later call can only shorten that time.
+        """
+        self._drain_until = min(self._drain_until, time.monotonic() + seconds)
+        self._draining = self._draining or self._tasks.start(self._drain())
+
+    async def _drain(self) -> None:
+        try:
+            for session in self._sessions.values():
+                session.announce_draining()
+            while self._procs() and time.monotonic() < self._drain_until:
+                await asyncio.sleep(_POLL_SECONDS)
+            for session in self._sessions.values():
+                session.announce_draining()
+            # A restart policy may replace these procs here, and those are not waited for.
+            last, deadline = self._procs(), time.monotonic() + signals.CLEANUP_SECONDS
+            while last & self._procs() and time.monotonic() < deadline:
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            self.finished.set()
+
+    def _procs(self) -> set[tuple[SessionKey, ProcId]]:
+        sessions = self._sessions.items()
+        return {(key, proc) for key, each in sessions for proc in each.services.agent.procs}
 
     def fail_sessions(self, error: BaseException) -> None:
         """End every session because of a bug that cannot be traced to one of them."""
@@ -131,7 +164,7 @@ class Daemon(
         await self._end((request.job, request.replaces))
         key = request.job, request.host
         caller = tcp.peer(context).host
-        if self.finished.is_set():
+        if self.finished.is_set() or self._draining:
             raise RefusedError("its agent is shutting down")
         if key not in self._sessions:
             self._failed.pop(key, None)

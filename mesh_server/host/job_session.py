@@ -54,6 +54,10 @@ class JobSession:
         self.control = Resumable(self._pipe, ControlResponse, self.lease, on_lost, on_error)
         self.started = asyncio.ensure_future(self.services.server.start())
 
+    def announce_draining(self) -> None:
+        """Tell the coordinator that this host is draining. A second time, that its time is up."""
+        self._pipe.send(HostEvent(draining=True))
+
     async def announce_shutdown(self, reason: str) -> None:
         """Tell the coordinator that this host is going, so that it need not wait out the lease."""
         self._pipe.send(HostEvent(unreachable=Unreachable(host=self.host, reason=reason)))

@@ -30,6 +30,8 @@ class ExitReporter:
         self._relay = relay
         self._output = output
         self._report = report
+        self.unreported: set[ProcId] = set()
+        """The procs that have exited, and whose last replies are still on their way."""
 
     def on_exit(self, slot: ProcSlot, summary: str, stderr_tail: str = "") -> None:
         """Report a proc, and those embedded in it. `summary` is a predicate: "was killed"."""
@@ -43,10 +45,16 @@ class ExitReporter:
         pid = slot.process.pid if slot.process else 0
         casualty = Casualty(pid=pid, summary=printable(summary), detail=printable(stderr_tail))
         event = HostEvent(proc=slot.id.to_proto(), exited=casualty)
-        if slot.was_told_to_exit:  # The report of a stop must not overtake the proc's replies.
-            self._relay.when_delivered(lambda: self._report(event))
-        else:
+
+        def report() -> None:
+            self.unreported.discard(slot.id)
             self._report(event)
+
+        self.unreported.add(slot.id)
+        if slot.was_told_to_exit:  # The report of a stop must not overtake the proc's replies.
+            self._relay.when_delivered(report)
+        else:
+            report()
 
 
 class ProcessObserver:

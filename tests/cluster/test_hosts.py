@@ -442,7 +442,7 @@ def test_a_restarted_proc_is_reached_from_another_host(hosts, east):
         assert on(east, lambda: on(runner, generation)) == 1
 
 
-@pytest.mark.parametrize(("number", "lease"), [(signal.SIGKILL, 2), (signal.SIGTERM, 10 * WAIT)])
+@pytest.mark.parametrize(("number", "lease"), [(signal.SIGKILL, 2), (signal.SIGINT, 10 * WAIT)])
 def test_a_lost_agent_is_named_and_respawn_refills_it(east, spare, faults, number, lease):
     hosts = attach_to_workers(workers=[spare.address], lease=lease)
     procs = hosts.spawn_procs()
@@ -455,7 +455,7 @@ def test_a_lost_agent_is_named_and_respawn_refills_it(east, spare, faults, numbe
     with pytest.raises(SupervisionError, match=spare.address):
         pending.get(WAIT)
     assert spare.address in eventually(lambda: faults)[0].report()
-    assert spare.process.wait(WAIT) == (0 if number == signal.SIGTERM else -number)
+    assert spare.process.wait(WAIT) == (0 if number == signal.SIGINT else -number)
     eventually(lambda: not is_alive(pid))
     with Agent("successor", spare.address) as successor:
         assert successor.address == spare.address

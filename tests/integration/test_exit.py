@@ -176,14 +176,13 @@ def test_caught_ctrl_c_disturbs_neither_the_procs_nor_the_call(run, tmp_path):
     assert script.succeed()[-1] == "done done 3 3"
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda each: each.name)
-def test_killed_controller_takes_everything_along(run, number):
+def test_killed_controller_takes_everything_along(run):
     script = run(BUSY + "spinning.get()")
     script.expect("busy")
     files = script.files()
     assert files and "sleep" in [each.name() for each in script.children(recursive=True)]
-    script.process.send_signal(number)
-    assert script.wait() == -number
+    script.process.kill()
+    assert script.wait() == -signal.SIGKILL
     run.check_for_leaks()
     assert [path for path in files if path.exists()] == []
     assert script.stderr == ""

@@ -32,13 +32,13 @@ def descriptor_limit(limit):
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
-def test_exit_proc_runs_handlers_and_flushes_despite_a_stuck_thread(host, tmp_path):
+def test_exit_proc_runs_handlers_and_flushes_despite_a_stuck_daemon(host, tmp_path):
     code = """
         import atexit, threading
         log = open("log", "w")
         atexit.register(log.write, "at exit")
-        threading.Thread(target=threading.Event().wait).start()
-        proc_setup.exit_proc(43)
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        exit_proc(43)
     """
     assert host.launch(code, cwd=str(tmp_path)).end() == "exited with code 43"
     assert (tmp_path / "log").read_text() == "at exit"

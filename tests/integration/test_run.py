@@ -1,6 +1,7 @@
 """`mesh run`, on torchrun scripts and on Monarch programs."""
 
 import importlib.util
+import signal
 import textwrap
 
 import pytest
@@ -133,3 +134,28 @@ def test_monarchs_top_level_is_the_tensor_package(mesh_run):
     script = mesh_run(source, "--monarch", "train.py")
     assert (script.wait(), script.stdout) == (1, "mesh_client.tensor.fetching\n")
     assert 'train.py", line 4' in script.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
+def test_ranks_get_the_launchers_signals_and_time_to_save(mesh_run, number):
+    source = f"""
+        import os, signal, sys, threading, time
+
+        def save(*_):
+            time.sleep(int(os.environ["RANK"]))
+            print("saved", os.environ["RANK"])
+            sys.exit(1)
+
+        signal.signal(signal.SIGUSR1, lambda *_: print("warned"))
+        signal.signal({number:d}, save)
+        print("up", os.environ["RANK"])
+        threading.Event().wait()
+    """
+    script = mesh_run(source, "--nproc-per-node", "2", "train.py")
+    script.expect("up", times=2)
+    script.process.send_signal(signal.SIGUSR1)
+    script.expect("warned")
+    script.process.send_signal(number)
+    assert script.wait() == 128 + number
+    assert "saved 0" in script.stdout
+    assert "saved 1" in script.stdout

@@ -16,7 +16,6 @@ import pytest
 from mesh_client import (
     Actor,
     StoppedError,
-    SupervisionError,
     concurrent_endpoint,
     endpoint,
     this_host,
@@ -239,9 +238,7 @@ def test_children_end_with_their_proc(new_procs, faults, ending):
     children = runner.run.call_one(start_children).get(WAIT)
     assert all(map(is_alive, children))
     if ending:
-        assert isinstance(
-            runner.run.call_one(signal.raise_signal, ending).exception(WAIT), SupervisionError
-        )
+        runner.run.broadcast(signal.raise_signal, ending)
         eventually(lambda: faults)
     else:
         procs.stop().get(WAIT)
@@ -253,7 +250,7 @@ def test_proc_runs_its_exit_handlers_and_flushes_its_files(new_procs, journal, t
         atexit.register(journal.add, "at exit")
         os.log = (tmp_path / "log").open("w")
         os.log.write("buffered")
-        threading.Thread(target=threading.Event().wait).start()
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
 
     procs = new_procs()
     procs.spawn("runner", Runner).run.call_one(leave_things_undone).get(WAIT)

@@ -10,7 +10,8 @@ import signal
 import subprocess
 import sys
 
-from mesh_server.host.processes import proc_setup, template
+from mesh_server.host.processes import proc_setup, signals, template
+from mesh_server.host.processes.interpreter_exit import exit_proc
 
 
 def say(value):
@@ -20,6 +21,8 @@ def say(value):
 if __name__ == "__main__":
     os.environ["SET_BY_AN_IMPORT"] = "yes"
     template.serve()
+    signals.unblock()
     names = {"os": os, "signal": signal, "subprocess": subprocess, "sys": sys, "say": say}
-    exec(os.environ["MESH_TEST_CODE"], {"__name__": "__main__", "proc_setup": proc_setup, **names})
-    proc_setup.exit_proc(0)
+    names |= {"proc_setup": proc_setup, "exit_proc": exit_proc}
+    exec(os.environ["MESH_TEST_CODE"], {"__name__": "__main__", **names})
+    exit_proc(0)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1 import inspection_pb2_grpc
-from mesh_api.v1.agent_pb2 import ProcCommand, Supervise
 from mesh_api.v1.common_pb2 import Patience
+from mesh_server.coordinator.draining import end_job
 from mesh_server.coordinator.inspection import stacks, status
 from mesh_server.coordinator.inspection.survey import Surveyor
 from mesh_server.coordinator.job import Job
@@ -16,17 +16,14 @@ from mesh_server.coordinator.state.records import (
     AnyMesh,
     ProcMeshRecord,
     ProcRecord,
-    Stop,
     named,
 )
-from mesh_server.coordinator.state.teardown import requested_stop, when_ended
-from mesh_server.model import failures
+from mesh_server.coordinator.state.teardown import requested_stop
 from mesh_server.model.ids import CONTROLLER, GATEWAY
 from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.transport.grpc import rpc
 
 _DEFAULT_PATIENCE = Patience(drain_seconds=1, cleanup_seconds=STOP_SECONDS)
-_LINGER_SECONDS = 2.0  # Time for the script to end the coordinator. A notebook never does.
 
 
 class InspectionService(inspection_pb2_grpc.InspectionServicer):
@@ -105,21 +102,8 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
         stop = requested_stop(request, "`mesh stop` ended the job", _DEFAULT_PATIENCE)
         if not self._is_ending:
             self._is_ending = True
-            self._end_job(stop)
+            end_job(self._job, stop)
         return api.StopJobResponse()
-
-    def _end_job(self, stop: Stop) -> None:
-        """Stop every mesh. The script gets an unhandled failure, which ends any wait it is in."""
-        root = self._meshes.get(CONTROLLER.mesh)
-        if isinstance(root, ProcMeshRecord):
-            failure = failures.stopped(root.name, stop.reason, of_procs=True)
-            self._job.tell([root.members[0]], ProcCommand(supervise=Supervise(failure=failure)))
-            self._job.give_up_joining(self._job.hosts.values())
-            self._job.ownership.teardown.stop_mesh(root, stop)
-        later = self._job.clock.call_later
-        when_ended(
-            [root] if root else [], lambda: later(_LINGER_SECONDS, self._job.exit_requested.set)
-        )
 
     def _procs(self) -> list[ProcRecord]:
         meshes = [mesh for mesh in self._meshes.values() if isinstance(mesh, ProcMeshRecord)]

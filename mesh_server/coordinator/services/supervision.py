@@ -1,10 +1,12 @@
 """The `Supervision` service: lets clients wait for meshes and watch their events."""
 
 import math
+import signal
 from collections.abc import AsyncIterator
 
 from mesh_api.v1 import supervision_pb2, supervision_pb2_grpc
 from mesh_server.coordinator.job import Job
+from mesh_server.model.ids import ProcId
 from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport.grpc import rpc
 
@@ -25,6 +27,18 @@ class SupervisionService(supervision_pb2_grpc.SupervisionServicer):
             return supervision_pb2.WaitReadyResponse(failure=self._ownership.ending(request.mesh))
         ranks = shape_from_proto(request.ranks) if request.HasField("ranks") else mesh.shape
         return supervision_pb2.WaitReadyResponse(failure=await self._job.ready(mesh, ranks.ndslice))
+
+    @rpc.handler
+    async def ReportSignal(
+        self, request: supervision_pb2.ReportSignalRequest, context: rpc.Context
+    ) -> supervision_pb2.ReportSignalResponse:
+        if request.signal not in signal.Signals.__members__:
+            raise ValueError(f"{request.signal[:40]!r} is not the name of a signal")
+        for host in self._job.hosts.values():
+            if proc := host.procs.get(ProcId.from_proto(request.proc)):
+                for observe in self._job.observers["signalled"]:
+                    observe(proc, request.signal)
+        return supervision_pb2.ReportSignalResponse()
 
     async def Watch(
         self, request: supervision_pb2.WatchRequest, context: rpc.Context

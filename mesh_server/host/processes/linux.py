@@ -51,6 +51,16 @@ def flush_c_streams() -> None:
     _libc.fflush(None)
 
 
+def at_c_exit(function: str, argument: int) -> None:
+    """Call a C library function when the process exits, after Python has ended. Last runs first."""
+    _libc["__cxa_atexit"](_libc[function], ctypes.c_void_p(argument), None)
+
+
+def restore_default_action(number: int) -> None:
+    """Give a signal the system's default action. Unlike `signal.signal`, any thread may."""
+    _libc.signal(number, None)
+
+
 def _check(result: int) -> None:
     if result < 0:
         code = ctypes.get_errno()

@@ -1,6 +1,5 @@
-"""A proc's first and last steps, which make it behave as a fresh interpreter does."""
+"""A proc's first steps, which make it behave as a fresh interpreter does."""
 
-import atexit
 import faulthandler
 import gc
 import importlib
@@ -14,9 +13,9 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NoReturn, TextIO
+from typing import TextIO
 
-from mesh_server.host.processes import linux, multiprocessing_pickling, thread_pools
+from mesh_server.host.processes import multiprocessing_pickling, thread_pools
 from mesh_server.host.processes.orphans import MARK_VARIABLE
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
@@ -110,16 +109,6 @@ def inheritable_environment() -> dict[str, str]:
     if env.get(THREADS_VARIABLE) == _thread_setting.share:
         env.pop(THREADS_VARIABLE, None)
     return env
-
-
-def exit_proc(status: int) -> NoReturn:
-    """Run the atexit handlers, flush open files and end, whatever other threads are doing."""
-    try:
-        atexit._run_exitfuncs()
-        flush_files()
-        linux.flush_c_streams()
-    finally:
-        os._exit(status)
 
 
 def flush_files() -> None:

@@ -18,6 +18,7 @@ from mesh_server.host.processes import (
     orphans,
     proc_setup,
     protocol,
+    signals,
     thread_pools,
 )
 from mesh_server.host.processes.cpu_binding import apply_bind
@@ -26,6 +27,7 @@ from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _SHELL_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_")
+_PARENT_DIED = signal.SIGRTMIN
 _COULD_NOT_START = 127
 _REASON_CHARACTERS = 4000
 
@@ -34,7 +36,8 @@ def serve() -> None:
     """Run as a template if the arguments ask for that. Returns only in a process that is a proc.
 
     A template's arguments are `--template REQUESTS REPORTS SCRATCH [MODULE...]`: two descriptors,
-    the directory to remove if the host agent dies, and the modules to preload.
+    the directory to remove if the host agent dies, and the modules to preload. A forked proc
+    must call `signals.unblock` once it has its handlers.
     """
     if sys.argv[1:2] != [protocol.TEMPLATE_FLAG]:
         proc_setup.set_up_execed()
@@ -67,8 +70,8 @@ class _Template:
 
     def preload(self, modules: Sequence[str]) -> None:
         """Import `modules`. That takes seconds, and the host agent may die meanwhile."""
-        signal.signal(signal.SIGHUP, lambda *_: self._exit_without_host_agent())
-        linux.signal_on_parent_death(signal.SIGHUP)
+        signal.signal(_PARENT_DIED, lambda *_: self._exit_without_host_agent())
+        linux.signal_on_parent_death(_PARENT_DIED)
         if self._poller.poll(0):
             self._exit_without_host_agent()
         gc.freeze()
@@ -78,7 +81,7 @@ class _Template:
             with suppress(ModuleNotFoundError):
                 importlib.import_module(name)
         linux.signal_on_parent_death(0)
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        signal.signal(_PARENT_DIED, signal.SIG_DFL)
         thread_pools.find_blas()
         # Freeing these caches in each proc instead would copy every page that they lie on.
         proc_setup.clear_import_caches()
@@ -190,8 +193,11 @@ class _Template:
 
 
 def _reset_signals() -> None:
-    """Reset the signals that the host agent ignores or blocks, as both survive an exec."""
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    """Reset the signals that the host agent ignores or blocks, as both survive an exec.
+
+    A scheduler's signals are blocked for good, as a template ends only with its host agent.
+    """
+    signal.pthread_sigmask(signal.SIG_SETMASK, signals.ENDING + signals.WARNING)
     for number in signal.valid_signals().difference(_IGNORED_BY_PYTHON):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
@@ -229,6 +235,7 @@ def _thread_share(recipe: Recipe) -> str:
 def _exec(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     for number in _IGNORED_BY_PYTHON:
         signal.signal(number, signal.SIG_DFL)
+    signals.unblock()
     try:
         os.execvpe(command[0], list(command), env)
     except OSError as error:

@@ -38,6 +38,8 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Some ranks are being replaced."""
     EVENT_KIND_STOPPED: _EventKind.ValueType  # 5
     """The mesh has ended."""
+    EVENT_KIND_DRAINING: _EventKind.ValueType  # 6
+    """The host of some ranks was signalled. It serves on for up to 20 s, and then ends them."""
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """The kinds of event."""
@@ -54,7 +56,46 @@ EVENT_KIND_RESTARTING: EventKind.ValueType  # 4
 """Some ranks are being replaced."""
 EVENT_KIND_STOPPED: EventKind.ValueType  # 5
 """The mesh has ended."""
+EVENT_KIND_DRAINING: EventKind.ValueType  # 6
+"""The host of some ranks was signalled. It serves on for up to 20 s, and then ends them."""
 Global___EventKind: typing_extensions.TypeAlias = EventKind
+
+@typing.final
+class ReportSignalRequest(google.protobuf.message.Message):
+    """Says which proc got which signal."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROC_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    signal: builtins.str
+    """The signal's name, such as "SIGTERM"."""
+    @property
+    def proc(self) -> mesh_api.v1.common_pb2.ProcId:
+        """The proc. One that has ended is ignored."""
+
+    def __init__(
+        self,
+        *,
+        proc: mesh_api.v1.common_pb2.ProcId | None = ...,
+        signal: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["proc", b"proc"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["proc", b"proc", "signal", b"signal"]) -> None: ...
+
+Global___ReportSignalRequest: typing_extensions.TypeAlias = ReportSignalRequest
+
+@typing.final
+class ReportSignalResponse(google.protobuf.message.Message):
+    """Has no content."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ReportSignalResponse: typing_extensions.TypeAlias = ReportSignalResponse
 
 @typing.final
 class WaitReadyRequest(google.protobuf.message.Message):

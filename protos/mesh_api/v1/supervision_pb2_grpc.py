@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class SupervisionStub(object):
-    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host
-    agent.
+    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    every host agent.
     """
 
     def __init__(self, channel):
@@ -46,11 +46,16 @@ class SupervisionStub(object):
                 request_serializer=mesh__api_dot_v1_dot_supervision__pb2.WatchRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_supervision__pb2.WatchResponse.FromString,
                 _registered_method=True)
+        self.ReportSignal = channel.unary_unary(
+                '/mesh_api.v1.Supervision/ReportSignal',
+                request_serializer=mesh__api_dot_v1_dot_supervision__pb2.ReportSignalRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_supervision__pb2.ReportSignalResponse.FromString,
+                _registered_method=True)
 
 
 class SupervisionServicer(object):
-    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host
-    agent.
+    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    every host agent.
     """
 
     def WaitReady(self, request, context):
@@ -63,6 +68,14 @@ class SupervisionServicer(object):
     def Watch(self, request, context):
         """Streams events, by default from now on. The first response has none, and says that the watch
         is in place.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportSignal(self, request, context):
+        """Called by a proc that has no handler for a signal which ends it. Unless its host turns out to
+        be draining, the proc fails, runs its actors' cleanup and exits. Returns at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -81,6 +94,11 @@ def add_SupervisionServicer_to_server(servicer, server):
                     request_deserializer=mesh__api_dot_v1_dot_supervision__pb2.WatchRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_supervision__pb2.WatchResponse.SerializeToString,
             ),
+            'ReportSignal': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportSignal,
+                    request_deserializer=mesh__api_dot_v1_dot_supervision__pb2.ReportSignalRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_supervision__pb2.ReportSignalResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'mesh_api.v1.Supervision', rpc_method_handlers)
@@ -90,8 +108,8 @@ def add_SupervisionServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Supervision(object):
-    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host
-    agent.
+    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    every host agent.
     """
 
     @staticmethod
@@ -138,6 +156,33 @@ class Supervision(object):
             '/mesh_api.v1.Supervision/Watch',
             mesh__api_dot_v1_dot_supervision__pb2.WatchRequest.SerializeToString,
             mesh__api_dot_v1_dot_supervision__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportSignal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Supervision/ReportSignal',
+            mesh__api_dot_v1_dot_supervision__pb2.ReportSignalRequest.SerializeToString,
+            mesh__api_dot_v1_dot_supervision__pb2.ReportSignalResponse.FromString,
             options,
             channel_credentials,
             insecure,

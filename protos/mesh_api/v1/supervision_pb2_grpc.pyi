@@ -57,9 +57,25 @@ _SupervisionWatchType = typing_extensions.TypeVar(
     ],
 )
 
-class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatchType]):
-    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host
-    agent.
+_SupervisionReportSignalType = typing_extensions.TypeVar(
+    '_SupervisionReportSignalType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.supervision_pb2.ReportSignalRequest,
+        mesh_api.v1.supervision_pb2.ReportSignalResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.supervision_pb2.ReportSignalRequest,
+        mesh_api.v1.supervision_pb2.ReportSignalResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.supervision_pb2.ReportSignalRequest,
+        mesh_api.v1.supervision_pb2.ReportSignalResponse,
+    ],
+)
+
+class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatchType, _SupervisionReportSignalType]):
+    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    every host agent.
     """
 
     @typing.overload
@@ -71,6 +87,10 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
         grpc.UnaryStreamMultiCallable[
             mesh_api.v1.supervision_pb2.WatchRequest,
             mesh_api.v1.supervision_pb2.WatchResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.supervision_pb2.ReportSignalRequest,
+            mesh_api.v1.supervision_pb2.ReportSignalResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -84,6 +104,10 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
             mesh_api.v1.supervision_pb2.WatchRequest,
             mesh_api.v1.supervision_pb2.WatchResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.supervision_pb2.ReportSignalRequest,
+            mesh_api.v1.supervision_pb2.ReportSignalResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     WaitReady: _SupervisionWaitReadyType
@@ -92,6 +116,11 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
     Watch: _SupervisionWatchType
     """Streams events, by default from now on. The first response has none, and says that the watch
     is in place.
+    """
+
+    ReportSignal: _SupervisionReportSignalType
+    """Called by a proc that has no handler for a signal which ends it. Unless its host turns out to
+    be draining, the proc fails, runs its actors' cleanup and exits. Returns at once.
     """
 
 SupervisionAsyncStub: typing_extensions.TypeAlias = SupervisionStub[
@@ -103,11 +132,15 @@ SupervisionAsyncStub: typing_extensions.TypeAlias = SupervisionStub[
         mesh_api.v1.supervision_pb2.WatchRequest,
         mesh_api.v1.supervision_pb2.WatchResponse,
     ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.supervision_pb2.ReportSignalRequest,
+        mesh_api.v1.supervision_pb2.ReportSignalResponse,
+    ],
 ]
 
 class SupervisionServicer(metaclass=abc.ABCMeta):
-    """Reports on meshes and changes nothing. Served by the coordinator, and relayed by every host
-    agent.
+    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    every host agent.
     """
 
     @abc.abstractmethod
@@ -126,6 +159,16 @@ class SupervisionServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.supervision_pb2.WatchResponse], collections.abc.AsyncIterator[mesh_api.v1.supervision_pb2.WatchResponse]]:
         """Streams events, by default from now on. The first response has none, and says that the watch
         is in place.
+        """
+
+    @abc.abstractmethod
+    def ReportSignal(
+        self,
+        request: mesh_api.v1.supervision_pb2.ReportSignalRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.supervision_pb2.ReportSignalResponse, collections.abc.Awaitable[mesh_api.v1.supervision_pb2.ReportSignalResponse]]:
+        """Called by a proc that has no handler for a signal which ends it. Unless its host turns out to
+        be draining, the proc fails, runs its actors' cleanup and exits. Returns at once.
         """
 
 def add_SupervisionServicer_to_server(servicer: SupervisionServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

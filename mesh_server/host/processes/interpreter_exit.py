@@ -1,0 +1,78 @@
+"""Ends a proc as the interpreter ends a script, from any thread."""
+
+import atexit
+import ctypes
+import gc
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from mesh_server.host.processes import linux
+from mesh_server.host.processes.proc_setup import flush_files
+
+_NOTICE_SECONDS = 3.0
+
+
+def exit_proc(status: int) -> NoReturn:
+    """Wait for executors and non-daemon threads, run `atexit`, finalize the modules, and exit.
+
+    It does not wait for the main thread, which may be stuck in an endpoint that was abandoned.
+    """
+    try:
+        _join_threads()
+        atexit._run_exitfuncs()
+        flush_files()  # Finalization misses a file that only a daemon or a stuck thread holds.
+        linux.flush_c_streams()
+        if sys.version_info < (3, 13) or threading.current_thread() is threading.main_thread():
+            linux.at_c_exit("_exit", status)  # The destructors of C++ libraries race their threads.
+            linux.at_c_exit("fflush", 0)
+            ctypes.pythonapi.Py_Exit(status)
+        _drop_finalizable_globals()
+        flush_files()
+    finally:
+        os._exit(status)
+
+
+def _drop_finalizable_globals() -> None:
+    """Stand in for finalization, which from Python 3.13 on only the main thread can do."""
+    spaces = [each for each in gc.get_objects() if type(each) is dict and "__builtins__" in each]
+    spaces += [vars(each) for each in list(sys.modules.values()) if type(each) is type(sys)]
+    for space in spaces:
+        names = [name for name, value in list(space.items()) if hasattr(type(value), "__del__")]
+        for name in names if space is not vars(sys) else ():
+            space[name] = None
+
+
+def _join_threads() -> None:
+    internals: dict[str, Any] = vars(threading)
+    if threading.current_thread() is not threading.main_thread():
+        internals["_threading_atexits"].insert(0, _mark_main_thread_ended)  # It runs last.
+    notice = threading.Timer(_NOTICE_SECONDS, _name_threads)
+    notice.daemon = True
+    if _awaited_threads():
+        with suppress(RuntimeError):
+            notice.start()
+    shutdown, internals["_shutdown"] = internals["_shutdown"], lambda: None
+    shutdown()
+    notice.cancel()
+
+
+def _mark_main_thread_ended() -> None:
+    main = vars(threading.main_thread())
+    if lock := main.get("_tstate_lock"):  # Up to Python 3.12.
+        lock.release()
+    else:
+        (main.get("_os_thread_handle") or main["_handle"])._set_done()  # noqa: SLF001
+
+
+def _awaited_threads() -> list[threading.Thread]:
+    ours = threading.main_thread(), threading.current_thread()
+    return [each for each in threading.enumerate() if not each.daemon and each not in ours]
+
+
+def _name_threads() -> None:
+    if names := ", ".join(repr(thread.name) for thread in _awaited_threads()):
+        advice = "a thread that never ends needs daemon=True"
+        print(f"actormesh: this proc's exit waits for {names}; {advice}", file=sys.stderr)
