@@ -68,7 +68,8 @@ async def _until_the_controller_ends(job: DrainingJob) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             loop.add_signal_handler(number, job.on_signal, number)
     for number in signals.WARNING:
-        signal.signal(number, signal.SIG_IGN)
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.SIG_IGN)
     signals.unblock()
     while not ended.is_set() and os.getppid() == parent:
         with contextlib.suppress(TimeoutError):

@@ -3,6 +3,8 @@
 import signal
 import time
 
+import pytest
+
 from support import WAIT
 from support.loopback_agents import Agent
 
@@ -85,3 +87,34 @@ def test_async_checkpoint_is_finished(run):
         say(os.path.exists("saved/.metadata"))
     """)
     assert script.succeed() == ["True"]
+
+
+def test_job_that_is_not_saved_outlasts_its_work(run):
+    script = run("""
+        import time
+        from mesh_client.job import ProcessJob
+
+        runner = ProcessJob({"pool": 1}).state().pool.spawn_procs().spawn("runner", Runner)
+        runner.run.broadcast(lambda: (time.sleep(11), say("saved")))
+    """)
+    assert script.wait(11 + WAIT) == 0
+    assert "saved" in script.stdout
+
+
+@pytest.mark.parametrize("restart", [None])
+def test_cleanup_of_a_signalled_proc_can_call_another_host(run, restart):
+    script = run(f"""
+        from mesh_client.job import ProcessJob
+
+        store = start_runners()
+
+        class Keeper(Runner):
+            def __cleanup__(self, error):
+                say(*[store.run.call_one(str, word).get() for word in ("first", "second")])
+
+        procs = ProcessJob({{"pool": 1}}).state().pool.spawn_procs(restart={restart})
+        procs.spawn("keeper", Keeper).run.call_one(signal.raise_signal, signal.SIGTERM).get()
+        hang()
+    """)
+    script.expect("first second")
+    script.process.kill()
