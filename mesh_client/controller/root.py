@@ -85,6 +85,7 @@ class RootProc(ProcRunner):
         request = ReleaseRequest(
             mesh=CONTROLLER.mesh, reason="the job has ended", patience=patience, sender=sender
         )
+        request.busy_hosts.extend(ctx.router.routes.busy_hosts())
         if not ctx.proc.closed:
             await ctx.proc.coordinator.allocation.Release(request)
         while not route.ended:  # That report comes after the last failure, on the same stream.

@@ -119,7 +119,7 @@ class SimHost(Host):
         self._commands = Wire(local, self, "commands")
         self._events = Wire(self, local, "events")
         self.launcher = launcher = SimLauncher(shared)
-        self.relay = relay = Relay(shared.callbacks.loop, host_id)
+        self.relay = relay = Relay(shared.callbacks.loop, host_id, self._report)
         socket = Socket(shared.callbacks, launcher.listening, relay.accept)
         relay.network = launcher.listening[shared.job_dir.link_socket()] = socket
         relay.link_to = self._link_to

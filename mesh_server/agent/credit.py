@@ -28,6 +28,8 @@ class Account:
         self.windows: dict[ProcId, Window] = {}
         self.maybe_full: set[Window] = set()
         """Has every full window, so that a sender need not look at any while this is empty."""
+        self.unconfirmed: set[int] = set()
+        """The ranks whose last message was a broadcast, so that no reply will show it finished."""
         self.ended: dict[int, Failure] = {}
         """Why the actors that have ended did, by proc rank."""
         self.stopped: Failure | None = None

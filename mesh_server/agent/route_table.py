@@ -151,6 +151,17 @@ class RouteTable:
         links = (self._peers.links.get(view.proc(rank)) for rank in list(call.waiting))
         return any(link and link.closed for link in links)
 
+    def busy_hosts(self) -> set[int]:
+        """Return the hosts of the actors that may not have finished this proc's messages."""
+        hosts: set[int] = set()
+        for route in self.all():
+            calls = [call for call in self._calls.to_mesh(route.mesh) if call.target.actor_mesh]
+            ranks = [each.unconfirmed for each in route.accounts.values()]
+            if route.view.is_placed:
+                busy = set().union(*ranks, *(call.waiting for call in calls))
+                hosts.update(map(route.view.table.host_of, busy))
+        return hosts
+
     def close(self, failure: Failure) -> None:
         """End every route, call and port with `failure`, now and later."""
         self._closed = failure

@@ -154,6 +154,10 @@ class Router:
                 route.sent += 1
         if target.actor_mesh:  # Last, so that an interrupt cannot leave a debt for ever.
             target.account.charge(plan.windows, cost)
+            if call is None:
+                target.account.unconfirmed.update(target.ranks)
+            elif target.account.unconfirmed:
+                target.account.unconfirmed.difference_update(target.ranks)
             if own:
                 _charge_items(target, plan, own, 1)
         if call and (plan.lost or plan.version is not route.version):

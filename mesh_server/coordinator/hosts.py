@@ -33,6 +33,8 @@ class Host(ABC):
         """Why the host left the job, worded to follow its name: "was lost: ...". Or else None."""
         self.released = False
         """Whether the job gave the host up on purpose, so that its procs did not fail."""
+        self.had_broadcasts = False
+        """Whether an actor elsewhere has sent it messages whose end no reply would show."""
         self.successor: Host | None = None
         self.lease = LEASE_SECONDS
 

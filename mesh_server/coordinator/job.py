@@ -71,6 +71,8 @@ class Job(Hosts):
         self.check_room: Callable[[int], None] = lambda count: None
         """Raises `RefusedError` if that many more processes do not fit on the local host."""
         self._ready_waiters: dict[int, asyncio.Event] = {}
+        self._busy_at_exit: set[ProcRecord] | None = None
+        """From the end of the script on, the procs that may not have finished its messages."""
         self._failure_count = 0
         """Lets `ready` scan the ranks for a failure only after there has been a new one."""
         self.staging = Staging()
@@ -107,6 +109,8 @@ class Job(Hosts):
             self._on_unreachable(host, self.hosts[event.unreachable.host], event.unreachable.reason)
         elif event.HasField("silent") and event.silent.host in self.hosts:
             self._on_silent(host, self.hosts[event.silent.host], event.silent.reason)
+        elif event.HasField("broadcast_to") and event.broadcast_to in self.hosts:
+            self.hosts[event.broadcast_to].had_broadcasts = True
         elif event.HasField("heard"):
             self._evictions.on_heard((host.id, event.heard))
         elif event.HasField("probe_failed"):
@@ -122,12 +126,13 @@ class Job(Hosts):
             host.disconnect()
             self._evictions.on_lost(host.id)
         procs = list(host.procs.values())
+        is_harmless = not host.had_broadcasts and all(map(self._is_idle_at_exit, procs))
         for proc in procs:
             self._drop(host, proc)
             if host.released:  # It was about to be stopped, so its end is no failure.
                 proc.phase = max(proc.phase, Phase.RELEASING)
         cause = Casualty(summary=f"ended because its host {host.lost}")
-        self.ownership.deaths.on_procs_lost(procs, cause)
+        self.ownership.deaths.on_procs_lost(procs, cause, is_harmless=is_harmless)
         self._notify("host_lost", host, None)
 
     async def wait_for_hosts(self, ids: Iterable[int]) -> None:
@@ -170,6 +175,16 @@ class Job(Hosts):
             self.lose_host(host, _SHUT_DOWN if shutdown else "was released")
         responded = await asyncio.gather(*(host.leave(shutdown=shutdown) for host in remote))
         return [host.name for host, ok in zip(remote, responded, strict=True) if not ok]
+
+    def begin_exit(self, busy_hosts: Iterable[int]) -> None:
+        """Note that the script has ended. From now on, the loss of an idle host fails nobody."""
+        self.give_up_joining(self.hosts.values())
+        self._busy_at_exit = {p for host in busy_hosts for p in self.latest(host).procs.values()}
+
+    def _is_idle_at_exit(self, proc: ProcRecord) -> bool:
+        if self._busy_at_exit is None or proc in self._busy_at_exit:
+            return False
+        return not (proc.owned or any(a.owned or a.waiting_for for a in proc.actors.values()))
 
     def give_up_joining(self, hosts: Iterable[Host]) -> None:
         """Release those of `hosts` that are still joining. Their procs stop without a failure."""
@@ -289,6 +304,9 @@ class Job(Hosts):
             change.set()
 
     def _on_event_from_proc(self, proc: ProcRecord, event: ProcEvent) -> None:
+        # In the first round of a stop, messages may still be on their way.
+        if self._busy_at_exit and event.finished.is_quiet and event.finished.round > 1:
+            self._busy_at_exit.discard(proc)
         if event.HasField("seen"):
             self.views.on_seen(proc, event.seen)
         elif not event.HasField("watch"):

@@ -60,7 +60,7 @@ class HostServices(agent_pb2_grpc.AgentServicer):
         self._job_dir = job_dir
         self._report = report
         self._on_error = on_error
-        relay = Relay(asyncio.get_running_loop(), host)
+        relay = Relay(asyncio.get_running_loop(), host, report)
         self.neighbours = Neighbours(job_dir.job, host, relay.deliver, report, on_error)
         self.memory = HostMemory(job_dir, host, report, on_error)
         self.mirror = Mirror(job_dir.path / WORKSPACE_LINK)

@@ -495,6 +495,33 @@ def test_an_error_does_not_wait_for_a_busy_rank_on_a_live_host(runners, tmp_path
         (tmp_path / "gate").touch()
 
 
+@pytest.mark.parametrize(
+    ("work", "status"),
+    [
+        ("far.run.broadcast(int); far.run.call(int).get()", 0),
+        ("far.run.broadcast(signal.pause)", 1),
+        ("pending = far.run.call(signal.pause)", 1),
+        ("near.run.call(lambda: far.run.broadcast(signal.pause)).get()", 1),
+    ],
+)
+def test_a_host_found_dead_at_the_exit_fails_the_script_only_if_it_had_work(
+    spare, run, work, status
+):
+    script = run(
+        f"""
+        import os, signal
+        hosts = mesh_client.attach_to_workers(workers=sys.argv[1:], lease=3600)
+        far = hosts.spawn_procs().spawn("far", Runner).get()
+        near = mesh_client.this_host().spawn_procs().spawn("near", Runner).get()
+        {work}
+        os.kill({spare.process.pid}, signal.SIGKILL)
+        """,
+        spare.address,
+    )
+    assert script.wait() == status
+    assert spare.address in script.stderr and "Traceback" not in script.stderr
+
+
 @pytest.mark.parametrize("what", ["actors", "procs", "hosts"])
 def test_a_stop_does_not_overtake_a_large_answer(spare, what):
     hosts = attach_to_workers(workers=[spare.address])

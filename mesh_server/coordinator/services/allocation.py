@@ -58,7 +58,7 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
     ) -> allocation_pb2.ReleaseResponse:
         if isinstance(mesh := self._ownership.meshes.get(request.mesh), ProcMeshRecord):
             if mesh.owner is None:
-                self._job.give_up_joining(self._job.hosts.values())
+                self._job.begin_exit(request.busy_hosts)
             await self._job.stop(mesh, requested_stop(request, request.reason, PATIENT))
         return allocation_pb2.ReleaseResponse()
 

@@ -51,13 +51,18 @@ class DeathHandler:
         self._fail_procs(proc.mesh, {proc: cause})
         self._teardown.on_gone(proc)
 
-    def on_procs_lost(self, procs: Iterable[ProcRecord], cause: Casualty) -> None:
-        """Fail procs whose host was lost or never found, with one failure for each mesh."""
+    def on_procs_lost(
+        self, procs: Iterable[ProcRecord], cause: Casualty, *, is_harmless: bool = False
+    ) -> None:
+        """Fail procs whose host was lost or never found, with one failure for each mesh.
+
+        If that `is_harmless`, the user and later callers are told, but no owner is.
+        """
         by_mesh: dict[ProcMeshRecord, dict[ProcRecord, Casualty]] = {}
         for proc in procs:
             by_mesh.setdefault(proc.mesh, {})[proc] = cause
         for mesh, causes in by_mesh.items():
-            self._fail_procs(mesh, causes, has_host=False)
+            self._fail_procs(mesh, causes, has_host=False, is_harmless=is_harmless)
         for proc in itertools.chain.from_iterable(by_mesh.values()):
             self._teardown.on_gone(proc)
 
@@ -99,6 +104,7 @@ class DeathHandler:
         unhandled: Failure | None = None,
         *,
         has_host: bool = True,
+        is_harmless: bool = False,
     ) -> None:
         """Fail procs together, skipping those that have already failed or are meant to end.
 
@@ -123,9 +129,13 @@ class DeathHandler:
         actor_meshes = [a.mesh for proc in procs for a in proc.actors.values() if a.can_fail]
         for proc in procs:
             self._mark_failed(proc, failure)
-        self._excuse_survivors(actor_meshes)
         ranks = [proc.id.rank for proc in procs]
         self._effects.announce(mesh, events.EVENT_KIND_FAILED, ranks, failure)
+        if is_harmless:
+            self._alerts.say(f"while the job was ending, {failures.report(failure)}")
+            self._publish(mesh, ranks)
+            return
+        self._excuse_survivors(actor_meshes)
         if restart is Restart.NONE:
             self._report([mesh, *actor_meshes], failure)
             self._publish(mesh, ranks)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from mesh_api.v1.agent_pb2 import Contact
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, FRAME_KIND_ENDED, FRAME_KIND_HELLO, Frame
-from mesh_api.v1.host_pb2 import Expect
+from mesh_api.v1.host_pb2 import Expect, HostEvent
 from mesh_server.host.network.gathering import Gatherer
 from mesh_server.model import descriptors
 from mesh_server.model.clock import Clock
 from mesh_server.model.countdown import when_all
 from mesh_server.model.errors import ProtocolError
 from mesh_server.model.failures import unreachable
-from mesh_server.model.ids import ProcId
+from mesh_server.model.ids import CONTROLLER, ProcId
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
 from mesh_server.model.shape import Slice
@@ -68,12 +68,16 @@ class Relay:
     network: Network
     link_to: Callable[[int], Link]
 
-    def __init__(self, clock: Clock, host: int) -> None:
+    def __init__(
+        self, clock: Clock, host: int, report: Callable[[HostEvent], object] = lambda _: None
+    ) -> None:
+        self._report = report
         self._host = host
         self._clock = clock
         self._meshes: dict[int, _LocalMesh] = {}
         self._ended: Recent[int, None] = Recent(REMEMBERED_ENDINGS)
         self._sent_to: set[int] = set()
+        self._broadcast_to: set[int] = set()
         self._links: set[Link] = set()
         self._gatherer = Gatherer(clock, lambda bundle: self._send_out(bundle, None))
 
@@ -175,6 +179,11 @@ class Relay:
         frame.source_host = self._host
         encoded = frame.SerializeToString()
         self._sent_to.update(hosts)
+        is_broadcast = not frame.call_id and frame.kind == FRAME_KIND_CALL
+        if is_broadcast and frame.source.mesh != CONTROLLER.mesh:
+            for host in set(hosts) - self._broadcast_to:
+                self._broadcast_to.add(host)
+                self._report(HostEvent(broadcast_to=host))
         for host in hosts:
             self.link_to(host).send(encoded, segment)
 

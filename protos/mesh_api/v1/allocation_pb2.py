@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmesh_api/v1/allocation.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"\x82\x02\n\x07Program\x12\x0e\n\x06python\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12*\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x1d.mesh_api.v1.Program.EnvEntry\x12,\n\x04\x62ind\x18\x04 \x03(\x0b\x32\x1e.mesh_api.v1.Program.BindEntry\x12#\n\x06inside\x18\x05 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a+\n\tBindEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"k\n\x0cSurroundings\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0e\n\x06python\x18\x02 \x01(\x0c\x12\x0b\n\x03\x63wd\x18\x03 \x01(\x0c\x12\x0b\n\x03\x65nv\x18\x04 \x03(\x0c\x12\x10\n\x08sys_path\x18\x05 \x03(\x0c\x12\x11\n\tuser_path\x18\x06 \x03(\x0c\"\x8a\x01\n\tPlacement\x12\r\n\x05hosts\x18\x01 \x03(\r\x12&\n\x08programs\x18\x02 \x03(\x0b\x32\x14.mesh_api.v1.Program\x12/\n\x0csurroundings\x18\x03 \x01(\x0b\x32\x19.mesh_api.v1.Surroundings\x12\x15\n\rpreload_torch\x18\x04 \x01(\x08\"Q\n\rRestartPolicy\x12\x14\n\x0cmax_restarts\x18\x01 \x01(\r\x12\x16\n\x0ewithin_seconds\x18\x02 \x01(\x01\x12\x12\n\nwhole_mesh\x18\x03 \x01(\x08\"\x89\x02\n\x0f\x41llocateRequest\x12!\n\x05owner\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Owner\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x05shape\x18\x03 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12)\n\tplacement\x18\x04 \x01(\x0b\x32\x16.mesh_api.v1.Placement\x12+\n\x07restart\x18\x05 \x01(\x0b\x32\x1a.mesh_api.v1.RestartPolicy\x12\x0e\n\x06staged\x18\x06 \x01(\x04\x12%\n\tbootstrap\x18\x07 \x03(\x0b\x32\x12.mesh_api.v1.Piece\x12\x13\n\x0bpost_mortem\x18\x08 \x01(\x08\" \n\x10\x41llocateResponse\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\"e\n\x0cPlaceRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12+\n\tplacement\x18\x02 \x01(\x0b\x32\x16.mesh_api.v1.PlacementH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x42\t\n\x07outcome\"\x0f\n\rPlaceResponse\"|\n\x0eReleaseRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\'\n\x08patience\x18\x03 \x01(\x0b\x32\x15.mesh_api.v1.Patience\x12#\n\x06sender\x18\x04 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\"\x11\n\x0fReleaseResponse\"N\n\x0eRespawnRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12!\n\x05ranks\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\"8\n\x0fRespawnResponse\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"h\n\x12\x41ttachHostsRequest\x12\"\n\x05hosts\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.Access\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\"$\n\x13\x41ttachHostsResponse\x12\r\n\x05hosts\x18\x01 \x03(\r\"!\n\x10WaitHostsRequest\x12\r\n\x05hosts\x18\x01 \x03(\r\"\x13\n\x11WaitHostsResponse\"6\n\x13ReleaseHostsRequest\x12\r\n\x05hosts\x18\x01 \x03(\r\x12\x10\n\x08shutdown\x18\x02 \x01(\x08\"\x16\n\x14ReleaseHostsResponse2\x94\x04\n\nAllocation\x12G\n\x08\x41llocate\x12\x1c.mesh_api.v1.AllocateRequest\x1a\x1d.mesh_api.v1.AllocateResponse\x12>\n\x05Place\x12\x19.mesh_api.v1.PlaceRequest\x1a\x1a.mesh_api.v1.PlaceResponse\x12\x44\n\x07Release\x12\x1b.mesh_api.v1.ReleaseRequest\x1a\x1c.mesh_api.v1.ReleaseResponse\x12\x44\n\x07Respawn\x12\x1b.mesh_api.v1.RespawnRequest\x1a\x1c.mesh_api.v1.RespawnResponse\x12P\n\x0b\x41ttachHosts\x12\x1f.mesh_api.v1.AttachHostsRequest\x1a .mesh_api.v1.AttachHostsResponse\x12J\n\tWaitHosts\x12\x1d.mesh_api.v1.WaitHostsRequest\x1a\x1e.mesh_api.v1.WaitHostsResponse\x12S\n\x0cReleaseHosts\x12 .mesh_api.v1.ReleaseHostsRequest\x1a!.mesh_api.v1.ReleaseHostsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmesh_api/v1/allocation.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"\x82\x02\n\x07Program\x12\x0e\n\x06python\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12*\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x1d.mesh_api.v1.Program.EnvEntry\x12,\n\x04\x62ind\x18\x04 \x03(\x0b\x32\x1e.mesh_api.v1.Program.BindEntry\x12#\n\x06inside\x18\x05 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a+\n\tBindEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"k\n\x0cSurroundings\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0e\n\x06python\x18\x02 \x01(\x0c\x12\x0b\n\x03\x63wd\x18\x03 \x01(\x0c\x12\x0b\n\x03\x65nv\x18\x04 \x03(\x0c\x12\x10\n\x08sys_path\x18\x05 \x03(\x0c\x12\x11\n\tuser_path\x18\x06 \x03(\x0c\"\x8a\x01\n\tPlacement\x12\r\n\x05hosts\x18\x01 \x03(\r\x12&\n\x08programs\x18\x02 \x03(\x0b\x32\x14.mesh_api.v1.Program\x12/\n\x0csurroundings\x18\x03 \x01(\x0b\x32\x19.mesh_api.v1.Surroundings\x12\x15\n\rpreload_torch\x18\x04 \x01(\x08\"Q\n\rRestartPolicy\x12\x14\n\x0cmax_restarts\x18\x01 \x01(\r\x12\x16\n\x0ewithin_seconds\x18\x02 \x01(\x01\x12\x12\n\nwhole_mesh\x18\x03 \x01(\x08\"\x89\x02\n\x0f\x41llocateRequest\x12!\n\x05owner\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Owner\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x05shape\x18\x03 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12)\n\tplacement\x18\x04 \x01(\x0b\x32\x16.mesh_api.v1.Placement\x12+\n\x07restart\x18\x05 \x01(\x0b\x32\x1a.mesh_api.v1.RestartPolicy\x12\x0e\n\x06staged\x18\x06 \x01(\x04\x12%\n\tbootstrap\x18\x07 \x03(\x0b\x32\x12.mesh_api.v1.Piece\x12\x13\n\x0bpost_mortem\x18\x08 \x01(\x08\" \n\x10\x41llocateResponse\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\"e\n\x0cPlaceRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12+\n\tplacement\x18\x02 \x01(\x0b\x32\x16.mesh_api.v1.PlacementH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x42\t\n\x07outcome\"\x0f\n\rPlaceResponse\"\x90\x01\n\x0eReleaseRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\'\n\x08patience\x18\x03 \x01(\x0b\x32\x15.mesh_api.v1.Patience\x12#\n\x06sender\x18\x04 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x12\n\nbusy_hosts\x18\x05 \x03(\r\"\x11\n\x0fReleaseResponse\"N\n\x0eRespawnRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12!\n\x05ranks\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\"8\n\x0fRespawnResponse\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"h\n\x12\x41ttachHostsRequest\x12\"\n\x05hosts\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.Access\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\"$\n\x13\x41ttachHostsResponse\x12\r\n\x05hosts\x18\x01 \x03(\r\"!\n\x10WaitHostsRequest\x12\r\n\x05hosts\x18\x01 \x03(\r\"\x13\n\x11WaitHostsResponse\"6\n\x13ReleaseHostsRequest\x12\r\n\x05hosts\x18\x01 \x03(\r\x12\x10\n\x08shutdown\x18\x02 \x01(\x08\"\x16\n\x14ReleaseHostsResponse2\x94\x04\n\nAllocation\x12G\n\x08\x41llocate\x12\x1c.mesh_api.v1.AllocateRequest\x1a\x1d.mesh_api.v1.AllocateResponse\x12>\n\x05Place\x12\x19.mesh_api.v1.PlaceRequest\x1a\x1a.mesh_api.v1.PlaceResponse\x12\x44\n\x07Release\x12\x1b.mesh_api.v1.ReleaseRequest\x1a\x1c.mesh_api.v1.ReleaseResponse\x12\x44\n\x07Respawn\x12\x1b.mesh_api.v1.RespawnRequest\x1a\x1c.mesh_api.v1.RespawnResponse\x12P\n\x0b\x41ttachHosts\x12\x1f.mesh_api.v1.AttachHostsRequest\x1a .mesh_api.v1.AttachHostsResponse\x12J\n\tWaitHosts\x12\x1d.mesh_api.v1.WaitHostsRequest\x1a\x1e.mesh_api.v1.WaitHostsResponse\x12S\n\x0cReleaseHosts\x12 .mesh_api.v1.ReleaseHostsRequest\x1a!.mesh_api.v1.ReleaseHostsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -56,26 +56,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLACEREQUEST']._serialized_end=1068
   _globals['_PLACERESPONSE']._serialized_start=1070
   _globals['_PLACERESPONSE']._serialized_end=1085
-  _globals['_RELEASEREQUEST']._serialized_start=1087
-  _globals['_RELEASEREQUEST']._serialized_end=1211
-  _globals['_RELEASERESPONSE']._serialized_start=1213
-  _globals['_RELEASERESPONSE']._serialized_end=1230
-  _globals['_RESPAWNREQUEST']._serialized_start=1232
-  _globals['_RESPAWNREQUEST']._serialized_end=1310
-  _globals['_RESPAWNRESPONSE']._serialized_start=1312
-  _globals['_RESPAWNRESPONSE']._serialized_end=1368
-  _globals['_ATTACHHOSTSREQUEST']._serialized_start=1370
-  _globals['_ATTACHHOSTSREQUEST']._serialized_end=1474
-  _globals['_ATTACHHOSTSRESPONSE']._serialized_start=1476
-  _globals['_ATTACHHOSTSRESPONSE']._serialized_end=1512
-  _globals['_WAITHOSTSREQUEST']._serialized_start=1514
-  _globals['_WAITHOSTSREQUEST']._serialized_end=1547
-  _globals['_WAITHOSTSRESPONSE']._serialized_start=1549
-  _globals['_WAITHOSTSRESPONSE']._serialized_end=1568
-  _globals['_RELEASEHOSTSREQUEST']._serialized_start=1570
-  _globals['_RELEASEHOSTSREQUEST']._serialized_end=1624
-  _globals['_RELEASEHOSTSRESPONSE']._serialized_start=1626
-  _globals['_RELEASEHOSTSRESPONSE']._serialized_end=1648
-  _globals['_ALLOCATION']._serialized_start=1651
-  _globals['_ALLOCATION']._serialized_end=2183
+  _globals['_RELEASEREQUEST']._serialized_start=1088
+  _globals['_RELEASEREQUEST']._serialized_end=1232
+  _globals['_RELEASERESPONSE']._serialized_start=1234
+  _globals['_RELEASERESPONSE']._serialized_end=1251
+  _globals['_RESPAWNREQUEST']._serialized_start=1253
+  _globals['_RESPAWNREQUEST']._serialized_end=1331
+  _globals['_RESPAWNRESPONSE']._serialized_start=1333
+  _globals['_RESPAWNRESPONSE']._serialized_end=1389
+  _globals['_ATTACHHOSTSREQUEST']._serialized_start=1391
+  _globals['_ATTACHHOSTSREQUEST']._serialized_end=1495
+  _globals['_ATTACHHOSTSRESPONSE']._serialized_start=1497
+  _globals['_ATTACHHOSTSRESPONSE']._serialized_end=1533
+  _globals['_WAITHOSTSREQUEST']._serialized_start=1535
+  _globals['_WAITHOSTSREQUEST']._serialized_end=1568
+  _globals['_WAITHOSTSRESPONSE']._serialized_start=1570
+  _globals['_WAITHOSTSRESPONSE']._serialized_end=1589
+  _globals['_RELEASEHOSTSREQUEST']._serialized_start=1591
+  _globals['_RELEASEHOSTSREQUEST']._serialized_end=1645
+  _globals['_RELEASEHOSTSRESPONSE']._serialized_start=1647
+  _globals['_RELEASEHOSTSRESPONSE']._serialized_end=1669
+  _globals['_ALLOCATION']._serialized_start=1672
+  _globals['_ALLOCATION']._serialized_end=2204
 # @@protoc_insertion_point(module_scope)

@@ -328,6 +328,7 @@ class ReleaseRequest(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     PATIENCE_FIELD_NUMBER: builtins.int
     SENDER_FIELD_NUMBER: builtins.int
+    BUSY_HOSTS_FIELD_NUMBER: builtins.int
     mesh: builtins.int
     """The id of the proc mesh. The controller's own, mesh 1, ends the whole job."""
     reason: builtins.str
@@ -340,6 +341,10 @@ class ReleaseRequest(google.protobuf.message.Message):
     def sender(self) -> mesh_api.v1.common_pb2.ProcId:
         """The caller, if some of its messages to the mesh have not arrived yet. The stop waits for them."""
 
+    @property
+    def busy_hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """At the end of the job, the hosts that may not have finished the controller's messages."""
+
     def __init__(
         self,
         *,
@@ -347,9 +352,10 @@ class ReleaseRequest(google.protobuf.message.Message):
         reason: builtins.str = ...,
         patience: mesh_api.v1.common_pb2.Patience | None = ...,
         sender: mesh_api.v1.common_pb2.ProcId | None = ...,
+        busy_hosts: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["patience", b"patience", "sender", b"sender"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "patience", b"patience", "reason", b"reason", "sender", b"sender"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_hosts", b"busy_hosts", "mesh", b"mesh", "patience", b"patience", "reason", b"reason", "sender", b"sender"]) -> None: ...
 
 Global___ReleaseRequest: typing_extensions.TypeAlias = ReleaseRequest
 

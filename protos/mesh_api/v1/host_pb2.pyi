@@ -484,6 +484,7 @@ class HostEvent(google.protobuf.message.Message):
     SILENT_FIELD_NUMBER: builtins.int
     HEARD_FIELD_NUMBER: builtins.int
     PROBE_FAILED_FIELD_NUMBER: builtins.int
+    BROADCAST_TO_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
     OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
@@ -494,6 +495,8 @@ class HostEvent(google.protobuf.message.Message):
     """The link to the host with this id, which was `silent`, works again."""
     probe_failed: builtins.int
     """The host with this id did not answer a probe."""
+    broadcast_to: builtins.int
+    """A proc here, other than the controller, has sent its first broadcast to the host with this id."""
     output_flushed: builtins.bool
     """The answer to a `flush_output`, as soon as no output waits for credit. Always true."""
     draining: builtins.bool
@@ -542,13 +545,14 @@ class HostEvent(google.protobuf.message.Message):
         silent: Global___Unreachable | None = ...,
         heard: builtins.int = ...,
         probe_failed: builtins.int = ...,
+        broadcast_to: builtins.int = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         output_flushed: builtins.bool = ...,
         draining: builtins.bool = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent
