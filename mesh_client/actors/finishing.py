@@ -19,7 +19,7 @@ from mesh_server.model.wire import shape_from_proto
 
 _LONGEST_POLL_SECONDS = 0.05
 _EXPLAIN_SECONDS = 0.25  # A shorter wait is not reported.
-_BLOCKING_SECONDS = 0.5  # How long a message that is not waited for may hold up those that are.
+_BLOCKING_SECONDS = 0.5  # What a message that is not waited for still gets, unless it is a daemon.
 
 
 class _StoppingActor:
@@ -67,6 +67,9 @@ class _StoppingActor:
         if not actor.is_constructed:
             is_early = time.monotonic() - self._began < CONSTRUCTOR_SECONDS and not self.is_given_up
             return "__init__" if waited or is_early else ""
+        if not waited and time.monotonic() - self._began < _BLOCKING_SECONDS:
+            excused = (each for each in unfinished if each.standing != Standing.CUT_OFF)
+            waited = [each for each in excused if each.is_excused and not each.frame.daemon][:1]
         if not waited:
             return "__supervise__" if actor.is_supervising and not self.is_given_up else ""
         if waited[-1] not in mailbox.running:

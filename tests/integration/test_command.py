@@ -409,7 +409,8 @@ def test_stop_ends_the_script_and_leaves_nothing(start, run, mesh, wait, were_id
     assert mesh.json("jobs") == []
     assert script.wait() == 1
     assert "`mesh stop` ended the job" in script.stderr
-    assert ("cleaned up" in script.stdout) == were_idle
+    assert ("[pool 0] cleaned up" in script.stdout) == were_idle  # Or else it holds the GIL.
+    assert ("dropped" in script.stderr) != were_idle
     run.check_for_leaks()
 
 

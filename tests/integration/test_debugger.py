@@ -351,8 +351,10 @@ def test_actors_in_the_controller(job, stub):
 def test_death_and_stop_end_sessions(new_procs, stub, faults):
     procs = new_procs({"gpus": 2}, on_failure=lambda _: True)
     pids = values(procs.spawn("runners", Runner).run.call(os.getpid))
-    workers = procs.spawn("workers", Worker)
-    calls = [workers.slice(gpus=rank).work.call_one(fail=not rank) for rank in (0, 1, 1)]
+    workers, others = procs.spawn("workers", Worker), new_procs({"gpus": 2})
+    survivor = others.spawn("survivors", Worker).slice(gpus=1)
+    calls = [workers.slice(gpus=0).work.call_one(fail=True)]
+    calls += [survivor.work.call_one(fail=False) for _ in range(2)]
     paused(2)
     os.kill(pids[0], signal.SIGKILL)
     with pytest.raises(SupervisionError):
@@ -360,7 +362,8 @@ def test_death_and_stop_end_sessions(new_procs, stub, faults):
     assert [each.rank for each in paused()] == [1]
     with pytest.raises(grpc.RpcError, match="is not paused"):
         talk(stub, "workers", 0)
-    procs.stop(timeout=10 * WAIT).get(WAIT)
+    for each in (procs, others):
+        each.stop(timeout=10 * WAIT).get(WAIT)
     assert [call.get(WAIT) for call in calls[1:]] == [0, 0]
     assert paused() == [] and not is_alive(pids[1])
 
