@@ -61,8 +61,8 @@ class Job(Hosts):
         self.observers: dict[str, list[Observer]] = collections.defaultdict(list)
         """Callbacks by kind of event. Each is called with a proc or a host, and the content.
 
-        For a proc, the kinds are the field names of `ProcEvent`, "output" and "gone". For a host,
-        they are "host_finding", "output_flushed", "host_draining" and "host_lost".
+        For a proc, the kinds are the field names of `ProcEvent`, "output", "signalled" and "gone".
+        For a host, they are "host_finding", "output_flushed", "host_draining" and "host_lost".
         """
         self.on_end: list[Callable[[], object]] = [self.events.close]
         """Called when the controller has ended the job."""

@@ -101,7 +101,7 @@ def test_job_that_is_not_saved_outlasts_its_work(run):
     assert "saved" in script.stdout
 
 
-@pytest.mark.parametrize("restart", [None])
+@pytest.mark.parametrize("restart", [None, "mesh_client.Restart()"])
 def test_cleanup_of_a_signalled_proc_can_call_another_host(run, restart):
     script = run(f"""
         from mesh_client.job import ProcessJob

@@ -361,7 +361,7 @@ def test_death_and_stop_end_sessions(new_procs, stub, faults):
         calls[0].get(WAIT)
     assert [each.rank for each in paused()] == [1]
     with pytest.raises(grpc.RpcError, match="is not paused"):
-        talk(stub, "workers", 0)
+        talk(stub, "survivors", 0)
     for each in (procs, others):
         each.stop(timeout=10 * WAIT).get(WAIT)
     assert [call.get(WAIT) for call in calls[1:]] == [0, 0]

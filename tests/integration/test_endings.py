@@ -140,7 +140,7 @@ def test_a_daemon_is_not_waited_for_even_if_it_keeps_sending(start, kind):
         sink.run.broadcast(save, "weights")
     """)
     assert (script.wait(), saved(script)) == (0, ["cleanup", "weights"])
-    assert "dropped" not in script.stderr
+    assert "loop()" not in script.stderr
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mesh_api.v1.agent_pb2 import Contact
-from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, FRAME_KIND_ENDED, FRAME_KIND_HELLO, Frame
+from mesh_api.v1.endpoints_pb2 import (
+    FRAME_KIND_BUNDLE,
+    FRAME_KIND_CALL,
+    FRAME_KIND_CREDIT,
+    FRAME_KIND_ENDED,
+    FRAME_KIND_ERROR,
+    FRAME_KIND_HELLO,
+    FRAME_KIND_RESULT,
+    Frame,
+)
 from mesh_api.v1.host_pb2 import Expect, HostEvent
 from mesh_server.host.network.gathering import Gatherer
 from mesh_server.model import descriptors
@@ -25,6 +34,7 @@ from mesh_server.transport.link import Link, Network
 
 _LAST_FRAMES_SECONDS = 1.0  # A stream may still hold what its proc sent before it ended.
 _REDIAL_SECONDS = 0.1
+_REPLIES = (FRAME_KIND_RESULT, FRAME_KIND_ERROR, FRAME_KIND_BUNDLE, FRAME_KIND_CREDIT)
 
 _log = logging.getLogger("actormesh")
 
@@ -76,6 +86,8 @@ class Relay:
         self._clock = clock
         self._meshes: dict[int, _LocalMesh] = {}
         self._ended: Recent[int, None] = Recent(REMEMBERED_ENDINGS)
+        self._replaced: dict[ProcId, ProcLink] = {}
+        """Procs that have a successor and have not exited. Their cleanup still gets its replies."""
         self._sent_to: set[int] = set()
         self._broadcast_to: set[int] = set()
         self._links: set[Link] = set()
@@ -94,7 +106,7 @@ class Relay:
         local.name, local.generation = expect.name, expect.generation
         for rank in expect.ranks:
             if old := local.procs.get(rank):
-                self._disconnect(old)
+                self._replaced[old.proc] = old
             local.procs[rank] = ProcLink(ProcId(expect.mesh, rank, expect.generation))
         early, local.early = local.early, []
         for frame, segment in early:
@@ -110,6 +122,8 @@ class Relay:
         """Send a proc's last replies on their way, and drop its link."""
         if target := self._find(proc):
             del self._meshes[proc.mesh].procs[proc.rank]
+            self._disconnect(target)
+        elif target := self._replaced.pop(proc, None):
             self._disconnect(target)
         self._gatherer.reset()
 
@@ -132,6 +146,11 @@ class Relay:
         if local.early or generation > local.generation:
             local.early.append((frame, segment))
             return
+        if ranks is None and self._replaced and frame.kind in _REPLIES:
+            old = self._replaced.get(ProcId(mesh, frame.ranks.offset, generation))
+            if old and old.link:
+                old.link.send(frame.SerializeToString(), segment)
+                return
         if ranks is None:
             found = [target] if (target := local.procs.get(frame.ranks.offset)) else []
         else:

@@ -500,7 +500,9 @@ class HostEvent(google.protobuf.message.Message):
     output_flushed: builtins.bool
     """The answer to a `flush_output`, as soon as no output waits for credit. Always true."""
     draining: builtins.bool
-    """The host agent was signalled to end, and serves on only for a short time. Always true."""
+    """The host agent was signalled to end, and serves on only for a short time. It is sent at the
+    signal, and again when that time is up. Always true.
+    """
     @property
     def proc(self) -> mesh_api.v1.common_pb2.ProcId:
         """The proc concerned, if any."""
