@@ -18,6 +18,7 @@ from mesh_server.host.starter import PROC_VARIABLE
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
+from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.transport.loop import io_loop
 
 
@@ -48,9 +49,13 @@ class WorkerRunner(ProcRunner):
     def _exit(self) -> None:
         """Exit once the last replies have left, on the main thread if no actor is stuck there."""
 
+        def flush() -> None:
+            if not self._server.proc.closed:
+                start_on(self._server.proc.loop, self._server.flush).exception(STOP_SECONDS)
+
         async def flush_and_exit() -> None:
             await self._server.flush()
-            self.executor.serial_executor("exit").submit(lambda: exit_proc(0))
+            self.executor.serial_executor("exit").submit(lambda: exit_proc(0, flush))
 
         self._server.proc.tasks.start(flush_and_exit())
 

@@ -15,6 +15,7 @@ from mesh_server.agent.mailbox import Message, SenderState
 from mesh_server.model.limits import CLEANUP_SECONDS
 from mesh_server.transport.wakeup import Wakeup
 
+_THREAD_SECONDS = 2.0
 _NO_HOOKS = contextlib.nullcontext()
 
 
@@ -81,6 +82,12 @@ class AsyncActorRunner(ActorRunner):
         else:
             super()._abandon()
 
+    def _leave_threads(self) -> None:
+        """End an actor whose loop cannot close, as a cut-off `to_thread` is still running."""
+        if not self._has_reported_end:
+            self._report_dropped("")
+            self._report_ended()
+
     def _start_cleanup(self) -> None:
         self._must_clean_up = True
         self._call_soon(self._finish.set)
@@ -121,6 +128,9 @@ class AsyncActorRunner(ActorRunner):
         except BaseException as error:
             self._report_cleanup_error(error)
         errors.show_all()
+        if self._cut_off_at:
+            io_loop = self.ctx.proc.loop
+            io_loop.call_soon_threadsafe(io_loop.call_later, _THREAD_SECONDS, self._leave_threads)
 
     def _start_messages(self) -> None:
         if self._can_supervise():

@@ -1,4 +1,4 @@
-"""Finds the calls that a suspended task cannot go on without.
+"""Finds the calls that a running message cannot go on without.
 
 It only reads asyncio's own state, so an `await` pays nothing for it. Where any one of several
 things would do, as with `FIRST_COMPLETED`, it finds none.
@@ -9,9 +9,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from mesh_client.calls.future import Future, Source, source_of
+from mesh_client.calls.scope import RunningActor
+from mesh_server.agent.mailbox import Message
 
 
-def sources_awaited_by(task: asyncio.Future[Any]) -> Iterator[Source]:
+def waits_of(actor: RunningActor, message: Message | None) -> list[object]:
+    """Return what holds up the actor's thread or else `message`. A `Target` stands for credit."""
+    if (blocked_on := actor.blocked_on) is not None:
+        return [blocked_on]
+    task = actor.running().get(message) if message else None
+    return list(_sources_awaited_by(task)) if task else []
+
+
+def _sources_awaited_by(task: asyncio.Future[Any]) -> Iterator[Source]:
     """Yield the work behind each of our futures that `task` awaits, directly or through tasks."""
     left: list[object] = [task]
     seen: set[int] = set()

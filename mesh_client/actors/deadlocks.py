@@ -10,9 +10,10 @@ import time
 from typing import cast
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_PROBE, FRAME_KIND_WIDEN, Frame, Wait
-from mesh_client.actors.awaited import sources_awaited_by
+from mesh_client.actors.awaited import waits_of
 from mesh_client.actors.runner import ActorRunner
 from mesh_client.calls.collectors import Collector, EachReply
+from mesh_client.calls.pending_stop import PendingStop
 from mesh_client.calls.receiver import Inbox
 from mesh_client.calls.scope import ProcContext
 from mesh_server.agent.mailbox import Message
@@ -22,8 +23,14 @@ from mesh_server.agent.routes import Target
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import STALL_SECONDS
 from mesh_server.model.recent import Recent
+from mesh_server.model.shape import Shape
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.wakeup import Wakeup
+
+_STOP = 2**63
+"""The `call_id` of a wait for a stop."""
+
+_Followed = Collector | PendingStop | Target
 
 
 class DeadlockDetector:
@@ -59,12 +66,17 @@ class DeadlockDetector:
             self._scan_later.request()
 
     def _on_probe(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
-        mailbox = self._ctx.proc.mailboxes.by_mesh.get(frame.actor_mesh)
-        if not (mailbox and mailbox.consumer and frame.waits):
-            return
-        actor, path = cast(ActorRunner, mailbox.consumer), list(frame.waits)
-        message, call_id = actor.blocker(), path[-1].call_id
-        if call_id:
+        """A probe for no one actor follows the stop of a proc mesh, which waits for them all."""
+        for actor in cast(list[ActorRunner], self._ctx.actors()):
+            if frame.waits and frame.actor_mesh in (0, actor.mesh):
+                self._examine(actor, peer, list(frame.waits))
+
+    def _examine(self, actor: ActorRunner, peer: Peer, path: list[Wait]) -> None:
+        mailbox, message, call_id = actor.mailbox, actor.blocker(), path[-1].call_id
+        if call_id == _STOP:
+            if message is None or message.is_excused:
+                return
+        elif call_id:
             found = (m for m in mailbox.unfinished() if m.call_id == call_id)
             call = next((each for each in found if each.sender.peer.id == peer.id), None)
             if call is None or call.is_excused:
@@ -74,11 +86,11 @@ class DeadlockDetector:
         if len(path) == 1 and not call_id:
             self._widen_if_stalled(actor, peer, path[0], waits)
         for wait in waits:
-            if isinstance(wait, Collector | Target):
+            if isinstance(wait, _Followed):
                 self._follow(actor, wait, path)
 
-    def _follow(self, actor: ActorRunner, wait: Collector | Target, path: list[Wait]) -> None:
-        me, step = self._ctx.proc.id, wait.id if isinstance(wait, Collector) else 0
+    def _follow(self, actor: ActorRunner, wait: _Followed, path: list[Wait]) -> None:
+        me, step = self._ctx.proc.id, _call_id(wait)
         first = path[0]
         origin = ProcId.from_proto(first.proc), first.actor_mesh, first.call_id
         if origin != (me, actor.mesh, step):
@@ -88,17 +100,23 @@ class DeadlockDetector:
                 self._pass_on(actor, wait, path)
         elif isinstance(wait, Target):
             self._ctx.router.routes.widen(wait.plan.windows, "an actor")
-        elif all(each.call_id for each in path):  # Or else the blocked sender will break the cycle.
+        elif isinstance(wait, Collector) and all(each.call_id for each in path):
+            # With a wait for credit in the cycle, that sender breaks it instead.
             wait.fail(RuntimeError(f"deadlock: {'; '.join(each.text for each in path)}"))
 
-    def _pass_on(self, actor: ActorRunner, wait: Collector | Target, path: list[Wait]) -> None:
-        step = Wait(proc=self._ctx.proc.id.to_proto(), actor_mesh=actor.mesh)
-        if isinstance(wait, Collector):
-            blocker = actor.blocker()
-            where = f" in {blocker.frame.endpoint}()" if blocker else ""
-            step.call_id, step.text = wait.id, f"{actor.title} waits{where} for {wait.title}"
-        target = wait.target if isinstance(wait, Collector) else wait
-        self._ctx.router.post(target, Frame(kind=FRAME_KIND_PROBE, waits=[*path, step]))
+    def _pass_on(self, actor: ActorRunner, wait: _Followed, path: list[Wait]) -> None:
+        step = Wait(
+            proc=self._ctx.proc.id.to_proto(), actor_mesh=actor.mesh, call_id=_call_id(wait)
+        )
+        target = wait if isinstance(wait, Target) else wait.target
+        targets, blocker = [target], actor.blocker()
+        where = f" in {blocker.frame.endpoint}()" if blocker else ""
+        step.text = f"{actor.title} waits{where} for {getattr(wait, 'title', 'a stop')}"
+        if isinstance(wait, Collector) and len(wait.waiting) < len(target.ranks):
+            ranks = map(Shape.single, list(wait.waiting))
+            targets = [Target(target.route, target.actor_mesh, each) for each in ranks]
+        for each in targets:
+            self._ctx.router.post(each, Frame(kind=FRAME_KIND_PROBE, waits=[*path, step]))
 
     def _widen_if_stalled(
         self, actor: ActorRunner, peer: Peer, blocked: Wait, waits: list[object]
@@ -112,14 +130,13 @@ class DeadlockDetector:
             peer.send(Frame(kind=FRAME_KIND_WIDEN, actor_mesh=actor.mesh, endpoint=actor.name))
 
 
+def _call_id(wait: _Followed) -> int:
+    if isinstance(wait, Collector):
+        return wait.id
+    return _STOP if isinstance(wait, PendingStop) else 0
+
+
 def _waits_of(actor: ActorRunner, message: Message | None) -> list[object]:
-    """Return all that a running message needs in order to go on. A `Target` stands for credit."""
-    blocked_on = actor.blocked_on
-    task = actor.running().get(message) if message and blocked_on is None else None
-    waits = list(sources_awaited_by(task)) if task else [blocked_on]
-    # Any one reply finishes the next future of a `stream`.
-    return [
-        wait
-        for wait in waits
-        if wait is not None and not (isinstance(wait, EachReply) and len(wait.waiting) > 1)
-    ]
+    """Return all that a running message needs. Any one reply would do for a `stream`."""
+    waits = waits_of(actor, message)
+    return [each for each in waits if not (isinstance(each, EachReply) and len(each.waiting) > 1)]

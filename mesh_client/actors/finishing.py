@@ -10,7 +10,9 @@ from typing import cast
 
 from mesh_api.v1 import agent_pb2
 from mesh_api.v1.agent_pb2 import Finish, Finished, Notice, ProcEvent, Work
-from mesh_client.actors.runner import ABANDON_SECONDS, ActorRunner
+from mesh_client.actors.awaited import waits_of
+from mesh_client.actors.runner import ActorRunner
+from mesh_client.calls.collectors import Collector
 from mesh_client.calls.scope import ProcContext
 from mesh_server.agent.flush import flush
 from mesh_server.agent.mailbox import Message, Standing
@@ -84,7 +86,7 @@ class _StoppingActor:
         if self._blocker[0] is not blocker:
             self._blocker = blocker, now
         queued = [message for message in unfinished if message not in actor.mailbox.running]
-        if now - self._blocker[1] > _BLOCKING_SECONDS + ABANDON_SECONDS:
+        if now - self._blocker[1] > STOP_SECONDS:
             actor.cut_off(queued)
         elif now - self._blocker[1] > _BLOCKING_SECONDS:
             actor.cut_off([*(message for message in queued if message.is_excused), blocker])
@@ -97,18 +99,40 @@ class Finisher:
         self._ctx = ctx
         self._stopping: dict[int, _StoppingActor] = {}
         self._rounds: dict[int, asyncio.Task[None]] = {}
+        self._excusing: asyncio.Task[None] | None = None
         self._follow_ups: dict[int, int] = {}
         """For each stop, the proc's count of follow-ups when it last replied."""
         ctx.proc.on_command("finish", self._on_finish)
         ctx.proc.on_command("drain", self._on_drain)
         ctx.proc.on_command("excuse", self._on_excuse)
-        ctx.proc.on_command("clean_up", lambda mesh: self._stopping.pop(mesh, None))
+        ctx.proc.on_command("clean_up", self._on_clean_up)
 
     def _find(self, actor_mesh: int) -> _StoppingActor | None:
         if actor := self._ctx.proc.actors.get(actor_mesh):
+            self._ctx.has_stopping_actors = True
+            if not (self._excusing and not self._excusing.done()):
+                self._excusing = self._ctx.proc.tasks.start(self._excuse_callees())
             new = _StoppingActor(cast(ActorRunner, actor))
             return self._stopping.setdefault(actor_mesh, new)
         return None
+
+    def _on_clean_up(self, actor_mesh: int) -> None:
+        self._stopping.pop(actor_mesh, None)
+        self._ctx.has_stopping_actors = bool(self._stopping)
+
+    async def _excuse_callees(self) -> None:
+        """While messages run, pass the excuse of each on to the calls that it waits for."""
+        while actors := [
+            each.actor for each in self._stopping.values() if each.actor.mailbox.running
+        ]:
+            for actor in actors:
+                for message in [each for each in actor.mailbox.running.copy() if each.is_excused]:
+                    is_blocked = actor.blocked_on is not None
+                    is_its_own = not is_blocked or message is actor.blocker()
+                    for wait in waits_of(actor, message) if is_its_own else ():
+                        if isinstance(wait, Collector):
+                            wait.give_up_waiting()
+            await asyncio.sleep(_EXPLAIN_SECONDS)
 
     def _on_finish(self, command: Finish) -> None:
         if earlier := self._rounds.pop(command.stop, None):
@@ -152,6 +176,9 @@ class Finisher:
         is_quiet = not (has_sent or (is_first and busy))
         finished = Finished(stop=command.stop, round=command.round, is_quiet=is_quiet)
         ctx.proc.emit(ProcEvent(finished=finished))
+        del self._rounds[command.stop]
+        if not actors:  # It is only the stop's sender, and hears no more of it.
+            del self._follow_ups[command.stop]
 
     def _on_drain(self, notice: Notice) -> None:
         if stopping := self._find(notice.mesh):

@@ -128,16 +128,21 @@ class ActorRunner(ABC):
     def cut_off(self, messages: Iterable[Message]) -> None:
         """Give messages up: name them, fail their calls, and interrupt them. On the I/O loop."""
         dropped: collections.Counter[str] = collections.Counter()
+        accepted, seen = set(), set()
         for message in [each for each in messages if each.standing != Standing.CUT_OFF]:
+            if not message.is_excused:
+                accepted.add(message.frame.endpoint)
             message.standing = Standing.CUT_OFF
+            key = message.sender, message.frame.sequence  # An interrupted read may repeat one.
             if self.mailbox.refusal and not self._error:  # Otherwise its failure tells everyone.
                 self.mailbox.fail(message)
-                dropped[message.frame.endpoint] += not message.frame.daemon
+                dropped[message.frame.endpoint] += not (message.frame.daemon or key in seen)
+                seen.add(key)
             if message in self.mailbox.running:
                 self._cut_off_at = time.monotonic()
                 self._interrupt(message)
         for method, count in (+dropped).items():
-            self._report_dropped(method, count)
+            self._report_dropped(method, count, was_accepted=method in accepted)
 
     def clean_up(self) -> None:
         """Give up the remaining work, run `__cleanup__` and report the end. On the I/O loop."""
@@ -318,8 +323,8 @@ class ActorRunner(ABC):
             failed = Breakdown(actor_mesh=self.mesh, casualty=casualty, cause=cause)
             self.ctx.proc.emit(ProcEvent(failed=failed))
 
-    def _report_dropped(self, method: str, count: int = 1) -> None:
-        work = Work(actor_mesh=self.mesh, method=method, count=count)
+    def _report_dropped(self, method: str, count: int = 1, *, was_accepted: bool = False) -> None:
+        work = Work(actor_mesh=self.mesh, method=method, count=count, was_accepted=was_accepted)
         self.ctx.proc.emit(ProcEvent(dropped=work))
 
     def _abandon(self) -> None:

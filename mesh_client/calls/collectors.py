@@ -109,10 +109,15 @@ class Collector(PendingCall):
         self._give_up(error)
         self._cancel()
 
-    def _tell_if_unwanted(self) -> None:
-        if self.waiting and not self.waiters:
+    def give_up_waiting(self) -> None:
+        """Tell the actors that no stop need wait for the call, as none waits for its caller."""
+        if self.waiters >= 0:
             self.waiters = -1
             self._tell_actors(frames.FRAME_KIND_UNWANTED)
+
+    def _tell_if_unwanted(self) -> None:
+        if self.waiting and not self.waiters:
+            self.give_up_waiting()
             if self.waiters >= 0:  # A wait began meanwhile, and its frame may have gone first.
                 self._tell_actors(frames.FRAME_KIND_WANTED)
 
@@ -157,7 +162,12 @@ class Collector(PendingCall):
     def _watched(self, rank: int, frame: Frame, segment: Segment | None) -> Outcome:
         """Do as `_outcome`, for a future of its own. An owner hears of an actor's end anyway."""
         outcome = self._outcome(rank, frame, segment)
-        return self.ctx.unread.watch(outcome) if frame.kind in _ERRORS else outcome
+        was_refused = not self.id and frame.failure.HasField("stop_reason")
+        return (
+            self.ctx.unread.watch(outcome)
+            if frame.kind in _ERRORS or (was_refused and self.needs_all)
+            else outcome
+        )
 
 
 class OneReply(Collector):
@@ -321,6 +331,7 @@ class EachReply(Collector):
         self._unfinished = collections.deque(self.futures)
 
     def _collect(self, rank: int, frame: Frame, segment: Segment | None) -> None:
+        self.waiters -= self.waiters > 0  # That of the future which is now done.
         self._unfinished.popleft().settle(self._watched(rank, frame, segment))
 
     def _give_up(self, error: Exception) -> None:

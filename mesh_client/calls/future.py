@@ -5,6 +5,7 @@ import concurrent.futures
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
+from mesh_client.calls.pending_stop import PendingStop
 from mesh_server.transport import waiting
 from mesh_server.transport.codec import decode
 
@@ -115,7 +116,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             False if the future is done, or its work cannot be taken back, as with a stop.
         """
         source, cancelled = self._source, concurrent.futures.CancelledError()
-        if source is None:
+        if source is None or isinstance(source, PendingStop):
             return False
         self._settle(raising(cancelled))
         source.cancel()

@@ -34,6 +34,7 @@ class ProcContext:
         """False for a proc that shares another's process: a simulated or a local one."""
         self.failures = KnownFailures()
         self.unread = UnreadErrors()
+        self.has_stopping_actors = False
         self.follow_ups = 0
         """How many messages have been sent by work that a stop was waiting for."""
         self.on_actor_wait: Callable[[], object] = lambda: None
@@ -150,12 +151,16 @@ class Scope:
         return Owner(proc=self.ctx.proc.id.to_proto(), actor_mesh=actor_mesh)
 
     def is_accepted_work(self) -> bool:
-        """Whether a stop of the running actor would wait for this code."""
+        """Whether a stop that is under way is waiting for the running code."""
         actor, message = self.actor, self.message
-        if actor is None or message is None:
-            return actor is not None and not actor.is_constructed
+        if actor is None:  # A thread, which may be helping a message from before the stop.
+            stopping = [each.mailbox for each in self.ctx.actors() if each.mailbox.refusal]
+            running = [message for mailbox in stopping for message in mailbox.running.copy()]
+            return any(each.is_from_before_stop and not each.is_excused for each in running)
+        if message is None:
+            return bool(actor.mailbox.refusal) and not actor.is_constructed
         is_accepted = message.standing == Standing.ACCEPTED and not message.is_excused
-        return is_accepted and message in actor.mailbox.running
+        return is_accepted and bool(actor.mailbox.refusal) and message in actor.mailbox.running
 
     @property
     def sender(self) -> Sender:

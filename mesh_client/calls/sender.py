@@ -86,7 +86,7 @@ class EndpointSender:
                 return
             timeout = timeout and timeout - (time.monotonic() - began)
         head = self._head + _GATHER if call and call.gathers else self._head
-        if here.actor and here.actor.mailbox.refusal and here.is_accepted_work():
+        if here.ctx.has_stopping_actors and here.is_accepted_work():
             head += _FOLLOW_UP
             here.ctx.follow_ups += 1
         if observed := hooks.on_send and self._run_hooks(target, call):

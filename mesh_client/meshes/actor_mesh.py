@@ -68,7 +68,8 @@ class ActorMesh(lifecycle.MeshHandle):
         here, reason = scope_in(info.job), failures.printable(reason)
         ctx = here.ctx
         target, ending = self._actors.target(ctx), failures.stopped(info.name, reason)
-        ctx.router.refuse_later_messages(target, ending)
+        if ctx.proc.id.mesh != info.proc_mesh:
+            ctx.router.refuse_later_messages(target, ending)  # Or their own sends would fail too.
 
         async def stop() -> None:
             sender = await lifecycle.late_sender(ctx, {info.proc_mesh: self._shape})
@@ -82,7 +83,7 @@ class ActorMesh(lifecycle.MeshHandle):
                 ctx.router.routes.on_abandoned(target, ending)
 
         is_own = here.actor is not None and here.actor.mesh == info.mesh
-        return lifecycle.start_stop(here, stop, is_own=is_own)
+        return lifecycle.start_stop(here, stop, target, is_own=is_own)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_actors":

@@ -371,13 +371,13 @@ class ProcMesh(lifecycle.MeshHandle):
         self.info.refuse_if_stopped()
         return self
 
-    def __exit__(self, error: object, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         self._leave_block(error).get()
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, error: object, *_: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         await self._leave_block(error)
 
     def __repr__(self) -> str:
@@ -386,8 +386,11 @@ class ProcMesh(lifecycle.MeshHandle):
     def _key(self) -> tuple[str, int, Shape]:
         return self.info.job, self.info.mesh, self._shape
 
-    def _leave_block(self, error: object) -> Future[None]:
-        patience = lifecycle.AFTER_ERROR if error else lifecycle.patience_for(None)
+    def _leave_block(self, error: BaseException | None) -> Future[None]:
+        is_clean = isinstance(error, GeneratorExit | None) or (
+            isinstance(error, SystemExit) and not error.code
+        )
+        patience = lifecycle.patience_for(None) if is_clean else lifecycle.AFTER_ERROR
         return self._stop("its with block ended", patience)
 
     def _stop(self, reason: str, patience: Patience) -> Future[None]:
@@ -399,11 +402,12 @@ class ProcMesh(lifecycle.MeshHandle):
         here, reason = scope_in(info.job), failures.printable(reason)
         info.stop_reason = info.stop_reason or reason
         ctx, is_own = here.ctx, here.ctx.proc.id.mesh == info.mesh
+        target = ctx.router.target(info.mesh, 0, self._shape)
         if not is_own:
             ending = failures.stopped(
                 ctx.router.routes.get(info.mesh).view.name, reason, of_procs=True
             )
-            ctx.router.refuse_later_messages(ctx.router.target(info.mesh, 0, self._shape), ending)
+            ctx.router.refuse_later_messages(target, ending)
 
         async def release() -> None:
             sender = await lifecycle.late_sender(ctx, {info.mesh: None})
@@ -415,7 +419,7 @@ class ProcMesh(lifecycle.MeshHandle):
             await ctx.proc.coordinator.allocation.Release(request)
             here.owned.forget(info.mesh)
 
-        return lifecycle.start_stop(here, release, is_own=is_own)
+        return lifecycle.start_stop(here, release, target, is_own=is_own)
 
 
 def start_procs(job: str, shape: Shape, layout: Future[Layout], options: SpawnOptions) -> ProcMesh:

@@ -10,11 +10,12 @@ from typing import Any, Self, TypeVar
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece, ProcId
 from mesh_api.v1.supervision_pb2 import WaitReadyRequest
 from mesh_client.calls.future import Future, Promise, mapped, when_done
+from mesh_client.calls.pending_stop import PendingStop
 from mesh_client.calls.remote_exceptions import RemoteException, actor_error
 from mesh_client.calls.scope import ProcContext, Scope
 from mesh_server.agent.flush import flush
-from mesh_server.agent.mailbox import Message
 from mesh_server.agent.router import Payload
+from mesh_server.agent.routes import Target
 from mesh_server.model import failures
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import LOCAL_HOST
@@ -161,32 +162,13 @@ async def late_sender(
     return None if has_arrived else ctx.proc.id.to_proto()
 
 
-def start_stop(here: Scope, stop: Callable[[], Awaitable[None]], *, is_own: bool) -> Future[None]:
-    """Start a stop. If it `is_own`, it cannot wait for a message that waits for it."""
+def start_stop(
+    here: Scope, stop: Callable[[], Awaitable[None]], target: Target, *, is_own: bool
+) -> Future[None]:
+    """Start to stop `target`. It `is_own` if the running actor is among those that stop."""
     work = here.ctx.start(stop)
-    if not (is_own and here.message):
+    if here.actor is None:
         return work
-    promise: Promise[None] = Promise(_OwnStop(here.message))
+    promise: Promise[None] = Promise(PendingStop(target, here.message if is_own else None))
     when_done(work, lambda: promise.settle(work.get))
     return promise
-
-
-class _OwnStop:
-    """The `Source` of a stop that one of the stopping actors has asked for."""
-
-    takes_results_early = False
-
-    def __init__(self, message: Message) -> None:
-        self._message = message
-
-    def timeout_message(self, timeout: float | None) -> str:
-        return f"the stop did not finish within {timeout} s"
-
-    def before_wait(self, *, blocking: bool) -> None:
-        self._message.excuse()
-
-    def on_wait_given_up(self) -> None:
-        pass
-
-    def cancel(self) -> None:
-        pass

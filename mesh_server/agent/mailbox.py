@@ -99,6 +99,11 @@ class Message:
             or self.call_id in self.sender.unwanted
         )
 
+    @property
+    def is_from_before_stop(self) -> bool:
+        """Whether it was accepted in its own right, and not because other work sent it."""
+        return self.standing == Standing.ACCEPTED and not self.frame.follow_up
+
     def excuse(self) -> None:
         """Keep stops from waiting for it."""
         self.standing = max(self.standing, Standing.EXCUSED)
@@ -201,8 +206,7 @@ class Mailbox:
         """Record that a message from `take` has ended."""
         del self.running[message]
         if self.refusal:
-            is_old = message.standing == Standing.ACCEPTED and not message.frame.follow_up
-            self.progress += is_old or self.admits == ()
+            self.progress += message.is_from_before_stop or self.admits == ()
 
     def fail(self, message: Message) -> None:
         """Tell the caller of a message, if it has one, that the stop keeps it from a reply."""

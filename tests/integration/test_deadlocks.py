@@ -16,6 +16,7 @@ from mesh_client import (
     concurrent_endpoint,
     current_rank,
     endpoint,
+    this_host,
     this_proc,
 )
 from mesh_client.actors import deadlocks
@@ -180,3 +181,31 @@ def test_a_sender_finishes_although_nothing_is_read(new_procs, monkeypatch, capl
         del channel
     ask(new_procs().spawn("source", Runner), produce, port, 150)
     assert ("nobody has read a full channel" in caplog.text) != is_dropped
+
+
+def test_a_cycle_through_a_stop_raises(new_procs):
+    def own_a_worker(me):
+        with this_host().spawn_procs() as procs:
+            call = procs.spawn("worker", Runner).run.call_one(ask, me, int)
+        return str(call.exception())
+
+    owner = new_procs().spawn("owner", Runner)
+    assert "waits in run() for a stop" in ask(owner, own_a_worker, owner)
+
+
+class EarlyReplier(Actor):
+    @endpoint(explicit_response_port=True)
+    def work(self, port, caller):
+        if current_rank().rank:
+            time.sleep(3.5)
+        port.send("reply")
+        if not current_rank().rank:
+            ask(caller, int)
+
+
+def test_a_rank_that_has_replied_is_no_part_of_a_cycle(new_procs):
+    caller, pair = (
+        new_procs().spawn("caller", Runner),
+        new_procs({"n": 2}).spawn("pair", EarlyReplier),
+    )
+    assert ask(caller, lambda: pair.work.call(caller).get().values()) == ["reply"] * 2

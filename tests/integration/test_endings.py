@@ -200,6 +200,7 @@ def test_a_concurrent_endpoint_that_has_answered_is_not_waited_for(start):
 def test_an_endpoint_in_native_code_is_abandoned_with_what_waits_behind_it(start):
     script = start("""
         def stick():
+            mesh_client.actors.finishing.STOP_SECONDS = 1
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             open("stuck", "w").close()
             time.sleep(600)
@@ -210,7 +211,7 @@ def test_an_endpoint_in_native_code_is_abandoned_with_what_waits_behind_it(start
         future.cancel()
         crew.run.broadcast(save, "weights")
     """)
-    assert (script.wait(), saved(script)) == (0, [])
+    assert (script.wait(), saved(script)) == (1, [])
     assert "of run()" in script.stderr and "of __cleanup__()" in script.stderr
 
 
@@ -305,3 +306,87 @@ def test_a_broadcast_to_a_stopped_mesh_raises_on_a_fresh_handle(start, stopped):
 def test_a_bad_limit_is_refused_when_the_job_starts(start):
     script = start("spawn()", MESH_STOP_TIMEOUT="soon")
     assert script.wait() == 1 and "MESH_STOP_TIMEOUT must be a finite number" in script.stderr
+
+
+def test_a_block_that_exits_with_status_zero_ends_cleanly(start):
+    script = start("""
+        with this_host().spawn_procs() as procs:
+            procs.spawn("crew", Runner).run.broadcast(save, "weights", 1.5)
+            sys.exit(0)
+    """)
+    assert (script.wait(), saved(script)) == (0, ["weights"])
+
+
+def test_what_a_messages_helper_thread_sends_is_followed(start):
+    script = start("""
+        def pass_on(last):
+            time.sleep(0.3)
+            last.run.broadcast(save, "weights")
+
+        def through_a_thread(second, last):
+            time.sleep(0.3)
+            thread = threading.Thread(target=second.run.broadcast, args=(pass_on, last))
+            thread.start()
+            thread.join()
+
+        first, second, last = (spawn(name=name).get() for name in ("first", "second", "last"))
+        first.run.broadcast(through_a_thread, second, last)
+    """)
+    assert (script.wait(), saved(script)) == (0, ["weights"])
+
+
+def test_a_threads_last_message_leaves_before_its_proc_exits(start):
+    script = start("""
+        def later(disk):
+            time.sleep(0.5)
+            disk.run.broadcast(save, "weights")
+
+        disk = spawn(name="disk").get()
+        with this_host().spawn_procs() as procs:
+            crew = procs.spawn("crew", Runner)
+            crew.run.call(lambda: threading.Thread(target=later, args=[disk]).start()).get()
+        wait_for_file("saved")
+    """)
+    assert (script.wait(), saved(script)) == (0, ["weights"])
+
+
+def test_a_proc_that_is_killed_while_its_threads_finish_fails_the_script(start):
+    script = start("""
+        def doomed():
+            threading.main_thread().join()
+            die()
+
+        spawn().run.call(lambda: threading.Thread(target=doomed).start()).get()
+    """)
+    assert script.wait() == 1 and "SIGKILL while exiting" in script.stderr
+
+
+@pytest.mark.parametrize(
+    "wait", ["await buffer.run.call_one(hang)", "await asyncio.to_thread(hang)"]
+)
+def test_what_a_daemon_waits_for_is_not_waited_for(start, wait):
+    script = start(f"""
+        class Consumer(Actor):
+            @endpoint(daemon=True)
+            async def loop(self, buffer):
+                asyncio.get_running_loop().call_soon(save, "looping")
+                {wait}
+
+        spawn(Consumer).loop.broadcast(spawn(name="buffer").get())
+        wait_for_file("saved")
+    """)
+    assert script.wait() == 0
+
+
+def test_an_actor_in_the_stoppers_own_proc_may_still_send_to_itself(start):
+    script = start("""
+        crew = mesh_client.this_proc().spawn("crew", Runner)
+        crew.run.broadcast(lambda: time.sleep(0.3) or crew.run.broadcast(save, "weights"))
+        crew.stop().get()
+    """)
+    assert (script.wait(), saved(script)) == (0, ["weights"])
+
+
+def test_an_unread_call_to_a_stopped_mesh_is_printed(start):
+    script = start("crew = spawn(); crew.stop().get(); crew.run.call_one(save, 'weights')")
+    assert script.wait() == 0 and "nobody read" in script.stderr and "stopped" in script.stderr

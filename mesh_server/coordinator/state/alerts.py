@@ -21,7 +21,7 @@ class Alerts:
     def __init__(self, clock: Clock, send: Callable[[Alert], None]) -> None:
         self._clock = clock
         self._send = send
-        self._held: dict[tuple[str, str], list[int]] = {}
+        self._held: dict[tuple[str, str, bool], list[int]] = {}
         self._timer: Timer | None = None
 
     def say(self, text: str, *, fails_script: bool = False) -> None:
@@ -29,9 +29,11 @@ class Alerts:
         self.flush()
         self._send(Alert(text=text, fails_script=fails_script))
 
-    def about(self, member: ProcRecord | ActorRecord, what: str) -> None:
+    def about(
+        self, member: ProcRecord | ActorRecord, what: str, *, fails_script: bool = False
+    ) -> None:
         """Send an alert in a moment. `what` follows the name of the member, or of several."""
-        self._held.setdefault((member.mesh.name, what), []).append(rank_of(member))
+        self._held.setdefault((member.mesh.name, what, fails_script), []).append(rank_of(member))
         self._timer = self._timer or self._clock.call_later(_FOLD_SECONDS, self.flush)
 
     def flush(self) -> None:
@@ -39,5 +41,6 @@ class Alerts:
         if self._timer:
             self._timer.cancel()
         held, self._held, self._timer = self._held, {}, None
-        for (name, what), ranks in held.items():
-            self._send(Alert(text=f"{name_ranks(ranks)} of {name!r}: {what}"))
+        for (name, what, fails_script), ranks in held.items():
+            text = f"{name_ranks(ranks)} of {name!r}: {what}"
+            self._send(Alert(text=text, fails_script=fails_script))

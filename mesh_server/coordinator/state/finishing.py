@@ -79,6 +79,10 @@ class Finishing:
             self._is_quiet &= finished.is_quiet
             self.stop_waiting_for(proc)
 
+    def includes(self, actor: ActorRecord) -> bool:
+        """Whether this stop has waited for the work of `actor`."""
+        return actor in self._actors
+
     def on_progress(self, actor: ActorRecord) -> None:
         """Start the time limit again, if `actor` is one of this stop's."""
         if self._then and actor in self._actors and self.stop.patience.while_progressing:
@@ -94,9 +98,10 @@ class Finishing:
     def hurry(self, patience: Patience) -> bool:
         """Adopt the limits of a later stop, if they are shorter. Returns whether they are."""
         own = self.stop.patience
-        if patience.drain_seconds >= own.drain_seconds:
+        is_shorter = patience.drain_seconds < own.drain_seconds
+        if not (is_shorter or patience.cleanup_seconds < own.cleanup_seconds):
             return False
-        own.drain_seconds = patience.drain_seconds
+        own.drain_seconds = min(own.drain_seconds, patience.drain_seconds)
         own.cleanup_seconds = min(own.cleanup_seconds, patience.cleanup_seconds)
         own.while_progressing, own.must_finish = patience.while_progressing, patience.must_finish
         if self._then:

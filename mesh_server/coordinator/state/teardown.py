@@ -138,8 +138,18 @@ class Teardown:
 
     def on_dropped(self, actor: ActorRecord, work: Work) -> None:
         """Tell the user of work that an actor has given up."""
+        if not work.method:
+            actor.proc.unresponsive = True
+            self._alerts.about(
+                actor, "the stop left a thread behind, and will not wait for the exit"
+            )
+            return
+        stops = [each for each in self._finishing.values() if each.includes(actor)]
+        is_loss = work.was_accepted and any(each.stop.patience.must_finish for each in stops)
         calls = f"{work.count} unfinished calls" if work.count > 1 else "an unfinished call"
-        self._alerts.about(actor, f"the stop dropped {calls} of {work.method}()")
+        self._alerts.about(
+            actor, f"the stop dropped {calls} of {work.method}()", fails_script=is_loss
+        )
 
     def _hurry(self, top: AnyMesh, patience: Patience) -> None:
         for mesh in meshes_under(top) if self._finishing else ():
@@ -223,6 +233,7 @@ class Teardown:
             for proc in mesh.members.values():
                 if proc.phase < Phase.GONE:
                     self._enter(proc, Phase.CLEANING)
+                    proc.unresponsive = True
                     self._effects.kill(proc)
 
     def _stop_in_turn(self, meshes: Iterable[AnyMesh], stop: Stop, then: Callback) -> None:
@@ -338,6 +349,7 @@ class Teardown:
         if isinstance(member, ProcRecord):
             if was_responsive:
                 self._alerts.about(member, f"killed, as it had not exited after {seconds:g} s")
+            member.unresponsive = True
             self._effects.kill(member)
         elif member.phase is Phase.DRAINING:
             member.unresponsive = True

@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -15,13 +16,15 @@ from mesh_server.host.processes.proc_setup import flush_files
 _NOTICE_SECONDS = 3.0
 
 
-def exit_proc(status: int) -> NoReturn:
+def exit_proc(status: int, flush: Callable[[], object] = lambda: None) -> NoReturn:
     """Wait for executors and non-daemon threads, run `atexit`, finalize the modules, and exit.
 
     It does not wait for the main thread, which may be stuck in an endpoint that was abandoned.
+    `flush` sends the messages that the threads have left.
     """
     try:
         _join_threads()
+        flush()
         atexit._run_exitfuncs()
         flush_files()  # Finalization misses a file that only a daemon or a stuck thread holds.
         linux.flush_c_streams()

@@ -252,20 +252,26 @@ class Work(google.protobuf.message.Message):
     ACTOR_MESH_FIELD_NUMBER: builtins.int
     METHOD_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
+    WAS_ACCEPTED_FIELD_NUMBER: builtins.int
     actor_mesh: builtins.int
     """The actor's mesh."""
     method: builtins.str
-    """The name of the method. Empty in `waiting_for` when the actor has become idle."""
+    """The name of the method. Empty in `waiting_for` when the actor has become idle, and in `dropped`
+    for a thread that an endpoint was awaiting when it was cut off.
+    """
     count: builtins.int
     """How many calls were dropped. Zero in `waiting_for`."""
+    was_accepted: builtins.bool
+    """Whether any of the dropped calls was one that a stop should wait for."""
     def __init__(
         self,
         *,
         actor_mesh: builtins.int = ...,
         method: builtins.str = ...,
         count: builtins.int = ...,
+        was_accepted: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "count", b"count", "method", b"method"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "count", b"count", "method", b"method", "was_accepted", b"was_accepted"]) -> None: ...
 
 Global___Work: typing_extensions.TypeAlias = Work
 
