@@ -23,6 +23,9 @@ def _arguments():
     add("--seconds", type=float, default=1800, help="begin no fault after this long")
     add("--patience", type=float, default=30, help="the seconds after which a wait is a hang")
     add("--only", nargs="+", choices=plan.NAMES, default=plan.NAMES, help="the kinds of fault")
+    endings = tuple(plan.ENDINGS)
+    add("--endings", nargs="+", choices=endings, default=endings, help="the ways to end a job")
+    add("--per-job", type=int, default=plan.FAULTS_PER_JOB, help="the faults before each ending")
     return command.parse(parser)
 
 
@@ -31,9 +34,10 @@ def _run(options, directory):
     print(f"seed {options.seed}", flush=True)
     began, totals, violations = time.monotonic(), collections.Counter(), []
     deadline = began + options.seconds
+    jobs = plan.jobs(options.seed, options.faults, options.only, options.endings, options.per_job)
     with contextlib.ExitStack() as stack:
         cluster = Cluster(stack, directory, ["gauge", *options.plant])
-        for number, job in enumerate(plan.jobs(options.seed, options.faults, options.only)):
+        for number, job in enumerate(jobs):
             path = directory / f"{number}.jsonl"
             events = run_job(cluster, job, path, options.patience, deadline)
             totals.update(each.name if each.kind == "fault" else each.kind for each in events)
@@ -51,6 +55,7 @@ def _summarize(totals, seconds):
     faults = ", ".join(f"{totals[name]} {name}" for name in plan.NAMES)
     print(f"{sum(totals[name] for name in plan.NAMES)} faults in {seconds:.0f} s: {faults}")
     kinds = ("sent", "ran", "copy", "transfer", "born", "failure", "flood", "intruded", "grew")
+    kinds += ("posted", "carried", "dropped")
     print("events:", ", ".join(f"{totals[kind]} {kind}" for kind in kinds))
 
 

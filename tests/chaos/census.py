@@ -1,5 +1,6 @@
 """Follows a history as it grows, and adds to it the end of each process that was born."""
 
+import collections
 import threading
 
 from support import is_alive
@@ -11,8 +12,8 @@ class Census:
     """Works on a thread of its own, within a `with` block."""
 
     def __init__(self, history):
-        self.kinds = set()
-        """The kinds of event that have been seen."""
+        self.kinds = collections.Counter()
+        """How many events of each kind have been seen."""
         self._history = history
         self._offset = 0
         self._living = {}

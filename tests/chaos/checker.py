@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 
 from chaos.flood import MESSAGE
-from chaos.plan import COSTS_A_HOST, KILLS, LEASE
+from chaos.plan import CLEAN, COSTS_A_HOST, ENDINGS, KILLS, LEASE
 from mesh_server.model.limits import CREDIT_WINDOW, MIB
 
 VERDICT_SECONDS = 4 * LEASE
@@ -18,6 +18,8 @@ MOST_GROWTH = {"memory": 48 * MIB, "threads": 8, "descriptors": 12}
 """Of one process, in one job. gRPC's buffers and threads, and links, come and go by less."""
 
 _AFTERMATH = ("gone", "grew", "left", "stuck", "traceback")
+_AFTERMATH += ("posted", "carried", "saved", "cleaned", "ending", "stalled", "dropped")
+_ABOVE_COURIERS = ("workers", "controller")
 _PLACE = re.compile(r"ranks? \d.* of (proc|actor) mesh '\w+' \(.*host \S.*\) \w")
 _NO_PID = re.compile(r"host \S+ at [\d.:]+[;)]")
 
@@ -26,6 +28,17 @@ class Violation(NamedTuple):
     promise: str
     check: str
     text: str
+
+
+class End(NamedTuple):
+    """A stop or an ending of a mesh of couriers, which was `over` at that time."""
+
+    how: str
+    mesh: str
+    ranks: int
+    over: float
+    within: tuple[str, ...] = ()
+    """Other meshes by whose name a notice may refer to the couriers."""
 
 
 class Facts:
@@ -49,6 +62,33 @@ class Facts:
         """What a rank ran of a sender's, by both: pairs of a number and a life, life after life."""
         for ran in sorted(self.of["ran"], key=lambda ran: self.workers[ran.pid].life):
             self.runs[ran.sender, ran.rank].append((ran.number, self.workers[ran.pid].life))
+
+    def ends(self):
+        """Yield the stops and the ending, but for those in which a process may have been lost."""
+        for stop in self.of["stopped"]:
+            if not self.may_have_lost_a_host(stop):
+                yield End(stop.how, stop.mesh, stop.ranks, stop.over)
+        for ending, left in zip(self.of["ending"], self.of["left"], strict=False):
+            if "sigkill" not in ending.how and not any(map(_may_cost_a_host, self.of["stalled"])):
+                yield End(ending.how, ending.mesh, ending.ranks, left.time, _ABOVE_COURIERS)
+
+    def may_have_lost_a_host(self, stop):
+        """A host that was given up just before a stop began shows in its errors."""
+        after = VERDICT_SECONDS if stop.errors else 0
+        return any(
+            cut.began < stop.over and stop.began < cut.time + after
+            for cut in self.outages
+            if set(cut.hosts) & set(stop.hosts)
+        )
+
+    def unfinished(self, end):
+        """Count, by rank and method, the accepted parcels and the cleanups that an end left."""
+        carried = {event.parcel for event in self.of["carried"] if event.time < end.over}
+        cleaned = {e.rank for e in self.of["cleaned"] if e.mesh == end.mesh and e.time < end.over}
+        posted = [e for e in self.of["posted"] if e.mesh == end.mesh and not e.error]
+        left = [(event.rank, "carry") for event in posted if event.parcel not in carried]
+        left += [(rank, "__cleanup__") for rank in range(end.ranks) if rank not in cleaned]
+        return collections.Counter(left)
 
     def accepted(self):
         """Yield each message that gave no error, with each of its ranks."""
@@ -232,6 +272,47 @@ def strangers_are_not_unpickled(facts):
         yield f"{event.pid} opened a stranger's pickle"
 
 
+def accepted_work_ran_or_was_named(facts):
+    """A notice covers every rank, method or number of calls, if it does not say which."""
+    for end in facts.ends():
+        notices = [each for each in facts.of["dropped"] if each.mesh in (end.mesh, *end.within)]
+        for (rank, method), count in facts.unfinished(end).items():
+            named = sum(
+                notice.count or count
+                for notice in notices
+                if notice.rank in (rank, None) and notice.method in (method, None)
+            )
+            if named < count:
+                yield f"{_left_undone(end, rank, method, count)}, and named {named}"
+
+
+def a_clean_end_gives_up_nothing(facts):
+    for end in facts.ends():
+        if end.how in CLEAN:
+            for (rank, method), count in facts.unfinished(end).items():
+                yield _left_undone(end, rank, method, count)
+            for posted in facts.of["posted"]:
+                if posted.mesh == end.mesh and posted.error:
+                    yield f"'{end.how}' refused a parcel that was passed on: {posted.error}"
+    for stop in facts.of["stopped"]:
+        if stop.errors and not facts.may_have_lost_a_host(stop):
+            yield f"no fault explains that '{stop.how}' got: {stop.errors[0]}"
+
+
+def a_signalled_job_can_save(facts):
+    for end in facts.ends():
+        if end.how == "handled sigterm to all":
+            for rank in sorted(set(range(end.ranks)) - {e.rank for e in facts.of["saved"]}):
+                yield f"rank {rank} did not save after a SIGTERM to every process"
+
+
+def the_status_shows_the_ending(facts):
+    if not (facts.of["stuck"] or any(map(_may_cost_a_host, facts.of["stalled"]))):
+        for left in facts.of["left"]:
+            if left.status != ENDINGS[left.ending]:
+                yield f"after '{left.ending}' the script's status is {left.status}"
+
+
 PROMISES = {
     "order": [at_most_once, in_order],
     "answers": [
@@ -247,6 +328,12 @@ PROMISES = {
     "patience": [only_the_dead_are_declared_dead],
     "backpressure": [slow_actors_hold_bounded_memory, servers_stay_flat],
     "pickles": [strangers_are_not_unpickled],
+    "endings": [
+        accepted_work_ran_or_was_named,
+        a_clean_end_gives_up_nothing,
+        a_signalled_job_can_save,
+        the_status_shows_the_ending,
+    ],
 }
 
 
@@ -259,6 +346,10 @@ def check(events, patience):
         for each in checks
         for text in each(facts)
     ]
+
+
+def _left_undone(end, rank, method, count):
+    return f"'{end.how}' left {count} of {method}() undone on rank {rank} of {end.mesh!r}"
 
 
 def _pids(report):

@@ -43,14 +43,28 @@ class Cluster(Network):
         self.agents[host] = self._start_agent(host)
         address_of(self.agents[host])
 
+    def signal_all(self, number):
+        """Signal every process of every machine, as Slurm does."""
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def replace_agents(self):
+        """Start an agent in the place of each that has exited."""
+        hosts = [host for host in range(HOSTS) if self.agents[host].process.poll() is not None]
+        for host in hosts:
+            self.agents[host] = self._start_agent(host)
+        for host in hosts:
+            address_of(self.agents[host])
+
     def start_controller(self, module, *arguments):
         """Run a module on the controller's machine, with the credentials and addresses last."""
         command = [sys.executable, "-m", module, *arguments, self.credentials, *self.addresses]
         return self._launcher.start(command, self.controller, self._environment)
 
-    def leftovers(self):
+    def leftovers(self, *, agents_stay):
         """Describe the processes, sockets and shared memory of jobs that are still there."""
-        agents = {agent.process.pid for agent in self.agents}
+        agents = {agent.process.pid for agent in self.agents if agents_stay}
         found = [str(path) for path in self._launcher.sites()]
         for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):

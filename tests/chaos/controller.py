@@ -1,7 +1,8 @@
 """The script of a job under faults: it keeps traffic going, and respawns what fails.
 
 It waits to be measured when it is "ready" and when it has "settled". Each line on stdin takes it
-a step on: to begin, to settle, to get busy again, and to return or, if the line says so, "raise".
+a step on: to begin, to settle, to get busy again, and to end in the way that the line names.
+Before it settles, a line such as "0 2 with" has it make that kind of stop on those two hosts.
 """
 
 import concurrent.futures
@@ -16,10 +17,11 @@ import threading
 import time
 
 from chaos.actors import Borrower, Sink, announce
+from chaos.couriers import Couriers, stop_in_mid_work
 from chaos.flood import flood
 from chaos.futures import Futures
 from chaos.history import History
-from chaos.plan import HOSTS, LEASE, PER_HOST, RANKS
+from chaos.plan import CLEAN, HOSTS, LEASE, PER_HOST, RANKS
 from chaos.stranger import intrude
 from chaos.traffic import Driver, Traffic, World
 from mesh_client import attach_to_workers, this_host
@@ -27,6 +29,7 @@ from mesh_server.transport.grpc.credentials import Credentials
 
 _RETRY_SECONDS = 0.1
 _PROBE_SECONDS = 10.0
+_NOTICE_SECONDS = 1.5  # More than a proc outlasts a SIGTERM that only it has had.
 
 
 class Workload:
@@ -37,7 +40,7 @@ class Workload:
         self._credentials, self._addresses = credentials, addresses
         self._calm = threading.Event()
         self._broken = [threading.Event() for _ in range(HOSTS)]
-        hosts = attach_to_workers(workers=addresses, ca=credentials, lease=LEASE)
+        self._hosts = hosts = attach_to_workers(workers=addresses, ca=credentials, lease=LEASE)
         procs = hosts.spawn_procs(
             {"gpus": PER_HOST}, lambda: announce(history), "workers", on_failure=self._on_failure
         )
@@ -68,12 +71,22 @@ class Workload:
             each.result()
         self._finish()
 
+    def stop_on_request(self):
+        """Make the stop that each line of stdin asks for, until an empty one."""
+        for number, line in enumerate(iter(input, "")):
+            *pair, how = line.split(maxsplit=2)
+            low, high = sorted(map(int, pair))
+            hosts = self._hosts.slice(hosts=slice(low, high + 1, high - low))
+            addresses = [self._addresses[low], self._addresses[high]]
+            stop_in_mid_work(self._history, hosts, addresses, how, f"couriers{number}")
+
     def stir(self):
-        """Leave the workers busy, each with a nested proc."""
-        futures = self._traffic.futures
+        """Leave the workers busy, each with a nested proc, and return couriers in their procs."""
+        futures, couriers = self._traffic.futures, Couriers(self._history, self._procs, "couriers")
         futures.attempt("nest", self._drivers.nest.call)
         for _ in range(3):
             futures.send("step", lambda _: self._drivers.step.broadcast())
+        return couriers
 
     def _finish(self):
         while not self._traffic.futures.attempt("finish", self._drivers.finish.call):
@@ -135,13 +148,29 @@ def main(path, patience, seed, library, credentials, *addresses):
     workload.warm_up()
     history.record("ready")
     input()
-    workload.run_until(input)
+    workload.run_until(workload.stop_on_request)
     history.record("settled")
     input()
-    workload.stir()
+    couriers = workload.stir()
     history.record("busy")
-    if input() == "raise":
+    _end(history, couriers, input())
+
+
+def _end(history, couriers, how):
+    """Load the couriers, and then return, raise, or wait for a signal."""
+    signals = []
+    if how == "handled sigterm to all":
+        signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    couriers.load(slow=how not in CLEAN)
+    history.record("ending", how=how, mesh="couriers", ranks=RANKS)
+    if how == "raise":
         raise RuntimeError("the script was told to raise")
+    if how != "return":
+        while not signals:
+            time.sleep(_RETRY_SECONDS)
+        time.sleep(_NOTICE_SECONDS)
+        couriers.actors.save.call().get()
+        couriers.load(slow=False)
 
 
 if __name__ == "__main__":

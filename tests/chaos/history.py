@@ -17,14 +17,21 @@ Every event has a `kind`, the writer's `pid`, and a `time` on the machine's mono
 | flood | a blocked actor was sent all that it would take | accepted, grown |
 | intruded | an agent has answered a stranger | answers |
 | unpickled | the stranger's pickle was opened | |
-| fault | a fault is over | name, began, and process or hosts |
+| posted | a parcel's broadcast has returned, or was refused | parcel, mesh, rank, error |
+| carried | a courier has finished with it | parcel |
+| saved, cleaned | a courier has run `save`, or `__cleanup__` | mesh, rank |
+| stopped | some couriers were stopped | how, mesh, ranks, hosts, began, over, errors |
+| fault | a fault is over | name, began, and any process or hosts |
 | stuck | the runner gave up a wait | what |
 | traceback | a server has printed one | text |
 | ready | every way has been used once, and no fault has begun | |
 | settled | the faults are over, and the controller has waited for every future | |
 | grew | a process that lived from `ready` to `settled` was measured | name, amounts |
 | busy | the settled job has work again | |
-| left | the controller was ended, and the job had time to follow | ending, things |
+| ending | the controller has loaded the last couriers | how, mesh, ranks |
+| stalled | a host was briefly cut off as the controller returned | name, began, hosts |
+| dropped | the controller's stderr has named work as given up | mesh, rank, method, count |
+| left | the controller was ended, and the job had time to follow | ending, status, things |
 """
 
 import json

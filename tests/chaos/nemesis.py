@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from chaos.plan import COSTS_A_HOST, HOSTS, KILLS, LEASE, RANKS
+from chaos.plan import COSTS_A_HOST, HOSTS, KILLS, LEASE, PER_HOST, RANKS, STOPS
 from support import eventually
 
 _PACE_SECONDS = 0.15
@@ -24,8 +24,9 @@ _REST_SECONDS = {
 class Nemesis:
     """A fault waits for a live victim, so a job that does not recover makes it raise."""
 
-    def __init__(self, cluster, census, history, patience):
+    def __init__(self, cluster, script, census, history, patience):
         self._cluster = cluster
+        self._script = script
         self._census = census
         self._history = history
         self._patience = patience
@@ -48,6 +49,9 @@ class Nemesis:
     def _strike(self, fault):
         if fault.name in KILLS or "freeze" in fault.name:
             self._await_victim(fault, lambda: self._signal(fault))
+            return
+        if fault.name in STOPS:
+            self._stop(fault)
             return
         if fault.name in COSTS_A_HOST:  # Or one after another would never let the host recover.
             self._await_victim(fault, lambda: self._census.living(rank=fault.rank))
@@ -83,6 +87,18 @@ class Nemesis:
                     return True
         return False
 
+    def _stop(self, fault):
+        """Have the controller make the stop, once both hosts are in the job."""
+        census, ranks = self._census, (fault.rank, fault.peer * PER_HOST)
+        self._await_victim(fault, lambda: all(census.living(rank=rank) for rank in ranks))
+        began, before = time.monotonic(), census.kinds["stopped"]
+        self._script.enter(f"{fault.host} {fault.peer} {fault.name}")
+        try:
+            eventually(lambda: census.kinds["stopped"] > before, self._patience)
+        except AssertionError:
+            raise AssertionError(f"{fault} had not ended after {self._patience:g} s") from None
+        self._history.record("fault", name=fault.name, began=began)
+
     def _kill_agent(self, fault):
         agent = self._cluster.agents[fault.host]
         agent.process.kill()
@@ -115,7 +131,10 @@ def _needs(fault):
     """A proc may be killed while it is frozen, but each host's network has one fault at a time.
 
     Only a third host can show which of two is cut off, so a one-sided partition needs them all.
+    A stop's hosts may be reset or briefly cut off, but losing one would excuse its lost work.
     """
+    if fault.name in STOPS:
+        return {"stop", ("present", fault.host), ("present", fault.peer)}
     if fault.name in ("kill nested", "freeze controller"):
         return {fault.name}
     if fault.name == "kill" or "freeze" in fault.name:

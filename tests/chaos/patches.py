@@ -24,8 +24,10 @@ BUGS = (
     "refuse_transfers",
     "accept_any_token",
     "keep_dead_proc_links",
+    "stop_too_soon",
+    "drop_in_silence",
 )
-GAUGE_SIGNAL = signal.SIGUSR2
+GAUGE_SIGNAL = signal.SIGRTMIN + 1  # One that no process of a job takes or blocks.
 
 _M_ARENA_MAX = -8
 
@@ -71,6 +73,21 @@ def keep_dead_proc_links():
         relay, kept = importlib.import_module("mesh_server.host.network.relay").Relay, []
         disconnect = relay._disconnect
         relay._disconnect = lambda self, link: (kept.append(link), disconnect(self, link))
+
+
+def stop_too_soon():
+    """A stop waits only for queues, and not for messages that are in transit or sent on."""
+    if _is_coordinator():
+        finishing = importlib.import_module("mesh_server.coordinator.state.finishing")
+        end = finishing.agent_pb2.FINISH_STEP_END
+        finishing.Finishing._next_round = lambda self: self._end(end)
+
+
+def drop_in_silence():
+    """A stop does not name the work that it gives up."""
+    if _is_coordinator():
+        alerts = importlib.import_module("mesh_server.coordinator.state.alerts").Alerts
+        alerts.about = lambda *_, **__: None
 
 
 def small_tables():
@@ -148,6 +165,10 @@ def _resend_badly(host, mangle):
         return message
 
     resumable.Ledger, resumable.Resumable.take = Ledger, take_and_break
+
+
+def _is_coordinator():
+    return any("mesh_server.coordinator" in each for each in sys.orig_argv)
 
 
 def _is_agent(host):

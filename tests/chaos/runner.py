@@ -1,7 +1,9 @@
 """Takes one job through its faults to its end, and returns its history."""
 
 import contextlib
+import functools
 import signal
+import time
 
 import psutil
 
@@ -9,13 +11,17 @@ from chaos.census import Census
 from chaos.checker import excess
 from chaos.history import History
 from chaos.nemesis import Nemesis
+from chaos.stderr import dropped
 from chaos.usage import least
 from support import WAIT, eventually
+
+_STALL_SECONDS = 0.3
 
 
 def run_job(cluster, job, path, patience, deadline):
     """No fault begins after `deadline`. Any wait that outlasts `patience` is recorded as a hang."""
     path.touch()
+    cluster.replace_agents()
     history, library = History(path), "torch" if job.torch else "numpy"
     script = cluster.start_controller("chaos.controller", path, patience, job.seed, library)
     with Census(history) as census:
@@ -28,24 +34,48 @@ def run_job(cluster, job, path, patience, deadline):
             reach("ready", 2 * WAIT)
             before = least(_servers(cluster, script), path.parent)
             script.enter()
-            Nemesis(cluster, census, history, patience).inflict(job.faults, deadline)
+            Nemesis(cluster, script, census, history, patience).inflict(job.faults, deadline)
             script.enter()
             reach("settled", WAIT + patience)
             _record_growth(history, before, _servers(cluster, script), path.parent, patience)
             script.enter()
             reach("busy", WAIT + patience)
+            _record_tracebacks(history, script, *cluster.every_agent)
+            with _stalled(cluster, history) if job.ending == "return" else contextlib.nullcontext():
+                script.enter(job.ending)
+            reach("ending", patience)
         except (AssertionError, psutil.NoSuchProcess) as error:
             script.process.send_signal(signal.SIGUSR1)  # Its stacks go to its stderr.
             history.record("stuck", what=str(error))
+            _record_tracebacks(history, script, *cluster.every_agent)
             job = job._replace(ending="sigterm")  # It may not be reading its stdin.
-        for each in (script, *cluster.every_agent):
-            if "Traceback" in each.stderr:
-                history.record("traceback", text=each.stderr[each.stderr.index("Traceback") :])
-        _end(script, job.ending)
+        _signal(cluster, script, job.ending)
+        leftovers = functools.partial(cluster.leftovers, agents_stay="to all" not in job.ending)
         with contextlib.suppress(AssertionError):
-            eventually(lambda: not cluster.leftovers(), patience)
-        history.record("left", ending=job.ending, things=cluster.leftovers())
+            eventually(lambda: script.process.poll() is not None and not leftovers(), patience)
+        for facts in dropped(script.stderr):
+            history.record("dropped", **facts)
+        history.record("left", ending=job.ending, status=script.process.poll(), things=leftovers())
     return history.read()[0]
+
+
+def _record_tracebacks(history, *scripts):
+    for each in scripts:
+        if "Traceback" in each.stderr:
+            history.record("traceback", text=each.stderr[each.stderr.index("Traceback") :])
+
+
+@contextlib.contextmanager
+def _stalled(cluster, history):
+    """Keep all that is sent to the last host in transit, until a moment after the block."""
+    began, machine = time.monotonic(), cluster.hosts[-1]
+    machine.filter("ip saddr 192.0.2.0/24 drop")
+    try:
+        yield
+        time.sleep(_STALL_SECONDS)
+    finally:
+        machine.filter()
+        history.record("stalled", name="stall", began=began, hosts=cluster.addresses[-1:])
 
 
 def _servers(cluster, script):
@@ -69,11 +99,11 @@ def _record_growth(history, before, servers, directory, patience):
         history.record("grew", name=name, amounts=amounts)
 
 
-def _end(script, ending):
-    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError, BrokenPipeError):
+def _signal(cluster, script, ending):
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
         match ending:
-            case "return" | "raise":
-                script.enter(ending)
+            case "sigterm to all" | "handled sigterm to all":
+                cluster.signal_all(signal.SIGTERM)
             case "ctrl-c":
                 script.press_ctrl_c()
             case "sigterm":

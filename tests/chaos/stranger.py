@@ -54,7 +54,7 @@ def _deliver(access, payload, job, host, proc, actor_mesh):
         sequence=1,
         call_id=1,
         source=ProcId(mesh=_NOBODY),
-        source_host=_NOBODY,
+        source_host=host,  # A host would wait for ever to deliver the reply to one that is unknown.
     )
     request = DeliverRequest(
         batch=Batch(frames=[frame.SerializeToString()]), receipt=Receipt(number=1)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ def command(tmp_path):
 
     def command(module, options):
         return subprocess.run(
-            [sys.executable, "-m", module, *options.split(), "--keep", tmp_path / "records"],
+            [sys.executable, "-m", module, *shlex.split(options), "--keep", tmp_path / "records"],
             env={**os.environ, "PYTHONPATH": os.pathsep.join(path)},
             capture_output=True,
             text=True,
@@ -31,15 +32,23 @@ def command(tmp_path):
 
 
 def test_every_promise_is_kept_under_every_kind_of_fault(command):
-    done = command("chaos", "--seed 0 --faults 20")
+    done = command("chaos", "--seed 0 --faults 20 --endings return")
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     assert "\n20 faults" in done.stdout
     assert not re.search(r"[:,] 0 (?!violations)", done.stdout), "something never happened"
 
 
+def test_a_signal_to_every_process_loses_no_work_in_silence(command):
+    endings = "'sigterm to all' 'handled sigterm to all'"
+    done = command("chaos", f"--seed 0 --faults 2 --per-job 1 --only freeze --endings {endings}")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    assert done.stdout.count("sigterm to all: 0 violations") == 2
+
+
 def test_planted_bugs_are_caught_with_the_seed_and_the_history(command, tmp_path):
     bugs = "forget_to_resend resend_twice resend_backwards refuse_transfers accept_any_token"
-    done = command("chaos", f"--seed 1 --faults 1 --only freeze --plant {bugs}")
+    bugs += " stop_too_soon drop_in_silence"
+    done = command("chaos", f"--seed 1 --faults 1 --only with --endings raise --plant {bugs}")
     assert done.returncode == 1
     for violation in (
         r"answers: broadcast \d+ of \d+ never ran on rank 2",
@@ -47,6 +56,8 @@ def test_planted_bugs_are_caught_with_the_seed_and_the_history(command, tmp_path
         r"order: rank 0 ran message \d+ of \d+ after \d+",
         r"answers: no fault explains that \S+ got BufferLostError.*not even dialled",
         r"pickles: \d+ opened a stranger's pickle",
+        r"endings: 'with' (refused a parcel that was passed on|left \d of carry\(\) undone)",
+        r"endings: 'raise' left \d of carry\(\) undone on rank \d of 'couriers', and named 0",
     ):
         assert re.search(f"seed 1, {violation}", done.stderr), done.stderr
     assert str(tmp_path / "records") in done.stderr and (tmp_path / "records/0.jsonl").exists()

@@ -7,6 +7,7 @@ import pytest
 
 from chaos import checker
 from chaos.history import History
+from chaos.stderr import dropped
 from chaos.usage import Usage
 from mesh_server.model.limits import CREDIT_WINDOW, MIB
 
@@ -59,6 +60,31 @@ def gone(process, time):
     return event("gone", time, process=process)
 
 
+def posted(parcel, error=None):
+    return event("posted", parcel=parcel, mesh="couriers", rank=0, error=error)
+
+
+def carried(parcel, time=2):
+    return event("carried", time, parcel=parcel)
+
+
+def stopped(how, errors=()):
+    facts = {"mesh": "couriers", "ranks": 1, "hosts": [HOST], "errors": errors}
+    return event("stopped", 5, how=how, began=1, over=5, **facts)
+
+
+def left(ending, status, things=()):
+    return event("left", 110, ending=ending, status=status, things=things)
+
+
+def ending(how, status):
+    return [event("ending", 101, how=how, mesh="couriers", ranks=1), left(how, status)]
+
+
+def named(count, method="carry", rank=0):
+    return event("dropped", 109, mesh="couriers", rank=rank, method=method, count=count)
+
+
 BORN = [
     worker(WORKER, 0),
     event("born", 0, process=NESTED, role="nested", owner=WORKER),
@@ -71,6 +97,8 @@ CALL = [sent(1, "call")]
 KILL = fault("kill nested", process=NESTED)
 LOST = report(WORKER, "ended because its host was lost: no answer for 2 s")
 UNREACHABLE = "BufferLostError('the buffer of drivers is lost: connection reset')"
+CLEANED = event("cleaned", 3, mesh="couriers", rank=0)
+PARCELS = [posted("a"), posted("b"), CLEANED]
 
 # The check, what the two histories share, and what the sound and the broken one have beyond that.
 CASES = {
@@ -187,8 +215,8 @@ CASES = {
     "a leftover": (
         checker.the_controller_takes_all_with_it,
         [],
-        [event("left", 101, ending="sigkill", things=[])],
-        [event("left", 101, ending="sigkill", things=["process 2"])],
+        [left("sigkill", -9)],
+        [left("sigkill", -9, ["process 2"])],
     ),
     "frozen and declared dead": (
         checker.only_the_dead_are_declared_dead,
@@ -236,6 +264,72 @@ CASES = {
     "more threads": (checker.servers_stay_flat, [], [grew(threads=1)], [grew(threads=20)]),
     "more files": (checker.servers_stay_flat, [], [grew(descriptors=1)], [grew(descriptors=20)]),
     "a stranger's pickle": (checker.strangers_are_not_unpickled, [], [], [event("unpickled")]),
+    "dropped in silence": (
+        checker.accepted_work_ran_or_was_named,
+        [*PARCELS, carried("a"), stopped("hurried stop")],
+        [named(1)],
+        [named(1, rank=1), named(1, "save")],
+    ),
+    "more dropped than named": (
+        checker.accepted_work_ran_or_was_named,
+        [*PARCELS, posted("c", "stopped"), *ending("sigterm to all", -15), named(1)],
+        [named(1)],
+        [],
+    ),
+    "a cleanup dropped in silence": (
+        checker.accepted_work_ran_or_was_named,
+        ending("raise", 1),
+        [named(None, None)],
+        [named(None)],
+    ),
+    "lost without a kill": (
+        checker.accepted_work_ran_or_was_named,
+        PARCELS,
+        ending("sigkill", -9),
+        ending("ctrl-c", -2),
+    ),
+    "named by a clean exit": (
+        checker.a_clean_end_gives_up_nothing,
+        [*PARCELS, carried("a"), *ending("return", 0)],
+        [carried("b", 105)],
+        [named(1)],
+    ),
+    "finished after the stop": (
+        checker.a_clean_end_gives_up_nothing,
+        [*PARCELS, carried("a"), stopped("with")],
+        [carried("b", 4)],
+        [carried("b", 6)],
+    ),
+    "refused when passed on": (
+        checker.a_clean_end_gives_up_nothing,
+        [CLEANED, posted("a", "stopped")],
+        [stopped("hurried stop")],
+        [stopped("stop")],
+    ),
+    "lost by a stop on healthy hosts": (
+        checker.a_clean_end_gives_up_nothing,
+        [*PARCELS, stopped("stop")],
+        [fault("long partition", hosts=[HOST])],
+        [fault("reset", hosts=[HOST]), fault("kill agent", hosts=["192.0.2.3:7777"])],
+    ),
+    "a stop that raises": (
+        checker.a_clean_end_gives_up_nothing,
+        [CLEANED, stopped("with", [LOST])],
+        [fault("kill agent", hosts=[HOST])],
+        [],
+    ),
+    "no save": (
+        checker.a_signalled_job_can_save,
+        [CLEANED, *ending("handled sigterm to all", 0)],
+        [event("saved", 102, mesh="couriers", rank=0)],
+        [],
+    ),
+    "a signal that does not show": (
+        checker.the_status_shows_the_ending,
+        [CLEANED],
+        ending("sigterm to all", -15),
+        ending("sigterm to all", 0),
+    ),
 }
 
 
@@ -255,6 +349,29 @@ def test_a_broken_promise_is_named_and_a_kept_one_is_not(check, shared, sound, b
 def test_every_check_has_a_case():
     checks = {check for checks in checker.PROMISES.values() for check in checks}
     assert {case[0] for case in CASES.values()} == checks
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("rank 3 of 'a': the stop dropped an unfinished call of f()", [(3, "f", 1)]),
+        (
+            "ranks 0-1, 4 of 'a': the stop dropped 12 unfinished calls of f()",
+            [(0, "f", 12), (1, "f", 12), (4, "f", 12)],
+        ),
+        ("rank 0 of 'a': the stop ran out of time, and dropped f()", [(0, "f", None)]),
+        (
+            "rank 0 of 'a': the stop ran out of time, and dropped all that it had to do",
+            [(0, None, None)],
+        ),
+        ("the stop of 'a' dropped messages that were still on their way", [(None, None, None)]),
+        ("\n[a 2] WARNING: a stopping actor dropped a broadcast of f()", [(2, "f", None)]),
+        ("waiting for f() in rank 0 of 'a'. Ctrl-C gives up.", []),
+    ],
+)
+def test_dropped_work_is_read_from_stderr(line, expected):
+    found = [tuple(facts.values()) for facts in dropped(f"noise\nactormesh: {line}\n")]
+    assert found == [("a", *each) for each in expected]
 
 
 def test_a_history_is_read_up_to_its_last_whole_event(tmp_path):
