@@ -1,6 +1,7 @@
 """The entry point of a proc: `python -m mesh_client.worker`, which a host agent runs."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -55,7 +56,9 @@ class WorkerRunner(ProcRunner):
 
         async def flush_and_exit() -> None:
             await self._server.flush()
-            self.executor.serial_executor("exit").submit(lambda: exit_proc(0, flush))
+            is_stuck = hasattr(self, "scope") and self.scope.ctx.has_stuck_thread
+            end = functools.partial(exit_proc, 0, flush, has_stuck_thread=is_stuck)
+            self.executor.serial_executor("exit").submit(end)
 
         self._server.proc.tasks.start(flush_and_exit())
 

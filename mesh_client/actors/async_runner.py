@@ -85,6 +85,7 @@ class AsyncActorRunner(ActorRunner):
     def _leave_threads(self) -> None:
         """End an actor whose loop cannot close, as a cut-off `to_thread` is still running."""
         if not self._has_reported_end:
+            self.ctx.has_stuck_thread = True
             self._report_dropped("")
             self._report_ended()
 
@@ -128,6 +129,10 @@ class AsyncActorRunner(ActorRunner):
         except BaseException as error:
             self._report_cleanup_error(error)
         errors.show_all()
+        if self.ctx.owns_process:  # So the loop is the actor's own, and closing it cancels these.
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                if not task.cancelling() and (name := getattr(task.get_coro(), "__name__", "")):
+                    self._report_dropped(name)
         if self._cut_off_at:
             io_loop = self.ctx.proc.loop
             io_loop.call_soon_threadsafe(io_loop.call_later, _THREAD_SECONDS, self._leave_threads)

@@ -16,6 +16,7 @@ from mesh_client.calls.collectors import Collector
 from mesh_client.calls.scope import ProcContext
 from mesh_server.agent.flush import flush
 from mesh_server.agent.mailbox import Message, Standing
+from mesh_server.model.failures import stopped
 from mesh_server.model.limits import CONSTRUCTOR_SECONDS, STOP_SECONDS
 from mesh_server.model.wire import shape_from_proto
 
@@ -138,10 +139,11 @@ class Finisher:
         if earlier := self._rounds.pop(command.stop, None):
             earlier.cancel()
         actors = list(filter(None, map(self._find, command.actor_meshes)))
+        reason = command.refusal.stop_reason
         for each in actors:
             mailbox = each.actor.mailbox
             if mailbox.admits != ():
-                mailbox.refusal = mailbox.refusal or command.refusal
+                mailbox.refusal = mailbox.refusal or stopped(each.actor.name, reason)
                 if command.step == agent_pb2.FINISH_STEP_BEGIN:
                     mailbox.admits = None
                 else:

@@ -23,6 +23,7 @@ from mesh_client.actors.actor import CLASS_KEY, options_of
 from mesh_client.calls import scatter, scope
 from mesh_client.calls.port import ResponsePort, encode_json
 from mesh_client.calls.remote_exceptions import RemoteException
+from mesh_client.errors import StoppedError
 from mesh_server.agent.executor import Executor
 from mesh_server.agent.flush import flush
 from mesh_server.agent.mailbox import Mailbox, Message, SenderState, Standing
@@ -270,6 +271,9 @@ class ActorRunner(ABC):
     def _reply_error(self, message: Message, error: BaseException) -> None:
         if self._error or message.standing == Standing.CUT_OFF:
             return
+        if isinstance(error, StoppedError) and self.mailbox.refusal and message.is_excused:
+            self.mailbox.fail(message)  # The same stop has cut off its callee a moment earlier.
+            return
         hooks.on_endpoint_error.notify(self, message, error)
         if not message.call_id:
             self.fail(error, f"in {message.frame.endpoint}(), whose caller wanted no answer")
@@ -330,6 +334,7 @@ class ActorRunner(ABC):
     def _abandon(self) -> None:
         """End an actor whose thread is stuck, without its cleanup. On the I/O loop."""
         if not (self._cleaning or self._has_reported_end):
+            self.ctx.has_stuck_thread = True
             if not self.is_constructed:
                 self._report_dropped("__init__")
             elif hasattr(type(self.instance), "__cleanup__"):

@@ -13,6 +13,7 @@ from mesh_client.actors.runner import ActorRunner, resolve
 from mesh_client.calls import scope
 from mesh_server.agent.executor import Executor, SerialExecutor
 from mesh_server.agent.mailbox import Message, SenderState
+from mesh_server.model.limits import CLEANUP_SECONDS
 from mesh_server.transport import waiting
 from mesh_server.transport.wakeup import Wakeup
 
@@ -31,12 +32,14 @@ class SyncActorRunner(ActorRunner):
         super().__init__(*args)
         self._executor: SerialExecutor | None = None
         self._wakeup: Wakeup | None = None
+        self._cleans_once = threading.Lock()
         self._scope = scope.Scope(self.ctx, self.owned, self)
         self._interruptible: Message | None = None
         """The current message, while an exception would be caught as its own."""
 
     def start(self, executor: Executor) -> None:
         """Find the actor a thread, and construct it there."""
+        self._threads = executor
         self._executor = executor.serial_executor(self.name)
         self._executor.submit(self._construct)
         self._wakeup = Wakeup(self._executor.submit, self._run_messages)
@@ -72,6 +75,27 @@ class SyncActorRunner(ActorRunner):
         if threading.current_thread() is threading.main_thread():
             signal.signal(_WAKE_SIGNAL, _on_wake_signal)
         super()._construct()
+
+    def _abandon(self) -> None:
+        """Run the cleanup on a new thread, if the actor's own is held in native code.
+
+        That thread runs no more of the endpoint, since it raises as soon as it gets back.
+        """
+        message, loop = self._interruptible, self.ctx.proc.loop
+        if not (message and hasattr(type(self.instance), "__cleanup__")):
+            super()._abandon()
+            return
+        self.ctx.has_stuck_thread = True
+        self._interrupt(message)
+        executor = self._threads.serial_executor(f"{self.name} cleanup")
+        executor.submit(lambda: self._clean_up(executor))
+        loop.call_later(CLEANUP_SECONDS, self._abandon_cleanup)
+
+    def _abandon_cleanup(self) -> None:
+        """End a cleanup that may be waiting for the same thing as the thread that is held."""
+        if not self._has_reported_end:
+            self._report_dropped("__cleanup__")
+            self._report_ended()
 
     def _start_cleanup(self) -> None:
         if executor := self._executor:
@@ -122,6 +146,9 @@ class SyncActorRunner(ActorRunner):
             self._reply(message, value)
 
     def _clean_up(self, executor: SerialExecutor) -> None:
+        if not self._cleans_once.acquire(blocking=False):
+            executor.close()
+            return
         self.thread = threading.get_ident()
         try:
             resolve(self._begin_cleanup())

@@ -35,6 +35,7 @@ class ProcContext:
         self.failures = KnownFailures()
         self.unread = UnreadErrors()
         self.has_stopping_actors = False
+        self.has_stuck_thread = False
         self.follow_ups = 0
         """How many messages have been sent by work that a stop was waiting for."""
         self.on_actor_wait: Callable[[], object] = lambda: None

@@ -211,8 +211,8 @@ def test_an_endpoint_in_native_code_is_abandoned_with_what_waits_behind_it(start
         future.cancel()
         crew.run.broadcast(save, "weights")
     """)
-    assert (script.wait(), saved(script)) == (1, [])
-    assert "of run()" in script.stderr and "of __cleanup__()" in script.stderr
+    assert (script.wait(), saved(script)) == (1, ["cleanup"])
+    assert "of run()" in script.stderr
 
 
 def test_a_stop_with_a_timeout_names_what_it_dropped_and_is_no_error(start):
@@ -390,3 +390,18 @@ def test_an_actor_in_the_stoppers_own_proc_may_still_send_to_itself(start):
 def test_an_unread_call_to_a_stopped_mesh_is_printed(start):
     script = start("crew = spawn(); crew.stop().get(); crew.run.call_one(save, 'weights')")
     assert script.wait() == 0 and "nobody read" in script.stderr and "stopped" in script.stderr
+
+
+def test_a_background_task_that_a_stop_cancels_is_named(start):
+    script = start("""
+        class Engine(Actor):
+            @endpoint
+            async def start(self):
+                self.task = asyncio.create_task(self.upload())
+
+            async def upload(self):
+                await asyncio.Event().wait()
+
+        spawn(Engine).start.call().get()
+    """)
+    assert script.wait() == 0 and "dropped an unfinished call of upload()" in script.stderr

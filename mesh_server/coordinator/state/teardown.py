@@ -355,8 +355,8 @@ class Teardown:
             member.unresponsive = True
             self.release(member, stop)
         else:
-            what = f"{member.waiting_for}()" if member.waiting_for else "all that it had to do"
-            self._alerts.about(member, f"the stop ran out of time, and dropped {what}")
+            what = f"{member.waiting_for}()" if member.waiting_for else "whatever it had left"
+            self._alerts.about(member, f"not done after {seconds:g} s, so the stop dropped {what}")
             member.proc.unresponsive = True
             self.on_cleaned(member)
 

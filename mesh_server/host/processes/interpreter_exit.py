@@ -16,11 +16,14 @@ from mesh_server.host.processes.proc_setup import flush_files
 _NOTICE_SECONDS = 3.0
 
 
-def exit_proc(status: int, flush: Callable[[], object] = lambda: None) -> NoReturn:
+def exit_proc(
+    status: int, flush: Callable[[], object] = lambda: None, *, has_stuck_thread: bool = False
+) -> NoReturn:
     """Wait for executors and non-daemon threads, run `atexit`, finalize the modules, and exit.
 
     It does not wait for the main thread, which may be stuck in an endpoint that was abandoned.
-    `flush` sends the messages that the threads have left.
+    `flush` sends the messages that the threads have left. A thread that came back from native code
+    during finalization would abort the process, so `has_stuck_thread` skips that.
     """
     try:
         _join_threads()
@@ -28,7 +31,8 @@ def exit_proc(status: int, flush: Callable[[], object] = lambda: None) -> NoRetu
         atexit._run_exitfuncs()
         flush_files()  # Finalization misses a file that only a daemon or a stuck thread holds.
         linux.flush_c_streams()
-        if sys.version_info < (3, 13) or threading.current_thread() is threading.main_thread():
+        is_main = threading.current_thread() is threading.main_thread()
+        if not has_stuck_thread and (is_main or sys.version_info < (3, 13)):
             linux.at_c_exit("_exit", status)  # The destructors of C++ libraries race their threads.
             linux.at_c_exit("fflush", 0)
             ctypes.pythonapi.Py_Exit(status)
@@ -39,7 +43,7 @@ def exit_proc(status: int, flush: Callable[[], object] = lambda: None) -> NoRetu
 
 
 def _drop_finalizable_globals() -> None:
-    """Stand in for finalization, which from Python 3.13 on only the main thread can do."""
+    """Stand in for finalization, where that is unsafe or, from Python 3.13 on, not possible."""
     spaces = [each for each in gc.get_objects() if type(each) is dict and "__builtins__" in each]
     spaces += [vars(each) for each in list(sys.modules.values()) if type(each) is type(sys)]
     for space in spaces:
