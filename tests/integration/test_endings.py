@@ -405,3 +405,15 @@ def test_a_background_task_that_a_stop_cancels_is_named(start):
         spawn(Engine).start.call().get()
     """)
     assert script.wait() == 0 and "dropped an unfinished call of upload()" in script.stderr
+
+
+def test_an_abandoned_actor_does_not_cost_its_neighbours_their_work(start):
+    script = start("""
+        procs = this_host().spawn_procs()
+        first, stuck = procs.spawn("first", Runner).get(), procs.spawn("stuck", Runner).get()
+        stuck.run.broadcast(time.sleep, 600)
+        stuck.stop(timeout=0.3).get()
+        newest = spawn(name="newest").get()
+        first.run.broadcast(lambda: time.sleep(0.5) or newest.run.broadcast(save, "weights"))
+    """)
+    assert (script.wait(), saved(script)) == (0, ["weights"])

@@ -124,7 +124,7 @@ class Finishing:
             actor
             for mesh in actor_meshes
             for actor in mesh.members.values()
-            if actor.can_own and not actor.proc.unresponsive
+            if actor.can_own and (actor.proc.pid or not actor.proc.unresponsive)
         }
         has_newcomers = not self._round or not actors <= self._actors
         if self._is_quiet and not has_newcomers:
@@ -162,6 +162,10 @@ class Finishing:
                 f"gave up on {self._unfinished(include_silent=True)}, because no message has "
                 f"finished for {patience.drain_seconds:g} s (MESH_STOP_TIMEOUT)",
                 fails_script=True,
+            )
+        elif self._round == 1 and self._sender in self._awaited:
+            self._alerts.say(
+                f"the stop of {self.mesh.name!r} dropped messages that were still on their way"
             )
         patience.drain_seconds = min(patience.drain_seconds, _AFTER_GIVING_UP_SECONDS)
         self._end(agent_pb2.FINISH_STEP_GIVE_UP)
