@@ -31,14 +31,16 @@ _RUN_ONCE = re.compile(
 
 # `make test` leaves these files, and the folders `cluster` and `chaos`, to `make test-all`.
 _SLOW = re.compile(
-    r"test_(benchmarks|command|debugger|distributed_tensors|docs|exit|fault_tolerant_ddp|install"
-    r"|launching|limits|notebook|rl_loop|run|sim|surroundings|tensor_operators|train_ddp)"
+    r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit"
+    r"|fault_tolerant_ddp|install|launching|limits|notebook|rl_loop|run|signals|sim|surroundings"
+    r"|tensor_operators|train_ddp)"
 )
 
 # Workers take files in order. These go first, so that none is left running alone at the end.
 _LONGEST = re.compile(
-    r"test_(chaos|docs|exit|fault_tolerant_ddp|hosts|install|interrupts|kubernetes|logs|network"
-    r"|payloads|rdma|sim|slurm|supervision|surroundings|tensor|tensor_operators)"
+    r"test_(chaos|docs|draining|endings|exit|fault_tolerant_ddp|hosts|install|interrupts|kubernetes"
+    r"|logs|network|payloads|rdma|signals|sim|slurm|supervision|surroundings|tensor"
+    r"|tensor_operators)"
 )
 
 
