@@ -24,7 +24,8 @@ import os, signal, sys, threading
 import mesh_client
 from mesh_client import Actor, current_rank, endpoint, this_host
 
-# A test run in the background would otherwise pass on an ignored SIGINT.
+# A test run in the background, or under `nohup`, would otherwise pass on an ignored signal.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 class Runner(Actor):
