@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import re
+import signal
 import threading
 
 import psutil
@@ -18,6 +19,10 @@ from support.scripts import run  # noqa: F401 (a fixture)
 
 # OpenMP's idle threads would spin on the cores that other tests, and other hosts' procs, need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# A run in the background would otherwise pass an ignored SIGINT on to its host agents.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _PROCESS_THREADS = ("mesh-io",)
 

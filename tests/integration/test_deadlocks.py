@@ -21,6 +21,7 @@ from mesh_client import (
 )
 from mesh_client.actors import deadlocks
 from mesh_client.calls import receiver
+from mesh_client.calls.scope import here
 from mesh_server.model.limits import CREDIT_WINDOW, MIB
 from support import WAIT, AsyncRunner, Runner, ask, die, eventually
 
@@ -142,10 +143,12 @@ def test_a_holder_that_has_handed_the_port_on_may_end(new_procs):
 
     def hand_on(port):
         last.run.call_one(lambda port: threading.Timer(0, reply_later, [port]).start(), port).get()
+        here().ctx.run(lambda: asyncio.sleep(0.01))  # By now the caller is being told of `last`.
+        ask(witness, int)
         os._exit(1)
 
     last, middle = new_procs().spawn("last", Runner), new_procs(restart=Restart())
-    front = new_procs().spawn("front", Front)
+    front, witness = new_procs().spawn("front", Front), this_proc().spawn("witness", Runner)
     assert front.ask.call_one(middle.spawn("middle", Runner), hand_on).get(WAIT) == "reply"
 
 
