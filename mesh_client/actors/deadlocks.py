@@ -54,7 +54,7 @@ class DeadlockDetector:
         """Probe long waits, ever more rarely: a new cycle is found by its newest wait."""
         ages = {}
         for actor in cast(list[ActorRunner], self._ctx.actors()):
-            for wait in _waits_of(actor, actor.blocker()):
+            for wait in _needs_of(actor, actor.blocker()):
                 if isinstance(wait, Collector):
                     ages[wait] = age = self._ages.get(wait, 0) + 1
                     if age > 1 and age.bit_count() == 1:
@@ -82,7 +82,7 @@ class DeadlockDetector:
             if call is None or call.is_excused:
                 return
             message = call if call in mailbox.running else message
-        waits = _waits_of(actor, message)
+        waits = _needs_of(actor, message)
         if len(path) == 1 and not call_id:
             self._widen_if_stalled(actor, peer, path[0], waits)
         for wait in waits:
@@ -136,7 +136,7 @@ def _call_id(wait: _Followed) -> int:
     return _STOP if isinstance(wait, PendingStop) else 0
 
 
-def _waits_of(actor: ActorRunner, message: Message | None) -> list[object]:
+def _needs_of(actor: ActorRunner, message: Message | None) -> list[object]:
     """Return all that a running message needs. Any one reply would do for a `stream`."""
     waits = waits_of(actor, message)
     return [each for each in waits if not (isinstance(each, EachReply) and len(each.waiting) > 1)]

@@ -37,7 +37,7 @@ class _StoppingActor:
 
     def watch(self) -> asyncio.Task[None] | None:
         """Return a task that ends when the actor is idle, or None if it is idle now."""
-        if not (self._watch and not self._watch.done()):
+        if self._watch is None or self._watch.done():
             tasks = self.actor.ctx.proc.tasks
             self._watch = tasks.start(self._until_idle()) if self._waited_for() else None
         return self._watch
@@ -108,14 +108,15 @@ class Finisher:
         ctx.proc.on_command("excuse", self._on_excuse)
         ctx.proc.on_command("clean_up", self._on_clean_up)
 
-    def _find(self, actor_mesh: int) -> _StoppingActor | None:
-        if actor := self._ctx.proc.actors.get(actor_mesh):
-            self._ctx.has_stopping_actors = True
-            if not (self._excusing and not self._excusing.done()):
-                self._excusing = self._ctx.proc.tasks.start(self._excuse_callees())
-            new = _StoppingActor(cast(ActorRunner, actor))
-            return self._stopping.setdefault(actor_mesh, new)
-        return None
+    def _mark_stopping(self, actor_mesh: int) -> _StoppingActor | None:
+        """Begin to follow an actor, unless that has begun. None if the proc does not have it."""
+        actor = self._ctx.proc.actors.get(actor_mesh)
+        if actor is None:
+            return None
+        self._ctx.has_stopping_actors = True
+        if self._excusing is None or self._excusing.done():
+            self._excusing = self._ctx.proc.tasks.start(self._excuse_callees())
+        return self._stopping.setdefault(actor_mesh, _StoppingActor(cast(ActorRunner, actor)))
 
     def _on_clean_up(self, actor_mesh: int) -> None:
         self._stopping.pop(actor_mesh, None)
@@ -128,9 +129,9 @@ class Finisher:
         ]:
             for actor in actors:
                 for message in [each for each in actor.mailbox.running.copy() if each.is_excused]:
-                    is_blocked = actor.blocked_on is not None
-                    is_its_own = not is_blocked or message is actor.blocker()
-                    for wait in waits_of(actor, message) if is_its_own else ():
+                    if actor.blocked_on is not None and message is not actor.blocker():
+                        continue  # The thread is blocked for another message's call.
+                    for wait in waits_of(actor, message):
                         if isinstance(wait, Collector):
                             wait.give_up_waiting()
             await asyncio.sleep(_EXPLAIN_SECONDS)
@@ -138,7 +139,7 @@ class Finisher:
     def _on_finish(self, command: Finish) -> None:
         if earlier := self._rounds.pop(command.stop, None):
             earlier.cancel()
-        actors = list(filter(None, map(self._find, command.actor_meshes)))
+        actors = list(filter(None, map(self._mark_stopping, command.actor_meshes)))
         reason = command.refusal.stop_reason
         for each in actors:
             mailbox = each.actor.mailbox
@@ -183,7 +184,7 @@ class Finisher:
             del self._follow_ups[command.stop]
 
     def _on_drain(self, notice: Notice) -> None:
-        if stopping := self._find(notice.mesh):
+        if stopping := self._mark_stopping(notice.mesh):
             mailbox = stopping.actor.mailbox
             mailbox.refusal, mailbox.admits = notice.failure, ()
             self._ctx.proc.tasks.start(self._drain(stopping))

@@ -51,7 +51,7 @@ class SyncActorRunner(ActorRunner):
             self._wakeup.request()
 
     def cancel(self, sender: SenderState, call_id: int) -> None:
-        """Let the call run on, since nothing can safely interrupt a thread."""
+        """Let the call run on. Only a stop interrupts a sync endpoint."""
 
     def running(self) -> Mapping[Message, None]:
         """Return the current message, if there is one."""
@@ -79,7 +79,7 @@ class SyncActorRunner(ActorRunner):
     def _abandon(self) -> None:
         """Run the cleanup on a new thread, if the actor's own is held in native code.
 
-        That thread runs no more of the endpoint, since it raises as soon as it gets back.
+        That thread raises `asyncio.CancelledError` as soon as it gets back to Python.
         """
         message, loop = self._interruptible, self.ctx.proc.loop
         if not (message and hasattr(type(self.instance), "__cleanup__")):

@@ -48,8 +48,8 @@ class DeathHandler:
 
     def on_proc_exited(self, proc: ProcRecord, cause: Casualty) -> None:
         """Handle the exit of a proc's process, which is a failure unless it was told to exit."""
-        is_leaving = proc.stop and proc.failure is None and not proc.unresponsive
-        if is_leaving and proc.stop and cause.summary.startswith("was killed"):
+        was_healthy = proc.failure is None and not proc.unresponsive
+        if proc.stop and was_healthy and cause.summary.startswith("was killed"):
             # Its threads may have been saving. A crash, though, tends to come after they have.
             is_loss = proc.stop.patience.must_finish and "SIGKILL" in cause.summary
             self._alerts.about(proc, f"it {cause.summary} while exiting", fails_script=is_loss)

@@ -98,6 +98,8 @@ class _CallbackQueue:
 class Teardown:
     """Moves procs and actors through the phases of a stop.
 
+    A stop with `finish_work` begins with a `Finishing`.
+
     Every wait has a deadline, except the wait for the exit of a process that has been killed.
     """
 
@@ -126,10 +128,13 @@ class Teardown:
             return
         self._hurry(mesh, stop.patience)
         if not (mesh.stop or mesh.id in self._finishing):
-            sender, then = stop.sender and self._find(stop.sender), self._stop_now
-            parts = self._clock, self._effects, self._alerts, mesh, stop, sender
-            self._finishing[mesh.id] = Finishing(*parts, functools.partial(then, mesh))
-            self._finishing[mesh.id].begin()
+            sender = self._find(stop.sender) if stop.sender else None
+            then = functools.partial(self._stop_now, mesh)
+            finishing = Finishing(
+                self._clock, self._effects, self._alerts, mesh, stop, sender, then
+            )
+            self._finishing[mesh.id] = finishing
+            finishing.begin()
 
     def on_finished(self, proc: ProcRecord, finished: Finished) -> None:
         """Pass a proc's reply to the stop that asked for it."""
