@@ -58,7 +58,7 @@ REMEMBERED_ENDINGS = 1024
 MAX_JSON = 4 * MIB
 """The most bytes in the arguments of an `Endpoints.Call`, and in each rank's reply."""
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 """Rises when a coordinator and a host agent of different releases could not work together."""
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
