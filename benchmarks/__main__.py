@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.cases import CASES, TRIALS
-from benchmarks.report import table
+from benchmarks.report import figure, table
 from benchmarks.sandbox import Outcome, isolated, run_trial
 from benchmarks.systems import SYSTEMS
 
@@ -82,10 +82,11 @@ def _measure(options: argparse.Namespace) -> Outcomes:
     for number, name, cases in _schedule(options):
         start = time.monotonic()
         python = options.peers_python if SYSTEMS[name].is_peer else sys.executable
-        for case, each in zip(cases, run_trial(name, python, cases, options.limit), strict=True):
+        trial = run_trial(name, python, cases, options.limit)
+        print(f"round {number}, {name}, {time.monotonic() - start:.0f} s:", file=sys.stderr)
+        for case, each in zip(cases, trial, strict=True):
             outcomes[case].setdefault(name, []).append(each)
-        seconds = time.monotonic() - start
-        print(f"round {number}, {name}, {seconds:.0f} s: {' '.join(cases)}", file=sys.stderr)
+            print(f"  {case}: {figure(case, each)}", file=sys.stderr)
     return outcomes
 
 

@@ -57,14 +57,16 @@ class Copied(Plain):
 class NumPy(Copied):
     """The tensor travels as an array, which may arrive read-only."""
 
+    def __init__(self) -> None:
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
     def pack(self, tensor: "Tensor") -> Any:
         return tensor.numpy()
 
     def unpack(self, value: Any, write: bool) -> "Tensor":
         import torch
 
-        with warnings.catch_warnings(action="ignore"):
-            return super().unpack(torch.from_numpy(value), write)
+        return super().unpack(torch.from_numpy(value), write)
 
 
 class Lent(Plain):

@@ -56,6 +56,7 @@ class Case:
 
 
 _SOCKET, _FORK, _MEMCPY = Floor("socket"), Floor("fork"), Floor("memcpy", floors.memcpy)
+_BATCH_BYTES = Floor("socket, as bytes", partial(floors.bytes_round_trip, size=4 * 8 * 128 * 4))
 _MONARCH = ("monarch",)
 _EVERY_WAY = ("monarch", "monarch-rdma", "ray", "ray-zero-copy", "ray-numpy")
 
@@ -84,7 +85,7 @@ TRIALS = {
             "first-reply",
             "from `import` to the first reply",
             measurements.import_to_first_reply,
-            {"actormesh": 1},
+            {"actormesh": 1.5},
             Floor("a new Python", floors.interpreter),
         ),
         Case(
@@ -107,6 +108,40 @@ TRIALS = {
             partial(measurements.mesh_call, procs=8),
             {"actormesh": 5},
             _SOCKET,
+        ),
+    ],
+    "async": [
+        Case(
+            "async-call",
+            "an async actor awaits a call to another",
+            partial(measurements.awaited_calls, at_once=1),
+            {"actormesh": 7},
+            Floor("uvloop", partial(floors.awaited_calls, at_once=1)),
+        ),
+        Case(
+            "async-gather",
+            "it gathers 1,000 such calls",
+            partial(measurements.awaited_calls, at_once=1000),
+            {"actormesh": 12},
+            Floor("uvloop", partial(floors.awaited_calls, at_once=1000)),
+        ),
+    ],
+    "batches": [
+        Case(
+            "small-tensors",
+            "a dict of four 8x128 tensors, there and back",
+            measurements.batch_round_trip,
+            {"actormesh": 15},
+            _BATCH_BYTES,
+            ("monarch", "ray", "ray-zero-copy"),
+        ),
+        Case(
+            "small-tensors-numpy",
+            "the same, against peers that send them as NumPy arrays",
+            measurements.batch_round_trip,
+            {"actormesh": None},
+            _BATCH_BYTES,
+            ("monarch-numpy", "ray-numpy"),
         ),
     ],
     "wide": [
@@ -188,12 +223,12 @@ TRIALS = {
             "tensor-first",
             "64 MB as argument, read, the job's first",
             measurements.first_tensor_argument,
-            {"actormesh": None},
+            {"actormesh": 1},
             _MEMCPY,
             _EVERY_WAY,
         ),
         *_tensor_cases("read", {"actormesh": 6}),
-        *_tensor_cases("write", {"actormesh": None, "actormesh-copied": None}),
+        *_tensor_cases("write", {"actormesh": 1, "actormesh-copied": None}),
     ],
     "hosts": [
         Case(

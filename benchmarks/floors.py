@@ -26,6 +26,19 @@ def memcpy(job: Job, size: int = TENSOR_BYTES) -> float:
     return median_seconds(copy, warm_ups=1, at_least=3)
 
 
+def awaited_calls(job: Job, at_once: int) -> float:
+    """Calls from one bare event loop to another."""
+    return Job("bare_async").time_awaited_calls(at_once)
+
+
+def bytes_round_trip(job: Job, size: int) -> float:
+    """`size` bytes to a bare fork, and back."""
+    worker, data = job.workers(1), bytes(size)
+    return median_seconds(
+        lambda _: check(worker.call_one("echo", data), data), warm_ups=300, at_least=500
+    )
+
+
 def streams(job: Job, hosts: int, size: int = 0) -> float:
     """`size` bytes and then a call, on a bare gRPC stream to each of `hosts` processes."""
     workers = importlib.import_module("benchmarks.adapters.bare_grpc").spawn_over_tcp(hosts)

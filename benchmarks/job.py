@@ -59,6 +59,11 @@ class Job:
         adapter = importlib.import_module(self._adapter)
         return adapter.spawn_for_tensors(count), adapter.tensor_api().fetch_shard
 
+    def time_awaited_calls(self, at_once: int) -> float:
+        """Return the seconds that a new async worker waits for `at_once` calls to another."""
+        seconds: float = importlib.import_module(self._adapter).time_awaited_calls(at_once)
+        return seconds
+
     def mirror(self, source: Path, workspace: Path) -> Callable[[], object]:
         """Return a function that brings `workspace / source.name` up to date, over loopback."""
         sync: Callable[[], object]

@@ -21,6 +21,7 @@ from benchmarks.trees import aged_tree
 from benchmarks.worker import BUFFER_BYTES, checksum, pss_of, stamp
 
 TORCH_PROCS = 8
+BATCH_KEYS, BATCH_SHAPE = ("states", "actions", "rewards", "values"), (8, 128)
 KILLS, KILLING_SECONDS = 7, 8.0
 DDP_RANKS, DDP_STEPS, DDP_TURNS = 2, 10, 30
 
@@ -56,6 +57,26 @@ def pipelined(job: Job, calls: int) -> float:
         check(worker.pipeline("echo", arguments), arguments)
 
     return median_seconds(action, warm_ups=0, at_least=1)
+
+
+def awaited_calls(job: Job, at_once: int) -> float:
+    """An async worker awaits a small call to another, or a `gather` of `at_once` of them."""
+    return job.time_awaited_calls(at_once)
+
+
+def batch_round_trip(job: Job) -> float:
+    """A dict of small tensors goes to one worker, and comes back."""
+    worker, way = job.workers(1, use_torch=True), carrier()
+    batch = {key: importlib.import_module("torch").rand(BATCH_SHAPE) for key in BATCH_KEYS}
+    last = batch[BATCH_KEYS[-1]].numpy()
+
+    def action(serial: int) -> None:
+        last[-1, -1] = serial
+        reply = worker.call_one("echo_batch", {key: way.pack(each) for key, each in batch.items()})
+        tensors = [way.unpack(reply[key], False) for key in BATCH_KEYS]
+        check(tensors[-1].numpy()[-1, -1], serial)
+
+    return median_seconds(action, warm_ups=100, at_least=200)
 
 
 def mesh_call(job: Job, procs: int) -> float:

@@ -65,6 +65,11 @@ def table(outcomes: Mapping[str, BySystem]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def figure(case: str, outcome: Outcome) -> str:
+    """Return one round's outcome, as the table would show it."""
+    return outcome if isinstance(outcome, str) else _quantity(outcome, CASES[case].unit)
+
+
 def _line(row: Row) -> list[str]:
     case, ratio, target = row.case, row.ratio(row.ours), row.case.targets[row.ours]
     floor = case.floor_of(row.ours)

@@ -41,6 +41,7 @@ SYSTEMS = {
     "monarch-rdma": System(
         "Monarch", "`RDMABuffer`", "mesh", {**_MONARCH, "BENCH_CARRIER": "lent"}
     ),
+    "monarch-numpy": System("Monarch", "NumPy", "mesh", {**_MONARCH, "BENCH_CARRIER": "numpy"}),
     "ray": System("Ray", "", "ray", _RAY),
     "ray-zero-copy": System("Ray", "zero-copy", "ray", {**_RAY, **_ZERO_COPY}),
     "ray-numpy": System("Ray", "NumPy", "ray", {**_RAY, "BENCH_CARRIER": "numpy"}),

@@ -71,6 +71,11 @@ class Worker:
         """Return the tensor's `checksum`."""
         return checksum(received, write)
 
+    def echo_batch(self, batch: dict[str, object]) -> dict[str, object]:
+        """Take the batch's values as tensors, and return them."""
+        way = carrier()
+        return {name: way.pack(way.unpack(value, False)) for name, value in batch.items()}
+
     def produce(self, serial: int) -> object:
         """Return a stamped tensor. It is allocated only once."""
         if self._tensor is None:

@@ -3,7 +3,8 @@
 Each module here provides `spawn(count) -> Workers`, `spawn_mortal(restarts) -> Workers`, and
 `DEATH`, the error that a call to a dead worker raises. One whose system has host agents also
 provides `spawn_on_hosts(hosts, count) -> Workers`, and one with distributed tensors
-`spawn_for_tensors(count)` and `tensor_api()`.
+`spawn_for_tensors(count)` and `tensor_api()`. `time_awaited_calls(at_once)` starts two
+`AsyncWorker`s, and has one time its calls to the other.
 
 The bare adapters have only as much of this as their cases use.
 

@@ -10,7 +10,7 @@ from benchmarks.worker import Worker
 
 DEATH = EOFError
 
-_LARGEST = 4096
+_LARGEST = 20_000
 _WINDOW = 200  # Calls in flight. With more, both sockets would fill and both ends block.
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.adapters import Workers, free_ports
+from benchmarks.async_worker import AsyncWorker
 from benchmarks.worker import Worker
 
 api = importlib.import_module(os.environ["BENCH_MESH_API"])
@@ -24,8 +25,13 @@ api = importlib.import_module(os.environ["BENCH_MESH_API"])
 api.run_worker_loop_forever(address=sys.argv[1], ca={_TRUST_ALL!r})
 """
 
-_ENDPOINTS = {name: api.endpoint(each) for name, each in vars(Worker).items() if name[0] != "_"}
-WorkerActor = type("WorkerActor", (Worker, api.Actor), {"__module__": __name__, **_ENDPOINTS})
+
+def _actor_class(plain: type) -> type:
+    endpoints = {name: api.endpoint(each) for name, each in vars(plain).items() if name[0] != "_"}
+    return type(f"{plain.__name__}Actor", (plain, api.Actor), {"__module__": __name__, **endpoints})
+
+
+WorkerActor, AsyncWorkerActor = _actor_class(Worker), _actor_class(AsyncWorker)
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,16 @@ def spawn(count: int) -> Workers:
     """Start `count` procs with a worker on each."""
     procs = api.this_host().spawn_procs({"procs": count})
     return _Mesh(procs, procs.spawn("workers", WorkerActor))
+
+
+def time_awaited_calls(at_once: int) -> float:
+    """Start two async workers, and have one time its calls to the other."""
+    procs = api.this_host().spawn_procs({"procs": 2})
+    workers = procs.spawn("workers", AsyncWorkerActor)
+    caller, callee = workers.slice(procs=0), workers.slice(procs=1)
+    seconds: float = caller.time_calls.call_one(callee, "call_one", at_once).get()
+    procs.stop().get()
+    return seconds
 
 
 def spawn_on_hosts(hosts: int, count: int) -> Workers:

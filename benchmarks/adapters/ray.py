@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from benchmarks.adapters import Workers
+from benchmarks.async_worker import AsyncWorker
 from benchmarks.worker import Worker
 
 # Ray is only in the peers' environment, where the type checker does not look.
@@ -16,6 +17,7 @@ ray.init(address="local", include_dashboard=False)
 DEATH = ray.exceptions.RayActorError
 
 WorkerActor = ray.remote(num_cpus=0)(Worker)
+AsyncWorkerActor = ray.remote(num_cpus=0)(AsyncWorker)
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,14 @@ class _Actors:
 def spawn(count: int) -> Workers:
     """Start `count` actors, each in a process of its own."""
     return _Actors([WorkerActor.remote() for _ in range(count)])
+
+
+def time_awaited_calls(at_once: int) -> float:
+    """Start two async actors, and have one time its calls to the other."""
+    pair = _Actors([AsyncWorkerActor.remote() for _ in range(2)])
+    seconds: float = pair.call_one("time_calls", pair.actors[1], "remote", at_once)
+    pair.stop()
+    return seconds
 
 
 def spawn_mortal(restarts: int) -> Workers:
