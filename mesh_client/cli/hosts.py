@@ -31,7 +31,7 @@ def add_commands(add_command: AddCommand) -> None:
 def _host(options: argparse.Namespace) -> int:
     from mesh_client.meshes.host_agent import serve  # Late, so that other commands start faster.
 
-    address, credentials = Address.parse(options.listen), _read_credentials(options)
+    credentials = _read_credentials(options)
     listening = None
     if options.detach:
         ready, listening = os.pipe()
@@ -41,7 +41,7 @@ def _host(options: argparse.Namespace) -> int:
         os.close(ready)
         os.setsid()
     serve(
-        address,
+        options.listen,
         credentials,
         insecure=options.insecure,
         on_listening=lambda address: _announce(address, listening),

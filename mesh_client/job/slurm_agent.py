@@ -20,7 +20,7 @@ def _announce(directory: Path, address: Address) -> None:
 if __name__ == "__main__":
     gc.enable()
     serve(
-        Address.parse("*:0"),
+        "*:0",
         Credentials.load(sys.argv[1]),
         on_listening=lambda address: _announce(Path(sys.argv[1]), address),
     )

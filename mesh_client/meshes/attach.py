@@ -68,13 +68,13 @@ def run_worker_loop_forever(*, address: str, ca: Authority = None) -> None:
     """Be a host agent, like `mesh host`, until a controller calls `shutdown()` on it.
 
     Args:
-        address: Where to listen, such as "tcp://0.0.0.0:7777".
+        address: Where to listen, such as "tcp://0.0.0.0:7777" or "ipc:///tmp/agent".
         ca: The directory that `mesh credentials` made. With "trust_all_connections", anyone who
             can reach the address can run code here.
     """
     from mesh_client.meshes import host_agent  # It loads gRPC.
 
-    host_agent.serve(Address.parse(address), credentials_of(ca), insecure=ca == TRUST_ALL)
+    host_agent.serve(address, credentials_of(ca), insecure=ca == TRUST_ALL)
 
 
 def enable_transport(transport: object) -> None:

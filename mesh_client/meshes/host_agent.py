@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import errno
 import os
+import re
 import signal
+import socket
 import sys
 from collections.abc import Callable
 
@@ -18,9 +21,13 @@ from mesh_server.transport.grpc.credentials import Credentials
 from mesh_server.transport.loop import keep_trimming
 from mesh_server.transport.tasks import own_callbacks
 
+_INHERITED = re.compile(
+    r"^(?!\s*ipc:)(?P<advertised>[^@]+@)?(?P<host>[^@]+):fd(?P<number>[0-9]{1,9})\s*$"
+)
+
 
 def serve(
-    address: Address,
+    listen: str,
     credentials: Credentials | None,
     *,
     insecure: bool = False,
@@ -30,26 +37,48 @@ def serve(
     """Serve jobs until a controller's `shutdown()`, SIGTERM, Ctrl-C or the end of `lifeline`.
 
     After SIGTERM or SIGHUP it drains: it serves on for a while if it has procs.
-    `on_listening` gets the address once it takes calls. `lifeline` is a pipe's descriptor.
+    `listen` is as for `mesh host --listen`. `on_listening` gets the address that others should
+    dial, once it takes calls. `lifeline` is a pipe's descriptor.
     """
     descriptors.raise_limit()
 
     async def run() -> None:
         loop = asyncio.get_running_loop()
-        daemon = Daemon(address, credentials, WORKER_MODULE, insecure=insecure)
+        advertised, bound = Address.parse_pair(_INHERITED.sub(_take_over, listen))
+        daemon = Daemon(bound, credentials, WORKER_MODULE, insecure=insecure)
         own_callbacks(daemon.fail_sessions)
         _take_signals(daemon)
         if lifeline is not None:
             loop.add_reader(lifeline, _stop_at_eof, lifeline, daemon)
         await daemon.start()
-        if credentials is None and insecure:
+        if credentials is None and insecure and (bound.is_abstract or not bound.path):
             warning = f"anyone who can reach {daemon.address} can run code on this machine"
             print(f"actormesh: warning: {warning}", file=sys.stderr, flush=True)
-        on_listening(daemon.address)
+        on_listening(advertised._replace(port=advertised.port or daemon.address.port))
         keep_trimming(loop)
         await daemon.serve()
 
     uvloop.run(run())
+
+
+def _take_over(match: re.Match[str]) -> str:
+    """Close the inherited socket of `host:fdN`, and return `advertised@bound` for its port.
+
+    gRPC cannot serve on a socket that it has not made, so it binds the same address again.
+    """
+    try:
+        with socket.socket(fileno=os.dup(int(match["number"]))) as inherited:
+            if inherited.proto != socket.IPPROTO_TCP or not inherited.getsockname()[1]:
+                raise OSError(errno.EINVAL, "it is not a bound TCP socket")
+            bound = Address(*inherited.getsockname()[:2])
+            # The parent may still hold the socket, which must then leave the port free.
+            inherited.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if inherited.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                inherited.shutdown(socket.SHUT_RDWR)
+    except OSError as error:
+        raise OSError(f"cannot listen on descriptor {match['number']}: {error.strerror}") from None
+    os.close(int(match["number"]))
+    return (match["advertised"] or f"{match['host']}:{bound.port}@") + str(bound)
 
 
 def _take_signals(daemon: Daemon) -> None:

@@ -1,4 +1,4 @@
-"""The server behind `mesh host`: it waits on a TCP port, and keeps a session for each job."""
+"""The server behind `mesh host`: it waits on a port, and keeps a session for each job."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ class Daemon(
     """Serves `Host`, and routes calls of the other services to the session that they name.
 
     Make it on the loop that it runs on. Its procs run the module `entry`. Without `credentials` it
-    listens only on loopback and serves only its own user, unless it is `insecure`.
+    listens only on loopback or a socket file, and serves only its own user, unless `insecure`.
     """
 
     def __init__(
@@ -55,14 +55,15 @@ class Daemon(
         *,
         insecure: bool = False,
     ) -> None:
-        if credentials is None and not insecure and not address.is_loopback():
+        is_unguarded = credentials is None and not insecure
+        if is_unguarded and (address.is_abstract or not address.is_loopback()):
             raise ValueError(
                 f"anyone who can reach {address} could run code here; give the agent credentials "
                 "(`mesh credentials DIR`), or accept that with --insecure or "
                 "ca='trust_all_connections'"
             )
         self._entry = entry
-        self._owner_only = credentials is None and not insecure
+        self._owner_only = is_unguarded and not address.path  # A file has permissions for that.
         self._admitted: Recent[str, None] = Recent(_REMEMBERED)
         self._failed: Recent[SessionKey, str] = Recent(_REMEMBERED)
         self._sessions: dict[SessionKey, JobSession] = {}
@@ -75,7 +76,7 @@ class Daemon(
         self._server, port = tcp.server(
             address, credentials, ["Host", "Endpoints", "Memory", *rpc.COORDINATOR_SERVICES]
         )
-        self.address = Address(address.host, port)
+        self.address = address._replace(port=port)
         host_pb2_grpc.add_HostServicer_to_server(self, self._server)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(self, self._server)
         memory_pb2_grpc.add_MemoryServicer_to_server(self, self._server)

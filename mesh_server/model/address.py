@@ -1,6 +1,7 @@
-"""The TCP addresses of host agents."""
+"""The addresses of host agents: TCP ports, and Unix sockets."""
 
 import ipaddress
+import os
 import re
 import socket
 from typing import NamedTuple, Self
@@ -9,23 +10,53 @@ _FORM = re.compile(
     r"(?:tcp://)?(?:\[(?P<six>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|(?P<name>\*|\w[\w.-]{0,252})):(?P<port>[0-9]{1,5})",
     re.ASCII,
 )
+_IPC = "ipc://"
+_MAX_PATH_BYTES = 107
 
 
 class Address(NamedTuple):
-    """A host name or IP address, and a port."""
+    """A host name or IP address and a port, or else a Unix socket on this machine."""
 
     host: str
     port: int
+    path: str = ""
+    """A Unix socket's file, or "@" and its abstract name. `host` is then loopback, and `port` 0."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read `host:port`, `tcp://host:port` or `[IPv6]:port`. The host `*` is every interface."""
-        match = _FORM.fullmatch(text.strip()) if isinstance(text, str) else None
-        if not match or int(match["port"]) > 65535 or (match["six"] and not is_ipv6(match["six"])):
+        """Read `host:port`, `tcp://host:port`, `[IPv6]:port`, `ipc://path` or `ipc://@name`.
+
+        The host `*` is every interface. Of `advertised@bound`, this gives the advertised address.
+        """
+        return cls.parse_pair(text)[0]
+
+    @classmethod
+    def parse_pair(cls, text: str) -> tuple[Self, Self]:
+        """Return the two addresses of `advertised@bound`, or else the one address twice."""
+        stripped = text.strip() if isinstance(text, str) else ""
+        if stripped.startswith(_IPC):
+            found = [cls._parse_path(stripped.removeprefix(_IPC))]
+        else:
+            found = [cls._parse_tcp(each) for each in stripped.split("@", 1)]
+        if not (found[0] and found[-1]):
             raise ValueError(
-                f"{text!r} is not an address such as 'node1:7777', 'tcp://10.0.0.1:7777' "
-                "or '[::1]:7777'"
+                f"{text!r} is not an address such as 'node1:7777', 'tcp://10.0.0.1:7777', "
+                f"'[::1]:7777' or 'ipc:///tmp/agent' (a path of up to {_MAX_PATH_BYTES} bytes)"
             )
+        return found[0], found[-1]
+
+    @classmethod
+    def _parse_path(cls, text: str) -> Self | None:
+        if not (text.removeprefix("@") and text.isprintable()):
+            return None
+        path = text if text.startswith("@") else os.path.abspath(text)
+        return cls("127.0.0.1", 0, path) if len(path.encode()) <= _MAX_PATH_BYTES else None
+
+    @classmethod
+    def _parse_tcp(cls, text: str) -> Self | None:
+        match = _FORM.fullmatch(text)
+        if not match or int(match["port"]) > 65535 or (match["six"] and not is_ipv6(match["six"])):
+            return None
         host = match["six"] or match["name"]
         return cls("::" if host == "*" else host, int(match["port"]))
 
@@ -41,7 +72,14 @@ class Address(NamedTuple):
         except OSError:
             return self.host in ("localhost", "::1")
 
+    @property
+    def is_abstract(self) -> bool:
+        """Whether it is a Unix socket that has no file, and therefore no permissions."""
+        return self.path.startswith("@")
+
     def __str__(self) -> str:
+        if self.path:
+            return _IPC + self.path
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 

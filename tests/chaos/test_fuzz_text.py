@@ -80,7 +80,7 @@ def test_any_line_is_a_command_or_an_error_that_points_into_it(line):
 
 
 hosts = st.ip_addresses().map(str) | st.from_regex(r"[a-z0-9][a-z0-9.-]{0,12}", fullmatch=True)
-addresses = st.builds(Address, hosts, st.integers(0, 65535))
+addresses = st.builds(Address, hosts, st.integers(0, 65535), st.just(""))
 
 
 @fuzz(100)
@@ -90,7 +90,9 @@ def test_an_address_that_was_written_is_read_back(address, scheme):
 
 
 @fuzz(300)
-@given(soup("tcp://", "::1", "127", "65536", *"[]:.*%0a ") | damaged(addresses.map(str)))
+@given(
+    soup("tcp://", "ipc://", "@", "::1", "127", "65536", *"[]:.*%0a ") | damaged(addresses.map(str))
+)
 @example("1270.1:7")
 @example("[::1%\ud800]:7")
 @example("[::1%a\0b]:7")

@@ -331,7 +331,7 @@ HOSTS = st.ip_addresses().map(str) | st.from_regex(r"[a-z0-9][a-z0-9.-]{0,30}", 
 @given(HOSTS, st.integers(0, 65535), st.sampled_from(["", "tcp://"]))
 def test_every_form_of_address_is_read(host, port, scheme):
     text = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    assert Address.parse(scheme + text) == (host, port)
+    assert Address.parse(scheme + text) == Address(host, port)
     assert str(Address(host, port)) == text
 
 

@@ -1,4 +1,4 @@
-"""`mesh host` processes on loopback, without credentials."""
+"""`mesh host` processes on this machine, by default on loopback and without credentials."""
 
 import contextlib
 import os
@@ -11,9 +11,10 @@ from support import MESH, WAIT
 class Agent:
     """Ends with its `with` block. Its procs have its `name` in the variable `AGENT`."""
 
-    def __init__(self, name="", listen="127.0.0.1:0"):
+    def __init__(self, name="", listen="127.0.0.1:0", pass_fds=(), options=()):
         self.process = subprocess.Popen(
-            [*MESH, "host", "--listen", listen, "--until-eof"],
+            [*MESH, "host", "--listen", listen, "--until-eof", *options],
+            pass_fds=pass_fds,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -24,7 +25,8 @@ class Agent:
     @property
     def address(self):
         """Waits until it listens."""
-        self._address = self._address or self.process.stdout.readline().split()[-1]
+        line = self._address or self.process.stdout.readline()
+        self._address = line.removeprefix("listening on ").strip()
         return self._address
 
     def __enter__(self):

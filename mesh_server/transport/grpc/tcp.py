@@ -42,11 +42,17 @@ def blocking_channel(access: Access) -> grpc.Channel:
 
 def _open(api: ModuleType, access: Access, extra: Iterable[tuple[str, int]] = ()) -> Any:
     options: list[tuple[str, object]] = [*rpc.TCP_CHANNEL_OPTIONS, *extra]
-    target = f"dns:///{access.address.replace('%', '%25')}"
+    address = Address.parse(access.address)
+    target = _unix_uri(address) if address.path else f"dns:///{str(address).replace('%', '%25')}"
     if not access.authority:
         return api.insecure_channel(target, options)
     options.append(("grpc.ssl_target_name_override", SERVER_NAME))
     return api.secure_channel(target, grpc.ssl_channel_credentials(access.authority), options)
+
+
+def _unix_uri(address: Address) -> str:
+    scheme = "unix-abstract" if address.is_abstract else "unix"
+    return f"{scheme}:{urllib.parse.quote(address.path.removeprefix('@'))}"
 
 
 async def answers(access: Access, timeout: float) -> bool:
@@ -60,8 +66,8 @@ async def answers(access: Access, timeout: float) -> bool:
 
 
 def is_refusal(details: str | None) -> bool:
-    """Whether the text of a status says that nothing listens on the port."""
-    return "Connection refused" in (details or "")
+    """Whether the text of a status says that nothing listens on the port or the socket."""
+    return any(each in (details or "") for each in ("Connection refused", "No such file"))
 
 
 def metadata(access: Access, **values: object) -> Metadata:
@@ -81,8 +87,9 @@ def metadata_value(context: rpc.Context, name: str) -> str:
 
 
 def peer(context: rpc.Context) -> Address:
-    """Return where a call came from."""
-    return Address.parse(urllib.parse.unquote(context.peer()).partition(":")[2])
+    """Return where a call came from. Over a Unix socket, that is loopback with the port 0."""
+    scheme, _, rest = urllib.parse.unquote(context.peer()).partition(":")
+    return Address("127.0.0.1", 0) if scheme.startswith("unix") else Address.parse(rest)
 
 
 def local_user(context: rpc.Context, port: int) -> int | None:
@@ -158,6 +165,28 @@ def _to_bind(address: Address) -> list[Address]:
     return free if len(free) > 1 and not is_wildcard else [address]
 
 
+def _listen(made: grpc.aio.Server, target: str, credentials: Credentials | None) -> int:
+    if credentials is None:
+        return made.add_insecure_port(target)
+    pair = credentials.key.encode(), credentials.certificate.encode()
+    return made.add_secure_port(target, grpc.ssl_server_credentials([pair]))
+
+
+def _listen_on_path(
+    made: grpc.aio.Server, address: Address, credentials: Credentials | None
+) -> None:
+    """Listen on a Unix socket, whose file only this user may open."""
+    with socket.socket(socket.AF_UNIX) as probe:  # gRPC would replace the file of a live server.
+        probe.setblocking(False)
+        if not address.is_abstract and probe.connect_ex(address.path) in (0, errno.EAGAIN):
+            raise OSError(errno.EADDRINUSE, address.path)
+    umask = os.umask(0o077)
+    try:
+        _listen(made, _unix_uri(address), credentials)
+    finally:
+        os.umask(umask)
+
+
 @rpc.polling()
 def server(
     address: Address, credentials: Credentials | None, services: Iterable[str]
@@ -167,16 +196,15 @@ def server(
     made = grpc.aio.server(options=rpc.TCP_SERVER_OPTIONS, interceptors=checks)
     rpc.describe(made, services)
     try:
-        for each in map(str, _to_bind(address)):
-            if credentials is None:
-                port = made.add_insecure_port(each)
-            else:
-                pair = credentials.key.encode(), credentials.certificate.encode()
-                port = made.add_secure_port(each, grpc.ssl_server_credentials([pair]))
+        if address.path:
+            _listen_on_path(made, address, credentials)
+            return made, 0
+        for each in _to_bind(address):
+            port = _listen(made, str(each), credentials)
         return made, port
     except (RuntimeError, OSError):
+        cause = "the port is in use, or the address is not this machine's"
+        if address.path:
+            cause = "it is in use, or its directory is missing or read-only"
         damage = ", or the key in the credentials is damaged" if credentials else ""
-        raise OSError(
-            f"cannot listen on {address}: the port is in use, or the address is not this "
-            f"machine's{damage}"
-        ) from None
+        raise OSError(f"cannot listen on {address}: {cause}{damage}") from None
