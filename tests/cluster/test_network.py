@@ -317,6 +317,27 @@ def test_a_message_that_takes_longer_than_the_lease_loses_nobody(cluster, sender
         assert script.succeed() == ["ready", "1000000 True"]
 
 
+def test_a_slow_connection_is_kept_while_no_new_one_can_be_made(cluster):
+    script = cluster.run(
+        TALLY,
+        """
+        procs, runners, a, b, tallies = start()
+        pause("ready")
+        pause(b.run.call_one(int).get(), failures.empty())
+        """,
+    )
+    script.expect("ready")
+    no_new_ones = "tcp flags & (syn | ack) == syn counter drop"
+    cluster.b.filter(no_new_ones, "iif eth0 drop")
+    eventually(lambda: cluster.b.matched() >= 3)  # The others have noticed the silence.
+    cluster.b.filter(no_new_ones)
+    script.enter()
+    script.expect("0 True")
+    cluster.heal()
+    script.enter()
+    assert script.succeed() == ["ready", "0 True"]
+
+
 def test_a_wildcard_is_refused_if_its_port_is_taken_for_ipv6_only(cluster):
     first = cluster.launcher.agent("[::1]:7778", inside=cluster.a)
     address_of(first)

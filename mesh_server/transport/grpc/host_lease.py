@@ -39,7 +39,9 @@ class HostLease:
         self.seconds = seconds
         self.beat_seconds = beat_seconds(seconds)
         self.last_heard = self._connected_at = now
-        self._redial_after = self._shortest_wait = 3 * self.beat_seconds
+        self.dial_seconds = 3 * self.beat_seconds
+        """How long a new connection gets to answer."""
+        self._redial_after = self.dial_seconds
         self._crowded_at = -math.inf
         self._refusals: list[float] = []
 
@@ -50,7 +52,7 @@ class HostLease:
     def on_message(self, now: float) -> None:
         """Renew the lease. Messages in quick succession show that the connection is fast again."""
         if now - self.last_heard < self.beat_seconds / 2:
-            self._redial_after = self._shortest_wait
+            self._redial_after = self.dial_seconds
         self.last_heard = now
 
     def on_bytes(self, now: float) -> None:
@@ -90,16 +92,16 @@ class HostLease:
         return self.silence(now) > self.seconds + redial_seconds(self.seconds)
 
     def should_redial(self, now: float, *, is_established: bool) -> bool:
-        """Whether to drop the present connection for a new one.
+        """Whether to try a new connection in place of the present one.
 
         TCP takes long to notice that a partition has healed, so a silent connection is replaced.
         One that is established or crowded out may only be slow, so the next gets twice as long.
         """
-        is_crowded = self._crowded_at > max(self.last_heard, now - self._shortest_wait)
+        is_crowded = self._crowded_at > max(self.last_heard, now - self.dial_seconds)
         if is_crowded:
             limit = self._redial_after
         else:
-            limit = min(self._redial_after, self.seconds) if is_established else self._shortest_wait
+            limit = min(self._redial_after, self.seconds) if is_established else self.dial_seconds
         if now - max(self.last_heard, self._connected_at) <= limit:
             return False
         longer = self._redial_after * (2 if is_established or is_crowded else 1)

@@ -152,6 +152,8 @@ class Resumable(Duplex[Any, Any]):
         self._headers: asyncio.Future[Any] | None = None
         self._connection: asyncio.Task[Any] | None = None
         self._dialler: asyncio.Task[None] | None = None
+        self._open_channel: OpenChannel | None = None
+        self._prober: asyncio.Task[None] | None = None
         self._timer = self._loop.call_later(self._lease.beat_seconds, self._beat)
         content.carrier = self
 
@@ -204,6 +206,7 @@ class Resumable(Duplex[Any, Any]):
             await asyncio.wait([connection])
         finally:
             connection.cancel()
+            self._stop_probing()
 
     async def _run_connection(
         self, messages: AsyncIterable[Any], write: Callable[[Any], Awaitable[None]]
@@ -217,7 +220,7 @@ class Resumable(Duplex[Any, Any]):
         self, open_channel: OpenChannel, start: Callable[[Any], Any], metadata: tcp.Metadata = ()
     ) -> None:
         """Keep a connection open. `start` begins the call, which has `metadata`, on a channel."""
-        self._pair = traffic.host_pair(metadata)
+        self._pair, self._open_channel = traffic.host_pair(metadata), open_channel
         self._dialler = self._tasks.start(self._keep_dialling(open_channel, start))
 
     async def written(self) -> None:
@@ -327,12 +330,46 @@ class Resumable(Duplex[Any, Any]):
             return
         self._report_silence(reason if lease.silence(now) > lease.seconds else None)
         is_established = bool(self._headers and self._headers.done())
-        if self._dialler and lease.should_redial(now, is_established=is_established):
-            self._disconnect()
+        if self._open_channel and lease.should_redial(now, is_established=is_established):
+            if not is_established:
+                self._disconnect()
+            elif not self._prober or self._prober.done():
+                self._prober = self._tasks.start(self._redial_if_quicker(self._open_channel))
         self._beat_due = True
         self.wake()
         self._timer = self._loop.call_later(lease.beat_seconds, self._beat)
 
+    async def _redial_if_quicker(self, open_channel: OpenChannel) -> None:
+        """Give up a silent connection, but only once a new one has had a prompt answer.
+
+        Behind a long queue the old one still works, and a new one's handshake could take longer
+        than the lease.
+        """
+        heard, seconds = self._lease.last_heard, self._lease.dial_seconds
+        while self._lease.last_heard == heard:
+            async with open_channel([]) as channel:
+                if await _gets_an_answer(channel, seconds):
+                    break
+        if self._lease.last_heard == heard:
+            self._disconnect()
+
+    def _stop_probing(self) -> None:
+        prober, self._prober = self._prober, None
+        if prober:
+            prober.cancel()
+
     def _disconnect(self) -> None:
         if self._connection:
             self._connection.cancel()
+
+
+async def _gets_an_answer(channel: grpc.aio.Channel, seconds: float) -> bool:
+    """Return whether a new channel connects in time, or is refused."""
+    undecided = grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING
+    try:
+        async with asyncio.timeout(seconds):
+            while (state := channel.get_state(try_to_connect=True)) in undecided:
+                await channel.wait_for_state_change(state)
+    except TimeoutError:
+        return False
+    return True
