@@ -17,12 +17,13 @@ from mesh_client.tensor.inference import LACKS_GPU
 from mesh_client.tensor.layout import META, Layout
 from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.tensor.stream import Ref, TensorMesh, setting, tensor_mesh_of
-from mesh_server.transport.codec import tensors as codec_tensors
+from mesh_server.transport.codec import storages, tensors
 
 active: contextvars.ContextVar[TensorMesh | None] = contextvars.ContextVar("mesh", default=None)
 """The active mesh. It is kept apart from the mode, as each task of a thread has its own."""
 
 _LIFT = aten.lift_fresh.default  # What `torch.tensor(data)` dispatches.
+_CODEC_FILES = storages.__file__, tensors.__file__
 
 
 class _FactoryMode(TorchDispatchMode):
@@ -68,7 +69,7 @@ class _FactoryMode(TorchDispatchMode):
             return None
         if kwargs.get("device") == META and not (LACKS_GPU and self._is_on_gpu):
             return None  # The user means "meta": it was not copied from a fake CUDA tensor.
-        if issuing_line()[0] == codec_tensors.__file__:  # A message is being unpickled.
+        if issuing_line()[0] in _CODEC_FILES:  # A message is being pickled or unpickled.
             return None
         # A backward pass may cross meshes, and run on threads of its own.
         in_backward = torch._C._current_graph_task_id() != -1

@@ -138,6 +138,64 @@ def test_tied_views_stay_tied_and_empty_tensors_stay_apart():
     assert one.resize_(4).data_ptr() != two.resize_(4).data_ptr()
 
 
+def storages_of(tensors):
+    return len({tensor.untyped_storage().data_ptr() for tensor in tensors})
+
+
+views = st.tuples(
+    st.lists(st.tuples(st.integers(0, 4), st.sampled_from([0, 1, 2, 3, 8, 16])), max_size=3),
+    st.integers(0, 40),
+    st.sampled_from([torch.uint8, torch.int16, torch.int32]),
+)
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(st.lists(views | st.just(([(800, 1)], 0, torch.uint8)), min_size=2, max_size=4))
+def test_a_write_through_any_view_reaches_the_others_as_it_does_in_the_sender(layouts):
+    base = torch.arange(200, dtype=torch.int32) * 0x01010101
+    ours = [
+        base.view(dtype).as_strided([n for n, _ in dims], [step for _, step in dims], offset)
+        for dims, offset, dtype in layouts
+    ]
+    theirs = trip(ours)
+    for number, pair in enumerate(zip(ours, theirs, strict=True)):
+        assert [each.tolist() for each in theirs] == [each.tolist() for each in ours]
+        for tensor in pair:
+            tensor.fill_(number + 250)
+    assert [each.tolist() for each in theirs] == [each.tolist() for each in ours]
+
+
+@pytest.mark.parametrize("size", [8, MB])
+@pytest.mark.parametrize("step", [1, -1])
+def test_parameters_stay_views_of_their_flat_buffer_which_is_sent_once(size, step):
+    flat = torch.zeros(size)
+    sent = [flat, *(torch.nn.Parameter(part.view(2, -1)) for part in flat.chunk(2))]
+    copy, *parameters = trip(sent[::step])[::step]
+    copy += 1
+    assert [each.sum().item() for each in parameters] == [size / 2] * 2
+    assert wire_size(sent[::step]) < flat.nbytes + 2000
+
+
+def test_small_views_of_one_base_leave_it_behind():
+    whole = torch.randn(1000, 1000)
+    for parts, storages in [
+        ([whole[0], whole[-1]], 2),
+        ([whole[:, 0], whole[:, 7]], 2),
+        ([whole[:, 3], whole[500]], 1),
+        ([whole[9, :-1], whole[9, 1:]], 1),
+    ]:
+        copies = trip(parts)
+        torch.testing.assert_close(copies, parts, rtol=0, atol=0)
+        assert storages_of(copies) == storages and wire_size(parts) < 10_000
+
+
+def test_torchs_constants_arrive_where_no_module_holds_their_names():
+    kinds = torch.dtype, torch.layout, torch.memory_format, torch.qscheme
+    constants = [value for value in vars(torch).values() if isinstance(value, kinds)]
+    assert trip(constants) == constants
+    assert describe_elsewhere(constants, "value") == str(constants)
+
+
 class Tagged(torch.Tensor):
     pass
 

@@ -39,6 +39,9 @@ _release_buffer = ctypes.PYFUNCTYPE(None, ctypes.POINTER(_PyBuffer))(
 # One type for every length: ctypes would otherwise build a class for each.
 _Window = ctypes.c_char * sys.maxsize
 
+ADDRESS_SPACE = memoryview(_Window.from_address(0)).cast("B")
+"""This process's memory, indexed by address. The caller keeps alive what it reads or writes."""
+
 
 def round_up(size: int, unit: int) -> int:
     """Return the least multiple of `unit` that is at least `size`."""

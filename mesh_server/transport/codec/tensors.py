@@ -7,83 +7,118 @@ Nothing here imports torch until it meets a tensor, and nothing needs NumPy. Pic
 from __future__ import annotations
 
 import copyreg
+import functools
 import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mesh_server.transport.bulk import memory
+from mesh_server.transport.bulk.memory import ADDRESS_SPACE
+from mesh_server.transport.codec.storages import (
+    MIN_OUT_OF_BAND,
+    Arrivals,
+    Departures,
+    View,
+    storage_key,
+)
 
 if TYPE_CHECKING:
     import torch
 
+CONSTANT_TYPES = frozenset({"memory_format", "qscheme"})
+"""The types in `torch` whose own reducers work only if some module happens to hold their names."""
 
-class _Span:
-    """A run of a storage's bytes. Tensors that are pickled with one span arrive sharing it."""
 
-    def __init__(self, tensor: torch.Tensor, size: int) -> None:
-        self._tensor = tensor
-        self._size = size
+class _Call:
+    """Is unpickled as `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._reduced = function, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        tensor, size = self._tensor, self._size
-        cuda_index = tensor.device.index if tensor.is_cuda else None
-        if not size:
-            return _rebuild_storage, (b"", cuda_index)
-        if tensor.is_cuda:
-            tensor = raw_bytes(tensor, size).cpu()
-        view = memory.view_at(tensor.data_ptr(), size, tensor.untyped_storage())
-        return _rebuild_storage, (pickle.PickleBuffer(view), cuda_index)
+        return self._reduced
 
 
 class TensorReducer:
-    """Reduces the tensors of one message. Those that cover the same bytes stay tied."""
+    """Reduces the tensors of one message. Views of one storage stay tied."""
 
-    def __init__(self) -> None:
-        self._spans: dict[object, _Span] = {}
-        # Each entry keeps its original, or another tensor could take over the address in its key.
-        self._compacted: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+    __slots__ = ("_in_band", "_torch", "departures")
+
+    def __init__(self, torch_module: Any) -> None:
+        self._torch = torch_module
+        self._in_band: dict[tuple[int, int], torch.Tensor] = {}
+        """The small tensors that are in the pickle itself, by the key of their storage."""
+        self.departures: Departures | None = None
+        """The other tensors, if there are any. Their buffers must be filled after pickling."""
 
     def reduce(self, tensor: torch.Tensor) -> Any:
-        """Return what `Pickler.reducer_override` should: `NotImplemented` leaves it to torch."""
-        import torch
+        """Return what `Pickler.reducer_override` should: `NotImplemented` leaves it to torch.
 
-        kind = type(tensor)
+        A small, plain tensor that fills its storage is the common case, and takes a short cut: it
+        can go at once, since any view of it that comes later is a view of these very bytes.
+        """
+        torch = self._torch
+        if (
+            type(tensor) is torch.Tensor
+            and tensor.is_cpu
+            and tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
+            and not (tensor.__dict__ or tensor.is_conj() or tensor.is_neg())
+            and 0 < (size := tensor.nbytes) < MIN_OUT_OF_BAND
+            and tensor.is_contiguous()
+        ):
+            storage, start = tensor.untyped_storage(), tensor.data_ptr()
+            key = start, size
+            if (
+                start
+                and key == (storage.data_ptr(), storage.nbytes())
+                and not (self.departures and self.departures.has(storage))
+                and self._in_band.setdefault(key, tensor) is tensor
+            ):
+                data = ADDRESS_SPACE[start : start + size].tobytes()
+                layout = tuple(tensor.shape), tensor.stride(), _name_of(tensor.dtype)
+                return rebuild_small, (data, *layout)
+        return self._reduce_any(tensor)
+
+    def _reduce_any(self, tensor: torch.Tensor) -> Any:
+        torch, kind = self._torch, type(tensor)
         if _pickles_itself(kind):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
-            if tensor.is_nested or tensor.device.type not in ("cpu", "cuda"):
+            if tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
                 return NotImplemented
             if tensor.is_quantized:
                 return _reduce_quantized(tensor)
-            dense = tensor.layout is torch.strided
-            build = _rebuild_strided if dense else _rebuild_sparse
-            parts = self._describe(tensor) if dense else _describe_sparse(tensor)
-            args = (build, parts, None if kind is torch.Tensor else kind, tensor.requires_grad)
+            if tensor.layout is torch.strided:
+                plain, flags = self._reduce_strided(tensor), (tensor.is_conj(), tensor.is_neg())
+            else:
+                plain, flags = (_rebuild_sparse, _describe_sparse(tensor)), (False, False)
+            traits = (None if kind is torch.Tensor else kind, tensor.requires_grad, *flags)
+        reduced = (_rebuild_tensor, (_Call(*plain), *traits)) if any(traits) else plain
         state = tensor.__getstate__()
         if not state:
-            return _rebuild_tensor, args
+            return reduced
         custom = kind.__setstate__ is not torch.Tensor.__setstate__
-        return _rebuild_tensor, args, state, None, None, None if custom else _rebuild_attributes
+        return *reduced, state, None, None, None if custom else _rebuild_attributes
 
-    def _describe(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        size = _extent(tensor) * tensor.element_size()
+    def _reduce_strided(self, tensor: torch.Tensor) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        view = View(_name_of(tensor.dtype), tensor.element_size(), *layout)
+        size, storage = view.end - view.start, tensor.untyped_storage()
         check_storage(tensor, size)
-        if not tensor.is_contiguous() and _has_gaps(tensor):
-            tensor = self._compact(tensor)
-            size = _extent(tensor) * tensor.element_size()
-        span = _Span(tensor, size)
-        if size:
-            span = self._spans.setdefault((tensor.device, tensor.data_ptr(), size), span)
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return span, dtype, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        if size and (base := self._in_band.get(storage_key(storage))) is not None:
+            return _rebuild_view, (base, *view)
+        self.departures = self.departures or Departures()
+        return _rebuild_strided, self.departures.add(storage, view)
 
-    def _compact(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Copy a tensor without its gaps, keeping its order of dimensions and its expansions."""
-        layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-        key = (tensor.device, tensor.data_ptr(), layout)
-        if key not in self._compacted:
-            self._compacted[key] = tensor, _unexpanded(tensor).clone().expand(tensor.shape)
-        return self._compacted[key][1]
+
+@functools.cache
+def _name_of(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def reduce_constant(constant: object) -> tuple[Any, ...]:
+    """Reduce a constant such as `torch.preserve_format`."""
+    return _rebuild_constant, (_name_of(constant),)
 
 
 def _pickles_itself(kind: type[torch.Tensor]) -> bool:
@@ -95,23 +130,6 @@ def _pickles_itself(kind: type[torch.Tensor]) -> bool:
         or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         or kind in copyreg.dispatch_table
     )
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    """Count the storage's elements from the tensor's first to its last."""
-    if tensor.is_contiguous():
-        return tensor.numel()
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    strides = tensor.stride()
-    shape = [n if step else 1 for n, step in zip(tensor.shape, strides, strict=True)]
-    return tensor.detach().as_strided(shape, strides)
-
-
-def _has_gaps(tensor: torch.Tensor) -> bool:
-    return _extent(tensor) > _unexpanded(tensor).numel()
 
 
 def check_storage(tensor: torch.Tensor, size: int) -> None:
@@ -146,46 +164,38 @@ def _reduce_quantized(tensor: torch.Tensor) -> Any:
     return own.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
-def _arrival_device(cuda_index: int | None) -> torch.device:
+@functools.cache
+def _rebuild_constant(name: str) -> Any:
     import torch
 
-    if cuda_index is None or not torch.cuda.is_available():
-        return torch.device("cpu")
-    present = cuda_index < torch.cuda.device_count()
-    return torch.device("cuda", cuda_index if present else torch.cuda.current_device())
+    return getattr(torch, name)
 
 
-def _rebuild_storage(data: bytes | memoryview, cuda_index: int | None) -> torch.UntypedStorage:
-    """Wrap a view of a segment without copying. Copy other data into a resizable storage."""
-    import torch
-
-    device = _arrival_device(cuda_index)
-    if not data:
-        return torch.UntypedStorage(0, device=device)
-    if isinstance(data, memoryview) or device.type == "cuda":
-        return torch.frombuffer(data, dtype=torch.uint8).to(device).untyped_storage()
-    storage = torch.UntypedStorage(len(data), device=device)
-    memory.copy(memory.view_at(storage.data_ptr(), len(data), storage), memoryview(data))
-    return storage
+@functools.cache
+def _allocator() -> Callable[..., torch.Tensor]:
+    """Return the `empty_strided` of compiled code, which skips argument parsing and dispatch."""
+    allocate: Callable[..., torch.Tensor] = _rebuild_constant(
+        "_C"
+    )._dynamo.guards._empty_strided_cpu
+    return allocate
 
 
-def _rebuild_strided(
-    storage: torch.UntypedStorage,
-    dtype: str,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    conj: bool,
-    neg: bool,
+def rebuild_small(
+    data: bytes, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str
 ) -> torch.Tensor:
-    import torch
-
-    tensor = torch.empty(0, dtype=getattr(torch, dtype), device=storage.device)
-    tensor.set_(storage, 0, shape, strides)
-    if conj:
-        torch._C._set_conj(tensor, True)
-    if neg:
-        torch._C._set_neg(tensor, True)
+    """Rebuild a tensor that took the short cut."""
+    tensor = _allocator()(shape, strides, _rebuild_constant(dtype))
+    start = tensor.data_ptr()
+    ADDRESS_SPACE[start : start + tensor.nbytes] = data
     return tensor
+
+
+def _rebuild_view(base: torch.Tensor, *view: Any) -> torch.Tensor:
+    return View(*view).on(base.untyped_storage())
+
+
+def _rebuild_strided(arrivals: Arrivals, index: int, data: bytearray | memoryview) -> torch.Tensor:
+    return arrivals.take(index, data)
 
 
 def _rebuild_sparse(build: Callable[..., torch.Tensor], args: tuple[Any, ...]) -> torch.Tensor:
@@ -198,14 +208,18 @@ def _rebuild_sparse(build: Callable[..., torch.Tensor], args: tuple[Any, ...]) -
 
 
 def _rebuild_tensor(
-    build: Callable[..., torch.Tensor],
-    args: tuple[Any, ...],
+    tensor: torch.Tensor,
     subclass: type[torch.Tensor] | None,
     requires_grad: bool,
+    conj: bool,
+    neg: bool,
 ) -> torch.Tensor:
     import torch
 
-    tensor = build(*args)
+    if conj:
+        torch._C._set_conj(tensor, True)
+    if neg:
+        torch._C._set_neg(tensor, True)
     if subclass is not None:
         return torch.Tensor._make_subclass(subclass, tensor, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
