@@ -29,7 +29,7 @@ _PROCESS_THREADS = ("mesh-io",)
 # What these files check does not depend on the links, so one transport is enough for them.
 _RUN_ONCE = re.compile(
     r"test_(command|debugger|grpcurl_docs|jobs|launching|logs|sim|telemetry|tensor_operators"
-    r"|distributed_tensors|fault_tolerant_ddp|rl_loop|tensor_eager|rdma_tensors"
+    r"|distributed_tensors|dtensors|fault_tolerant_ddp|rl_loop|tensor_eager|rdma_tensors"
     r"|job_config|kubernetes|reload|run|slurm|ssh|testing|workspace"
     r"|chaos|docs|install|notebook|scale)"
 )
@@ -38,7 +38,7 @@ _RUN_ONCE = re.compile(
 _SLOW = re.compile(
     r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit"
     r"|fault_tolerant_ddp|install|launching|limits|notebook|rl_loop|run|signals|sim|surroundings"
-    r"|tensor_operators|train_ddp)"
+    r"|dtensors|tensor_operators|train_ddp)"
 )
 
 # Workers take files in order. These go first, so that none is left running alone at the end.
