@@ -13,6 +13,9 @@ from mesh_server.transport.grpc.credentials import FILE_NAME, Credentials
 def add_commands(add_command: AddCommand) -> None:
     host = add_command("host", _host, help="run a host agent")
     host.add_argument("--listen", required=True, metavar="ADDR", help="HOST:PORT; port 0 picks one")
+    host.add_argument(
+        "--bulk-port", type=int, default=0, metavar="PORT", help="for large transfers; 0 picks one"
+    )
     trust = host.add_mutually_exclusive_group()
     trust.add_argument(
         "--credentials", metavar="DIR", help="made by `mesh credentials`; - reads them from stdin"
@@ -44,6 +47,7 @@ def _host(options: argparse.Namespace) -> int:
         options.listen,
         credentials,
         insecure=options.insecure,
+        bulk_port=options.bulk_port,
         on_listening=lambda address: _announce(address, listening),
         lifeline=sys.stdin.fileno() if options.until_eof else None,
     )

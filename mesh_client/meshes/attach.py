@@ -64,17 +64,18 @@ def attach_to_workers(
     return HostMesh(HostSet(ctx.job, ids, Shape.from_sizes({"hosts": len(ids)})))
 
 
-def run_worker_loop_forever(*, address: str, ca: Authority = None) -> None:
+def run_worker_loop_forever(*, address: str, ca: Authority = None, bulk_port: int = 0) -> None:
     """Be a host agent, like `mesh host`, until a controller calls `shutdown()` on it.
 
     Args:
         address: Where to listen, such as "tcp://0.0.0.0:7777" or "ipc:///tmp/agent".
         ca: The directory that `mesh credentials` made. With "trust_all_connections", anyone who
             can reach the address can run code here.
+        bulk_port: The second port, for large messages and buffers. Zero picks a free one.
     """
     from mesh_client.meshes import host_agent  # It loads gRPC.
 
-    host_agent.serve(address, credentials_of(ca), insecure=ca == TRUST_ALL)
+    host_agent.serve(address, credentials_of(ca), insecure=ca == TRUST_ALL, bulk_port=bulk_port)
 
 
 def enable_transport(transport: object) -> None:

@@ -31,6 +31,7 @@ def serve(
     credentials: Credentials | None,
     *,
     insecure: bool = False,
+    bulk_port: int = 0,
     on_listening: Callable[[Address], None] = lambda _: None,
     lifeline: int | None = None,
 ) -> None:
@@ -40,12 +41,14 @@ def serve(
     `listen` is as for `mesh host --listen`. `on_listening` gets the address that others should
     dial, once it takes calls. `lifeline` is a pipe's descriptor.
     """
+    if type(bulk_port) is not int or not 0 <= bulk_port <= 65535:
+        raise ValueError(f"the bulk port must be a number from 0 to 65535, not {bulk_port!r}")
     descriptors.raise_limit()
 
     async def run() -> None:
         loop = asyncio.get_running_loop()
         advertised, bound = Address.parse_pair(_INHERITED.sub(_take_over, listen))
-        daemon = Daemon(bound, credentials, WORKER_MODULE, insecure=insecure)
+        daemon = Daemon(bound, credentials, WORKER_MODULE, insecure=insecure, bulk_port=bulk_port)
         own_callbacks(daemon.fail_sessions)
         _take_signals(daemon)
         if lifeline is not None:

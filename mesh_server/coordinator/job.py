@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import functools
+import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -31,6 +32,8 @@ from mesh_server.transport.grpc.host_lease import PROBE_SECONDS, link_lease, red
 from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _SHUT_DOWN = "was shut down"
+
+_log = logging.getLogger("actormesh")
 
 Observer = Callable[[Any, Any], object]
 
@@ -76,6 +79,7 @@ class Job(Hosts):
         self._failure_count = 0
         """Lets `ready` scan the ranks for a failure only after there has been a new one."""
         self.staging = Staging()
+        self._has_warned_of_bulk = False
 
     def begin(self, local: Host) -> None:
         """Add the local host, and the two built-in procs on it: the controller and the gateway."""
@@ -115,6 +119,13 @@ class Job(Hosts):
             self._evictions.on_heard((host.id, event.heard))
         elif event.HasField("probe_failed"):
             self._evictions.on_probe_failed((host.id, event.probe_failed))
+        elif event.HasField("bulk_blocked") and not self._has_warned_of_bulk:
+            self._has_warned_of_bulk = True
+            _log.warning(
+                "%s cannot reach the bulk port at %s. Large transfers use gRPC, which is slower. "
+                "Open that port, or choose one with `mesh host --bulk-port` or a job's bulk_port",
+                *(host.name, event.bulk_blocked.reason),
+            )
 
     def lose_host(self, host: Host, reason: str) -> None:
         """Take a host out of the job and fail its procs. Calling it again is harmless.

@@ -66,6 +66,8 @@ class RemoteHost(Host):
         address = Address.parse(access.address)
         super().__init__(parts.job.next_host_id(), access.address, address.host)
         self.access = access
+        self.bulk_port = 0
+        """The port of its bulk connections, once it has joined. Zero for none."""
         self._parts = parts
         self._lose = functools.partial(parts.job.lose_host, self)
         self.lease = lease
@@ -102,6 +104,12 @@ class RemoteHost(Host):
         if isinstance(other, RemoteHost):
             neighbour = Neighbour(host=other.id, access=other.access, probe=True)
             self.send(HostCommand(neighbour=neighbour))
+
+    def as_neighbour(self, *, bulk_only: bool = False) -> Neighbour:
+        """Return how other hosts reach this one."""
+        return Neighbour(
+            host=self.id, access=self.access, bulk_port=self.bulk_port, bulk_only=bulk_only
+        )
 
     async def settled(self) -> None:
         if self._control:
@@ -148,6 +156,7 @@ class RemoteHost(Host):
             python=PYTHON_VERSION,
             lease_seconds=self.lease,
             replaces=replaces,
+            bulk=self._parts.services.bulk.is_enabled,
         )
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout
@@ -171,6 +180,7 @@ class RemoteHost(Host):
                 )
             except grpc.aio.AioRpcError as error:
                 return error
+        self.bulk_port = response.bulk_port
         self.name = f"{response.host_name} at {self.access.address}"
         return None
 
@@ -193,14 +203,22 @@ class RemoteHost(Host):
             lambda channel: host_pb2_grpc.HostStub(channel).Control(metadata=self._metadata),
             self._metadata,
         )
-        self._parts.services.set_neighbour(Neighbour(host=self.id, access=access), self.lease)
+        self._parts.services.set_neighbour(self.as_neighbour(), self.lease)
 
     def _handle(self, response: ControlResponse) -> None:
         for event in response.events:
             if event.HasField("tunnelled"):
                 self._tunnel.on_step(event.tunnelled)
+            elif event.HasField("bulk_wanted"):
+                self._tasks.start(self._dial_bulk())
+            elif event.HasField("find_bulk_port"):
+                if other := self._parts.job.hosts.get(event.find_bulk_port):
+                    self._tasks.start(self._introduce(other, bulk_only=True))
             else:
                 self._parts.job.on_host_event(self, event)
+
+    async def _dial_bulk(self) -> None:
+        self.send(HostCommand(bulk_dialled=await self._parts.services.bulk.dial_for(self.id)))
 
     def _bulk_channel(self) -> grpc.aio.Channel:
         """Return the connection for files and buffers, which the control stream does not share."""
@@ -229,10 +247,12 @@ class RemoteHost(Host):
             call.cancel()
             tunnel.close()
 
-    async def _introduce(self, other: Host) -> None:
+    async def _introduce(self, other: Host, *, bulk_only: bool = False) -> None:
         await other.joined()
-        access = other.access if isinstance(other, RemoteHost) and other.lost is None else None
-        self.send(HostCommand(neighbour=Neighbour(host=other.id, access=access)))
+        if isinstance(other, RemoteHost) and other.lost is None:
+            self.send(HostCommand(neighbour=other.as_neighbour(bulk_only=bulk_only)))
+        else:
+            self.send(HostCommand(neighbour=Neighbour(host=other.id)))
 
 
 def _refusal(error: grpc.aio.AioRpcError) -> str | None:

@@ -14,6 +14,8 @@ from typing import Any
 from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc, workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from mesh_server.host.job_session import JobSession
+from mesh_server.host.network.bulk.listener import BulkListener
+from mesh_server.host.network.bulk.network import BulkNetwork
 from mesh_server.host.network.tunnel import CoordinatorProxy
 from mesh_server.host.processes import signals
 from mesh_server.host.workspace.service import WorkspaceService
@@ -45,6 +47,7 @@ class Daemon(
 
     Make it on the loop that it runs on. Its procs run the module `entry`. Without `credentials` it
     listens only on loopback or a socket file, and serves only its own user, unless `insecure`.
+    It takes bulk connections on `bulk_port` of the same address, where zero picks a free one.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Daemon(
         entry: str,
         *,
         insecure: bool = False,
+        bulk_port: int = 0,
     ) -> None:
         is_unguarded = credentials is None and not insecure
         if is_unguarded and (address.is_abstract or not address.is_loopback()):
@@ -77,6 +81,15 @@ class Daemon(
             address, credentials, ["Host", "Endpoints", "Memory", *rpc.COORDINATOR_SERVICES]
         )
         self.address = address._replace(port=port)
+        self._bulk: BulkListener | None = None
+        if not address.path and os.environ.get("MESH_TRANSPORT") != "grpc":
+            self._bulk = BulkListener(
+                address._replace(port=bulk_port),
+                credentials,
+                self._bulk_of,
+                self.fail_sessions,
+                owner_only=self._owner_only,
+            )
         host_pb2_grpc.add_HostServicer_to_server(self, self._server)
         endpoints_pb2_grpc.add_EndpointsServicer_to_server(self, self._server)
         memory_pb2_grpc.add_MemoryServicer_to_server(self, self._server)
@@ -102,6 +115,8 @@ class Daemon(
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*notices), _NOTICE_SECONDS)
         finally:
+            if self._bulk:
+                self._bulk.close()
             await asyncio.gather(*map(self._end, [*self._sessions, *self._closing]))
             await self._server.stop(_NOTICE_SECONDS)
 
@@ -150,6 +165,11 @@ class Daemon(
             "its agent does not know this job: it was restarted, or the lease ran out"
         )
 
+    def _bulk_of(self, job: str, host: int) -> BulkNetwork | None:
+        """Return the bulk connections of a session. Any thread may call."""
+        session = self._sessions.get((job, host))
+        return session.services.bulk if session else None
+
     def _only_session(self, job: str) -> JobSession:
         """Return the session of `job`. A client need not name the job if there is only one."""
         found = {key[0]: each for key, each in self._sessions.items() if job in ("", key[0])}
@@ -167,6 +187,8 @@ class Daemon(
         caller = tcp.peer(context).host
         if self.finished.is_set() or self._draining:
             raise RefusedError("its agent is shutting down")
+        bulk_port = self._bulk.port if self._bulk and request.bulk else 0
+        request.bulk = bool(bulk_port)
         if key not in self._sessions:
             self._failed.pop(key, None)
             self._sessions[key] = JobSession(
@@ -177,7 +199,7 @@ class Daemon(
                 lambda error: self._fail([key], error),
             )
         await asyncio.shield(self._sessions[key].started)
-        return JoinResponse(host_name=socket.gethostname())
+        return JoinResponse(host_name=socket.gethostname(), bulk_port=bulk_port)
 
     @stream_handler
     async def Control(self, requests: Any, context: rpc.Context) -> None:
@@ -219,7 +241,7 @@ class Daemon(
         client = tcp.metadata_value(context, "client")
         if not self._owner_only or client in self._admitted:
             return
-        if tcp.local_user(context, self.address.port) != os.geteuid():
+        if tcp.local_user(tcp.peer(context), self.address.port) != os.geteuid():
             raise PermissionError(
                 "an agent without credentials serves only the user who started it"
             )

@@ -48,7 +48,13 @@ class JobSession:
         self.tunnel = TunnelEntrance(lambda step: self._pipe.send(HostEvent(tunnelled=step)))
         processes = ProcessLauncher(entry, job_dir.path)
         self.services = HostServices(
-            job_dir, self.host, processes, self.tunnel.call, self._pipe.send, on_error
+            job_dir,
+            self.host,
+            processes,
+            self.tunnel.call,
+            self._pipe.send,
+            on_error,
+            use_bulk=request.bulk,
         )
         self.services.server.add_generic_rpc_handlers([CoordinatorProxy(lambda _: self.tunnel)])
         self.control = Resumable(self._pipe, ControlResponse, self.lease, on_lost, on_error)
@@ -88,5 +94,7 @@ class JobSession:
             elif command.HasField("neighbour"):
                 self._resolve_loopback(command.neighbour.access)
                 self.services.set_neighbour(command.neighbour, self.lease)
+            elif command.HasField("bulk_dialled"):
+                self.services.bulk.on_dialled(has_worked=command.bulk_dialled)
             else:
                 self.services.agent.handle_command(command)

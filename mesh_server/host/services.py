@@ -12,6 +12,7 @@ from mesh_server.host.agent import HostAgent
 from mesh_server.host.logs.log_files import LogFiles
 from mesh_server.host.logs.output import OutputSender
 from mesh_server.host.memory import HostMemory
+from mesh_server.host.network.bulk.network import BulkNetwork
 from mesh_server.host.network.neighbours import Neighbours
 from mesh_server.host.network.relay import Relay
 from mesh_server.host.proc_slot import ProcSlot
@@ -44,7 +45,8 @@ class HostServices(agent_pb2_grpc.AgentServicer):
 
     Events for the coordinator go to `report`, and a bug in any part goes to `on_error`. `server`
     has `Agent`, `Memory` and `Endpoints`, whose `Call` goes to `call`. The owner adds the
-    coordinator's services to it, and starts and stops it.
+    coordinator's services to it, and starts and stops it. Without `use_bulk`, other hosts are
+    reached over gRPC alone.
     """
 
     def __init__(
@@ -55,11 +57,15 @@ class HostServices(agent_pb2_grpc.AgentServicer):
         call: JsonCaller,
         report: Callable[[HostEvent], object],
         on_error: ErrorHandler,
+        *,
+        use_bulk: bool = True,
     ) -> None:
         _keep_freed_chunks()
         self._job_dir = job_dir
         self._report = report
         self._on_error = on_error
+        is_enabled = use_bulk and job_dir.unix_links
+        self.bulk = BulkNetwork(job_dir.job, host, report, on_error, is_enabled=is_enabled)
         relay = Relay(asyncio.get_running_loop(), host, report)
         self.neighbours = Neighbours(job_dir.job, host, relay.deliver, report, on_error)
         self.memory = HostMemory(job_dir, host, report, on_error)
@@ -81,13 +87,16 @@ class HostServices(agent_pb2_grpc.AgentServicer):
 
     def set_neighbour(self, neighbour: Neighbour, lease: float) -> None:
         """Dial another host or, if it comes without an address, give it up."""
-        self.neighbours.connect(neighbour, lease)
-        self.memory.set_neighbour(neighbour)
+        self.bulk.set_neighbour(neighbour)
+        if not neighbour.bulk_only:
+            self.neighbours.connect(neighbour, lease)
+            self.memory.set_neighbour(neighbour)
 
     async def close(self) -> None:
         """Kill the procs, and end every link."""
         await self.agent.close()
         self.mirror.close()
+        await self.bulk.close()
         await self.memory.close()
         self.neighbours.close()
         if self._unix:

@@ -1,6 +1,7 @@
 """Jobs on separate hosts, with TLS, over a network that resets and partitions."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from mesh_server.transport.grpc.certificates import new_credentials
 from support import WAIT, eventually, is_alive
 from support.network import MESH, Launcher, Network, address_of, require_namespaces
 
-PORT = 7777
+PORT, BULK_PORT = 7777, 7778
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
 DEBUGGING_EXAMPLE = EXAMPLE.with_name("debugging.py")
 
@@ -57,7 +58,9 @@ class Cluster(Network):
         self.credentials = new_credentials().save(directory / "credentials").parent
         self.agents = [
             self.launcher.agent(
-                f"{host.address}:{PORT}", "--credentials", self.credentials, inside=host
+                f"{host.address}:{PORT}",
+                *("--credentials", self.credentials, "--bulk-port", BULK_PORT),
+                inside=host,
             )
             for host in self.hosts
         ]
@@ -101,7 +104,7 @@ def cluster(_cluster):
 
 
 @pytest.mark.procs
-def test_one_port_on_each_host_and_none_on_the_controllers_machine(cluster):
+def test_two_ports_on_each_host_and_none_on_the_controllers_machine(cluster):
     cluster.controller.filter("tcp flags & (syn | ack) == syn counter drop")
     for host in (cluster.a, cluster.b):
         host.filter(f"tcp dport != {PORT} tcp flags & (syn | ack) == syn counter drop")
@@ -118,7 +121,8 @@ def test_one_port_on_each_host_and_none_on_the_controllers_machine(cluster):
         pause("visited")
     """)
     script.expect("visited")
-    assert [machine.ports() for machine in cluster.machines] == [[], [PORT], [PORT], [PORT]]
+    ports = [PORT] if os.environ.get("MESH_TRANSPORT") == "grpc" else [PORT, BULK_PORT]
+    assert [sorted(machine.ports()) for machine in cluster.machines] == [[], ports, ports, ports]
     script.enter()
     visited = (cluster.b, cluster.controller, cluster.a)
     expected = [str(Path(f"/proc/{each.pid}/ns/net").readlink()) for each in visited]

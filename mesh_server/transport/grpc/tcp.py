@@ -92,9 +92,8 @@ def peer(context: rpc.Context) -> Address:
     return Address("127.0.0.1", 0) if scheme.startswith("unix") else Address.parse(rest)
 
 
-def local_user(context: rpc.Context, port: int) -> int | None:
-    """Return the user who owns the other end of a call to our `port`, if on this machine."""
-    caller = peer(context)
+def local_user(caller: Address, port: int) -> int | None:
+    """Return the user whose socket at `caller` is connected to our `port`, if on this machine."""
     for table in Path("/proc/self/net").glob("tcp*"):
         for row in table.read_text().splitlines()[1:]:
             _, near, far, state, _, _, _, user, *_ = row.split()
@@ -138,6 +137,17 @@ async def _refuse(requests: object, context: rpc.Context) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
 
 
+def places(address: Address) -> dict[tuple[Any, ...], socket.AddressFamily]:
+    """Return the socket addresses that a server's `address` means, each with its family."""
+    is_wildcard = address.host in _WILDCARDS
+    names = _WILDCARDS if is_wildcard else _LOOPBACK if address.host == "localhost" else ()
+    return {
+        place: family
+        for name in names or [address.host]
+        for family, *_, place in socket.getaddrinfo(name, address.port, type=socket.SOCK_STREAM)
+    }
+
+
 def _to_bind(address: Address) -> list[Address]:
     """Return the addresses to listen on. Raise `OSError` if any that `address` means is taken.
 
@@ -146,14 +156,8 @@ def _to_bind(address: Address) -> list[Address]:
     if not address.port:
         return [address]
     is_wildcard = address.host in _WILDCARDS
-    names = _WILDCARDS if is_wildcard else _LOOPBACK if address.host == "localhost" else ()
-    found = {
-        place: family
-        for name in names or [address.host]
-        for family, *_, place in socket.getaddrinfo(name, address.port, type=socket.SOCK_STREAM)
-    }
     free = []
-    for place, family in found.items():
+    for place, family in places(address).items():
         try:
             with socket.socket(family) as trial:
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -36,6 +36,7 @@ class JoinRequest(google.protobuf.message.Message):
     PYTHON_FIELD_NUMBER: builtins.int
     LEASE_SECONDS_FIELD_NUMBER: builtins.int
     REPLACES_FIELD_NUMBER: builtins.int
+    BULK_FIELD_NUMBER: builtins.int
     job: builtins.str
     """The job's id: letters and digits."""
     host: builtins.int
@@ -48,6 +49,8 @@ class JoinRequest(google.protobuf.message.Message):
     """Seconds that the coordinator may be silent before the job's procs here are killed. Above zero."""
     replaces: builtins.int
     """The id that this host had before it was lost, whose procs must go first. Zero for none."""
+    bulk: builtins.bool
+    """Whether the job may use bulk connections. False keeps it to gRPC."""
     def __init__(
         self,
         *,
@@ -57,8 +60,9 @@ class JoinRequest(google.protobuf.message.Message):
         python: builtins.str = ...,
         lease_seconds: builtins.float = ...,
         replaces: builtins.int = ...,
+        bulk: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "job", b"job", "lease_seconds", b"lease_seconds", "protocol", b"protocol", "python", b"python", "replaces", b"replaces"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bulk", b"bulk", "host", b"host", "job", b"job", "lease_seconds", b"lease_seconds", "protocol", b"protocol", "python", b"python", "replaces", b"replaces"]) -> None: ...
 
 Global___JoinRequest: typing_extensions.TypeAlias = JoinRequest
 
@@ -69,14 +73,18 @@ class JoinResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HOST_NAME_FIELD_NUMBER: builtins.int
+    BULK_PORT_FIELD_NUMBER: builtins.int
     host_name: builtins.str
     """The machine's own name."""
+    bulk_port: builtins.int
+    """The port of its bulk connections, which bulk.proto describes. Zero if the job is to use none."""
     def __init__(
         self,
         *,
         host_name: builtins.str = ...,
+        bulk_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host_name", b"host_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bulk_port", b"bulk_port", "host_name", b"host_name"]) -> None: ...
 
 Global___JoinResponse: typing_extensions.TypeAlias = JoinResponse
 
@@ -181,10 +189,16 @@ class Neighbour(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     ACCESS_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
+    BULK_PORT_FIELD_NUMBER: builtins.int
+    BULK_ONLY_FIELD_NUMBER: builtins.int
     host: builtins.int
     """Its id."""
     probe: builtins.bool
     """Whether to dial it only once, and make no link. A `probe_failed` follows if it does not answer."""
+    bulk_port: builtins.int
+    """The port of its bulk connections, at the same address. Zero if it has none."""
+    bulk_only: builtins.bool
+    """Whether this answers a `find_bulk_port`, so that no link is to be made."""
     @property
     def access(self) -> mesh_api.v1.common_pb2.Access:
         """Its address and credentials. Unset if it has left the job."""
@@ -195,9 +209,11 @@ class Neighbour(google.protobuf.message.Message):
         host: builtins.int = ...,
         access: mesh_api.v1.common_pb2.Access | None = ...,
         probe: builtins.bool = ...,
+        bulk_port: builtins.int = ...,
+        bulk_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["access", b"access"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["access", b"access", "host", b"host", "probe", b"probe"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["access", b"access", "bulk_only", b"bulk_only", "bulk_port", b"bulk_port", "host", b"host", "probe", b"probe"]) -> None: ...
 
 Global___Neighbour: typing_extensions.TypeAlias = Neighbour
 
@@ -415,12 +431,15 @@ class HostCommand(google.protobuf.message.Message):
     PROBE_FIELD_NUMBER: builtins.int
     OUTPUT_CREDIT_FIELD_NUMBER: builtins.int
     FLUSH_OUTPUT_FIELD_NUMBER: builtins.int
+    BULK_DIALLED_FIELD_NUMBER: builtins.int
     forget: builtins.int
     """Drop what is kept for this proc mesh, which has ended."""
     output_credit: builtins.int
     """The cost, in bytes, of the `Output` that has been dealt with since the last credit."""
     flush_output: builtins.bool
     """Read the procs' pipes to their present end. An `output_flushed` follows. Always true."""
+    bulk_dialled: builtins.bool
+    """The answer to a `bulk_wanted`: whether the coordinator has made the connection."""
     @property
     def expect(self) -> Global___Expect:
         """Expect procs, and queue their frames and commands."""
@@ -462,10 +481,11 @@ class HostCommand(google.protobuf.message.Message):
         probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
         output_credit: builtins.int = ...,
         flush_output: builtins.bool = ...,
+        bulk_dialled: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "output_credit", "flush_output"] | None: ...
+    def HasField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "output_credit", "flush_output", "bulk_dialled"] | None: ...
 
 Global___HostCommand: typing_extensions.TypeAlias = HostCommand
 
@@ -485,6 +505,9 @@ class HostEvent(google.protobuf.message.Message):
     HEARD_FIELD_NUMBER: builtins.int
     PROBE_FAILED_FIELD_NUMBER: builtins.int
     BROADCAST_TO_FIELD_NUMBER: builtins.int
+    BULK_WANTED_FIELD_NUMBER: builtins.int
+    BULK_BLOCKED_FIELD_NUMBER: builtins.int
+    FIND_BULK_PORT_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
     OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
@@ -497,6 +520,12 @@ class HostEvent(google.protobuf.message.Message):
     """The host with this id did not answer a probe."""
     broadcast_to: builtins.int
     """A proc here, other than the controller, has sent its first broadcast to the host with this id."""
+    bulk_wanted: builtins.bool
+    """Asks the coordinator to dial a reversed bulk connection to this host. Always true."""
+    find_bulk_port: builtins.int
+    """Like `find_host`, for bulk connections alone. Without a link, no silence between the two
+    hosts is reported, so neither is evicted for it.
+    """
     output_flushed: builtins.bool
     """The answer to a `flush_output`, as soon as no output waits for credit. Always true."""
     draining: builtins.bool
@@ -528,6 +557,10 @@ class HostEvent(google.protobuf.message.Message):
         """A link to another host has been silent for the lease. It lasts until one of the two is lost."""
 
     @property
+    def bulk_blocked(self) -> Global___Unreachable:
+        """Another host answers on its gRPC port, and not on its bulk port."""
+
+    @property
     def finding(self) -> mesh_api.v1.inspection_pb2.Finding:
         """The answer to a `probe`."""
 
@@ -548,13 +581,16 @@ class HostEvent(google.protobuf.message.Message):
         heard: builtins.int = ...,
         probe_failed: builtins.int = ...,
         broadcast_to: builtins.int = ...,
+        bulk_wanted: builtins.bool = ...,
+        bulk_blocked: Global___Unreachable | None = ...,
+        find_bulk_port: builtins.int = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         output_flushed: builtins.bool = ...,
         draining: builtins.bool = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "draining", b"draining", "exited", b"exited", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "bulk_wanted", "bulk_blocked", "find_bulk_port", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent

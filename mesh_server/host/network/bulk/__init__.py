@@ -1,0 +1,1 @@
+"""Connections between hosts that carry large amounts of data, apart from gRPC."""
