@@ -12,6 +12,7 @@ import pytest
 
 import mesh_client
 from mesh_client.calls.collectors import Collector
+from mesh_client.controller import root
 from mesh_client.meshes import launch_options
 from mesh_server.transport.bulk import segments
 from support import WAIT, eventually
@@ -36,7 +37,7 @@ _RUN_ONCE = re.compile(
 
 # `make test` leaves these files, and the folders `cluster` and `chaos`, to `make test-all`.
 _SLOW = re.compile(
-    r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit"
+    r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit|unseen_errors"
     r"|fault_tolerant_ddp|install|launching|limits|notebook|rl_loop|run|signals|sim|surroundings"
     r"|dtensors|tensor_operators|train_ddp)"
 )
@@ -83,6 +84,7 @@ def job(_warmed_up, request):
     unhandled = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mesh_client, "unhandled_fault_hook", unhandled.append)
+        patch.setattr(root, "_status_of_loss", 0)  # So that a job cannot set pytest's status.
         patch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
         # Collection imports torch for other files, which would cost every job a slow template.
         patch.setattr(launch_options, "uses_torch", lambda: "torch" in vars(request.module))

@@ -6,6 +6,7 @@ fails with an error that lists the cycle. A cycle through a full mailbox is no f
 program's, so that sender's window is doubled instead.
 """
 
+import logging
 import time
 from typing import cast
 
@@ -30,6 +31,10 @@ from mesh_server.transport.wakeup import Wakeup
 _STOP = 2**63
 """The `call_id` of a wait for a stop."""
 
+_DAEMON_SCANS = 3  # In how many scans in a row a daemon holds up a message, before that is said.
+
+_log = logging.getLogger("actormesh")
+
 _Followed = Collector | PendingStop | Target
 
 
@@ -40,6 +45,8 @@ class DeadlockDetector:
         self._ctx = ctx
         self._ages: dict[Collector, int] = {}
         """For each call that holds up an actor, in how many scans in a row it has."""
+        self._daemons: dict[Message, int] = {}
+        """For each running daemon, in how many scans it has held up other messages."""
         self._passed_on: Recent[tuple[object, ...], float] = Recent(4096)
         """When each probe last went along each wait, since it may come by many paths."""
         self._credit_due: Recent[tuple[int, ProcId], int] = Recent(4096)
@@ -62,8 +69,25 @@ class DeadlockDetector:
             if actor.blocker():  # It may yet come to await a call that a task has begun to.
                 self._scan_later.request()
         self._ages = ages
+        self._name_daemons_in_the_way()
         if ages:
             self._scan_later.request()
+
+    def _name_daemons_in_the_way(self) -> None:
+        """Warn once of each. A daemon may still return, so the messages behind it are kept."""
+        before, self._daemons = self._daemons, {}
+        for actor in cast(list[ActorRunner], self._ctx.actors()):
+            daemon, mailbox = actor.blocker(), actor.mailbox
+            if daemon is None or not daemon.frame.daemon or mailbox.refusal:
+                continue
+            queued = [each for each in mailbox.unfinished() if each not in mailbox.running]
+            self._daemons[daemon] = scans = before.get(daemon, 0) + bool(queued)
+            if queued and scans == _DAEMON_SCANS:
+                _log.warning(
+                    "%s cannot run %s() until the daemon %s() returns. To serve calls beside a "
+                    "loop, use @concurrent_endpoint(daemon=True)",
+                    *(actor.title, queued[0].frame.endpoint, daemon.frame.endpoint),
+                )
 
     def _on_probe(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """A probe for no one actor follows the stop of a proc mesh, which waits for them all."""

@@ -5,6 +5,7 @@ while a stop lasts, so that messages pay nothing for this at other times.
 """
 
 import asyncio
+import logging
 import time
 from typing import cast
 
@@ -18,11 +19,15 @@ from mesh_server.agent.flush import flush
 from mesh_server.agent.mailbox import Message, Standing
 from mesh_server.model.failures import stopped
 from mesh_server.model.limits import CONSTRUCTOR_SECONDS, STOP_SECONDS
+from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_from_proto
 
 _LONGEST_POLL_SECONDS = 0.05
 _EXPLAIN_SECONDS = 0.25  # A shorter wait is not reported.
 _BLOCKING_SECONDS = 0.5  # What a message that is not waited for still gets, unless it is a daemon.
+_LAST_FLUSH_SECONDS = 0.2
+
+_log = logging.getLogger("actormesh")
 
 
 class _StoppingActor:
@@ -31,6 +36,8 @@ class _StoppingActor:
     def __init__(self, actor: ActorRunner) -> None:
         self.actor = actor
         self.is_given_up = False
+        self.meshes = {actor.mesh, actor.ctx.proc.id.mesh}
+        """The meshes whose stops wait for this actor."""
         self._began = time.monotonic()
         self._blocker: tuple[Message | None, float] = None, 0.0
         self._watch: asyncio.Task[None] | None = None
@@ -61,6 +68,7 @@ class _StoppingActor:
         actor, mailbox = self.actor, self.actor.mailbox
         if actor.has_ended:
             return ""
+        self._break_self_waits()
         is_closed, unfinished = mailbox.admits == (), mailbox.unfinished()
         waited = [
             message
@@ -78,6 +86,18 @@ class _StoppingActor:
         if waited[-1] not in mailbox.running:
             self._clear_the_way(unfinished)
         return waited[0].frame.endpoint
+
+    def _break_self_waits(self) -> None:
+        """Keep a stop from waiting for code that waits for that stop.
+
+        A message is cut off. A failure handler cannot be, so its wait ends instead.
+        """
+        for stop in self.actor.owned.stops.copy():
+            if stop.is_awaited and stop.mesh in self.meshes:
+                if stop.message:
+                    stop.message.excuse()
+                elif self.actor.is_supervising:
+                    stop.end_wait()
 
     def _clear_the_way(self, unfinished: list[Message]) -> None:
         """Cut off an excused message that holds up the queue or, if it stays, the queue."""
@@ -142,6 +162,7 @@ class Finisher:
         actors = list(filter(None, map(self._mark_stopping, command.actor_meshes)))
         reason = command.refusal.stop_reason
         for each in actors:
+            each.meshes.add(command.stop)
             mailbox = each.actor.mailbox
             if mailbox.admits != ():
                 mailbox.refusal = mailbox.refusal or stopped(each.actor.name, reason)
@@ -158,16 +179,19 @@ class Finisher:
             each.is_given_up |= is_giving_up
             messages = each.actor.mailbox.unfinished()
             each.actor.cut_off(one for one in messages if is_giving_up or one.is_excused)
+        if is_giving_up and actors:
+            self._ctx.proc.tasks.start(self._name_what_is_in_transit(command, actors[0].actor))
+
+    async def _name_what_is_in_transit(self, command: Finish, sender: ActorRunner) -> None:
+        if not await flush(self._ctx.router, _ranks_inside(command), _LAST_FLUSH_SECONDS):
+            _log.warning("the stop gave up while messages of %s were on their way", sender.title)
 
     async def _reply(self, command: Finish, actors: list[_StoppingActor]) -> None:
         ctx, is_first = self._ctx, command.step == agent_pb2.FINISH_STEP_BEGIN
         busy = [task for each in actors if (task := each.watch())]
         if busy and not is_first:
             await asyncio.wait(busy)
-        inside = {
-            procs.mesh: shape_from_proto(procs.ranks) if procs.HasField("ranks") else None
-            for procs in command.inside
-        }
+        inside = _ranks_inside(command)
         if is_first:
             routes = [route for route in ctx.router.routes.all() if route.mesh in inside]
             has_sent = any(route.sent > route.arrived for route in routes)
@@ -201,3 +225,11 @@ class Finisher:
         if mailbox := self._ctx.proc.mailboxes.by_mesh.get(actor_mesh):
             for message in mailbox.unfinished():
                 message.excuse()
+
+
+def _ranks_inside(command: Finish) -> dict[int, Shape | None]:
+    """Return the ranks of each proc mesh that a stop covers. None stands for all."""
+    return {
+        procs.mesh: shape_from_proto(procs.ranks) if procs.HasField("ranks") else None
+        for procs in command.inside
+    }

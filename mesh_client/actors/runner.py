@@ -240,6 +240,8 @@ class ActorRunner(ABC):
         frame = message.frame
         method = getattr(self.instance, frame.endpoint, None)
         takes_port = frame.response_port
+        if frame.daemon:
+            self.ctx.on_actor_wait()
         if frame.json:
             if (options := options_of(method)) is None:
                 raise AttributeError(f"{self.name!r} has no endpoint {frame.endpoint!r}")
@@ -357,6 +359,8 @@ class ActorRunner(ABC):
     def _report_cleanup_error(self, error: BaseException) -> None:
         traceback = RemoteException.of(error).traceback.rstrip()
         _log.error("the cleanup of %s failed:\n%s", self.title, traceback)
+        work = Work(actor_mesh=self.mesh, method="__cleanup__", was_accepted=True, has_raised=True)
+        self.ctx.proc.emit(ProcEvent(dropped=work))
 
     def _report_ended(self) -> None:
         """Report the end, once the messages that the cleanup has sent have arrived."""

@@ -91,6 +91,7 @@ class Collector(PendingCall):
                     f"deadlock: {actor.title} would wait for ever for {self.title}, which only it "
                     "can answer; call the method on self, or send the message without waiting"
                 )
+        if self.ctx.proc.actors:  # An actor may be waiting for this thread.
             self.ctx.on_actor_wait()
         if self.waiters < 0:
             self.waiters = 0
@@ -163,11 +164,10 @@ class Collector(PendingCall):
         """Do as `_outcome`, for a future of its own. An owner hears of an actor's end anyway."""
         outcome = self._outcome(rank, frame, segment)
         was_refused = not self.id and frame.failure.HasField("stop_reason")
-        return (
-            self.ctx.unread.watch(outcome)
-            if frame.kind in _ERRORS or (was_refused and self.needs_all)
-            else outcome
-        )
+        has_raised = frame.kind in _ERRORS
+        if not (has_raised or (was_refused and self.needs_all)):
+            return outcome
+        return self.ctx.unread.watch(outcome, is_lost_work=has_raised and self.waiters >= 0)
 
 
 class OneReply(Collector):
@@ -312,7 +312,9 @@ class AllReplies(SettledReplies):
     def _error(self) -> Outcome:
         """Return the outcome for the ranks that raised. It does not refer back to the future."""
         error = functools.partial(_raise_all, self.title, self._raised)
-        return error if self.future.done() else self.ctx.unread.watch(error)
+        if self.future.done():
+            return error
+        return self.ctx.unread.watch(error, is_lost_work=self.waiters >= 0)
 
 
 def _raise_all(title: str, payloads: list[tuple[int, Outcome]]) -> Any:

@@ -1,6 +1,7 @@
 """Finds the proc, the actor and the message that the running code belongs to."""
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,6 +10,7 @@ from typing import Protocol, TypeVar, cast
 from mesh_api.v1.common_pb2 import Owner
 from mesh_client.calls import features
 from mesh_client.calls.future import Promise, start_on
+from mesh_client.calls.pending_stop import PendingStop
 from mesh_client.calls.unread import UnreadErrors
 from mesh_client.errors import KnownFailures, MeshFailure
 from mesh_server.agent.mailbox import Mailbox, Message, Standing
@@ -39,7 +41,7 @@ class ProcContext:
         self.follow_ups = 0
         """How many messages have been sent by work that a stop was waiting for."""
         self.on_actor_wait: Callable[[], object] = lambda: None
-        """Called when an actor begins to wait for a call, which could be a deadlock."""
+        """Called when an actor begins what may hold it up for ever: a wait, or a daemon."""
 
     def actors(self) -> list["RunningActor"]:
         """Return the proc's actors, those that are running their cleanup included."""
@@ -105,6 +107,8 @@ class OwnedMeshes:
         """The proc meshes that it owns, or owns actors on."""
         self.registering = threading.RLock()
         """Held from an allocation until `add`, since a failure may arrive before the mesh's id."""
+        self.stops: list[PendingStop] = []
+        """The unfinished stops that it has asked for, of any mesh."""
         self._on_failure: dict[int, FailureCallback] = {}
         self._of_stopped: Recent[int, FailureCallback] = Recent(64)
         """The callbacks of stopped meshes, whose last failures may still wait to be handled."""
@@ -119,6 +123,11 @@ class OwnedMeshes:
         """Return the callback of a proc mesh, if it has one."""
         with self.registering:
             return self._on_failure.get(proc_mesh) or self._of_stopped.get(proc_mesh)
+
+    def forget_stop(self, stop: PendingStop) -> None:
+        """Drop a stop that has finished, if that has not been done."""
+        with contextlib.suppress(ValueError):
+            self.stops.remove(stop)
 
     def forget(self, proc_mesh: int) -> None:
         """Drop what is kept about a proc mesh that has ended."""

@@ -11,8 +11,9 @@ from mesh_client.calls.future import Outcome, value_of
 class _Unread:
     """An outcome that raises. It prints its error, unless it is opened."""
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: Outcome, on_shown: Callable[[], None] | None) -> None:
         self._outcome = outcome
+        self._on_shown = on_shown
         self._is_seen = False
 
     def __call__(self) -> Any:
@@ -25,6 +26,8 @@ class _Unread:
                 self()
         except Exception as raised:
             print(f"actormesh: nobody read this error of a call: {raised}", file=sys.stderr)
+            if self._on_shown:
+                self._on_shown()
 
     __del__ = show
 
@@ -34,10 +37,15 @@ class UnreadErrors:
 
     def __init__(self) -> None:
         self._outcomes: weakref.WeakSet[_Unread] = weakref.WeakSet()
+        self.on_lost_work: Callable[[], None] | None = None
+        """Set when the script ends. It is called for a later error that nobody reads."""
 
-    def watch(self, outcome: Outcome) -> Callable[[], Any]:
-        """Return an outcome like `outcome`, which raises, that is printed unless it is opened."""
-        unread = _Unread(outcome)
+    def watch(self, outcome: Outcome, *, is_lost_work: bool) -> Callable[[], Any]:
+        """Return an outcome like `outcome`, which raises, that is printed unless it is opened.
+
+        It `is_lost_work` if an endpoint raised, in a call that a stop would have waited for.
+        """
+        unread = _Unread(outcome, self.on_lost_work if is_lost_work else None)
         self._outcomes.add(unread)
         return unread
 

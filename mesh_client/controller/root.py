@@ -50,6 +50,8 @@ class RootProc(ProcRunner):
 
         Without a `patience` this is a clean end. Ctrl-C then hurries it, and is raised afterwards.
         """
+        if patience is None:
+            self.scope.ctx.unread.on_lost_work = _fail_script
         try:
             self._wind_up(patience or lifecycle.patience_for(None))
         except KeyboardInterrupt:
@@ -119,7 +121,7 @@ class RootProc(ProcRunner):
 
 _script_exit = ScriptExit()
 _status_of_loss = 0
-"""The script's exit status if a clean stop has given up on some work."""
+"""The script's exit status if a clean stop has given up on some work, or seen it raise."""
 running: list[RootProc] = []
 """The jobs that this process must end, oldest first."""
 
@@ -130,9 +132,14 @@ def end_jobs(patience: Patience | None = None) -> None:
         running.pop().close(patience)
 
 
-def _show_alert(alert: Alert) -> None:
+def _fail_script() -> None:
     global _status_of_loss
-    _status_of_loss = _status_of_loss or int(alert.fails_script)
+    _status_of_loss = 1
+
+
+def _show_alert(alert: Alert) -> None:
+    if alert.fails_script:
+        _fail_script()
     with contextlib.suppress(OSError, ValueError):  # stderr was closed.
         print(f"actormesh: {alert.text}", file=sys.stderr, flush=True)
 

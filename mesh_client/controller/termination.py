@@ -7,6 +7,7 @@ import signal
 import threading
 
 from mesh_api.v1.allocation_pb2 import ReleaseRequest
+from mesh_api.v1.common_pb2 import Patience
 from mesh_client.actors import hooks
 from mesh_client.actors.proc_runner import run_exit_hooks
 from mesh_client.calls.future import Future
@@ -20,6 +21,10 @@ from mesh_server.model.ids import CONTROLLER
 from mesh_server.transport.loop import io_loop
 
 _UNWIND_SECONDS = 5.0  # What the script gets to act on its SystemExit.
+# For a script that had ended cleanly: half of the time that a scheduler allows goes to its work.
+_WHILE_EXITING = Patience(
+    drain_seconds=signals.GONE_SECONDS / 2, cleanup_seconds=signals.GONE_SECONDS, finish_work=True
+)
 
 
 class _Termination:
@@ -64,13 +69,11 @@ class _Termination:
             linux.at_c_exit("fflush", 0)
 
     def _hurry(self, number: signal.Signals) -> Future[object] | None:
-        """Make an ending that is under way give up its wait for work."""
+        """Shorten the wait of an ending that is under way."""
         ctx, reason = self.job.scope.ctx, f"the script got {number.name}"
         if ctx.proc.closed:
             return None
-        request = ReleaseRequest(
-            mesh=CONTROLLER.mesh, reason=reason, patience=lifecycle.AFTER_ERROR
-        )
+        request = ReleaseRequest(mesh=CONTROLLER.mesh, reason=reason, patience=_WHILE_EXITING)
 
         async def ask() -> None:
             with contextlib.suppress(ConnectionError):

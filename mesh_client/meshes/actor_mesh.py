@@ -82,8 +82,7 @@ class ActorMesh(lifecycle.MeshHandle):
             if response.abandoned:
                 ctx.router.routes.on_abandoned(target, ending)
 
-        is_own = here.actor is not None and here.actor.mesh == info.mesh
-        return lifecycle.start_stop(here, stop, target, is_own=is_own)
+        return lifecycle.start_stop(here, stop, target)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_actors":

@@ -401,9 +401,9 @@ class ProcMesh(lifecycle.MeshHandle):
             raise RuntimeError("the controller's proc cannot be stopped; use shutdown_context()")
         here, reason = scope_in(info.job), failures.printable(reason)
         info.stop_reason = info.stop_reason or reason
-        ctx, is_own = here.ctx, here.ctx.proc.id.mesh == info.mesh
+        ctx = here.ctx
         target = ctx.router.target(info.mesh, 0, self._shape)
-        if not is_own:
+        if ctx.proc.id.mesh != info.mesh:
             ending = failures.stopped(
                 ctx.router.routes.get(info.mesh).view.name, reason, of_procs=True
             )
@@ -419,7 +419,7 @@ class ProcMesh(lifecycle.MeshHandle):
             await ctx.proc.coordinator.allocation.Release(request)
             here.owned.forget(info.mesh)
 
-        return lifecycle.start_stop(here, release, target, is_own=is_own)
+        return lifecycle.start_stop(here, release, target)
 
 
 def start_procs(job: str, shape: Shape, layout: Future[Layout], options: SpawnOptions) -> ProcMesh:

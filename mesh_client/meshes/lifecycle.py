@@ -162,13 +162,14 @@ async def late_sender(
     return None if has_arrived else ctx.proc.id.to_proto()
 
 
-def start_stop(
-    here: Scope, stop: Callable[[], Awaitable[None]], target: Target, *, is_own: bool
-) -> Future[None]:
-    """Start to stop `target`. It `is_own` if the running actor is among those that stop."""
+def start_stop(here: Scope, stop: Callable[[], Awaitable[None]], target: Target) -> Future[None]:
+    """Start to stop `target`, which may include the running actor or one of its owners."""
     work = here.ctx.start(stop)
     if here.actor is None:
         return work
-    promise: Promise[None] = Promise(PendingStop(target, here.message if is_own else None))
+    pending = PendingStop(target, here.message, lambda: promise.settle(lambda: None))
+    promise: Promise[None] = Promise(pending)
+    here.owned.stops.append(pending)
     when_done(work, lambda: promise.settle(work.get))
+    when_done(work, lambda: here.owned.forget_stop(pending))
     return promise

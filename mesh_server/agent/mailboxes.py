@@ -2,7 +2,7 @@
 
 from mesh_api.v1.common_pb2 import Failure
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, FRAME_KIND_WANTED, Frame
-from mesh_server.agent.mailbox import Mailbox, ended_frame
+from mesh_server.agent.mailbox import Mailbox, Message, ended_frame
 from mesh_server.agent.peers import Peer
 from mesh_server.model.failures import stopped
 from mesh_server.model.ids import ProcId
@@ -77,6 +77,11 @@ class Mailboxes:
         for mailbox in self.by_mesh.values():
             if (sender := mailbox.senders.get(proc)) and link in (None, sender.peer.link):
                 del mailbox.senders[proc]
+
+    def calls_from(self, proc_mesh: int) -> list[Message]:
+        """Return the unfinished messages whose senders, in this proc mesh, want a reply."""
+        messages = (each for mailbox in self.by_mesh.values() for each in mailbox.unfinished())
+        return [each for each in messages if each.call_id and each.sender.peer.id.mesh == proc_mesh]
 
     def _tell_of_end(self, peer: Peer, actor_mesh: int) -> None:
         peer.send(ended_frame(actor_mesh, self._endings.get(actor_mesh, _FORGOTTEN)))

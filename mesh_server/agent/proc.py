@@ -162,6 +162,8 @@ class Proc:
         if not self.closed:
             self.mailboxes.forget_sender(peer.id, peer.link)
             self.router.routes.on_link_lost(peer, reason)
+            if peer.id.mesh != CONTROLLER.mesh and self.mailboxes.calls_from(peer.id.mesh):
+                self.router.routes.get(peer.id.mesh)  # Its view will say whether the caller died.
 
     def on_link_stalled(self, proc: ProcId, reason: str) -> None:
         """Learn that a direct link cannot be dialled yet."""
@@ -239,10 +241,19 @@ class Proc:
 
     def _on_view(self, view: View) -> None:
         self.router.routes.on_view(view)
+        self._excuse_calls_of_the_dead(view)
         for proc in self.peers.forget_relayed(view):
             self.mailboxes.forget_sender(proc)
         if view.generation:
             self.emit(ProcEvent(seen=View(mesh=view.mesh, generation=view.generation)))
+
+    def _excuse_calls_of_the_dead(self, view: View) -> None:
+        """Keep stops from waiting for calls whose callers have failed or been replaced."""
+        first_live = {status.rank: status.generation + status.dead for status in view.statuses}
+        for call in self.mailboxes.calls_from(view.mesh) if first_live else ():
+            caller = call.sender.peer.id
+            if caller.generation < first_live.get(caller.rank, 0):
+                call.excuse()
 
     def _on_supervise(self, command: Supervise) -> None:
         if not command.owner:

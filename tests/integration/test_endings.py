@@ -1,41 +1,11 @@
 """A clean end finishes the work that was accepted, and names all that it gives up."""
 
-import textwrap
-
 import pytest
 
-from support import eventually
+from support import endings, eventually
+from support.endings import saved
 
-PRELUDE = """
-import asyncio, time
-from mesh_client import concurrent_endpoint
-
-def save(name, seconds=0):
-    time.sleep(seconds)
-    with open("saved", "a") as file:
-        print(name, file=file)
-
-def wait_for_file(name):
-    while not os.path.exists(name):
-        time.sleep(0.01)
-
-def spawn(cls=Runner, name="crew", count=1, **options):
-    return this_host().spawn_procs({"gpus": count}, **options).spawn(name, cls)
-
-class Keeper(Runner):
-    def __cleanup__(self, error):
-        save("cleanup")
-"""
-
-
-@pytest.fixture
-def start(run):
-    return lambda source, **env: run(PRELUDE + textwrap.dedent(source), env=env)
-
-
-def saved(script):
-    path = script.directory / "saved"
-    return sorted(path.read_text().split()) if path.exists() else []
+start = endings.start
 
 
 def test_queued_running_and_forwarded_messages_finish_whatever_the_order_of_spawning(start):
@@ -246,63 +216,6 @@ def test_what_a_cleanup_sends_to_an_older_mesh_is_finished(start):
     assert (script.wait(), saved(script)) == (0, ["weights"])
 
 
-@pytest.mark.parametrize(
-    "call",
-    ["crew.run.call(int, 'x')", "kept = crew.run.call_one(int, 'x')", "crew.run.stream(int, 'x')"],
-)
-def test_the_error_of_a_future_that_nobody_reads_is_printed_once(start, call):
-    script = start(f"crew = spawn()\n{call}\ncrew.run.call(int, 'y').exception()")
-    assert script.wait() == 0
-    assert (script.stderr.count("base 10: 'x'"), script.stderr.count("base 10: 'y'")) == (1, 0)
-
-
-def test_the_error_of_a_background_task_is_printed_unless_it_is_awaited(start):
-    script = start("""
-        async def fail(text):
-            raise ValueError(text.upper())
-
-        class Engine(Actor):
-            @endpoint
-            async def start(self):
-                self.task = asyncio.create_task(fail("kept"))
-                await asyncio.gather(asyncio.create_task(fail("awaited")), return_exceptions=True)
-
-        spawn(Engine).start.call().get()
-    """)
-    assert (script.wait(), script.stderr.count("KEPT"), script.stderr.count("AWAITED")) == (0, 1, 0)
-
-
-def test_a_rank_that_dies_slowly_in_every_start_uses_up_its_restarts(start):
-    script = start("""
-        class Hungry(Actor):
-            def __init__(self):
-                time.sleep(0.1)
-                raise MemoryError("NO ROOM".lower())
-
-        told = threading.Event()
-        restart = mesh_client.Restart(max_restarts=2, within=0.01)
-        spawn(Hungry, restart=restart, on_failure=lambda failure: told.set() or True)
-        told.wait()
-    """)
-    assert script.wait() == 0
-    assert script.stderr.count("restarting rank 0") == script.stderr.count("no room") // 2 == 2
-
-
-@pytest.mark.parametrize("stopped", ["procs", "sink"])
-def test_a_broadcast_to_a_stopped_mesh_raises_on_a_fresh_handle(start, stopped):
-    script = start(f"""
-        procs = this_host().spawn_procs()
-        stage, sink = spawn(), procs.spawn("sink", Runner)
-        send = lambda: stage.run.call_one(lambda sink: sink.run.broadcast(int), sink).exception()
-        send()
-        {stopped}.stop().get()
-        while not send():
-            pass
-        say({{type(send().exception).__name__ for _ in range(10)}})
-    """)
-    assert (script.wait(), script.stdout) == (0, "{'StoppedError'}\n")
-
-
 def test_a_bad_limit_is_refused_when_the_job_starts(start):
     script = start("spawn()", MESH_STOP_TIMEOUT="soon")
     assert script.wait() == 1 and "MESH_STOP_TIMEOUT must be a finite number" in script.stderr
@@ -387,26 +300,6 @@ def test_an_actor_in_the_stoppers_own_proc_may_still_send_to_itself(start):
     assert (script.wait(), saved(script)) == (0, ["weights"])
 
 
-def test_an_unread_call_to_a_stopped_mesh_is_printed(start):
-    script = start("crew = spawn(); crew.stop().get(); crew.run.call_one(save, 'weights')")
-    assert script.wait() == 0 and "nobody read" in script.stderr and "stopped" in script.stderr
-
-
-def test_a_background_task_that_a_stop_cancels_is_named(start):
-    script = start("""
-        class Engine(Actor):
-            @endpoint
-            async def start(self):
-                self.task = asyncio.create_task(self.upload())
-
-            async def upload(self):
-                await asyncio.Event().wait()
-
-        spawn(Engine).start.call().get()
-    """)
-    assert script.wait() == 0 and "dropped an unfinished call of upload()" in script.stderr
-
-
 def test_an_abandoned_actor_does_not_cost_its_neighbours_their_work(start):
     script = start("""
         procs = this_host().spawn_procs()
@@ -417,3 +310,84 @@ def test_an_abandoned_actor_does_not_cost_its_neighbours_their_work(start):
         first.run.broadcast(lambda: time.sleep(0.5) or newest.run.broadcast(save, "weights"))
     """)
     assert (script.wait(), saved(script)) == (0, ["weights"])
+
+
+def test_a_child_that_waits_for_its_owners_stop_does_not_hold_it_up(start):
+    script = start("""
+        def delegate(me):
+            spawn(Keeper, "child").run.broadcast(lambda: me.stop().get())
+
+        owner = spawn(Keeper, "owner")
+        owner.run.broadcast(delegate, owner)
+        wait_for_file("saved")
+    """)
+    assert (script.wait(), saved(script)) == (0, ["cleanup", "cleanup"])
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_a_failure_handler_may_wait_for_its_own_actors_stop(start, kind):
+    define, wait = (
+        ("def", "self.me.stop().get()") if kind == "sync" else ("async def", "await self.me.stop()")
+    )
+    script = start(f"""
+        class Owner(Actor):
+            @endpoint
+            {define} begin(self, me):
+                self.me = me
+                spawn(name="child").run.broadcast(die)
+
+            {define} __supervise__(self, failure):
+                {wait}
+                return True
+
+            def __cleanup__(self, error):
+                save("cleanup")
+
+        owner = spawn(Owner)
+        owner.begin.broadcast(owner)
+        wait_for_file("saved")
+    """)
+    assert (script.wait(), saved(script)) == (0, ["cleanup"])
+
+
+def test_the_call_of_a_caller_that_has_died_is_not_waited_for(start):
+    script = start("""
+        def stick():
+            open("stuck", "w").close()
+            hang()
+
+        def ask_and_die(buffer):
+            buffer.run.call_one(stick)
+            wait_for_file("stuck")
+            die()
+
+        buffer, caller = spawn(Keeper, "buffer"), spawn(on_failure=lambda failure: True)
+        caller.run.call_one(ask_and_die, buffer).exception()
+    """)
+    assert (script.wait(), saved(script)) == (0, ["cleanup"])
+    assert "'buffer': the stop dropped an unfinished call of run()" in script.stderr
+
+
+def test_the_call_of_a_caller_that_was_stopped_is_finished(start):
+    script = start("""
+        disk = spawn(name="disk").get()
+        with this_host().spawn_procs() as procs:
+            caller = procs.spawn("caller", Runner)
+            caller.run.broadcast(lambda: disk.run.call_one(wait_for_file, "go"))
+            caller.run.broadcast(lambda: disk.run.call_one(save, "weights"))
+    """)
+    eventually(lambda: "waiting for run() in rank 0 of 'disk'" in script.stderr)
+    (script.directory / "go").touch()
+    assert (script.wait(), saved(script)) == (0, ["weights"])
+
+
+def test_sigterm_during_the_exit_leaves_time_for_running_work(start):
+    script = start("""
+        crew = spawn(Keeper)
+        crew.run.broadcast(wait_for_file, "go")
+        crew.run.broadcast(save, "weights", 1)
+    """)
+    eventually(lambda: "waiting for run()" in script.stderr)
+    script.process.terminate()
+    (script.directory / "go").touch()
+    assert (script.wait(), saved(script)) == (-15, ["cleanup", "weights"])

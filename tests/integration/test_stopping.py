@@ -309,7 +309,7 @@ def test_cleanup_has_a_time_limit(new_procs, journal):
     assert not psutil.pid_exists(pid)
 
 
-def test_error_in_a_cleanup_is_shown_and_the_stop_goes_on(run):
+def test_error_in_a_cleanup_lets_the_stop_go_on_and_fails_the_script(run):
     script = run("""
         class Clumsy(Runner):
             def __cleanup__(self, error):
@@ -318,7 +318,7 @@ def test_error_in_a_cleanup_is_shown_and_the_stop_goes_on(run):
         this_host().spawn_procs().spawn("clumsy", Clumsy).stop().get()
         say("stopped")
     """)
-    assert (script.wait(), script.stdout) == (0, "stopped\n")
+    assert (script.wait(), script.stdout) == (1, "stopped\n")
     assert "cleanup of rank 0 of 'clumsy'" in script.stderr
     assert "OSError: disk full" in script.stderr
 

@@ -152,9 +152,12 @@ class Teardown:
         stops = [each for each in self._finishing.values() if each.includes(actor)]
         is_loss = work.was_accepted and any(each.stop.patience.must_finish for each in stops)
         calls = f"{work.count} unfinished calls" if work.count > 1 else "an unfinished call"
-        self._alerts.about(
-            actor, f"the stop dropped {calls} of {work.method}()", fails_script=is_loss
-        )
+        if not work.has_raised:
+            what = f"the stop dropped {calls} of {work.method}()"
+            self._alerts.about(actor, what, fails_script=is_loss)
+        elif is_loss:  # The proc has logged the traceback.
+            what = f"{work.method}() raised, so the script will fail"
+            self._alerts.about(actor, what, fails_script=True)
 
     def _hurry(self, top: AnyMesh, patience: Patience) -> None:
         for mesh in meshes_under(top) if self._finishing else ():

@@ -253,6 +253,7 @@ class Work(google.protobuf.message.Message):
     METHOD_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     WAS_ACCEPTED_FIELD_NUMBER: builtins.int
+    HAS_RAISED_FIELD_NUMBER: builtins.int
     actor_mesh: builtins.int
     """The actor's mesh."""
     method: builtins.str
@@ -263,6 +264,8 @@ class Work(google.protobuf.message.Message):
     """How many calls were dropped. Zero in `waiting_for`."""
     was_accepted: builtins.bool
     """Whether any of the dropped calls was one that a stop should wait for."""
+    has_raised: builtins.bool
+    """In `dropped`: the method was not cut off, but raised an exception that no caller gets."""
     def __init__(
         self,
         *,
@@ -270,8 +273,9 @@ class Work(google.protobuf.message.Message):
         method: builtins.str = ...,
         count: builtins.int = ...,
         was_accepted: builtins.bool = ...,
+        has_raised: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "count", b"count", "method", b"method", "was_accepted", b"was_accepted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "count", b"count", "has_raised", b"has_raised", "method", b"method", "was_accepted", b"was_accepted"]) -> None: ...
 
 Global___Work: typing_extensions.TypeAlias = Work
 
