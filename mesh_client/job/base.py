@@ -8,13 +8,13 @@ import math
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from mesh_client.actors import hooks
-from mesh_client.job import saving
+from mesh_client.job import lost_hosts, saving
 from mesh_client.job.checks import checked_sizes
 from mesh_client.job.polling import notify
 from mesh_client.meshes.attach import attach_to_workers
@@ -81,6 +81,7 @@ class JobTrait(ABC):
     """Names the class in saved files and in mesh.toml."""
 
     _saved_by_default: ClassVar[bool] = True
+    _has_scheduler: ClassVar[bool] = False
     _shares_directory: ClassVar[bool] = True
     """Whether other machines read `_directory`, which then cannot be a temporary directory."""
 
@@ -207,11 +208,20 @@ class JobTrait(ABC):
     def _kill(self) -> None:
         """Give back whatever the job of `_record` holds, which may be nothing."""
 
+    def _explain(self, positions: Sequence[int]) -> list[str]:
+        """Return why each of these hosts has ended or is ending, or "" where that is unknown.
+
+        It is called on a thread of its own when they are lost, and only if `_has_scheduler`.
+        """
+        return [""] * len(positions)
+
     def _attach(self, addresses: Mapping[str, list[str]]) -> Mapping[str, HostMesh]:
         for name in self._sizes:
             self._attached[name] = attach_to_workers(
                 workers=addresses[name], ca=self._credentials, lease=self._lease
             )
+        if self._has_scheduler:
+            lost_hosts.answer_for(list(self._attached.values()), self._explain)
         return self._attached
 
     def _resolve(self, cached_path: CachedPath) -> Path | None:

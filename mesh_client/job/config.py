@@ -88,10 +88,11 @@ def _table(name: str, document: dict[str, Any]) -> dict[str, Any]:
 def _job(name: str, table: dict[str, Any]) -> JobTrait:
     options = dict(table)
     kind = options.pop("kind", None)
-    if not (isinstance(kind, str) and kind in KINDS):
+    kinds = {each.casefold(): job_class for each, job_class in KINDS.items()}
+    if not (job_class := kinds.get(kind.strip().casefold()) if isinstance(kind, str) else None):
         problem = "is missing" if kind is None else f"{kind!r} is no kind of job"
-        raise _ConfigError(f"hosts.{name}.kind", f"{problem}; {_choices(str(kind), KINDS)}")
-    if (job_class := KINDS[kind]) is LocalJob:
+        raise _ConfigError(f"hosts.{name}.kind", f"{problem}; {_choices(str(kind).lower(), KINDS)}")
+    if job_class is LocalJob:
         _check(f"hosts.{name}", options, {}, [])
         return LocalJob([name])
     hints, required = _keys_of(job_class)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mesh_client.job import kubernetes_pods as pods
@@ -12,7 +12,7 @@ from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_port
 from mesh_client.job.kubernetes_api import Json, Location, Namespace, Refused
 from mesh_client.job.kubernetes_manifests import JOB_LABEL, Manifests
-from mesh_client.job.polling import Poller
+from mesh_client.job.polling import Poller, await_verdict
 from mesh_server.model.address import Address
 from mesh_server.model.limits import LEASE_SECONDS
 
@@ -40,6 +40,7 @@ class KubernetesJob(JobTrait):
     """
 
     kind = "kubernetes"
+    _has_scheduler = True
     _shares_directory = False
 
     def __init__(
@@ -89,7 +90,8 @@ class KubernetesJob(JobTrait):
         location, name = Location.find(**self._location_args), f"mesh-{os.urandom(5).hex()}"
         with contextlib.closing(Namespace(location)) as namespace:
             try:
-                service = namespace.create(self._manifests.service(name))
+                while not (service := namespace.create(self._manifests.service(name))):
+                    namespace.delete(f"services/{name}")  # Its uid is needed, and was not seen.
                 namespace.create(self._manifests.secret(service, self._credentials))
                 for pod, mesh in self._hosts(name).items():
                     namespace.create(self._manifests.pod(service, pod, mesh))
@@ -120,6 +122,16 @@ class KubernetesJob(JobTrait):
                 except ConnectionError as error:
                     poller.wait(str(error))
 
+    def _explain(self, positions: Sequence[int]) -> list[str]:
+        names = list(self._hosts(self._record["name"]))
+        with self._namespace() as namespace:
+
+            def ask() -> list[str]:
+                found = self._pods(namespace)
+                return [_ending(namespace, names[at], found[names[at]]) for at in positions]
+
+            return await_verdict(ask, all)
+
     def _kill(self) -> None:
         with self._namespace() as namespace:
             _delete(namespace, self._record["name"])
@@ -146,6 +158,16 @@ def _require_viable(found: Mapping[str, Json | None]) -> list[Json]:
         if reason := "it was deleted" if pod is None else pods.failure(pod):
             raise RuntimeError(f"the pod {name} has failed: {reason}")
     return [pod for pod in found.values() if pod is not None]
+
+
+def _ending(namespace: Namespace, name: str, pod: Json | None) -> str:
+    """Say why a pod's host agent has ended, or return "" if Kubernetes does not know that yet."""
+    if pod is not None:
+        return f"its pod {name} has failed: {reason}" if (reason := pods.ending(pod)) else ""
+    events = []
+    with contextlib.suppress(Refused):  # Only its events outlast a pod.
+        events = namespace.find("events", fieldSelector=f"involvedObject.name={name}")
+    return "; ".join([f"its pod {name} was deleted", *pods.removals(events)])
 
 
 def _progress(namespace: Namespace, found: list[Json]) -> str:

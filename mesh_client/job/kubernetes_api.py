@@ -3,15 +3,23 @@
 import importlib
 import json
 import os
+import random
+import time
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+from mesh_client.job.polling import notify
+
 Json = dict[str, Any]
 
 _REQUEST_SECONDS = 30
+_RETRY_SECONDS = 120.0
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 5.0
+_jitter = random.SystemRandom()  # The script's own seeded generator is left alone.
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -22,6 +30,14 @@ class Refused(RuntimeError):
         # Pickle passes only the message, and then restores `status` as an attribute.
         super().__init__(message)
         self.status = status
+
+
+class _TryAgain(Exception):
+    """A request has failed, and may work after at least `seconds`."""
+
+    def __init__(self, problem: str, seconds: float = 0.0) -> None:
+        super().__init__(problem)
+        self.seconds = seconds
 
 
 def _kubernetes() -> ModuleType:
@@ -69,7 +85,8 @@ class Namespace:
     """A client for one namespace, which sends and returns plain JSON.
 
     The official client's model classes are not used: they import slowly and drop unknown keys.
-    A request raises `ConnectionError` if it may work later, and otherwise `Refused`.
+    A request that may work later is repeated for two minutes, and then raises `ConnectionError`.
+    That comes at once from a server that has never answered. Any other error is `Refused`.
     """
 
     def __init__(self, location: Location) -> None:
@@ -86,6 +103,7 @@ class Namespace:
             raise ValueError(f"cannot use the kubeconfig {source}: {error}") from None
         self._client = kubernetes.client.ApiClient(settings)
         self._name = location.namespace
+        self._has_answered = False
         self._unreachable = (
             importlib.import_module("urllib3").exceptions.HTTPError,
             kubernetes.client.ApiException,
@@ -95,10 +113,18 @@ class Namespace:
         """Close its connections."""
         self._client.close()
 
-    def create(self, manifest: Json) -> Json:
-        """Make an object and return it. A misspelt field is an error."""
+    def create(self, manifest: Json) -> Json | None:
+        """Make an object, whose name must be unique, and return it. A misspelt field is an error.
+
+        Returns None if it exists already, which means that the answer to an earlier try was lost.
+        """
         resource = manifest["kind"].lower() + "s"
-        return self._request("POST", resource, {"fieldValidation": "Strict"}, manifest)
+        try:
+            return self._request("POST", resource, {"fieldValidation": "Strict"}, manifest)
+        except Refused as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            return None
 
     def find(self, resource: str, **query: str) -> list[Json]:
         """Return the objects of a resource, such as "pods", that the query selects."""
@@ -115,6 +141,21 @@ class Namespace:
     def _request(
         self, method: str, path: str, query: dict[str, str], body: Json | None = None
     ) -> Json:
+        deadline, delay, shown = time.monotonic() + _RETRY_SECONDS, _FIRST_DELAY, ""
+        while True:
+            try:
+                return self._try(method, path, query, body)
+            except _TryAgain as error:
+                # Jobs that have collided over a quota would otherwise collide again.
+                pause = max(error.seconds, delay * _jitter.uniform(0.5, 1.0))
+                if not self._has_answered or time.monotonic() + pause > deadline:
+                    raise ConnectionError(str(error)) from None
+                if not shown:
+                    notify(shown := f"{error}; trying again")
+            time.sleep(pause)
+            delay = min(2 * delay, _LONGEST_DELAY)
+
+    def _try(self, method: str, path: str, query: dict[str, str], body: Json | None) -> Json:
         request = self._client.param_serialize(
             method,
             "/api/v1/namespaces/{namespace}/" + path,
@@ -129,18 +170,23 @@ class Namespace:
             text = response.read().decode(errors="replace")
         except self._unreachable as error:
             server = self._client.configuration.host
-            raise ConnectionError(f"cannot reach Kubernetes at {server}: {error}") from None
+            raise _TryAgain(f"cannot reach Kubernetes at {server}: {error}") from None
+        self._has_answered = True
         if response.status < HTTPStatus.MULTIPLE_CHOICES:
             return dict(json.loads(text))
-        problem = f"Kubernetes refused {method} {path} in {self._name!r}: {_message(text)}"
-        if response.status == HTTPStatus.TOO_MANY_REQUESTS or response.status >= 500:
-            raise ConnectionError(problem)
+        message, reason = _read_status(text)
+        problem = f"Kubernetes refused {method} {path} in {self._name!r}: {message}"
+        is_race = response.status == HTTPStatus.CONFLICT and reason != "AlreadyExists"
+        if is_race or response.status == HTTPStatus.TOO_MANY_REQUESTS or response.status >= 500:
+            after = str(response.getheader("Retry-After", "")).strip()
+            raise _TryAgain(problem, int(after) if after.isdecimal() else 0)
         raise Refused(problem, response.status)
 
 
-def _message(text: str) -> str:
-    """Return the message of a Status object, or else the whole text, as a proxy may send it."""
+def _read_status(text: str) -> tuple[str, str]:
+    """Return the message and the reason of a Status object. A proxy may send plain text."""
     try:
-        return str(json.loads(text)["message"])
+        status = json.loads(text)
+        return str(status["message"]), str(status.get("reason", ""))
     except (ValueError, LookupError, TypeError):
-        return text.strip()
+        return text.strip(), ""

@@ -1,9 +1,12 @@
 """Reads a pod's status: whether it is ready or has failed, and why."""
 
+from collections.abc import Iterable
+
 from mesh_client.job.kubernetes_api import Json
 
 # The kubelet keeps such a pod waiting for ever. A failed pull is not here, as a retry may cure it.
 _PERMANENT_WAITS = ("InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
+_REMOVALS = ("Preempted", "Preempting", "Evicted", "TaintManagerEviction", "NodeNotReady")
 
 
 def has_ended(pod: Json) -> bool:
@@ -29,14 +32,24 @@ def is_ready(pod: Json) -> bool:
 def failure(pod: Json) -> str | None:
     """Return why the pod will never be ready, or None if it may yet be."""
     if "deletionTimestamp" in pod["metadata"]:
-        return "; ".join(["it is being deleted", *_conditions(pod, "DisruptionTarget", "True")])
+        return "; ".join(["it is being deleted", *_disruptions(pod)])
     waiting = [each for each in _states(pod, "waiting") if each.get("reason") in _PERMANENT_WAITS]
     if not (has_ended(pod) or waiting):
         return None
     exits = [*_states(pod, "terminated"), *_states(pod, "terminated", "lastState")]
-    reasons = [describe(pod["status"]), *map(describe, waiting)]
-    reasons += [f"exit code {each['exitCode']}, {describe(each)}".rstrip(", ") for each in exits]
-    return "; ".join(filter(None, reasons)) or _phase(pod)
+    reasons = [describe(pod["status"]), *_disruptions(pod), *map(describe, waiting)]
+    return "; ".join(filter(None, [*reasons, *map(_describe_exit, exits)])) or _phase(pod)
+
+
+def ending(pod: Json) -> str | None:
+    """Return why a pod that was ready has lost its host agent, or is about to. Or else None."""
+    restarts = map(_describe_exit, _states(pod, "terminated", "lastState"))
+    return failure(pod) or "; ".join([*_disruptions(pod), *restarts]) or None
+
+
+def removals(events: Iterable[Json]) -> list[str]:
+    """Describe those of a pod's events that say why it was taken from its node."""
+    return list(dict.fromkeys(describe(each) for each in events if each.get("reason") in _REMOVALS))
 
 
 def pending_reason(pod: Json) -> str:
@@ -49,6 +62,14 @@ def pending_reason(pod: Json) -> str:
 def describe(report: Json) -> str:
     """Return the reason and the message of a status, a condition, a state or an event."""
     return ": ".join(report[key].strip() for key in ("reason", "message") if report.get(key))
+
+
+def _describe_exit(state: Json) -> str:
+    return f"exit code {state['exitCode']}, {describe(state)}".rstrip(", ")
+
+
+def _disruptions(pod: Json) -> list[str]:
+    return _conditions(pod, "DisruptionTarget", "True")
 
 
 def _phase(pod: Json) -> str:

@@ -3,13 +3,25 @@
 import sys
 import time
 from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _FIRST_DELAY = 0.1
+_VERDICT_SECONDS = 3.0
 
 
 def notify(message: str) -> None:
     """Print a line for the user on stderr."""
     print(f"actormesh: {message}", file=sys.stderr, flush=True)
+
+
+def await_verdict(ask: Callable[[], T], is_final: Callable[[T], bool]) -> T:
+    """Ask a scheduler until its answer is final, or for 3 s. It may hear of a death after we do."""
+    poller, deadline = Poller(growth=2.0, longest=1.0), time.monotonic() + _VERDICT_SECONDS
+    while not is_final(answer := ask()) and time.monotonic() < deadline:
+        poller.wait()
+    return answer
 
 
 class Poller:

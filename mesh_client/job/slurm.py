@@ -16,8 +16,9 @@ from typing import Any
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_strings
 from mesh_client.job.host_agent_process import agent_environment
-from mesh_client.job.polling import Poller
-from mesh_client.job.slurm_commands import SlurmError, Submission, literal_pattern, run
+from mesh_client.job.polling import Poller, await_verdict, notify
+from mesh_client.job.slurm_commands import SlurmError, Submission, literal_pattern, node_types, run
+from mesh_client.job.slurm_sizing import default_options
 from mesh_client.meshes.launch_options import WORKER_MODULE
 from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.host.processes.signals import GONE_SECONDS
@@ -41,7 +42,8 @@ class SlurmJob(JobTrait):
     Args:
         meshes: The number of hosts in each host mesh, by the mesh's name.
         partition, gpus_per_node, cpus_per_task, mem, account, qos, exclusive: The options of
-            `sbatch` with these names.
+            `sbatch` with these names. Without `cpus_per_task` and `mem`, a job gets the share of a
+            node that goes with its GPUs, or else whole nodes, unless `exclusive` is False.
         time_limit: The `--time` of `sbatch`.
         slurm_args: More arguments for `sbatch`, which follow those above.
         job_name: The start of the job's name in Slurm. A random suffix is added.
@@ -54,6 +56,7 @@ class SlurmJob(JobTrait):
     """
 
     kind = "slurm"
+    _has_scheduler = True
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class SlurmJob(JobTrait):
         mem: str | int | None = None,
         account: str | None = None,
         qos: str | None = None,
-        exclusive: bool = False,
+        exclusive: bool | None = None,
         slurm_args: Sequence[str] = (),
         job_name: str = "actormesh",
         python_exe: str | None = None,
@@ -88,6 +91,8 @@ class SlurmJob(JobTrait):
             "python_exe": _checked("python_exe", python_exe, str, None),
             "use_allocation": _checked("use_allocation", use_allocation, bool),
         }
+        if exclusive is False:  # True is among the `slurm_args`.
+            self._options["exclusive"] = False
 
     @property
     def _submission(self) -> Submission:
@@ -103,8 +108,10 @@ class SlurmJob(JobTrait):
     def _create(self) -> dict[str, Any]:
         name = f"{self._options['job_name']}-{secrets.token_hex(4)}"
         self._log.touch()
-        if self._options["use_allocation"] and (allocation := os.environ.get("SLURM_JOB_ID")):
+        if allocation := self._allocation():
             return self._start_step(Submission(allocation, name, is_step=True))._asdict()
+        if self._options["use_allocation"] and (stale := os.environ.get("SLURM_JOB_ID")):
+            notify(f"SLURM_JOB_ID={stale} names no running job of yours; submitting a new one")
         return self._submit(name)._asdict()
 
     def _is_running(self) -> bool:
@@ -119,22 +126,33 @@ class SlurmJob(JobTrait):
 
         while not poller.wait(self._describe_progress(), until=all_listen):
             pass
-        ports = [path.read_text().split() for path in files]
-        address_of = self._node_addresses([node for node, _ in ports])
-        return [str(Address(address_of.get(node, node), int(port))) for node, port in ports]
+        announced = [path.read_text().split() for path in files]
+        address_of = self._submission.node_addresses([node for node, *_ in announced])
+        return [
+            str(Address(address_of.get(node) or _reachable_name(node, *own), int(port)))
+            for node, port, *own in announced
+        ]
 
-    def _node_addresses(self, nodes: list[str]) -> Mapping[str, str]:
-        """Look up the nodes' addresses. Retry while Slurm is down, to keep the allocation."""
-        poller = _new_poller()
-        while True:
-            try:
-                return self._submission.node_addresses(nodes)
-            except SlurmError as error:
-                poller.wait(f"{self._describe_progress()}; {error}")
+    def _explain(self, positions: Sequence[int]) -> list[str]:
+        submission = self._submission
+        status = await_verdict(submission.job_status, lambda status: status.says_why)
+        if submission.was_preempted():
+            cause = f"Slurm job {submission.job} was preempted"
+        elif status.ended:
+            cause = f"Slurm job {submission.job} is {status}"
+        else:
+            cause = f"{submission} has ended" if submission.status().ended else ""
+        if cause and (lines := self._log.read_text(errors="replace").splitlines()):
+            cause += f", and its log ends with {lines[-1]!r}"
+        return [cause] * len(positions)
+
+    def _allocation(self) -> str:
+        """Return the job that the script runs in, or "". An old shell may name one that is gone."""
+        job = os.environ.get("SLURM_JOB_ID", "") if self._options["use_allocation"] else ""
+        return job if job and Submission(job, "").is_own_allocation() else ""
 
     def _file_suffix(self) -> str:
-        allocation = os.environ.get("SLURM_JOB_ID", "") if self._options["use_allocation"] else ""
-        return f"-in-{allocation}" if allocation.isdecimal() else ""
+        return f"-in-{allocation}" if (allocation := self._allocation()) else ""
 
     def _kill(self) -> None:
         submission = self._submission
@@ -165,16 +183,18 @@ class SlurmJob(JobTrait):
             "--cpus-per-task": self._options["cpus_per_task"],
             "--mem": self._options["mem"],
         }
+        given = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+        given += self._options["slurm_args"]
+        env = _environment()
         command = [
             *("sbatch", "--export=ALL"),
-            *(f"{flag}={value}" for flag, value in flags.items() if value is not None),
-            *self._options["slurm_args"],
+            *self._default_options(given, env),
+            *given,
             *self._node_options(),
             # A requeued job would listen at other addresses than those that were saved.
             *("--parsable", "--no-requeue", f"--job-name={name}"),
             f"--output={literal_pattern(str(self._log))}",
         ]
-        env = _environment()
         try:
             answer = run(command, env, f"#!/bin/sh\nexec {shlex.join(self._srun())}\n")
         except KeyboardInterrupt:  # Slurm may have taken the job, and not told us its number.
@@ -185,6 +205,15 @@ class SlurmJob(JobTrait):
         if not job.isdecimal():
             raise SlurmError(f"sbatch gave no job number for {shlex.join(command)}: {answer!r}")
         return Submission(job, name, cluster=cluster)
+
+    def _default_options(self, given: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        nodes, may_take = sum(self._sizes.values()), self._options.get("exclusive", True)
+        if added := default_options(given, env, nodes, node_types, may_take_whole_nodes=may_take):
+            notify(
+                f"asking Slurm for {' '.join(added)} on each node; "
+                "give cpus_per_task and mem to choose otherwise"
+            )
+        return added
 
     def _start_step(self, step: Submission) -> Submission:
         """Return once Slurm lists the step. Its `srun` outlives this script, for the next run."""
@@ -243,6 +272,14 @@ def _environment() -> dict[str, str]:
     }
 
 
+def _reachable_name(node: str, own_address: str = "") -> str:
+    """Return a node's name if that leads beyond this machine, or else the address that it gave."""
+    with contextlib.suppress(OSError):
+        if not Address(node, 0).is_loopback():
+            return node
+    return own_address or node
+
+
 def _checked(name: str, value: object, *kinds: type | None) -> object:
     if (None if value is None else type(value)) not in kinds:
         wanted = " or ".join(kind.__name__ for kind in kinds if kind)
@@ -252,10 +289,10 @@ def _checked(name: str, value: object, *kinds: type | None) -> object:
     return value
 
 
-def _shorthand_args(account: str | None, qos: str | None, exclusive: bool) -> Iterator[str]:
+def _shorthand_args(account: str | None, qos: str | None, exclusive: bool | None) -> Iterator[str]:
     """Turn these options into `slurm_args`, so that both spellings find the same saved job."""
     for name, value in {"account": account, "qos": qos}.items():
         if _checked(name, value, str, None) is not None:
             yield f"--{name}={value}"
-    if _checked("exclusive", exclusive, bool):
+    if _checked("exclusive", exclusive, bool, None):
         yield "--exclusive"

@@ -6,14 +6,23 @@ import sys
 from pathlib import Path
 
 from mesh_client.meshes.host_agent import serve
+from mesh_server.host.network.interfaces import source_address
 from mesh_server.model.address import Address
 from mesh_server.transport.grpc.credentials import Credentials
+
+
+def _own_address() -> str:
+    """Return this node's address on the network that leads to `srun`, or "" if there is none."""
+    try:
+        return source_address(os.environ["SLURM_LAUNCH_NODE_IPADDR"])
+    except (KeyError, OSError):
+        return ""
 
 
 def _announce(directory: Path, address: Address) -> None:
     """Write this task's port file. A shared log would not do: on NFS, others see it late."""
     partial = directory / f"host-{os.environ['SLURM_PROCID']}.partial"
-    partial.write_text(f"{os.environ['SLURMD_NODENAME']} {address.port}")
+    partial.write_text(f"{os.environ['SLURMD_NODENAME']} {address.port} {_own_address()}")
     partial.replace(partial.with_suffix(".port"))
 
 

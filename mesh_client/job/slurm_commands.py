@@ -1,14 +1,20 @@
 """Slurm's commands, read through the text formats that all its versions share."""
 
+import contextlib
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from mesh_client.job.slurm_sizing import NodeType
 
 _ENDED = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "DEADLINE", "FAILED", "NODE_FAIL"}
     | {"OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "SPECIAL_EXIT", "STAGE_OUT", "TIMEOUT", "GONE"}
 )
+_HOLDING_NODES = ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED")
+_NODE_TYPE = "--format=%P|%c|%m|%G"
 _FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
 """A user's defaults for these commands could hide the job, or make them ask questions."""
 
@@ -28,6 +34,11 @@ class Status(NamedTuple):
     def ended(self) -> bool:
         """Whether it will never run again."""
         return self.state in _ENDED
+
+    @property
+    def says_why(self) -> bool:
+        """Whether it has ended, and its state or its reason gives the cause."""
+        return self.ended and (self.state, self.reason) != ("COMPLETING", "None")
 
     def __str__(self) -> str:
         state = "no longer in the queue" if self.state == "GONE" else self.state
@@ -51,9 +62,27 @@ class Submission(NamedTuple):
             options = ["--steps", "--format=%i|RUNNING|None|%j"]
         else:
             options = ["--states=all", "--format=%i|%T|%r|%j"]
-        rows = self._run_if_known("squeue", "--all", "--noheader", f"--jobs={self.job}", *options)
-        ours = [row for row in rows if row.endswith(f"|{self.name}")]
-        return Status(*ours[0].removesuffix(f"|{self.name}").split("|", 2)) if ours else Status()
+        status = self._best_row(options)
+        if status.state == "REVOKED":  # Another cluster of the federation has taken the job.
+            return self._best_row(["--federation", *options])
+        return status
+
+    def was_preempted(self) -> bool:
+        """Whether Slurm has chosen the job to make way for another. Its state shows that later."""
+        times = self._squeue("--states=all", "--Format=PreemptTime")
+        return any(time.strip() not in ("N/A", "None", "") for time in times)
+
+    def is_own_allocation(self) -> bool:
+        """Whether `job` is this user's, and holds nodes in which a step could start."""
+        rows = self._squeue("--format=%A|%U|%T") if self.job.isdecimal() else []
+        return any(f"{self.job}|{os.getuid()}|{state}" in rows for state in _HOLDING_NODES)
+
+    def job_status(self) -> Status:
+        """Return the status of the batch job, or of the job that the step is in."""
+        if not self.is_step:
+            return self.status()
+        rows = [row.split("|", 2) for row in self._squeue("--states=all", "--format=%A|%T|%r")]
+        return next((Status(*row) for row in rows if row[0] == self.job), Status())
 
     def cancel(self, *options: str) -> None:
         """Run `scancel` on it, unless it has ended. A step's job is left alone."""
@@ -61,9 +90,23 @@ class Submission(NamedTuple):
             self._run_if_known("scancel", "--quiet", *options, status.id)
 
     def node_addresses(self, nodes: Sequence[str]) -> dict[str, str]:
-        """Map names to their NodeAddr: a node's name need not be known to any resolver."""
+        """Map names to their NodeAddr: a node's name need not be known to any resolver.
+
+        A site may deny `sinfo` to its users, and then there are none.
+        """
         options = ["--all", "--noheader", "--Node", f"--nodes={','.join(nodes)}", "--format=%N|%o"]
-        return dict(row.split("|") for row in self._run("sinfo", *options) if "|" in row)
+        with contextlib.suppress(SlurmError):
+            return dict(row.split("|") for row in self._run("sinfo", *options) if "|" in row)
+        return {}
+
+    def _best_row(self, options: Sequence[str]) -> Status:
+        """In a federation each cluster has a row, and all but one are revoked sooner or later."""
+        rows = [row for row in self._squeue(*options) if row.endswith(f"|{self.name}")]
+        found = [Status(*row.removesuffix(f"|{self.name}").split("|", 2)) for row in rows]
+        return min(found, key=lambda each: (each.ended, each.state == "REVOKED"), default=Status())
+
+    def _squeue(self, *options: str) -> list[str]:
+        return self._run_if_known("squeue", "--all", "--noheader", f"--jobs={self.job}", *options)
 
     def _run_if_known(self, *command: str) -> list[str]:
         """Run a command, and return no lines if Slurm no longer knows the job.
@@ -78,9 +121,22 @@ class Submission(NamedTuple):
             return []
 
     def _run(self, *command: str) -> list[str]:
-        env = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
-        where = [f"--clusters={self.cluster}"] if self.cluster else []
-        return run([command[0], *where, *command[1:]], env).splitlines()
+        is_local = self.cluster and "--federation" not in command
+        where = [f"--clusters={self.cluster}"] if is_local else []
+        return run([command[0], *where, *command[1:]], _unfiltered()).splitlines()
+
+
+def node_types() -> list[NodeType]:
+    """Return the sizes of each partition's nodes, or none if `sinfo` will not tell."""
+    with contextlib.suppress(SlurmError):
+        table = run(["sinfo", "--all", "--noheader", "--exact", _NODE_TYPE], _unfiltered())
+        rows = re.findall(r"^(.+)\|(\d+)\|(\d+)\|(.*)$", table, re.MULTILINE)
+        return [NodeType(name, int(cpus), int(memory), gres) for name, cpus, memory, gres in rows]
+    return []
+
+
+def _unfiltered() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
 
 
 def run(command: Sequence[str], env: Mapping[str, str], script: str = "") -> str:
@@ -91,6 +147,8 @@ def run(command: Sequence[str], env: Mapping[str, str], script: str = "") -> str
         )
     except FileNotFoundError:
         raise SlurmError(f"{command[0]} is not on the PATH: is this a Slurm cluster?") from None
+    except PermissionError:
+        raise SlurmError(f"this user may not run {command[0]}") from None
     if done.returncode:
         output = os.fsdecode(done.stderr).strip()
         raise SlurmError(output or f"{command[0]} exited with code {done.returncode}")

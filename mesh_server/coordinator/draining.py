@@ -61,8 +61,10 @@ class DrainingJob(Job):
     def _on_host_draining(self, host: Host, _: None) -> None:
         """A host agent says this twice: when it is signalled, and when its time is up."""
         if host.id in self._draining:
-            self._end_procs(host.procs.values(), "ended because its host's agent was shut down")
+            reason = self.inquiries.with_cause(host.id, "its host's agent was shut down")
+            self._end_procs(host.procs.values(), f"ended because {reason}")
         else:
+            self._tasks.start(self.inquiries.ask(host.id))  # A pod's status goes with the pod.
             self._drain(host)
 
     def _drain(self, host: Host) -> None:

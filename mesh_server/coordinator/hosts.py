@@ -1,5 +1,6 @@
 """The hosts of a job, and the commands that go to them."""
 
+import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from mesh_api.v1.agent_pb2 import ProcCommand, Start
 from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.host_pb2 import Expect, HostCommand, Launch, Tell
+from mesh_server.coordinator.inquiries import Inquiries
 from mesh_server.coordinator.state.records import AnyMesh, ProcMeshRecord, ProcRecord
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
@@ -35,6 +37,8 @@ class Host(ABC):
         """Whether the job gave the host up on purpose, so that its procs did not fail."""
         self.had_broadcasts = False
         """Whether an actor elsewhere has sent it messages whose end no reply would show."""
+        self.inquiry: asyncio.Task[None] | None = None
+        """Asks its scheduler why it was lost, and then fails its procs."""
         self.successor: Host | None = None
         self.lease = LEASE_SECONDS
 
@@ -84,6 +88,7 @@ class Hosts:
 
     def __init__(self) -> None:
         self.hosts: dict[int, Host] = {}
+        self.inquiries = Inquiries()
         self.next_host_id = itertools.count(LOCAL_HOST + 1).__next__
 
     def add_host(self, host: Host) -> Host:
@@ -110,6 +115,7 @@ class Hosts:
             raise RefusedError(f"host {host.name} {host.lost or 'is being released'}")
         if host.lost is not None:
             host.successor = self.add_host(host.redial())
+            self.inquiries.hand_over(host.id, host.successor.id)
         return host.successor or host
 
     def host_name(self, host: int) -> str:

@@ -67,7 +67,7 @@ class Job(Hosts):
         For a proc, the kinds are the field names of `ProcEvent`, "output", "signalled" and "gone".
         For a host, they are "host_finding", "output_flushed", "host_draining" and "host_lost".
         """
-        self.on_end: list[Callable[[], object]] = [self.events.close]
+        self.on_end: list[Callable[[], object]] = [self.events.close, self.inquiries.dismiss]
         """Called when the controller has ended the job."""
         self.exit_requested = asyncio.Event()
         """Set when the coordinator should exit, even if the script is still running."""
@@ -130,12 +130,26 @@ class Job(Hosts):
     def lose_host(self, host: Host, reason: str) -> None:
         """Take a host out of the job and fail its procs. Calling it again is harmless.
 
-        `reason` is worded to follow the host's name, as in "was lost: ...".
+        `reason` is worded to follow the host's name, as in "was lost: ...". If a scheduler may
+        know the cause, the procs fail only once it has been asked.
         """
         if host.lost is None:
             host.lost = reason
             host.disconnect()
             self._evictions.on_lost(host.id)
+            if not host.released and self.inquiries.can_ask(host.id):
+                host.inquiry = self._tasks.start(self._inquire(host, reason))
+                return
+            host.lost = self.inquiries.with_cause(host.id, reason)
+        if host.released or host.inquiry is None or host.inquiry.done():
+            self._fail_procs_of(host)
+
+    async def _inquire(self, host: Host, reason: str) -> None:
+        await self.inquiries.ask(host.id)
+        host.lost = self.inquiries.with_cause(host.id, reason)
+        self._fail_procs_of(host)
+
+    def _fail_procs_of(self, host: Host) -> None:
         procs = list(host.procs.values())
         is_harmless = not host.had_broadcasts and all(map(self._is_idle_at_exit, procs))
         for proc in procs:
@@ -155,6 +169,8 @@ class Job(Hosts):
         for host in hosts:
             await host.joined()
             await host.settled()
+            if host.inquiry:
+                await asyncio.wait([host.inquiry])
         if lost := [host for host in hosts if host.lost is not None]:
             names = ", ".join(host.name for host in lost)
             reasons = "; ".join(f"{host.name} {host.lost}" for host in lost[:4])
@@ -184,6 +200,7 @@ class Job(Hosts):
         await asyncio.gather(*(self.stop(mesh, stop) for mesh in meshes if mesh.owner))
         for host in remote:
             self.lose_host(host, _SHUT_DOWN if shutdown else "was released")
+        self.inquiries.dismiss([host.id for host in remote])
         responded = await asyncio.gather(*(host.leave(shutdown=shutdown) for host in remote))
         return [host.name for host, ok in zip(remote, responded, strict=True) if not ok]
 

@@ -6,3 +6,5 @@ import os
 # a live stream, and its informational logs would end up in users' terminals.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+# Its own resolver reads only /etc/hosts and DNS, and would miss the names of LDAP, NIS or mDNS.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")

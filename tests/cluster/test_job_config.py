@@ -40,6 +40,12 @@ def test_a_table_holds_a_jobs_arguments(file, encoding, newline):
     assert read_job("big", file)._spec() == big._spec()
 
 
+@pytest.mark.parametrize("kind", ["SLURM", "Slurm", " slurm "])
+def test_a_kind_may_be_typed_in_any_case(file, kind):
+    file.write_text(f'[hosts.big]\nkind = "{kind}"\nhosts = 2\n')
+    assert type(read_job("big", file)) is SlurmJob
+
+
 def test_the_file_is_found_above_the_working_directory(job, file, monkeypatch):
     file.write_text('[hosts.farm]\nkind = "local"\n')
     os.mkdir("src")

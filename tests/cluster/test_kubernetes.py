@@ -12,7 +12,7 @@ from mesh_client.job.base import job_load
 from mesh_client.job.kubernetes import KubernetesJob
 from mesh_client.job.kubernetes_api import Location, Namespace
 from support import WAIT, eventually
-from support.kube_cluster import Cluster, free_port, own_address, require_programs
+from support.kube_cluster import Cluster, Gateway, end, free_port, own_address, require_programs
 
 AWKWARD = "$(HOSTNAME) $$ $HOME 'a' \"b\"\nkind: é"
 
@@ -184,6 +184,74 @@ def test_a_wait_outlasts_a_server_that_is_away(kubelet, options, monkeypatch, ca
     with pytest.raises(RuntimeError, match="has failed: Evicted: no disk"):
         KubernetesJob({"trainers": 1}, **options).state()
     assert "the server is away" in capsys.readouterr().err
+
+
+def test_creation_outlasts_throttling_conflicts_and_lost_answers(cluster, kubelet, tmp_path):
+    faults = {
+        "services": [(503, "ServiceUnavailable", 0), "lost"],
+        "secrets": [(429, "TooManyRequests", 1)],
+        "pods": [None, (409, "Conflict", 0), (500, "ServerTimeout", 0), "lost"],
+    }
+    with contextlib.closing(Gateway(cluster, faults)) as gateway:
+        server = f"http://127.0.0.1:{gateway.server_port}"
+        path = cluster.write_kubeconfig(tmp_path / "config", "admin", kubelet.namespace, server)
+        job = KubernetesJob({"trainers": 3}, image="x", kubeconfig=path)
+        job.apply()
+        *owned, service = kubelet.everything()
+        owners = [each["metadata"]["ownerReferences"][0]["uid"] for each in owned]
+        assert owners == [service["metadata"]["uid"]] * 4
+        assert not any(faults.values())
+        throttled, repeated = gateway.posts["secrets"]
+        assert repeated - throttled >= 1
+        job.kill()
+
+        faults["pods"] += [None, (429, "TooManyRequests", 3600)]
+        with pytest.raises(ConnectionError, match=r"refused POST pods .*: not now"):
+            job.apply()
+    assert kubelet.everything() == []
+
+
+def test_the_report_of_a_lost_host_says_what_became_of_its_pod(kubelet, options, run):
+    source = """
+        import json, queue
+        from mesh_client.job.kubernetes import KubernetesJob
+
+        failures = queue.Queue()
+        mesh_client.unhandled_fault_hook = failures.put
+        hosts = KubernetesJob({"trainers": 4}, **json.loads(sys.argv[1])).state().trainers
+        meshes = [hosts.slice(hosts=index).spawn_procs() for index in range(4)]
+        say("up", [procs.initialized.get() for procs in meshes])
+        for _ in meshes:
+            say(failures.get())
+    """
+    script = run(source, json.dumps(options | {"python": sys.executable, "port": free_port()}))
+    try:
+        full, evicted, preempted, gone = pods = kubelet.wait_for_pods(4)
+        names = [pod["metadata"]["name"] for pod in pods]
+        kubelet.run(*pods)
+        script.expect("up")
+        killed = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
+        kubelet.report_container(full, "Failed", state=killed)
+        kubelet.report(evicted, phase="Failed", reason="Evicted", message="low on disk")
+        target = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+        kubelet.report(preempted, conditions=[target])
+        about = {key: gone["metadata"][key] for key in ("name", "namespace", "uid")}
+        event = {"metadata": {"name": "e"}, "involvedObject": about, "reason": "Preempted"}
+        kubelet.request("POST", "events", event)
+        kubelet.request("DELETE", f"pods/{names[3]}")
+        for name in names:
+            end(kubelet.processes[name])
+        assert script.wait() == 0, script.stderr
+    finally:
+        kubelet.close()
+    causes = [
+        "has failed: exit code 137, OOMKilled",
+        "has failed: Evicted: low on disk",
+        "has failed: PreemptionByScheduler",
+        "was deleted; Preempted",
+    ]
+    for name, cause in zip(names, causes, strict=True):
+        assert f"; its pod {name} {cause}\n" in script.stdout
 
 
 def test_ctrl_c_ends_a_wait_that_shows_warnings(kubelet, options, run):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from mesh_client.job import SlurmJob
-from mesh_client.job.slurm_commands import SlurmError
+from mesh_client.job.slurm_commands import SlurmError, Submission
+from mesh_client.job.slurm_sizing import NodeType, default_options
 from support import WAIT, eventually
 from support.slurm_cluster import NODES, cluster  # noqa: F401 (a fixture)
 
@@ -65,6 +66,13 @@ def error(script):
     return script.stderr.partition("SlurmError: ")[2]
 
 
+def stand_in(program, commands):
+    """Make a shell script, and return the variable that puts it ahead of the real program."""
+    program.write_text(f"#!/bin/sh\n{commands}\n")
+    program.chmod(0o755)
+    return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
+
+
 def places(step):
     return [f"{step} {node} {address}" for node, address in NODES.items()]
 
@@ -102,7 +110,7 @@ def test_a_job_is_kept_for_the_next_run_and_replaced_once_it_has_ended(slurm, sc
 
 
 def test_two_jobs_share_the_nodes_and_a_crashed_agent_ends_only_its_own(slurm, script):
-    source = "survey(SlurmJob({'hosts': 2}).state(sys.argv[1]).hosts)"
+    source = "survey(SlurmJob({'hosts': 2}, exclusive=False).state(sys.argv[1]).hosts)"
     scripts = [script(source, path) for path in ("one.json", "other.json")]
     assert sorted(map(output, scripts)) == sorted(places(f"{job}.0") for job in slurm.queue())
 
@@ -147,21 +155,120 @@ def test_one_script_in_two_allocations_gets_a_step_in_each(slurm, script):
 
 
 def test_it_waits_in_the_queue_through_an_outage_and_says_why(slurm, script, tmp_path):
-    squeue, sinfo = tmp_path / "squeue", tmp_path / "sinfo"
-    for broken in (squeue, sinfo):
-        broken.write_text(f"#!/bin/sh\necho {broken.name}: no slurm controller >&2; exit 1\n")
-        broken.chmod(0o755)
+    path = stand_in(tmp_path / "squeue", "echo squeue: no slurm controller >&2; exit 1")
     source = "survey(SlurmJob({'hosts': 2}, slurm_args=['--hold']).state().hosts)"
-    waiting = script(source, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    waiting = script(source, env=path)
     eventually(lambda: "squeue: no slurm controller" in waiting.stderr)
-    squeue.unlink()
+    (tmp_path / "squeue").unlink()
     eventually(lambda: "is PENDING (JobHeld" in waiting.stderr)
     [job] = slurm.queue()
     slurm.ask("scontrol", "release", job)
-    eventually(lambda: f"job {job} is RUNNING; sinfo: no slurm controller" in waiting.stderr)
-    sinfo.unlink()
     assert output(waiting) == places(f"{job}.0")
     assert waiting.stderr.count(f"Slurm job {job} is PENDING (JobHeld") == 1
+
+
+def test_a_job_gets_whole_nodes_from_a_stale_shell_where_sinfo_is_denied(slurm, script, tmp_path):
+    denial = "echo slurm_load_partitions: Access/permission denied >&2; exit 1"
+    env = stand_in(tmp_path / "sinfo", denial) | {"SLURM_JOB_ID": "999999", "SLURM_NTASKS": "1"}
+    run = script("survey(SlurmJob({'hosts': 2}).state().hosts)", env=env)
+    seen = [line.split()[:2] for line in output(run)]
+    [job] = slurm.queue()
+    assert seen == [[f"{job}.0", node] for node in NODES]
+    assert slurm.queue("%C") == ["16"]
+    assert "SLURM_JOB_ID=999999 names no running job" in run.stderr
+    assert "asking Slurm for --exclusive --mem=0 on each node" in run.stderr
+    assert not list(tmp_path.rglob("*-in-*"))
+
+
+@pytest.mark.parametrize(
+    ("commands", "cause"),
+    [
+        (["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true"], "preempted"),
+        (
+            ["scontrol", "update", "NodeName=beta", "State=DOWN", "Reason=test"],
+            "NODE_FAIL|NodeDown",
+        ),
+    ],
+)
+def test_the_report_of_a_lost_host_says_what_slurm_did(slurm, script, commands, cause):
+    source = """
+        import queue
+        failures = queue.Queue()
+        procs = SlurmJob({"hosts": 2}).state().hosts.spawn_procs(
+            on_failure=lambda failure: failures.put(failure) or True
+        )
+        procs.initialized.get()
+        print("up", flush=True)
+        print(failures.get())
+    """
+    run = script(source)
+    run.expect("up")
+    [job] = slurm.queue()
+    slurm.ask(*commands)
+    try:
+        assert re.search(f"Slurm job {job} [^,]*({cause})", output(run)[1])
+    finally:
+        if "scontrol" in commands:
+            slurm.ask("scontrol", "update", "NodeName=beta", "State=RESUME")
+
+
+@pytest.mark.parametrize(
+    ("local", "federation", "state"),
+    [
+        (["REVOKED", "RUNNING"], [], "RUNNING"),
+        (["PENDING", "REVOKED"], [], "PENDING"),
+        (["REVOKED"], ["REVOKED", "RUNNING"], "RUNNING"),
+        (["REVOKED", "TIMEOUT"], [], "TIMEOUT"),
+        (["REVOKED"], ["REVOKED"], "REVOKED"),
+    ],
+)
+def test_a_federations_revoked_rows_hide_no_job(local, federation, state, tmp_path, monkeypatch):
+    def rows(states):
+        return "printf '" + "".join(rf"7|{each}|None|ours\n" for each in states) + "'"
+
+    commands = f'case "$*" in *--federation*) {rows(federation)};; *) {rows(local)};; esac'
+    monkeypatch.setenv("PATH", stand_in(tmp_path / "squeue", commands)["PATH"])
+    assert Submission("7", "ours", cluster="north").status().state == state
+
+
+_NODE_TYPES = [
+    NodeType("cpu", 32, 64_000, "(null)"),
+    NodeType("gpu*", 96, 800_000, "gpu:a100:8(S:0,1),nic:2"),
+    NodeType("gpu*", 128, 640_000, "gpu:8"),
+    NodeType("small", 16, 100_000, "gpu:t4:1,gpu:l4:1"),
+]
+
+
+@pytest.mark.parametrize(
+    ("given", "added"),
+    [
+        ("", "--exclusive --mem=0"),
+        ("--mem=64G", "--exclusive"),
+        ("--exclusive", "--mem=0"),
+        ("--exclusive=user", ""),
+        ("-c4", ""),
+        ("--oversubscribe", ""),
+        ("--gpus-per-node=8", "--exclusive --mem=0"),
+        ("--gpus-per-node=a100:2", "--cpus-per-task=24 --mem=160000M"),
+        ("--gpus=4", "--cpus-per-task=24 --mem=160000M"),
+        ("--gres gpu -p small", "--cpus-per-task=8 --mem=50000M"),
+        ("--gpus-per-node=2 --cpus-per-gpu 6", "--mem=160000M"),
+        ("--gpus-per-node=2 --partition=hidden", "--exclusive --mem=0"),
+        ("--gpus-per-node=2 -c 4 --mem-per-cpu=1G", ""),
+    ],
+)
+def test_cores_and_memory_default_to_what_training_needs(given, added):
+    options = default_options(given.split(), {}, 2, lambda: _NODE_TYPES, may_take_whole_nodes=True)
+    assert options == added.split()
+
+
+def test_the_defaults_respect_sbatchs_variables_and_a_wish_to_share():
+    def defaults(env, may_take):
+        return default_options([], env, 1, lambda: _NODE_TYPES, may_take_whole_nodes=may_take)
+
+    assert defaults({"SBATCH_MEM_PER_NODE": "8G"}, True) == ["--exclusive"]
+    assert defaults({}, False) == []
+    assert defaults({"SBATCH_GRES": "gpu:8"}, False) == ["--cpus-per-task=96", "--mem=0"]
 
 
 def test_ctrl_c_cancels_a_waiting_job(slurm, script):

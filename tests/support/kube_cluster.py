@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import http.client
+import http.server
 import json
 import os
 import random
@@ -12,6 +13,8 @@ import shutil
 import socket
 import ssl
 import subprocess
+import threading
+import time
 
 import psutil
 import pytest
@@ -120,6 +123,13 @@ class Cluster:
 
     def request(self, method, path, body=None):
         """Ask the server as its administrator, without the client that is under test."""
+        status, text = self.exchange(method, path, body and json.dumps(body))
+        if status >= 300:
+            raise OSError(f"{method} {path}: {text}")
+        return text
+
+    def exchange(self, method, path, body):
+        """Return the status and the text of the answer to one request."""
         context = ssl.create_default_context(cadata=self._tls.authority)
         context.check_hostname = False
         kind = "merge-patch+json" if method == "PATCH" else "json"
@@ -129,12 +139,9 @@ class Cluster:
         }
         link = http.client.HTTPSConnection(self._host, self._port, context=context, timeout=WAIT)
         with contextlib.closing(link):
-            link.request(method, path, body and json.dumps(body), headers)
+            link.request(method, path, body, headers)
             response = link.getresponse()
-            text = response.read().decode()
-        if response.status >= 300:
-            raise OSError(f"{method} {path}: {text}")
-        return text
+            return response.status, response.read().decode()
 
     def new_namespace(self):
         name = f"test-{secrets.token_hex(4)}"
@@ -157,6 +164,53 @@ class Cluster:
             self._processes.append(
                 subprocess.Popen(command, stdout=log, stderr=log, env={"PATH": os.environ["PATH"]})
             )
+
+
+class Gateway(http.server.ThreadingHTTPServer):
+    """Passes requests on to a cluster, but for the first ones that create each resource.
+
+    `faults` lists what happens to those: "lost" drops the answer, and a tuple of status, reason
+    and Retry-After is answered in place of the cluster.
+    """
+
+    def __init__(self, cluster, faults):
+        super().__init__(("127.0.0.1", 0), _GatewayHandler)
+        self.cluster = cluster
+        self.faults = faults
+        self.posts = {resource: [] for resource in faults}
+        """When each request to create a resource came."""
+        self._thread = threading.Thread(target=self.serve_forever, args=[0.05])
+        self._thread.start()
+
+    def close(self):
+        self.shutdown()
+        self._thread.join()
+        self.server_close()
+
+
+class _GatewayHandler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body, fault = self.rfile.read(int(self.headers.get("Content-Length", 0))), None
+        resource = self.path.partition("?")[0].rpartition("/")[2]
+        if self.command == "POST" and resource in self.server.faults:
+            self.server.posts[resource].append(time.monotonic())
+            fault = (self.server.faults[resource] or [None]).pop(0)
+        if isinstance(fault, tuple):
+            status, reason, after = fault
+            text = json.dumps({"kind": "Status", "reason": reason, "message": "not now"})
+        else:
+            (status, text), after = self.server.cluster.exchange(self.command, self.path, body), 0
+        if fault != "lost":
+            self.send_response(status)
+            if after:
+                self.send_header("Retry-After", str(after))
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    do_GET = do_DELETE = do_POST
+
+    def log_message(self, *arguments):
+        pass
 
 
 class Kubelet:

@@ -37,9 +37,12 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 KillWait=5
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 {nodes}
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=closed Nodes=ALL State=DOWN
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from mesh_api.v1 import supervision_pb2, supervision_pb2_grpc
 from mesh_server.coordinator.job import Job
@@ -39,6 +39,27 @@ class SupervisionService(supervision_pb2_grpc.SupervisionServicer):
                 for observe in self._job.observers["signalled"]:
                     observe(proc, request.signal)
         return supervision_pb2.ReportSignalResponse()
+
+    @rpc.handler
+    async def ExplainHosts(
+        self, requests: AsyncIterator[supervision_pb2.ExplainHostsRequest], context: rpc.Context
+    ) -> None:
+        if first := await anext(requests, None):
+            await rpc.until_cancelled(self._question(first.hosts, requests, context))
+
+    async def _question(
+        self,
+        hosts: Sequence[int],
+        replies: AsyncIterator[supervision_pb2.ExplainHostsRequest],
+        context: rpc.Context,
+    ) -> None:
+        ids = [self._job.latest(host).id for host in hosts]
+        with self._job.inquiries.informant_for(ids) as informant:
+            while positions := await informant.questions():
+                await context.write(supervision_pb2.ExplainHostsResponse(positions=positions))
+                if (reply := await anext(replies, None)) is None:
+                    return
+                informant.answer(positions, reply.causes)
 
     async def Watch(
         self, request: supervision_pb2.WatchRequest, context: rpc.Context

@@ -12,13 +12,14 @@ def interface_towards(hosts: Iterable[str]) -> str | None:
     """Return the interface that leads to the first of `hosts` that is beyond loopback."""
     for host in hosts:
         with suppress(OSError):
-            source = _source_address(host)
+            source = source_address(host)
             if not ipaddress.ip_address(source).is_loopback:
                 return _interface_with(source)
     return None
 
 
-def _source_address(host: str) -> str:
+def source_address(host: str) -> str:
+    """Return the address from which this machine would reach `host`. Raises `OSError`."""
     family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # This picks a route, and sends nothing.

@@ -61,6 +61,52 @@ EVENT_KIND_DRAINING: EventKind.ValueType  # 6
 Global___EventKind: typing_extensions.TypeAlias = EventKind
 
 @typing.final
+class ExplainHostsRequest(google.protobuf.message.Message):
+    """Offers to explain hosts, or answers a question about them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    CAUSES_FIELD_NUMBER: builtins.int
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ids of the hosts, in the first request only."""
+
+    @property
+    def causes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For each host that was asked about, a clause such as "its pod was evicted". Empty if unknown."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+        causes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["causes", b"causes", "hosts", b"hosts"]) -> None: ...
+
+Global___ExplainHostsRequest: typing_extensions.TypeAlias = ExplainHostsRequest
+
+@typing.final
+class ExplainHostsResponse(google.protobuf.message.Message):
+    """Asks why hosts have ended, or are about to."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POSITIONS_FIELD_NUMBER: builtins.int
+    @property
+    def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The hosts, by their positions in the first request."""
+
+    def __init__(
+        self,
+        *,
+        positions: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["positions", b"positions"]) -> None: ...
+
+Global___ExplainHostsResponse: typing_extensions.TypeAlias = ExplainHostsResponse
+
+@typing.final
 class ReportSignalRequest(google.protobuf.message.Message):
     """Says which proc got which signal."""
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class SupervisionStub(object):
-    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    """Reports on meshes; WaitReady and Watch change nothing. Served by the coordinator, and relayed by
     every host agent.
     """
 
@@ -51,10 +51,15 @@ class SupervisionStub(object):
                 request_serializer=mesh__api_dot_v1_dot_supervision__pb2.ReportSignalRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_supervision__pb2.ReportSignalResponse.FromString,
                 _registered_method=True)
+        self.ExplainHosts = channel.stream_stream(
+                '/mesh_api.v1.Supervision/ExplainHosts',
+                request_serializer=mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsResponse.FromString,
+                _registered_method=True)
 
 
 class SupervisionServicer(object):
-    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    """Reports on meshes; WaitReady and Watch change nothing. Served by the coordinator, and relayed by
     every host agent.
     """
 
@@ -81,6 +86,16 @@ class SupervisionServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExplainHosts(self, request_iterator, context):
+        """Lets a client that got hosts from a scheduler say why one has ended. The first request names
+        the hosts. When some are lost or draining, a response asks about them, and the next request
+        answers. The failure of a lost host's procs waits up to 10 s for that. The stream ends once
+        the hosts have been released.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SupervisionServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -99,6 +114,11 @@ def add_SupervisionServicer_to_server(servicer, server):
                     request_deserializer=mesh__api_dot_v1_dot_supervision__pb2.ReportSignalRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_supervision__pb2.ReportSignalResponse.SerializeToString,
             ),
+            'ExplainHosts': grpc.stream_stream_rpc_method_handler(
+                    servicer.ExplainHosts,
+                    request_deserializer=mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'mesh_api.v1.Supervision', rpc_method_handlers)
@@ -108,7 +128,7 @@ def add_SupervisionServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Supervision(object):
-    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    """Reports on meshes; WaitReady and Watch change nothing. Served by the coordinator, and relayed by
     every host agent.
     """
 
@@ -183,6 +203,33 @@ class Supervision(object):
             '/mesh_api.v1.Supervision/ReportSignal',
             mesh__api_dot_v1_dot_supervision__pb2.ReportSignalRequest.SerializeToString,
             mesh__api_dot_v1_dot_supervision__pb2.ReportSignalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainHosts(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/mesh_api.v1.Supervision/ExplainHosts',
+            mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsRequest.SerializeToString,
+            mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsResponse.FromString,
             options,
             channel_credentials,
             insecure,

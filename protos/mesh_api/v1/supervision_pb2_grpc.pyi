@@ -73,8 +73,24 @@ _SupervisionReportSignalType = typing_extensions.TypeVar(
     ],
 )
 
-class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatchType, _SupervisionReportSignalType]):
-    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+_SupervisionExplainHostsType = typing_extensions.TypeVar(
+    '_SupervisionExplainHostsType',
+    grpc.StreamStreamMultiCallable[
+        mesh_api.v1.supervision_pb2.ExplainHostsRequest,
+        mesh_api.v1.supervision_pb2.ExplainHostsResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.supervision_pb2.ExplainHostsRequest,
+        mesh_api.v1.supervision_pb2.ExplainHostsResponse,
+    ],
+    default=grpc.StreamStreamMultiCallable[
+        mesh_api.v1.supervision_pb2.ExplainHostsRequest,
+        mesh_api.v1.supervision_pb2.ExplainHostsResponse,
+    ],
+)
+
+class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatchType, _SupervisionReportSignalType, _SupervisionExplainHostsType]):
+    """Reports on meshes; WaitReady and Watch change nothing. Served by the coordinator, and relayed by
     every host agent.
     """
 
@@ -92,6 +108,10 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
             mesh_api.v1.supervision_pb2.ReportSignalRequest,
             mesh_api.v1.supervision_pb2.ReportSignalResponse,
         ],
+        grpc.StreamStreamMultiCallable[
+            mesh_api.v1.supervision_pb2.ExplainHostsRequest,
+            mesh_api.v1.supervision_pb2.ExplainHostsResponse,
+        ],
     ], channel: grpc.Channel) -> None: ...
 
     @typing.overload
@@ -108,6 +128,10 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
             mesh_api.v1.supervision_pb2.ReportSignalRequest,
             mesh_api.v1.supervision_pb2.ReportSignalResponse,
         ],
+        grpc.aio.StreamStreamMultiCallable[
+            mesh_api.v1.supervision_pb2.ExplainHostsRequest,
+            mesh_api.v1.supervision_pb2.ExplainHostsResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     WaitReady: _SupervisionWaitReadyType
@@ -123,6 +147,13 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
     be draining, the proc fails, runs its actors' cleanup and exits. Returns at once.
     """
 
+    ExplainHosts: _SupervisionExplainHostsType
+    """Lets a client that got hosts from a scheduler say why one has ended. The first request names
+    the hosts. When some are lost or draining, a response asks about them, and the next request
+    answers. The failure of a lost host's procs waits up to 10 s for that. The stream ends once
+    the hosts have been released.
+    """
+
 SupervisionAsyncStub: typing_extensions.TypeAlias = SupervisionStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.supervision_pb2.WaitReadyRequest,
@@ -136,10 +167,14 @@ SupervisionAsyncStub: typing_extensions.TypeAlias = SupervisionStub[
         mesh_api.v1.supervision_pb2.ReportSignalRequest,
         mesh_api.v1.supervision_pb2.ReportSignalResponse,
     ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.supervision_pb2.ExplainHostsRequest,
+        mesh_api.v1.supervision_pb2.ExplainHostsResponse,
+    ],
 ]
 
 class SupervisionServicer(metaclass=abc.ABCMeta):
-    """Reports on meshes; only ReportSignal changes anything. Served by the coordinator, and relayed by
+    """Reports on meshes; WaitReady and Watch change nothing. Served by the coordinator, and relayed by
     every host agent.
     """
 
@@ -169,6 +204,18 @@ class SupervisionServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[mesh_api.v1.supervision_pb2.ReportSignalResponse, collections.abc.Awaitable[mesh_api.v1.supervision_pb2.ReportSignalResponse]]:
         """Called by a proc that has no handler for a signal which ends it. Unless its host turns out to
         be draining, the proc fails, runs its actors' cleanup and exits. Returns at once.
+        """
+
+    @abc.abstractmethod
+    def ExplainHosts(
+        self,
+        request_iterator: _MaybeAsyncIterator[mesh_api.v1.supervision_pb2.ExplainHostsRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.supervision_pb2.ExplainHostsResponse], collections.abc.AsyncIterator[mesh_api.v1.supervision_pb2.ExplainHostsResponse]]:
+        """Lets a client that got hosts from a scheduler say why one has ended. The first request names
+        the hosts. When some are lost or draining, a response asks about them, and the next request
+        answers. The failure of a lost host's procs waits up to 10 s for that. The stream ends once
+        the hosts have been released.
         """
 
 def add_SupervisionServicer_to_server(servicer: SupervisionServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
