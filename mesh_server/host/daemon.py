@@ -24,7 +24,7 @@ from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.model.recent import Recent
-from mesh_server.transport.grpc import rpc, tcp
+from mesh_server.transport.grpc import rpc, tcp, traffic
 from mesh_server.transport.grpc.credentials import Credentials
 from mesh_server.transport.grpc.duplex import stream_handler
 from mesh_server.transport.tasks import Tasks
@@ -277,7 +277,12 @@ class Daemon(
         """
         self._closing.pop(key, None)
         for seconds in _COLLECT_AFTER_SECONDS:
-            asyncio.get_running_loop().call_later(seconds, gc.collect)
+            asyncio.get_running_loop().call_later(seconds, self._collect)
+
+    def _collect(self) -> None:
+        gc.collect()
+        if not self._sessions:  # Otherwise a silent peer may be one that is within its lease.
+            traffic.close_unanswered(self.address.port)
 
 
 def _check(request: JoinRequest) -> None:

@@ -342,6 +342,19 @@ def test_a_slow_connection_is_kept_while_no_new_one_can_be_made(cluster):
     assert script.succeed() == ["ready", "0 True"]
 
 
+def test_an_agent_keeps_no_connection_of_a_job_that_ended_during_a_partition(cluster):
+    def connections():
+        table = [*cluster.b.enter, "ss", "--no-header", "--tcp", "--processes"]
+        return subprocess.check_output(table, text=True).count("users:")
+
+    script = cluster.run(TALLY, "start(lease=4)\npause('ready')")
+    script.expect("ready")
+    assert connections()
+    cluster.cut(cluster.b, cluster.controller, cluster.a)
+    script.process.kill()
+    eventually(lambda: not connections())
+
+
 def test_a_wildcard_is_refused_if_its_port_is_taken_for_ipv6_only(cluster):
     first = cluster.launcher.agent("[::1]:7778", inside=cluster.a)
     address_of(first)

@@ -13,12 +13,14 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from mesh_server.model.address import Address
 
 _TCP_INFO = struct.Struct("=120xQQ8xI")  # Linux's bytes_acked, bytes_received and notsent_bytes.
+_RETRANSMITS = struct.Struct("=2xB")  # How many timeouts in a row a connection has had.
+_MOST_RETRANSMITS = 3
 _PING_BYTES = 256  # gRPC's own threads send less than this, even if the host agent is stuck.
 _TIMEOUTS_MS = itertools.cycle(range(600_001, 700_000))
 
@@ -89,22 +91,41 @@ class SocketMeter:
 def _read_sockets(period: float) -> dict[SocketKey, _Counters]:
     """Read every TCP socket of this process, once in a period however many streams ask."""
     found: dict[SocketKey, _Counters] = {}
-    with contextlib.suppress(OSError):  # No descriptor is left to list the others with.
-        for descriptor in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError, struct.error):  # It is closed, or is not TCP.
-                found |= _read_socket(int(descriptor))
+
+    def read(each: socket.socket) -> None:
+        info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        tag = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+        keys = tag, peer_key(Address(*each.getpeername()[:2]))
+        found.update(dict.fromkeys(keys, _Counters(*_TCP_INFO.unpack(info))))
+
+    _visit_sockets(read)
     return found
 
 
-def _read_socket(descriptor: int) -> dict[SocketKey, _Counters]:
-    borrowed = socket.socket(fileno=descriptor)
-    try:
-        info = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        tag = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
-        host, port, *_ = borrowed.getpeername()
-    finally:
-        borrowed.detach()
-    return dict.fromkeys([tag, peer_key(Address(host, port))], _Counters(*_TCP_INFO.unpack(info)))
+def close_unanswered(port: int) -> None:
+    """End the connections to our `port` whose peers acknowledge nothing.
+
+    A peer that left during a partition never says so, and TCP backs off for minutes before it asks.
+    """
+
+    def close(each: socket.socket) -> None:
+        info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RETRANSMITS.size)
+        if each.getsockname()[1] == port and _RETRANSMITS.unpack(info)[0] >= _MOST_RETRANSMITS:
+            each.shutdown(socket.SHUT_RDWR)  # gRPC then closes the descriptor.
+
+    _visit_sockets(close)
+
+
+def _visit_sockets(visit: Callable[[socket.socket], None]) -> None:
+    """Call `visit` with each socket of this process. It may raise `OSError` for one to skip."""
+    with contextlib.suppress(OSError):  # No descriptor is left to list the others with.
+        for descriptor in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError, struct.error):  # It is closed, or is not TCP.
+                borrowed = socket.socket(fileno=int(descriptor))
+                try:
+                    visit(borrowed)
+                finally:
+                    borrowed.detach()
 
 
 def peer_key(peer: Address) -> Address:
