@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ from mesh_client.actors.runner import ActorRunner
 from mesh_server.agent.executor import Executor
 from mesh_server.agent.mailbox import Message, SenderState
 from mesh_server.model.limits import CLEANUP_SECONDS
+from mesh_server.transport.unix import reading_loop
 from mesh_server.transport.wakeup import Wakeup
 
 _THREAD_SECONDS = 2.0
@@ -36,6 +39,8 @@ class AsyncActorRunner(ActorRunner):
         """The task of the message that the next one must wait for."""
         self._supervisor: asyncio.Task[None] | None = None
         self._cancelled: set[asyncio.Task[None]] = set()
+        self._context = contextvars.Context()
+        """As the constructor has left it. Each message runs in a copy."""
         self._must_clean_up = False
         self._finish = asyncio.Event()
         self._wakeup = Wakeup(self._call_soon, self._advance)
@@ -103,8 +108,7 @@ class AsyncActorRunner(ActorRunner):
 
     def _call_soon(self, callback: Callable[[], object]) -> None:
         if self._loop:
-            with contextlib.suppress(RuntimeError):  # The actor has ended, and its loop with it.
-                self._loop.call_soon_threadsafe(callback)
+            reading_loop.submit(self._loop, callback)
 
     def _on_loop_closed(self, error: BaseException | None) -> None:
         self._loop_closed = True
@@ -116,6 +120,7 @@ class AsyncActorRunner(ActorRunner):
     async def _main(self) -> None:
         errors = background_tasks.watch(asyncio.get_running_loop())
         self._construct()
+        self._context = contextvars.copy_context()
         self._loop = asyncio.get_running_loop()
         if not self._must_clean_up:
             self._start_messages()
@@ -138,17 +143,18 @@ class AsyncActorRunner(ActorRunner):
             io_loop.call_soon_threadsafe(io_loop.call_later, _THREAD_SECONDS, self._leave_threads)
 
     def _start_messages(self) -> None:
-        if self._can_supervise():
-            self._supervising = True
-            self._supervisor = asyncio.create_task(self._supervise(self._failures.popleft()))
+        if self._failures and self._can_supervise():
+            self._supervising, work = True, self._supervise(self._failures.popleft())
+            self._supervisor = asyncio.create_task(work, context=self._context.copy())
         while self._serial_task is None and not self._supervising:
             while self._between_messages:
                 self._between_messages.popleft()()
             if (message := self.mailbox.take()) is None:
                 return
-            task = asyncio.Task(self._run(message), loop=self._loop)  # It is no background task.
+            # Not `create_task`, whose factory would take it for a background task.
+            task = asyncio.Task(self._run(message), loop=self._loop, context=self._context.copy())
             self._tasks[task] = message
-            task.add_done_callback(self._advance)
+            task.add_done_callback(self._advance, context=self._context)
             options = options_of(getattr(type(self.instance), message.frame.endpoint, None))
             if not (options and options.concurrent):
                 self._serial_task = task
@@ -159,12 +165,16 @@ class AsyncActorRunner(ActorRunner):
         try:
             with self._within_hooks(message) if hooks.around_endpoint else _NO_HOOKS:
                 value, is_reply = self._invoke(message)
-                value = await _resolved(value)
+                if type(value) is types.CoroutineType:
+                    value = await value
                 if is_reply:
                     self._reply(message, value)
         except BaseException as error:
             if asyncio.current_task() not in self._cancelled:
                 self._reply_error(message, error)
+        # The callback is for a task that never gets here. It would cost a turn of the loop.
+        if (task := asyncio.current_task(self._loop)) and task.remove_done_callback(self._advance):
+            self._advance(task)
 
     def _advance(self, task: asyncio.Task[None] | None = None) -> None:
         """Start the next messages, after a task has ended or the mailbox has changed."""
@@ -178,7 +188,7 @@ class AsyncActorRunner(ActorRunner):
     def _end_task(self, task: asyncio.Task[None]) -> None:
         message = self._tasks.pop(task)
         self._cancelled.discard(task)
-        if not task.cancelled():
+        if task.done() and not task.cancelled():
             task.result()
         if task is self._serial_task:
             self._serial_task = None

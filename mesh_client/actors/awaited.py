@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mesh_client.calls.future import Future, Source, source_of
+from mesh_client.calls.gathered import Gathered
 from mesh_client.calls.scope import RunningActor
 from mesh_server.agent.mailbox import Message
 
@@ -38,6 +39,8 @@ def _sources_awaited_by(task: asyncio.Future[Any]) -> Iterator[Source]:
 
 
 def _parts_of(awaited: asyncio.Future[Any]) -> list[object]:
+    if isinstance(awaited, Gathered):
+        return [awaited.future]
     if not isinstance(awaited, asyncio.Task):
         return list(getattr(awaited, "_children", ()))  # Those of a `gather`.
     waiter = getattr(awaited, "_fut_waiter", None)

@@ -8,6 +8,8 @@ import sys
 import traceback
 from typing import Any
 
+from mesh_client.calls import gathered
+
 _AWAIT_SECONDS = 1.0  # How long a failed task may wait to be awaited.
 
 
@@ -18,8 +20,10 @@ class TaskErrors:
         self._make: Any = loop.get_task_factory()
         self._failed: set[asyncio.Task[Any]] = set()
 
-    def __call__(self, loop: Any, work: Any, /, **options: Any) -> asyncio.Task[Any]:
-        """Make a task."""
+    def __call__(self, loop: Any, work: Any, /, **options: Any) -> Any:
+        """Make a task, unless `gather` can do without one."""
+        if (child := gathered.child_for(work, sys._getframe(1))) is not None:
+            return child
         task: asyncio.Task[Any] = (
             self._make(loop, work, **options)
             if self._make

@@ -188,11 +188,14 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             raise TimeoutError(said)
 
     def _next_change(self) -> asyncio.Future[None]:
-        source = self._source
-        if source:
-            source.before_wait(blocking=False)
-        on_cancel = source.on_wait_given_up if source else None
-        return waiting.next_change(self.done, self._listeners, on_cancel)
+        return self._watch(waiting.Change())
+
+    def _watch(self, change: waiting.Change) -> waiting.Change:
+        """Begin a wait by a coroutine. `change` is told when the future is done."""
+        if (source := self._source) is None:
+            return change.follow(self.done, self._listeners)
+        source.before_wait(blocking=False)
+        return change.follow(self.done, self._listeners, source.on_wait_given_up)
 
 
 class Promise(Future[T]):
@@ -201,6 +204,8 @@ class Promise(Future[T]):
     __slots__ = ()
 
     settle = Future._settle  # noqa: SLF001 (its own base class)
+    watch = Future._watch  # noqa: SLF001
+    get_in_coroutine = Future._get_in_coroutine  # noqa: SLF001
 
     def get_without_supervising(self) -> T:
         """Do as `get`, but run no `__supervise__` meanwhile: the runtime is the one who waits."""

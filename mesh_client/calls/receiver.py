@@ -209,7 +209,7 @@ class _NextValue(Future[Any]):
         if not self._queue:
             self._queue = self._inbox.queues.setdefault(waiting.running_loop(), [])
             self._queue.append(self)
-        return waiting.next_change(self._could_finish, self._listeners)
+        return waiting.Change().follow(self._could_finish, self._listeners)
 
     def _could_finish(self) -> bool:
         return self._outcome is not None or (self._inbox.is_ready and self._is_next())

@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
 
 from mesh_server.transport import waiting
+from mesh_server.transport.unix import reading_loop
 
 Work = Callable[[], object]
 Main = Callable[[], Coroutine[Any, Any, None]]
@@ -122,10 +123,11 @@ class ThreadExecutor:
         def run() -> None:
             failure = None
             try:
-                with asyncio.Runner() as runner:
+                with asyncio.Runner(loop_factory=reading_loop.new_event_loop) as runner:
                     runner.run(main())
             except BaseException as error:
                 failure = error
+            asyncio.set_event_loop(None)
             executor.close()
             done(failure)
 

@@ -11,16 +11,15 @@ itself, other threads sleep on a queue, and a task waits for a future of its own
 import asyncio
 import contextlib
 import contextvars
-import functools
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 from mesh_server.transport import loop as io
-from mesh_server.transport.tasks import finish
 from mesh_server.transport.unix import main_thread_reader
+from mesh_server.transport.unix.reading_loop import ReadingLoop, submit
 
 Listeners = list[Callable[[], object]]
 """Callbacks for a change. Any thread may call one, more than once, and it must not block."""
@@ -153,29 +152,44 @@ def block_until(
     return _wait(ThreadWaiter(), is_done, listeners, timeout, actor, subject)
 
 
-def next_change(
-    is_done: Callable[[], object],
-    listeners: Listeners,
-    on_cancel: Callable[[], object] | None = None,
-) -> asyncio.Future[None]:
-    """Return a future of the running loop for the next `notify`, or for now if `is_done()`."""
-    io.refuse_forked()
-    if reader := main_thread_reader.current:
-        reader.leave_links_to_loop()
-    loop = asyncio.get_running_loop()
-    changed = loop.create_future()
-    wake = functools.partial(_finish_from_any_thread, loop, changed)
+class Change(asyncio.Future[Any]):
+    """A future of the running loop, which the next `notify` of some listeners finishes."""
 
-    def leave(_: object) -> None:
-        unlisten(listeners, wake)
-        if on_cancel and changed.cancelled():
-            on_cancel()
+    __slots__ = ("_listeners", "_on_cancel")
 
-    changed.add_done_callback(leave)
-    listeners.append(wake)
-    if is_done():
-        wake()
-    return changed
+    def follow(
+        self,
+        is_done: Callable[[], object],
+        listeners: Listeners,
+        on_cancel: Callable[[], object] | None = None,
+    ) -> Self:
+        """Start listening, and finish at once if `is_done()`. Call it once."""
+        if io.forked:
+            io.refuse_forked()
+        if type(self.get_loop()) is not ReadingLoop and (reader := main_thread_reader.current):
+            reader.leave_links_to_loop()
+        self._listeners, self._on_cancel = listeners, on_cancel
+        listeners.append(self)
+        if is_done():
+            self()
+        return self
+
+    def __call__(self) -> None:
+        """Hear of the change, on any thread."""
+        submit(self.get_loop(), self._finish)
+        unlisten(self._listeners, self)
+
+    def cancel(self, msg: object = None) -> bool:
+        """Stop listening, and cancel this wait."""
+        if was_waiting := super().cancel(msg):
+            unlisten(self._listeners, self)
+            if self._on_cancel:
+                self._on_cancel()
+        return was_waiting
+
+    def _finish(self) -> None:
+        if not self.done():
+            self.set_result(None)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -215,8 +229,3 @@ def _wait(
         if actor:
             actor.blocked_on = outer
             unlisten(actor.listeners, wake)
-
-
-def _finish_from_any_thread(loop: asyncio.AbstractEventLoop, future: asyncio.Future[None]) -> None:
-    with contextlib.suppress(RuntimeError):  # The loop that waited has been closed.
-        loop.call_soon_threadsafe(finish, future)

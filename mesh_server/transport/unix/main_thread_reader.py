@@ -1,4 +1,4 @@
-"""Lets the main thread read the Unix links itself while it waits. Only `waiting` uses it.
+"""Lets the main thread read the Unix links itself while it waits.
 
 A hand-off between threads costs more than the rest of a call. So an idle worker takes its own
 calls, and a script that waits for replies takes those. The I/O loop watches the same sockets. Both
@@ -96,6 +96,9 @@ class MainThreadReader:
         """Wait for events. After a short wait it spins first: a thread that has slept is slow."""
         ready: list[tuple[int, int]] = []
         start = time.perf_counter()
+        if seconds == 0:  # No wait at all, so it says nothing of how long the next will be.
+            self._short_wait_ended = self._short_wait_ended and start
+            return self.poll.poll(0, MAX_EVENTS)
         while self._short_wait_ended and not ready and time.perf_counter() - start < _SPIN_SECONDS:
             ready = self.poll.poll(0, MAX_EVENTS)
             if not ready:

@@ -1,0 +1,95 @@
+"""An asyncio loop for the main thread, which reads the Unix links whenever it would sleep.
+
+It is to an async actor what `block_until` is to sync code: calls and replies reach the actor with
+no hand-off from the I/O loop. In all else it is asyncio's own loop.
+"""
+
+import asyncio
+import collections
+import contextlib
+import select
+import selectors
+import threading
+import time
+from collections.abc import Callable
+
+from mesh_server.transport import loop as io
+from mesh_server.transport.unix import main_thread_reader
+from mesh_server.transport.unix.main_thread_reader import PAUSE_SECONDS, MainThreadReader
+
+Callback = Callable[[], object]
+
+_BUSY_READ_SECONDS = PAUSE_SECONDS / 4
+"""How often a loop that never sleeps reads, so that the I/O loop need not compete for the GIL."""
+
+
+class _Selector(selectors.EpollSelector):
+    """Sleeps in the reader's poll, which also watches this selector's own descriptors."""
+
+    def __init__(self, reader: MainThreadReader) -> None:
+        super().__init__()
+        self._reader = reader
+        self._callbacks: collections.deque[Callback] = collections.deque()
+        self._next_read = 0.0
+        # Edge-triggered, or a `get()` that blocks the loop would spin on the loop's events.
+        reader.poll.register(self.fileno(), select.EPOLLIN | select.EPOLLET)
+
+    def submit(self, callback: Callback) -> None:
+        self._callbacks.append(callback)
+        self._reader.wake()
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if io.forked:
+            return super().select(timeout)
+        callbacks = self._callbacks
+        if timeout != 0 and not callbacks and not super().select(0):
+            self._read(timeout)
+        elif time.perf_counter() > self._next_read:
+            self._read(0)
+        for _ in range(len(callbacks)):
+            callbacks.popleft()()
+        return super().select(0)
+
+    def _read(self, seconds: float | None) -> None:
+        reader = self._reader
+        try:
+            reader.in_use = reader.may_sleep = True
+            reader.wait_once(0 if self._callbacks else seconds)
+        finally:
+            reader.in_use = reader.may_sleep = False
+        self._next_read = time.perf_counter() + _BUSY_READ_SECONDS
+
+
+class ReadingLoop(asyncio.SelectorEventLoop):
+    """The loop of an async actor that has the main thread."""
+
+    def __init__(self, reader: MainThreadReader) -> None:
+        selector = _Selector(reader)
+        super().__init__(selector)
+        self.submit = selector.submit
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """Make a loop, as this thread's current one. It reads the links if this thread may.
+
+    A user who has chosen another kind of loop, such as uvloop's, gets that.
+    """
+    loop, reader = asyncio.new_event_loop(), main_thread_reader.current
+    is_default = type(loop) is asyncio.SelectorEventLoop
+    if is_default and reader and reader.thread == threading.get_ident():
+        loop.close()
+        loop = ReadingLoop(reader)
+    asyncio.set_event_loop(loop)
+    return loop
+
+
+def submit(loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
+    """Have `loop` run `callback`, which must not raise, unless the loop has closed.
+
+    Any thread may call. On a `ReadingLoop` it costs no system call unless the loop is asleep.
+    """
+    if type(loop) is ReadingLoop:
+        loop.submit(callback)
+    else:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(callback)
