@@ -75,6 +75,12 @@ class MeshFailure:
         return sorted(self._casualties)
 
     @property
+    def exit_codes(self) -> dict[int, int]:
+        """For each rank whose process has ended, its status, or minus the signal that killed it."""
+        casualties = list(self._casualties.values())
+        return {each.rank: each.exit_code for each in casualties if each.HasField("exit_code")}
+
+    @property
     def cause(self) -> "MeshFailure | None":
         """The failure that these ranks did not handle, if that is why they ended."""
         return MeshFailure(self._first.cause) if self._first.HasField("cause") else None

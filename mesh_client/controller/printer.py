@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 import grpc
 
@@ -17,6 +18,9 @@ _POLL_SECONDS = 0.1
 _CELL_SECONDS = 2.0  # How long the end of a cell waits for output. Hosts get half of it.
 _CELL_POLL_SECONDS = 0.001  # An interrupt could leave a lock that is shared with the thread held.
 
+sinks: dict[int, Callable[[Writing], None]] = {}
+"""By the id of a proc mesh, a function that takes its output in place of the printer."""
+
 
 class Tagger:
     """Prefixes each line of one output stream with the mesh and the ranks that wrote it."""
@@ -25,10 +29,11 @@ class Tagger:
         self._unfinished: tuple[int, str, int] | None = None
         self._interrupted: set[tuple[int, str, int]] = set()
 
-    def text_of(self, writing: Writing) -> str:
+    def text_of(self, writing: Writing, tag: str | None = None) -> str:
         """Return what to print for `writing`. Another proc's unfinished line is ended first."""
-        text, tag = writing.text, f"[{writer_of(writing)}] "
-        source = writing.mesh, tag, writing.descriptor
+        text, writer = writing.text, writer_of(writing)
+        tag = f"[{writer}] " if tag is None else tag
+        source = writing.mesh, writer, writing.descriptor
         if source in self._interrupted:  # Its line has been ended for it.
             self._interrupted.remove(source)
             text = text.removeprefix("\n")
@@ -85,7 +90,7 @@ class Printer(threading.Thread):
             while self.is_alive():
                 since = self._waiting_since
                 if since is not None and time.monotonic() - max(began, since) > timeout:
-                    _show(2, "[actormesh] the coordinator is silent; output may be missing\n")
+                    show(2, "[actormesh] the coordinator is silent; output may be missing\n")
                     return
                 self.join(_POLL_SECONDS)
         finally:
@@ -116,14 +121,18 @@ class Printer(threading.Thread):
             time.sleep(_CELL_POLL_SECONDS)
 
     def _print(self, writing: Writing) -> None:
+        if sink := sinks.get(writing.mesh):
+            sink(writing)
+            return
         descriptor, tagger = writing.descriptor, self._taggers[writing.descriptor]
         if writing.skipped:
-            _show(descriptor, tagger.end_line())
-            _show(2, self._taggers[2].end_line() + skip_notice(writing))
-        _show(descriptor, tagger.text_of(writing))
+            show(descriptor, tagger.end_line())
+            show(2, self._taggers[2].end_line() + skip_notice(writing))
+        show(descriptor, tagger.text_of(writing))
 
 
-def _show(descriptor: int, text: str) -> None:
+def show(descriptor: int, text: str) -> None:
+    """Write to this process's stdout (1) or stderr (2), unless that has been closed."""
     stream = sys.stdout if descriptor == 1 else sys.stderr
     with contextlib.suppress(OSError, ValueError, AttributeError):  # It was closed or removed.
         encoding = getattr(stream, "encoding", None) or "utf-8"

@@ -15,7 +15,10 @@ class MeshEvent:
     """One change in the life of a proc mesh, or of an actor mesh on it."""
 
     kind: str
-    """One of "created", "ready", "failed", "restarting", "draining" and "stopped"."""
+    """One of "created", "ready", "failed", "restarting", "draining" and "stopped".
+
+    A rank of `mesh run` whose program has ended well is "exited".
+    """
     mesh_name: str
     of_procs: bool
     """True for the proc mesh itself, and false for an actor mesh."""

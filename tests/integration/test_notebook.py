@@ -247,7 +247,7 @@ def test_the_end_of_a_cell_ends_the_window_even_if_the_cell_raises(kernel, foldi
 def stalling(kernel, folding):
     """Once the end of a cell waits for it, the printer shows one text and stalls until `resume`."""
     kernel.start("""
-        resume, show = threading.Event(), mesh_client.controller.printer._show
+        resume, show = threading.Event(), mesh_client.controller.printer.show
 
         def stall(descriptor, text):
             while printer()._due <= printer()._shown:
@@ -256,11 +256,11 @@ def stalling(kernel, folding):
             show(descriptor, text)
             resume.wait()
 
-        mesh_client.controller.printer._show = stall
+        mesh_client.controller.printer.show = stall
     """).succeed()
     yield
     kernel.start(
-        f"mesh_client.controller.printer._show = show; resume.set(); {BE_PATIENT}"
+        f"mesh_client.controller.printer.show = show; resume.set(); {BE_PATIENT}"
     ).succeed()
     eventually(lambda: kernel.start("printer()._shown >= printer()._due").succeed() == "True")
 

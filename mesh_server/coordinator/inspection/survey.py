@@ -43,7 +43,7 @@ class Survey:
 
     def condition(self, member: ProcRecord | ActorRecord) -> "api.Condition.ValueType":
         """Return the state to show for a proc or actor, from its record and these findings."""
-        if member.failure:
+        if member.failure and not member.failure.HasField("stop_reason"):
             return api.CONDITION_FAILED
         if member.phase >= Phase.GONE:
             return api.CONDITION_STOPPED

@@ -41,6 +41,13 @@ class SupervisionService(supervision_pb2_grpc.SupervisionServicer):
         return supervision_pb2.ReportSignalResponse()
 
     @rpc.handler
+    async def AllowExit(
+        self, request: supervision_pb2.AllowExitRequest, context: rpc.Context
+    ) -> supervision_pb2.AllowExitResponse:
+        self._ownership.procs(request.mesh).may_exit = True
+        return supervision_pb2.AllowExitResponse()
+
+    @rpc.handler
     async def ExplainHosts(
         self, requests: AsyncIterator[supervision_pb2.ExplainHostsRequest], context: rpc.Context
     ) -> None:

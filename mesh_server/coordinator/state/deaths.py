@@ -53,6 +53,9 @@ class DeathHandler:
             # Its threads may have been saving. A crash, though, tends to come after they have.
             is_loss = proc.stop.patience.must_finish and "SIGKILL" in cause.summary
             self._alerts.about(proc, f"it {cause.summary} while exiting", fails_script=is_loss)
+        is_success = cause.HasField("exit_code") and cause.exit_code == 0
+        if is_success and proc.mesh.may_exit and proc.can_fail:
+            self._finish(proc)
         self._fail_procs(proc.mesh, {proc: cause})
         self._teardown.on_gone(proc)
 
@@ -101,6 +104,16 @@ class DeathHandler:
         failure, mesh.unreported, mesh.report_timer = mesh.unreported, None, None
         if failure:
             self._report([mesh], failure)
+
+    def _finish(self, proc: ProcRecord) -> None:
+        """Record that a proc's program has ended well. Only those who call it are told."""
+        mesh, rank = proc.mesh, proc.id.rank
+        ending = failures.stopped(mesh.name, f"rank {rank} has exited", of_procs=True)
+        mesh.last_failures[rank] = proc.failure = ending
+        for actor in proc.actors.values():
+            actor.failure = actor.failure or ending
+        self._effects.announce(mesh, events.EVENT_KIND_EXITED, [rank])
+        self._publish(mesh, [rank])
 
     def _fail_procs(
         self,

@@ -127,6 +127,8 @@ class ProcMeshRecord(MeshRecord[ProcRecord]):
 
     is_named: bool = True
     post_mortem: bool = False
+    may_exit: bool = False
+    """Whether a proc that exits with status 0 has finished, rather than failed."""
     placement: Placement | None = None
     restart_decider: RestartDecider
     generation: int = 0

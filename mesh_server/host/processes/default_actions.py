@@ -11,7 +11,7 @@ import ctypes
 import os
 import signal
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 Action = Callable[[signal.Signals], object]
 
@@ -94,7 +94,7 @@ class _Watch:
                     self._probe()
 
     def _act_if_stuck(self, number: signal.Signals, responses: int) -> None:
-        if responses == self._responses:
+        if responses == self._responses and number in self.actions:
             self.actions[number](number)
 
 
@@ -113,6 +113,15 @@ def replace(actions: Mapping[signal.Signals, Action], loop: asyncio.AbstractEven
     if _current is None and threading.current_thread() is threading.main_thread():
         _current = _Watch(actions, loop)
         _current.start()
+
+
+def give_back(numbers: Iterable[int]) -> None:
+    """Return these signals to the system's default actions, for good. It needs the main thread."""
+    if _current:
+        given_back = _current.actions.keys() & set(numbers)
+        _current.actions = {n: each for n, each in _current.actions.items() if n not in given_back}
+        for number in filter(_is_ours, given_back):
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _is_ours(number: int) -> bool:

@@ -71,4 +71,4 @@ class ProcExitWatcher:
         for pid, code in ended:
             if proc := self._procs.pop(pid, None):
                 summary = exit_messages.summarize(code, proc.oom_kills_at_start)
-                self._report(protocol.Exited(proc.mark, summary))
+                self._report(protocol.Exited(proc.mark, summary, code))

@@ -29,6 +29,8 @@ class Process:
 
     def __init__(self, observer: Observer, kill: Callable[[], None]) -> None:
         self.pid = 0
+        self.exit_code: int | None = None
+        """Once it has been reaped, its exit status, or minus the signal that killed it."""
         self._observer = observer
         self._kill = kill
         self._pipes: list[_OutputPipe] = []

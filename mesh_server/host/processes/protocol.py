@@ -73,6 +73,8 @@ class Exited(NamedTuple):
 
     mark: str
     summary: str
+    code: int | None = None
+    """Its exit status, or minus the signal that killed it. None if it was never forked."""
 
 
 Request = Configure | Prepare | Fork | Kill | Quit

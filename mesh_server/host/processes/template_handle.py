@@ -124,7 +124,8 @@ class TemplateHandle:
                     self._kill(mark)
             case protocol.Failed(mark, reason):
                 self._procs[mark].failed(reason)
-            case protocol.Exited(mark, summary):
+            case protocol.Exited(mark, summary, code):
+                self._procs[mark].exit_code = code
                 self._end(mark, summary)
 
     def _on_ready(self) -> None:

@@ -155,6 +155,7 @@ class Casualty(google.protobuf.message.Message):
     SUMMARY_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    EXIT_CODE_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Its rank in the mesh that failed."""
     coordinates: builtins.str
@@ -169,6 +170,8 @@ class Casualty(google.protobuf.message.Message):
     """A traceback, or the last lines of stderr. May be empty."""
     error: builtins.bytes
     """The pickled error of a failed bootstrap. Otherwise empty."""
+    exit_code: builtins.int
+    """For a proc whose process has ended, its exit status, or minus the signal that killed it."""
     @property
     def actors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For a failed proc, the names of the actor meshes that had an actor in it."""
@@ -184,8 +187,11 @@ class Casualty(google.protobuf.message.Message):
         summary: builtins.str = ...,
         detail: builtins.str = ...,
         error: builtins.bytes = ...,
+        exit_code: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["actors", b"actors", "coordinates", b"coordinates", "detail", b"detail", "error", b"error", "host", b"host", "pid", b"pid", "rank", b"rank", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "actors", b"actors", "coordinates", b"coordinates", "detail", b"detail", "error", b"error", "exit_code", b"exit_code", "host", b"host", "pid", b"pid", "rank", b"rank", "summary", b"summary"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 Global___Casualty: typing_extensions.TypeAlias = Casualty
 

@@ -40,6 +40,8 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """The mesh has ended."""
     EVENT_KIND_DRAINING: _EventKind.ValueType  # 6
     """The host of some ranks was signalled. It serves on for up to 20 s, and then ends them."""
+    EVENT_KIND_EXITED: _EventKind.ValueType  # 7
+    """Some ranks exited with status 0, after `AllowExit`."""
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """The kinds of event."""
@@ -58,7 +60,39 @@ EVENT_KIND_STOPPED: EventKind.ValueType  # 5
 """The mesh has ended."""
 EVENT_KIND_DRAINING: EventKind.ValueType  # 6
 """The host of some ranks was signalled. It serves on for up to 20 s, and then ends them."""
+EVENT_KIND_EXITED: EventKind.ValueType  # 7
+"""Some ranks exited with status 0, after `AllowExit`."""
 Global___EventKind: typing_extensions.TypeAlias = EventKind
+
+@typing.final
+class AllowExitRequest(google.protobuf.message.Message):
+    """Names a mesh whose procs run programs that end."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The id of the proc mesh."""
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh"]) -> None: ...
+
+Global___AllowExitRequest: typing_extensions.TypeAlias = AllowExitRequest
+
+@typing.final
+class AllowExitResponse(google.protobuf.message.Message):
+    """Has no content."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___AllowExitResponse: typing_extensions.TypeAlias = AllowExitResponse
 
 @typing.final
 class ExplainHostsRequest(google.protobuf.message.Message):

@@ -56,6 +56,11 @@ class SupervisionStub(object):
                 request_serializer=mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsResponse.FromString,
                 _registered_method=True)
+        self.AllowExit = channel.unary_unary(
+                '/mesh_api.v1.Supervision/AllowExit',
+                request_serializer=mesh__api_dot_v1_dot_supervision__pb2.AllowExitRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_supervision__pb2.AllowExitResponse.FromString,
+                _registered_method=True)
 
 
 class SupervisionServicer(object):
@@ -96,6 +101,14 @@ class SupervisionServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AllowExit(self, request, context):
+        """Lets the procs of a mesh end by themselves. From now on, one that exits with status 0 has not
+        failed: no owner is told, and its peers are left alone. Calls to it end as after a stop.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SupervisionServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -118,6 +131,11 @@ def add_SupervisionServicer_to_server(servicer, server):
                     servicer.ExplainHosts,
                     request_deserializer=mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsResponse.SerializeToString,
+            ),
+            'AllowExit': grpc.unary_unary_rpc_method_handler(
+                    servicer.AllowExit,
+                    request_deserializer=mesh__api_dot_v1_dot_supervision__pb2.AllowExitRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_supervision__pb2.AllowExitResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -230,6 +248,33 @@ class Supervision(object):
             '/mesh_api.v1.Supervision/ExplainHosts',
             mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsRequest.SerializeToString,
             mesh__api_dot_v1_dot_supervision__pb2.ExplainHostsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AllowExit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Supervision/AllowExit',
+            mesh__api_dot_v1_dot_supervision__pb2.AllowExitRequest.SerializeToString,
+            mesh__api_dot_v1_dot_supervision__pb2.AllowExitResponse.FromString,
             options,
             channel_credentials,
             insecure,

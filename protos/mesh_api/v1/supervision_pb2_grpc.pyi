@@ -89,7 +89,23 @@ _SupervisionExplainHostsType = typing_extensions.TypeVar(
     ],
 )
 
-class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatchType, _SupervisionReportSignalType, _SupervisionExplainHostsType]):
+_SupervisionAllowExitType = typing_extensions.TypeVar(
+    '_SupervisionAllowExitType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.supervision_pb2.AllowExitRequest,
+        mesh_api.v1.supervision_pb2.AllowExitResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.supervision_pb2.AllowExitRequest,
+        mesh_api.v1.supervision_pb2.AllowExitResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.supervision_pb2.AllowExitRequest,
+        mesh_api.v1.supervision_pb2.AllowExitResponse,
+    ],
+)
+
+class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatchType, _SupervisionReportSignalType, _SupervisionExplainHostsType, _SupervisionAllowExitType]):
     """Reports on meshes; WaitReady and Watch change nothing. Served by the coordinator, and relayed by
     every host agent.
     """
@@ -112,6 +128,10 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
             mesh_api.v1.supervision_pb2.ExplainHostsRequest,
             mesh_api.v1.supervision_pb2.ExplainHostsResponse,
         ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.supervision_pb2.AllowExitRequest,
+            mesh_api.v1.supervision_pb2.AllowExitResponse,
+        ],
     ], channel: grpc.Channel) -> None: ...
 
     @typing.overload
@@ -131,6 +151,10 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
         grpc.aio.StreamStreamMultiCallable[
             mesh_api.v1.supervision_pb2.ExplainHostsRequest,
             mesh_api.v1.supervision_pb2.ExplainHostsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.supervision_pb2.AllowExitRequest,
+            mesh_api.v1.supervision_pb2.AllowExitResponse,
         ],
     ], channel: grpc.aio.Channel) -> None: ...
 
@@ -154,6 +178,11 @@ class SupervisionStub(typing.Generic[_SupervisionWaitReadyType, _SupervisionWatc
     the hosts have been released.
     """
 
+    AllowExit: _SupervisionAllowExitType
+    """Lets the procs of a mesh end by themselves. From now on, one that exits with status 0 has not
+    failed: no owner is told, and its peers are left alone. Calls to it end as after a stop.
+    """
+
 SupervisionAsyncStub: typing_extensions.TypeAlias = SupervisionStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.supervision_pb2.WaitReadyRequest,
@@ -170,6 +199,10 @@ SupervisionAsyncStub: typing_extensions.TypeAlias = SupervisionStub[
     grpc.aio.StreamStreamMultiCallable[
         mesh_api.v1.supervision_pb2.ExplainHostsRequest,
         mesh_api.v1.supervision_pb2.ExplainHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.supervision_pb2.AllowExitRequest,
+        mesh_api.v1.supervision_pb2.AllowExitResponse,
     ],
 ]
 
@@ -216,6 +249,16 @@ class SupervisionServicer(metaclass=abc.ABCMeta):
         the hosts. When some are lost or draining, a response asks about them, and the next request
         answers. The failure of a lost host's procs waits up to 10 s for that. The stream ends once
         the hosts have been released.
+        """
+
+    @abc.abstractmethod
+    def AllowExit(
+        self,
+        request: mesh_api.v1.supervision_pb2.AllowExitRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.supervision_pb2.AllowExitResponse, collections.abc.Awaitable[mesh_api.v1.supervision_pb2.AllowExitResponse]]:
+        """Lets the procs of a mesh end by themselves. From now on, one that exits with status 0 has not
+        failed: no owner is told, and its peers are left alone. Calls to it end as after a stop.
         """
 
 def add_SupervisionServicer_to_server(servicer: SupervisionServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
