@@ -43,7 +43,7 @@ def kill_orphans(live: Mapping[int, str]) -> set[int]:
     marks = set(live.values())
     others = set(_children(os.getpid())).difference(live)
     unclaimed = {pid for pid in others if not _belongs(pid, live, marks)}
-    return {pid for pid in unclaimed if not _is_resource_tracker(pid) and _kill(pid)}
+    return {pid for pid in unclaimed if not _ends_by_itself(pid) and _kill(pid)}
 
 
 def kill_descendants() -> Iterator[tuple[int, int]]:
@@ -53,7 +53,9 @@ def kill_descendants() -> Iterator[tuple[int, int]]:
     to die, and only then would its children be adopted.
     """
     start, me = time.monotonic(), os.getpid()
-    while (family := _descendants(me)) and (spent := time.monotonic() - start) < _KILL_SECONDS:
+    while (spent := time.monotonic() - start) < _KILL_SECONDS:
+        if not (family := [pid for pid in _descendants(me) if not _is_shm_manager(pid)]):
+            return
         for pid in family:
             if spent > _TRACKER_SECONDS or not _is_resource_tracker(pid):
                 _kill(pid)
@@ -66,7 +68,7 @@ def kill_strays(sessions: Collection[int], marks: Collection[str]) -> None:
     deadline = time.monotonic() + _KILL_SECONDS
     while time.monotonic() < deadline:
         strays = [pid for pid in _pids() if _belongs(pid, sessions, marks) and _is_running(pid)]
-        if not [pid for pid in strays if not _is_resource_tracker(pid) and _kill(pid)]:
+        if not [pid for pid in strays if not _ends_by_itself(pid) and _kill(pid)]:
             return
         time.sleep(_POLL_SECONDS)
 
@@ -92,6 +94,16 @@ def _is_in_exec(pid: int) -> bool:
     if not status or status[0] == b"Z" or int(status[6]) & (_PF_EXITING | _PF_KTHREAD):
         return False
     return not _read(pid, "cmdline")
+
+
+def _ends_by_itself(pid: int) -> bool:
+    return _is_resource_tracker(pid) or _is_shm_manager(pid)
+
+
+def _is_shm_manager(pid: int) -> bool:
+    # It counts the users of torch's shared-memory files, and a user crashes if it has gone. That
+    # may be another proc, or the script after its job. It exits 2 s after the last one.
+    return _read(pid, "cmdline") == b"torch_shm_manager\0"
 
 
 def _is_resource_tracker(pid: int) -> bool:
