@@ -38,6 +38,9 @@ _log = logging.getLogger("actormesh")
 ABANDON_SECONDS = 1.25
 """How long a message that was cut off may keep its actor's thread, before the actor is given up."""
 
+ABORT_SECONDS = 1.0
+"""How long an actor that has aborted waits for its running endpoint, before it fails anyway."""
+
 FailureHandler = Callable[[Any], Any]
 
 
@@ -189,6 +192,18 @@ class ActorRunner(ABC):
         """Fail the actor because its code raised `error`. `when` is as "in its constructor"."""
         self._report_failed(error, RemoteException.of(error).as_casualty(when), cause)
 
+    def abort(self, reason: str) -> None:
+        """Fail the actor once its running endpoint has replied, or soon if that goes on."""
+        casualty = Casualty(summary=failures.printable(f"aborted: {reason}")[:MAX_DETAIL])
+
+        def fail() -> None:
+            if not self.has_ended:
+                self._report_failed(RuntimeError(casualty.summary), casualty, None)
+
+        loop = self.ctx.proc.loop
+        loop.call_soon_threadsafe(loop.call_later, ABORT_SECONDS, fail)
+        self.between_messages(fail)
+
     def _enter(self, message: Message | None = None) -> None:
         """Make this actor the one that the running code belongs to."""
         scope.current.set(scope.Scope(self.ctx, self.owned, self, message))
@@ -277,6 +292,9 @@ class ActorRunner(ABC):
             self.mailbox.fail(message)  # The same stop has cut off its callee a moment earlier.
             return
         hooks.on_endpoint_error.notify(self, message, error)
+        if _is_fatal(error):
+            self.fail(error, f"in {message.frame.endpoint}()")
+            return
         if not message.call_id:
             self.fail(error, f"in {message.frame.endpoint}(), whose caller wanted no answer")
             return
@@ -377,6 +395,13 @@ class ActorRunner(ABC):
             proc.loop.call_soon_threadsafe(lambda: proc.tasks.start(report()))
         else:
             proc.emit(ProcEvent(ended=self.mesh))
+
+
+def _is_fatal(error: BaseException) -> bool:
+    """Whether an endpoint's exception fails the actor, and is not just the caller's to handle."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_is_fatal, error.exceptions))
+    return not isinstance(error, Exception | asyncio.CancelledError | GeneratorExit | SystemExit)
 
 
 def resolve(result: Any) -> Any:

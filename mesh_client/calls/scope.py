@@ -92,6 +92,9 @@ class RunningActor(Protocol):
     def between_messages(self, work: Callable[[], object]) -> None:
         """Run `work` on the actor's thread, ahead of its mailbox."""
 
+    def abort(self, reason: str) -> None:
+        """Fail the actor on purpose."""
+
     def is_on_its_thread(self) -> bool:
         """Whether the running code is on the actor's thread."""
 

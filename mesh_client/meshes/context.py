@@ -57,6 +57,22 @@ class ActorInstance:
         """The IP address at which the other hosts of the job reach its host."""
         return self._ctx.proc.place.host_address
 
+    def abort(self, reason: str | None = None) -> None:
+        """Fail this actor on purpose. Its owner gets a `MeshFailure` that gives `reason`.
+
+        It returns, and the running endpoint has a second to reply. No later message runs. Any
+        thread may call it.
+
+        Raises:
+            RuntimeError: This stands for the script or a proc, and not for an actor.
+
+        Example:
+            context().actor_instance.abort("the loss is NaN")
+        """
+        if self._actor is None:
+            raise RuntimeError("only an actor can abort, and this code runs outside any")
+        self._actor.abort("no reason was given" if reason is None else str(reason))
+
     def __repr__(self) -> str:
         return f"ActorInstance({self.actor_id})"
 

@@ -226,11 +226,9 @@ def test_chained_cause_and_notes_are_in_the_traceback(runner):
         assert fact in str(error)
 
 
-@pytest.mark.parametrize(
-    "kind", [OSError, SystemExit, KeyboardInterrupt, asyncio.CancelledError, GeneratorExit]
-)
+@pytest.mark.parametrize("kind", [OSError, SystemExit, asyncio.CancelledError, GeneratorExit])
 @pytest.mark.parametrize("cls, function", [(Runner, throw), (AsyncRunner, throw_later)])
-def test_no_kind_of_exception_ends_the_actor(one_proc, cls, function, kind):
+def test_an_error_an_exit_or_a_cancellation_leaves_the_actor_alive(one_proc, cls, function, kind):
     actor = one_proc.spawn("actor", cls)
     for _ in range(2):
         assert type(error_of(actor.run.call_one(function, kind)).exception) is kind
