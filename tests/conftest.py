@@ -38,7 +38,7 @@ _RUN_ONCE = re.compile(
 # `make test` leaves these files, and the folders `cluster` and `chaos`, to `make test-all`.
 _SLOW = re.compile(
     r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit|unseen_errors"
-    r"|fault_tolerant_ddp|install|launching|limits|notebook|rl_loop|run|signals|sim|surroundings"
+    r"|fault_tolerant_ddp|install|launching|limits|monarch|notebook|rl_loop|run|signals|sim|surroundings"
     r"|dtensors|tensor_operators|train_ddp)"
 )
 

@@ -13,6 +13,8 @@ from mesh_server.host.processes.proc_setup import inheritable_environment
 from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.model.limits import STOP_SECONDS
 
+LOOPBACK = "127.0.0.1:0"
+
 _lifelines: dict["HostAgentProcess", int] = {}
 """The write end of each host agent's stdin. A host agent exits when that pipe is closed.
 
@@ -22,17 +24,17 @@ because the host agents must still run while the controller stops its procs at e
 
 
 class HostAgentProcess:
-    """A child host agent on a free loopback port, with the credentials in `directory`.
+    """A child host agent, by default on a free loopback port, with the credentials in `directory`.
 
     The constructor starts it, with `env` added to this process's environment.
     """
 
-    def __init__(self, directory: str, env: Mapping[str, str]) -> None:
+    def __init__(self, directory: str, env: Mapping[str, str], listen: str = LOOPBACK) -> None:
         self.address = ""
         theirs, ours = os.pipe()
         try:
             self._child = subprocess.Popen(
-                [*agent_command(directory), "--until-eof"],
+                [*agent_command(directory, listen), "--until-eof"],
                 stdin=theirs,
                 stdout=subprocess.PIPE,
                 env=agent_environment(env),
@@ -83,10 +85,10 @@ def end_all(agents: Sequence[HostAgentProcess]) -> None:
         agent.reap()
 
 
-def agent_command(directory: str) -> list[str]:
-    """Return the command that runs a host agent on loopback, from this copy of the runtime."""
+def agent_command(directory: str, listen: str = LOOPBACK) -> list[str]:
+    """Return the command that runs a host agent, from this copy of the runtime."""
     command = boot_command(sys.executable, find_roots(WORKER_MODULE), "mesh_client.cli")
-    return [*command, "host", "--listen", "127.0.0.1:0", "--credentials", directory]
+    return [*command, "host", "--listen", listen, "--credentials", directory]
 
 
 def agent_environment(extra: Mapping[str, str]) -> dict[str, str]:

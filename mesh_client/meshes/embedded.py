@@ -13,26 +13,29 @@ from mesh_server.agent.proc import Proc
 from mesh_server.agent.server import ProcServer
 from mesh_server.model import failures
 from mesh_server.model.ids import ProcId
+from mesh_server.model.job_directory import JobDirectory
 
 _FLUSH_SECONDS = 0.25
 
 
-class _EmbeddedProc(ProcRunner):
+class EmbeddedRunner(ProcRunner):
     """Joins the job like any other proc, with sockets and threads of its own."""
 
     owns_process = False
 
-    def __init__(self, parent: Proc, me: ProcId) -> None:
+    def __init__(self, job_dir: JobDirectory, me: ProcId) -> None:
         super().__init__(ThreadExecutor())
-        self._server = ProcServer(parent.job_dir, me, self)
+        self._server = ProcServer(job_dir, me, self)
         self._ending = asyncio.Event()
         self._must_flush = False
 
     def abort(self, failure: Failure | None = None) -> None:
+        """Make `run` end now."""
         self._must_flush = False
         self._ending.set()
 
     async def run(self) -> None:
+        """Be the proc until it ends. Await this on the I/O loop."""
         try:
             await self._server.start()
             await self._ending.wait()
@@ -59,9 +62,9 @@ def accept_embedded_procs(parent: Proc) -> None:
 
 
 def _accept(parent: Proc) -> None:
-    procs: dict[ProcId, _EmbeddedProc] = {}
+    procs: dict[ProcId, EmbeddedRunner] = {}
 
-    async def run(me: ProcId, proc: _EmbeddedProc) -> None:
+    async def run(me: ProcId, proc: EmbeddedRunner) -> None:
         try:
             await proc.run()
         finally:
@@ -70,7 +73,7 @@ def _accept(parent: Proc) -> None:
 
     def embed(named: common_pb2.ProcId) -> None:
         me = ProcId.from_proto(named)
-        procs[me] = _EmbeddedProc(parent, me)
+        procs[me] = EmbeddedRunner(parent.job_dir, me)
         parent.tasks.start(run(me, procs[me]))
 
     def evict(named: common_pb2.ProcId) -> None:

@@ -101,7 +101,8 @@ def test_monarchs_imports_work_in_remote_nested_and_respawned_procs(mesh_run):
                 if depth:
                     inner = this_host().spawn_procs().spawn("inner", Importer)
                     return inner.names.call_one(depth - 1).get()
-                return [each.__name__ for each in (actor, monarch.rdma, monarch.spmd, job)]
+                found = actor.Actor, monarch.rdma.RDMABuffer, monarch.spmd.SPMDActor, job.LocalJob
+                return [each.__module__.partition(".")[0] for each in found]
 
         procs = attach_to_workers(workers=[sys.argv[1]]).spawn_procs()
         importer = procs.spawn("importer", Importer)
@@ -119,7 +120,7 @@ def test_monarchs_imports_work_in_remote_nested_and_respawned_procs(mesh_run):
         script = mesh_run(source, "--monarch", "train.py", agent.address)
         assert (script.wait(), script.stderr) == (5, "")
     *lines, refusal = script.stdout.splitlines()
-    names = "mesh_client mesh_client.rdma mesh_client.spmd mesh_client.job"
+    names = "mesh_client mesh_client mesh_client mesh_client"
     assert lines == [names, names, "True False"]
     assert "provides monarch, monarch.actor" in refusal
     assert importlib.util.find_spec("monarch") is None
