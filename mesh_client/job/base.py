@@ -68,6 +68,7 @@ class JobTrait(ABC):
 
     Making a job starts nothing. `state` starts it and returns its host meshes, and `kill` gives the
     machines back. A job that is saved outlives the script, and the next run reattaches to it.
+    An applied job can be sent to an actor, whose `state` then gives the same hosts.
 
     A subclass sets `kind`, and implements `_spec`, `_create`, `_is_running`, `_addresses` and
     `_kill`. The last three may run in a later script, so they rely on `_record` alone.
@@ -99,6 +100,8 @@ class JobTrait(ABC):
             raise ValueError(f"lease must be a positive number of seconds, not {lease!r}")
         self._lease = lease
         self._applied = False
+        self._is_copy = False
+        """Whether it was applied by another process, which is the one to restart or end it."""
         self._record: dict[str, Any] = {}
         self._path: Path | None = None
         self._mesh_addresses: dict[str, list[str]] | None = None
@@ -122,6 +125,8 @@ class JobTrait(ABC):
         Raises:
             ValueError: The saved file is unusable, or the job was applied with another path.
         """
+        if self._is_copy:  # Its machine may have no way to ask the scheduler.
+            return
         if self.active:
             if cached_path not in (DEFAULT, None) and self._resolve(cached_path) != self._path:
                 raise ValueError(
@@ -188,6 +193,9 @@ class JobTrait(ABC):
         if self in _unsaved:
             _unsaved.remove(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_attached": {}, "_is_copy": self._applied}
+
     @abstractmethod
     def _spec(self) -> dict[str, Any]:
         """Return the constructor's keyword arguments, as JSON."""
@@ -220,7 +228,7 @@ class JobTrait(ABC):
             self._attached[name] = attach_to_workers(
                 workers=addresses[name], ca=self._credentials, lease=self._lease
             )
-        if self._has_scheduler:
+        if self._has_scheduler and not self._is_copy:
             lost_hosts.answer_for(list(self._attached.values()), self._explain)
         return self._attached
 
@@ -301,12 +309,13 @@ class JobTrait(ABC):
 
     def _kill_after(self, cause: BaseException) -> None:
         try:
-            self.kill()
+            if not self._is_copy:
+                self.kill()
         except (OSError, RuntimeError) as error:
             cause.add_note(f"The job could not be killed: {error}")
 
     def _save(self) -> None:
-        if self._path:
+        if self._path and not self._is_copy:
             saving.write(self._path, self._snapshot())
 
     def _snapshot(self) -> saving.SavedJob:
@@ -350,6 +359,7 @@ class JobTrait(ABC):
                     self._path.unlink()
         self._remove_directory()
         self._applied, self._record, self._mesh_addresses = False, {}, None
+        self._is_copy = False
         if self in _unsaved:
             _unsaved.remove(self)
 

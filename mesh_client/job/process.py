@@ -46,6 +46,9 @@ class ProcessJob(JobTrait):
         self._env = checked_env(env)
         self._children: list[HostAgentProcess] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_children": []}
+
     def _spec(self) -> dict[str, Any]:
         return {"meshes": self._sizes, "env": self._env, "lease": self._lease}
 

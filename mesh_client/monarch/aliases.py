@@ -79,6 +79,6 @@ def install() -> None:
     inherited = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     if _IMPORTABLE not in inherited:
         os.environ["PYTHONPATH"] = os.pathsep.join([_IMPORTABLE, *inherited])
-    vars(sys.modules["mesh_client"])["ChannelTransport"] = config.ChannelTransport
+    vars(sys.modules["mesh_client"]).update(config=config, ChannelTransport=config.ChannelTransport)
     config.install()
     members.install()

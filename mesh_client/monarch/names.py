@@ -6,7 +6,11 @@ _EXTRAS = "mesh_client.monarch.extras"
 _BINDINGS = "monarch._rust_bindings.monarch_hyperactor"
 
 MODULES: dict[str, tuple[str, ...]] = {
-    "monarch": ("mesh_client.tensor",),
+    "monarch": (
+        f"{_CONFIG}: configure configured get_global_config",
+        f"{_CONFIG}: clear_runtime_config get_runtime_config",
+        "mesh_client.tensor",
+    ),
     "monarch.actor": (_ACTOR,),
     "monarch.config": (_CONFIG,),
     "monarch.fetch": ("mesh_client.tensor: call_on_shard_and_fetch fetch_shard inspect show",),

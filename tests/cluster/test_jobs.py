@@ -63,6 +63,23 @@ def test_bad_arguments_are_refused(error, match, attempt):
         attempt()
 
 
+def test_a_job_that_is_sent_gives_the_same_hosts_and_outlives_the_receiver(new_job, new_procs):
+    farm = new_job({"fields": 2})
+    farm.apply()
+
+    def work(copy):
+        copy._is_running = lambda: False  # As on a machine that cannot see the agents.
+        fields = copy.state(cached_path=None).fields
+        return fields, values(fields.spawn_procs().spawn("hands", Runner).run.call(this_host))
+
+    for _ in range(2):  # Before and after the script's own `state`.
+        procs = new_procs()
+        fields, used = procs.spawn("foreman", Runner).run.call_one(work, farm).get(WAIT)
+        procs.stop().get(WAIT)
+        assert (fields, len(set(used))) == (farm.state().fields, 2)
+        assert (farm.active, len(agents_of())) == (True, 2)
+
+
 def test_a_process_job_has_an_agent_for_each_host(new_job, faults, tmp_path, monkeypatch):
     (tmp_path / "crops.py").write_text("BEST = 'rye'\n")
     monkeypatch.syspath_prepend(tmp_path)
