@@ -1,14 +1,14 @@
 """The handles through which users reach registered memory, and batches of transfers."""
 
-from collections.abc import Callable
-from typing import Literal, Self
+from collections.abc import Callable, Sequence
+from typing import Self
 
 from mesh_client.calls.future import Future, finished
-from mesh_client.calls.scope import scope_in
-from mesh_client.rdma.regions import Data
-from mesh_client.rdma.transfer import TIMEOUT, Copy, RemoteBuffer, Transfer, lost_error
-from mesh_server.model.errors import NotFoundError
-from mesh_server.transport.bulk import registrations
+from mesh_client.rdma.regions import Data, Region, contiguous_region
+from mesh_client.rdma.remote_buffer import Copy, RemoteBuffer
+from mesh_client.rdma.transfer import TIMEOUT, Backend, Transfer
+
+_Plan = Callable[[Sequence[Region]], Copy]
 
 
 class RDMABuffer:
@@ -29,7 +29,7 @@ class RDMABuffer:
     """
 
     def __init__(self, data: Data) -> None:
-        self._remote = RemoteBuffer.register(data)
+        self._remote = RemoteBuffer.register([contiguous_region(data)])
 
     def size(self) -> int:
         """Return its length in bytes."""
@@ -41,28 +41,23 @@ class RDMABuffer:
         return self._remote.owner
 
     @property
-    def backend(self) -> Literal["process_vm", "shared_memory", "grpc"]:
+    def backend(self) -> Backend:
         """The path that transfers take from this proc. `BufferLostError` if that finds it gone."""
-        proc, buffer = scope_in(self._remote.job).ctx.proc, self._remote.id
-        if buffer.host != proc.place.host:
-            return "grpc"
-        try:
-            with registrations.held(proc.job_dir, buffer) as registration:
-                return "process_vm" if registration.is_reachable(buffer.key) else "shared_memory"
-        except NotFoundError as error:
-            raise lost_error(self.owner, error) from None
+        return Transfer(self._remote.job).backend(self._remote)
 
     def read_into(self, dst: Data, *, timeout: float = TIMEOUT) -> Future[None]:
         """Copy all of the buffer to the start of `dst`. `ValueError` if that is too small."""
-        return Transfer(self._remote.job, timeout).start_copies([[self._remote.plan_read(dst)]])
+        copy = self._remote.plan_read([contiguous_region(dst)])
+        return Transfer(self._remote.job, timeout).start_copies([copy])
 
     def write_from(self, src: Data, *, timeout: float = TIMEOUT) -> Future[None]:
         """Copy all of `src` to the start of the buffer. Leave `src` alone until that is done."""
-        return Transfer(self._remote.job, timeout).start_copies([[self._remote.plan_write(src)]])
+        copy = self._remote.plan_write([contiguous_region(src)])
+        return Transfer(self._remote.job, timeout).start_copies([copy])
 
     def drop(self, *, timeout: float = TIMEOUT) -> Future[None]:
         """End the buffer for every handle. Once that is done, nothing touches its memory."""
-        return Transfer(self._remote.job, timeout).start_drops([self._remote])
+        return Transfer(self._remote.job, timeout).start_drop(self._remote)
 
     def __repr__(self) -> str:
         return str(self._remote)
@@ -76,7 +71,7 @@ class RDMAAction:
     """
 
     def __init__(self) -> None:
-        self._steps: list[tuple[Callable[[Data], Copy], Data]] = []
+        self._steps: list[tuple[_Plan, Data]] = []
         self._job = ""
 
     def read_remote(self, dst: Data, src: RDMABuffer) -> Self:
@@ -91,8 +86,8 @@ class RDMAAction:
         """Run the transfers, up to the first that fails. It can be submitted again."""
         if not self._steps:
             return finished(None)
-        batches = [[plan(local)] for plan, local in self._steps]
-        return Transfer(self._job, timeout).start_copies(batches)
+        copies = [plan([contiguous_region(local)]) for plan, local in self._steps]
+        return Transfer(self._job, timeout).start_copies(copies)
 
     def _remote_of(self, buffer: RDMABuffer) -> RemoteBuffer:
         if not isinstance(buffer, RDMABuffer):
@@ -105,8 +100,8 @@ class RDMAAction:
         self._job = remote.job
         return remote
 
-    def _add(self, plan: Callable[[Data], Copy], local: Data) -> Self:
+    def _add(self, plan: _Plan, local: Data) -> Self:
         """Check the copy now, but keep no address: a tensor's memory may move before `submit`."""
-        plan(local)
+        plan([contiguous_region(local)])
         self._steps.append((plan, local))
         return self

@@ -1,14 +1,15 @@
-"""The bytes of a tensor or a memoryview, in host memory or on a GPU."""
+"""The bytes of one tensor or memoryview, in host memory or on a GPU."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import math
 import sys
-import weakref
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from mesh_server.agent.buffer_registry import Region
 from mesh_server.transport.bulk import memory
+from mesh_server.transport.bulk.layout import HOST, Piece
 from mesh_server.transport.codec.tensors import check_storage, raw_bytes
 
 if TYPE_CHECKING:
@@ -16,60 +17,105 @@ if TYPE_CHECKING:
 
 Data: TypeAlias = "torch.Tensor | memoryview | bytearray | bytes"
 
-# `share_memory_()` and `torch.multiprocessing` move a storage by one of these, resizable or not.
-_MOVING_METHODS = ("_share_fd_cpu_", "_share_filename_cpu_")
+Order: TypeAlias = tuple[int, ...]
+"""A tensor's dimensions as its bytes travel, outermost first. Empty for row-major."""
+
+_MIN_LONG_RUN = 512  # With shorter runs, torch gathers faster than the kernel does.
+_FEW_RUNS = 64
 
 
-class HostRegion(Region):
-    """Memory that the kernel can copy."""
+class Region:
+    """Contiguous host memory. It keeps `holder`, the view or the storage, alive."""
 
-    def __init__(self, view: memoryview) -> None:
-        self._view = view
-        self.address = memory.address_of(view) if view else 0
-        self.size = len(view)
-        self.writable = not view.readonly
+    __slots__ = ("holder", "piece", "writable")
+
+    def __init__(self, piece: Piece, holder: Any, writable: bool) -> None:
+        self.piece = piece
+        self.holder = holder
+        self.writable = writable
+
+    @property
+    def has_long_runs(self) -> bool:
+        """Whether it is worth copying run by run."""
+        piece = self.piece
+        return piece.run >= _MIN_LONG_RUN or piece.size <= _FEW_RUNS * piece.run
 
     def synchronize(self) -> None:
-        """Do nothing: no device is involved."""
+        """Wait for the work that a device has queued."""
 
-    def read(self, offset: int, size: int) -> memoryview:
-        return self._view[offset : offset + size]
+    def copy(self, offset: int, view: memoryview, *, write: bool) -> None:
+        """Copy some of its bytes to `view`, or with `write` from there."""
+        own = memory.view_at(self.piece.address + offset, len(view), self.holder)
+        memory.copy(*((own, view) if write else (view, own)))
 
-    def write(self, offset: int, data: memoryview) -> None:
-        memory.copy(self._view[offset : offset + len(data)], data)
+
+class StridedRegion(Region):
+    """A tensor whose bytes torch gathers and scatters."""
+
+    __slots__ = ("_runs", "_word")
+
+    def __init__(self, piece: Piece, tensor: torch.Tensor, writable: bool) -> None:
+        import torch
+
+        super().__init__(piece, tensor.untyped_storage(), writable)
+        counts, strides = zip(*piece.dims, (piece.run, 1), strict=True)
+        with torch.utils._python_dispatch._disable_current_modes():
+            self._runs = raw_bytes(tensor, piece.extent).as_strided(counts, strides)
+        self._word = {2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}.get(
+            tensor.element_size(), torch.uint8
+        )
+
+    def copy(self, offset: int, view: memoryview, *, write: bool) -> None:
+        import torch
+
+        address = memory.address_of(view)
+        with torch.inference_mode():
+            for box in _boxes(self._runs, offset, offset + len(view)):
+                flat = memory.view_at(address, box.numel(), view)
+                address += len(flat)
+                # Torch copies whole elements several times faster than their bytes.
+                words = box.view(self._word) if box.shape[-1] == self.piece.run else box
+                self._copy_box(words, torch.frombuffer(flat, dtype=words.dtype), write)
+
+    def _copy_box(self, box: torch.Tensor, flat: torch.Tensor, write: bool) -> None:
+        if write:
+            box.copy_(flat.view(box.shape))
+        else:
+            flat.view(box.shape).copy_(box)
 
 
-class CudaRegion(Region):
+class CudaRegion(StridedRegion):
     """GPU memory. Copies go through pinned memory, on the stream that was current at the start."""
 
-    address = 0
-    writable = True
+    __slots__ = ("_stream",)
 
-    def __init__(self, raw: torch.Tensor) -> None:
+    def __init__(self, piece: Piece, tensor: torch.Tensor, writable: bool) -> None:
         import torch
 
-        self._raw = raw
-        self._stream = torch.cuda.current_stream(raw.device)
-        self.size = raw.numel()
+        super().__init__(piece, tensor, writable)
+        self._stream = torch.cuda.current_stream(tensor.device)
 
     def synchronize(self) -> None:
-        self._stream.synchronize()
+        with self._on_its_device():
+            self._stream.synchronize()
 
-    def read(self, offset: int, size: int) -> memoryview:
-        pinned = _pinned(size)
-        self._copy(pinned, self._raw[offset : offset + size])
-        return _view_of(pinned)
-
-    def write(self, offset: int, data: memoryview) -> None:
-        pinned = _pinned(len(data))
-        memory.copy(_view_of(pinned), data)
-        self._copy(self._raw[offset : offset + len(data)], pinned)
-
-    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+    def _copy_box(self, box: torch.Tensor, flat: torch.Tensor, write: bool) -> None:
         import torch
 
-        with torch.cuda.stream(self._stream), torch.inference_mode():
-            target.copy_(source)
+        with self._on_its_device():
+            pinned = torch.empty(flat.shape, dtype=flat.dtype, device="cpu", pin_memory=True)
+            super()._copy_box(box, pinned.copy_(flat) if write else pinned, write)
+            if not write:
+                flat.copy_(pinned)
+
+    @contextlib.contextmanager
+    def _on_its_device(self) -> Iterator[None]:
+        """A new thread starts on device 0, where even pinning memory would create a context."""
+        import torch
+
+        torch.cuda.set_device(self.piece.device)  # The thread is ours, and ends with the copy.
+        with torch.cuda.stream(self._stream):
+            yield
 
 
 def is_tensor(value: object) -> bool:
@@ -77,39 +123,80 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def region_of(data: Any, *, is_registered: bool = False) -> Region:
-    """Return the memory of `data`. With `is_registered`, torch cannot move a CPU tensor's."""
+def contiguous_region(data: Any) -> Region:
+    """Return the memory of a tensor or a memoryview, or raise `ValueError` if it has gaps."""
     if not is_tensor(data):
-        return HostRegion(_bytes_of(data))
-    raw = _checked_bytes(data)
-    if raw.is_cuda:
-        return CudaRegion(raw)
-    region = HostRegion(_view_of(raw))
-    if is_registered:
-        _keep_in_place(raw, region)
+        return _view_region(data)
+    region = tensor_region(data, ())
+    if not data.is_contiguous():
+        raise ValueError(
+            f"the tensor must be contiguous, but has the shape {tuple(data.shape)} and the "
+            f"strides {data.stride()}; a TensorBundle takes such tensors"
+        )
     return region
 
 
-def _keep_in_place(tensor: torch.Tensor, region: Region) -> None:
-    """Forbid resizing a tensor's storage from now on, and moving it while `region` lives."""
-    tensor.numpy()  # It is torch's only way to fix a storage's size.
-    storage = tensor.untyped_storage()  # Torch keeps this one object for as long as the memory.
-    vars(storage).setdefault("actormesh_regions", weakref.WeakSet()).add(region)
-    for name in _MOVING_METHODS:
-        setattr(storage, name, functools.partial(_guarded_move, weakref.ref(storage), name))
+def memory_order(tensor: torch.Tensor) -> Order:
+    """Return the order in which a tensor's runs are longest. Expanded dimensions come first."""
+    _check_plain(tensor)
+    if tensor.is_contiguous():
+        return ()
+    strides = tensor.stride()
+    return tuple(sorted(range(len(strides)), key=lambda dim: -(strides[dim] or math.inf)))
 
 
-def _guarded_move(reference: weakref.ref[Any], name: str, *args: Any, **kwargs: Any) -> Any:
-    storage: Any = reference()
-    if storage.actormesh_regions and not storage.is_shared():
-        raise RuntimeError(
-            "this tensor is registered as an RDMABuffer, whose handles would be left with freed "
-            "memory; call share_memory_() before registering it, or drop the buffer first"
-        )
-    return getattr(type(storage), name)(storage, *args, **kwargs)
+def tensor_region(tensor: torch.Tensor, order: Order) -> Region:
+    """Return a tensor's memory, with its elements in `order`."""
+    _check_plain(tensor)
+    size, device = tensor.nbytes, HOST if tensor.is_cpu else tensor.get_device()
+    if not size or (not order and tensor.is_contiguous()):
+        piece = Piece(tensor.data_ptr(), size, size, (), device if size else HOST)
+        check_storage(tensor, size)
+    else:
+        piece = Piece(tensor.data_ptr(), size, *_runs_of(tensor, order), device)
+        check_storage(tensor, piece.extent)
+    if piece.device == HOST and not piece.dims:
+        return Region(piece, tensor.untyped_storage(), True)
+    kind = StridedRegion if device == HOST else CudaRegion
+    return kind(piece, tensor, not _may_overlap(piece))
 
 
-def _bytes_of(data: Any) -> memoryview:
+def _runs_of(tensor: torch.Tensor, order: Order) -> tuple[int, tuple[tuple[int, int], ...]]:
+    """Return a piece's `run` and `dims`, merging the dimensions that continue each other."""
+    width, shape, strides = tensor.element_size(), tensor.shape, tensor.stride()
+    dims = [(width, 1)]
+    for dim in reversed(order or range(len(shape))):
+        count, stride = shape[dim], strides[dim] * width
+        if stride == dims[-1][0] * dims[-1][1]:
+            dims[-1] = dims[-1][0] * count, dims[-1][1]
+        elif count > 1:
+            dims.append((count, stride))
+    return dims[0][0], tuple(reversed(dims[1:]))
+
+
+def _may_overlap(piece: Piece) -> bool:
+    """Whether two elements can share an address, as after `expand` or `unfold`."""
+    reach = piece.run
+    for count, stride in sorted(piece.dims, key=lambda dim: dim[1]):
+        if stride < reach:
+            return True
+        reach += (count - 1) * stride
+    return False
+
+
+def _boxes(whole: torch.Tensor, start: int, stop: int) -> Sequence[torch.Tensor]:
+    """Cut a range of a tensor's elements, counted in row-major order, into a few views."""
+    row = math.prod(whole.shape[1:])
+    (first, skipped), (last, extra) = divmod(start, row), divmod(stop, row)
+    if first == last:
+        return _boxes(whole[first], skipped, extra) if skipped < extra else []
+    head = _boxes(whole[first], skipped, row) if skipped else []
+    rows = whole[first + bool(skipped) : last]
+    tail = _boxes(whole[last], 0, extra) if extra else []
+    return [*head, *([rows] if len(rows) else []), *tail]
+
+
+def _view_region(data: Any) -> Region:
     try:
         view = memoryview(data)
     except TypeError:
@@ -118,36 +205,20 @@ def _bytes_of(data: Any) -> memoryview:
         raise ValueError(f"the memory must be contiguous, but has the strides {view.strides}")
     if "O" in view.format:
         raise ValueError("the memory holds Python objects, which mean nothing in another process")
-    whole = memory.view_at(memory.address_of(view) if view.nbytes else 0, view.nbytes, view)
-    return whole.toreadonly() if view.readonly else whole
+    size = view.nbytes
+    return Region(
+        Piece(memory.address_of(view) if size else 0, size, size), view, not view.readonly
+    )
 
 
-def _checked_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    import torch
-
+def _check_plain(tensor: torch.Tensor) -> None:
+    torch = sys.modules["torch"]  # An import statement would cost a tenth of a bundle's checks.
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    if is_wrapper or not is_dense or not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(
             f"expected a dense tensor on a CPU or a CUDA device, not a {type(tensor).__name__} "
             f"with the layout {tensor.layout} on {tensor.device}"
         )
     if tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         raise ValueError("the bytes of a quantized, conjugated or negated view are not its values")
-    if not tensor.is_contiguous():
-        raise ValueError(
-            f"the tensor must be contiguous, but has the shape {tuple(tensor.shape)} and the "
-            f"strides {tensor.stride()}"
-        )
-    check_storage(tensor, tensor.nbytes)
-    with torch.utils._python_dispatch._disable_current_modes():
-        return raw_bytes(tensor, tensor.nbytes)
-
-
-def _pinned(size: int) -> torch.Tensor:
-    import torch
-
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
-def _view_of(raw: torch.Tensor) -> memoryview:
-    return memory.view_at(raw.data_ptr(), raw.numel(), raw)

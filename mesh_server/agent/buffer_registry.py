@@ -3,11 +3,8 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import ctypes
-import os
 import threading
 import time
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mesh_api.v1 import memory_pb2_grpc
@@ -24,35 +21,37 @@ from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import REMEMBERED_ENDINGS
 from mesh_server.model.recent import Recent
 from mesh_server.transport.bulk import registrations
+from mesh_server.transport.bulk.layout import Layout
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.tasks import Tasks
 
-_POLL_SECONDS = 0.001
 _CLOSE_SECONDS = 1.0
 
 
-class Region(Protocol):
-    """Contiguous memory, which stays where it is for as long as this object lives."""
+class Memory(Protocol):
+    """The bytes of one or more tensors, which stay where they are until `release` says so."""
 
-    address: int
-    size: int
+    layout: Layout
     writable: bool
+    is_on_host: bool
 
     def synchronize(self) -> None:
         """Wait for the work that a device has queued."""
 
-    def read(self, offset: int, size: int) -> memoryview:
-        """Return some of its bytes."""
+    def read(self, offset: int, target: memoryview) -> None:
+        """Fill `target` with some of its bytes."""
 
-    def write(self, offset: int, data: memoryview) -> None:
+    def write(self, offset: int, source: memoryview) -> None:
         """Replace some of its bytes."""
+
+    def release(self) -> bool:
+        """Let it go, without blocking. False if that must be tried again, as it is still in use."""
 
 
 class _Entry(NamedTuple):
-    region: Region
+    memory: Memory
     actor_mesh: int
-    path: Path
-    key_copy: "ctypes.Array[ctypes.c_char]"
+    file: registrations.RegistrationFile
 
 
 _never_freed: list[_Entry] = []
@@ -62,7 +61,7 @@ _never_freed: list[_Entry] = []
 class BufferRegistry(memory_pb2_grpc.MemoryServicer):
     """Keeps registered memory alive until it is dropped and nobody is copying it.
 
-    Make and close it on the I/O loop. Any thread may call `register` and `end_actor`. They take no
+    Make and close it on the I/O loop. Any thread may call the other public methods. They take no
     lock, so a finalizer that interrupts one may drop a buffer and wait for that.
     """
 
@@ -77,30 +76,33 @@ class BufferRegistry(memory_pb2_grpc.MemoryServicer):
         self._ended_actors: Recent[int, None] = Recent(REMEMBERED_ENDINGS)
         self._closed = False
 
-    def register(self, region: Region, host: int, actor_mesh: int) -> BufferId:
+    def register(self, memory: Memory, host: int, actor_mesh: int) -> BufferId:
         """Register memory until it is dropped, or its actor ends. Zero is the proc itself."""
-        key = os.urandom(registrations.KEY_BYTES)
-        name = BufferId(host=host, proc=self._me.to_proto(), key=key)
-        path = registrations.path_of(self._job_dir, name)
-        key_copy = ctypes.create_string_buffer(key)
-        registration = registrations.Registration(
-            os.getpid(), region.address, region.size, ctypes.addressof(key_copy), region.writable
-        )
-        if not self._closed:
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(registration.pack())
-            self._registered[key] = _Entry(region, actor_mesh, path, key_copy)
-        if self._closed or actor_mesh in self._ended_actors:  # Last, so that no end is missed.
-            self._drop_and_free([key])
-            raise RefusedError("the actor or proc that would own this buffer has ended")
-        return name
+        file = registrations.RegistrationFile(self._job_dir, host, self._me)
+        self._registered[file.name.key] = _Entry(memory, actor_mesh, file)
+        try:
+            if not self._closed:
+                file.publish(memory.layout, writable=memory.writable, is_on_host=memory.is_on_host)
+            if self._closed or actor_mesh in self._ended_actors:  # Last, so that no end is missed.
+                raise RefusedError("the actor or proc that would own this buffer has ended")
+        except BaseException:
+            file.end()
+            self.drop([file.name.key])
+            raise
+        return file.name
+
+    def drop(self, keys: list[bytes]) -> None:
+        """Drop buffers now, and free their memory as soon as nobody is copying it."""
+        for key in keys:
+            self._drop(key)
+        self._loop.call_soon_threadsafe(lambda: self._tasks.start(self._free(keys)))
 
     def end_actor(self, actor_mesh: int) -> None:
-        """Drop an actor's buffers now, and free their memory as soon as nobody is copying it."""
+        """Drop an actor's buffers."""
         self._ended_actors[actor_mesh] = None
         entries = self._registered.copy()
         if keys := [key for key, entry in entries.items() if entry.actor_mesh == actor_mesh]:
-            self._drop_and_free(keys)
+            self.drop(keys)
 
     async def close(self) -> None:
         """Drop every buffer."""
@@ -132,49 +134,33 @@ class BufferRegistry(memory_pb2_grpc.MemoryServicer):
         return ApplyResponse(data=await asyncio.wrap_future(done), clock=time.monotonic())
 
     def _copy(self, request: ApplyRequest) -> bytes:
-        with registrations.held(self._job_dir, request.buffer) as registration:
+        registration = registrations.Registration(self._job_dir, request.buffer)
+        with registration, registration.held():
             if (entry := self._registered.get(request.buffer.key)) is None:
                 raise registrations.ended_error()
-            entry.region.synchronize()
+            entry.memory.synchronize()
             registration.admit(request)
-            if request.HasField("window"):
-                self._through_window(entry.region, registration, request)
-            elif request.operation == OPERATION_WRITE:
-                entry.region.write(request.offset, memoryview(request.data))
-            else:
-                return bytes(entry.region.read(request.offset, request.size))
-        return b""
-
-    def _through_window(
-        self, region: Region, registration: registrations.Registration, request: ApplyRequest
-    ) -> None:
-        with registrations.open_window(self._job_dir, request.window) as window:
             if request.operation == OPERATION_WRITE:
-                data = window.read(request.size)
-                registration.admit(request)
-                region.write(request.offset, memoryview(data))
-            else:
-                window.write(region.read(request.offset, request.size))
-
-    def _drop_and_free(self, keys: list[bytes]) -> None:
-        for key in keys:
-            self._drop(key)
-        self._loop.call_soon_threadsafe(lambda: self._tasks.start(self._free(keys)))
+                data = registrations.data_of(self._job_dir, request)
+                registration.admit(request)  # Reading a window took time.
+                entry.memory.write(request.offset, data)
+                return b""
+            target = memoryview(bytearray(request.size))
+            entry.memory.read(request.offset, target)
+        return registrations.deliver(self._job_dir, request, target)
 
     def _drop(self, key: bytes) -> None:
         """Put a buffer out of reach. Two threads may do so at once: each step can be repeated."""
         if entry := self._registered.get(key):
-            moved = entry._replace(path=registrations.ended_path(entry.path))
-            with contextlib.suppress(FileNotFoundError):  # Moved already, or the job has ended.
-                entry.path.rename(moved.path)
-            self._dropped[key] = moved
+            entry.file.end()
+            self._dropped[key] = entry
             self._registered.pop(key, None)
 
     async def _free(self, keys: list[bytes]) -> None:
         for key in keys:
-            with contextlib.suppress(FileNotFoundError):
-                while (entry := self._dropped.get(key)) and not registrations.is_idle(entry.path):
-                    await asyncio.sleep(_POLL_SECONDS)
-                if entry:
-                    entry.path.unlink()
-            self._dropped.pop(key, None)
+            while entry := self._dropped.get(key):
+                if entry.file.is_idle() and entry.memory.release():
+                    entry.file.remove()
+                    del self._dropped[key]
+                else:
+                    await asyncio.sleep(registrations.FREE_POLL_SECONDS)

@@ -79,7 +79,7 @@ class Job(Hosts):
         self._failure_count = 0
         """Lets `ready` scan the ranks for a failure only after there has been a new one."""
         self.staging = Staging()
-        self._has_warned_of_bulk = False
+        self._has_warned_of_bulk = self._has_warned_of_rdma = False
 
     def begin(self, local: Host) -> None:
         """Add the local host, and the two built-in procs on it: the controller and the gateway."""
@@ -125,6 +125,13 @@ class Job(Hosts):
                 "%s cannot reach the bulk port at %s. Large transfers use gRPC, which is slower. "
                 "Open that port, or choose one with `mesh host --bulk-port` or a job's bulk_port",
                 *(host.name, event.bulk_blocked.reason),
+            )
+        elif event.HasField("unused_rdma_devices") and not self._has_warned_of_rdma:
+            self._has_warned_of_rdma = True
+            _log.warning(
+                "%s has RDMA devices (%s), but buffers cross hosts over TCP. Set MESH_RDMA=nixl to "
+                "use them, without TLS or the token, or MESH_RDMA=off to hide this",
+                *(host.name, event.unused_rdma_devices),
             )
 
     def lose_host(self, host: Host, reason: str) -> None:

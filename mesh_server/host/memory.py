@@ -1,25 +1,26 @@
 """A host agent's `Memory` service: it copies from its own procs, or asks another host."""
 
 import asyncio
-import ctypes
-import shutil
-import time
 from collections.abc import Callable
 
 import grpc
 
 from mesh_api.v1 import memory_pb2_grpc
+from mesh_api.v1.bulk_pb2 import PURPOSE_BUFFERS
 from mesh_api.v1.host_pb2 import HostEvent, Neighbour
-from mesh_api.v1.memory_pb2 import OPERATION_DROP, OPERATION_WRITE, ApplyRequest, ApplyResponse
+from mesh_api.v1.memory_pb2 import ApplyRequest, ApplyResponse
+from mesh_server.host.buffers.owned import OwnedBuffers
+from mesh_server.host.buffers.remote_request import RemoteRequest
+from mesh_server.host.network.bulk.network import BulkNetwork, BulkUnavailableError
 from mesh_server.host.network.bulk_tunnel import BulkTunnel
-from mesh_server.model.errors import NotFoundError, UnreachableError
+from mesh_server.model.errors import NotFoundError, ProtocolError, UnreachableError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.job_directory import JobDirectory
-from mesh_server.transport.bulk import registrations
 from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _RECHECK_SECONDS = 0.5
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.25
 _HOST_LEFT = "its host is no longer part of the job"
 
 
@@ -30,19 +31,21 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         self,
         job_dir: JobDirectory,
         host: int,
+        bulk: BulkNetwork,
         report: Callable[[HostEvent], object],
         on_error: ErrorHandler,
     ) -> None:
         self._job_dir = job_dir
         self._host = host
+        self._bulk = bulk
         self._report = report
         self._neighbours: dict[int, Neighbour] = {}
         self._neighbours_changed = asyncio.Event()
         self._hosts: dict[int, tuple[grpc.aio.Channel, tcp.Metadata]] = {}
         """Connections to other hosts' `Memory` services. Actors' messages do not share them."""
-        self._procs: dict[ProcId, grpc.aio.Channel] = {}
-        self._scratch: ctypes.Array[ctypes.c_char] | None = None
+        self._is_closed = self._has_reported_rdma = False
         self._tasks = Tasks(on_error)
+        self._owned = OwnedBuffers(job_dir, bulk, self._tasks)
         self.tunnel = BulkTunnel(lambda: self._find(LOCAL_HOST), on_error)
 
     def set_neighbour(self, neighbour: Neighbour) -> None:
@@ -54,13 +57,13 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
 
     def on_exited(self, proc: ProcId) -> None:
         """Remove the registrations that a proc has left in the job directory."""
-        shutil.rmtree(registrations.directory_of(self._job_dir, proc), ignore_errors=True)
-        if channel := self._procs.pop(proc, None):
-            self._tasks.start(channel.close())
+        self._owned.on_exited(proc)
 
     async def close(self) -> None:
         """End every connection."""
-        for channel in [*self._procs.values(), *(each for each, _ in self._hosts.values())]:
+        self._is_closed = True
+        await self._owned.close()
+        for channel, _ in list(self._hosts.values()):
             await channel.close()
         await self._tasks.close()
 
@@ -69,50 +72,59 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
         """Serve a proc of this host."""
         if request.buffer.host == self._host:
             return await self.apply_here(request)
-        if not request.HasField("window"):
-            return await self._apply_there(request.buffer.host, request)
-        with registrations.open_window(self._job_dir, request.window) as window:
-            request.ClearField("window")
-            if request.operation == OPERATION_WRITE:
-                request.data = window.read(min(request.size, registrations.MAX_STEP))
-            response = await self._apply_there(request.buffer.host, request)
-            window.write(response.data)
-        return ApplyResponse(clock=response.clock)
+        if request.unused_rdma_devices and not self._has_reported_rdma:
+            self._has_reported_rdma = True
+            self._report(HostEvent(unused_rdma_devices=request.unused_rdma_devices))
+        return await self._apply_there(request.buffer.host, request)
 
     async def apply_here(self, request: ApplyRequest) -> ApplyResponse:
-        """Act on a buffer of this host, without its owner's help where the kernel allows."""
-        if not registrations.is_kept(self._job_dir, request.buffer):
-            raise registrations.ended_error()
-        if request.operation != OPERATION_DROP and not request.HasField("window"):
-            with registrations.held(self._job_dir, request.buffer) as registration:
-                registration.admit(request)
-                if (data := self._copy(registration, request)) is not None:
-                    return ApplyResponse(data=data, clock=time.monotonic())
-        proc = ProcId.from_proto(request.buffer.proc)
-        if proc not in self._procs:
-            self._procs[proc] = rpc.local_channel(self._job_dir.grpc_socket(proc))
-        try:
-            return await _apply(self._procs[proc], request)
-        except UnreachableError:
-            raise registrations.ended_error() from None
-
-    def _copy(
-        self, registration: registrations.Registration, request: ApplyRequest
-    ) -> bytes | None:
-        scratch = self._scratch = self._scratch or ctypes.create_string_buffer(
-            registrations.MAX_STEP
-        )
-        write, size = request.operation == OPERATION_WRITE, request.size
-        if write:
-            ctypes.memmove(scratch, request.data, size)
-        address = ctypes.addressof(scratch)
-        if not registration.copy(request.buffer.key, request.offset, address, size, write=write):
-            return None
-        return b"" if write else ctypes.string_at(address, size)
+        """Act on a buffer of this host."""
+        return await self._owned.apply(request)
 
     async def _apply_there(self, host: int, request: ApplyRequest) -> ApplyResponse:
+        """Go on after each broken connection, until the host is lost or the proc gives up."""
+        remote, pause = RemoteRequest(self._job_dir, request), _FIRST_PAUSE_SECONDS
+        if remote.needs_window():
+            return ApplyResponse(needs_window=True)
+        # A silent host may have been given up, which only the coordinator knows.
+        recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._recheck, host)
+        try:
+            while not remote.is_done:
+                try:
+                    await self._advance(host, remote)
+                except UnreachableError:
+                    remote.step.attempt += 1
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        finally:
+            recheck.cancel()
+        return remote.response()
+
+    async def _advance(self, host: int, remote: RemoteRequest) -> None:
+        """Do every step over a bulk connection, or else one over gRPC."""
+        if self._is_closed:
+            raise NotFoundError("the job has ended")
+        if remote.is_copy and self._bulk.may_reach(host):
+            try:
+                if refusal := await self._bulk.run(lambda: self._over_bulk(host, remote)):
+                    raise refusal
+                return
+            except BulkUnavailableError:
+                pass
+            except (OSError, ProtocolError) as error:
+                raise UnreachableError(str(error)) from None
+        remote.on_grpc_response(await self._over_grpc(host, remote.step_for_grpc()))
+
+    def _over_bulk(self, host: int, remote: RemoteRequest) -> Exception | None:
+        refusal = None
+        while not (remote.is_done or refusal):
+            with self._bulk.request(host, PURPOSE_BUFFERS) as connection:
+                refusal = remote.step_over_bulk(connection)
+        return refusal
+
+    async def _over_grpc(self, host: int, step: ApplyRequest) -> ApplyResponse:
         if host == LOCAL_HOST:
-            return await self.tunnel.apply(request)
+            return await self.tunnel.apply(step)
         if host not in self._neighbours:
             self._find(host)
         while host not in self._neighbours:
@@ -126,23 +138,12 @@ class HostMemory(memory_pb2_grpc.MemoryServicer):
                 tcp.session_metadata(access, self._job_dir.job, host),
             )
         channel, metadata = self._hosts[host]
-        # A silent host may have been given up, which only the coordinator knows.
-        recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._recheck, host)
-        try:
-            return await _apply(channel, request, metadata)
-        finally:
-            recheck.cancel()
+        call = memory_pb2_grpc.MemoryStub(channel).Apply(step, metadata=metadata)
+        return await rpc.answer_unless_closed(call, lambda: _HOST_LEFT)
 
     def _find(self, host: int) -> None:
         self._report(HostEvent(find_host=host))
 
     def _recheck(self, host: int) -> None:
-        if self._host != LOCAL_HOST:
+        if LOCAL_HOST not in (self._host, host):
             self._find(host)
-
-
-async def _apply(
-    channel: grpc.aio.Channel, request: ApplyRequest, metadata: tcp.Metadata = ()
-) -> ApplyResponse:
-    call = memory_pb2_grpc.MemoryStub(channel).Apply(request, metadata=metadata)
-    return await rpc.answer_unless_closed(call, lambda: _HOST_LEFT)

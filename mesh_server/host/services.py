@@ -68,7 +68,7 @@ class HostServices(agent_pb2_grpc.AgentServicer):
         self.bulk = BulkNetwork(job_dir.job, host, report, on_error, is_enabled=is_enabled)
         relay = Relay(asyncio.get_running_loop(), host, report)
         self.neighbours = Neighbours(job_dir.job, host, relay.deliver, report, on_error)
-        self.memory = HostMemory(job_dir, host, report, on_error)
+        self.memory = HostMemory(job_dir, host, self.bulk, report, on_error)
         self.mirror = Mirror(job_dir.path / WORKSPACE_LINK)
         starter = ProcessStarter(job_dir, processes, self.mirror)
         output = OutputSender(LogFiles.of(job_dir, on_error), report)

@@ -35,20 +35,23 @@ from mesh_client.calls.scope import here
 from mesh_client.rdma import BufferLostError, RDMAAction, RDMABuffer, TensorBundle
 from mesh_server.model.limits import MIB
 from mesh_server.transport.bulk import registrations
+from mesh_server.transport.bulk.layout import Layout
 from mesh_server.transport.grpc import rpc
 from support import WAIT, Runner, eventually
 from support.loopback_agents import Agent
 
 pytestmark = pytest.mark.usefixtures("job")
 
+NETWORK = "grpc" if os.environ.get("MESH_TRANSPORT") == "grpc" else "tcp"
 LARGE = 9 * MIB + 5
 ROUTES = {
     # The owner's host, the reader's host, and the path. `sealed` forbids process_vm_readv.
     "one host": ("home", "home", "process_vm"),
     "one sealed host": ("sealed", "sealed", "shared_memory"),
-    "from an agent": ("plain", "home", "grpc"),
-    "from the controller's host": ("home", "plain", "grpc"),
-    "from a sealed agent": ("sealed", "plain", "grpc"),
+    "from an agent": ("plain", "home", NETWORK),
+    "from the controller's host": ("home", "plain", NETWORK),
+    "from a sealed agent": ("sealed", "plain", NETWORK),
+    "to a sealed agent": ("plain", "sealed", NETWORK),
 }
 PROCESS_VM_READV = {"x86_64": 310, "aarch64": 270}
 
@@ -108,6 +111,10 @@ def is_free(shelf):
 def whereabouts(_):
     proc = here().ctx.proc
     return os.getpid(), registrations.directory_of(proc.job_dir, proc.id)
+
+
+def opened(buffer):
+    return registrations.Registration(here().ctx.proc.job_dir, buffer._remote.id)
 
 
 def sealed_agent():
@@ -255,7 +262,7 @@ def test_no_write_lands_after_a_drop_that_races_it(route):
 def test_a_drop_waits_for_a_copy_that_is_under_way(routes):
     route = routes["one host"]
     buffer = route.register(b"held")
-    with registrations.held(here().ctx.proc.job_dir, buffer._remote.id):
+    with opened(buffer) as registration, registration.held():
         dropping = buffer.drop()
         eventually(lambda: isinstance(buffer.read_into(bytearray(4)).exception(), BufferLostError))
         assert not route.ask(is_free) and not dropping.done()
@@ -266,7 +273,7 @@ def test_a_drop_waits_for_a_copy_that_is_under_way(routes):
 def test_a_second_drop_waits_for_the_copy_too(routes):
     route = routes["one host"]
     buffer = route.register(b"held")
-    with registrations.held(here().ctx.proc.job_dir, buffer._remote.id):
+    with opened(buffer) as registration, registration.held():
         first = buffer.drop()
         eventually(lambda: isinstance(buffer.read_into(bytearray(4)).exception(), BufferLostError))
         assert isinstance(buffer.drop(timeout=0.3).exception(), TimeoutError)
@@ -277,9 +284,10 @@ def test_a_second_drop_waits_for_the_copy_too(routes):
 def test_another_process_with_the_owners_pid_is_not_touched():
     data = bytearray(b"mine")
     buffer = RDMABuffer(data)
-    source = ctypes.create_string_buffer(b"your")
-    with registrations.held(here().ctx.proc.job_dir, buffer._remote.id) as registration:
-        assert not registration.copy(bytes(16), 0, ctypes.addressof(source), 4, write=True)
+    source = memoryview(b"your")
+    with opened(buffer) as registration:
+        registration._key = bytes(16)
+        assert not registration.copy(0, Layout.of_view(source), 0, 4, write=True)
     assert data == b"mine"
 
 

@@ -66,7 +66,7 @@ def test_a_bundle_checks_everything_before_it_copies():
         ({"b": torch.zeros(2, 3), "c": first}, "'c' is absent in the bundle"),
         ({"b": torch.zeros(3, 2)}, r"'b' .*\[2, 3\] in the bundle, but .*\[3, 2\] here"),
         ({"b": torch.zeros(2, 3, dtype=torch.int32)}, "'b' .*float32.*int32"),
-        ({"b": torch.zeros(3, 2).t()}, "'b': .*contiguous"),
+        ({"b": torch.zeros(3).expand(2, 3)}, "'b' cannot be written: here"),
     ]:
         with pytest.raises(ValueError, match=words):
             bundle.read_into({"a": first, **others})

@@ -1,9 +1,9 @@
 """Registered memory: buffers of a proc that the other processes of its host read and write.
 
-Each registration has a file in the job directory, which says where the memory is. A process that
-copies the memory holds a shared `flock` on that file, and checks after locking that the file is
-still in place. The owner ends a registration by renaming the file, and frees the memory once it can
-lock the file exclusively.
+Each registration has a file in the job directory, which holds the layout of its memory: one
+tensor or many. A process that copies the memory holds a shared `flock` on that file, and checks
+after locking that the file is still in place. The owner ends a registration by renaming the file,
+and frees the memory once it can lock the file exclusively.
 
 A window is a file through which a transfer's bytes pass when the memory cannot be copied directly.
 """
@@ -11,50 +11,100 @@ A window is a file through which a transfer's bytes pass when the memory cannot 
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
 import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Self
 
 from mesh_api.v1.memory_pb2 import OPERATION_READ, OPERATION_WRITE, ApplyRequest, BufferId
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import MIB
+from mesh_server.transport.bulk.layout import Layout, Piece, copy_across
 
 KEY_BYTES = 16
 MAX_STEP = 4 * MIB
-"""The most that one `Memory.Apply` moves."""
+"""The most that one request moves between hosts, in a message or through a window."""
 
-_LAYOUT = struct.Struct("=QQQQ?")
-_Span = ctypes.c_size_t * 2  # A `struct iovec`.
+FREE_POLL_SECONDS = 0.001
 
-_libc = ctypes.CDLL(None)
-_Copy = ctypes.CFUNCTYPE(
-    ctypes.c_ssize_t,
-    ctypes.c_int,
-    *[ctypes.c_void_p, ctypes.c_ulong] * 2,
-    ctypes.c_ulong,
-)
-_readv, _writev = _Copy(("process_vm_readv", _libc)), _Copy(("process_vm_writev", _libc))
+# The owner's pid, the address of its copy of the key, and the flags `writable` and `is_on_host`.
+_HEADER = struct.Struct("=QQ??")
 
 
-class Registration(NamedTuple):
-    """The contents of a registration's file."""
+class RegistrationFile:
+    """The owner's side of a registration. The memory must stay in place until it `is_idle`."""
 
-    pid: int
-    address: int
-    """Zero for memory that only its owner can copy, such as a GPU's."""
-    size: int
-    key_address: int
-    """Where the owner keeps the key, which distinguishes it from a later process with its pid."""
-    writable: bool
+    def __init__(self, job_dir: JobDirectory, host: int, proc: ProcId) -> None:
+        self.name = new_name(host, proc)
+        self.path = path_of(job_dir, self.name)
+        self._key = ctypes.create_string_buffer(self.name.key)
 
-    def pack(self) -> bytes:
-        """Return the file's contents."""
-        return _LAYOUT.pack(*self)
+    def publish(self, layout: Layout, *, writable: bool, is_on_host: bool) -> None:
+        """Let other processes find the memory. Only the owner copies what is not `is_on_host`."""
+        header = _HEADER.pack(os.getpid(), ctypes.addressof(self._key), writable, is_on_host)
+        self.path.parent.mkdir(exist_ok=True)
+        self.path.write_bytes(header + layout.pack())
+
+    def end(self) -> None:
+        """Put the memory out of reach of new copies. It can be repeated."""
+        with contextlib.suppress(FileNotFoundError):  # Moved already, or the job has ended.
+            self.path.rename(_ended_path(self.path))
+
+    def is_idle(self) -> bool:
+        """After `end`, whether the last copy has finished."""
+        try:
+            with open(_ended_path(self.path), "rb") as file:
+                return _try_lock(file.fileno(), fcntl.LOCK_EX)
+        except FileNotFoundError:
+            return True
+
+    def remove(self) -> None:
+        """Remove the file of an ended registration whose memory nothing touches any more."""
+        _ended_path(self.path).unlink(missing_ok=True)
+
+
+class Registration:
+    """A registration, opened by a process that copies its memory. Use it on one thread.
+
+    Raises:
+        NotFoundError: It has ended.
+    """
+
+    def __init__(self, job_dir: JobDirectory, buffer: BufferId) -> None:
+        self.path = path_of(job_dir, buffer)
+        self._key = buffer.key
+        try:
+            header, self._layout = _contents(self.path)
+            self._file = open(self.path, "rb", buffering=0)  # noqa: SIM115 (`__exit__` closes it)
+        except FileNotFoundError:
+            raise ended_error() from None
+        self._pid, key_address, self._writable, self._is_on_host = _HEADER.unpack(header)
+        self.size = self._layout.size
+        # A later process with the owner's pid has other bytes at the address of the key.
+        self._key_there = Layout.of([Piece(key_address, KEY_BYTES, KEY_BYTES)])
+        self._key_seen = memoryview(bytearray(KEY_BYTES))
+        self._key_here = Layout.of_view(self._key_seen)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep the memory from being freed. Raises `NotFoundError` if the registration ended."""
+        try:
+            if not (_try_lock(self._file.fileno(), fcntl.LOCK_SH) and os.access(self.path, 0)):
+                raise ended_error()
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)  # A child forked meanwhile would keep the lock.
 
     def admit(self, request: ApplyRequest) -> None:
         """Raise unless `request` is a read or a write that may be done now."""
@@ -67,25 +117,30 @@ class Registration(NamedTuple):
             return
         if request.operation != OPERATION_WRITE:
             raise ValueError(f"the operation {request.operation} is unknown")
-        if not self.writable:
+        if not self._writable:
             raise ValueError("the buffer is read-only")
-        if not request.HasField("window") and len(request.data) != size:
-            raise ValueError(f"a write of {size:,} bytes came with {len(request.data):,}")
-        if time.monotonic() >= request.expiry:
+        if not time.monotonic() < request.expiry:
             raise RefusedError("the write came after its sender had given up")
 
-    def is_reachable(self, key: bytes) -> bool:
+    def is_reachable(self) -> bool:
         """Whether the owner is alive, and the kernel lets this process access its memory."""
-        seen = ctypes.create_string_buffer(KEY_BYTES)
-        near, far = _Span(ctypes.addressof(seen), KEY_BYTES), _Span(self.key_address, KEY_BYTES)
-        copied = _readv(self.pid, near, 1, far, 1, 0) if self.address or not self.size else 0
-        return copied == KEY_BYTES and seen.raw == key
+        return (
+            self._is_on_host
+            and copy_across(self._pid, self._key_there, 0, self._key_here, 0, KEY_BYTES, False)
+            and self._key_seen == self._key
+        )
 
-    def copy(self, key: bytes, offset: int, local: int, size: int, *, write: bool) -> bool:
-        """Copy to or from the address `local`, without the GIL. False if only the owner can."""
-        near, far = _Span(local, size), _Span(self.address + offset, size)
-        move = _writev if write else _readv
-        return self.is_reachable(key) and move(self.pid, near, 1, far, 1, 0) == size
+    def copy(self, offset: int, near: Layout, near_offset: int, size: int, *, write: bool) -> bool:
+        """Copy to or from memory of this process, without the GIL. False if only the owner can."""
+        with self.held():
+            return self.is_reachable() and copy_across(
+                self._pid, self._layout, offset, near, near_offset, size, write
+            )
+
+
+def new_name(host: int, proc: ProcId) -> BufferId:
+    """Return a name for a registration or a window that was never used before."""
+    return BufferId(host=host, proc=proc.to_proto(), key=os.urandom(KEY_BYTES))
 
 
 def directory_of(job_dir: JobDirectory, proc: ProcId) -> Path:
@@ -100,15 +155,10 @@ def path_of(job_dir: JobDirectory, name: BufferId) -> Path:
     return directory_of(job_dir, ProcId.from_proto(name.proc)) / name.key.hex()
 
 
-def ended_path(path: Path) -> Path:
-    """Return the name that an ended registration's file has until nobody copies its memory."""
-    return path.with_suffix(".ended")
-
-
 def is_kept(job_dir: JobDirectory, buffer: BufferId) -> bool:
     """Whether a registration is live, or has ended while a copy may still be under way."""
     path = path_of(job_dir, buffer)
-    return path.exists() or ended_path(path).exists()
+    return path.exists() or _ended_path(path).exists()
 
 
 def window_of(job_dir: JobDirectory, name: BufferId) -> Path:
@@ -116,12 +166,24 @@ def window_of(job_dir: JobDirectory, name: BufferId) -> Path:
     return path_of(job_dir, name).with_suffix(".window")
 
 
-def open_window(job_dir: JobDirectory, name: BufferId) -> BinaryIO:
-    """Open a window, or raise `RefusedError` if its transfer is over."""
-    try:
-        return open(window_of(job_dir, name), "r+b")
-    except FileNotFoundError:
-        raise RefusedError("the step came after its sender had given up") from None
+def data_of(job_dir: JobDirectory, request: ApplyRequest) -> memoryview:
+    """Return the bytes of a write, from its window or its message."""
+    data = request.data
+    if request.HasField("window"):
+        with _open_window(job_dir, request.window) as window:
+            data = window.read(min(request.size, MAX_STEP))
+    if len(data) != request.size:
+        raise ValueError(f"a write of {request.size:,} bytes came with {len(data):,}")
+    return memoryview(data)
+
+
+def deliver(job_dir: JobDirectory, request: ApplyRequest, data: memoryview) -> bytes:
+    """Put the bytes of a read in its window. Return what its response must carry."""
+    if not request.HasField("window"):
+        return bytes(data)
+    with _open_window(job_dir, request.window) as window:
+        window.write(data)
+    return b""
 
 
 def ended_error() -> NotFoundError:
@@ -129,27 +191,23 @@ def ended_error() -> NotFoundError:
     return NotFoundError("it was dropped, or its owner has ended")
 
 
-@contextlib.contextmanager
-def held(job_dir: JobDirectory, buffer: BufferId) -> Iterator[Registration]:
-    """Keep a registration's memory from being freed. Raises `NotFoundError` if it has ended."""
-    path = path_of(job_dir, buffer)
+@functools.lru_cache(maxsize=8)
+def _contents(path: Path) -> tuple[bytes, Layout]:
+    """Read a registration's file, which never changes. Each step of a transfer needs it."""
+    data = path.read_bytes()
+    return data[: _HEADER.size], Layout.unpack(data[_HEADER.size :])
+
+
+def _open_window(job_dir: JobDirectory, name: BufferId) -> BinaryIO:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        return open(window_of(job_dir, name), "r+b")
     except FileNotFoundError:
-        raise ended_error() from None
-    try:
-        if not (_try_lock(descriptor, fcntl.LOCK_SH) and path.exists()):
-            raise ended_error()
-        yield Registration(*_LAYOUT.unpack(os.read(descriptor, _LAYOUT.size)))
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child forked meanwhile would keep the lock.
-        os.close(descriptor)
+        raise RefusedError("the step came after its sender had given up") from None
 
 
-def is_idle(path: Path) -> bool:
-    """Whether no process holds the ended registration whose file is `path`."""
-    with open(path, "rb") as file:
-        return _try_lock(file.fileno(), fcntl.LOCK_EX)
+def _ended_path(path: Path) -> Path:
+    """Return the name that an ended registration's file has until nobody copies its memory."""
+    return path.with_suffix(".ended")
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

@@ -508,6 +508,7 @@ class HostEvent(google.protobuf.message.Message):
     BULK_WANTED_FIELD_NUMBER: builtins.int
     BULK_BLOCKED_FIELD_NUMBER: builtins.int
     FIND_BULK_PORT_FIELD_NUMBER: builtins.int
+    UNUSED_RDMA_DEVICES_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
     OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
@@ -526,6 +527,8 @@ class HostEvent(google.protobuf.message.Message):
     """Like `find_host`, for bulk connections alone. Without a link, no silence between the two
     hosts is reported, so neither is evicted for it.
     """
+    unused_rdma_devices: builtins.str
+    """A buffer's bytes have crossed hosts without these RDMA devices of this host."""
     output_flushed: builtins.bool
     """The answer to a `flush_output`, as soon as no output waits for credit. Always true."""
     draining: builtins.bool
@@ -584,13 +587,14 @@ class HostEvent(google.protobuf.message.Message):
         bulk_wanted: builtins.bool = ...,
         bulk_blocked: Global___Unreachable | None = ...,
         find_bulk_port: builtins.int = ...,
+        unused_rdma_devices: builtins.str = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         output_flushed: builtins.bool = ...,
         draining: builtins.bool = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "bulk_wanted", "bulk_blocked", "find_bulk_port", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "bulk_wanted", "bulk_blocked", "find_bulk_port", "unused_rdma_devices", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent

@@ -25,21 +25,23 @@ _sym_db = _symbol_database.Default()
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18mesh_api/v1/memory.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"H\n\x08\x42ufferId\x12\x0c\n\x04host\x18\x01 \x01(\r\x12!\n\x04proc\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0b\n\x03key\x18\x03 \x01(\x0c\"\xc3\x01\n\x0c\x41pplyRequest\x12%\n\x06\x62uffer\x18\x01 \x01(\x0b\x32\x15.mesh_api.v1.BufferId\x12)\n\toperation\x18\x02 \x01(\x0e\x32\x16.mesh_api.v1.Operation\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12%\n\x06window\x18\x06 \x01(\x0b\x32\x15.mesh_api.v1.BufferId\x12\x0e\n\x06\x65xpiry\x18\x07 \x01(\x01\",\n\rApplyResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x63lock\x18\x02 \x01(\x01*c\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x12\n\x0eOPERATION_READ\x10\x01\x12\x13\n\x0fOPERATION_WRITE\x10\x02\x12\x12\n\x0eOPERATION_DROP\x10\x03\x32H\n\x06Memory\x12>\n\x05\x41pply\x12\x19.mesh_api.v1.ApplyRequest\x1a\x1a.mesh_api.v1.ApplyResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18mesh_api/v1/memory.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"H\n\x08\x42ufferId\x12\x0c\n\x04host\x18\x01 \x01(\r\x12!\n\x04proc\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0b\n\x03key\x18\x03 \x01(\x0c\"\xc2\x02\n\x0c\x41pplyRequest\x12%\n\x06\x62uffer\x18\x01 \x01(\x0b\x32\x15.mesh_api.v1.BufferId\x12)\n\toperation\x18\x02 \x01(\x0e\x32\x16.mesh_api.v1.Operation\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12%\n\x06window\x18\x06 \x01(\x0b\x32\x15.mesh_api.v1.BufferId\x12\x0e\n\x06\x65xpiry\x18\x07 \x01(\x01\x12$\n\x05local\x18\x08 \x01(\x0b\x32\x15.mesh_api.v1.BufferId\x12\x13\n\x0btransfer_id\x18\t \x01(\x06\x12\x0f\n\x07\x61ttempt\x18\n \x01(\r\x12\x14\n\x0cseconds_left\x18\x0b \x01(\x01\x12\x1b\n\x13unused_rdma_devices\x18\x0c \x01(\t\"U\n\rApplyResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\x12\x14\n\x0cneeds_window\x18\x03 \x01(\x08\x12\x11\n\ttook_bulk\x18\x04 \x01(\x08\";\n\x0b\x42ulkOutcome\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\x12\r\n\x05\x63lock\x18\x03 \x01(\x01*\x95\x01\n\tOperation\x12\x19\n\x15OPERATION_UNSPECIFIED\x10\x00\x12\x12\n\x0eOPERATION_READ\x10\x01\x12\x13\n\x0fOPERATION_WRITE\x10\x02\x12\x12\n\x0eOPERATION_DROP\x10\x03\x12\x18\n\x14OPERATION_BEGIN_RDMA\x10\x04\x12\x16\n\x12OPERATION_END_RDMA\x10\x05\x32H\n\x06Memory\x12>\n\x05\x41pply\x12\x19.mesh_api.v1.ApplyRequest\x1a\x1a.mesh_api.v1.ApplyResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.memory_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OPERATION']._serialized_start=385
-  _globals['_OPERATION']._serialized_end=484
+  _globals['_OPERATION']._serialized_start=615
+  _globals['_OPERATION']._serialized_end=764
   _globals['_BUFFERID']._serialized_start=67
   _globals['_BUFFERID']._serialized_end=139
   _globals['_APPLYREQUEST']._serialized_start=142
-  _globals['_APPLYREQUEST']._serialized_end=337
-  _globals['_APPLYRESPONSE']._serialized_start=339
-  _globals['_APPLYRESPONSE']._serialized_end=383
-  _globals['_MEMORY']._serialized_start=486
-  _globals['_MEMORY']._serialized_end=558
+  _globals['_APPLYREQUEST']._serialized_end=464
+  _globals['_APPLYRESPONSE']._serialized_start=466
+  _globals['_APPLYRESPONSE']._serialized_end=551
+  _globals['_BULKOUTCOME']._serialized_start=553
+  _globals['_BULKOUTCOME']._serialized_end=612
+  _globals['_MEMORY']._serialized_start=766
+  _globals['_MEMORY']._serialized_end=838
 # @@protoc_insertion_point(module_scope)

@@ -32,6 +32,12 @@ class _OperationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Copy a chunk into it."""
     OPERATION_DROP: _Operation.ValueType  # 3
     """End it. The response comes when nothing touches its memory any more."""
+    OPERATION_BEGIN_RDMA: _Operation.ValueType  # 4
+    """Note that the transfer `transfer_id` will reach the buffer through NIXL, and return in `data`
+    what NIXL needs for that. It is empty, and nothing is noted, if NIXL does not serve the buffer.
+    """
+    OPERATION_END_RDMA: _Operation.ValueType  # 5
+    """Note that every operation which that transfer gave NIXL has finished."""
 
 class Operation(_Operation, metaclass=_OperationEnumTypeWrapper):
     """What is done to a buffer."""
@@ -44,11 +50,17 @@ OPERATION_WRITE: Operation.ValueType  # 2
 """Copy a chunk into it."""
 OPERATION_DROP: Operation.ValueType  # 3
 """End it. The response comes when nothing touches its memory any more."""
+OPERATION_BEGIN_RDMA: Operation.ValueType  # 4
+"""Note that the transfer `transfer_id` will reach the buffer through NIXL, and return in `data`
+what NIXL needs for that. It is empty, and nothing is noted, if NIXL does not serve the buffer.
+"""
+OPERATION_END_RDMA: Operation.ValueType  # 5
+"""Note that every operation which that transfer gave NIXL has finished."""
 Global___Operation: typing_extensions.TypeAlias = Operation
 
 @typing.final
 class BufferId(google.protobuf.message.Message):
-    """Names a buffer."""
+    """Names a buffer. A bundle is one buffer: its tensors count as one sequence of bytes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -88,18 +100,35 @@ class ApplyRequest(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     WINDOW_FIELD_NUMBER: builtins.int
     EXPIRY_FIELD_NUMBER: builtins.int
+    LOCAL_FIELD_NUMBER: builtins.int
+    TRANSFER_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    SECONDS_LEFT_FIELD_NUMBER: builtins.int
+    UNUSED_RDMA_DEVICES_FIELD_NUMBER: builtins.int
     operation: Global___Operation.ValueType
     """What to do."""
     offset: builtins.int
     """Where the chunk begins, in bytes from the start of the buffer."""
     size: builtins.int
-    """Its length in bytes, at most 4 MiB. Zero only checks that the buffer exists."""
+    """Its length in bytes, at most 4 MiB unless there is a `local`. Zero only checks that the buffer
+    exists.
+    """
     data: builtins.bytes
     """What to write, unless there is a window."""
     expiry: builtins.float
     """The `ApplyResponse.clock`, in seconds, from which a write is refused because its sender has
     given up. Zero refuses every write. Other operations ignore it.
     """
+    transfer_id: builtins.int
+    """A random number that the attempts at one write share, or the notes of one NIXL transfer. Zero
+    for a write that is not repeated.
+    """
+    attempt: builtins.int
+    """How often that write has been tried before. Once an attempt has come, earlier ones are refused."""
+    seconds_left: builtins.float
+    """How long the sender will still wait, in seconds. Zero means 60."""
+    unused_rdma_devices: builtins.str
+    """The RDMA devices of the caller's host, if the user has not said whether to use them."""
     @property
     def buffer(self) -> Global___BufferId:
         """The buffer."""
@@ -107,6 +136,12 @@ class ApplyRequest(google.protobuf.message.Message):
     @property
     def window(self) -> Global___BufferId:
         """Shared memory on the caller's host that holds the chunk. Unset to send it in the messages."""
+
+    @property
+    def local(self) -> Global___BufferId:
+        """For a buffer of another host: the caller's own memory, registered like a buffer. The host agent
+        copies to or from the same `offset` in it. Unset to use `window` or the messages.
+        """
 
     def __init__(
         self,
@@ -118,9 +153,14 @@ class ApplyRequest(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         window: Global___BufferId | None = ...,
         expiry: builtins.float = ...,
+        local: Global___BufferId | None = ...,
+        transfer_id: builtins.int = ...,
+        attempt: builtins.int = ...,
+        seconds_left: builtins.float = ...,
+        unused_rdma_devices: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["buffer", b"buffer", "window", b"window"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["buffer", b"buffer", "data", b"data", "expiry", b"expiry", "offset", b"offset", "operation", b"operation", "size", b"size", "window", b"window"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["buffer", b"buffer", "local", b"local", "window", b"window"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "buffer", b"buffer", "data", b"data", "expiry", b"expiry", "local", b"local", "offset", b"offset", "operation", b"operation", "seconds_left", b"seconds_left", "size", b"size", "transfer_id", b"transfer_id", "unused_rdma_devices", b"unused_rdma_devices", "window", b"window"]) -> None: ...
 
 Global___ApplyRequest: typing_extensions.TypeAlias = ApplyRequest
 
@@ -132,16 +172,52 @@ class ApplyResponse(google.protobuf.message.Message):
 
     DATA_FIELD_NUMBER: builtins.int
     CLOCK_FIELD_NUMBER: builtins.int
+    NEEDS_WINDOW_FIELD_NUMBER: builtins.int
+    TOOK_BULK_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """What was read, unless there is a window."""
     clock: builtins.float
     """The monotonic clock of the owner's host, in seconds. Zero in the response to a drop."""
+    needs_window: builtins.bool
+    """Whether nothing was done, because the kernel keeps the host agent out of `local`."""
+    took_bulk: builtins.bool
+    """Whether the step took a bulk connection to another host."""
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         clock: builtins.float = ...,
+        needs_window: builtins.bool = ...,
+        took_bulk: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clock", b"clock", "data", b"data"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clock", b"clock", "data", b"data", "needs_window", b"needs_window", "took_bulk", b"took_bulk"]) -> None: ...
 
 Global___ApplyResponse: typing_extensions.TypeAlias = ApplyResponse
+
+@typing.final
+class BulkOutcome(google.protobuf.message.Message):
+    """The answer to a read or a write on a bulk connection, where an `ApplyRequest` has no `data`. A
+    write's bytes follow its request, and a read's follow this, unless it is an error.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: builtins.int
+    DETAILS_FIELD_NUMBER: builtins.int
+    CLOCK_FIELD_NUMBER: builtins.int
+    code: builtins.int
+    """The gRPC status code that `Memory.Apply` would give. Zero for success."""
+    details: builtins.str
+    """The text of that status."""
+    clock: builtins.float
+    """As in `ApplyResponse`."""
+    def __init__(
+        self,
+        *,
+        code: builtins.int = ...,
+        details: builtins.str = ...,
+        clock: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clock", b"clock", "code", b"code", "details", b"details"]) -> None: ...
+
+Global___BulkOutcome: typing_extensions.TypeAlias = BulkOutcome
