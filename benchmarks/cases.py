@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from benchmarks import floors, measurements
+from benchmarks import bundles, floors, measurements
 from benchmarks.carriers import TENSOR_BYTES
 from benchmarks.job import HOSTS, Job
 from benchmarks.worker import BUFFER_BYTES
@@ -25,8 +25,8 @@ class Case:
     """One measurement, of which less is better.
 
     `targets` maps each of our systems that runs it to the least ratio of the better peer's
-    figure to ours, or to `None` where the figure is only reported. A figure in `memcpys` or
-    `torchrun steps` is a ratio to start with, and is compared with one of those.
+    figure to ours, or to `None` where the figure is only reported. A figure whose `unit` is neither
+    seconds nor bytes, such as `memcpys`, is a ratio to start with, and is compared with 1.
     """
 
     name: str
@@ -35,7 +35,7 @@ class Case:
     targets: dict[str, float | None]
     floor: Floor | None
     peers: tuple[str, ...] = ("monarch", "ray")
-    unit: Literal["seconds", "bytes", "memcpys", "torchrun steps"] = "seconds"
+    unit: str = "seconds"
 
     @property
     def is_relative(self) -> bool:
@@ -75,6 +75,29 @@ def _tensor_cases(verb: str, targets: dict[str, float | None]) -> list[Case]:
     return [
         Case(f"tensor-{way}-{verb}", f"64 MB {how}, {done}", measure, targets, _MEMCPY, _EVERY_WAY)
         for way, (how, measure) in ways.items()
+    ]
+
+
+def _bundle_between_hosts(*, tls: bool) -> list[Case]:
+    name, kind = ("hosts-bundle-tls", "TLS") if tls else ("hosts-bundle", "TCP")
+    return [
+        Case(
+            name,
+            f"that bundle between two host agents{', with TLS' * tls}",
+            partial(bundles.read, between_hosts=True, tls=tls),
+            {"actormesh": None},
+            Floor(f"{kind} socket", partial(bundles.bare_socket, tls=tls)),
+            () if tls else _MONARCH,
+        ),
+        Case(
+            f"{name}-socket",
+            f"that read, against a bare {kind} socket",
+            partial(bundles.read_in_sockets, tls=tls),
+            {"actormesh": 1 / 1.5},
+            None,
+            peers=(),
+            unit="sockets",
+        ),
     ]
 
 
@@ -285,6 +308,27 @@ TRIALS = {
             _MONARCH,
         ),
     ],
+    "bundles": [
+        Case(
+            "bundle",
+            "256 MB `TensorBundle` of 256 tensors, read on one host",
+            bundles.read,
+            {"actormesh": None},
+            Floor("memcpy", partial(floors.memcpy, size=BUFFER_BYTES)),
+            ("monarch", "ray-numpy"),
+        ),
+        Case(
+            "bundle-single",
+            "that read, against one 256 MB tensor's",
+            bundles.read_in_single_tensors,
+            {"actormesh": 1 / 1.3},
+            None,
+            peers=(),
+            unit="single tensors",
+        ),
+    ],
+    "hosts-bundles": _bundle_between_hosts(tls=False),
+    "hosts-bundles-tls": _bundle_between_hosts(tls=True),
     "engine": [
         Case(
             "operator-chain",
