@@ -1,0 +1,18 @@
+"""Sends the classes and functions of a script or a notebook, which no proc can import.
+
+Each receiver has one copy of the script's namespace, which in a proc is `__main__`, and one copy of
+each class. Their names are sent as numbered *records*, and a record is installed at most once.
+
+| file | job |
+| --- | --- |
+| `records` | what a record is, which ones go together, and in what order they are loaded |
+| `owners` | the namespaces and classes that this process knows |
+| `recording` | notices that a value has changed, and makes its next record |
+| `sending`, `receiving` | put records into a message, and install them |
+| `classes`, `functions`, `wrappers` | take each kind of object apart, and rebuild it |
+"""
+
+from mesh_server.transport.codec.script.owners import open_main
+from mesh_server.transport.codec.script.sending import Pickler, dumps
+
+__all__ = ["Pickler", "dumps", "open_main"]

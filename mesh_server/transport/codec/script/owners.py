@@ -1,0 +1,262 @@
+"""Owners: the namespaces and classes that hold the script's names, as this process knows them.
+
+The process in which an owner was made is its *origin*. Only the origin makes records of its names.
+Any other process passes on the records that it received, whatever it has assigned since.
+"""
+
+import collections
+import enum
+import os
+import sys
+import types
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple
+
+from mesh_server.transport.codec.script import classes
+from mesh_server.transport.codec.script.classes import MAIN
+from mesh_server.transport.codec.script.records import HEADER, Key, Record
+
+KEPT_LOCAL_CLASSES = 1024
+"""How many received classes that have no global name are kept after their last use."""
+
+
+class _Absent(enum.Enum):
+    ABSENT = enum.auto()
+
+
+ABSENT = _Absent.ABSENT
+"""The value of a name that is not bound."""
+
+
+class Sent(NamedTuple):
+    """A record in its origin, with what tells whether the value has changed since."""
+
+    record: Record
+    identity: int
+    digest: bytes
+    parts: Mapping[int, int]
+    """The position in the payload's list of each object that other values may share, by its id."""
+
+
+class Received(NamedTuple):
+    """A record that has been installed, and references to the objects in its payload's list."""
+
+    record: Record
+    parts: Sequence[Callable[[], object]] = ()
+
+
+by_id: dict[str, "Owner"] = {}
+holders: dict[int, Key] = {}
+"""For the id of an object in a value that was sent, that value's key. It may be out of date."""
+
+_by_target: dict[int, "Owner"] = {}
+_recent: collections.deque[tuple["Definition", type]] = collections.deque()
+_unclaimed: list[types.ModuleType] = []
+
+
+class Owner(ABC):
+    """A namespace or a class. Without an `id`, this process is its origin."""
+
+    def __init__(self, id: str | None) -> None:
+        self.is_own = id is None
+        self.id = id or os.urandom(8).hex()
+        self.received: dict[str, Received] = {}
+        self._sent: dict[str, dict[int, Sent]] = {}
+
+    @property
+    @abstractmethod
+    def target(self) -> Any:
+        """The dict of globals, or the class."""
+
+    @property
+    @abstractmethod
+    def names(self) -> Mapping[str, Any]:
+        """A live view of its names."""
+
+    @abstractmethod
+    def header(self) -> tuple[Any, ...]:
+        """Return a function and its arguments, which make a copy that is given this id first."""
+
+    @abstractmethod
+    def bind(self, name: str, value: object) -> None:
+        """Give a name a value, which may be `ABSENT`."""
+
+    def value_of(self, name: str) -> object:
+        """Return what the record of `name` would hold now."""
+        return self.header() if name == HEADER else self.names.get(name, ABSENT)
+
+    def contents(self) -> list[Key]:
+        """Return the keys that must go wherever its header does."""
+        return []
+
+    def sent(self, name: str) -> Sent | None:
+        """Return the latest record that this process has made of a name."""
+        versions = self._sent.get(name, {}).copy()
+        return versions[max(versions)] if versions else None
+
+    def publish(self, sent: Sent) -> bool:
+        """Keep a new record, unless another thread or a signal handler has made that version."""
+        key, version = sent.record.key, sent.record.version
+        versions = self._sent.setdefault(key[1], {})
+        if versions.setdefault(version, sent) is not sent:
+            return False
+        latest = max(versions.copy())
+        for older in versions.copy().keys() - {latest}:
+            _release(versions.pop(older, None))
+        holders.update(dict.fromkeys(sent.parts, key))
+        return version == latest
+
+
+class Namespace(Owner):
+    """The globals of a script or a notebook."""
+
+    def __init__(self, names: dict[str, Any], id: str | None = None) -> None:
+        super().__init__(id)
+        self._names = names
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return self._names
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return self._names
+
+    def header(self) -> tuple[Any, ...]:
+        return make_namespace, self._names.get("__file__"), self._names.get("__package__")
+
+    def bind(self, name: str, value: object) -> None:
+        if value is ABSENT:
+            self._names.pop(name, None)
+        else:
+            self._names[name] = value
+
+
+class Definition(Owner):
+    """A class of the script. It is forgotten when the class is collected."""
+
+    def __init__(self, cls: type, id: str | None = None) -> None:
+        super().__init__(id)
+        self.is_whole = self.is_own
+        """Whether its attributes, and all that they need, have been installed."""
+        self.kept: type | None = None
+        """The class, if it must outlive its last use."""
+        self.snapshot: Any = None
+        """What was last sent with one of its instances."""
+        address = _address(cls)
+        self._class = weakref.ref(cls, lambda _: self._forget(address))
+
+    @property
+    def target(self) -> Any:
+        return self._class()
+
+    @property
+    def names(self) -> Mapping[str, Any]:
+        return vars(self.target)
+
+    def header(self) -> tuple[Any, ...]:
+        return make_definition, home_of(self.target) is not None, *classes.skeleton_of(self.target)
+
+    def bind(self, name: str, value: object) -> None:
+        if value is ABSENT:
+            classes.delete_attribute(self.target, name)
+        else:
+            classes.set_attribute(self.target, name, value)
+
+    def value_of(self, name: str) -> object:
+        return classes.extras_of(self.target) if name == classes.EXTRAS else super().value_of(name)
+
+    def contents(self) -> list[Key]:
+        """Return its attributes, and the global through which plain pickle would find it."""
+        names = dict.fromkeys([*classes.attribute_names(self.target), *self._sent.copy()])
+        home = home_of(self.target)
+        outermost = [(home.id, self.target.__qualname__.partition(".")[0])] if home else []
+        return [(self.id, name) for name in names if name != HEADER] + outermost
+
+    def _forget(self, address: int) -> None:
+        for table, key in ((by_id, self.id), (_by_target, address)):
+            if table.get(key) is self:  # type: ignore[attr-defined]
+                del table[key]  # type: ignore[attr-defined]
+        for name in self._sent:
+            _release(self.sent(name))
+
+
+def namespace_of(names: dict[str, Any]) -> Owner:
+    """Return the owner of a function's globals."""
+    return _by_target.get(id(names)) or _register(Namespace(names))
+
+
+def definition_of(cls: type) -> Definition:
+    """Return the owner of a class's attributes."""
+    found = _by_target.get(id(cls)) or _register(Definition(cls))
+    assert isinstance(found, Definition)
+    return found
+
+
+def home_of(value: Any) -> Owner | None:
+    """Return the namespace in which the qualified name of a class or function leads to it."""
+    first, *rest = getattr(value, "__qualname__", "").split(".")
+    if "<locals>" in rest:
+        return None
+    known = [each.names for each in by_id.copy().values() if type(each) is Namespace]
+    for names in (vars(sys.modules[MAIN]), *known):
+        found = names.get(first)
+        for part in rest:
+            found = getattr(found, part, None)
+        if found is value:
+            return namespace_of(names)
+    return None
+
+
+def open_main() -> None:
+    """Make `__main__` an empty module, which the first namespace to arrive will be."""
+    main = types.ModuleType(MAIN)
+    main.__spec__ = ModuleSpec(MAIN, None)
+    # `multiprocessing` gives the main module that second name.
+    sys.modules[MAIN] = sys.modules["__mp_main__"] = main
+    _unclaimed[:] = [main]
+
+
+def make_namespace(id: str, file: str | None, package: str | None) -> Owner:
+    """Make this process's copy of a namespace."""
+    is_free = _unclaimed and _address(vars(_unclaimed[0])) not in _by_target
+    names = vars(_unclaimed.pop() if is_free else types.ModuleType(MAIN))
+    # By this spec, `multiprocessing` knows that its children must not run the file.
+    spec = ModuleSpec(f"{package}.{MAIN}" if package else MAIN, None)
+    names.update(__spec__=spec, __package__=package, __builtins__=sys.modules["builtins"])
+    names.update({"__file__": file} if file else {})
+    return _register(Namespace(names, id))
+
+
+def make_definition(id: str, is_named: bool, *skeleton: Any) -> Owner:
+    """Make this process's copy of a class, without its attributes."""
+    cls = classes.make_empty(*skeleton)
+    definition = Definition(cls, id)
+    if is_named:
+        definition.kept = cls
+    else:
+        _recent.append((definition, cls))
+    if len(_recent) > KEPT_LOCAL_CLASSES:
+        oldest, _ = _recent.popleft()  # Its methods would keep it alive.
+        oldest.received = {name: Received(each.record) for name, each in oldest.received.items()}
+    return _register(definition)
+
+
+_address = id
+
+
+def _register(owner: Owner) -> Owner:
+    by_id[owner.id] = owner
+    winner = _by_target.setdefault(id(owner.target), owner)
+    if winner is not owner:
+        del by_id[owner.id]
+    return winner
+
+
+def _release(sent: Sent | None) -> None:
+    for address in sent.parts if sent else ():
+        if sent and holders.get(address) == sent.record.key:
+            holders.pop(address, None)
