@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import cloudpickle
+from mesh_server.transport.codec import script
 
 Propagate = Callable[..., Any] | Literal["cached", "inspect", "mocked"] | None
 """Tells the controller the shapes of a result whose tensors stay on the procs."""
@@ -34,7 +34,7 @@ class EndpointOptions(NamedTuple):
         """Return these options as a handle holds them."""
         if not callable(self.propagate):
             return self
-        return self._replace(propagate=cloudpickle.dumps(self.propagate))
+        return self._replace(propagate=script.dumps(self.propagate))
 
 
 def check_propagate(propagate: Propagate) -> Propagate:

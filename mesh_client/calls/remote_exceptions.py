@@ -1,16 +1,16 @@
 """Remote exceptions: how what an actor raised reaches its caller."""
 
 import os
+import pickle
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, Self
-
-import cloudpickle
 
 from mesh_api.v1.common_pb2 import Casualty
 from mesh_client.errors import ActorError, UnpicklableError, with_cell_sources
 from mesh_server.model import failures
 from mesh_server.model.limits import MAX_DETAIL, MIB
+from mesh_server.transport.codec import script
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OTHERS_SHOWN = 3
@@ -35,7 +35,7 @@ class RemoteException(NamedTuple):
         except Exception:  # Its class answers `traceback`'s questions with errors of its own.
             text = "".join([*traceback.format_tb(frames), headline_of(error)])
         try:
-            pickled = cloudpickle.dumps(error)
+            pickled = script.dumps(error)
         except Exception:
             pickled = b""
         return cls(headline_of(error), failures.printable(text), pickled, place)
@@ -43,7 +43,7 @@ class RemoteException(NamedTuple):
     def rebuild(self) -> BaseException:
         """Return the exception, or a stand-in if it cannot be rebuilt in this process."""
         try:
-            error = cloudpickle.loads(self.pickled)
+            error = pickle.loads(self.pickled)
         except Exception:
             error = None
         return error if isinstance(error, BaseException) else UnpicklableError(self.headline)

@@ -193,7 +193,7 @@ def spawn_actors(
         patches_version=patches.version,
     )
     (args, kwargs), items = scatter.split(*arguments, len(shape))
-    constructor = codec.encode_call(args, {**kwargs, CLASS_KEY: cls})
+    constructor = codec.encode_constructor(args, {**kwargs, CLASS_KEY: cls})
 
     def ask(key: int, rest: list[Piece]) -> Awaitable[SpawnActorsResponse]:
         whole = SpawnActorsRequest(staged=key, constructor=rest)

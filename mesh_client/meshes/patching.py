@@ -10,11 +10,10 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import cloudpickle
-
 from mesh_api.v1.spawn_pb2 import Patch, Patches, SetPatchRequest
 from mesh_client.calls import scope
 from mesh_server.model.errors import RefusedError
+from mesh_server.transport.codec import script
 
 
 @dataclass
@@ -34,7 +33,7 @@ _known: weakref.WeakKeyDictionary[scope.ProcContext, Patches] = weakref.WeakKeyD
 def patched(real: type, fake: type) -> Iterator[None]:
     """Replace `real` in this process's jobs, and in those that it starts within the block."""
     key = os.urandom(8).hex()
-    patch = Patch(key=key, real=_name(real), fake=cloudpickle.dumps(fake))
+    patch = Patch(key=key, real=_name(real), fake=script.dumps(fake))
     _own[key] = own = _OwnPatch(patch, fake)
     try:
         for each in list(scope.process_scopes.values()):

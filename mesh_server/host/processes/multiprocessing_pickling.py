@@ -1,36 +1,41 @@
-"""Lets `multiprocessing` send functions and classes that this process cannot name.
+"""Lets `multiprocessing` send functions and classes that its children cannot import.
 
-What a controller defines in `__main__` reaches a proc by value, so pickle can't find it again.
+A proc's `__main__` holds only what the script has sent, and a spawned child's starts empty too.
 """
 
 import pickle
 import sys
 from multiprocessing.reduction import ForkingPickler
-from types import FunctionType
 from typing import Any
 
-import cloudpickle
+from mesh_server.transport.codec import script
 
 
 def install() -> None:
-    """Make `multiprocessing` fall back on cloudpickle for such functions and classes."""
+    """Make `multiprocessing` send such functions and classes as messages do."""
     ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
 
 
 def _reduce(pickler: pickle.Pickler, value: object) -> Any:
-    if isinstance(value, FunctionType | type) and not _has_name(value):
-        return _load, (cloudpickle.dumps(value),)
+    if (isinstance(value, type) or script.is_function(value)) and not _is_importable(value):
+        return _load, (script.dumps(value),)
     return NotImplemented
 
 
-def _has_name(value: FunctionType | type) -> bool:
-    found: object = sys.modules.get(value.__module__)
+def _is_importable(value: Any) -> bool:
+    """Whether a child finds it by name, as it does in a program that really runs as `__main__`."""
+    module = sys.modules.get(value.__module__)
+    found: object = module
     for part in value.__qualname__.split("."):
         found = getattr(found, part, None)
-    return found is value and value.__module__ != "__main__"
+    spec = getattr(module, "__spec__", None)
+    is_skipped_by_children = spec is not None and spec.name.rpartition(".")[2] == "__main__"
+    return found is value and not is_skipped_by_children
 
 
 def _load(data: bytes) -> Any:
-    # A spawned child may have to send instances of this class back.
-    install()
+    if vars(ForkingPickler).get("reducer_override") is not _reduce:  # This is a spawned child.
+        install()
+        if "__file__" not in vars(sys.modules["__main__"]):
+            script.open_main()
     return pickle.loads(data)

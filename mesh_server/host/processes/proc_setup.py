@@ -18,6 +18,7 @@ from typing import TextIO
 from mesh_server.host.processes import multiprocessing_pickling, thread_pools
 from mesh_server.host.processes.orphans import MARK_VARIABLE
 from mesh_server.host.processes.recipe import THREADS_VARIABLE, Recipe
+from mesh_server.transport.codec import script
 
 _SETUP_VARIABLE = "MESH_PROC_SETUP"
 
@@ -135,9 +136,7 @@ def _set_up(sys_path: Sequence[str] | None, extra_path: Sequence[str], share: st
         vars(sys).update({name: stream, f"__{name}__": stream})
     faulthandler.enable(all_threads=False)
     multiprocessing_pickling.install()
-    # Given either of these, a child that multiprocessing spawns would run the entry module.
-    vars(sys.modules["__main__"]).update(__spec__=None)
-    vars(sys.modules["__main__"]).pop("__file__", None)
+    script.open_main()
 
 
 def _write_through(stream: TextIO) -> TextIO:

@@ -18,8 +18,8 @@ from typing import Any
 
 from mesh_server.transport.bulk.memory import private_copy, round_up
 from mesh_server.transport.bulk.segments import Segment, SegmentWriter
-from mesh_server.transport.codec import pickle_errors
-from mesh_server.transport.codec.pickling import PROTOCOL, Pickled, Pickler, Piece
+from mesh_server.transport.codec import pickle_errors, script
+from mesh_server.transport.codec.pickling import PROTOCOL, Pickled, Piece
 
 INLINE_LIMIT = 1 << 20
 """The most bytes that a message has outside its segment."""
@@ -63,6 +63,13 @@ def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, S
         if len(data) <= INLINE_LIMIT:
             return data, None
     return _pack(_pickle((args, kwargs), None))
+
+
+def encode_constructor(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[bytes, Segment | None]:
+    """As `encode_call`, but even instances bring the script's changed globals along."""
+    return _pack(_pickle((args, kwargs), None, updates=True))
 
 
 def decode(data: bytes, memory: memoryview | None) -> Any:
@@ -115,11 +122,11 @@ def _copy_limit(sizes: list[int], total: int) -> float:
     return max(too_costly, min(INLINE_LIMIT, total * _SMALL_SHARE))
 
 
-def _pickle(value: Any, what: str | None) -> Pickled:
+def _pickle(value: Any, what: str | None, *, updates: bool = False) -> Pickled:
     """Pickle a value called `what`, or a call's `(args, kwargs)` if that is None."""
     output = Pickled()
     try:
-        Pickler(output).dump(value)
+        script.Pickler(output, updates=updates).dump(value)
     except MemoryError:
         raise
     except Exception as error:

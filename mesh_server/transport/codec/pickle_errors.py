@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mesh_server.transport.codec.pickling import PROTOCOL, Pickled, Pickler
+from mesh_server.transport.codec.script import wrappers
 
 Part = tuple[str, Any]
 """A step along a path, such as `.lock` or `[2]`, and the object that it leads to."""
@@ -51,6 +52,9 @@ class _Probe(Pickler):
     def persistent_id(self, obj: object) -> int | None:
         return 0 if id(obj) in self._skipped else None
 
+    def reducer_override(self, obj: Any) -> Any:
+        return wrappers.reduce(obj) or super().reducer_override(obj)
+
 
 def _first_failure(parts: Iterable[Part], path: list[Part]) -> tuple[Part, Exception] | None:
     skipped = {id(value) for _, value in path}
@@ -67,7 +71,9 @@ def _first_failure(parts: Iterable[Part], path: list[Part]) -> tuple[Part, Excep
 
 
 def _parts(value: Any) -> Iterator[Part]:
-    if isinstance(value, types.FunctionType):
+    if wrappers.reduce(value) and hasattr(value, "__wrapped__"):
+        yield ".__wrapped__", value.__wrapped__
+    elif isinstance(value, types.FunctionType):
         yield from _function_parts(value)
     elif isinstance(value, types.MethodType):
         yield from ((".__self__", value.__self__), (".__func__", value.__func__))

@@ -13,6 +13,7 @@ each class. Their names are sent as numbered *records*, and a record is installe
 """
 
 from mesh_server.transport.codec.script.owners import open_main
+from mesh_server.transport.codec.script.recording import is_function
 from mesh_server.transport.codec.script.sending import Pickler, dumps
 
-__all__ = ["Pickler", "dumps", "open_main"]
+__all__ = ["Pickler", "dumps", "is_function", "open_main"]

@@ -102,7 +102,9 @@ def delete_attribute(cls: type, name: str) -> None:
 
 
 def _library_base(meta: type) -> Any:
-    return next(each for each in meta.__mro__ if issubclass(each, type) and not is_from_script(each))
+    return next(
+        each for each in meta.__mro__ if issubclass(each, type) and not is_from_script(each)
+    )
 
 
 def _raw_value(member: enum.Enum) -> object:

@@ -37,6 +37,8 @@ class Sent(NamedTuple):
     record: Record
     identity: int
     digest: bytes
+    buffers: tuple[bytes, ...]
+    """The large buffers, which the digest leaves out: comparing is quicker than hashing."""
     parts: Mapping[int, int]
     """The position in the payload's list of each object that other values may share, by its id."""
 
@@ -58,11 +60,11 @@ _unclaimed: list[types.ModuleType] = []
 
 
 class Owner(ABC):
-    """A namespace or a class. Without an `id`, this process is its origin."""
+    """A namespace or a class. Without an `owner_id`, this process is its origin."""
 
-    def __init__(self, id: str | None) -> None:
-        self.is_own = id is None
-        self.id = id or os.urandom(8).hex()
+    def __init__(self, owner_id: str | None) -> None:
+        self.is_own = owner_id is None
+        self.id = owner_id or os.urandom(8).hex()
         self.received: dict[str, Received] = {}
         self._sent: dict[str, dict[int, Sent]] = {}
 
@@ -113,8 +115,8 @@ class Owner(ABC):
 class Namespace(Owner):
     """The globals of a script or a notebook."""
 
-    def __init__(self, names: dict[str, Any], id: str | None = None) -> None:
-        super().__init__(id)
+    def __init__(self, names: dict[str, Any], owner_id: str | None = None) -> None:
+        super().__init__(owner_id)
         self._names = names
 
     @property
@@ -138,15 +140,15 @@ class Namespace(Owner):
 class Definition(Owner):
     """A class of the script. It is forgotten when the class is collected."""
 
-    def __init__(self, cls: type, id: str | None = None) -> None:
-        super().__init__(id)
+    def __init__(self, cls: type, owner_id: str | None = None) -> None:
+        super().__init__(owner_id)
         self.is_whole = self.is_own
         """Whether its attributes, and all that they need, have been installed."""
         self.kept: type | None = None
         """The class, if it must outlive its last use."""
         self.snapshot: Any = None
         """What was last sent with one of its instances."""
-        address = _address(cls)
+        address = id(cls)
         self._class = weakref.ref(cls, lambda _: self._forget(address))
 
     @property
@@ -177,9 +179,10 @@ class Definition(Owner):
         return [(self.id, name) for name in names if name != HEADER] + outermost
 
     def _forget(self, address: int) -> None:
-        for table, key in ((by_id, self.id), (_by_target, address)):
-            if table.get(key) is self:  # type: ignore[attr-defined]
-                del table[key]  # type: ignore[attr-defined]
+        if by_id.get(self.id) is self:
+            del by_id[self.id]
+        if _by_target.get(address) is self:
+            del _by_target[address]
         for name in self._sent:
             _release(self.sent(name))
 
@@ -215,26 +218,28 @@ def open_main() -> None:
     """Make `__main__` an empty module, which the first namespace to arrive will be."""
     main = types.ModuleType(MAIN)
     main.__spec__ = ModuleSpec(MAIN, None)
-    # `multiprocessing` gives the main module that second name.
-    sys.modules[MAIN] = sys.modules["__mp_main__"] = main
+    # A child of `multiprocessing` gives that name to any program that is later run as `__main__`.
+    alias = types.ModuleType("__mp_main__")
+    vars(alias)["__getattr__"] = lambda name: getattr(sys.modules[MAIN], name)
+    sys.modules.update({MAIN: main, alias.__name__: alias})
     _unclaimed[:] = [main]
 
 
-def make_namespace(id: str, file: str | None, package: str | None) -> Owner:
+def make_namespace(owner_id: str, file: str | None, package: str | None) -> Owner:
     """Make this process's copy of a namespace."""
-    is_free = _unclaimed and _address(vars(_unclaimed[0])) not in _by_target
+    is_free = _unclaimed and id(vars(_unclaimed[0])) not in _by_target
     names = vars(_unclaimed.pop() if is_free else types.ModuleType(MAIN))
     # By this spec, `multiprocessing` knows that its children must not run the file.
     spec = ModuleSpec(f"{package}.{MAIN}" if package else MAIN, None)
     names.update(__spec__=spec, __package__=package, __builtins__=sys.modules["builtins"])
     names.update({"__file__": file} if file else {})
-    return _register(Namespace(names, id))
+    return _register(Namespace(names, owner_id))
 
 
-def make_definition(id: str, is_named: bool, *skeleton: Any) -> Owner:
+def make_definition(owner_id: str, is_named: bool, *skeleton: Any) -> Owner:
     """Make this process's copy of a class, without its attributes."""
     cls = classes.make_empty(*skeleton)
-    definition = Definition(cls, id)
+    definition = Definition(cls, owner_id)
     if is_named:
         definition.kept = cls
     else:
@@ -243,9 +248,6 @@ def make_definition(id: str, is_named: bool, *skeleton: Any) -> Owner:
         oldest, _ = _recent.popleft()  # Its methods would keep it alive.
         oldest.received = {name: Received(each.record) for name, each in oldest.received.items()}
     return _register(definition)
-
-
-_address = id
 
 
 def _register(owner: Owner) -> Owner:
@@ -257,6 +259,8 @@ def _register(owner: Owner) -> Owner:
 
 
 def _release(sent: Sent | None) -> None:
-    for address in sent.parts if sent else ():
-        if sent and holders.get(address) == sent.record.key:
+    if sent is None:
+        return
+    for address in sent.parts:
+        if holders.get(address) == sent.record.key:
             holders.pop(address, None)

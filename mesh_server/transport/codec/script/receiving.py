@@ -35,18 +35,18 @@ def installed_count() -> int:
     return _Installs.count
 
 
-def class_of_instance(id: str, packed: bytes, *large: Piece) -> Any:
+def class_of_instance(owner_id: str, packed: bytes, *large: Piece) -> Any:
     """Return a class. If this process has it, nothing is changed or even looked at."""
-    known = owners.by_id.get(id)
+    known = owners.by_id.get(owner_id)
     if type(known) is Definition and known.is_whole and (cls := known.target):
         return cls
-    return updated_owner(id, packed, *large)
+    return updated_owner(owner_id, packed, *large)
 
 
-def updated_owner(id: str, packed: bytes, *large: Piece) -> Any:
+def updated_owner(owner_id: str, packed: bytes, *large: Piece) -> Any:
     """Install what is new, and return a class or a namespace's dict."""
     with _Installs.lock:
-        return _Installer(records.unpack(packed, large)).run().target_of(id)
+        return _Installer(records.unpack(packed, large)).run().target_of(owner_id)
 
 
 def updated_global(key: Key, packed: bytes, *large: Piece) -> Any:
@@ -73,35 +73,35 @@ class _Installer:
         """Install the records that are new here."""
         for record in records.load_order(list(self.records.values())):
             self._install(record)
-        for id in self._targets:
-            if type(owner := owners.by_id[id]) is Definition:
+        for owner_id in self._targets:
+            if type(owner := owners.by_id[owner_id]) is Definition:
                 owner.is_whole = True
         return self
 
-    def target_of(self, id: str) -> Any:
+    def target_of(self, owner_id: str) -> Any:
         """Return the class or the dict of an owner, which is made if this process lacks it."""
-        if id not in self._targets:
-            owner = owners.by_id.get(id)
+        if owner_id not in self._targets:
+            owner = owners.by_id.get(owner_id)
             if owner is None or (target := owner.target) is None:
-                make, *arguments = self._load(self.records[id, HEADER])[0]
-                target = (owners.by_id.get(id) or make(id, *arguments)).target
-            self._targets[id] = target
-        return self._targets[id]
+                make, *arguments = self._load(self.records[owner_id, HEADER])[0]
+                target = (owners.by_id.get(owner_id) or make(owner_id, *arguments)).target
+            self._targets[owner_id] = target
+        return self._targets[owner_id]
 
     def part_of(self, record: Record, position: int) -> Any:
         """Return an object of a record's payload: the one that is in use here, or else a copy."""
-        id, name = record.key
-        if (id, HEADER) in self.records:
+        owner_id, name = record.key
+        if (owner_id, HEADER) in self.records:
             self._install(record)
-            owner = owners.by_id[id]
+            owner = owners.by_id[owner_id]
             if (part := _part_in_use(owner, name, record.version, position)) is not None:
                 return part
         return self._load(record)[position]
 
     def _install(self, record: Record) -> None:
-        id, name = record.key
-        self.target_of(id)
-        owner = owners.by_id[id]
+        owner_id, name = record.key
+        self.target_of(owner_id)
+        owner = owners.by_id[owner_id]
         if not _is_new(owner, record):
             return
         parts = [] if name == HEADER else self._load(record)
@@ -128,7 +128,7 @@ class _Unpickler(pickle.Unpickler):
         return [value, *parts]
 
     def persistent_load(self, reference: str | tuple[int, int]) -> Any:
-        """Resolve an owner's id, or the number of a lender and a position in its payload."""
+        """Resolve an owner's owner_id, or the number of a lender and a position in its payload."""
         if isinstance(reference, str):
             return self._installer.target_of(reference)
         return self._installer.part_of(self._lenders[reference[0]], reference[1])

@@ -11,6 +11,7 @@ import hashlib
 import logging
 import marshal
 import types
+from collections.abc import Sequence
 from typing import Any
 
 from mesh_server.transport.codec import pickling
@@ -53,7 +54,8 @@ class Recorder:
     def __init__(self) -> None:
         self._found: dict[Key, Record] = {}
         self._digests: dict[Key, _Digest] = {}
-        self._underway: set[Key] = set()
+        self._underway: dict[Key, dict[int, int]] = {}
+        """For each record that is being made, the positions of its parts so far."""
 
     def record(self, key: Key) -> Record | None:
         """Return a key's record, or None if it is another process's and has never come here."""
@@ -62,11 +64,10 @@ class Recorder:
             held = owner and owner.received.get(key[1])
             return held.record if held else None
         if key not in self._found:
-            self._underway.add(key)
             try:
                 self._found[key] = self._refresh(owner, key)
             finally:
-                self._underway.discard(key)
+                self._underway.pop(key, None)
         return self._found[key]
 
     def global_key(self, function: Any) -> Key | None:
@@ -83,7 +84,7 @@ class Recorder:
         """Return another record that holds this very object, and its position there."""
         if is_function(part):
             key = self.global_key(part)
-            record = key and key not in self._underway and self.record(key)
+            record = key and not self._leads_back(key) and self.record(key)
             return (record, 0) if record else None
         key = owners.holders.get(id(part))
         owner = key and owners.by_id.get(key[0])
@@ -97,6 +98,14 @@ class Recorder:
             return None
         sent = owner.sent(key[1])
         return (sent.record, sent.parts[id(part)]) if sent and id(part) in sent.parts else None
+
+    def _leads_back(self, key: Key) -> bool:
+        """Whether a value holds a part of one whose record is being made, so cannot lend yet."""
+        owner = owners.by_id[key[0]]
+        if key in self._underway or not owner.is_own or key in self._found:
+            return key in self._underway
+        inside = self._digest(owner, key).objects().keys()
+        return any(not inside.isdisjoint(parts.keys()) for parts in self._underway.values())
 
     def _digest(self, owner: Owner, key: Key) -> "_Digest":
         if key not in self._digests:
@@ -112,7 +121,9 @@ class Recorder:
             if last and last is not digest.previous:  # Another thread may have seen a later value.
                 del self._digests[key]
                 continue
-            sent = _Payload(self, digest).sent(key, last.record.version + 1 if last else 1)
+            payload = _Payload(self, digest)
+            self._underway[key] = payload.positions
+            sent = payload.sent(key, last.record.version + 1 if last else 1)
             if owner.publish(sent):
                 return sent.record
 
@@ -130,8 +141,8 @@ def is_unchanged(owner: Owner, name: str, sent: Sent) -> bool:
 class _Globals:
     """Stands for the globals of a function within a record."""
 
-    def __init__(self, id: str) -> None:
-        self.id = id
+    def __init__(self, owner_id: str) -> None:
+        self.id = owner_id
 
 
 class _Digest(CodePickler):
@@ -149,13 +160,17 @@ class _Digest(CodePickler):
         self.dump(self.value)
         self.needs |= dict.fromkeys(owner.contents() if name == HEADER else ())
         hashed = hashlib.sha256(repr(self.needs).encode())
-        for piece in (*output.pieces, *output.buffers):
+        for piece in output.pieces:
             hashed.update(piece)
+        self.buffers = output.buffers
         self.digest = hashed.digest()
 
     def matches(self, sent: Sent) -> bool:
-        is_same = (self.identity, self.digest) == (sent.identity, sent.digest)
-        return is_same and all(each.key[0] in owners.by_id for each in sent.record.lenders)
+        return (
+            (self.identity, self.digest) == (sent.identity, sent.digest)
+            and _are_equal(sent.buffers, self.buffers)
+            and all(each.key[0] in owners.by_id for each in sent.record.lenders)
+        )
 
     def objects(self) -> dict[int, object]:
         """Return the objects that were pickled, by their ids."""
@@ -191,7 +206,7 @@ class _Payload(CodePickler):
         self._lenders: list[Record] = []
         self._borrowed: dict[int, tuple[int, int]] = {}
         self._parts: list[object] = []
-        self._positions: dict[int, int] = {}
+        self.positions: dict[int, int] = {}
 
     def sent(self, key: Key, version: int) -> Sent:
         digest = self._digest
@@ -201,7 +216,9 @@ class _Payload(CodePickler):
         payload = records.payload_of(self._output)
         record = Record(key, version, payload, tuple(needs), tuple(self._lenders), has_instances)
         whole = {digest.identity: 0} if self._may_borrow and _is_mutable(digest.value) else {}
-        return Sent(record, digest.identity, digest.digest, self._positions | whole)
+        is_alike = _are_equal(payload[1:], digest.buffers)
+        buffers = payload[1:] if is_alike else tuple(map(bytes, digest.buffers))
+        return Sent(record, digest.identity, digest.digest, buffers, self.positions | whole)
 
     def globals_for(self, namespace: Owner, needs: tuple[Key, ...]) -> object:
         return _Globals(namespace.id)
@@ -215,7 +232,7 @@ class _Payload(CodePickler):
         if issubclass(kind, type):
             return owners.definition_of(obj).id if classes.is_from_script(obj) else None
         address = id(obj)
-        if address in self._borrowed or address in self._positions or not self._may_borrow:
+        if address in self._borrowed or address in self.positions or not self._may_borrow:
             return self._borrowed.get(address)
         # What only this pickler has met is a temporary of some `__reduce__`.
         if address not in self._digest.objects() or not (is_function(obj) or _is_mutable(obj)):
@@ -227,8 +244,14 @@ class _Payload(CodePickler):
             self._borrowed[address] = number, found[1]
         elif not is_function(obj):
             self._parts.append(obj)
-            self._positions[address] = len(self._parts)
+            self.positions[address] = len(self._parts)
         return self._borrowed.get(address)
+
+
+def _are_equal(kept: Sequence[bytes], views: Sequence[memoryview]) -> bool:
+    # A view's `==` goes element by element.
+    is_alike = list(map(len, kept)) == list(map(len, views))
+    return is_alike and all(map(bytes.startswith, kept, views))
 
 
 def _is_mutable(obj: object) -> bool:

@@ -40,10 +40,15 @@ def reduce(obj: Any) -> tuple[Any, ...] | None:
         return kind, (obj.__qualname__, obj.__supertype__), {"__module__": obj.__module__}
     elif obj is dataclasses.MISSING:  # Fields are compared with it by identity.
         return getattr, (dataclasses, "MISSING")
-    elif kind is not types.ModuleType and issubclass(kind, types.ModuleType):
-        if sys.modules.get(obj.__name__) is obj:
-            return importlib.import_module, (obj.__name__,)
+    elif _is_module_like(obj):
+        return importlib.import_module, (obj.__name__,)
     return None
+
+
+def _is_module_like(obj: Any) -> bool:
+    """Whether it is of a subclass of module, and has taken a module's place."""
+    is_subclass = issubclass(type(obj), types.ModuleType) and type(obj) is not types.ModuleType
+    return is_subclass and sys.modules.get(obj.__name__) is obj
 
 
 def _is_importable(obj: Any) -> bool:
