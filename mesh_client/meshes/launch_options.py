@@ -3,10 +3,12 @@
 import dataclasses
 import math
 import os
+import re
 import site
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Self
 
 from mesh_api.v1.allocation_pb2 import Program, RestartPolicy, Surroundings
@@ -51,10 +53,17 @@ class BootstrapCommand:
 def program_of(command: BootstrapCommand, bind: Mapping[str, str]) -> Program:
     """Return the wire form of a command, for a proc that is bound to cores as `bind` says."""
     check_bind(bind)
-    program, env = os.fspath(command.program), command.env
+    program, env, umask = os.fspath(command.program), command.env, _umask()
     if tuple(command.args) == _DEFAULT_ARGS:
-        return Program(python=program, env=env, bind=bind)
-    return Program(command=[program or sys.executable, *command.args], env=env, bind=bind)
+        return Program(python=program, env=env, bind=bind, umask=umask)
+    words = [program or sys.executable, *command.args]
+    return Program(command=words, env=env, bind=bind, umask=umask)
+
+
+def _umask() -> int | None:
+    """Return this process's umask. `os.umask` would change it for a moment, for all threads."""
+    found = re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
+    return int(found[1], 8) if found else None
 
 
 def default_bootstrap_cmd() -> BootstrapCommand:

@@ -94,6 +94,7 @@ class ProcessStarter:
             preload_torch=order.preload_torch,
             bind=dict(program.bind),
             threads=max(1, len(os.sched_getaffinity(0)) // order.per_host),
+            umask=program.umask if program.HasField("umask") else None,
         )
 
 

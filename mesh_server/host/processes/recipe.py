@@ -37,6 +37,8 @@ class Recipe:
     """The cpus and NUMA nodes to run on, as `check_bind` accepts them."""
     threads: int
     """This proc's share of the cores."""
+    umask: int | None = None
+    """None keeps the template's."""
 
 
 @dataclass(frozen=True)

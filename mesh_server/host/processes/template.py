@@ -167,6 +167,8 @@ class _Template:
             _detach(mark, parent, output)
             self._watcher.close()
             _enter(recipe.cwd)
+            if recipe.umask is not None:
+                os.umask(recipe.umask)
             apply_bind(recipe.bind)
             own = {**own, orphans.MARK_VARIABLE: mark}
             if THREADS_VARIABLE not in recipe.env:

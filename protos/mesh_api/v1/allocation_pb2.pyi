@@ -62,8 +62,11 @@ class Program(google.protobuf.message.Message):
     ENV_FIELD_NUMBER: builtins.int
     BIND_FIELD_NUMBER: builtins.int
     INSIDE_FIELD_NUMBER: builtins.int
+    UMASK_FIELD_NUMBER: builtins.int
     python: builtins.str
     """The Python interpreter. Empty for the default."""
+    umask: builtins.int
+    """The mask of the permissions of new files. Unset for the host agent's."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """A program and its arguments, to exec for each proc. Empty to fork from a template."""
@@ -88,9 +91,11 @@ class Program(google.protobuf.message.Message):
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         bind: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         inside: mesh_api.v1.common_pb2.ProcId | None = ...,
+        umask: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["inside", b"inside"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bind", b"bind", "command", b"command", "env", b"env", "inside", b"inside", "python", b"python"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_umask", b"_umask", "inside", b"inside", "umask", b"umask"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_umask", b"_umask", "bind", b"bind", "command", b"command", "env", b"env", "inside", b"inside", "python", b"python", "umask", b"umask"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_umask", b"_umask"]) -> typing.Literal["umask"] | None: ...
 
 Global___Program: typing_extensions.TypeAlias = Program
 
