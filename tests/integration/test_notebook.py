@@ -167,19 +167,19 @@ def test_cells_await_at_the_top_level_and_may_block_too(kernel):
 def test_a_redefined_class_serves_new_actors_and_old_ones_keep_theirs(kernel):
     define = """
         def word():
-            return {!r}
+            return {0!r}
 
         class Greeter(Actor):
             @endpoint
             def greet(self):
-                return word()
+                return {0!r}, word()
     """
     kernel.start(define.format("hi")).succeed()
     kernel.start("old = await procs.spawn('old', Greeter)").succeed()
     kernel.start(define.format("yo")).succeed()
     kernel.start("new = await procs.spawn('new', Greeter)").succeed()
-    cell = kernel.start("(await old.greet.call()).values(), (await new.greet.call()).values()")
-    assert cell.succeed() == "(['hi', 'hi'], ['yo', 'yo'])"
+    cell = kernel.start("[set((await each.greet.call()).values()) for each in (old, new)]")
+    assert cell.succeed() == "[{('hi', 'yo')}, {('yo', 'yo')}]"  # As in the notebook's own process.
 
 
 def test_running_a_spawning_cell_again_gives_new_actors(kernel):
