@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import threading
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from mesh_api.v1.agent_pb2 import Supervise
-from mesh_client.actors import background_tasks, hooks
+from mesh_client.actors import background_tasks, hooks, interrupts
 from mesh_client.actors.actor import options_of
 from mesh_client.actors.runner import ActorRunner
 from mesh_server.agent.executor import Executor
@@ -19,6 +20,7 @@ from mesh_server.transport.unix import reading_loop
 from mesh_server.transport.wakeup import Wakeup
 
 _THREAD_SECONDS = 2.0
+_AWAIT_SECONDS = 0.5  # How long an endpoint that is cut off gets to reach an `await`.
 _NO_HOOKS = contextlib.nullcontext()
 
 
@@ -37,16 +39,17 @@ class AsyncActorRunner(ActorRunner):
         self._tasks: dict[asyncio.Task[None], Message] = {}
         self._serial_task: asyncio.Task[None] | None = None
         """The task of the message that the next one must wait for."""
-        self._supervisor: asyncio.Task[None] | None = None
         self._cancelled: set[asyncio.Task[None]] = set()
         self._context = contextvars.Context()
         """As the constructor has left it. Each message runs in a copy."""
         self._must_clean_up = False
+        self._is_cleaned_elsewhere = False
         self._finish = asyncio.Event()
         self._wakeup = Wakeup(self._call_soon, self._advance)
 
     def start(self, executor: Executor) -> None:
         """Find the actor a loop, and construct it there."""
+        self._threads = executor
         executor.run_async(self.name, self._main, self._on_loop_closed)
         self._started = True
 
@@ -76,10 +79,29 @@ class AsyncActorRunner(ActorRunner):
 
     def _interrupt(self, message: Message) -> None:
         def cancel_now() -> None:
-            if task := self.running().get(message):
+            if turn.acquire(blocking=False) and (task := self.running().get(message)):
                 self._cancel(task)
 
+        def force() -> None:
+            """Interrupt an endpoint that never awaits, and so keeps its loop from cancelling it."""
+            task = self.running().get(message)
+            if task and turn.acquire(blocking=False) and not self._interrupt_task(task):
+                self._call_soon(lambda: self._cancel(task))
+
+        turn = threading.Lock()  # Only one of the two acts: twice would cut a `finally` short.
         self._call_soon(cancel_now)
+        self.ctx.proc.loop.call_later(_AWAIT_SECONDS, force)
+
+    def _interrupt_thread(self) -> bool:
+        return any(map(self._interrupt_task, self._tasks.copy()))
+
+    def _interrupt_task(self, task: asyncio.Task[None]) -> bool:
+        step: Any = task.get_coro()
+        if was_running := interrupts.interrupt(
+            self.thread, self.listeners, lambda: step.cr_running
+        ):
+            self._cancelled.add(task)
+        return was_running
 
     def _abandon(self) -> None:
         if self._finish.is_set():  # Its loop runs, so its tasks are unwinding.
@@ -104,7 +126,7 @@ class AsyncActorRunner(ActorRunner):
         """Whether the wait blocks the actor's loop, or a task that later messages wait for."""
         if not self.is_on_its_thread():
             return False
-        return blocking or asyncio.current_task() in (self._serial_task, self._supervisor)
+        return blocking or asyncio.current_task() in (self._serial_task, self.supervisor)
 
     def _call_soon(self, callback: Callable[[], object]) -> None:
         if self._loop:
@@ -114,7 +136,7 @@ class AsyncActorRunner(ActorRunner):
         self._loop_closed = True
         if error:
             self.fail(error, "in its event loop")
-        if self._must_clean_up:
+        if self._must_clean_up and not self._is_cleaned_elsewhere:
             self._report_ended()
 
     async def _main(self) -> None:
@@ -125,10 +147,13 @@ class AsyncActorRunner(ActorRunner):
         if not self._must_clean_up:
             self._start_messages()
             await self._finish.wait()
-        unfinished = [*self._tasks, *filter(None, [self._supervisor])]
+        unfinished = [*self._tasks, *filter(None, [self.supervisor])]
         for task in set(unfinished) - self._cancelled:  # Twice would cut a `finally` short.
             self._cancel(task)
         await asyncio.gather(*unfinished, return_exceptions=True)
+        self._is_cleaned_elsewhere = not self._cleans_once.acquire(blocking=False)
+        if self._is_cleaned_elsewhere:
+            return
         try:
             await _resolved(self._begin_cleanup())
         except BaseException as error:
@@ -145,7 +170,7 @@ class AsyncActorRunner(ActorRunner):
     def _start_messages(self) -> None:
         if self._failures and self._can_supervise():
             self._supervising, work = True, self._supervise(self._failures.popleft())
-            self._supervisor = asyncio.create_task(work, context=self._context.copy())
+            self.supervisor = asyncio.create_task(work, context=self._context.copy())
         while self._serial_task is None and not self._supervising:
             while self._between_messages:
                 self._between_messages.popleft()()
@@ -212,5 +237,5 @@ class AsyncActorRunner(ActorRunner):
         except BaseException as error:
             if asyncio.current_task() not in self._cancelled:
                 self.fail(error, "while handling that failure", report.failure)
-        self._supervising, self._supervisor = False, None
+        self._supervising, self.supervisor = False, None
         self._start_messages()

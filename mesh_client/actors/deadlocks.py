@@ -11,10 +11,10 @@ import time
 from typing import cast
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_PROBE, FRAME_KIND_WIDEN, Frame, Wait
-from mesh_client.actors.awaited import waits_of
+from mesh_client.actors.awaited import sources_awaited_by, waits_of
 from mesh_client.actors.runner import ActorRunner
 from mesh_client.calls.collectors import Collector, EachReply
-from mesh_client.calls.pending_stop import PendingStop
+from mesh_client.calls.mesh_waits import MeshWait, PendingStart, PendingStop
 from mesh_client.calls.receiver import Inbox
 from mesh_client.calls.scope import ProcContext
 from mesh_server.agent.mailbox import Message
@@ -30,12 +30,14 @@ from mesh_server.transport.wakeup import Wakeup
 
 _STOP = 2**63
 """The `call_id` of a wait for a stop."""
+_START = _STOP + 1
+"""The `call_id` of a wait for constructors."""
 
 _DAEMON_SCANS = 3  # In how many scans in a row a daemon holds up a message, before that is said.
 
 _log = logging.getLogger("actormesh")
 
-_Followed = Collector | PendingStop | Target
+_Followed = Collector | MeshWait | Target
 
 
 class DeadlockDetector:
@@ -90,23 +92,30 @@ class DeadlockDetector:
                 )
 
     def _on_probe(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
-        """A probe for no one actor follows the stop of a proc mesh, which waits for them all."""
+        """A probe for no one actor follows a proc mesh's stop or respawn, which waits for all."""
         for actor in cast(list[ActorRunner], self._ctx.actors()):
             if frame.waits and frame.actor_mesh in (0, actor.mesh):
                 self._examine(actor, peer, list(frame.waits))
 
     def _examine(self, actor: ActorRunner, peer: Peer, path: list[Wait]) -> None:
         mailbox, message, call_id = actor.mailbox, actor.blocker(), path[-1].call_id
+        is_queued = False
         if call_id == _STOP:
             if message is None or message.is_excused:
+                return
+        elif call_id == _START:
+            if actor.is_constructed:
                 return
         elif call_id:
             found = (m for m in mailbox.unfinished() if m.call_id == call_id)
             call = next((each for each in found if each.sender.peer.id == peer.id), None)
             if call is None or call.is_excused:
                 return
-            message = call if call in mailbox.running else message
+            is_queued = call not in mailbox.running
+            message = message if is_queued else call
         waits = _needs_of(actor, message)
+        if handler := is_queued and actor.supervisor:  # It takes no message until that has ended.
+            waits += sources_awaited_by(handler)
         if len(path) == 1 and not call_id:
             self._widen_if_stalled(actor, peer, path[0], waits)
         for wait in waits:
@@ -133,9 +142,10 @@ class DeadlockDetector:
             proc=self._ctx.proc.id.to_proto(), actor_mesh=actor.mesh, call_id=_call_id(wait)
         )
         target = wait if isinstance(wait, Target) else wait.target
-        targets, blocker = [target], actor.blocker()
+        targets = wait.targets() if isinstance(wait, MeshWait) else [target]
+        blocker = actor.blocker()
         where = f" in {blocker.frame.endpoint}()" if blocker else ""
-        step.text = f"{actor.title} waits{where} for {getattr(wait, 'title', 'a stop')}"
+        step.text = f"{actor.title} waits{where} for {getattr(wait, 'title', 'room')}"
         if isinstance(wait, Collector) and len(wait.waiting) < len(target.ranks):
             ranks = map(Shape.single, list(wait.waiting))
             targets = [Target(target.route, target.actor_mesh, each) for each in ranks]
@@ -157,6 +167,8 @@ class DeadlockDetector:
 def _call_id(wait: _Followed) -> int:
     if isinstance(wait, Collector):
         return wait.id
+    if isinstance(wait, PendingStart):
+        return _START
     return _STOP if isinstance(wait, PendingStop) else 0
 
 

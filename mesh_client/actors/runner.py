@@ -18,18 +18,18 @@ from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.agent_pb2 import Breakdown, Construct, ProcEvent, Supervise, Work
 from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.endpoints_pb2 import Frame
-from mesh_client.actors import hooks
+from mesh_client.actors import hooks, interrupts
 from mesh_client.actors.actor import CLASS_KEY, options_of
 from mesh_client.calls import scatter, scope
 from mesh_client.calls.port import ResponsePort, encode_json
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_client.errors import StoppedError
-from mesh_server.agent.executor import Executor
+from mesh_server.agent.executor import Executor, SerialExecutor
 from mesh_server.agent.flush import flush
 from mesh_server.agent.mailbox import Mailbox, Message, SenderState, Standing
 from mesh_server.agent.proc import Pickles
 from mesh_server.model import failures
-from mesh_server.model.limits import MAX_DETAIL, STOP_SECONDS
+from mesh_server.model.limits import CLEANUP_SECONDS, MAX_DETAIL, STOP_SECONDS
 from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport import codec, waiting
 
@@ -50,6 +50,12 @@ class ActorRunner(ABC):
     It is the `MailboxConsumer` of the proc, and the `RunningActor` of the SDK. The private methods
     run on the actor's own thread.
     """
+
+    _threads: Executor
+    """Set by `start`."""
+
+    supervisor: asyncio.Task[None] | None = None
+    """The task in which an async actor is handling a failure."""
 
     def __init__(
         self, ctx: scope.ProcContext, mailbox: Mailbox, command: Construct, pickles: Pickles
@@ -77,6 +83,7 @@ class ActorRunner(ABC):
         self._between_messages: collections.deque[Callable[[], object]] = collections.deque()
         self._supervising = False
         self._cleaning = False
+        self._cleans_once = threading.Lock()
         self._has_reported_end = False
         self._cut_off_at = 0.0
         """When a running message was last cut off."""
@@ -115,6 +122,10 @@ class ActorRunner(ABC):
     @abstractmethod
     def _interrupt(self, message: Message) -> None:
         """Raise `asyncio.CancelledError` in a running message. Called on the I/O loop."""
+
+    @abstractmethod
+    def _interrupt_thread(self) -> bool:
+        """Do that in whichever message holds the thread, and return whether one does."""
 
     @abstractmethod
     def _start_cleanup(self) -> None:
@@ -211,6 +222,7 @@ class ActorRunner(ABC):
 
     def _construct(self) -> None:
         self.thread = threading.get_ident()
+        interrupts.prepare_this_thread()
         self._enter()
         pickles, self._pickles = self._pickles, Pickles([], [])
         try:
@@ -352,15 +364,44 @@ class ActorRunner(ABC):
         self.ctx.proc.emit(ProcEvent(dropped=work))
 
     def _abandon(self) -> None:
-        """End an actor whose thread is stuck, without its cleanup. On the I/O loop."""
-        if not (self._cleaning or self._has_reported_end):
-            self.ctx.has_stuck_thread = True
-            if not self.is_constructed:
-                self._report_dropped("__init__")
-            elif hasattr(type(self.instance), "__cleanup__"):
-                self._report_dropped("__cleanup__")
-            self._has_reported_end = True
-            self.ctx.proc.emit(ProcEvent(ended=self.mesh))
+        """End an actor whose thread is stuck. On the I/O loop.
+
+        If an endpoint holds the thread in native code, the cleanup runs on a new one.
+        """
+        if self._cleaning or self._has_reported_end:
+            return
+        self.ctx.has_stuck_thread = True
+        has_cleanup = hasattr(type(self.instance), "__cleanup__")
+        if has_cleanup and self._interrupt_thread():
+            executor = self._threads.serial_executor(f"{self.name} cleanup")
+            executor.submit(lambda: self._clean_up(executor))
+            self.ctx.proc.loop.call_later(CLEANUP_SECONDS, self._abandon_cleanup)
+            return
+        if has_cleanup or not self.is_constructed:
+            self._report_dropped("__cleanup__" if self.is_constructed else "__init__")
+        self._has_reported_end = True
+        self.ctx.proc.emit(ProcEvent(ended=self.mesh))
+
+    def _abandon_cleanup(self) -> None:
+        """End a cleanup that may be waiting for the same thing as the thread that is held."""
+        if not self._has_reported_end:
+            self._report_dropped("__cleanup__")
+            self._report_ended()
+
+    def _clean_up(self, executor: SerialExecutor) -> None:
+        """Run the cleanup on the thread of `executor`, unless another thread has begun it."""
+        if not self._cleans_once.acquire(blocking=False):
+            executor.close()
+            return
+        self.thread = threading.get_ident()
+        try:
+            resolve(self._begin_cleanup())
+        except BaseException as error:
+            self._report_cleanup_error(error)
+        self.instance = None
+        scope.current.set(None)
+        executor.close()
+        self._report_ended()
 
     def _begin_cleanup(self) -> Any:
         """Call `__cleanup__`, if there is one, and return what it returned."""

@@ -1,28 +1,16 @@
 """Runs an actor whose endpoints are plain functions."""
 
-import asyncio
-import ctypes
-import signal
 import threading
 import types
 from collections.abc import Mapping
 from typing import Any
 
-from mesh_client.actors import hooks
+from mesh_client.actors import hooks, interrupts
 from mesh_client.actors.runner import ActorRunner, resolve
 from mesh_client.calls import scope
 from mesh_server.agent.executor import Executor, SerialExecutor
 from mesh_server.agent.mailbox import Message, SenderState
-from mesh_server.model.limits import CLEANUP_SECONDS
-from mesh_server.transport import waiting
 from mesh_server.transport.wakeup import Wakeup
-
-_WAKE_SIGNAL = signal.SIGRTMIN + 6
-_raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
-
-
-def _on_wake_signal(*_: object) -> None:
-    """Do nothing: running any Python is enough to raise what `_raise_in_thread` has left."""
 
 
 class SyncActorRunner(ActorRunner):
@@ -32,7 +20,6 @@ class SyncActorRunner(ActorRunner):
         super().__init__(*args)
         self._executor: SerialExecutor | None = None
         self._wakeup: Wakeup | None = None
-        self._cleans_once = threading.Lock()
         self._scope = scope.Scope(self.ctx, self.owned, self)
         self._interruptible: Message | None = None
         """The current message, while an exception would be caught as its own."""
@@ -62,40 +49,12 @@ class SyncActorRunner(ActorRunner):
         return self._scope.message
 
     def _interrupt(self, message: Message) -> None:
-        """Raise in the thread as Ctrl-C would. Native code sees it only once it has returned."""
-        thread, error = ctypes.c_ulong(self.thread), ctypes.py_object(asyncio.CancelledError)
-        if self._interruptible is message:  # The GIL is kept from this test to the end of the call.
-            _raise_in_thread(thread, error)
-            waiting.notify(self.listeners)
-            is_main = self.thread == threading.main_thread().ident
-            if is_main and signal.getsignal(_WAKE_SIGNAL) is _on_wake_signal:
-                signal.pthread_kill(self.thread, _WAKE_SIGNAL)  # It ends a sleep or a read.
+        interrupts.interrupt(self.thread, self.listeners, lambda: self._interruptible is message)
 
-    def _construct(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(_WAKE_SIGNAL, _on_wake_signal)
-        super()._construct()
-
-    def _abandon(self) -> None:
-        """Run the cleanup on a new thread, if the actor's own is held in native code.
-
-        That thread raises `asyncio.CancelledError` as soon as it gets back to Python.
-        """
-        message, loop = self._interruptible, self.ctx.proc.loop
-        if not (message and hasattr(type(self.instance), "__cleanup__")):
-            super()._abandon()
-            return
-        self.ctx.has_stuck_thread = True
-        self._interrupt(message)
-        executor = self._threads.serial_executor(f"{self.name} cleanup")
-        executor.submit(lambda: self._clean_up(executor))
-        loop.call_later(CLEANUP_SECONDS, self._abandon_cleanup)
-
-    def _abandon_cleanup(self) -> None:
-        """End a cleanup that may be waiting for the same thing as the thread that is held."""
-        if not self._has_reported_end:
-            self._report_dropped("__cleanup__")
-            self._report_ended()
+    def _interrupt_thread(self) -> bool:
+        return interrupts.interrupt(
+            self.thread, self.listeners, lambda: self._interruptible is not None
+        )
 
     def _start_cleanup(self) -> None:
         if executor := self._executor:
@@ -144,17 +103,3 @@ class SyncActorRunner(ActorRunner):
             self._interruptible = None
         if is_reply:
             self._reply(message, value)
-
-    def _clean_up(self, executor: SerialExecutor) -> None:
-        if not self._cleans_once.acquire(blocking=False):
-            executor.close()
-            return
-        self.thread = threading.get_ident()
-        try:
-            resolve(self._begin_cleanup())
-        except BaseException as error:
-            self._report_cleanup_error(error)
-        self.instance = None
-        scope.current.set(None)
-        executor.close()
-        self._report_ended()

@@ -5,7 +5,7 @@ import concurrent.futures
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
-from mesh_client.calls.pending_stop import PendingStop
+from mesh_client.calls.mesh_waits import MeshWait
 from mesh_server.transport import waiting
 from mesh_server.transport.codec import decode
 
@@ -116,7 +116,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             False if the future is done, or its work cannot be taken back, as with a stop.
         """
         source, cancelled = self._source, concurrent.futures.CancelledError()
-        if source is None or isinstance(source, PendingStop):
+        if source is None or isinstance(source, MeshWait):
             return False
         self._settle(raising(cancelled))
         source.cancel()
@@ -236,6 +236,13 @@ def when_done(future: Future[Any], callback: Callable[[], object]) -> None:
     listeners.append(listener)
     if future.done():
         listener()
+
+
+def with_source(future: Future[T], source: Source) -> Promise[T]:
+    """Return a future with the result of `future`, which says that it waits for `source`."""
+    promise: Promise[T] = Promise(source)
+    when_done(future, lambda: promise.settle(future.get))
+    return promise
 
 
 def mapped(first: Future[Any], finish: Callable[[Any], T]) -> Future[T]:

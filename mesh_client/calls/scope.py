@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar, cast
 from mesh_api.v1.common_pb2 import Owner
 from mesh_client.calls import features
 from mesh_client.calls.future import Promise, start_on
-from mesh_client.calls.pending_stop import PendingStop
+from mesh_client.calls.mesh_waits import PendingStop
 from mesh_client.calls.unread import UnreadErrors
 from mesh_client.errors import KnownFailures, MeshFailure
 from mesh_server.agent.mailbox import Mailbox, Message, Standing

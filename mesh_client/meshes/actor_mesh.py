@@ -10,8 +10,9 @@ from mesh_client.actors.actor import CLASS_KEY, interface_of
 from mesh_client.calls import scatter
 from mesh_client.calls.actor_ref import ActorMeshInfo, ActorRef
 from mesh_client.calls.endpoint import Endpoint
-from mesh_client.calls.future import Future
+from mesh_client.calls.future import Future, with_source
 from mesh_client.calls.interface import Propagate, check_propagate
+from mesh_client.calls.mesh_waits import PendingStart
 from mesh_client.calls.scope import scope_in
 from mesh_client.calls.sender import EndpointSender
 from mesh_client.meshes import lifecycle, patching
@@ -47,7 +48,11 @@ class ActorMesh(lifecycle.MeshHandle):
     def initialized(self) -> Future[None]:
         """A future for the end of the constructors. It raises `SupervisionError` if one failed."""
         info = self._actors.info
-        return lifecycle.ready(scope_in(info.job).ctx, info.mesh, self._shape, None)
+        here = scope_in(info.job)
+        ready = lifecycle.ready(here.ctx, info.mesh, self._shape, None)
+        if here.actor is None:
+            return ready
+        return with_source(ready, PendingStart(self._actors.target(here.ctx)))
 
     def stop(
         self, reason: str = "stop() was called", *, timeout: float | None = None

@@ -15,7 +15,8 @@ from mesh_api.v1.allocation_pb2 import (
 from mesh_api.v1.common_pb2 import Patience
 from mesh_client.actors.actor import Actor
 from mesh_client.calls import features
-from mesh_client.calls.future import Future, finished, mapped
+from mesh_client.calls.future import Future, finished, mapped, with_source
+from mesh_client.calls.mesh_waits import PendingRespawn
 from mesh_client.calls.scope import FailureCallback, scope_in
 from mesh_client.meshes import lifecycle, log_options
 from mesh_client.meshes.actor_mesh import spawn_actors
@@ -297,7 +298,10 @@ class ProcMesh(lifecycle.MeshHandle):
         self.info.refuse_if_stopped()
         ctx = scope_in(self.info.job).ctx
         request = RespawnRequest(mesh=self.info.mesh, ranks=shape_to_proto(self._shape), all=all)
-        done = ctx.start(lambda: ctx.proc.coordinator.allocation.Respawn(request))
+        pending = PendingRespawn(ctx.router.target(self.info.mesh, 0, self._shape))
+        done = with_source(
+            ctx.start(lambda: ctx.proc.coordinator.allocation.Respawn(request)), pending
+        )
         return mapped(done, lambda response: lifecycle.unless_failed(ctx, response, None))
 
     def monitor(self) -> Future[Monitor]:

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece, ProcId
 from mesh_api.v1.supervision_pb2 import WaitReadyRequest
-from mesh_client.calls.future import Future, Promise, mapped, when_done
-from mesh_client.calls.pending_stop import PendingStop
+from mesh_client.calls.future import Future, Promise, mapped, when_done, with_source
+from mesh_client.calls.mesh_waits import PendingStop
 from mesh_client.calls.remote_exceptions import RemoteException, actor_error
 from mesh_client.calls.scope import ProcContext, Scope
 from mesh_server.agent.flush import flush
@@ -168,8 +168,7 @@ def start_stop(here: Scope, stop: Callable[[], Awaitable[None]], target: Target)
     if here.actor is None:
         return work
     pending = PendingStop(target, here.message, lambda: promise.settle(lambda: None))
-    promise: Promise[None] = Promise(pending)
+    promise: Promise[None] = with_source(work, pending)
     here.owned.stops.append(pending)
-    when_done(work, lambda: promise.settle(work.get))
     when_done(work, lambda: here.owned.forget_stop(pending))
     return promise

@@ -1,6 +1,7 @@
 """A wait that cannot end raises and says why, and flow control never causes one."""
 
 import asyncio
+import concurrent.futures
 import os
 import sys
 import threading
@@ -23,7 +24,7 @@ from mesh_client.actors import deadlocks
 from mesh_client.calls import receiver
 from mesh_client.calls.scope import here
 from mesh_server.model.limits import CREDIT_WINDOW, MIB
-from support import WAIT, AsyncRunner, Runner, ask, die, eventually
+from support import WAIT, AsyncRunner, Runner, ask, die, eventually, generation
 
 
 def call_round(ring):
@@ -212,3 +213,80 @@ def test_a_rank_that_has_replied_is_no_part_of_a_cycle(new_procs):
         new_procs({"n": 2}).spawn("pair", EarlyReplier),
     )
     assert ask(caller, lambda: pair.work.call(caller).get().values()) == ["reply"] * 2
+
+
+def through_a_pool(wait):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return pool.submit(wait).result()
+
+
+def through_a_thread(wait):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(wait()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+def test_a_cycle_is_found_through_threads(new_procs):
+    procs, ways = new_procs(), [through_a_pool, through_a_thread, asyncio.to_thread]
+    actors = [procs.spawn(f"n{at}", kind) for at, kind in enumerate([Runner, Runner, AsyncRunner])]
+    calls = [
+        me.run.call_one(way, lambda me=me: str(me.run.call_one(int).exception()))
+        for me, way in zip(actors, ways, strict=True)
+    ]
+    assert ["deadlock" in call.get(WAIT) for call in calls] == [True] * 3
+
+
+class Reporter(Runner):
+    """Calls its owner from its constructor, from the generation `first` on."""
+
+    def __init__(self, owner, first):
+        if generation() >= first:
+            self.error = str(owner.ping.call_one().exception())
+
+    @endpoint
+    def report(self):
+        return self.error
+
+
+class Owner(Actor):
+    @endpoint
+    def ping(self):
+        pass
+
+    @endpoint
+    def start(self, me, first):
+        self.procs = this_host().spawn_procs()
+        return self.procs.spawn("reporter", Reporter, me, first).get()
+
+    def __supervise__(self, failure):
+        self.procs.respawn().get()
+        return True
+
+
+class AsyncOwner(Actor):
+    @endpoint
+    async def ping(self):
+        pass
+
+    @endpoint
+    async def start(self, me, first):
+        self.procs = this_host().spawn_procs()
+        return await self.procs.spawn("reporter", Reporter, me, first)
+
+    async def __supervise__(self, failure):
+        await self.procs.respawn()
+        return True
+
+
+@pytest.mark.parametrize("kind", [Owner, AsyncOwner])
+@pytest.mark.parametrize("wait", ["start", "respawn"])
+def test_a_constructor_that_calls_the_actor_which_waits_for_it_raises(new_procs, kind, wait):
+    owner = new_procs().spawn("owner", kind)
+    reporter = owner.start.call_one(owner, int(wait == "respawn")).get(WAIT)
+    if wait == "respawn":
+        assert isinstance(reporter.run.call_one(die).exception(WAIT), SupervisionError)
+    eventually(lambda: not reporter.report.call_one().exception(WAIT))
+    error = reporter.report.call_one().get(WAIT)
+    assert "deadlock" in error and f"for a {wait}" in error

@@ -391,3 +391,27 @@ def test_sigterm_during_the_exit_leaves_time_for_running_work(start):
     script.process.terminate()
     (script.directory / "go").touch()
     assert (script.wait(), saved(script)) == (-15, ["cleanup", "weights"])
+
+
+@pytest.mark.parametrize("step", ["time.sleep(0.01)", "block_in_c()"])
+def test_an_async_endpoint_that_never_awaits_is_cut_off_and_cleaned_up(start, step):
+    script = start(f"""
+        def block_in_c():
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            time.sleep(600)
+
+        class Trainer(Actor):
+            @endpoint(daemon=True)
+            async def train(self):
+                open("training", "w").close()
+                while True:
+                    {step}
+
+            async def __cleanup__(self, error):
+                await asyncio.sleep(0)
+                save("cleanup")
+
+        spawn(Trainer).train.broadcast()
+        wait_for_file("training")
+    """)
+    assert (script.wait(), saved(script)) == (0, ["cleanup"])
