@@ -5,7 +5,6 @@ import functools
 import logging
 import sys
 import traceback
-from typing import Any
 
 from opentelemetry import context, trace
 from opentelemetry.logs import SeverityNumber
@@ -28,17 +27,19 @@ _SEVERITIES = {
 
 
 def capture(providers: Providers) -> None:
-    """See each record as it is made. A root handler would disable `logging.basicConfig`."""
-    make = logging.getLogRecordFactory()
+    """See each record after its filters, which may hide secrets in it, and its handlers.
 
-    def make_and_attach(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make(*args, **kwargs)
+    A root handler would disable `logging.basicConfig`, and miss loggers that do not propagate.
+    """
+    call_handlers = logging.Logger.callHandlers
+
+    def call_and_attach(self: logging.Logger, record: logging.LogRecord) -> None:
+        call_handlers(self, record)
         if record.name and record.name.partition(".")[0] not in _EXPORTING:
             with contextlib.suppress(Exception):  # A bad format is for the handlers to report.
                 _attach(providers, record)
-        return record
 
-    logging.setLogRecordFactory(make_and_attach)
+    logging.Logger.callHandlers = call_and_attach  # type: ignore[method-assign]
 
 
 def _attach(providers: Providers, record: logging.LogRecord) -> None:

@@ -31,6 +31,11 @@ _EXPORT_LOGGERS = (
     "opentelemetry.sdk._shared_internal",
     "opentelemetry.sdk.metrics._internal.export",
 )
+_SENDERS: dict[str, Callable[[Any], Any]] = {
+    "traces": BatchSpanProcessor,
+    "metrics": PeriodicExportingMetricReader,
+    "logs": BatchLogRecordProcessor,
+}
 _POLL_SECONDS = 0.002
 
 
@@ -40,10 +45,13 @@ class Providers:
     def __init__(self, settings: Settings, backlog: Backlog, warn: Callable[[str], None]) -> None:
         self.backlog = backlog
         self._flush_seconds = settings.flush_seconds
-        self._exporters = exporters = {
-            signal: [_make_exporter(signal, name) for name in names]
-            for signal, names in settings.exporters.items()
+        self._exporters: list[Any] = []
+        self.unusable: list[str] = []
+        """What is wrong with each exporter that was asked for, and is left out."""
+        senders = {
+            signal: self._senders(signal, names) for signal, names in settings.exporters.items()
         }
+        self.is_exporting = any(senders.values())
         self._warn = warn
         self._export_errors = _ExportErrors(warn)
         resource = _resource()
@@ -52,19 +60,18 @@ class Providers:
             shutdown_on_exit=False,
             active_span_processor=_SpanProcessors(backlog),
         )
-        for exporter in exporters["traces"]:
-            self.traces.add_span_processor(BatchSpanProcessor(exporter))
-        readers = [PeriodicExportingMetricReader(each) for each in exporters["metrics"]]
-        metrics = MeterProvider(readers, resource, shutdown_on_exit=False)
+        for processor in senders["traces"]:
+            self.traces.add_span_processor(processor)
+        metrics = MeterProvider(senders["metrics"], resource, shutdown_on_exit=False)
         logs = LoggerProvider(resource, shutdown_on_exit=False)
-        for exporter in exporters["logs"]:
-            logs.add_log_record_processor(BatchLogRecordProcessor(exporter))
+        for processor in senders["logs"]:
+            logs.add_log_record_processor(processor)
         self.tracer = self.traces.get_tracer(NAME)
         self.meter = metrics.get_meter(NAME)
-        self.logger = logs.get_logger(NAME) if exporters["logs"] else None
+        self.logger = logs.get_logger(NAME) if senders["logs"] else None
         self._ending = threading.Event()
         ends = {"traces": self.traces.shutdown, "metrics": metrics.shutdown, "logs": logs.shutdown}
-        self._closers = [self._start_closer(ends[signal]) for signal in ends if exporters[signal]]
+        self._closers = [self._start_closer(ends[signal]) for signal in ends if senders[signal]]
 
     def finish(self) -> None:
         """Export what is left. Gives up at the first failure, or when the time is up."""
@@ -81,9 +88,22 @@ class Providers:
     def disown(self) -> None:
         """In a forked child, whose SDK restarts its threads, leave the parent's sockets alone."""
         self.logger = None
-        for exporters in self._exporters.values():
-            for exporter in exporters:
-                exporter.export = lambda *args, **kwargs: None
+        for exporter in self._exporters:
+            exporter.export = lambda *args, **kwargs: None
+
+    def _senders(self, signal: str, names: list[str]) -> list[Any]:
+        """Return the processors or readers of those exporters that can be used.
+
+        A site may set the variables for its other programs, so the rest must not stop the job.
+        """
+        senders = []
+        for name in names:
+            try:
+                self._exporters.append(exporter := _make_exporter(name, signal))
+                senders.append(_SENDERS[signal](exporter))
+            except Exception as error:
+                self.unusable.append(f"{signal} to {name!r} ({error})")
+        return senders
 
     def _start_closer(self, shut_down: Callable[[], object]) -> threading.Thread:
         """Start the thread for a shutdown, which may hang. At exit no thread could start."""
@@ -143,13 +163,11 @@ def _resource() -> Resource:
     return Resource.create().merge(defaults).merge(OTELResourceDetector().detect())
 
 
-def _make_exporter(signal: str, name: str) -> Any:
-    for entry in importlib.metadata.entry_points(
-        group=f"opentelemetry_{signal}_exporter", name=name
-    ):
-        return entry.load()()
-    remedy = "pip install 'actormesh[otlp]'" if name.startswith("otlp") else "install it"
-    raise ImportError(
-        f"the OTEL_* variables ask for the {signal} exporter {name!r}, which is not installed; "
-        f"{remedy}, or set OTEL_SDK_DISABLED=true"
-    )
+def _make_exporter(name: str, signal: str) -> Any:
+    group = f"opentelemetry_{signal}_exporter"
+    for entry in importlib.metadata.entry_points(group=group, name=name):
+        if not hasattr(kind := entry.load(), "export"):
+            raise TypeError("it waits to be scraped, and only exporters that push can be used")
+        return kind()
+    is_ours = name.startswith("otlp_proto")
+    raise ImportError("pip install 'actormesh[otlp]'" if is_ours else "it is not installed")

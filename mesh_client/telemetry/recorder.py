@@ -22,16 +22,20 @@ class Recorder:
         self._timeline = Timeline(sink) if settings.timeline else None
         if self._timeline:
             self.providers.traces.add_span_processor(self._timeline)
-        log_records.capture(self.providers)
-        instruments = Instruments(self.providers)
         self._hooks: list[tuple[Hook[Any], object]] = [
-            (on_send, instruments.on_send),
-            (hooks.around_endpoint, instruments.around_endpoint),
-            (hooks.on_proc_start, instruments.on_proc_start),
             (hooks.on_proc_start, sink.on_proc_start),
+            (hooks.on_proc_start, self._warn_of_unusable_exporters),
             (hooks.proc_environment, sink.environment),
             (hooks.before_exit, self._finish),
         ]
+        if self._timeline or self.providers.is_exporting:
+            log_records.capture(self.providers)
+            instruments = Instruments(self.providers)
+            self._hooks += [
+                (on_send, instruments.on_send),
+                (hooks.around_endpoint, instruments.around_endpoint),
+                (hooks.on_proc_start, instruments.on_proc_start),
+            ]
         for hook, function in self._hooks:
             hook.register(function)
 
@@ -40,6 +44,11 @@ class Recorder:
         for hook, function in self._hooks:
             hook.remove(function)
         self.providers.disown()
+
+    def _warn_of_unusable_exporters(self, _: object) -> None:
+        if unusable := ", ".join(self.providers.unusable):
+            text = f"the OTEL_* variables ask for exports that cannot be made: {unusable}"
+            self.trace_sink.warn(text, "setup")
 
     def _finish(self) -> None:
         self.providers.backlog.flush()

@@ -61,7 +61,7 @@ def read(env: Mapping[str, str], inherited: Inherited | None) -> Settings | None
     port, timeline, _ = inherited or Inherited(0, bool(path), {})
     if not (timeline or any(exporters.values())):
         return None
-    flush = env.get(_FLUSH_VARIABLE) or "500"
+    flush = env.get(_FLUSH_VARIABLE) or "3000"
     if not flush.isdecimal():
         raise ValueError(f"{_FLUSH_VARIABLE} must be a number of milliseconds, not {flush!r}")
     return Settings(exporters, timeline, path, port, int(flush) / 1000, _variables(env))
@@ -73,7 +73,8 @@ def _variables(env: Mapping[str, str]) -> dict[str, str]:
 
 def _exporters(env: Mapping[str, str], signal: str) -> list[str]:
     default = "otlp" if _otlp_option(env, signal, "ENDPOINT") else "none"
-    names = map(str.strip, (env.get(f"OTEL_{signal.upper()}_EXPORTER") or default).split(","))
+    listed = env.get(f"OTEL_{signal.upper()}_EXPORTER") or default
+    names = map(str.strip, listed.lower().split(","))
     return [
         _otlp_exporter(env, signal) if name == "otlp" else name
         for name in names
@@ -82,12 +83,8 @@ def _exporters(env: Mapping[str, str], signal: str) -> list[str]:
 
 
 def _otlp_exporter(env: Mapping[str, str], signal: str) -> str:
-    protocol = _otlp_option(env, signal, "PROTOCOL") or "grpc"
-    if protocol not in _OTLP_EXPORTERS:
-        raise ValueError(
-            f"the OTLP protocol for {signal} must be 'grpc' or 'http/protobuf', not {protocol!r}"
-        )
-    return _OTLP_EXPORTERS[protocol]
+    protocol = _otlp_option(env, signal, "PROTOCOL").lower() or "grpc"
+    return _OTLP_EXPORTERS.get(protocol, f"otlp over {protocol}")
 
 
 def _otlp_option(env: Mapping[str, str], signal: str, option: str) -> str:

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from typing import Literal
 
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_PING, FRAME_KIND_RESULT, Frame
 from mesh_client.calls.collectors import OneReply
@@ -22,6 +23,8 @@ _log = logging.getLogger("actormesh")
 _PING = Frame(kind=FRAME_KIND_PING).SerializeToString()
 _HEAD = b'[{"ph":"M","name":"trace_format","pid":0,"tid":0,"args":{}}'
 _TAIL = b"\n]\n"
+
+Stage = Literal["setup", "running"]
 
 
 class _TraceFile:
@@ -45,14 +48,14 @@ class _TraceFile:
 
 
 class TraceSink:
-    """A worker sends events, as bytes, and warnings, as text, to a port of the controller."""
+    """A worker sends events, as bytes, and warnings to a port of the controller."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._port = settings.controller_port
         self._worker: ProcContext | None = None
         self._file: _TraceFile | None = None
-        self._first_warning = threading.Lock()
+        self._first_warning = {"setup": threading.Lock(), "running": threading.Lock()}
         self.backlog = Backlog(lambda: self.warn("it is made faster than it can be recorded"))
 
     @property
@@ -92,12 +95,14 @@ class TraceSink:
         else:
             start_on(io.io_loop(), write).get()
 
-    def warn(self, text: str) -> None:
-        """Have the controller log one line, unless any proc has had it do so. It never blocks."""
-        if io.forked or not self._first_warning.acquire(blocking=False):
+    def warn(self, text: str, stage: Stage = "running") -> None:
+        """Have the controller log one line, if it is the job's first of `stage`. Never blocks."""
+        if io.forked or not self._first_warning[stage].acquire(blocking=False):
             return
         if ctx := self._worker:
-            Port[str](PortAddress(ctx.job, CONTROLLER, self._port)).send(text)
+            Port[tuple[str, Stage]](PortAddress(ctx.job, CONTROLLER, self._port)).send(
+                (text, stage)
+            )
         else:
             line = " ".join(text.split())
             self.backlog.add(_log.warning, "actormesh: telemetry may be lost: %s", line)
@@ -112,7 +117,7 @@ class TraceSink:
     def _on_frame(self, frame: Frame, segment: Segment | None) -> None:
         if frame.kind == FRAME_KIND_RESULT:
             value = value_of(payload_of(frame, segment))
-            if isinstance(value, str):
-                self.warn(value)
+            if isinstance(value, tuple):
+                self.warn(*value)
             else:
                 self._write(value)

@@ -181,7 +181,7 @@ def test_a_bad_collector_holds_nothing_up_and_costs_one_line(run, protocol, hang
     """
     # Whatever waited for an export would outlast the test.
     patient = {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600", "OTEL_BSP_MAX_QUEUE_SIZE": "8"}
-    patient["OTEL_BSP_MAX_EXPORT_BATCH_SIZE"] = "4"
+    patient |= {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "4", "OTEL_MESH_FLUSH_TIMEOUT": "500"}
     with socket.socket() as collector:
         collector.bind(("127.0.0.1", 0))
         if hangs:
@@ -291,24 +291,50 @@ def test_spans_in_one_row_never_cross(steps):
         assert_nested(intervals)
 
 
-@pytest.mark.parametrize(
-    ("env", "words"),
-    [
-        ({"OTEL_TRACES_EXPORTER": "otlp"}, "pip install 'actormesh[otlp]'"),
-        ({"OTEL_LOGS_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "ftp"}, "not 'ftp'"),
-        ({"MESH_TRACE": "missing/trace.json"}, "MESH_TRACE names this file"),
-    ],
-)
-def test_a_setting_that_cannot_work_is_refused_at_the_start(run, env, words):
+def test_a_timeline_that_cannot_be_written_is_refused_at_the_start(run):
+    script = run("this_host()", env={"MESH_TRACE": "missing/trace.json"})
+    assert script.wait() == 1
+    assert "MESH_TRACE names this file" in script.stderr
+
+
+def test_exporters_that_a_site_asks_for_and_are_missing_cost_one_warning(run):
     source = """
         import importlib.metadata as metadata
         installed = metadata.entry_points
         metadata.entry_points = lambda **k: [] if "otlp" in k.get("name", "") else installed(**k)
         this_host()
+        os.environ["OTEL_METRICS_EXPORTER"] = "none"  # In the procs, that one would be found.
+        say(*start_runners(2).run.call(int).get().values())
+        say(len(mesh_client.calls.hooks.on_send))
     """
+    env = {"OTEL_TRACES_EXPORTER": "Zipkin", "OTEL_METRICS_EXPORTER": "otlp"}
+    env |= {"OTEL_LOGS_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_LOGS_PROTOCOL": "http/json"}
     script = run(source, env=env)
-    assert script.wait() == 1
-    assert words in script.stderr
+    assert (script.wait(), script.stdout) == (0, "0 0\n0\n")
+    (line,) = script.stderr.splitlines()
+    assert all(each in line for each in ("'zipkin'", "actormesh[otlp]", "http/json"))
+
+
+def test_a_filter_that_hides_secrets_applies_to_what_is_recorded(run):
+    source = """
+        import logging
+
+        def hide(record):
+            record.msg = record.msg.replace("hunter2", "***")
+            return True
+
+        logging.basicConfig(stream=sys.stdout)
+        logging.root.handlers[0].addFilter(hide)
+        logging.getLogger("app").addFilter(lambda record: "private" not in record.msg)
+        this_host()
+        with mesh_client.span("login"):
+            logging.getLogger("app").warning("password hunter2")
+            logging.getLogger("app").warning("private key")
+    """
+    script = run(source, env={"MESH_TRACE": "trace.json"})
+    script.succeed()
+    events = json.loads((script.directory / "trace.json").read_text())
+    assert [event["name"] for event in events if event["ph"] == "i"] == ["password ***"]
 
 
 def test_which_variables_turn_it_on():
