@@ -70,16 +70,18 @@ def inherited(top: Path) -> Rules:
 
 
 def excludes(root: Path, above: str, below: int) -> Rules:
-    """Return the rules of a repository's `info/exclude` and of the global ignore file.
-
-    They are one person's, and not the project's, so they leave out nothing that git tracks.
-    """
+    """Return the rules of a repository's `info/exclude` and of the global ignore file."""
     texts = [text for text in repository.exclude_texts(root) if re.search(rb"(?m)^[^#\n]", text)]
-    if not texts:
-        return ()
-    matchers = [_keeping(repository.tracked_though_ignored(root))]
-    matchers += [_parse(_sparing(text, above)) for text in texts]
-    return tuple(IgnoreFile(matcher, above, below) for matcher in matchers)
+    return tuple(IgnoreFile(_parse(_sparing(text, above)), above, below) for text in texts)
+
+
+def tracked(directory: Path, prefix: str) -> set[str]:
+    """Return the files that git tracks although they are ignored, and the directories around them.
+
+    They are those below `directory`, and each path starts with `prefix`.
+    """
+    files = repository.tracked_though_ignored(directory) if repository.root_of(directory) else ()
+    return {f"{prefix}{path}" for file in files for path in (file, *Path(file).parents[:-1])}
 
 
 def _sparing(text: bytes, directory: str) -> bytes:
@@ -87,13 +89,6 @@ def _sparing(text: bytes, directory: str) -> bytes:
     if not (directory and _parse(text)(directory)):
         return text
     return b"\n".join(line for line in text.split(b"\n") if not _parse(line)(directory))
-
-
-@functools.lru_cache(maxsize=256)
-def _keeping(files: tuple[str, ...]) -> Matcher:
-    """Return a matcher that keeps `files` and the directories that lead to them."""
-    kept = {*files, *(str(parent) for file in files for parent in Path(file).parents)}
-    return lambda path: False if path.removesuffix("/") in kept else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -27,9 +27,9 @@ def exclude_texts(root: Path) -> list[bytes]:
     return [_read(common / "info" / "exclude"), _read(personal)]
 
 
-def tracked_though_ignored(root: Path) -> tuple[str, ...]:
-    """Return the files that git tracks, although a pattern matches them."""
-    return _git(root, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+def tracked_though_ignored(directory: Path) -> tuple[str, ...]:
+    """Return the files below `directory` that git tracks, although a pattern matches them."""
+    return _git(directory, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
 
 
 def _read(file: Path) -> bytes:

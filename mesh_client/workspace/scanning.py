@@ -31,24 +31,28 @@ class Scan:
 def scan(top: Path, *, use_gitignore: bool) -> Scan:
     """List what is to be mirrored of `top`."""
     found, settled = Scan(), time.time_ns() - _CLOCK_STEP_NS
-    pending = [("", gitignore.inherited(top) if use_gitignore else ())]
+    pending = [("", gitignore.inherited(top) if use_gitignore else (), False)]
+    tracked = gitignore.tracked(top.resolve(), "") if use_gitignore else set()
     while pending:
-        prefix, rules = pending.pop()
+        prefix, rules, is_ignored = pending.pop()
         directory = f"{top}/{prefix}"
         with _listed(directory, may_vanish=bool(prefix)) as entries:
             if use_gitignore and prefix and ".git" in entries:
                 rules = gitignore.excludes(Path(directory), "", len(prefix)) + rules
+                tracked |= gitignore.tracked(Path(directory), prefix)
             if use_gitignore and ".gitignore" in entries:
                 rules = gitignore.with_file(rules, directory, "", len(prefix))
             below = [name for name, each in entries.items() if each.is_dir(follow_symlinks=False)]
             ignored = gitignore.ignored(rules, prefix, tuple(entries), frozenset(below))
+            ignored = frozenset(entries) if is_ignored else ignored
+            untracked = {name for name in ignored if prefix + name not in tracked}
             workspaces = {d for d in below if os.path.exists(f"{directory}{d}/{OWN_DIRECTORY}")}
             secrets = {
                 name
                 for name, entry in entries.items()
                 if ".json" in name and _is_secret(directory, entry, by_name=use_gitignore)
             }
-            left_out = _NEVER_SENT | ignored | workspaces | secrets
+            left_out = _NEVER_SENT | untracked | workspaces | secrets
             for name, entry in entries.items():
                 if name in left_out or (stamp := _stamp(entry, settled)) is None:
                     found.skipped.append(prefix + name)
@@ -56,7 +60,7 @@ def scan(top: Path, *, use_gitignore: bool) -> Scan:
                     found.stamps[prefix + name] = stamp
         kept = [prefix + name for name in below if prefix + name in found.stamps]
         found.directories.update(kept)
-        pending += [(f"{path}/", rules) for path in kept]
+        pending += [(f"{path}/", rules, path[len(prefix) :] in ignored) for path in kept]
     return found
 
 

@@ -23,7 +23,7 @@ from mesh_server.host.network.bulk_tunnel import BulkStream
 from mesh_server.host.network.tunnel import Send, TunnelExit
 from mesh_server.host.services import HostServices
 from mesh_server.model.address import Address
-from mesh_server.model.errors import ProtocolError
+from mesh_server.model.errors import NotFoundError, ProtocolError, RefusedError, UnreachableError
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.transport.grpc import rpc, tcp
@@ -79,6 +79,8 @@ class RemoteHost(Host):
         self._control: Resumable | None = None
         self._bulk: grpc.aio.Channel | None = None
         self._metadata = tcp.session_metadata(access, parts.job.id, self.id)
+        self._workspace_setup: dict[tuple[str, bytes], Any] = {}
+        """The calls that have set up the job's workspace there, oldest first."""
         self._joining = self._tasks.start(self._join(timeout, replaces))
 
     def send(self, command: HostCommand) -> None:
@@ -116,7 +118,9 @@ class RemoteHost(Host):
             await self._control.settled()
 
     def redial(self) -> "RemoteHost":
-        return RemoteHost(self._parts, self.access, self.lease, _RETURN_SECONDS, self.id)
+        successor = RemoteHost(self._parts, self.access, self.lease, _RETURN_SECONDS, self.id)
+        successor._workspace_setup = dict(self._workspace_setup)
+        return successor
 
     def disconnect(self) -> None:
         if self._joining is not asyncio.current_task():
@@ -135,7 +139,11 @@ class RemoteHost(Host):
         """Make a `Workspace` call, on the bulk channel, so that it cannot delay commands."""
         call = getattr(workspace_pb2_grpc.WorkspaceStub(self._bulk_channel()), method)
         response = call(request, metadata=self._metadata)
-        return await rpc.answer_unless_closed(response, lambda: f"it {self.lost}")
+        answer = await rpc.answer_unless_closed(response, lambda: f"it {self.lost}")
+        if method in ("Reserve", "Publish"):
+            self._workspace_setup.pop(key := (method, request.SerializeToString()), None)
+            self._workspace_setup[key] = request
+        return answer
 
     async def leave(self, *, shutdown: bool) -> bool:
         request = LeaveRequest(job=self._parts.job.id, host=self.id, shutdown=shutdown)
@@ -168,6 +176,13 @@ class RemoteHost(Host):
                 self._lose(f"did not answer in {timeout:g} s{self._hint(error)}")
                 return
             await asyncio.sleep(_RETRY_SECONDS)
+        try:  # The procs of a host that has returned must import the synced code, as before.
+            async with asyncio.timeout(self.lease + _JOIN_SECONDS):
+                for (method, _), earlier in list(self._workspace_setup.items()):
+                    await self.ask_workspace(method, earlier)
+        except (RefusedError, UnreachableError, NotFoundError, TimeoutError) as failure:
+            self._lose(f"could not set up its workspace again: {failure!r}")
+            return
         self._connect()
 
     async def _try_to_join(

@@ -23,7 +23,7 @@ from mesh_server.model.errors import RefusedError
 from mesh_server.model.limits import PYTHON_VERSION
 from mesh_server.model.workspace import OWN_DIRECTORY
 from support import WAIT, Runner, eventually, values
-from support.loopback_agents import Agent
+from support.loopback_agents import Agent, reserved_address
 
 
 @pytest.fixture(scope="module")
@@ -456,3 +456,25 @@ def test_a_conda_environment_is_relocated_with_its_editable_installs(
     assert os.fsencode(environment) in before and os.fsencode(environment) not in after
     assert os.fsencode(moved / "share") in after
     assert host.sync_workspace(Workspace(env=CondaEnvironment(environment))).get(WAIT).sent == []
+
+
+def test_a_host_that_returns_gives_its_procs_the_synced_code(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKSPACE_DIR", str(tmp_path / "host"))
+    write(tmp_path, {"src/returning_model.py": "LAYERS = 12"})
+
+    def layers():
+        return importlib.import_module("returning_model").LAYERS
+
+    with reserved_address() as address:
+        with Agent(listen=address) as agent:
+            hosts = attach_to_workers(workers=[agent.address])
+            hosts.sync_workspace(Workspace([tmp_path / "src"])).get(WAIT)
+            procs = hosts.spawn_procs(on_failure=lambda _: True)
+            runner = procs.spawn("runner", Runner)
+            assert runner.run.call_one(layers).get(WAIT) == 12
+        assert runner.run.call_one(int).exception(WAIT)
+        with Agent(listen=address) as agent:
+            assert agent.address == address
+            procs.respawn().get(WAIT)
+            assert runner.run.call_one(layers).get(WAIT) == 12
+            hosts.stop().get(WAIT)

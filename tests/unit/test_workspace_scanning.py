@@ -44,6 +44,15 @@ def seen_by_git(top):
     return set(git(top, "ls-files", "--cached", "--others", "--exclude-standard").split())
 
 
+def test_a_tracked_file_is_sent_although_gitignore_matches_it(repo):
+    files = "data/__init__.py data/deep/loader.py data/deep/scratch.py data/big.bin a.bin b.bin"
+    write(repo / "src", dict.fromkeys(files.split(), ""))
+    write(repo, {".gitignore": "data/\n*.bin\n!*.py"})
+    git(repo / "src", "add", "--force", "data/__init__.py", "data/deep/loader.py", "a.bin")
+    assert sent(repo / "src") == {"data/__init__.py", "data/deep/loader.py", "a.bin"}
+    assert sent(repo) == seen_by_git(repo)
+
+
 @pytest.mark.parametrize("setting", ["default", "xdg", "included"])
 @pytest.mark.parametrize("is_linked", [False, True])
 def test_what_is_sent_is_what_git_sees(repo, tmp_path, monkeypatch, setting, is_linked):
