@@ -168,6 +168,10 @@ class ActorRunner(ABC):
             left = max(since + ABANDON_SECONDS - time.monotonic(), 0.25)
             if is_busy:
                 self.ctx.proc.loop.call_later(left, self._abandon)
+        else:  # The proc was killed, and its process lives on: it is simulated, or a local one.
+            for message in self.mailbox.running.copy():
+                message.standing = Standing.CUT_OFF
+                self._interrupt(message)
         self.mailbox.seal()
         self._start_cleanup()
 

@@ -1,4 +1,4 @@
-"""Runs the actors of thousands of procs on a few threads."""
+"""Runs the actors of thousands of procs on a bounded number of threads."""
 
 import asyncio
 import collections
@@ -7,12 +7,16 @@ import contextvars
 import queue
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from mesh_client.calls import scope
 from mesh_client.calls.scope import RunningActor
-from mesh_server.agent.executor import Done, Main, SerialExecutor, Work
+from mesh_server.agent.executor import Done, Main, SerialExecutor, ThreadExecutor, Work
+from mesh_server.model import descriptors
 
+OWN_THREADS_PER_NAME = 128
+OWN_THREADS = 512
 _CORE_THREADS = 2
 _STUCK_SECONDS = 0.002
 _STUCK_CHECKS = 3  # After one check, the threads may only have been waiting for the GIL.
@@ -160,32 +164,75 @@ class _SharedLoop:
         done(failure)
 
 
+class _OwnThread:
+    """A `SerialExecutor` with a thread to itself, which says when it has closed."""
+
+    def __init__(self, name: str, on_close: Callable[["_OwnThread"], object]) -> None:
+        self._executor = ThreadExecutor().serial_executor(name)
+        self._on_close = on_close
+
+    def submit(self, job: Work, /) -> None:
+        self._executor.submit(job)
+
+    def close(self) -> None:
+        self._executor.close()
+        self._on_close(self)
+
+
 class SharedExecutor:
-    """The `Executor` of all simulated procs."""
+    """The `Executor` of all simulated procs.
+
+    An actor gets a thread to itself, as in a real job, until its name or the whole simulation has
+    used up its share of those. The rest share threads.
+    """
 
     def __init__(self) -> None:
+        descriptors.raise_limit()  # Each event loop takes three.
         self._pool = _ThreadPool()
         self._loops: dict[str, _SharedLoop] = {}
+        self._own: dict[_OwnThread | _SharedLoop, str] = {}
+        """The threads that serve one actor each, with its name."""
         self._lock = threading.Lock()
 
     def serial_executor(self, name: str) -> SerialExecutor:
-        return _PooledExecutor(self._pool)
+        with self._lock:
+            if not self._has_room(name):
+                return _PooledExecutor(self._pool)
+            self._own[thread := _OwnThread(name, self._release)] = name
+            return thread
 
     def run_async(self, name: str, main: Main, done: Done) -> None:
-        """Run `main()` on the loop of its mesh's name, so that it may block on another mesh."""
+        """Run `main()` on a loop of its own, or else on one that only its name shares."""
         with self._lock:
-            loop = self._loops[name] = self._loops.get(name) or _SharedLoop(name)
+            if self._has_room(name):
+                self._own[loop := _SharedLoop(name)] = name
+            else:
+                loop = self._loops[name] = self._loops.get(name) or _SharedLoop(name)
             loop.actors += 1
 
         def leave(error: BaseException | None) -> None:
             with self._lock:
                 loop.actors -= 1
                 if not loop.actors:
-                    self._loops.pop(name).close()
+                    loop.close()
+                    if self._own.pop(loop, None) is None:
+                        del self._loops[name]
             done(error)
 
         loop.start(main, leave)
 
     def close(self) -> None:
-        """Let the pool's threads end. A loop ends with its last actor."""
+        """Let the threads end once they have no job left. A loop ends with its last actor."""
         self._pool.close()
+        with self._lock:
+            for thread in self._own:
+                if isinstance(thread, _OwnThread):
+                    thread.submit(thread.close)
+
+    def _has_room(self, name: str) -> bool:
+        names = list(self._own.values())
+        return len(names) < OWN_THREADS and names.count(name) < OWN_THREADS_PER_NAME
+
+    def _release(self, thread: _OwnThread) -> None:
+        with self._lock:
+            self._own.pop(thread, None)

@@ -21,6 +21,7 @@ from mesh_client import (
     sim_proc_mesh,
     this_host,
 )
+from mesh_client.sim import executor
 from mesh_server.host.network import gathering
 from mesh_server.model.job_directory import runtime_parent
 from support import WAIT, AsyncRunner, Runner, eventually, generation, values
@@ -97,7 +98,40 @@ def test_actors_block_on_each_other_within_and_across_hosts(simulate):
     assert values(first.run.call(lambda: sum(values(second.run.call(rank))))) == [120] * 16
 
 
+def test_an_actor_keeps_its_thread_and_may_block_on_its_own_mesh(simulate):
+    _, procs = simulate(2, 4)
+    plain, waiting = procs.spawn("plain", Runner), procs.spawn("waiting", AsyncRunner)
+    threads = values(plain.run.call(threading.get_ident))
+    assert len(set(threads)) == 8 and values(plain.run.call(threading.get_ident)) == threads
+
+    async def answer():
+        return "answered"
+
+    async def block():
+        return waiting.slice(hosts=1, gpus=0).run.call_one(answer).get(WAIT)
+
+    assert waiting.slice(hosts=0, gpus=0).run.call_one(block).get(WAIT) == "answered"
+
+
+def test_a_kill_interrupts_a_sync_endpoint(simulate, monkeypatch):
+    sim, procs = simulate(1, 1, on_failure=lambda _: True)
+    monkeypatch.setattr(threading, "steps", steps := [], raising=False)
+
+    def train():
+        try:
+            threading.steps.append("began")
+            eventually(lambda: False)
+        except BaseException as error:
+            threading.steps.append(type(error))
+
+    procs.spawn("trainer", Runner).run.broadcast(train)
+    eventually(lambda: steps)
+    sim.lose_host(0)
+    eventually(lambda: steps == ["began", asyncio.CancelledError])
+
+
 def test_the_pool_grows_for_blocked_actors_and_shrinks_again(simulate, monkeypatch):
+    monkeypatch.setattr(executor, "OWN_THREADS", 0)
     _, procs = simulate(4, 8)
     before = threading.active_count()
     monkeypatch.setattr(threading, "meeting", threading.Barrier(32), raising=False)
@@ -106,7 +140,8 @@ def test_the_pool_grows_for_blocked_actors_and_shrinks_again(simulate, monkeypat
     eventually(lambda: threading.active_count() <= before)
 
 
-def test_async_actors_share_a_thread_and_may_block_on_another_mesh(simulate):
+def test_further_async_actors_share_a_thread_and_may_block_on_another_mesh(simulate, monkeypatch):
+    monkeypatch.setattr(executor, "OWN_THREADS_PER_NAME", 0)
     _, procs = simulate(2, 4)
     first, second = procs.spawn("first", AsyncRunner), procs.spawn("second", AsyncRunner)
 
@@ -120,6 +155,7 @@ def test_async_actors_share_a_thread_and_may_block_on_another_mesh(simulate):
 
 
 def test_a_killed_async_actor_takes_only_its_own_tasks_with_it(simulate, monkeypatch):
+    monkeypatch.setattr(executor, "OWN_THREADS", 0)
     sim, procs = simulate(1, 2, on_failure=lambda _: True)
     monkeypatch.setattr(asyncio, "kept", tasks := {}, raising=False)
 
@@ -235,7 +271,7 @@ def test_an_unhandled_failure_ends_the_script_and_leaves_nothing():
 
 
 @pytest.mark.parametrize(("hosts", "gpus"), [(1, 8), (16, 1), (16, 8), (16, 64), (1024, 8)])
-def test_frames_grow_with_hosts_and_threads_with_neither(simulate, monkeypatch, hosts, gpus):
+def test_frames_grow_with_hosts_and_threads_are_bounded(simulate, monkeypatch, hosts, gpus):
     monkeypatch.setattr(gathering, "LINGER_SECONDS", WAIT)  # A busy machine must not split bundles.
     threads = threading.active_count()
     sim, procs = simulate(hosts, gpus)
@@ -244,7 +280,7 @@ def test_frames_grow_with_hosts_and_threads_with_neither(simulate, monkeypatch, 
     sent, received = sim.frame_counts()
     assert len(values(books.read.call())) == hosts * gpus
     assert sim.frame_counts() == (sent + 1, received + hosts)
-    assert threading.active_count() - threads < 32
+    assert threading.active_count() - threads < executor.OWN_THREADS_PER_NAME + 32
 
 
 def test_an_ended_simulation_leaves_no_proc_in_memory(run):
