@@ -52,7 +52,7 @@ class ExitReporter:
 
         self.unreported.add(slot.id)
         if slot.was_told_to_exit:  # The report of a stop must not overtake the proc's replies.
-            self._relay.when_delivered(report)
+            self._relay.when_delivered(slot.id, report)
         else:
             report()
 

@@ -13,6 +13,7 @@ from mesh_server.host.logs.log_files import LogFiles
 from mesh_server.host.logs.output import OutputSender
 from mesh_server.host.memory import HostMemory
 from mesh_server.host.network.bulk.network import BulkNetwork
+from mesh_server.host.network.large_messages.exchange import SegmentExchange
 from mesh_server.host.network.neighbours import Neighbours
 from mesh_server.host.network.relay import Relay
 from mesh_server.host.proc_slot import ProcSlot
@@ -27,6 +28,7 @@ from mesh_server.model.workspace import WORKSPACE_LINK
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.grpc.duplex import Pipe, stream_handler
 from mesh_server.transport.grpc.link import GrpcNetwork, JsonCaller
+from mesh_server.transport.link import Link
 from mesh_server.transport.tasks import ErrorHandler
 from mesh_server.transport.unix.network import UnixNetwork
 
@@ -67,13 +69,14 @@ class HostServices(agent_pb2_grpc.AgentServicer):
         is_enabled = use_bulk and job_dir.unix_links
         self.bulk = BulkNetwork(job_dir.job, host, report, on_error, is_enabled=is_enabled)
         relay = Relay(asyncio.get_running_loop(), host, report)
-        self.neighbours = Neighbours(job_dir.job, host, relay.deliver, report, on_error)
+        self._segments = SegmentExchange(host, self.bulk, self._link_to, relay.deliver, on_error)
+        self.neighbours = Neighbours(job_dir.job, host, self._segments.on_frame, report, on_error)
         self.memory = HostMemory(job_dir, host, self.bulk, report, on_error)
         self.mirror = Mirror(job_dir.path / WORKSPACE_LINK)
         starter = ProcessStarter(job_dir, processes, self.mirror)
         output = OutputSender(LogFiles.of(job_dir, on_error), report)
         self.agent = HostAgent(starter, relay, output, self._on_event, on_error)
-        relay.link_to = self.neighbours.link_to
+        relay.link_to, relay.offers = self.neighbours.link_to, self._segments.offers
         relay.network = over_grpc = GrpcNetwork(relay.accept, on_error, call)
         self._unix: UnixNetwork | None = None
         if job_dir.unix_links:
@@ -91,11 +94,14 @@ class HostServices(agent_pb2_grpc.AgentServicer):
         if not neighbour.bulk_only:
             self.neighbours.connect(neighbour, lease)
             self.memory.set_neighbour(neighbour)
+        if not neighbour.access.address:
+            self._segments.drop(neighbour.host)
 
     async def close(self) -> None:
         """Kill the procs, and end every link."""
         await self.agent.close()
         self.mirror.close()
+        await self._segments.close()
         await self.bulk.close()
         await self.memory.close()
         self.neighbours.close()
@@ -124,6 +130,9 @@ class HostServices(agent_pb2_grpc.AgentServicer):
             if not isinstance(error, ProtocolError | RefusedError):
                 self._on_error(error)
             raise
+
+    def _link_to(self, host: int) -> Link:
+        return self.neighbours.link_to(host)
 
     def _on_event(self, event: HostEvent) -> None:
         """Report an event. First remove what a proc that has exited left in the job directory."""

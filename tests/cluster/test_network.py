@@ -15,7 +15,7 @@ from mesh_server.transport.grpc.certificates import new_credentials
 from support import WAIT, eventually, is_alive
 from support.network import MESH, Launcher, Network, address_of, require_namespaces
 
-PORT, BULK_PORT = 7777, 7778
+PORT, BULK_PORT = 7777, 7800
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
 DEBUGGING_EXAMPLE = EXAMPLE.with_name("debugging.py")
 

@@ -19,9 +19,11 @@ from mesh_api.v1.endpoints_pb2 import (
 )
 from mesh_api.v1.host_pb2 import Expect, HostEvent
 from mesh_server.host.network.gathering import Gatherer
+from mesh_server.host.network.held_frames import HeldFrames, PendingSegment
+from mesh_server.host.network.large_messages.offers import Offers
 from mesh_server.model import descriptors
 from mesh_server.model.clock import Clock
-from mesh_server.model.countdown import when_all
+from mesh_server.model.countdown import Callback, when_all
 from mesh_server.model.errors import ProtocolError
 from mesh_server.model.failures import unreachable
 from mesh_server.model.ids import CONTROLLER, ProcId
@@ -58,7 +60,7 @@ class _LocalMesh:
         self.name = ""
         self.generation = -1
         self.procs: dict[int, ProcLink] = {}
-        self.early: list[tuple[Frame, Segment | None]] = []
+        self.early: list[tuple[Frame, Segment | PendingSegment | None]] = []
         """Frames from senders who learned of a generation before this host did."""
 
 
@@ -77,6 +79,8 @@ class Relay:
 
     network: Network
     link_to: Callable[[int], Link]
+    offers: Offers | None = None
+    """Sends the frames that have segments. Without it, as in a simulation, the links do."""
 
     def __init__(
         self, clock: Clock, host: int, report: Callable[[HostEvent], object] = lambda _: None
@@ -91,6 +95,7 @@ class Relay:
         self._sent_to: set[int] = set()
         self._broadcast_to: set[int] = set()
         self._links: set[Link] = set()
+        self._held = HeldFrames()
         self._gatherer = Gatherer(clock, lambda bundle: self._send_out(bundle, None))
 
     def accept(self, link: Link) -> None:
@@ -127,16 +132,20 @@ class Relay:
             self._disconnect(target)
         self._gatherer.reset()
 
-    def when_delivered(self, then: Callable[[], object]) -> None:
-        """Call `then` once other hosts have all that this host's procs have sent so far."""
-        when_all([self.link_to(host).when_delivered for host in self._sent_to], then)
+    def when_delivered(self, proc: ProcId, then: Callback) -> None:
+        """Call `then` once other hosts have all that a proc of this host has sent so far."""
+        waits: list[Callable[[Callback], object]]
+        waits = [self.link_to(host).when_delivered for host in self._sent_to]
+        if self.offers:
+            waits.append(functools.partial(self.offers.when_fetched, proc))
+        when_all(waits, then)
 
     def forget(self, mesh: int) -> None:
         """Drop a mesh that has ended. Frames that still come for it are dropped too."""
         self._ended[mesh] = None
         self._meshes.pop(mesh, None)
 
-    def deliver(self, frame: Frame, segment: Segment | None) -> None:
+    def deliver(self, frame: Frame, segment: Segment | PendingSegment | None) -> None:
         """Pass a frame from another host to the procs here that it is for."""
         mesh, generation = frame.proc_mesh, frame.generation
         if not mesh or mesh in self._ended:
@@ -149,7 +158,7 @@ class Relay:
         if ranks is None and self._replaced and frame.kind in _REPLIES:
             old = self._replaced.get(ProcId(mesh, frame.ranks.offset, generation))
             if old and old.link:
-                old.link.send(frame.SerializeToString(), segment)
+                self._held.send(old.link, frame, frame.SerializeToString(), segment)
                 return
         if ranks is None:
             found = [target] if (target := local.procs.get(frame.ranks.offset)) else []
@@ -160,7 +169,7 @@ class Relay:
             self._gatherer.expect(frame, len(targets))
         encoded = frame.SerializeToString()
         for target in targets:
-            (target.link or self._dial(target)).send(encoded, segment)
+            self._held.send(target.link or self._dial(target), frame, encoded, segment)
             if target.obstacle and frame.call_id and frame.kind == FRAME_KIND_CALL:
                 self._fail_call(frame, target, local.name)
 
@@ -177,6 +186,8 @@ class Relay:
             return
         # Checked here, because further on the fault would look like this host's.
         _ranks_of(frame)
+        if frame.HasField("transfer"):
+            raise ProtocolError("only a host agent may send a transfer")
         if segment and segment.size > os.fstat(segment.fd).st_size:
             raise ProtocolError("a frame's segment is smaller than the frame says")
         self._hold_or_send(frame, segment)
@@ -196,13 +207,16 @@ class Relay:
         hosts = list(frame.hosts)
         frame.ClearField("hosts")
         frame.source_host = self._host
-        encoded = frame.SerializeToString()
         self._sent_to.update(hosts)
         is_broadcast = not frame.call_id and frame.kind == FRAME_KIND_CALL
         if is_broadcast and frame.source.mesh != CONTROLLER.mesh:
             for host in set(hosts) - self._broadcast_to:
                 self._broadcast_to.add(host)
                 self._report(HostEvent(broadcast_to=host))
+        if segment and self.offers:
+            self.offers.send(hosts, frame, segment)
+            return
+        encoded = frame.SerializeToString()
         for host in hosts:
             self.link_to(host).send(encoded, segment)
 

@@ -149,6 +149,18 @@ class _Memfd:
             offset += os.pwrite(self._fd, data[offset - end :], offset)
         self._backed = end
 
+    def reserve(self, end: int) -> memoryview:
+        """Return the first `end` bytes for the holder of a new lease to write, from front to back.
+
+        They are backed by memory now, since a fault that found none would be a signal.
+        """
+        if end > self._backed and self._huge:
+            self._back_with_huge_pages(round_up(end, HUGE_PAGE))
+        if end > self._backed:
+            os.posix_fallocate(self._fd, self._backed, end - self._backed)
+            self._backed = end
+        return self._view[:end]
+
     def _back_with_huge_pages(self, end: int) -> None:
         # The kernel skips a range with no page in it.
         for start in range(self._backed, end, HUGE_PAGE):
@@ -254,6 +266,22 @@ class SegmentWriter:
         except OSError as error:
             raise _failure("allocate", self._size, error) from None
         self._offset += len(view)
+
+    def reserve(self, limit: int) -> memoryview:
+        """Return room for up to `limit` more bytes, to be written in place before `advance`."""
+        file, _ = self._open_lease()
+        try:
+            return file.reserve(self._offset + min(limit, self.remaining))[self._offset :]
+        except OSError as error:
+            raise _failure("allocate", self._size, error) from None
+
+    def advance(self, count: int) -> memoryview:
+        """Take `count` reserved bytes as written, and return all that is, to be read.
+
+        That view is good while this writer is unfinished, or its segment lives.
+        """
+        self._offset += count
+        return self._open_lease()[0].reserve(self._offset)
 
     def finish(self) -> Segment:
         """Return the segment, once every byte of it is written. The writer is then spent."""

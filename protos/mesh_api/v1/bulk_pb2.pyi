@@ -31,7 +31,7 @@ class _PurposeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     PURPOSE_UNSPECIFIED: _Purpose.ValueType  # 0
     """Ends the connection, as does any purpose that the host does not know."""
     PURPOSE_MESSAGES: _Purpose.ValueType  # 1
-    """Fetches the bytes of a large message."""
+    """Fetches the segment of a large message."""
     PURPOSE_BUFFERS: _Purpose.ValueType  # 2
     """Reads or writes one-sided buffers."""
 
@@ -41,7 +41,7 @@ class Purpose(_Purpose, metaclass=_PurposeEnumTypeWrapper):
 PURPOSE_UNSPECIFIED: Purpose.ValueType  # 0
 """Ends the connection, as does any purpose that the host does not know."""
 PURPOSE_MESSAGES: Purpose.ValueType  # 1
-"""Fetches the bytes of a large message."""
+"""Fetches the segment of a large message."""
 PURPOSE_BUFFERS: Purpose.ValueType  # 2
 """Reads or writes one-sided buffers."""
 Global___Purpose: typing_extensions.TypeAlias = Purpose
@@ -115,3 +115,49 @@ class BulkRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["purpose", b"purpose"]) -> None: ...
 
 Global___BulkRequest: typing_extensions.TypeAlias = BulkRequest
+
+@typing.final
+class SegmentRequest(google.protobuf.message.Message):
+    """Follows PURPOSE_MESSAGES, and asks for the rest of a segment. `SegmentPart`s answer it, until the
+    segment is complete. A host that cannot give it closes the connection.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ORIGIN_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    origin: builtins.int
+    """The host that offered it."""
+    id: builtins.int
+    """The id of that offer."""
+    offset: builtins.int
+    """How many bytes the asker has already."""
+    def __init__(
+        self,
+        *,
+        origin: builtins.int = ...,
+        id: builtins.int = ...,
+        offset: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "offset", b"offset", "origin", b"origin"]) -> None: ...
+
+Global___SegmentRequest: typing_extensions.TypeAlias = SegmentRequest
+
+@typing.final
+class SegmentPart(google.protobuf.message.Message):
+    """Announces the next bytes of a segment, which follow it as they are."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    """Their number. Zero says only that the sender is waiting for them itself."""
+    def __init__(
+        self,
+        *,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["size", b"size"]) -> None: ...
+
+Global___SegmentPart: typing_extensions.TypeAlias = SegmentPart

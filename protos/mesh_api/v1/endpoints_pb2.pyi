@@ -113,6 +113,46 @@ FRAME_KIND_STOPPING: FrameKind.ValueType  # 19
 """The actor is stopping, and takes no more messages from the receiver. `failure` says why."""
 Global___FrameKind: typing_extensions.TypeAlias = FrameKind
 
+class _TransferStep:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _TransferStepEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_TransferStep.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TRANSFER_STEP_UNSPECIFIED: _TransferStep.ValueType  # 0
+    """Never sent."""
+    TRANSFER_STEP_OFFER: _TransferStep.ValueType  # 1
+    """This frame has a segment, which the receiver must fetch. The frame's `source_host`, the origin,
+    keeps it until then. bulk.proto says how it is fetched over a bulk connection.
+    """
+    TRANSFER_STEP_ASK: _TransferStep.ValueType  # 2
+    """Asks the origin for a CHUNK of at most 1 MiB."""
+    TRANSFER_STEP_CHUNK: _TransferStep.ValueType  # 3
+    """The frame's payload answers the oldest ASK."""
+    TRANSFER_STEP_FETCHED: _TransferStep.ValueType  # 4
+    """Tells the origin that this host needs no more of the segment, and has passed its frame on."""
+    TRANSFER_STEP_RELEASE: _TransferStep.ValueType  # 5
+    """Tells a host that was asked to `keep` the segment that every other has fetched it."""
+
+class TransferStep(_TransferStep, metaclass=_TransferStepEnumTypeWrapper):
+    """What one host agent tells another about the segment of a large message."""
+
+TRANSFER_STEP_UNSPECIFIED: TransferStep.ValueType  # 0
+"""Never sent."""
+TRANSFER_STEP_OFFER: TransferStep.ValueType  # 1
+"""This frame has a segment, which the receiver must fetch. The frame's `source_host`, the origin,
+keeps it until then. bulk.proto says how it is fetched over a bulk connection.
+"""
+TRANSFER_STEP_ASK: TransferStep.ValueType  # 2
+"""Asks the origin for a CHUNK of at most 1 MiB."""
+TRANSFER_STEP_CHUNK: TransferStep.ValueType  # 3
+"""The frame's payload answers the oldest ASK."""
+TRANSFER_STEP_FETCHED: TransferStep.ValueType  # 4
+"""Tells the origin that this host needs no more of the segment, and has passed its frame on."""
+TRANSFER_STEP_RELEASE: TransferStep.ValueType  # 5
+"""Tells a host that was asked to `keep` the segment that every other has fetched it."""
+Global___TransferStep: typing_extensions.TypeAlias = TransferStep
+
 @typing.final
 class Wait(google.protobuf.message.Message):
     """One step in a chain of actors that wait for each other."""
@@ -184,6 +224,46 @@ class Holder(google.protobuf.message.Message):
 Global___Holder: typing_extensions.TypeAlias = Holder
 
 @typing.final
+class Transfer(google.protobuf.message.Message):
+    """A step in moving a segment between hosts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    RELAYS_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
+    step: Global___TransferStep.ValueType
+    """Which step."""
+    id: builtins.int
+    """The offer. Each origin counts from one."""
+    size: builtins.int
+    """The bytes in the segment of an OFFER, or in the chunk of an ASK."""
+    offset: builtins.int
+    """Where the chunk of an ASK or a CHUNK begins, in bytes."""
+    keep: builtins.bool
+    """In an OFFER, whether other receivers may fetch from this one."""
+    @property
+    def relays(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In an OFFER, other receivers to fetch from in turn, before the origin."""
+
+    def __init__(
+        self,
+        *,
+        step: Global___TransferStep.ValueType = ...,
+        id: builtins.int = ...,
+        size: builtins.int = ...,
+        offset: builtins.int = ...,
+        relays: collections.abc.Iterable[builtins.int] | None = ...,
+        keep: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "keep", b"keep", "offset", b"offset", "relays", b"relays", "size", b"size", "step", b"step"]) -> None: ...
+
+Global___Transfer: typing_extensions.TypeAlias = Transfer
+
+@typing.final
 class Frame(google.protobuf.message.Message):
     """The unit of all traffic between procs. On a Unix link, each is preceded by its length in bytes
     as a little-endian 32-bit number.
@@ -236,6 +316,7 @@ class Frame(google.protobuf.message.Message):
     WAITS_FIELD_NUMBER: builtins.int
     PORT_FIELD_NUMBER: builtins.int
     HOLDER_FIELD_NUMBER: builtins.int
+    TRANSFER_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What the receiver must do with it."""
     sequence: builtins.int
@@ -315,6 +396,10 @@ class Frame(google.protobuf.message.Message):
     def holder(self) -> Global___Holder:
         """The subject of a HANDED_ON."""
 
+    @property
+    def transfer(self) -> Global___Transfer:
+        """Set only between host agents. Unless it is an offer, the frame is not for any proc."""
+
     def __init__(
         self,
         *,
@@ -347,9 +432,10 @@ class Frame(google.protobuf.message.Message):
         waits: collections.abc.Iterable[Global___Wait] | None = ...,
         port: builtins.int = ...,
         holder: Global___Holder | None = ...,
+        transfer: Global___Transfer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "holder", b"holder", "ranks", b"ranks", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "daemon", b"daemon", "endpoint", b"endpoint", "failure", b"failure", "follow_up", b"follow_up", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "holder", b"holder", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "port", b"port", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent", "waits", b"waits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "holder", b"holder", "ranks", b"ranks", "source", b"source", "transfer", b"transfer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "daemon", b"daemon", "endpoint", b"endpoint", "failure", b"failure", "follow_up", b"follow_up", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "holder", b"holder", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "port", b"port", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent", "transfer", b"transfer", "waits", b"waits"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 
