@@ -1,16 +1,32 @@
-"""The bulk connections of several hosts in one process, with a stand-in for the coordinator."""
+"""Several hosts in one process: real bulk connections, and stand-ins for links and coordinator."""
 
 import asyncio
+import collections
 import contextlib
 
+from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_api.v1.host_pb2 import Neighbour
 from mesh_server.host.network.bulk.listener import BulkListener
 from mesh_server.host.network.bulk.network import BulkNetwork
+from mesh_server.host.network.large_messages.exchange import SegmentExchange
 from mesh_server.model.address import Address
 from mesh_server.transport.grpc.credentials import access_to
-from mesh_server.transport.tasks import Tasks
+from mesh_server.transport.tasks import Tasks, own_callbacks
 
 JOB = "job"
+
+
+class _Link:
+    """Carries frames to the host `other`, and counts their bytes."""
+
+    def __init__(self):
+        self.closed, self.size = False, 0
+
+    def send(self, frame):
+        if not self.closed:
+            self.size += len(frame)
+            deliver = self.other.exchange.on_frame
+            asyncio.get_running_loop().call_soon(deliver, Frame.FromString(frame), None)
 
 
 class BulkHost:
@@ -20,6 +36,16 @@ class BulkHost:
         self.number, self.port, self.listener = number, 0, None
         self.tasks = Tasks(on_error)
         self.bulk = BulkNetwork(JOB, number, self._on_event, on_error, is_enabled=True)
+        self.delivered = asyncio.Queue()
+        """The frames from other hosts, each with its `PendingSegment`."""
+        self.links = collections.defaultdict(_Link)
+        self.exchange = SegmentExchange(
+            number,
+            self.bulk,
+            self._link_to,
+            lambda *arrival: self.delivered.put_nowait(arrival),
+            on_error,
+        )
         self._hosts, self._credentials = hosts, credentials
         if number:
             self.listener = BulkListener(
@@ -34,8 +60,18 @@ class BulkHost:
     async def close(self):
         if self.listener:
             self.listener.close()
+        await self.exchange.close()
         await self.bulk.close()
         await self.tasks.close()
+
+    def drop(self, host):
+        self.links[host].closed = True
+        self.bulk.set_neighbour(Neighbour(host=host))
+        self.exchange.drop(host)
+
+    def _link_to(self, host):
+        self.links[host].other = self._hosts[host]
+        return self.links[host]
 
     def _on_event(self, event):
         if event.HasField("find_bulk_port"):
@@ -55,6 +91,7 @@ class BulkHost:
 async def bulk_hosts(count, credentials=None):
     """Give `count` hosts, and fail if any of them meets a bug."""
     hosts, errors = [], []
+    own_callbacks(errors.append)
     hosts += [BulkHost(number, hosts, credentials, errors.append) for number in range(count)]
     try:
         yield hosts

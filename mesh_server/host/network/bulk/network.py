@@ -69,7 +69,7 @@ class BulkNetwork:
         """Whether the coordinator has yet to answer a `bulk_wanted`."""
         self._ask_after = -math.inf
         """When the coordinator, whose last dial failed, may be asked for another."""
-        self._trimming = self._loop.call_later(IDLE_SECONDS, self._trim)
+        self._trimming = self._loop.call_later(IDLE_SECONDS / 2, self._trim)
 
     def register(self, purpose: "Purpose.ValueType", handler: Handler) -> None:
         """Have `handler` serve each request with this purpose, on the connection's own thread.
@@ -216,7 +216,7 @@ class BulkNetwork:
         """Serve requests until the connection ends."""
         try:
             while True:
-                connection.patience = 3 * IDLE_SECONDS
+                connection.patience = 2 * IDLE_SECONDS
                 purpose = connection.receive_message(BulkRequest, handshake.HANDSHAKE_BYTES).purpose
                 if purpose not in self._handlers:
                     return
@@ -256,7 +256,7 @@ class BulkNetwork:
 
     def _trim(self) -> None:
         self._pool.trim()
-        self._trimming = self._loop.call_later(IDLE_SECONDS, self._trim)
+        self._trimming = self._loop.call_later(IDLE_SECONDS / 2, self._trim)
 
     def _on_loop(self, callback: Callable[[T], object], argument: T) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has ended.
