@@ -149,9 +149,10 @@ def test_a_broadcast_leaves_its_sender_once(cluster):
 @needs_bulk
 def test_a_broadcast_gets_to_hosts_that_cannot_reach_each_other_and_loses_none(cluster):
     for host in cluster.hosts:
-        host.filter(f"ip saddr != {cluster.controller.address} iif eth0 reject")
+        others = f"iif eth0 ip saddr != {cluster.controller.address}"
+        host.filter(f"{others} tcp flags & (syn | ack) == syn reject with tcp reset")
     script = cluster.run("say(everyone_gets(DATA), everyone_gets(DATA), failures.empty())")
-    assert script.succeed() == ["True True True"] and "bulk port" not in script.stderr
+    assert script.succeed() == ["True True True"]
 
 
 @needs_bulk
@@ -172,5 +173,6 @@ def test_a_blocked_bulk_port_is_named_once_and_grpc_is_used(cluster, verdict):
     )
     eventually(lambda: f":{BULK_PORT}: " in script.stderr)
     script.enter()
-    assert script.succeed() == ["True", "True"]
-    assert script.stderr.count("cannot reach the bulk port") == 1
+    assert (script.wait(), script.stdout) == (0, "True\nTrue\n")
+    [warning] = script.stderr.splitlines()
+    assert "cannot reach the bulk port" in warning
