@@ -24,8 +24,9 @@ class Trainer(Actor):
     """One rank. A replacement starts from the latest checkpoint."""
 
     def __init__(self, checkpoint: Path, backend: str) -> None:
-        self.checkpoint, self.backend, self.rank = checkpoint, backend, current_rank().rank
+        self.checkpoint, self.rank = checkpoint, current_rank().rank
         self.device = torch.device(f"cuda:{self.rank}" if backend == "nccl" else "cpu")
+        dist.init_process_group(backend, device_id=self.device if backend == "nccl" else None)
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1)).to(self.device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01)
@@ -35,13 +36,11 @@ class Trainer(Actor):
             self.model.load_state_dict(saved["model"])
             self.optimizer.load_state_dict(saved["optimizer"])
             self.steps_done = saved["steps_done"]
+        self.ddp = nn.parallel.DistributedDataParallel(self.model)
 
     @endpoint
-    def join(self) -> int:
-        """Form the process group, and return how many steps are done."""
-        device = self.device if self.backend == "nccl" else None
-        dist.init_process_group(self.backend, device_id=device)
-        self.ddp = nn.parallel.DistributedDataParallel(self.model)
+    def progress(self) -> int:
+        """Return how many steps are done."""
         return self.steps_done
 
     @endpoint
@@ -79,12 +78,11 @@ def train(checkpoint: Path, crash_at: set[int]) -> list[Weights]:
     # A process group cannot take in a new member, so every rank is replaced.
     restart = Restart(max_restarts=3, scope="mesh")
     with this_host().spawn_procs({"gpus": RANKS}, restart=restart) as procs:
+        setup_torch_elastic_env(procs)
         trainers = procs.spawn("trainers", Trainer, checkpoint, backend)
         while True:
             try:
-                # New procs do not have the variables that were set in the old ones.
-                setup_torch_elastic_env(procs)
-                first = trainers.join.call().get().values()[0]
+                first = trainers.progress.call().get().values()[0]
                 print(f"Training from step {first} over {backend}.")
                 for step in range(first, STEPS):
                     crash, crash_at = step in crash_at, crash_at - {step}

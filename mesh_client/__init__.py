@@ -56,6 +56,7 @@ from mesh_client.meshes.context import (
 from mesh_client.meshes.hosts_and_procs import HostMesh, ProcMesh
 from mesh_client.meshes.launch_options import BootstrapCommand, Restart, default_bootstrap_cmd
 from mesh_client.meshes.monitor import MeshEvent, Monitor
+from mesh_client.meshes.resources import HostResources
 from mesh_client.meshes.spawn_callbacks import (
     get_active_proc_meshes,
     register_proc_mesh_spawn_callback,
@@ -65,6 +66,7 @@ from mesh_client.sim.allocator import SimAllocator, sim_proc_mesh
 from mesh_client.telemetry import get_meter, get_tracer, span, traced
 from mesh_client.value_mesh import ValueMesh
 from mesh_client.workspace import CondaEnvironment, SyncResult, Workspace
+from mesh_server.devices.current import proc_device
 from mesh_server.model.extent import Extent, Point
 from mesh_server.model.shape import Shape, Slice
 
@@ -114,6 +116,7 @@ __all__ = [
     "Extent",
     "Future",
     "HostMesh",
+    "HostResources",
     "LocalAllocator",
     "MeshEvent",
     "MeshFailure",
@@ -154,6 +157,7 @@ __all__ = [
     "get_tracer",
     "local_proc_mesh",
     "per_rank",
+    "proc_device",
     "proc_mesh",
     "register_feature",
     "register_proc_mesh_spawn_callback",

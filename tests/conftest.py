@@ -39,14 +39,14 @@ _RUN_ONCE = re.compile(
 _SLOW = re.compile(
     r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit|unseen_errors"
     r"|fault_tolerant_ddp|install|launching|limits|monarch|notebook|rl_loop|run|signals|sim|surroundings"
-    r"|dtensors|tensor_operators|train_ddp)"
+    r"|dtensors|tensor_operators|worlds|train_ddp)"
 )
 
 # Workers take files in order. These go first, so that none is left running alone at the end.
 _LONGEST = re.compile(
     r"test_(chaos|docs|draining|endings|exit|fault_tolerant_ddp|hosts|install|interrupts|kubernetes"
     r"|logs|network|payloads|rdma|signals|sim|slurm|supervision|surroundings|tensor"
-    r"|tensor_operators)"
+    r"|tensor_operators|train_fsdp)"
 )
 
 

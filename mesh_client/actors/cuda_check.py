@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
+
+from mesh_server.devices.visible import torch_has_started_cuda
 
 _READ_AT_START = (
     "CUDA_VISIBLE_DEVICES",
@@ -22,14 +23,10 @@ _putenv = os.putenv
 _late: dict[int, set[str]] = {}  # By thread, since procs in one process bootstrap at once.
 
 
-def _cuda_has_started() -> bool:
-    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())
-
-
 def _watching(key: Any, value: Any, /) -> None:
     name, late = os.fsdecode(key), _late.get(threading.get_ident(), set())
-    if name in _READ_AT_START and os.fsdecode(value) != os.getenv(name) and _cuda_has_started():
+    is_change = name in _READ_AT_START and os.fsdecode(value) != os.getenv(name)
+    if is_change and torch_has_started_cuda():
         late.add(name)
     _putenv(key, value)
 

@@ -12,6 +12,7 @@ from mesh_client.actors.deadlocks import DeadlockDetector
 from mesh_client.actors.finishing import Finisher
 from mesh_client.actors.runner import ActorRunner, resolve
 from mesh_client.actors.sync_runner import SyncActorRunner
+from mesh_client.actors.world import WorldMember
 from mesh_client.calls import features, receiver, scope
 from mesh_client.calls.port_holders import HolderWatches
 from mesh_client.calls.remote_exceptions import RemoteException
@@ -58,6 +59,7 @@ class ProcRunner(ABC):
             scope.outermost = self.scope
         for serve in (Finisher, DeadlockDetector, HolderWatches, receiver.serve_room_requests):
             serve(ctx)
+        self._world = WorldMember(ctx)
         log_level.follow_mesh_setting(ctx)
         for hook in hooks.on_proc_start:
             hook(ctx)
@@ -132,6 +134,7 @@ class ProcRunner(ABC):
 
     def _start_actors(self) -> None:
         actors, self._unstarted = self._unstarted or [], None
+        self._world.on_bootstrapped()
         self.scope.ctx.proc.emit(ProcEvent(started=0))
         for actor in actors:
             self._start(actor)

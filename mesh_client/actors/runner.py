@@ -28,6 +28,7 @@ from mesh_server.agent.executor import Executor, SerialExecutor
 from mesh_server.agent.flush import flush
 from mesh_server.agent.mailbox import Mailbox, Message, SenderState, Standing
 from mesh_server.agent.proc import Pickles
+from mesh_server.devices.current import enter_device
 from mesh_server.model import failures
 from mesh_server.model.limits import CLEANUP_SECONDS, MAX_DETAIL, STOP_SECONDS
 from mesh_server.model.wire import shape_from_proto
@@ -230,6 +231,7 @@ class ActorRunner(ABC):
         self._enter()
         pickles, self._pickles = self._pickles, Pickles([], [])
         try:
+            enter_device()
             args, kwargs = codec.load_flat(pickles.shared)
             if pickles.own:
                 args, kwargs = scatter.join((args, kwargs), codec.load_flat(pickles.own))

@@ -68,7 +68,7 @@ class EndpointSender:
                 self._checked.add(form)
         for value in (*args, *kwargs.values()) if kwargs else args:
             if type(value) is scatter.PerRank:
-                (args, kwargs), items = scatter.split(args, kwargs, len(target.ranks))
+                (args, kwargs), items = scatter.split(args, kwargs, target.shape.extent)
                 break
         try:
             payload = encode_call(args, kwargs)

@@ -197,7 +197,7 @@ def spawn_actors(
         shared=shared,
         patches_version=patches.version,
     )
-    (args, kwargs), items = scatter.split(*arguments, len(shape))
+    (args, kwargs), items = scatter.split(*arguments, shape.extent)
     constructor = codec.encode_constructor(args, {**kwargs, CLASS_KEY: cls})
 
     def ask(key: int, rest: list[Piece]) -> Awaitable[SpawnActorsResponse]:

@@ -1,11 +1,9 @@
 """The allocators of real procs, and the shorthands for them."""
 
 import functools
-import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 from mesh_client.calls.scope import here
 from mesh_client.meshes.allocation import Allocator, AllocSpec, InThisProcess, Provision
@@ -13,6 +11,7 @@ from mesh_client.meshes.attach import Authority, attach_to_workers
 from mesh_client.meshes.context import this_host
 from mesh_client.meshes.hosts_and_procs import ProcMesh
 from mesh_client.meshes.launch_options import BootstrapCommand
+from mesh_server.devices.visible import visible_gpus
 from mesh_server.model.limits import ATTACH_SECONDS, LEASE_SECONDS
 
 Setup = Callable[..., object]
@@ -109,9 +108,7 @@ def device_count() -> int:
     """Return how many GPUs this process could use, or 1 if none, without starting CUDA."""
     if torch := sys.modules.get("torch"):
         return int(torch.cuda.device_count()) or 1
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(1 for each in visible.split(",") if each.strip()) or 1
-    return len(list(Path("/dev").glob("nvidia[0-9]*"))) or 1
+    return len(visible_gpus()) or 1
 
 
 def mesh_from(allocator: Allocator, gpus: int | None, hosts: int, setup: Setup | None) -> ProcMesh:

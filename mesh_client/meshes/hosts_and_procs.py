@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from mesh_api.v1.allocation_pb2 import (
+    GetResourcesRequest,
     ReleaseHostsRequest,
     ReleaseRequest,
     RespawnRequest,
@@ -30,6 +31,8 @@ from mesh_client.meshes.placement import (
     SpawnOptions,
     allocate_procs,
 )
+from mesh_client.meshes.resources import Devices, HostResources, device_choice, resources_of
+from mesh_client.value_mesh import ValueMesh
 from mesh_server.agent.flush import flush
 from mesh_server.model import failures
 from mesh_server.model.ids import CONTROLLER
@@ -75,6 +78,18 @@ class HostMesh(lifecycle.MeshHandle):
         answered = ctx.start(lambda: ctx.proc.coordinator.allocation.WaitHosts(request))
         return mapped(answered, lambda _: True)
 
+    def resources(self) -> Future[ValueMesh[HostResources]]:
+        """Return a future of each host's cores, memory and GPUs, and of what the job has taken.
+
+        It waits for the hosts as `initialized` does, and starts neither a proc nor CUDA.
+
+        Example:
+            gpus = min(host.gpus for host in hosts.resources().get().values())
+        """
+        ctx, request = scope_in(self.info.job).ctx, GetResourcesRequest(hosts=self.info.ids)
+        usage = ctx.start(lambda: ctx.proc.coordinator.allocation.GetResources(request))
+        return mapped(usage, lambda got: ValueMesh(self._shape, list(map(resources_of, got.hosts))))
+
     def with_python_executable(self, python_executable: str | os.PathLike[str]) -> Self:
         """Return these hosts, starting their procs with the interpreter at this path."""
         return type(self)(self.info._replace(python=os.fspath(python_executable)))
@@ -87,6 +102,7 @@ class HostMesh(lifecycle.MeshHandle):
         proc_bind: Sequence[Mapping[str, str]] | None = None,
         bootstrap_command: CommandChoice | None = None,
         *,
+        devices: Devices | None = None,
         restart: Restart | None = None,
         on_failure: FailureCallback | None = None,
         post_mortem: bool = False,
@@ -103,13 +119,17 @@ class HostMesh(lifecycle.MeshHandle):
             proc_bind: The cores or NUMA node for each proc of a host, such as `{"cpus": "0-3"}`.
             bootstrap_command: The `BootstrapCommand` that starts each proc, or a function that
                 gives one for a proc's `Point`.
+            devices: The GPUs of each host that its procs take in turn, such as `[4, 5]`, or "free"
+                for one each that no other mesh holds. The call then waits for the hosts to join.
             restart: Has failed procs replaced automatically.
             on_failure: Is given each `MeshFailure` of the procs and their actors, and returns
                 something truthy if it has handled it. Otherwise the failure goes to the owner.
             post_mortem: Whether any exception in an endpoint opens the debugger.
 
         Raises:
-            ValueError: `per_host` repeats a dimension of the hosts, or asks for too many procs.
+            ValueError: `per_host` repeats a dimension of the hosts, or asks for too many procs,
+                or `devices` lists a GPU that a host lacks.
+            RuntimeError: A host has too few free GPUs.
 
         Example:
             procs = this_host().spawn_procs({"gpus": 4}, restart=Restart(max_restarts=3))
@@ -122,7 +142,8 @@ class HostMesh(lifecycle.MeshHandle):
         if twice := [label for label in each.labels if label in self._shape.extent]:
             raise ValueError(f"the hosts already have the dimension {twice[0]!r}")
         shape = Shape.from_sizes({**self._shape.extent, **each.extent})
-        layout = finished(Layout(self.info, bootstrap_command, proc_bind))
+        gpus = None if devices is None else device_choice(devices)
+        layout = finished(Layout(self.info, bootstrap_command, proc_bind, devices=gpus))
         options = SpawnOptions(bootstrap, name, restart, on_failure, post_mortem)
         return start_procs(self.info.job, shape, layout, options)
 

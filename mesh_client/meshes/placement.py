@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mesh_api.v1.allocation_pb2 import (
     AllocateRequest,
     AllocateResponse,
+    DeviceChoice,
     Placement,
     PlaceRequest,
     Program,
@@ -21,6 +22,7 @@ from mesh_client.calls.remote_exceptions import headline_of
 from mesh_client.calls.scope import FailureCallback, ProcContext, scope_in
 from mesh_client.meshes import launch_options, lifecycle, patching
 from mesh_client.meshes.launch_options import BootstrapCommand, Restart
+from mesh_server.devices.visible import VISIBLE_VARIABLE
 from mesh_server.model import descriptors, failures
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.extent import Point
@@ -59,6 +61,7 @@ class Layout(NamedTuple):
     command: CommandChoice | None = None
     proc_bind: Sequence[Mapping[str, str]] | None = None
     in_this_process: bool = False
+    devices: DeviceChoice | None = None
 
 
 class SpawnOptions(NamedTuple):
@@ -173,6 +176,7 @@ def _placement(ctx: ProcContext, shape: Shape, layout: Layout) -> Placement:
     return Placement(
         hosts=table.hosts,
         programs=programs,
+        devices=layout.devices,
         surroundings=launch_options.surroundings(ctx.proc.place.host),
         preload_torch=launch_options.uses_torch(),
     )
@@ -192,6 +196,8 @@ def _programs(shape: Shape, layout: Layout, per_host: int) -> list[Program]:
         command = BootstrapCommand() if command is None else command
         if not isinstance(command, BootstrapCommand):
             raise TypeError(f"bootstrap_command must give a BootstrapCommand, not {command!r}")
+        if layout.devices and VISIBLE_VARIABLE in command.env:
+            raise ValueError(f"give either devices or {VISIBLE_VARIABLE}, not both")
         command = dataclasses.replace(command, program=command.program or layout.hosts.python)
         bind = binds[rank % per_host] if binds else {}
         programs.append(launch_options.program_of(command.with_env(env), bind))

@@ -13,6 +13,7 @@ from mesh_client.sim.procs import SharedParts, SimLauncher
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.host.agent import HostAgent
+from mesh_server.host.capacity import measure_capacity
 from mesh_server.host.logs.log_files import LogFiles
 from mesh_server.host.logs.output import OutputSender
 from mesh_server.host.network.relay import Relay
@@ -109,6 +110,7 @@ class SimHost(Host):
         is_local = machine.index is None
         super().__init__(host_id, "sim" if is_local else f"sim-{machine.index}", "127.0.0.1")
         self.machine = machine
+        self.capacity = measure_capacity()
         self.held: dict[Wire, None] | None = None
         """The wires that wait for it, in order, or None while it is reachable."""
         self._cluster = cluster = machine.cluster
@@ -142,6 +144,7 @@ class SimHost(Host):
 
     def disconnect(self) -> None:
         self.launcher.kill_all()
+        self.launcher.agent.release_ports()
         self.relay.close()
         self.reconnect()
 

@@ -5,10 +5,10 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from mesh_api.v1.agent_pb2 import ProcCommand, Start
-from mesh_api.v1.allocation_pb2 import Placement
+from mesh_api.v1.agent_pb2 import ProcCommand, Start, World
+from mesh_api.v1.allocation_pb2 import Capacity, Placement
 from mesh_api.v1.common_pb2 import Piece
-from mesh_api.v1.host_pb2 import Expect, HostCommand, Launch, Tell
+from mesh_api.v1.host_pb2 import Expect, HoldPort, HostCommand, Launch, Tell
 from mesh_server.coordinator.inquiries import Inquiries
 from mesh_server.coordinator.state.records import AnyMesh, ProcMeshRecord, ProcRecord
 from mesh_server.model.errors import RefusedError
@@ -41,6 +41,10 @@ class Host(ABC):
         """Asks its scheduler why it was lost, and then fails its procs."""
         self.successor: Host | None = None
         self.lease = LEASE_SECONDS
+        self.capacity = Capacity()
+        """What it can give to procs. Empty until it has joined."""
+        self.controller_ip = ""
+        """The address at which it sees the controller's machine, if it was dialled over TCP."""
 
     @abstractmethod
     def send(self, command: HostCommand) -> None:
@@ -142,6 +146,7 @@ class Hosts:
                 host_address=host.address,
                 post_mortem=mesh.post_mortem,
                 hosts=mesh.host_table.hosts,
+                devices=_devices_of(mesh, here[0]),
             )
             for start.restarts, group in itertools.groupby(here, lambda proc: proc.restarts):
                 self.tell(list(group), ProcCommand(start=start))
@@ -164,6 +169,11 @@ class Hosts:
 
     def kill(self, proc: ProcRecord) -> None:
         self.hosts[proc.host].send(HostCommand(kill=proc.id.to_proto()))
+
+    def hold_port(self, leader: ProcRecord, world: World) -> None:
+        mesh, rank = leader.id.mesh, leader.id.rank
+        order = HoldPort(mesh=mesh, rank=rank, world=world.id, port=world.master_port)
+        self.hosts[leader.host].send(HostCommand(hold_port=order))
 
     def forget(self, mesh: ProcMeshRecord) -> None:
         """Tell a mesh's hosts that it has ended."""
@@ -199,4 +209,10 @@ def _launch_command(
         surroundings=placement.surroundings if is_spawner_host else None,
         preload_torch=placement.preload_torch,
         per_host=mesh.host_table.ranks_per_host,
+        devices=_devices_of(mesh, procs[0]),
     )
+
+
+def _devices_of(mesh: ProcMeshRecord, proc: ProcRecord) -> Sequence[int]:
+    """Return the GPUs that `mesh` holds on the host of `proc`."""
+    return mesh.devices[proc.id.rank // mesh.host_table.ranks_per_host] if mesh.devices else ()

@@ -19,6 +19,7 @@ from mesh_server.coordinator.event_feed import EventFeed
 from mesh_server.coordinator.evictions import Evictions
 from mesh_server.coordinator.hosts import Host, Hosts
 from mesh_server.coordinator.staging import Staging
+from mesh_server.coordinator.state import worlds
 from mesh_server.coordinator.state.ownership import Ownership, check_placement
 from mesh_server.coordinator.state.records import AnyMesh, Phase, ProcMeshRecord, ProcRecord, Stop
 from mesh_server.coordinator.state.teardown import PATIENT, ending_of, when_ended
@@ -103,6 +104,9 @@ class Job(Hosts):
                 self._on_proc_event(host, proc, event)
         elif event.HasField("finding"):
             self._notify("host_finding", host, event.finding)
+        elif event.HasField("held_port"):
+            if isinstance(mesh := self.ownership.meshes.get(event.held_port.mesh), ProcMeshRecord):
+                worlds.on_port_held(self, mesh, event.held_port)
         elif event.HasField("output_flushed"):
             self._notify("output_flushed", host, None)
         elif event.HasField("draining"):
@@ -292,15 +296,17 @@ class Job(Hosts):
         when_ended([mesh], ended.set)
         await ended.wait()
 
-    async def ready(self, mesh: AnyMesh, ranks: Iterable[int]) -> Failure | None:
-        """Wait until these ranks of a mesh run, or return why one never will."""
+    async def ready(
+        self, mesh: AnyMesh, ranks: Iterable[int], pending: set[int] | None = None
+    ) -> Failure | None:
+        """Wait until these ranks run, or else have left `pending`, or return why one never will."""
         wanted, failures_seen = set(ranks) & mesh.members.keys(), -1
         while True:
             if failures_seen != self._failure_count:
                 failures_seen = self._failure_count
                 if failure := next(filter(None, (mesh.members[r].failure for r in wanted)), None):
                     return failure
-            if mesh.starting.isdisjoint(wanted):
+            if (mesh.starting if pending is None else pending).isdisjoint(wanted):
                 return None
             if mesh.ended:
                 return ending_of(mesh)

@@ -23,6 +23,7 @@ from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.services import registration, workspace
 from mesh_server.coordinator.services.endpoints import Gateway
+from mesh_server.host.capacity import measure_capacity
 from mesh_server.host.processes import signals
 from mesh_server.host.processes.launcher import ProcessLauncher
 from mesh_server.host.services import HostServices
@@ -43,6 +44,7 @@ class LocalHost(Host):
         self, job: Job, job_dir: JobDirectory, processes: ProcessLauncher, on_error: ErrorHandler
     ) -> None:
         super().__init__(LOCAL_HOST, socket.gethostname(), "127.0.0.1")
+        self.capacity = measure_capacity()
         loop, gateway = asyncio.get_running_loop(), Gateway(job_dir, job.ownership)
         self.services = HostServices(
             job_dir,

@@ -197,6 +197,7 @@ class RemoteHost(Host):
                 return error
         self.bulk_port = response.bulk_port
         self.name = f"{response.host_name} at {self.access.address}"
+        self.capacity, self.controller_ip = response.capacity, response.controller_ip
         return None
 
     def _hint(self, error: grpc.aio.AioRpcError) -> str:

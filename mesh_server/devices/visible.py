@@ -19,6 +19,11 @@ def visible_gpus() -> list[str]:
     return parse_visible(os.environ.get(VISIBLE_VARIABLE), present)
 
 
+def may_have_gpus() -> bool:
+    """Whether `visible_gpus` could find any. This is quick enough for the start of each proc."""
+    return VISIBLE_VARIABLE in os.environ or os.path.exists("/dev/nvidiactl")
+
+
 def parse_visible(setting: str | None, present: int) -> list[str]:
     """Read `CUDA_VISIBLE_DEVICES` as CUDA does: up to the first entry that names no GPU.
 

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from mesh_api.v1 import common_pb2
 from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
-from mesh_api.v1.host_pb2 import Expect, HostCommand, HostEvent, Launch, Tell
+from mesh_api.v1.host_pb2 import Expect, HoldPort, HostCommand, HostEvent, Launch, Tell
 from mesh_api.v1.inspection_pb2 import Finding, Probe, ProcessFinding
 from mesh_server.host.logs.output import OutputSender
+from mesh_server.host.network.ports import PortKeeper
 from mesh_server.host.network.relay import Relay
 from mesh_server.host.pickle_spool import PickleSpool
 from mesh_server.host.proc_exit_reporter import ExitReporter, ProcessObserver
@@ -44,6 +45,7 @@ class HostAgent:
         self._report = report
         self._spool: PickleSpool | None = None
         self._exits = ExitReporter(self.slots, relay, output, report)
+        self._ports = PortKeeper()
         self._tasks = Tasks(on_error)
 
     @property
@@ -85,7 +87,12 @@ class HostAgent:
         """End every proc."""
         await self._launcher.close()
         self._relay.close()
+        self.release_ports()
         await self._output.close()
+
+    def release_ports(self) -> None:
+        """Release the ports that are held for `torch.distributed`."""
+        self._ports.release()
 
     def _on_expect(self, expect: Expect) -> None:
         for rank in expect.ranks:
@@ -157,7 +164,11 @@ class HostAgent:
             _log.warning("the procs of this host cannot be inspected", exc_info=error)
         self._report(HostEvent(finding=Finding(probe=probe.id, processes=processes)))
 
+    def _on_hold_port(self, order: HoldPort) -> None:
+        self._report(HostEvent(held_port=self._ports.hold(order)))
+
     def _on_forget(self, mesh: int) -> None:
+        self._ports.release(mesh)
         self._relay.forget(mesh)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc, workspace_pb2_grpc
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
+from mesh_server.host.capacity import measure_capacity
 from mesh_server.host.job_session import JobSession
 from mesh_server.host.network.bulk.listener import BulkListener
 from mesh_server.host.network.bulk.network import BulkNetwork
@@ -199,7 +200,12 @@ class Daemon(
                 lambda error: self._fail([key], error),
             )
         await asyncio.shield(self._sessions[key].started)
-        return JoinResponse(host_name=socket.gethostname(), bulk_port=bulk_port)
+        return JoinResponse(
+            host_name=socket.gethostname(),
+            capacity=measure_capacity(),
+            controller_ip=caller,
+            bulk_port=bulk_port,
+        )
 
     @stream_handler
     async def Control(self, requests: Any, context: rpc.Context) -> None:

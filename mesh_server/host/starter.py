@@ -2,12 +2,14 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from mesh_api.v1.allocation_pb2 import Program
 from mesh_api.v1.host_pb2 import Launch
+from mesh_server.devices.visible import VISIBLE_VARIABLE, visible_gpus
+from mesh_server.host.capacity import usable_cores
 from mesh_server.host.processes.launcher import ProcessLauncher, failed_process
 from mesh_server.host.processes.process import Observer
 from mesh_server.host.processes.recipe import Recipe
@@ -51,6 +53,8 @@ class ProcessStarter:
         self._processes = processes
         self._order: Launch | None = None
         self._refusal = ""
+        self._gpu_setting: dict[str, str] = {}
+        self._cores = 1
         self._latest: tuple[Program, Recipe] | None = None
 
     def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> Started:
@@ -60,6 +64,7 @@ class ProcessStarter:
             try:
                 relayed = not order.HasField("surroundings")
                 self._processes.check_room(len(order.procs), relayed=relayed)
+                self._gpu_setting, self._cores = _gpu_setting(order.devices), usable_cores()
             except RefusedError as error:
                 self._refusal = str(error)
         if self._refusal:
@@ -87,15 +92,28 @@ class ProcessStarter:
         return Recipe(
             python=program.python or python,
             command=tuple(program.command),
-            env=env | dict(program.env) | self._job_dir.to_environ(),
+            env=env | dict(program.env) | self._gpu_setting | self._job_dir.to_environ(),
             cwd=cwd,
             sys_path=None if has_own_path else path,
             extra_path=self._mirror.import_path + (user_path if has_own_path else ()),
             preload_torch=order.preload_torch,
             bind=dict(program.bind),
-            threads=max(1, len(os.sched_getaffinity(0)) // order.per_host),
+            threads=max(1, self._cores // order.per_host),
             umask=program.umask if program.HasField("umask") else None,
         )
+
+
+def _gpu_setting(devices: Sequence[int]) -> dict[str, str]:
+    """Return the variable that shows a mesh's procs its GPUs, if it was given any.
+
+    Each proc sees them all, because NCCL's direct paths to a peer's GPU may need that.
+    """
+    if not devices:
+        return {}
+    gpus = visible_gpus()
+    if max(devices) >= len(gpus):  # The host agent has been restarted with fewer.
+        raise RefusedError(f"it needs GPU {max(devices)}, but its host now has {len(gpus)}")
+    return {VISIBLE_VARIABLE: ",".join(gpus[index] for index in dict.fromkeys(devices))}
 
 
 def _decoded(paths: Iterable[bytes]) -> tuple[str, ...]:

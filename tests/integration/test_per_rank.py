@@ -54,6 +54,21 @@ def test_own_and_shared_arguments_mix_in_any_position(keepers):
     ]
 
 
+@pytest.mark.parametrize("repeats", [1, 2 << 20])
+def test_an_item_of_a_dimension_goes_to_every_rank_at_its_index(keepers, repeats):
+    rows = per_rank([bytearray(b"a" * repeats), bytearray(b"b" * repeats)], dim="y")
+    assert [args[0][-1:] for args, _ in values(keepers.keep.call(rows))] == [b"a", b"a", b"b", b"b"]
+
+
+def test_dimensions_mix_and_must_fit(keepers):
+    both = keepers.keep.call(per_rank([0, 1], dim="x"), per_rank(range(4), dim=("x", "y")))
+    assert [args for args, _ in values(both)] == [(0, 0), (1, 2), (0, 1), (1, 3)]
+    with pytest.raises(ValueError, match=r"got 4 items for \{x: 2\}"):
+        keepers.keep.call(per_rank(range(4), dim="x"))
+    with pytest.raises(ValueError, match=r"dim='y', but the ranks are \{x: 2\}"):
+        keepers.slice(y=0).keep.call(per_rank(range(2), dim="y"))
+
+
 def test_items_follow_the_ranks_of_the_called_slice(keepers):
     keepers.slice(x=1).keep.broadcast(per_rank(["top", "bottom"]))
     keepers.slice(y=1, x=0).keep.call_one(per_rank(["alone"]))

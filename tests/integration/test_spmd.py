@@ -53,18 +53,18 @@ def launcher(new_procs):
     return new_procs().spawn("launcher", SPMDActor)
 
 
-def test_last_dimension_is_local(new_procs):
-    procs = new_procs({"node": 2, "slot": 3})
-    setup_torch_elastic_env(procs, "localhost", 1234)
+def test_a_hosts_dimension_imitates_machines_in_any_view(new_procs):
+    procs = new_procs({"hosts": 2, "slot": 3})
+    setup_torch_elastic_env(procs.flatten("r").split(r=("dp", "tp"), tp=2), "localhost", 1234)
     assert variables(procs, *RANKS) == ["0 0 0", "1 1 0", "2 2 0", "3 0 1", "4 1 1", "5 2 1"]
     assert variables(procs, *SIZES, *MASTER) == ["6 3 2 localhost 1234"] * 6
     assert variables(procs, "ROLE_RANK", "ROLE_WORLD_SIZE") == [f"{n} 6" for n in range(6)]
 
 
-def test_hosts_dimension_is_never_local(new_procs):
-    procs = new_procs({"n": 2}).rename(n="hosts")
+def test_all_other_dimensions_of_a_host_are_local(new_procs):
+    procs = new_procs({"dp": 2, "tp": 1})
     setup_torch_elastic_env(procs)
-    assert variables(procs, *RANKS, *SIZES) == ["0 0 0 2 1 2", "1 0 1 2 1 2"]
+    assert variables(procs, *RANKS, *SIZES) == ["0 0 0 2 2 1", "1 1 0 2 2 1"]
 
 
 def test_slice_is_a_world_of_its_own(new_procs):
@@ -103,7 +103,7 @@ def test_bad_settings_are_named(new_procs):
         setup_torch_elastic_env(procs, master_port=70000)
     with pytest.raises(TypeError, match="AddrType, not 'IPv4'"):
         setup_torch_elastic_env(procs, use_ipaddr="IPv4")
-    with pytest.raises(ActorError, match=r"127\.0\.0\.1.*IPv6.*pass master_addr"):
+    with pytest.raises(ValueError, match=r"127\.0\.0\.1.*IPv6.*pass master_addr"):
         setup_torch_elastic_env(procs, use_ipaddr=AddrType.IPv6)
 
 
@@ -136,6 +136,17 @@ def test_program_runs_as_python_would_run_it(new_procs, witness, tmp_path, as_mo
     seen = [json.loads((tmp_path / rank).read_text()) for rank in "01"]
     assert seen == [["__main__", [str(witness), *args], "next door", "1234"]] * 2
     assert values(runners.run.call(lambda: (sys.argv, sys.path))) == before
+
+
+def test_an_actor_holds_a_port_and_sets_its_variables_at_each_call(new_procs):
+    procs = new_procs()
+    launcher, runner = procs.spawn("launcher", SPMDActor), procs.spawn("runner", Runner)
+    address, port = launcher.get_host_port.call_one().get(WAIT)
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind((address, port))
+    for _ in range(2):
+        launcher.setup_env.call_one(address, port).get(WAIT)
+        assert values(runner.run.call(lambda: os.environ.pop("MASTER_PORT"))) == [str(port)]
 
 
 def test_only_status_zero_is_success(launcher, tmp_path):

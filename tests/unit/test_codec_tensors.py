@@ -283,11 +283,11 @@ def test_a_tensor_whose_storage_was_freed_is_named():
 @needs_cuda
 @pytest.mark.parametrize("width", [5, 20_000])
 @pytest.mark.parametrize("layout", [*LAYOUTS, "gaps"])
-def test_cuda_tensors_arrive_on_their_device(layout, width):
+def test_cuda_tensors_arrive_on_the_current_device(layout, width):
     whole = torch.randn(2, 3, 4, width, device=f"cuda:{torch.cuda.device_count() - 1}")
     tensor = LAYOUTS.get(layout, lambda t: t[..., 1::3])(whole)
     copy = trip(tensor)
-    assert copy.device == tensor.device and torch.equal(copy, tensor)
+    assert copy.device.index == torch.cuda.current_device() and copy.cpu().equal(tensor.cpu())
     assert layout == "gaps" or copy.stride() == tensor.stride()
 
 
@@ -308,15 +308,3 @@ def test_cuda_tensors_arrive_on_the_cpu_where_there_is_no_cuda():
     expression = "[(t.device.type, int(t.sum())) for t in value]"
     described = describe_elsewhere(tensors, expression, CUDA_VISIBLE_DEVICES="")
     assert described == str([("cpu", 3), ("cpu", MB), ("cpu", 3)])
-
-
-@pytest.mark.cuda
-@needs_cuda
-def test_a_missing_cuda_device_becomes_the_current_one(monkeypatch):
-    sent_from = torch.cuda.device_count() - 1
-    message = encode(torch.ones(3, device=f"cuda:{sent_from}"))
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "device_count", lambda: sent_from)
-        patch.setattr(torch.cuda, "is_available", lambda: True)
-        copy = receive(message)
-    assert copy.device.index == torch.cuda.current_device() and copy.sum() == 3

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from mesh_api.v1 import allocation_pb2, allocation_pb2_grpc
 from mesh_api.v1.common_pb2 import Access
+from mesh_server.coordinator import rendezvous, resources
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.state.records import ProcMeshRecord
 from mesh_server.coordinator.state.teardown import PATIENT, requested_stop
@@ -32,12 +33,13 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
         bootstrap = self._job.staging.take(uploader, request.staged, request.bootstrap)
         if is_placed := request.HasField("placement"):
             self._job.admit(shape, request.placement)
+        gpus = await resources.choose_devices(self._job, shape, request.placement)
         mesh = self._ownership.add_procs(
             request.owner, request.name, shape, bootstrap, request.restart
         )
         mesh.post_mortem = request.post_mortem
         if is_placed:
-            self._ownership.place(mesh, request.placement)
+            self._ownership.place(mesh, request.placement, gpus)
         return allocation_pb2.AllocateResponse(mesh=mesh.id)
 
     @rpc.handler
@@ -47,7 +49,8 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
         mesh = self._ownership.procs(request.mesh)
         if request.HasField("placement"):
             self._job.admit(mesh.shape, request.placement)
-            self._ownership.place(mesh, request.placement)
+            gpus = await resources.choose_devices(self._job, mesh.shape, request.placement)
+            self._ownership.place(mesh, request.placement, gpus)
         else:
             self._ownership.fail_to_place(mesh, request.error)
         return allocation_pb2.PlaceResponse()
@@ -96,3 +99,17 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
     ) -> allocation_pb2.ReleaseHostsResponse:
         await self._job.release_hosts(request.hosts, shutdown=request.shutdown)
         return allocation_pb2.ReleaseHostsResponse()
+
+    @rpc.handler
+    async def GetResources(
+        self, request: allocation_pb2.GetResourcesRequest, context: rpc.Context
+    ) -> allocation_pb2.GetResourcesResponse:
+        await self._job.wait_for_hosts(request.hosts)
+        return allocation_pb2.GetResourcesResponse(hosts=resources.usage(self._job, request.hosts))
+
+    @rpc.handler
+    async def FormWorld(
+        self, request: allocation_pb2.FormWorldRequest, context: rpc.Context
+    ) -> allocation_pb2.FormWorldResponse:
+        failure = await rendezvous.form_world(self._job, request)
+        return allocation_pb2.FormWorldResponse(failure=failure)

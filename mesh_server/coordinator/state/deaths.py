@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from mesh_api.v1 import supervision_pb2 as events
 from mesh_api.v1.agent_pb2 import Breakdown, Notice, ProcCommand, Supervise
 from mesh_api.v1.common_pb2 import Casualty, Failure
-from mesh_server.coordinator.state import startup
+from mesh_server.coordinator.state import startup, worlds
 from mesh_server.coordinator.state.alerts import Alerts
 from mesh_server.coordinator.state.effects import Effects
 from mesh_server.coordinator.state.records import (
@@ -254,6 +254,7 @@ class DeathHandler:
             cleaning = [actor for actor in proc.actors.values() if actor.failure]
             for actor in proc.actors.values():
                 actor.failure = actor.failure or failure
+            worlds.on_failed(self._effects, proc)
             when_ended(cleaning, lambda: self._kill(proc))
 
     def _kill(self, proc: ProcRecord) -> None:

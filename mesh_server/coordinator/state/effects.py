@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from mesh_api.v1.agent_pb2 import ProcCommand
+from mesh_api.v1.agent_pb2 import ProcCommand, World
 from mesh_api.v1.common_pb2 import Failure
 from mesh_api.v1.supervision_pb2 import EventKind
 from mesh_server.coordinator.state.records import AnyMesh, ProcMeshRecord, ProcRecord
@@ -29,6 +29,9 @@ class Effects(Protocol):
 
     def kill(self, proc: ProcRecord) -> None:
         """Kill a proc's process. Its exit comes back later as an event."""
+
+    def hold_port(self, leader: ProcRecord, world: World) -> None:
+        """Have the host of a world's rank 0 hold its port. The reply comes later, as an event."""
 
     def publish(self, mesh: ProcMeshRecord, ranks: Sequence[int] = ()) -> None:
         """Send the mesh's view to the procs that watch it. `ranks` just died or were replaced."""

@@ -7,7 +7,7 @@ from mesh_api.v1 import supervision_pb2 as events
 from mesh_api.v1.agent_pb2 import Alert, ProcCommand, ProcEvent
 from mesh_api.v1.allocation_pb2 import Placement, RestartPolicy
 from mesh_api.v1.common_pb2 import Casualty, Failure, Owner
-from mesh_server.coordinator.state import startup
+from mesh_server.coordinator.state import startup, worlds
 from mesh_server.coordinator.state.alerts import Alerts
 from mesh_server.coordinator.state.deaths import DeathHandler
 from mesh_server.coordinator.state.effects import Effects
@@ -68,11 +68,13 @@ class Ownership:
         mesh.pieces = list(bootstrap)
         return mesh
 
-    def place(self, mesh: ProcMeshRecord, placement: Placement) -> None:
-        """Give a mesh its hosts, and launch its procs. `check_placement` must have passed."""
+    def place(
+        self, mesh: ProcMeshRecord, placement: Placement, devices: Sequence[Sequence[int]] = ()
+    ) -> None:
+        """Give a mesh its hosts and GPUs, and launch it. `check_placement` must have passed."""
         if mesh.stop or mesh.placement or mesh.last_failures:
             return
-        mesh.placement = placement
+        mesh.placement, mesh.devices = placement, devices
         procs, table = list(mesh.members.values()), mesh.host_table
         for proc in procs:
             proc.host = table.host_of(proc.id.rank)
@@ -153,6 +155,8 @@ class Ownership:
             proc.rank_has_run |= proc.can_fail
         elif kind == "started":
             self._on_started(proc.actors.get(event.started) if event.started else proc)
+        elif kind == "entered_world":
+            worlds.on_entered(self._effects, proc, event.entered_world)
         elif kind == "failed":
             self.deaths.on_breakdown(proc, event.failed)
         elif kind == "progress" and event.progress in proc.actors:

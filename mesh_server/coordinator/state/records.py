@@ -1,10 +1,11 @@
 """The records of a job: meshes, their members, and who owns what."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from mesh_api.v1.agent_pb2 import World
 from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.common_pb2 import Failure, Patience, Piece
 from mesh_server.coordinator.state.restart_policy import RestartDecider
@@ -96,6 +97,20 @@ class ActorRecord(Member):
     """The method that a stop has been waiting for, as the actor last reported it."""
 
 
+@dataclass(eq=False)
+class WorldRecord:
+    """Some procs of one mesh that have torchrun's variables. See `worlds.py`."""
+
+    settings: World
+    """What its procs are told. The port is zero until a host agent has found one."""
+    ranks: list[int]
+    holds_port: bool
+    """Whether the user left the port to us."""
+    spare_port: int = 0
+    is_aborted: bool = False
+    """Whether the survivors have been told of a death since a rank was last launched."""
+
+
 M = TypeVar("M", ProcRecord, ActorRecord)
 
 
@@ -138,6 +153,15 @@ class ProcMeshRecord(MeshRecord[ProcRecord]):
     """For each rank at which a proc has failed or been replaced, the latest such failure."""
     outgoing: set[ProcRecord] = field(default_factory=set)
     """Procs that have been replaced and have not ended yet."""
+    devices: Sequence[Sequence[int]] = ()
+    """For each host of the placement, the GPUs that the mesh holds there. Empty for none."""
+    worlds: dict[int, WorldRecord] = field(default_factory=dict)
+    """The world of each rank that is in one."""
+    last_world: int = 0
+    entering_world: set[int] = field(default_factory=set)
+    """The ranks that have not reported that they have their world's variables."""
+    world_error: str = ""
+    """Why the latest world that could not be formed got no port."""
 
     @property
     def procs(self) -> "ProcMeshRecord":

@@ -24,7 +24,7 @@ class RestartDecider:
     """
 
     def __init__(self, policy: RestartPolicy, clock: Clock) -> None:
-        self._max_restarts = policy.max_restarts
+        self.max_restarts = policy.max_restarts
         self._window = policy.within_seconds
         self._scope = Restart.WHOLE_MESH if policy.whole_mesh else Restart.FAILED_PROCS
         self._clock = clock
@@ -46,7 +46,7 @@ class RestartDecider:
         now, times = self._clock.time(), self._restart_times
         while times and times[0] <= now - self._window and not was_starting:
             times.popleft()
-        if len(times) >= self._max_restarts:
+        if len(times) >= self.max_restarts:
             return Restart.NONE
         times.append(now)
         return self._scope

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from mesh_api.v1.agent_pb2 import Construct, ProcCommand
+from mesh_server.coordinator.state import worlds
 from mesh_server.coordinator.state.effects import Effects
 from mesh_server.coordinator.state.records import (
     ActorMeshRecord,
@@ -22,6 +23,7 @@ def launch(effects: Effects, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) 
         proc.phase = Phase.STARTING
     effects.send_pickle(mesh, procs)
     effects.launch(mesh, procs)
+    worlds.on_launched(effects, mesh, procs)
     for actors in mesh.actor_meshes.values():
         construct(
             effects, actors, (proc.actors[actors.id] for proc in procs if actors.id in proc.actors)

@@ -12,6 +12,7 @@ import pickle
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mesh_server.devices.current import proc_device
 from mesh_server.transport.bulk import memory
 
 if TYPE_CHECKING:
@@ -243,10 +244,7 @@ class Arrivals:
 def _arrival_device(cuda_index: int | None) -> torch.device:
     import torch
 
-    if cuda_index is None or not torch.cuda.is_available():
-        return torch.device("cpu")
-    present = cuda_index < torch.cuda.device_count()
-    return torch.device("cuda", cuda_index if present else torch.cuda.current_device())
+    return torch.device("cpu") if cuda_index is None else proc_device()
 
 
 def _storage_of(data: bytearray | memoryview, device: torch.device) -> torch.UntypedStorage:

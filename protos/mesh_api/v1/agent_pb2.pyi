@@ -420,6 +420,7 @@ class ProcEvent(google.protobuf.message.Message):
     FINISHED_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
+    ENTERED_WORLD_FIELD_NUMBER: builtins.int
     watch: builtins.int
     """Asks for the `view` of this proc mesh, now and whenever it changes."""
     started: builtins.int
@@ -432,6 +433,8 @@ class ProcEvent(google.protobuf.message.Message):
     """The actor's cleanup is over."""
     mapped: builtins.bool
     """Answers a piece with a `path`. If false, the host agent sends the bytes instead."""
+    entered_world: builtins.int
+    """The proc has set the variables of the `World` with this id."""
     @property
     def hello(self) -> Global___Contact:
         """The proc is listening."""
@@ -496,10 +499,11 @@ class ProcEvent(google.protobuf.message.Message):
         finished: Global___Finished | None = ...,
         waiting_for: Global___Work | None = ...,
         dropped: Global___Work | None = ...,
+        entered_world: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed", "mapped", "finished", "waiting_for", "dropped"] | None: ...
+    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "entered_world", b"entered_world", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "entered_world", b"entered_world", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed", "mapped", "finished", "waiting_for", "dropped", "entered_world"] | None: ...
 
 Global___ProcEvent: typing_extensions.TypeAlias = ProcEvent
 
@@ -517,6 +521,7 @@ class Start(google.protobuf.message.Message):
     HOSTS_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     POST_MORTEM_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     mesh_name: builtins.str
     """The name of its proc mesh."""
     host: builtins.int
@@ -537,6 +542,10 @@ class Start(google.protobuf.message.Message):
     def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ids of all the mesh's hosts, in rank order."""
 
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The GPUs that the mesh's procs on its host take in turn. Empty if it was given none."""
+
     def __init__(
         self,
         *,
@@ -548,9 +557,10 @@ class Start(google.protobuf.message.Message):
         hosts: collections.abc.Iterable[builtins.int] | None = ...,
         restarts: builtins.int = ...,
         post_mortem: builtins.bool = ...,
+        devices: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "host_address", b"host_address", "host_name", b"host_name", "hosts", b"hosts", "mesh_name", b"mesh_name", "post_mortem", b"post_mortem", "restarts", b"restarts", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "host", b"host", "host_address", b"host_address", "host_name", b"host_name", "hosts", b"hosts", "mesh_name", b"mesh_name", "post_mortem", b"post_mortem", "restarts", b"restarts", "shape", b"shape"]) -> None: ...
 
 Global___Start: typing_extensions.TypeAlias = Start
 
@@ -735,6 +745,55 @@ class Supervise(google.protobuf.message.Message):
 Global___Supervise: typing_extensions.TypeAlias = Supervise
 
 @typing.final
+class World(google.protobuf.message.Message):
+    """Some procs of one mesh that can form a `torch.distributed` process group."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    MASTER_ADDR_FIELD_NUMBER: builtins.int
+    MASTER_PORT_FIELD_NUMBER: builtins.int
+    PEERS_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    MAX_RESTARTS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Counts the mesh's worlds from one."""
+    master_addr: builtins.str
+    """Where rank 0 will listen."""
+    master_port: builtins.int
+    """Its port."""
+    restarts: builtins.int
+    """The most times that any of its ranks has been replaced."""
+    max_restarts: builtins.int
+    """The restarts that the mesh's policy allows."""
+    @property
+    def ranks(self) -> mesh_api.v1.common_pb2.Shape:
+        """Their proc ranks, in the world's order."""
+
+    @property
+    def peers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """IP addresses of the world's hosts. Gloo uses the interface that leads to the first that is
+        not loopback. Empty if the world is on one host.
+        """
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        ranks: mesh_api.v1.common_pb2.Shape | None = ...,
+        master_addr: builtins.str = ...,
+        master_port: builtins.int = ...,
+        peers: collections.abc.Iterable[builtins.str] | None = ...,
+        restarts: builtins.int = ...,
+        max_restarts: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "master_addr", b"master_addr", "master_port", b"master_port", "max_restarts", b"max_restarts", "peers", b"peers", "ranks", b"ranks", "restarts", b"restarts"]) -> None: ...
+
+Global___World: typing_extensions.TypeAlias = World
+
+@typing.final
 class ProcCommand(google.protobuf.message.Message):
     """Something that a proc must do."""
 
@@ -760,6 +819,8 @@ class ProcCommand(google.protobuf.message.Message):
     FINISH_FIELD_NUMBER: builtins.int
     EXCUSE_FIELD_NUMBER: builtins.int
     ALERT_FIELD_NUMBER: builtins.int
+    WORLD_FIELD_NUMBER: builtins.int
+    ABORT_WORLD_FIELD_NUMBER: builtins.int
     constructed_through: builtins.int
     """No actor mesh with this id or a lower one is still to be constructed here."""
     clean_up: builtins.int
@@ -768,6 +829,8 @@ class ProcCommand(google.protobuf.message.Message):
     """Exit. Always true."""
     excuse: builtins.int
     """Another rank of this actor mesh has failed, so no stop waits for the messages it has now."""
+    abort_world: builtins.int
+    """A rank of the world with this id has died: abort the NCCL work that waits for it."""
     @property
     def piece(self) -> mesh_api.v1.common_pb2.Piece:
         """Keep this part of a pickle for the next `start` or `construct`."""
@@ -832,6 +895,10 @@ class ProcCommand(google.protobuf.message.Message):
     def alert(self) -> Global___Alert:
         """For the controller: tell the user this."""
 
+    @property
+    def world(self) -> Global___World:
+        """Set torchrun's variables for this world, and answer with `entered_world`."""
+
     def __init__(
         self,
         *,
@@ -855,9 +922,11 @@ class ProcCommand(google.protobuf.message.Message):
         finish: Global___Finish | None = ...,
         excuse: builtins.int = ...,
         alert: Global___Alert | None = ...,
+        world: Global___World | None = ...,
+        abort_world: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "close_mailbox", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh", "finish", "excuse", "alert"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort_world", b"abort_world", "alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view", "world", b"world"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort_world", b"abort_world", "alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view", "world", b"world"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "close_mailbox", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh", "finish", "excuse", "alert", "world", "abort_world"] | None: ...
 
 Global___ProcCommand: typing_extensions.TypeAlias = ProcCommand

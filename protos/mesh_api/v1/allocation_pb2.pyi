@@ -153,6 +153,7 @@ class Placement(google.protobuf.message.Message):
     PROGRAMS_FIELD_NUMBER: builtins.int
     SURROUNDINGS_FIELD_NUMBER: builtins.int
     PRELOAD_TORCH_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     preload_torch: builtins.bool
     """Whether templates import torch before they fork."""
     @property
@@ -167,6 +168,10 @@ class Placement(google.protobuf.message.Message):
     def surroundings(self) -> Global___Surroundings:
         """The spawner's settings. Unset if every proc starts with those of its host agent."""
 
+    @property
+    def devices(self) -> Global___DeviceChoice:
+        """The GPUs that the mesh is to hold. If set, `Allocate` and `Place` wait for the hosts to join."""
+
     def __init__(
         self,
         *,
@@ -174,11 +179,36 @@ class Placement(google.protobuf.message.Message):
         programs: collections.abc.Iterable[Global___Program] | None = ...,
         surroundings: Global___Surroundings | None = ...,
         preload_torch: builtins.bool = ...,
+        devices: Global___DeviceChoice | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["surroundings", b"surroundings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "preload_torch", b"preload_torch", "programs", b"programs", "surroundings", b"surroundings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["devices", b"devices", "surroundings", b"surroundings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "hosts", b"hosts", "preload_torch", b"preload_torch", "programs", b"programs", "surroundings", b"surroundings"]) -> None: ...
 
 Global___Placement: typing_extensions.TypeAlias = Placement
+
+@typing.final
+class DeviceChoice(google.protobuf.message.Message):
+    """Which GPUs of each host a mesh is given."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FREE_FIELD_NUMBER: builtins.int
+    INDICES_FIELD_NUMBER: builtins.int
+    free: builtins.bool
+    """Whether each proc gets one that no other mesh holds. FAILED_PRECONDITION if there are too few."""
+    @property
+    def indices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Otherwise, indices into `Capacity.gpus`, which the host's procs take in turn."""
+
+    def __init__(
+        self,
+        *,
+        free: builtins.bool = ...,
+        indices: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["free", b"free", "indices", b"indices"]) -> None: ...
+
+Global___DeviceChoice: typing_extensions.TypeAlias = DeviceChoice
 
 @typing.final
 class RestartPolicy(google.protobuf.message.Message):
@@ -541,3 +571,202 @@ class ReleaseHostsResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___ReleaseHostsResponse: typing_extensions.TypeAlias = ReleaseHostsResponse
+
+@typing.final
+class Capacity(google.protobuf.message.Message):
+    """What a host could give to procs when it joined the job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CORES_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    cores: builtins.int
+    """The cores that its CPU affinity and its cgroup's quota allow."""
+    memory_bytes: builtins.int
+    """The bytes of memory that its cgroup allows."""
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The GPUs that its host agent sees, each as CUDA_VISIBLE_DEVICES names it."""
+
+    def __init__(
+        self,
+        *,
+        cores: builtins.int = ...,
+        memory_bytes: builtins.int = ...,
+        gpus: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cores", b"cores", "gpus", b"gpus", "memory_bytes", b"memory_bytes"]) -> None: ...
+
+Global___Capacity: typing_extensions.TypeAlias = Capacity
+
+@typing.final
+class HeldGpu(google.protobuf.message.Message):
+    """A GPU that was given out."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    MESHES_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Its index in `Capacity.gpus`."""
+    @property
+    def meshes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the proc meshes that hold it."""
+
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        meshes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "meshes", b"meshes"]) -> None: ...
+
+Global___HeldGpu: typing_extensions.TypeAlias = HeldGpu
+
+@typing.final
+class HostUsage(google.protobuf.message.Message):
+    """One host's resources, and the job's use of them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    PROCS_FIELD_NUMBER: builtins.int
+    HELD_GPUS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The host's name."""
+    procs: builtins.int
+    """How many procs the job has spawned there, that have not ended."""
+    @property
+    def capacity(self) -> Global___Capacity:
+        """What it has."""
+
+    @property
+    def held_gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___HeldGpu]:
+        """In the order of their indices."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        capacity: Global___Capacity | None = ...,
+        procs: builtins.int = ...,
+        held_gpus: collections.abc.Iterable[Global___HeldGpu] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "held_gpus", b"held_gpus", "name", b"name", "procs", b"procs"]) -> None: ...
+
+Global___HostUsage: typing_extensions.TypeAlias = HostUsage
+
+@typing.final
+class GetResourcesRequest(google.protobuf.message.Message):
+    """Selects hosts to describe."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their ids. Zero is the controller's host."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts"]) -> None: ...
+
+Global___GetResourcesRequest: typing_extensions.TypeAlias = GetResourcesRequest
+
+@typing.final
+class GetResourcesResponse(google.protobuf.message.Message):
+    """Describes the hosts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___HostUsage]:
+        """In the order asked."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[Global___HostUsage] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts"]) -> None: ...
+
+Global___GetResourcesResponse: typing_extensions.TypeAlias = GetResourcesResponse
+
+@typing.final
+class FormWorldRequest(google.protobuf.message.Message):
+    """Selects the procs of a `torch.distributed` world. They leave the worlds that they were in."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    MASTER_ADDR_FIELD_NUMBER: builtins.int
+    MASTER_PORT_FIELD_NUMBER: builtins.int
+    ADDRESS_FAMILY_FIELD_NUMBER: builtins.int
+    MEMBER_FIELD_NUMBER: builtins.int
+    KEEP_EQUAL_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The id of their proc mesh."""
+    master_addr: builtins.str
+    """Where rank 0 will listen. Empty for its host's address."""
+    master_port: builtins.int
+    """Zero to have its host hold a free port, and another whenever all the ranks are replaced."""
+    address_family: builtins.int
+    """Linux's AF_ number of the IP address that an empty `master_addr` stands for. Zero is any.
+    Unset for the name or address by which the job reaches the host.
+    """
+    member: builtins.int
+    """The caller's rank, if it is a proc of that mesh. The procs' bootstraps are then not waited for."""
+    keep_equal: builtins.bool
+    """Whether to keep a world that these ranks form already, unless it has another address or port."""
+    @property
+    def ranks(self) -> mesh_api.v1.common_pb2.Shape:
+        """Their ranks in it, in the world's order."""
+
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        ranks: mesh_api.v1.common_pb2.Shape | None = ...,
+        master_addr: builtins.str = ...,
+        master_port: builtins.int = ...,
+        address_family: builtins.int | None = ...,
+        member: builtins.int | None = ...,
+        keep_equal: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_address_family", b"_address_family", "_member", b"_member", "address_family", b"address_family", "member", b"member", "ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_address_family", b"_address_family", "_member", b"_member", "address_family", b"address_family", "keep_equal", b"keep_equal", "master_addr", b"master_addr", "master_port", b"master_port", "member", b"member", "mesh", b"mesh", "ranks", b"ranks"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_address_family", b"_address_family"]) -> typing.Literal["address_family"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_member", b"_member"]) -> typing.Literal["member"] | None: ...
+
+Global___FormWorldRequest: typing_extensions.TypeAlias = FormWorldRequest
+
+@typing.final
+class FormWorldResponse(google.protobuf.message.Message):
+    """Says whether the variables are set."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FAILURE_FIELD_NUMBER: builtins.int
+    @property
+    def failure(self) -> mesh_api.v1.common_pb2.Failure:
+        """Why a proc will never have them. Unset if all do."""
+
+    def __init__(
+        self,
+        *,
+        failure: mesh_api.v1.common_pb2.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure"]) -> None: ...
+
+Global___FormWorldResponse: typing_extensions.TypeAlias = FormWorldResponse

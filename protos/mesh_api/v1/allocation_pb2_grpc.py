@@ -70,6 +70,16 @@ class AllocationStub(object):
                 request_serializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsResponse.FromString,
                 _registered_method=True)
+        self.GetResources = channel.unary_unary(
+                '/mesh_api.v1.Allocation/GetResources',
+                request_serializer=mesh__api_dot_v1_dot_allocation__pb2.GetResourcesRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.GetResourcesResponse.FromString,
+                _registered_method=True)
+        self.FormWorld = channel.unary_unary(
+                '/mesh_api.v1.Allocation/FormWorld',
+                request_serializer=mesh__api_dot_v1_dot_allocation__pb2.FormWorldRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.FormWorldResponse.FromString,
+                _registered_method=True)
 
 
 class AllocationServicer(object):
@@ -125,6 +135,20 @@ class AllocationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetResources(self, request, context):
+        """Waits as `WaitHosts` does, and says what the hosts have and what the job has taken of it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FormWorld(self, request, context):
+        """Gives procs torchrun's variables, which their replacements get too. Returns when they are set.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AllocationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -162,6 +186,16 @@ def add_AllocationServicer_to_server(servicer, server):
                     servicer.ReleaseHosts,
                     request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsResponse.SerializeToString,
+            ),
+            'GetResources': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetResources,
+                    request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.GetResourcesRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_allocation__pb2.GetResourcesResponse.SerializeToString,
+            ),
+            'FormWorld': grpc.unary_unary_rpc_method_handler(
+                    servicer.FormWorld,
+                    request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.FormWorldRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_allocation__pb2.FormWorldResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -354,6 +388,60 @@ class Allocation(object):
             '/mesh_api.v1.Allocation/ReleaseHosts',
             mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsRequest.SerializeToString,
             mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetResources(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Allocation/GetResources',
+            mesh__api_dot_v1_dot_allocation__pb2.GetResourcesRequest.SerializeToString,
+            mesh__api_dot_v1_dot_allocation__pb2.GetResourcesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FormWorld(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Allocation/FormWorld',
+            mesh__api_dot_v1_dot_allocation__pb2.FormWorldRequest.SerializeToString,
+            mesh__api_dot_v1_dot_allocation__pb2.FormWorldResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -137,7 +137,39 @@ _AllocationReleaseHostsType = typing_extensions.TypeVar(
     ],
 )
 
-class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceType, _AllocationReleaseType, _AllocationRespawnType, _AllocationAttachHostsType, _AllocationWaitHostsType, _AllocationReleaseHostsType]):
+_AllocationGetResourcesType = typing_extensions.TypeVar(
+    '_AllocationGetResourcesType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.GetResourcesRequest,
+        mesh_api.v1.allocation_pb2.GetResourcesResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.GetResourcesRequest,
+        mesh_api.v1.allocation_pb2.GetResourcesResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.GetResourcesRequest,
+        mesh_api.v1.allocation_pb2.GetResourcesResponse,
+    ],
+)
+
+_AllocationFormWorldType = typing_extensions.TypeVar(
+    '_AllocationFormWorldType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.FormWorldRequest,
+        mesh_api.v1.allocation_pb2.FormWorldResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.FormWorldRequest,
+        mesh_api.v1.allocation_pb2.FormWorldResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.FormWorldRequest,
+        mesh_api.v1.allocation_pb2.FormWorldResponse,
+    ],
+)
+
+class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceType, _AllocationReleaseType, _AllocationRespawnType, _AllocationAttachHostsType, _AllocationWaitHostsType, _AllocationReleaseHostsType, _AllocationGetResourcesType, _AllocationFormWorldType]):
     """Allocates and releases proc meshes. Served by the coordinator, and relayed by every host agent."""
 
     @typing.overload
@@ -169,6 +201,14 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
             mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.GetResourcesRequest,
+            mesh_api.v1.allocation_pb2.GetResourcesResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.FormWorldRequest,
+            mesh_api.v1.allocation_pb2.FormWorldResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -202,6 +242,14 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
             mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
             mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.GetResourcesRequest,
+            mesh_api.v1.allocation_pb2.GetResourcesResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.FormWorldRequest,
+            mesh_api.v1.allocation_pb2.FormWorldResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Allocate: _AllocationAllocateType
@@ -224,6 +272,12 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
 
     ReleaseHosts: _AllocationReleaseHostsType
     """Stops every proc mesh that has a proc on the hosts, and takes them out of the job."""
+
+    GetResources: _AllocationGetResourcesType
+    """Waits as `WaitHosts` does, and says what the hosts have and what the job has taken of it."""
+
+    FormWorld: _AllocationFormWorldType
+    """Gives procs torchrun's variables, which their replacements get too. Returns when they are set."""
 
 AllocationAsyncStub: typing_extensions.TypeAlias = AllocationStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -253,6 +307,14 @@ AllocationAsyncStub: typing_extensions.TypeAlias = AllocationStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
         mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.GetResourcesRequest,
+        mesh_api.v1.allocation_pb2.GetResourcesResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.FormWorldRequest,
+        mesh_api.v1.allocation_pb2.FormWorldResponse,
     ],
 ]
 
@@ -314,5 +376,21 @@ class AllocationServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.allocation_pb2.ReleaseHostsResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.ReleaseHostsResponse]]:
         """Stops every proc mesh that has a proc on the hosts, and takes them out of the job."""
+
+    @abc.abstractmethod
+    def GetResources(
+        self,
+        request: mesh_api.v1.allocation_pb2.GetResourcesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.allocation_pb2.GetResourcesResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.GetResourcesResponse]]:
+        """Waits as `WaitHosts` does, and says what the hosts have and what the job has taken of it."""
+
+    @abc.abstractmethod
+    def FormWorld(
+        self,
+        request: mesh_api.v1.allocation_pb2.FormWorldRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.allocation_pb2.FormWorldResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.FormWorldResponse]]:
+        """Gives procs torchrun's variables, which their replacements get too. Returns when they are set."""
 
 def add_AllocationServicer_to_server(servicer: AllocationServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

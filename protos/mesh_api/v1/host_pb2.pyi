@@ -73,18 +73,29 @@ class JoinResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HOST_NAME_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    CONTROLLER_IP_FIELD_NUMBER: builtins.int
     BULK_PORT_FIELD_NUMBER: builtins.int
     host_name: builtins.str
     """The machine's own name."""
+    controller_ip: builtins.str
+    """The IP address that this call came from, at which the host can reach the controller's machine."""
     bulk_port: builtins.int
     """The port of its bulk connections, which bulk.proto describes. Zero if the job is to use none."""
+    @property
+    def capacity(self) -> mesh_api.v1.allocation_pb2.Capacity:
+        """What it can give to procs."""
+
     def __init__(
         self,
         *,
         host_name: builtins.str = ...,
+        capacity: mesh_api.v1.allocation_pb2.Capacity | None = ...,
+        controller_ip: builtins.str = ...,
         bulk_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bulk_port", b"bulk_port", "host_name", b"host_name"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bulk_port", b"bulk_port", "capacity", b"capacity", "controller_ip", b"controller_ip", "host_name", b"host_name"]) -> None: ...
 
 Global___JoinResponse: typing_extensions.TypeAlias = JoinResponse
 
@@ -358,6 +369,7 @@ class Launch(google.protobuf.message.Message):
     SURROUNDINGS_FIELD_NUMBER: builtins.int
     PRELOAD_TORCH_FIELD_NUMBER: builtins.int
     PER_HOST_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     preload_torch: builtins.bool
     """Whether the template imports torch before it forks."""
     per_host: builtins.int
@@ -374,6 +386,10 @@ class Launch(google.protobuf.message.Message):
     def surroundings(self) -> mesh_api.v1.allocation_pb2.Surroundings:
         """The settings to start with. Unset for the host agent's own."""
 
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The only GPUs that the procs may see, as indices into `Capacity.gpus`. Empty for no change."""
+
     def __init__(
         self,
         *,
@@ -382,9 +398,10 @@ class Launch(google.protobuf.message.Message):
         surroundings: mesh_api.v1.allocation_pb2.Surroundings | None = ...,
         preload_torch: builtins.bool = ...,
         per_host: builtins.int = ...,
+        devices: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["surroundings", b"surroundings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["per_host", b"per_host", "preload_torch", b"preload_torch", "procs", b"procs", "programs", b"programs", "surroundings", b"surroundings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "per_host", b"per_host", "preload_torch", b"preload_torch", "procs", b"procs", "programs", b"programs", "surroundings", b"surroundings"]) -> None: ...
 
 Global___Launch: typing_extensions.TypeAlias = Launch
 
@@ -416,6 +433,72 @@ class Tell(google.protobuf.message.Message):
 Global___Tell: typing_extensions.TypeAlias = Tell
 
 @typing.final
+class HoldPort(google.protobuf.message.Message):
+    """Has a host agent hold a TCP port for a world's rank 0, and a spare, until the mesh is forgotten.
+    It releases those that it held for that rank before.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    WORLD_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The proc mesh."""
+    rank: builtins.int
+    """The proc rank of the world's rank 0."""
+    world: builtins.int
+    """The id of the world, which the answer repeats."""
+    port: builtins.int
+    """The port. Zero for any free one."""
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        rank: builtins.int = ...,
+        world: builtins.int = ...,
+        port: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "port", b"port", "rank", b"rank", "world", b"world"]) -> None: ...
+
+Global___HoldPort: typing_extensions.TypeAlias = HoldPort
+
+@typing.final
+class HeldPort(google.protobuf.message.Message):
+    """The answer to a `HoldPort`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESH_FIELD_NUMBER: builtins.int
+    WORLD_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    SPARE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    mesh: builtins.int
+    """The proc mesh."""
+    world: builtins.int
+    """The id of the world."""
+    port: builtins.int
+    """The port. Zero if none could be had."""
+    spare: builtins.int
+    """A new port, for when all the world's ranks are replaced. Zero if none could be had."""
+    error: builtins.str
+    """Why either is zero."""
+    def __init__(
+        self,
+        *,
+        mesh: builtins.int = ...,
+        world: builtins.int = ...,
+        port: builtins.int = ...,
+        spare: builtins.int = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "mesh", b"mesh", "port", b"port", "spare", b"spare", "world", b"world"]) -> None: ...
+
+Global___HeldPort: typing_extensions.TypeAlias = HeldPort
+
+@typing.final
 class HostCommand(google.protobuf.message.Message):
     """Something that a host agent must do."""
 
@@ -431,6 +514,7 @@ class HostCommand(google.protobuf.message.Message):
     PROBE_FIELD_NUMBER: builtins.int
     OUTPUT_CREDIT_FIELD_NUMBER: builtins.int
     FLUSH_OUTPUT_FIELD_NUMBER: builtins.int
+    HOLD_PORT_FIELD_NUMBER: builtins.int
     BULK_DIALLED_FIELD_NUMBER: builtins.int
     forget: builtins.int
     """Drop what is kept for this proc mesh, which has ended."""
@@ -468,6 +552,10 @@ class HostCommand(google.protobuf.message.Message):
     def probe(self) -> mesh_api.v1.inspection_pb2.Probe:
         """Measure this host's processes, or take their stacks, from outside them."""
 
+    @property
+    def hold_port(self) -> Global___HoldPort:
+        """Hold a port. A `held_port` follows."""
+
     def __init__(
         self,
         *,
@@ -481,11 +569,12 @@ class HostCommand(google.protobuf.message.Message):
         probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
         output_credit: builtins.int = ...,
         flush_output: builtins.bool = ...,
+        hold_port: Global___HoldPort | None = ...,
         bulk_dialled: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "output_credit", "flush_output", "bulk_dialled"] | None: ...
+    def HasField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "output_credit", "flush_output", "hold_port", "bulk_dialled"] | None: ...
 
 Global___HostCommand: typing_extensions.TypeAlias = HostCommand
 
@@ -512,6 +601,7 @@ class HostEvent(google.protobuf.message.Message):
     FINDING_FIELD_NUMBER: builtins.int
     OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    HELD_PORT_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
     find_host: builtins.int
     """Asks how to reach the host with this id. Zero asks the coordinator to call `Tunnel`."""
@@ -568,6 +658,10 @@ class HostEvent(google.protobuf.message.Message):
         """The answer to a `probe`."""
 
     @property
+    def held_port(self) -> Global___HeldPort:
+        """The answer to a `hold_port`."""
+
+    @property
     def tunnelled(self) -> Global___Tunnelled:
         """A step of a tunnelled call."""
 
@@ -591,10 +685,11 @@ class HostEvent(google.protobuf.message.Message):
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
         output_flushed: builtins.bool = ...,
         draining: builtins.bool = ...,
+        held_port: Global___HeldPort | None = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "bulk_wanted", "bulk_blocked", "find_bulk_port", "unused_rdma_devices", "finding", "output_flushed", "draining", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "held_port", b"held_port", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "held_port", b"held_port", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "bulk_wanted", "bulk_blocked", "find_bulk_port", "unused_rdma_devices", "finding", "output_flushed", "draining", "held_port", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent

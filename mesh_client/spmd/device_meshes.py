@@ -1,0 +1,74 @@
+"""`device_mesh`: torch's `DeviceMesh` for the mesh that the running actor belongs to."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mesh_api.v1.allocation_pb2 import FormWorldRequest
+from mesh_client.calls.scope import here
+from mesh_client.meshes.context import current_rank
+from mesh_client.spmd.environment import form_world
+from mesh_server.devices.current import proc_device
+from mesh_server.model.extent import Extent
+from mesh_server.model.wire import shape_to_proto
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_made: dict[tuple[str, Extent], tuple[object, DeviceMesh]] = {}
+"""For each device type and extent, the default process group and the mesh that was made on it."""
+
+
+def device_mesh(device_type: str | None = None) -> DeviceMesh:
+    """Return torch's `DeviceMesh` over the running actor's mesh, with its dimensions' names.
+
+    The first call is a collective, which every rank must make. Unless torch has a default process
+    group already, it sets torchrun's variables and starts one: NCCL for GPUs, and gloo for CPUs.
+
+    The dimensions are those that the actors were spawned with or, in a message that was sent to
+    all of them, those of the view that it was sent to.
+
+    Args:
+        device_type: "cuda" or "cpu". The default is that of `proc_device()`.
+
+    Raises:
+        RuntimeError: No actor is running, or the default process group has other ranks.
+
+    Example:
+        trainers = procs.split(gpus=("dp", "tp"), tp=2).spawn("trainers", Trainer)
+        fully_shard(model, mesh=device_mesh()["dp"])  # In the constructor of `Trainer`.
+    """
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+
+    scope = here()
+    ctx, actor = scope.ctx, scope.actor
+    if actor is None:
+        raise RuntimeError("device_mesh() must be called by an actor, on each rank of its mesh")
+    if device_type not in (None, "cpu", "cuda"):
+        raise ValueError(f'device_type must be "cpu" or "cuda", not {device_type!r}')
+    size = len(actor.shape)
+    if size > 1 and not ctx.owns_process:
+        raise RuntimeError("device_mesh() needs a process for each rank, but these procs share one")
+    if not dist.is_initialized():
+        ranks = shape_to_proto(actor.shape)
+        request = FormWorldRequest(
+            mesh=ctx.proc.id.mesh, ranks=ranks, member=ctx.proc.id.rank, keep_equal=True
+        )
+        form_world(ctx, request).get()  # First, because it can decide which GPUs CUDA will see.
+        if device_type == "cpu" or (device := proc_device()).type == "cpu":
+            dist.init_process_group("gloo")
+        else:
+            dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)
+    if (dist.get_rank(), dist.get_world_size()) != (actor.rank, size):
+        raise RuntimeError(
+            f"this actor is rank {actor.rank} of {size} in {actor.name!r}, but its proc is rank "
+            f"{dist.get_rank()} of {dist.get_world_size()} in torch's default process group"
+        )
+    view = current_rank().extent
+    extent = view if view.nelements == size and view.labels else actor.shape.extent
+    key = device_type or proc_device().type, extent
+    if key not in _made or _made[key][0] is not dist.group.WORLD:
+        sizes, names = tuple(extent.sizes) or (1,), tuple(extent.labels) or None
+        _made[key] = dist.group.WORLD, init_device_mesh(key[0], sizes, mesh_dim_names=names)
+    return _made[key][1]
