@@ -36,7 +36,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
-KillWait=5
+KillWait={kill_wait}
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 {nodes}
@@ -57,7 +57,7 @@ class Cluster:
         self._daemons = []
         self._family = Family()
 
-    def boot(self):
+    def boot(self, kill_wait):
         # With 127.0.0.1 alone, getaddrinfo's AI_ADDRCONFIG finds no IPv4 address.
         self._namespace.ip(*(f"address add {address}/8 dev lo" for address in NODES.values()))
         home, host = self.home, socket.gethostname().partition(".")[0]
@@ -65,7 +65,8 @@ class Cluster:
             f"NodeName={name} NodeHostname={host} NodeAddr={address} Port={port} CPUs=8"
             for port, (name, address) in enumerate(NODES.items(), 7001)
         )
-        (home / "slurm.conf").write_text(_CONFIGURATION.format(home=home, host=host, nodes=nodes))
+        settings = _CONFIGURATION.format(home=home, host=host, nodes=nodes, kill_wait=kill_wait)
+        (home / "slurm.conf").write_text(settings)
         (home / "munge.key").touch(0o600)
         (home / "munge.key").write_bytes(os.urandom(128))
         files = {"key-file": "key", "pid-file": "pid", "seed-file": "seed", "socket": "socket"}
@@ -117,8 +118,8 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    """A `Cluster` whose nodes are idle."""
+def cluster(request):
+    """A `Cluster` whose nodes are idle. A file's `KILL_WAIT` sets the seconds before SIGKILL."""
     require_namespaces()
     if missing := [program for program in _PROGRAMS if not shutil.which(program)]:
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
@@ -133,5 +134,5 @@ def cluster():
         for name in list(os.environ):
             if name.startswith(("SLURM_", "SBATCH_", "SQUEUE_", "SCANCEL_", "SINFO_")):
                 patch.delenv(name)
-        cluster.boot()
+        cluster.boot(getattr(request.module, "KILL_WAIT", 5))
         yield cluster
