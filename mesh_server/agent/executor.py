@@ -1,15 +1,15 @@
 """The threads and event loops on which user code runs."""
 
 import asyncio
-import collections
 import contextvars
 import queue
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol
 
-from mesh_server.transport import waiting
-from mesh_server.transport.unix import reading_loop
+from mesh_server.transport import loop as io
+from mesh_server.transport.unix import main_thread_reader, reading_loop
+from mesh_server.transport.unix.main_thread_reader import ReadingQueue
 
 Work = Callable[[], object]
 Main = Callable[[], Coroutine[Any, Any, None]]
@@ -36,44 +36,27 @@ class Executor(Protocol):
         """Run `main()` on an event loop. Then call `done`, with the error if there was one."""
 
 
-class _OnOwnThread:
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Work] = queue.SimpleQueue()
-        self._open = True
-        self.submit: Callable[[Work], None] = self._queue.put
+class _OnThread:
+    """A serial executor for the thread that calls `run`."""
 
-    def close(self) -> None:
-        self._open = False
-
-    def run(self) -> None:
-        take = self._queue.get
-        while self._open:
-            take()()
-
-
-class _OnMainThread:
-    """While it has nothing to run, it reads the proc's links itself."""
-
-    def __init__(self, on_close: Callable[[], None]) -> None:
+    def __init__(
+        self, work: queue.SimpleQueue[Work] | ReadingQueue[Work], on_close: Work = lambda: None
+    ) -> None:
+        self._take = work.get
         self._on_close = on_close
-        self._queue: collections.deque[Work] = collections.deque()
-        self._listeners: waiting.Listeners = []
         self._open = True
-
-    def submit(self, work: Work, /) -> None:
-        self._queue.append(work)
-        waiting.notify(self._listeners)
+        self.submit: Callable[[Work], None] = work.put
 
     def close(self) -> None:
         self._open = False
         self._on_close()
 
     def run(self) -> None:
-        work, has_work = self._queue, self._queue.__len__
+        take = self._take
         while self._open:
-            if not work:
-                waiting.block_until(has_work, self._listeners, None, True)
-            work.popleft()()
+            if io.forked:
+                io.refuse_forked()
+            take()()
 
 
 class _LikeMainThread(threading.Thread):
@@ -102,16 +85,18 @@ class ThreadExecutor:
 
     def __init__(self, *, use_main_thread: bool = False) -> None:
         self._use_main_thread = use_main_thread
-        self._for_main: queue.SimpleQueue[_OnMainThread] = queue.SimpleQueue()
+        self._for_main: queue.SimpleQueue[_OnThread] = queue.SimpleQueue()
         self._main_is_taken = threading.Lock()
 
     def serial_executor(self, name: str) -> SerialExecutor:
         """Return a serial executor with a thread to itself."""
         if self._use_main_thread and self._main_is_taken.acquire(blocking=False):
-            main = _OnMainThread(self._main_is_taken.release)
+            reader = main_thread_reader.current
+            work = ReadingQueue[Work](reader) if reader else queue.SimpleQueue[Work]()
+            main = _OnThread(work, self._main_is_taken.release)
             self._for_main.put(main)
             return main
-        executor = _OnOwnThread()
+        executor = _OnThread(queue.SimpleQueue())
         kind = _LikeMainThread if self._use_main_thread else threading.Thread
         kind(target=executor.run, name=name, daemon=True).start()
         return executor

@@ -11,8 +11,6 @@ LENGTH = struct.Struct("<I")
 def split(data: bytes) -> tuple[list[bytes], int]:
     """Return the whole frames that `data` starts with, and how many bytes they take."""
     frames, start, size = [], 0, len(data)
-    if size > 4 and LENGTH.unpack_from(data)[0] == size - 4:  # The usual case, made quick.
-        return [data[4:]], size
     while size - start >= 4:
         end = start + 4 + LENGTH.unpack_from(data, start)[0]
         if end > size:

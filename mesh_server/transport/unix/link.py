@@ -16,7 +16,7 @@ from mesh_server.model.errors import ProtocolError
 from mesh_server.transport.bulk.segments import Segment
 from mesh_server.transport.link import Link
 from mesh_server.transport.tasks import ErrorHandler
-from mesh_server.transport.unix.framing import Splitter, split
+from mesh_server.transport.unix.framing import LENGTH, Splitter, split
 from mesh_server.transport.unix.writer import RETRY_SECONDS, FrameWriter
 
 READ_SIZE = 256 * 1024
@@ -30,6 +30,7 @@ _READ_AHEAD_SIZE = 64 * 1024
 _ONE_READ_AHEAD = [(_READ_AHEAD_SIZE, _ONE_DESCRIPTOR, _RECEIVE_FLAGS)]
 
 _decode = Frame.FromString
+_length_of = LENGTH.unpack_from
 
 
 class Poller(Protocol):
@@ -151,10 +152,15 @@ class UnixLink(Link):
 
     def _try_frames(self, data: bytes) -> bool:
         """Offer the frames of one read. False unless all were taken and the socket is empty."""
-        frames, used = split(data)
-        try_frame = self.try_frame
-        if try_frame is None or not 0 < used == len(data) < _READ_AHEAD_SIZE:
+        try_frame, size = self.try_frame, len(data)
+        if try_frame is None or not 4 <= size < _READ_AHEAD_SIZE:
             return False
+        if _length_of(data)[0] == size - 4:  # The usual case, made quick.
+            frames = [data[4:]]
+        else:
+            frames, used = split(data)
+            if used < size:
+                return False
         try:
             for encoded in frames:
                 frame = _decode(encoded)

@@ -42,22 +42,14 @@ class _Selector(selectors.EpollSelector):
         if io.forked:
             return super().select(timeout)
         callbacks = self._callbacks
-        if timeout != 0 and not callbacks and not super().select(0):
-            self._read(timeout)
-        elif time.perf_counter() > self._next_read:
-            self._read(0)
-        for _ in range(len(callbacks)):
-            callbacks.popleft()()
+        may_sleep = timeout != 0 and not callbacks and not super().select(0)
+        if may_sleep or time.perf_counter() > self._next_read:
+            self._reader.read(callbacks, timeout if may_sleep else 0)
+            self._next_read = time.perf_counter() + _BUSY_READ_SECONDS
+        if callbacks:
+            for _ in range(len(callbacks)):
+                callbacks.popleft()()
         return super().select(0)
-
-    def _read(self, seconds: float | None) -> None:
-        reader = self._reader
-        try:
-            reader.in_use = reader.may_sleep = True
-            reader.wait_once(0 if self._callbacks else seconds)
-        finally:
-            reader.in_use = reader.may_sleep = False
-        self._next_read = time.perf_counter() + _BUSY_READ_SECONDS
 
 
 class ReadingLoop(asyncio.SelectorEventLoop):
