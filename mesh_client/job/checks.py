@@ -34,13 +34,18 @@ def checked_strings(what: str, values: Sequence[str]) -> list[str]:
     return list(values)
 
 
-def checked_port(port: int, *, lowest: int) -> int:
+def checked_port(port: int, *, lowest: int, name: str = "port") -> int:
     """Return a TCP port. `lowest` is 0 where that means any free one."""
     if type(port) is not int or not lowest <= port <= 65535:
-        raise ValueError(f"port must be a number from {lowest} to 65535, not {port!r}")
+        raise ValueError(f"{name} must be a number from {lowest} to 65535, not {port!r}")
     return port
 
 
 def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
     """Return a copy of `env`, or raise if it cannot be part of a process's environment."""
     return dict(BootstrapCommand().with_env(env or {}).env)
+
+
+def unless_zero(**arguments: int) -> dict[str, int]:
+    """Return entries for a `_spec`. Leaving out defaults keeps the names of saved jobs the same."""
+    return {name: value for name, value in arguments.items() if value}

@@ -9,7 +9,7 @@ from typing import Any
 
 from mesh_client.job import kubernetes_pods as pods
 from mesh_client.job.base import JobTrait
-from mesh_client.job.checks import checked_port
+from mesh_client.job.checks import checked_port, unless_zero
 from mesh_client.job.kubernetes_api import Json, Location, Namespace, Refused
 from mesh_client.job.kubernetes_manifests import JOB_LABEL, Manifests
 from mesh_client.job.polling import Poller, await_verdict
@@ -31,6 +31,7 @@ class KubernetesJob(JobTrait):
         mesh_specs: Specs by mesh name, merged into that mesh's pods after `pod_spec`.
         python: The interpreter in the image.
         port: The port that the host agents listen on.
+        bulk_port: Their second port, for large messages and buffers, or 0 for a free one.
         kubeconfig: The cluster's configuration file. The default is kubectl's.
         context: A context in that file. The default is its current one.
         lease: Seconds that a host may be silent before it counts as lost.
@@ -56,6 +57,7 @@ class KubernetesJob(JobTrait):
         mesh_specs: Mapping[str, Mapping[str, Any]] | None = None,
         python: str = "python",
         port: int = 7777,
+        bulk_port: int = 0,
         kubeconfig: str | os.PathLike[str] | None = None,
         context: str | None = None,
         lease: float = LEASE_SECONDS,
@@ -65,6 +67,7 @@ class KubernetesJob(JobTrait):
             image=_text("image", image),
             python=_text("python", python),
             port=checked_port(port, lowest=1),
+            bulk_port=checked_port(bulk_port, lowest=0, name="bulk_port"),
             resources=_table("resources", resources, (str, int, float), "an amount"),
             env=_table("env", env, str, "a string"),
             labels=_table("labels", labels, str, "a string"),
@@ -84,6 +87,7 @@ class KubernetesJob(JobTrait):
 
     def _spec(self) -> Json:
         manifests = dataclasses.asdict(self._manifests)
+        manifests |= unless_zero(bulk_port=manifests.pop("bulk_port"))
         return {"meshes": self._sizes, **manifests, **self._location_args, "lease": self._lease}
 
     def _create(self) -> Json:

@@ -22,6 +22,7 @@ class Manifests:
     image: str
     python: str
     port: int
+    bulk_port: int
     resources: Json
     env: Json
     labels: Json
@@ -70,6 +71,10 @@ class Manifests:
 
     def _container(self) -> Json:
         agent = ["host", "--listen", f"*:{self.port}", "--credentials", _CREDENTIALS]
+        ports = [{"name": "mesh", "containerPort": self.port}]
+        if self.bulk_port:
+            agent += ["--bulk-port", str(self.bulk_port)]
+            ports.append({"name": "mesh-bulk", "containerPort": self.bulk_port})
         amounts = {name: str(amount) for name, amount in self.resources.items()}
         return {
             "name": "host",
@@ -77,7 +82,7 @@ class Manifests:
             "command": [_literal(self.python), "-m", "mesh_client.cli", *agent],
             "env": [{"name": name, "value": _literal(text)} for name, text in self.env.items()],
             "resources": {"requests": amounts, "limits": amounts},
-            "ports": [{"name": "mesh", "containerPort": self.port}],
+            "ports": ports,
             "startupProbe": {
                 "tcpSocket": {"port": self.port},
                 "periodSeconds": 1,

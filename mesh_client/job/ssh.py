@@ -11,7 +11,7 @@ from typing import Any
 
 from mesh_client.job import detached
 from mesh_client.job.base import JobTrait
-from mesh_client.job.checks import checked_env, checked_port, checked_strings
+from mesh_client.job.checks import checked_env, checked_port, checked_strings, unless_zero
 from mesh_client.job.detached import HostAgent
 from mesh_server.model.address import Address, is_ipv6
 from mesh_server.model.limits import LEASE_SECONDS
@@ -31,6 +31,7 @@ class SSHJob(JobTrait):
         port: The port that the host agents listen on, or 0 for a free one. This machine must reach
             it directly.
         ssh_args: Arguments for `ssh`, which go before the host.
+        bulk_port: Their second port, for large messages and buffers, or 0 for a free one.
         lease: Seconds that a host may be silent before it counts as lost.
 
     Example:
@@ -49,6 +50,7 @@ class SSHJob(JobTrait):
         env: Mapping[str, str] | None = None,
         port: int = 0,
         ssh_args: Sequence[str] = (),
+        bulk_port: int = 0,
         lease: float = LEASE_SECONDS,
     ) -> None:
         self._meshes = _checked_hosts(meshes)
@@ -57,6 +59,7 @@ class SSHJob(JobTrait):
         self._remote_directory = str(directory) if directory else None
         self._env = checked_env(env)
         self._port = checked_port(port, lowest=0)
+        self._bulk_port = checked_port(bulk_port, lowest=0, name="bulk_port")
         self._ssh_args = checked_strings("ssh_args", ssh_args)
 
     def _spec(self) -> dict[str, Any]:
@@ -68,6 +71,7 @@ class SSHJob(JobTrait):
             "port": self._port,
             "ssh_args": self._ssh_args,
             "lease": self._lease,
+            **unless_zero(bulk_port=self._bulk_port),
         }
 
     def _create(self) -> dict[str, Any]:
@@ -113,7 +117,7 @@ class SSHJob(JobTrait):
             *(f"export {shlex.quote(f'{key}={value}')}" for key, value in self._env.items()),
             # The shell's own printf is no process, so the credentials are on no command line.
             f"printf %s {credentials} | {_quote_path(self._python)} -P -m mesh_client.cli"
-            f" host --listen {listen} --credentials - --detach\n",
+            f" host --listen {listen} --bulk-port {self._bulk_port} --credentials - --detach\n",
         ]
         result = detached.run(self._shell(host), "\n".join(lines))
         return detached.parse_announcement(result, name, f"an agent on {host}")

@@ -12,6 +12,7 @@ from mesh_server.host.logs.output import OutputSender
 from mesh_server.host.network.relay import Relay
 from mesh_server.host.proc_slot import EmbeddedProc, ProcSlot
 from mesh_server.host.processes import exit_messages
+from mesh_server.host.processes.process import Process
 from mesh_server.model.failures import printable
 from mesh_server.model.ids import ProcId
 
@@ -44,6 +45,8 @@ class ExitReporter:
             self.on_exit(child, f"was inside a process that {summary}")
         pid = slot.process.pid if slot.process else 0
         casualty = Casualty(pid=pid, summary=printable(summary), detail=printable(stderr_tail))
+        if isinstance(slot.process, Process) and slot.process.exit_code is not None:
+            casualty.exit_code = slot.process.exit_code
         event = HostEvent(proc=slot.id.to_proto(), exited=casualty)
 
         def report() -> None:

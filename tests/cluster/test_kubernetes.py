@@ -97,6 +97,7 @@ def test_the_objects_hold_what_was_asked_for(kubelet, options, tmp_path):
         {"trainers": 1, "judges": 1},
         resources={"cpu": 0.5, "nvidia.com/gpu": 8},
         labels={"team": "vision"},
+        bulk_port=7778,
         pod_spec={
             "automountServiceAccountToken": None,
             "volumes": [{"name": "data", "emptyDir": {}}],
@@ -118,6 +119,8 @@ def test_the_objects_hold_what_was_asked_for(kubelet, options, tmp_path):
         assert (spec["hostname"], spec["subdomain"]) == (pod["metadata"]["name"], name)
         assert "automountServiceAccountToken" not in spec
         assert host["image"] == image
+        assert host["command"][-2:] == ["--bulk-port", "7778"]
+        assert [each["containerPort"] for each in host["ports"]] == [7777, 7778]
         amounts = {"cpu": "500m", "nvidia.com/gpu": "8"}
         assert host["resources"] == {"requests": amounts, "limits": amounts}
         paths = [each["mountPath"] for each in host["volumeMounts"]]

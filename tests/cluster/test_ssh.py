@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import socketserver
 import subprocess
 import sys
@@ -114,6 +115,16 @@ def test_hosts_are_reached_by_alias_and_kept_for_the_next_run(new_job, home, mon
     again.kill()
     assert not any(is_alive(agent.pid) for agent in agents)
     assert os.listdir(".mesh") == [".gitignore"]
+
+
+def test_an_agent_listens_on_the_bulk_port_that_was_chosen(new_job):
+    with socket.socket() as holder:  # It keeps the port from others, and lets a server have it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        assert new_job(["north"], bulk_port=port).state().farm.initialized.get(WAIT)
+    agent = psutil.Process(saved()["record"]["agents"][0]["pid"])
+    assert port in [each.laddr.port for each in agent.net_connections("tcp")]
 
 
 def test_a_job_from_the_config_is_replaced_once_its_agent_has_ended(new_job, home, capsys):

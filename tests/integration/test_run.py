@@ -16,7 +16,7 @@ _RANKS = """
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK"
     print(__name__, *map(os.environ.get, names), sys.argv[1:], os.path.exists("train.py"))
     if os.environ["RANK"] == "0":
-        socket.create_server((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))).close()
+        socket.create_connection((os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])).close()
     sys.exit(0)
 """
 
@@ -56,7 +56,7 @@ def test_a_script_runs_on_the_hosts_of_the_config(mesh_run, tmp_path):
 @pytest.mark.parametrize(
     ("ending", "status", "words"),
     [
-        ("sys.exit(7)", 7, ["rank 1 exited with status 7"]),
+        ("sys.exit(7)", 7, ["rank 1", "exited with code 7"]),
         ("{}['lost']", 1, ["rank 1", 'train.py", line', "KeyError: 'lost'"]),
         ("os.kill(os.getpid(), 9)", 1, ["rank 1", "SIGKILL"]),
     ],
