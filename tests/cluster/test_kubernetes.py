@@ -69,6 +69,7 @@ def test_a_script_waits_for_its_pods_and_its_next_run_reuses_them(kubelet, optio
             runners = hosts.spawn_procs({"gpus": 1}).spawn("runners", Runner)
             seen = runners.run.call(lambda: [os.getenv("HOSTNAME"), os.getenv("TEXT")]).get()
             say(json.dumps(list(seen.values())))
+            assert set(runners.run.call(len, bytes(1 << 24)).get().values()) == {1 << 24}
         if sys.argv[3:]:
             job.kill()
     """

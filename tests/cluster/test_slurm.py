@@ -26,13 +26,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 class Probe(Actor):
     @endpoint
-    def where(self):
+    def where(self, ballast):
         job, step = os.environ["SLURM_JOB_ID"], os.environ["SLURM_STEP_ID"]
         address = context().actor_instance.host_address
         return f"{job}.{step} {os.environ['SLURMD_NODENAME']} {address}"
 
 def survey(hosts):
-    for place in hosts.spawn_procs().spawn("probes", Probe).where.call().get().values():
+    probes = hosts.spawn_procs().spawn("probes", Probe)
+    for place in probes.where.call(bytes(1 << 23)).get().values():  # It takes the bulk port.
         print(place, flush=True)
 """
 
@@ -178,6 +179,7 @@ def test_a_job_gets_whole_nodes_from_a_stale_shell_where_sinfo_is_denied(slurm, 
     assert "SLURM_JOB_ID=999999 names no running job" in run.stderr
     assert "asking Slurm for --exclusive --mem=0 on each node" in run.stderr
     assert not list(tmp_path.rglob("*-in-*"))
+    assert "bulk port" not in run.stderr
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,9 @@ _PRELUDE = """\
 import atexit, os, signal, sys, threading, time
 rank = int(os.environ["RANK"])
 
+def say(*words, to=1):
+    os.write(to, " ".join(map(str, words)).encode() + b"\\n")
+
 def wait_for(path):
     while not os.path.exists(path):
         time.sleep(0.01)
@@ -131,7 +134,7 @@ def test_a_failure_restarts_all_ranks_once_the_survivors_have_saved(mesh):
     source = """
         life = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         if rank == 0:
-            signal.signal(signal.SIGTERM, lambda *_: (print("saved", life), sys.exit(9)))
+            signal.signal(signal.SIGTERM, lambda *_: (say("saved", life), sys.exit(9)))
             open(f"up{life}", "w").close()
             while True:
                 time.sleep(0.01)
@@ -148,7 +151,7 @@ def test_a_failure_restarts_all_ranks_once_the_survivors_have_saved(mesh):
 def test_a_rank_that_ignores_the_signal_is_killed_and_not_restarted(mesh):
     source = """
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        print("up")
+        say("up")
         threading.Event().wait()
     """
     flags = "--signals-to-handle=SIGUSR1", "--shutdown-timeout=0", "--max-restarts=3"
@@ -168,7 +171,7 @@ def test_any_program_gets_the_variables_the_input_and_the_signals(mesh):
 
 
 def test_output_goes_where_the_flags_say(mesh, project):
-    source = "print('out', rank); print('err', rank, file=sys.stderr)"
+    source = "say('out', rank); say('err', rank, to=2)"
     flags = "--log-dir logs --rdzv-id one --role rank -t 1 -r 0:2 --local-ranks-filter 0,1"
     script = mesh("run", "--nproc-per-node=3", *flags.split(), "train.py", source=source)
     assert (script.wait(), script.stderr) == (0, "err 1\n")
@@ -190,8 +193,8 @@ def test_a_port_that_is_taken_is_named(mesh):
 
 def test_on_other_hosts_rank_0_reads_the_input_and_a_draining_host_lets_all_save(mesh):
     source = """
-        signal.signal(signal.SIGTERM, lambda *_: (print("saved", rank), sys.exit()))
-        print("read", rank, repr(sys.stdin.read()))
+        signal.signal(signal.SIGTERM, lambda *_: (say("saved", rank), sys.exit()))
+        say("read", rank, repr(sys.stdin.read()))
         while True:
             time.sleep(0.01)
     """

@@ -67,7 +67,8 @@ class Attempt:
         self._running: dict[int, int] = {}
         """The pid of each rank that has not exited."""
         self._outcome = Outcome(0)
-        self._has_been_interrupted = False
+        self._sent: set[signal.Signals] = set()
+        """The signals with which the ranks have been asked to end."""
         self._deadline = math.inf
         self._has_killed = False
         self._forwarded = [*self._settings.ending_signals, *signals.WARNING]
@@ -174,7 +175,7 @@ class Attempt:
                 self._running.pop(rank, None)
         if event.failure:
             self._on_failure(event.failure)
-        elif event.kind == "draining" and not self._outcome.status:
+        elif event.kind == "draining" and (self._outcome.may_restart or not self._outcome.status):
             # Kubernetes signals only the host agent, and every rank must take part in a save.
             report = "a host is being shut down, so the ranks were sent SIGTERM"
             self._end(Outcome(128 + signal.SIGTERM, report), signal.SIGTERM)
@@ -186,25 +187,28 @@ class Attempt:
 
     def _on_signal(self, number: signal.Signals) -> None:
         if number not in self._settings.ending_signals:
-            self._signal_ranks(number)
-        elif number == signal.SIGINT and self._has_been_interrupted:
+            # A warning is for the program's own handler, and would kill its data loaders.
+            self._signal_ranks(number, with_children=self._plan.program.needs_own_process)
+        elif number == signal.SIGINT and self._outcome.status and not self._outcome.may_restart:
             self._deadline = min(self._deadline, time.monotonic())
         else:
-            self._has_been_interrupted = True
             self._end(Outcome(128 + number, self._outcome.report), number)
 
     def _end(self, outcome: Outcome, number: signal.Signals) -> None:
         self._outcome = outcome
         self._deadline = min(self._deadline, time.monotonic() + self._settings.shutdown_seconds)
-        self._signal_ranks(number)
+        if number not in self._sent:  # A second one could interrupt the save that the first began.
+            self._sent.add(number)
+            self._signal_ranks(number)
 
-    def _signal_ranks(self, number: signal.Signals) -> None:
+    def _signal_ranks(self, number: signal.Signals, *, with_children: bool = True) -> None:
         by_host: dict[int, list[int]] = {}
         for rank, pid in self._running.items():
             by_host.setdefault(rank // self._plan.ranks_per_host, []).append(pid)
         for host, pids in by_host.items():
             with contextlib.suppress(SupervisionError):
-                self._nodes.slice(hosts=host).signal.broadcast(pids, number)
+                node = self._nodes.slice(hosts=host)
+                node.signal.broadcast(pids, number, with_children=with_children)
 
     def _on_helper_failed(self, failure: MeshFailure) -> bool:
         self._news.put(failure)

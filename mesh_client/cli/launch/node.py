@@ -10,9 +10,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mesh_server.host.network.ports import reserve_port
-
 from mesh_client.actors.actor import Actor, endpoint
+from mesh_server.host.network.ports import reserve_port
 
 
 class Node(Actor):
@@ -21,11 +20,11 @@ class Node(Actor):
     _store: subprocess.Popen[bytes] | None = None
 
     @endpoint
-    def signal(self, pids: Sequence[int], number: int) -> None:
-        """Signal ranks and the processes that they have started, as torchrun does."""
+    def signal(self, pids: Sequence[int], number: int, *, with_children: bool) -> None:
+        """Signal ranks. Each leads a process group, which has the processes that it started."""
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, number)
+                os.kill(-pid if with_children else pid, number)
 
     @endpoint
     def start_store(self, port: int, chosen_address: str | None) -> bool:

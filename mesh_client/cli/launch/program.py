@@ -29,6 +29,11 @@ class Program:
     python: str = ""
     """Another interpreter than the proc's own."""
 
+    @property
+    def needs_own_process(self) -> bool:
+        """Whether it runs as the proc's child, because the proc's interpreter cannot run it."""
+        return self.kind == "command" or bool(self.python)
+
     def for_rank(self, local_rank: str) -> Self:
         """Return this program with torchrun's macro `${local_rank}` expanded in its arguments."""
         templates = map(string.Template, self.arguments)
@@ -44,7 +49,7 @@ class Program:
 
 def run_program(program: Program, forwarded: Sequence[int]) -> int:
     """Run it on the main thread, and return its status. `forwarded` are the launcher's signals."""
-    if program.kind == "command" or program.python:
+    if program.needs_own_process:
         return _run_child(program.command_line(), forwarded)
     status: object = 0
     try:
