@@ -141,9 +141,10 @@ class SSHJob(JobTrait):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(cadata=self._credentials.authority)
         context.set_alpn_protocols(["h2"])
+        address = Address.parse(agent["address"])
         try:
             with (
-                socket.create_connection(Address.parse(agent["address"]), _DIAL_SECONDS) as plain,
+                socket.create_connection((address.host, address.port), _DIAL_SECONDS) as plain,
                 context.wrap_socket(plain, server_hostname=SERVER_NAME),
             ):
                 return True

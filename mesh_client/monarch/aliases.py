@@ -55,7 +55,7 @@ def attribute_finder(module: str) -> Callable[[str], Any]:
         if _is_module(f"{module}.{name}"):
             return importlib.import_module(f"{module}.{name}")
         is_private = name.startswith("_") and name != "__all__"  # Tools ask any module for those.
-        offered = []
+        offered: list[str] = []
         for source in MODULES.get(module, ()):
             real, _, listed = source.partition(":")
             names = (
