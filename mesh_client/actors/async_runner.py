@@ -177,7 +177,7 @@ class AsyncActorRunner(ActorRunner):
             if (message := self.mailbox.take()) is None:
                 return
             # Not `create_task`, whose factory would take it for a background task.
-            task = asyncio.Task(self._run(message), loop=self._loop, context=self._context.copy())
+            task = reading_loop.new_task(self._loop, self._run(message), self._context.copy())
             self._tasks[task] = message
             task.add_done_callback(self._advance, context=self._context)
             options = options_of(getattr(type(self.instance), message.frame.endpoint, None))

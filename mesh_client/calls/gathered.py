@@ -6,8 +6,9 @@ costs more than the call. `gather` shows its children to nobody, so a plain futu
 
 import asyncio
 import contextvars
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 from mesh_client.calls.future import Promise
 from mesh_server.transport.waiting import Change
@@ -18,10 +19,21 @@ _GATHER = asyncio.gather.__code__
 class Gathered(Change):
     """A child of a `gather`, which ends as the task for its `future` would."""
 
-    __slots__ = ("_context", "_log_destroy_pending", "future")
+    __slots__ = ("_context", "_log_destroy_pending", "_on_done", "future")
 
     future: Promise[Any]
     _context: contextvars.Context
+
+    def add_done_callback(self, callback: Callable[[Self], object], /, **_: Any) -> None:
+        """Keep `gather`'s one callback, to be called without a turn of the loop."""
+        self._on_done = callback
+
+    def cancel(self, msg: object = None) -> bool:
+        """Cancel this wait. The call goes on."""
+        if was_waiting := super().cancel(msg):
+            self.get_loop().call_soon(self._on_done, self)
+            del self._on_done
+        return was_waiting
 
     def _finish(self) -> None:
         if self.done():
@@ -31,8 +43,12 @@ class Gathered(Change):
         except asyncio.CancelledError:
             self.cancel()
         except BaseException as error:
-            if not self.done():
+            if not self.done():  # Unpickling, or a signal handler, may have cancelled it.
                 self.set_exception(error)
+        if not self.cancelled():
+            on_done = self._on_done
+            del self._on_done  # It refers to the children, and so would make a cycle.
+            on_done(self)
 
     @classmethod
     def of(cls, future: Promise[Any]) -> "Gathered":

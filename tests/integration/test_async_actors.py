@@ -10,7 +10,7 @@ import time
 import pytest
 
 from mesh_client import Actor, ActorError, concurrent_endpoint, endpoint, this_host
-from support import WAIT
+from support import WAIT, eventually
 
 setting = contextvars.ContextVar("setting", default="unset")
 
@@ -27,6 +27,11 @@ class Player(Actor):
     @endpoint
     async def invert(self, number):
         return 1 / number
+
+    @endpoint
+    async def repeat(self, me):
+        if not self.waiting.done():
+            me.repeat.broadcast(me)
 
     @concurrent_endpoint
     async def wait_at_gate(self):
@@ -70,6 +75,36 @@ def test_each_message_has_a_task_and_a_context_of_its_own(players):
     futures = [players[0].replace_setting.call_one() for _ in range(50)]
     expected = [("from the constructor", count) for count in range(1, 51)]
     assert [future.get(WAIT) for future in futures] == expected
+
+
+def test_what_a_message_schedules_runs_before_the_next_message(players):
+    async def note(self, number):
+        asyncio.get_running_loop().call_soon(self.tasks.append, number)
+        return len(self.tasks)
+
+    futures = [players[0].run.call_one(note, number) for number in range(200)]
+    assert [future.get(WAIT) for future in futures] == list(range(200))
+
+
+def test_an_endless_run_of_messages_leaves_room_for_timers_and_sockets(players):
+    async def begin(self, me):
+        async def wait():
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                ours.setblocking(False)
+                asyncio.get_running_loop().call_later(0.01, theirs.send, b"heard")
+                return await asyncio.get_running_loop().sock_recv(ours, 10)
+
+        self.waiting = asyncio.create_task(wait())
+        for _ in range(100):
+            me.repeat.broadcast(me)
+
+    async def end(self):
+        return self.waiting.done() and self.waiting.result()
+
+    me, _ = players
+    me.run.call_one(begin, me).get(WAIT)
+    assert eventually(lambda: me.run.call_one(end).get(WAIT)) == b"heard"
 
 
 def test_gather_gives_results_in_order_and_errors_as_it_is_asked(play):

@@ -7,17 +7,21 @@ no hand-off from the I/O loop. In all else it is asyncio's own loop.
 import asyncio
 import collections
 import contextlib
+import contextvars
+import functools
 import select
 import selectors
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sized
+from typing import Any
 
 from mesh_server.transport import loop as io
 from mesh_server.transport.unix import main_thread_reader
 from mesh_server.transport.unix.main_thread_reader import PAUSE_SECONDS, MainThreadReader
 
 Callback = Callable[[], object]
+Work = Coroutine[Any, Any, None]
 
 _BUSY_READ_SECONDS = PAUSE_SECONDS / 4
 """How often a loop that never sleeps reads, so that the I/O loop need not compete for the GIL."""
@@ -25,6 +29,9 @@ _BUSY_READ_SECONDS = PAUSE_SECONDS / 4
 
 class _Selector(selectors.EpollSelector):
     """Sleeps in the reader's poll, which also watches this selector's own descriptors."""
+
+    ready: Sized
+    """The callbacks that the loop itself will run next."""
 
     def __init__(self, reader: MainThreadReader) -> None:
         super().__init__()
@@ -46,19 +53,45 @@ class _Selector(selectors.EpollSelector):
         if may_sleep or time.perf_counter() > self._next_read:
             self._reader.read(callbacks, timeout if may_sleep else 0)
             self._next_read = time.perf_counter() + _BUSY_READ_SECONDS
-        if callbacks:
+        while callbacks:
             for _ in range(len(callbacks)):
                 callbacks.popleft()()
+            # Those that they have submitted need no new turn, unless that keeps others waiting.
+            if self.ready or time.perf_counter() > self._next_read:
+                break
         return super().select(0)
 
 
 class ReadingLoop(asyncio.SelectorEventLoop):
     """The loop of an async actor that has the main thread."""
 
+    _ready: Sized
+
     def __init__(self, reader: MainThreadReader) -> None:
         selector = _Selector(reader)
         super().__init__(selector)
+        selector.ready = self._ready
         self.submit = selector.submit
+        self._new_task_context: contextvars.Context | None = None
+
+    def new_task(self, work: Work, context: contextvars.Context) -> asyncio.Task[None]:
+        """Make a task. If nothing is ahead of it, its first step costs no turn of the loop."""
+        if self._ready or self.get_debug():
+            return asyncio.Task(work, loop=self, context=context)
+        self._new_task_context = context
+        try:
+            self.call_soon = self._submit_first_step  # type: ignore[assignment,method-assign]
+            return asyncio.Task(work, loop=self, context=context)
+        finally:
+            del self.call_soon
+            self._new_task_context = None
+
+    def _submit_first_step(self, step: Callback, *args: Any, context: Any = None) -> object:
+        """Stand in for `call_soon`, which a new task calls once, with its context."""
+        if context is not self._new_task_context:  # The caller is a signal handler or a finalizer.
+            return super().call_soon(step, *args, context=context)
+        self.submit(functools.partial(context.run, step))
+        return None
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -73,6 +106,13 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
         loop = ReadingLoop(reader)
     asyncio.set_event_loop(loop)
     return loop
+
+
+def new_task(loop: Any, work: Work, context: contextvars.Context) -> asyncio.Task[None]:
+    """Make a task on the running `loop`, past its task factory. `work` must not raise."""
+    if type(loop) is ReadingLoop:
+        return loop.new_task(work, context)
+    return asyncio.Task(work, loop=loop, context=context)
 
 
 def submit(loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
