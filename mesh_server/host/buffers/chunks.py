@@ -1,15 +1,45 @@
-"""Cuts a step into the chunks that pass through a host agent, between a proc and a socket."""
+"""The room through which bytes pass in a host agent, between a proc's memory and a socket."""
 
+import contextlib
 from collections.abc import Iterator
 
 from mesh_server.model.limits import MIB
+from mesh_server.transport.bulk.layout import Layout
 
-CHUNK = MIB // 2
-"""Small enough to be still in the processor's cache when it is copied the second time."""
+MAX_BULK_STEP = 32 * MIB
+"""The most that one request on a bulk connection moves."""
+
+_CHUNK = (
+    int(__import__("os").environ.get("CH", 1024)) << 10
+)  # Small enough to be still in the processor's cache when it is copied again.
+_MAX_SPARE = 4
 
 
-def chunks(offset: int, size: int, length: int = CHUNK) -> Iterator[tuple[int, memoryview]]:
-    """Yield each chunk's offset, and room for it. All share that room. An empty step has one."""
-    room = memoryview(bytearray(min(size, length)))
-    for done in range(0, size or 1, length):
-        yield offset + done, room[: size - done]
+class Room:
+    """Memory for one chunk at a time."""
+
+    def __init__(self, size: int = _CHUNK) -> None:
+        self._view = memoryview(bytearray(size))
+        self.layout = Layout.of_view(self._view)
+
+    def chunks(self, offset: int, size: int) -> Iterator[tuple[int, memoryview]]:
+        """Yield the offset of each chunk of a step, and the room for it. An empty step has one."""
+        for done in range(0, size or 1, len(self._view)):
+            yield offset + done, self._view[: size - done]
+
+
+_spare: list[Room] = []
+
+
+@contextlib.contextmanager
+def borrowed_room() -> Iterator[Room]:
+    """Lend the block a room that has been used before, if there is one. Any thread may ask."""
+    try:
+        room = _spare.pop()
+    except IndexError:
+        room = Room()
+    try:
+        yield room
+    finally:
+        if len(_spare) < _MAX_SPARE:
+            _spare.append(room)

@@ -1,6 +1,7 @@
 """Serves the buffers of this host's procs, without their help where the kernel allows."""
 
 import asyncio
+import contextlib
 import shutil
 import time
 
@@ -15,7 +16,7 @@ from mesh_api.v1.memory_pb2 import (
     ApplyResponse,
     BulkOutcome,
 )
-from mesh_server.host.buffers.chunks import CHUNK, chunks
+from mesh_server.host.buffers.chunks import MAX_BULK_STEP, Room, borrowed_room
 from mesh_server.host.buffers.write_fence import WriteFence
 from mesh_server.host.network.bulk.connection import BulkConnection
 from mesh_server.host.network.bulk.network import BulkNetwork
@@ -81,16 +82,17 @@ class OwnedBuffers:
                     return self._ask_owner(request)
             if request.operation == OPERATION_WRITE:
                 data = registrations.data_of(self._job_dir, request)
-                self._copy(buffer, request, request.offset, data)
+                self._copy(buffer, request, request.offset, data, Layout.of_view(data))
                 return b""
             data = memoryview(bytearray(request.size))
-            self._copy(buffer, request, request.offset, data)
+            self._copy(buffer, request, request.offset, data, Layout.of_view(data))
         return registrations.deliver(self._job_dir, request, data)
 
     def _serve(self, connection: BulkConnection) -> None:
         """Do a read or a write whose bytes are on a bulk connection."""
         request = connection.receive_message(ApplyRequest, _MAX_REQUEST)
-        if request.size > MAX_STEP or request.operation not in (OPERATION_READ, OPERATION_WRITE):
+        is_copy = request.operation in (OPERATION_READ, OPERATION_WRITE)
+        if request.size > MAX_BULK_STEP or not is_copy:
             raise ProtocolError("a request on a bulk connection must read or write one step")
         if request.operation == OPERATION_READ:
             self._serve_read(connection, request)
@@ -100,10 +102,9 @@ class OwnedBuffers:
     def _serve_read(self, connection: BulkConnection, request: ApplyRequest) -> None:
         has_begun = False
         try:
-            with Registration(self._job_dir, request.buffer) as buffer:
-                buffer.admit(request)
-                for offset, chunk in chunks(request.offset, request.size, _chunk_for(buffer)):
-                    self._copy(buffer, request, offset, chunk)
+            with Registration(self._job_dir, request.buffer) as buffer, _room_for(buffer) as room:
+                for offset, chunk in room.chunks(request.offset, request.size):
+                    self._copy(buffer, request, offset, chunk, room.layout)
                     if not has_begun:
                         has_begun = True
                         connection.send_message(BulkOutcome(clock=time.monotonic()))
@@ -116,25 +117,31 @@ class OwnedBuffers:
     def _serve_write(self, connection: BulkConnection, request: ApplyRequest) -> None:
         unread = request.size
         try:
-            with Registration(self._job_dir, request.buffer) as buffer:
-                for offset, chunk in chunks(request.offset, request.size, _chunk_for(buffer)):
+            with Registration(self._job_dir, request.buffer) as buffer, _room_for(buffer) as room:
+                for offset, chunk in room.chunks(request.offset, request.size):
                     connection.receive_into([chunk])
                     unread -= len(chunk)
-                    self._copy(buffer, request, offset, chunk)
+                    self._copy(buffer, request, offset, chunk, room.layout)
             outcome = BulkOutcome(clock=time.monotonic())
         except _REFUSALS as error:
             outcome = _refusal(error)
-        connection.receive_into([bytearray(unread)])
+        with borrowed_room() as room:
+            connection.receive_into(chunk for _, chunk in room.chunks(0, unread))
         connection.send_message(outcome)
 
     def _copy(
-        self, buffer: Registration, request: ApplyRequest, offset: int, chunk: memoryview
+        self,
+        buffer: Registration,
+        request: ApplyRequest,
+        offset: int,
+        chunk: memoryview,
+        near: Layout,
     ) -> None:
-        """Copy the part of a step that begins at `offset`."""
+        """Copy the part of a step that begins at `offset`. `near` begins with `chunk`."""
         write = request.operation == OPERATION_WRITE
         with self._fence.admitted(request):
-            buffer.admit(request)
-            if buffer.copy(offset, Layout.of_view(chunk), 0, len(chunk), write=write):
+            buffer.admit(request, MAX_BULK_STEP)
+            if buffer.copy(offset, near, 0, len(chunk), write=write):
                 return
             part = ApplyRequest(
                 buffer=request.buffer,
@@ -172,9 +179,9 @@ class OwnedBuffers:
             raise registrations.ended_error() from None
 
 
-def _chunk_for(buffer: Registration) -> int:
-    """If the owner must copy, each chunk costs an RPC."""
-    return CHUNK if buffer.is_reachable() else MAX_STEP
+def _room_for(buffer: Registration) -> contextlib.AbstractContextManager[Room]:
+    """If the owner must copy, each chunk costs an RPC, so they are made large."""
+    return borrowed_room() if buffer.is_reachable() else contextlib.nullcontext(Room(MAX_STEP))
 
 
 def _refusal(error: Exception) -> BulkOutcome:

@@ -12,7 +12,7 @@ from mesh_api.v1.memory_pb2 import (
     ApplyResponse,
     BulkOutcome,
 )
-from mesh_server.host.buffers.chunks import chunks
+from mesh_server.host.buffers.chunks import MAX_BULK_STEP, borrowed_room
 from mesh_server.host.network.bulk.connection import BulkConnection
 from mesh_server.model.errors import ProtocolError, RefusedError
 from mesh_server.model.job_directory import JobDirectory
@@ -33,6 +33,7 @@ class RemoteRequest:
     def __init__(self, job_dir: JobDirectory, request: ApplyRequest) -> None:
         self._job_dir = job_dir
         self._request = request
+        self._end = request.offset + request.size
         self._is_write = request.operation == OPERATION_WRITE
         self.is_copy = self._is_write or request.operation == OPERATION_READ
         self._held: memoryview | None = None
@@ -49,7 +50,6 @@ class RemoteRequest:
             buffer=request.buffer,
             operation=request.operation,
             offset=request.offset,
-            size=min(request.size, MAX_STEP),
             expiry=request.expiry,
             transfer_id=int.from_bytes(os.urandom(8)) if self._is_write else request.transfer_id,
             seconds_left=request.seconds_left,
@@ -63,12 +63,14 @@ class RemoteRequest:
         if self._held is not None:
             return False
         with Registration(self._job_dir, self._request.local) as local:
-            if self._request.offset + self._request.size > local.size:
+            if self._end > local.size:
                 raise ValueError(f"the request reaches past its {local.size:,} bytes of memory")
             return not local.is_reachable()
 
     def step_over_bulk(self, connection: BulkConnection) -> Exception | None:
         """Do the next step. Return the other host's refusal, which leaves the connection usable."""
+        # A broken step is done again, so on a link that breaks they are kept short.
+        self._cut_step(MAX_STEP if self.step.attempt else MAX_BULK_STEP)
         connection.send_message(self.step)
         if self._is_write:
             for chunk in self._outgoing():
@@ -86,6 +88,7 @@ class RemoteRequest:
 
     def step_for_grpc(self) -> ApplyRequest:
         """Return the next step, with its bytes."""
+        self._cut_step(MAX_STEP)
         step = ApplyRequest()
         step.CopyFrom(self.step)
         if self._is_write:
@@ -110,17 +113,19 @@ class RemoteRequest:
     def _advance(self, response: ApplyResponse) -> None:
         self._response = response
         self.step.offset += self.step.size
-        self.step.size = min(self._request.offset + self._request.size - self.step.offset, MAX_STEP)
-        self.is_done = not self.step.size
+        self.is_done = self.step.offset == self._end
+
+    def _cut_step(self, limit: int) -> None:
+        self.step.size = min(self._end - self.step.offset, limit)
 
     def _outgoing(self) -> Iterator[memoryview]:
         """Yield the step's bytes. Each view is good until the next."""
         if self._held is not None:
             yield self._held
             return
-        with Registration(self._job_dir, self._request.local) as local:
-            for offset, chunk in chunks(self.step.offset, self.step.size):
-                _copy(local, offset, chunk, write=False)
+        with Registration(self._job_dir, self._request.local) as local, borrowed_room() as room:
+            for offset, chunk in room.chunks(self.step.offset, self.step.size):
+                _copy(local, offset, room.layout, len(chunk), write=False)
                 yield chunk
 
     def _incoming(self) -> Iterator[memoryview]:
@@ -128,14 +133,14 @@ class RemoteRequest:
         if self._held is not None:
             yield self._held
             return
-        with Registration(self._job_dir, self._request.local) as local:
-            for offset, chunk in chunks(self.step.offset, self.step.size):
+        with Registration(self._job_dir, self._request.local) as local, borrowed_room() as room:
+            for offset, chunk in room.chunks(self.step.offset, self.step.size):
                 yield chunk
-                _copy(local, offset, chunk, write=True)
+                _copy(local, offset, room.layout, len(chunk), write=True)
 
 
-def _copy(local: Registration, offset: int, chunk: memoryview, *, write: bool) -> None:
-    if local.copy(offset, Layout.of_view(chunk), 0, len(chunk), write=write):
+def _copy(local: Registration, offset: int, near: Layout, size: int, *, write: bool) -> None:
+    if local.copy(offset, near, 0, size, write=write):
         return
     if local.is_reachable():
         raise ValueError("the local memory is not mapped, or is read-only")

@@ -5,7 +5,7 @@ import ctypes
 import itertools
 import marshal
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from mesh_server.transport.bulk.memory import address_of
@@ -15,6 +15,7 @@ HOST = -1
 
 _MAX_RUNS = 1024  # Linux's IOV_MAX.
 
+_Iovec = ctypes.c_size_t * 2
 _libc = ctypes.CDLL(None)
 _Copy = ctypes.CFUNCTYPE(
     ctypes.c_ssize_t,
@@ -47,6 +48,9 @@ class Piece(NamedTuple):
 
         That is `stop`, unless a system call could not take so many runs.
         """
+        if not self.dims and len(runs) < 2 * _MAX_RUNS:
+            runs.extend((self.address + start, stop - start))
+            return stop
         while start < stop and (room := _MAX_RUNS - len(runs) // 2):
             index, skipped = divmod(start, self.run)
             address, outer = self.address, index
@@ -135,6 +139,13 @@ def copy_across(
             return False
         done += covered
     return True
+
+
+def peeker(pid: int, address: int, size: int) -> Callable[[], bytes | None]:
+    """Return a function that reads a few bytes of a process, or None if the kernel refuses."""
+    seen = ctypes.create_string_buffer(size)
+    near, far = _Iovec(ctypes.addressof(seen), size), _Iovec(address, size)
+    return lambda: seen.raw if _readv(pid, near, 1, far, 1, 0) == size else None
 
 
 def _iovecs(runs: "array[int]") -> tuple[int, int]:

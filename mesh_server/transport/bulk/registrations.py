@@ -24,11 +24,11 @@ from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import MIB
-from mesh_server.transport.bulk.layout import Layout, Piece, copy_across
+from mesh_server.transport.bulk.layout import Layout, copy_across, peeker
 
 KEY_BYTES = 16
 MAX_STEP = 4 * MIB
-"""The most that one request moves between hosts, in a message or through a window."""
+"""The most that one request moves in a message or through a window."""
 
 FREE_POLL_SECONDS = 0.001
 
@@ -77,7 +77,7 @@ class Registration:
 
     def __init__(self, job_dir: JobDirectory, buffer: BufferId) -> None:
         self.path = path_of(job_dir, buffer)
-        self._key = buffer.key
+        self._key, self._name = buffer.key, bytes(self.path)
         try:
             header, self._layout = _contents(self.path)
             self._file = open(self.path, "rb", buffering=0)  # noqa: SIM115 (`__exit__` closes it)
@@ -86,9 +86,7 @@ class Registration:
         self._pid, key_address, self._writable, self._is_on_host = _HEADER.unpack(header)
         self.size = self._layout.size
         # A later process with the owner's pid has other bytes at the address of the key.
-        self._key_there = Layout.of([Piece(key_address, KEY_BYTES, KEY_BYTES)])
-        self._key_seen = memoryview(bytearray(KEY_BYTES))
-        self._key_here = Layout.of_view(self._key_seen)
+        self._peek_at_key = peeker(self._pid, key_address, KEY_BYTES)
 
     def __enter__(self) -> Self:
         return self
@@ -100,16 +98,18 @@ class Registration:
     def held(self) -> Iterator[None]:
         """Keep the memory from being freed. Raises `NotFoundError` if the registration ended."""
         try:
-            if not (_try_lock(self._file.fileno(), fcntl.LOCK_SH) and os.access(self.path, 0)):
+            if not (
+                _try_lock(self._file.fileno(), fcntl.LOCK_SH) and os.access(self._name, os.F_OK)
+            ):
                 raise ended_error()
             yield
         finally:
             fcntl.flock(self._file, fcntl.LOCK_UN)  # A child forked meanwhile would keep the lock.
 
-    def admit(self, request: ApplyRequest) -> None:
-        """Raise unless `request` is a read or a write that may be done now."""
+    def admit(self, request: ApplyRequest, limit: int = MAX_STEP) -> None:
+        """Raise unless `request` reads or writes at most `limit` bytes, and may be done now."""
         start, size = request.offset, request.size
-        if size > MAX_STEP or start + size > self.size:
+        if size > limit or start + size > self.size:
             raise ValueError(
                 f"{size:,} bytes at {start:,} are not one step of a buffer of {self.size:,}"
             )
@@ -124,11 +124,7 @@ class Registration:
 
     def is_reachable(self) -> bool:
         """Whether the owner is alive, and the kernel lets this process access its memory."""
-        return (
-            self._is_on_host
-            and copy_across(self._pid, self._key_there, 0, self._key_here, 0, KEY_BYTES, False)
-            and self._key_seen == self._key
-        )
+        return bool(self._is_on_host and self._peek_at_key() == self._key)
 
     def copy(self, offset: int, near: Layout, near_offset: int, size: int, *, write: bool) -> bool:
         """Copy to or from memory of this process, without the GIL. False if only the owner can."""
