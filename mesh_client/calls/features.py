@@ -12,6 +12,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _log = logging.getLogger("actormesh")
 
 _VARIABLE = "MESH_FEATURES"
+# Settings of built-in features. A proc on another host has its agent's environment, and these.
+_SETTINGS = ("MESH_RDMA",)
 
 _built_in: list[str] = []
 _added: list[str] = []
@@ -70,8 +72,9 @@ def install_built_in() -> None:
 
 
 def environment() -> dict[str, str]:
-    """Return the variable that passes this process's features to a proc that it spawns."""
-    return {_VARIABLE: ",".join(_added)} if _added else {}
+    """Return the variables that pass this process's features to a proc that it spawns."""
+    settings = {name: os.environ[name] for name in _SETTINGS if os.environ.get(name)}
+    return settings | {_VARIABLE: ",".join(_added)} if _added else settings
 
 
 def inherit() -> None:

@@ -7,14 +7,17 @@ import tomllib
 import types
 import typing
 import urllib.parse
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mesh_client.job import saving
 from mesh_client.job.base import KINDS, DefaultPath, JobTrait
 from mesh_client.job.local import LocalJob
 from mesh_client.meshes.hosts_and_procs import HostMesh
+from mesh_client.rdma import settings
+
+T = TypeVar("T")
 
 FILE_NAME = "mesh.toml"
 
@@ -31,6 +34,8 @@ class _ConfigError(Exception):
 def hosts_from_config(name: str, path: str | os.PathLike[str] | None = None) -> HostMesh:
     """Return the hosts of a table in mesh.toml, and start their job unless it runs already.
 
+    The file's `rdma` sets `MESH_RDMA`, unless that is set.
+
     Args:
         name: The NAME of the table `[hosts.NAME]`.
         path: The file. By default, the mesh.toml in the working directory or the nearest above it.
@@ -45,6 +50,8 @@ def hosts_from_config(name: str, path: str | os.PathLike[str] | None = None) -> 
     """
     file = _find() if path is None else Path(path).absolute()
     job = read_job(name, file)
+    if (rdma := _read(file, _rdma)) and not os.environ.get(settings.VARIABLE):
+        os.environ[settings.VARIABLE] = rdma
     stem = f"hosts-{urllib.parse.quote(name, safe='')}"
     # A kind that is not saved ignores this file, so the table's earlier job can be found again.
     hosts: HostMesh = vars(job.state(DefaultPath(file.parent / saving.DIRECTORY, stem)))[name]
@@ -53,9 +60,12 @@ def hosts_from_config(name: str, path: str | os.PathLike[str] | None = None) -> 
 
 def read_job(name: str, file: Path) -> JobTrait:
     """Return the job of one table, with one mesh of the same name. Nothing is started."""
+    return _read(file, lambda document: _job(name, _table(name, document)))
+
+
+def _read(file: Path, interpret: Callable[[dict[str, Any]], T]) -> T:
     try:
-        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-        return _job(name, _table(name, document))
+        return interpret(tomllib.loads(file.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError as error:
         raise ValueError(f"{file}: TOML must be saved as UTF-8: {error}") from None
     except (_ConfigError, tomllib.TOMLDecodeError) as error:
@@ -72,9 +82,17 @@ def _find() -> Path:
     raise FileNotFoundError(f"there is no {FILE_NAME} in {here} or above it")
 
 
+def _rdma(document: dict[str, Any]) -> str | None:
+    if (value := document.get("rdma")) is None:
+        return None
+    if (choice := str(value).strip().lower()) not in settings.CHOICES:
+        raise _ConfigError("rdma", f'must be "nixl" or "off", not {value!r}')
+    return choice
+
+
 def _table(name: str, document: dict[str, Any]) -> dict[str, Any]:
     for key in document:
-        if key != "hosts":
+        if key not in ("hosts", "rdma"):
             raise _ConfigError(key, "no such key; jobs are tables such as [hosts.trainers]")
     if not isinstance(tables := document.get("hosts", {}), dict):
         raise _ConfigError("hosts", "must hold tables such as [hosts.trainers]")
@@ -87,6 +105,8 @@ def _table(name: str, document: dict[str, Any]) -> dict[str, Any]:
 
 def _job(name: str, table: dict[str, Any]) -> JobTrait:
     options = dict(table)
+    if "rdma" in options:
+        raise _ConfigError(f"hosts.{name}.rdma", "is for all hosts; put it above the first table")
     kind = options.pop("kind", None)
     kinds = {each.casefold(): job_class for each, job_class in KINDS.items()}
     if not (job_class := kinds.get(kind.strip().casefold()) if isinstance(kind, str) else None):

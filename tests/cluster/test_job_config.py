@@ -83,6 +83,8 @@ def test_another_encoding_is_an_error(file):
     [
         ("[host.farm]", "host: no such key"),
         ("hosts = 2", "hosts: must hold tables"),
+        ('rdma = true\n[hosts.farm]\nkind = "local"', 'rdma: must be "nixl" or "off", not True'),
+        ('[hosts.farm]\nrdma = "nixl"', "hosts.farm.rdma: is for all hosts"),
         ("[hosts.farms]", "hosts.farm: no such table; did you mean 'farms'?"),
         ("hosts.farm = 2", "hosts.farm: must be a table, not 2"),
         ("[hosts.farm]\nkind = ssh", "Invalid value (at line 2, column 8)"),

@@ -457,6 +457,106 @@ def test_a_bundle_carries_a_model_to_another_host(torch, routes):
     assert isinstance(bundle.read_into(expected).exception(WAIT), BufferLostError)
 
 
+def weights(seed):
+    """Tensors of over one step, and more small ones than one system call takes."""
+    import torch
+
+    noise = torch.Generator().manual_seed(seed)
+    whole = {"matrix": (1100, 1024), "wide": (700, 2000), "grid": (4, 5, 6)}
+    whole |= {f"bias{number}": (number % 9,) for number in range(1500)}
+    return {name: torch.rand(shape, generator=noise) for name, shape in whole.items()}
+
+
+VIEWS = {
+    "plain": lambda each: each[..., : each.shape[-1] // 2].contiguous(),
+    "column shard": lambda each: each[..., : each.shape[-1] // 2],
+    "transposed": lambda each: VIEWS["plain"](each).transpose(0, -1).contiguous().transpose(0, -1),
+    "every other": lambda each: each[..., 1::2],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "ours"),
+    [
+        ("one host", "every other", "transposed"),
+        ("from the controller's host", "column shard", "plain"),
+        ("from the controller's host", "transposed", "plain"),
+        ("from the controller's host", "plain", "column shard"),
+        ("from a sealed agent", "transposed", "transposed"),
+    ],
+)
+def test_a_bundle_takes_strided_tensors_on_either_side(torch, routes, name, theirs, ours):
+    def views(kind, seed):
+        return {name: VIEWS[kind](each) for name, each in weights(seed).items()}
+
+    def are_equal(found, expected):
+        return all(found[name].equal(expected[name]) for name in expected)
+
+    def register(shelf):
+        shelf.data = views(theirs, 1)
+        return TensorBundle(shelf.data)
+
+    def read_and_write(bundle):
+        bundle.read_into(found := views(ours, 2)).get()
+        bundle.write_from(views(ours, 3)).get()
+        return are_equal(found, views(theirs, 1))
+
+    route = routes[name]
+    bundle = route.ask(register)
+    assert route.do(read_and_write, bundle)
+    assert route.ask(lambda shelf: are_equal(shelf.data, views(ours, 3)))
+    bundle.drop().get(WAIT)
+
+
+def test_local_memory_cannot_move_until_its_transfer_has_ended(torch, routes, agents):
+    route, target = routes["from an agent"], torch.zeros(MIB, dtype=torch.uint8)
+    buffer = route.register(b"\7" * MIB)
+    with frozen(agents["plain"].process.pid):
+        first, second = buffer.read_into(target), buffer.read_into(target)
+        for move in (
+            lambda: target.view(-1).resize_(2 * MIB),
+            lambda: target.untyped_storage().resize_(0),
+            target.share_memory_,
+        ):
+            with pytest.raises(RuntimeError, match=r"not resizable|part of a transfer"):
+                move()
+    assert first.get(WAIT) is second.get(WAIT) is None
+    assert target.resize_(2 * MIB).share_memory_()[:MIB].eq(7).all()
+
+
+def test_a_script_hears_of_unread_errors_and_once_of_unused_rdma_devices(run, agents, tmp_path):
+    (tmp_path / "devices/mlx5_0").mkdir(parents=True)
+    script = run(f"""
+        import os, pathlib
+        from mesh_client import attach_to_workers
+        from mesh_client.rdma import RDMABuffer
+        from support import Runner, eventually
+
+        def read(buffer):
+            from mesh_client.rdma import settings
+            settings._DEVICES = pathlib.Path("{tmp_path}/devices")
+            buffer.read_into(bytearray(1)).get()
+            os.environ["MESH_RDMA"] = "Off"
+            assert not settings.unused_devices()
+
+        os.environ.pop("MESH_RDMA", None)
+        hosts = attach_to_workers(workers={[agent.address for agent in agents.values()]})
+        buffer = RDMABuffer(bytearray(1))
+        hosts.spawn_procs().spawn("readers", Runner).run.call(read, buffer).get()
+        buffer.drop().get()
+        eventually(buffer.write_from(b"x").done)
+    """)
+    assert script.wait() == 0, script.stderr
+    assert script.stderr.count("has RDMA devices (mlx5_0)") == 1
+    assert "nobody read" in script.stderr and "is lost" in script.stderr
+
+
+def test_an_unknown_rdma_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("MESH_RDMA", "verbs")
+    with pytest.raises(ValueError, match="MESH_RDMA is 'verbs'; it must be 'nixl' or 'off'"):
+        RDMABuffer(b"x")
+
+
 def test_the_page_names_everything_and_importing_loads_no_torch():
     page = (Path(__file__).parents[2] / "docs/reference/buffers.md").read_text()
     members = [name for each in rdma.__all__ for name in vars(getattr(rdma, each))]

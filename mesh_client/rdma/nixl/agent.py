@@ -7,7 +7,6 @@ import logging.config
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 from mesh_server.transport.bulk.layout import HOST, Layout
 
@@ -32,6 +31,8 @@ class Stretch(NamedTuple):
 @functools.cache
 def library() -> Any:
     """Import NIXL, and keep that from closing the program's log handlers, as it would."""
+    from unittest import mock
+
     try:
         with (
             mock.patch.object(logging.config, "dictConfig"),
