@@ -26,7 +26,7 @@ from mesh_server.transport.bulk import memory, registrations
 from mesh_server.transport.bulk.registrations import MAX_STEP
 from mesh_server.transport.grpc import rpc
 
-_MAX_IN_FLIGHT = int(os.environ.get("FL", 4))
+_MAX_IN_FLIGHT = 4
 _MAX_IN_MESSAGE = MIB // 4
 _EXPIRY_MARGIN = 0.1  # Writes expire this much early, so that the last one can finish.
 

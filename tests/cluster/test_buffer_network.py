@@ -62,12 +62,13 @@ def test_a_transfer_goes_on_after_its_connections_are_reset(cluster, operation):
     )
     script.expect(f"True {NETWORK}")
     receiver, sender = (cluster.b, cluster.a)[:: 1 if operation == "write_from" else -1]
-    receiver.filter(
-        f"ip saddr {sender.address} meta l4proto tcp quota over 1 mbytes "
+    # The first acknowledgements get through, so the resets come in the middle of the bytes.
+    sender.filter(
+        f"ip saddr {receiver.address} meta l4proto tcp quota over 1 kbytes "
         "counter reject with tcp reset"
     )
     script.enter()
-    eventually(receiver.matched)
+    eventually(sender.matched)
     cluster.heal()
     assert script.succeed()[-1] == "True"
 
@@ -75,4 +76,4 @@ def test_a_transfer_goes_on_after_its_connections_are_reset(cluster, operation):
 def test_a_blocked_bulk_port_leaves_grpc(cluster):
     cluster.b.filter(f"tcp dport {BULK_PORT} reject with tcp reset")
     script = cluster.run(START, "say(a(turn, buffer, 0).get(), a(lambda: buffer.backend).get())")
-    assert script.succeed() == ["True grpc"]
+    assert (script.wait(), script.stdout) == (0, "True grpc\n"), script.stderr

@@ -1,25 +1,24 @@
 """The room through which bytes pass in a host agent, between a proc's memory and a socket."""
 
 import contextlib
+import mmap
 from collections.abc import Iterator
 
 from mesh_server.model.limits import MIB
 from mesh_server.transport.bulk.layout import Layout
+from mesh_server.transport.bulk.registrations import MAX_STEP
 
 MAX_BULK_STEP = 32 * MIB
 """The most that one request on a bulk connection moves."""
 
-_CHUNK = (
-    int(__import__("os").environ.get("CH", 1024)) << 10
-)  # Small enough to be still in the processor's cache when it is copied again.
 _MAX_SPARE = 4
 
 
 class Room:
-    """Memory for one chunk at a time."""
+    """Memory for one chunk at a time. Its pages take up memory only once they have been used."""
 
-    def __init__(self, size: int = _CHUNK) -> None:
-        self._view = memoryview(bytearray(size))
+    def __init__(self) -> None:
+        self._view = memoryview(mmap.mmap(-1, MAX_STEP, mmap.MAP_PRIVATE))
         self.layout = Layout.of_view(self._view)
 
     def chunks(self, offset: int, size: int) -> Iterator[tuple[int, memoryview]]:

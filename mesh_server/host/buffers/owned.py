@@ -1,7 +1,6 @@
 """Serves the buffers of this host's procs, without their help where the kernel allows."""
 
 import asyncio
-import contextlib
 import shutil
 import time
 
@@ -16,7 +15,7 @@ from mesh_api.v1.memory_pb2 import (
     ApplyResponse,
     BulkOutcome,
 )
-from mesh_server.host.buffers.chunks import MAX_BULK_STEP, Room, borrowed_room
+from mesh_server.host.buffers.chunks import MAX_BULK_STEP, borrowed_room
 from mesh_server.host.buffers.write_fence import WriteFence
 from mesh_server.host.network.bulk.connection import BulkConnection
 from mesh_server.host.network.bulk.network import BulkNetwork
@@ -26,7 +25,7 @@ from mesh_server.model.job_directory import JobDirectory
 from mesh_server.transport.bulk import registrations
 from mesh_server.transport.bulk.exports import Export
 from mesh_server.transport.bulk.layout import Layout
-from mesh_server.transport.bulk.registrations import MAX_STEP, Registration
+from mesh_server.transport.bulk.registrations import Registration
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.tasks import Tasks
 
@@ -102,7 +101,7 @@ class OwnedBuffers:
     def _serve_read(self, connection: BulkConnection, request: ApplyRequest) -> None:
         has_begun = False
         try:
-            with Registration(self._job_dir, request.buffer) as buffer, _room_for(buffer) as room:
+            with Registration(self._job_dir, request.buffer) as buffer, borrowed_room() as room:
                 for offset, chunk in room.chunks(request.offset, request.size):
                     self._copy(buffer, request, offset, chunk, room.layout)
                     if not has_begun:
@@ -117,7 +116,7 @@ class OwnedBuffers:
     def _serve_write(self, connection: BulkConnection, request: ApplyRequest) -> None:
         unread = request.size
         try:
-            with Registration(self._job_dir, request.buffer) as buffer, _room_for(buffer) as room:
+            with Registration(self._job_dir, request.buffer) as buffer, borrowed_room() as room:
                 for offset, chunk in room.chunks(request.offset, request.size):
                     connection.receive_into([chunk])
                     unread -= len(chunk)
@@ -177,11 +176,6 @@ class OwnedBuffers:
             return await rpc.answer_unless_closed(call, str)
         except (UnreachableError, grpc.aio.UsageError):  # The latter if this host is closing.
             raise registrations.ended_error() from None
-
-
-def _room_for(buffer: Registration) -> contextlib.AbstractContextManager[Room]:
-    """If the owner must copy, each chunk costs an RPC, so they are made large."""
-    return borrowed_room() if buffer.is_reachable() else contextlib.nullcontext(Room(MAX_STEP))
 
 
 def _refusal(error: Exception) -> BulkOutcome:
