@@ -113,8 +113,7 @@ class CudaRegion(StridedRegion):
         """A new thread starts on device 0, where even pinning memory would create a context."""
         import torch
 
-        torch.cuda.set_device(self.piece.device)  # The thread is ours, and ends with the copy.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.device(self.piece.device), torch.cuda.stream(self._stream):
             yield
 
 

@@ -86,7 +86,10 @@ class Transfer:
         except (NotFoundError, UnreachableError) as cause:
             error = BufferLostError(f"the buffer of {self._owner} is lost: {cause}")
         except (TimeoutError, RefusedError):
-            error = TimeoutError(f"the transfer did not finish within {self._deadline.timeout:g} s")
+            error = TimeoutError(
+                f"the transfer did not finish within {self._deadline.timeout:g} s"
+                + (f"; it was waiting for the buffer of {self._owner}" if self._owner else "")
+            )
         raise error  # Out here it has no context, whose frames would keep the memory.
 
     def _copy(self, copies: Sequence[Copy]) -> None:

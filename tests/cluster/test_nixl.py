@@ -1,5 +1,6 @@
 """Buffers between hosts through the real NIXL, which has only UCX's TCP on loopback here."""
 
+import contextlib
 import ctypes
 import importlib.util
 import os
@@ -7,6 +8,7 @@ import random
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from integration.test_rdma import Shelf, frozen, is_free, read, write
@@ -169,7 +171,7 @@ def test_an_owner_that_is_killed_under_a_read_is_lost(hosts, owner, reader, faul
     mortal = Peer(hosts[0])
     buffer = mortal.register(bytes(MIB))
     assert reader.do(read, buffer) == bytes(MIB)
-    with frozen(mortal.pid):
+    with contextlib.suppress(psutil.NoSuchProcess), frozen(mortal.pid):
         reading = reader.start(lambda: buffer.read_into(bytearray(MIB)).exception())
         eventually(lambda: owner.is_being_reached(buffer))
         os.kill(mortal.pid, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """The NIXL library, behind the few calls that buffers need."""
 
+import contextlib
 import functools
 import importlib
 import logging
@@ -100,11 +101,10 @@ class Agent:
         whole = b"".join(metadata)
         if self._peers.get(peer) == whole:
             return
-        if self._peers.pop(peer, None):
-            self._call("invalidateRemoteMD", peer)
-        if len(self._peers) >= _MAX_PEERS:
-            del self._peers[oldest := next(iter(self._peers))]
-            self._call("invalidateRemoteMD", oldest)
+        if peer in self._peers:
+            self._forget(peer)
+        elif len(self._peers) >= _MAX_PEERS:
+            self._forget(next(iter(self._peers)))
         for part in metadata:
             self._call("loadRemoteMD", part)
         self._peers[peer] = whole
@@ -127,6 +127,11 @@ class Agent:
             return False
         self._call("releaseXferReq", request)
         return True
+
+    def _forget(self, peer: str) -> None:
+        del self._peers[peer]
+        with contextlib.suppress(NixlError):  # NIXL has forgotten a peer whose connection broke.
+            self._call("invalidateRemoteMD", peer)
 
     def _registrations(self, stretches: Iterable[Stretch]) -> list[Any]:
         by_kind: dict[Any, list[tuple[int, int, int, str]]] = {}

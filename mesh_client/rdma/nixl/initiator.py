@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from mesh_api.v1.memory_pb2 import OPERATION_BEGIN_RDMA, OPERATION_END_RDMA, ApplyRequest
 from mesh_client.rdma.deadline import Deadline
 from mesh_client.rdma.host_client import HostClient
-from mesh_client.rdma.nixl.agent import Agent, NixlError, Stretch, extents_of
+from mesh_client.rdma.nixl.agent import Agent, NixlError, Stretch, extents_of, library
 from mesh_client.rdma.nixl.exporter import Description
 from mesh_client.rdma.remote_buffer import Copy
 from mesh_server.model.errors import NotFoundError, UnreachableError
 from mesh_server.model.limits import MIB
+from mesh_server.transport.bulk import registrations
 from mesh_server.transport.bulk.layout import HOST, Layout
 
 _STEP = 32 * MIB
@@ -34,17 +35,20 @@ _Pair = tuple[Stretch, Stretch]
 
 
 def copy_through_nixl(copy: Copy, host: HostClient, deadline: Deadline) -> None:
-    """Do a copy. It begins again if the owner replaces its agent, which ends the first attempt."""
+    """Do a copy. After an error it begins again, if the first attempt can do no harm by then."""
+    library()
     copy.local.synchronize()
     nixl_copy = _NixlCopy(copy, host, deadline)
-    description = nixl_copy.begin()
+    description, may_repeat = nixl_copy.begin(), not copy.write
     while True:
         try:
             return nixl_copy.run(description)
         except NixlError as error:
             failed, description = description, nixl_copy.begin()
-            if description.agent == failed.agent:
-                raise UnreachableError(str(error)) from None
+            if description.agent == failed.agent:  # So a write of the first attempt may yet land.
+                if not may_repeat:
+                    raise UnreachableError(str(error)) from None
+                may_repeat = False
 
 
 class _NixlCopy:
@@ -65,7 +69,8 @@ class _NixlCopy:
     def begin(self) -> Description:
         """Have the transfer noted, again if need be. `NotFoundError` if the buffer has ended."""
         self._request.operation = OPERATION_BEGIN_RDMA
-        data = self._host.apply(self._request).data
+        if not (data := self._host.apply(self._request).data):
+            raise registrations.ended_error()
         self._check_at = time.monotonic() + _CHECK_SECONDS
         return Description.unpack(data)
 
