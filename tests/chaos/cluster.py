@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from chaos.plan import HOSTS
+from chaos.plan import BULK_PORT, HOSTS
 from mesh_server.transport.grpc.certificates import new_credentials
 from support import MESH
 from support.network import Launcher, Network, address_of
@@ -78,6 +78,7 @@ class Cluster(Network):
         """The last host's procs use gRPC in place of Unix links, so that each run covers both."""
         machine = self.hosts[host]
         options = ["--listen", f"{machine.address}:{_PORT}", "--credentials", self.credentials]
+        options += ["--bulk-port", BULK_PORT]
         env = {**self._environment, "MESH_TRANSPORT": "grpc" if host == HOSTS - 1 else "unix"}
         agent = self._launcher.start([*MESH, "host", "--until-eof", *options], machine, env)
         self.every_agent.append(agent)

@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from chaos.plan import COSTS_A_HOST, HOSTS, KILLS, LEASE, PER_HOST, RANKS, STOPS
+from chaos.plan import BULK_PORT, COSTS_A_HOST, HOSTS, KILLS, LEASE, PER_HOST, RANKS, STOPS
 from support import eventually
 
 _PACE_SECONDS = 0.15
@@ -111,12 +111,17 @@ class Nemesis:
         others = "192.0.2.0/24" if fault.peer is None else self._cluster.hosts[fault.peer].address
         if fault.name == "one-sided partition":
             others = "{" + ", ".join(h.address for h in self._cluster.hosts if h != machine) + "}"
-        if fault.name == "reset":
+        seconds = fault.seconds
+        if fault.name == "reset" and fault.rank % 2:  # Transfers break again and again, midway.
+            sometimes = "tcp flags & (syn | rst) == 0 numgen random mod 8 0 reject with tcp reset"
+            machine.filter(*(f"tcp {end} {BULK_PORT} {sometimes}" for end in ("sport", "dport")))
+            seconds *= 3
+        elif fault.name == "reset":
             # Dropping a SYN or a reset too would leave one end waiting, as in a partition.
             machine.filter(f"ip saddr {others} tcp flags & (syn | rst) == 0 reject with tcp reset")
         else:
             machine.filter(f"ip saddr {others} drop", outbound=[f"ip daddr {others} drop"])
-        time.sleep(fault.seconds)
+        time.sleep(seconds)
         machine.filter()
 
 

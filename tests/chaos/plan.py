@@ -9,6 +9,7 @@ HOSTS = 3
 PER_HOST = 2
 RANKS = HOSTS * PER_HOST
 LEASE = 2.0
+BULK_PORT = 7800
 FAULTS_PER_JOB = 100
 VOLLEY = 100
 """Broadcasts in a row: more than a mailbox remembers, so that it would not hide their repeat."""
