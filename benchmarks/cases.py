@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import bundles, floors, measurements
+from benchmarks import broadcast, bundles, floors, measurements
 from benchmarks.carriers import TENSOR_BYTES
 from benchmarks.job import HOSTS, Job
 from benchmarks.worker import BUFFER_BYTES
@@ -329,6 +329,25 @@ TRIALS = {
     ],
     "hosts-bundles": _bundle_between_hosts(tls=False),
     "hosts-bundles-tls": _bundle_between_hosts(tls=True),
+    "broadcast": [
+        Case(
+            "hosts-16",
+            "64 MB to 16 hosts, on links of 200 Mbit/s",
+            broadcast.duration,
+            {"actormesh": None},
+            Floor("socket, to one host", broadcast.one_copy),
+            peers=(),
+        ),
+        Case(
+            "hosts-16-copies",
+            "copies of it that leave the sender",
+            broadcast.copies,
+            {"actormesh": 1 / 3},
+            None,
+            peers=(),
+            unit="copies",
+        ),
+    ],
     "engine": [
         Case(
             "operator-chain",
