@@ -47,12 +47,12 @@ class Cluster(Network):
         super().__init__(stack, hosts=3)
         self.launcher = stack.enter_context(contextlib.closing(Launcher(directory)))
         self.credentials = new_credentials().save(directory / "credentials").parent
-        options = "--credentials", self.credentials, "--bulk-port", BULK_PORT
-        self.agents = [
-            self.launcher.agent(f"{host.address}:{PORT}", *options, inside=host)
-            for host in self.hosts
-        ]
+        self.agents = list(map(self.start_agent, self.hosts))
         self.addresses = list(map(address_of, self.agents))
+
+    def start_agent(self, host, port=PORT, bulk_port=BULK_PORT):
+        options = "--credentials", self.credentials, "--bulk-port", bulk_port
+        return self.launcher.agent(f"{host.address}:{port}", *options, inside=host)
 
     def run(self, source, hosts=3):
         source = START + textwrap.dedent(source)
@@ -144,6 +144,34 @@ def test_a_broadcast_leaves_its_sender_once(cluster):
     before = cluster.controller.traffic()[1]
     assert cluster.run("say(everyone_gets(DATA))").succeed() == ["True"]
     assert cluster.controller.traffic()[1] - before < 2 * 16 * MIB
+
+
+@needs_bulk
+def test_a_broadcast_goes_around_a_host_that_is_killed_on_the_way(cluster):
+    script = cluster.run("""
+        pause("ready")
+        outcomes = runners.run.call_settled(zlib.crc32, DATA).get().values()
+        say([each == zlib.crc32(DATA) for each in outcomes], failures.get().ranks)
+    """)
+    script.expect("ready")
+    with slowed(cluster.controller):
+        script.enter()
+        wait_until_it_has_sent(cluster.b, 30_000)
+        cluster.agents[1].process.kill()
+    try:
+        assert script.succeed()[1] == "[True, True, False, False, True, True] [2, 3]"
+    finally:
+        cluster.agents[1] = cluster.start_agent(cluster.b)
+        address_of(cluster.agents[1])
+
+
+@needs_bulk
+@pytest.mark.parametrize(
+    ("bulk_port", "complaint"), [(BULK_PORT, "already in use"), (65536, "from 0 to 65535")]
+)
+def test_an_agent_exits_if_it_cannot_have_its_bulk_port(cluster, bulk_port, complaint):
+    agent = cluster.start_agent(cluster.a, PORT + 1, bulk_port)
+    assert agent.wait() == 1 and complaint in agent.stderr and "Traceback" not in agent.stderr
 
 
 @needs_bulk

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+from unittest import mock
 
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_api.v1.host_pb2 import Neighbour
@@ -10,6 +11,7 @@ from mesh_server.host.network.bulk.listener import BulkListener
 from mesh_server.host.network.bulk.network import BulkNetwork
 from mesh_server.host.network.large_messages.exchange import SegmentExchange
 from mesh_server.model.address import Address
+from mesh_server.transport.grpc import tcp
 from mesh_server.transport.grpc.credentials import access_to
 from mesh_server.transport.tasks import Tasks, own_callbacks
 
@@ -30,7 +32,7 @@ class _Link:
 
 
 class BulkHost:
-    """Host 0 has no port. The others' gRPC address is that of their bulk port."""
+    """Host 0 has no bulk port, and none has a gRPC port."""
 
     def __init__(self, number, hosts, credentials, on_error):
         self.number, self.port, self.listener = number, 0, None
@@ -93,8 +95,9 @@ async def bulk_hosts(count, credentials=None):
     hosts, errors = [], []
     own_callbacks(errors.append)
     hosts += [BulkHost(number, hosts, credentials, errors.append) for number in range(count)]
-    try:
-        yield hosts
-    finally:
-        await asyncio.gather(*(host.close() for host in hosts))
+    with mock.patch.object(tcp, "answers", mock.AsyncMock(return_value=False)):
+        try:
+            yield hosts
+        finally:
+            await asyncio.gather(*(host.close() for host in hosts))
     assert not errors
