@@ -272,6 +272,11 @@ def strangers_are_not_unpickled(facts):
         yield f"{event.pid} opened a stranger's pickle"
 
 
+def strangers_get_no_bulk_connection(facts):
+    for event in facts.of["admitted"]:
+        yield f"host {event.host} let a stranger in at its bulk port"
+
+
 def accepted_work_ran_or_was_named(facts):
     """A notice covers every rank, method or number of calls, if it does not say which."""
     for end in facts.ends():
@@ -327,7 +332,7 @@ PROMISES = {
     "cleanup": [the_controller_takes_all_with_it],
     "patience": [only_the_dead_are_declared_dead],
     "backpressure": [slow_actors_hold_bounded_memory, servers_stay_flat],
-    "pickles": [strangers_are_not_unpickled],
+    "pickles": [strangers_are_not_unpickled, strangers_get_no_bulk_connection],
     "endings": [
         accepted_work_ran_or_was_named,
         a_clean_end_gives_up_nothing,

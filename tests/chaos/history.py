@@ -16,6 +16,7 @@ Every event has a `kind`, the writer's `pid`, and a `time` on the machine's mono
 | failure | an owner is told of a failure | report, handled |
 | flood | a blocked actor was sent all that it would take | accepted, grown |
 | intruded | an agent has answered a stranger | answers |
+| admitted | a bulk port has let the stranger in | host |
 | unpickled | the stranger's pickle was opened | |
 | posted | a parcel's broadcast has returned, or was refused | parcel, mesh, rank, error |
 | carried | a courier has finished with it | parcel |

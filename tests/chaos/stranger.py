@@ -6,9 +6,12 @@ import socket
 
 import grpc
 
+from chaos.plan import BULK_PORT
+from mesh_api.v1.bulk_pb2 import BulkHello
 from mesh_api.v1.common_pb2 import ProcId, Receipt, Shape
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_CALL, Batch, DeliverRequest, Frame
 from mesh_api.v1.endpoints_pb2_grpc import EndpointsStub
+from mesh_server.host.network.bulk import handshake
 from mesh_server.model.address import Address
 from mesh_server.transport.grpc import tcp
 from mesh_server.transport.grpc.credentials import access_to
@@ -28,17 +31,24 @@ class _Telltale:
 def intrude(history, address, credentials, whereabouts):
     """Send a pickle that records its own opening: bare, and in calls that lack only the token.
 
-    Return whether the agent was reached.
+    Then try the bulk port with a wrong token. Return whether the agent was reached.
     """
     address, payload = Address.parse(address), pickle.dumps(_Telltale(history))
-    with contextlib.suppress(OSError), socket.create_connection(address, _SECONDS) as connection:
-        connection.sendall(payload)
+    for port in (address.port, BULK_PORT):
+        place = address.host, port
+        with contextlib.suppress(OSError), socket.create_connection(place, _SECONDS) as connection:
+            connection.sendall(payload)
     access, answers = access_to(address, credentials), []
     for token in ("", access.token[::-1]):
         access.token = token
         answers.append(_deliver(access, payload, *whereabouts))
     if is_reached := {"OK", "UNAUTHENTICATED"}.issuperset(answers):
         history.record("intruded", answers=answers)
+        job, host, *_ = whereabouts
+        hello = BulkHello(token=access.token, job=job, host=host, dialler=_NOBODY)
+        with contextlib.suppress(OSError):
+            handshake.dial(address._replace(port=BULK_PORT), access.authority, hello).close()
+            history.record("admitted", host=host)
     return is_reached
 
 

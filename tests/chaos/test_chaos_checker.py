@@ -264,6 +264,12 @@ CASES = {
     "more threads": (checker.servers_stay_flat, [], [grew(threads=1)], [grew(threads=20)]),
     "more files": (checker.servers_stay_flat, [], [grew(descriptors=1)], [grew(descriptors=20)]),
     "a stranger's pickle": (checker.strangers_are_not_unpickled, [], [], [event("unpickled")]),
+    "a stranger at the bulk port": (
+        checker.strangers_get_no_bulk_connection,
+        [],
+        [],
+        [event("admitted", host=1)],
+    ),
     "dropped in silence": (
         checker.accepted_work_ran_or_was_named,
         [*PARCELS, carried("a"), stopped("hurried stop")],
