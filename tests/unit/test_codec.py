@@ -13,9 +13,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mesh_server.transport.bulk import parts, segments
 from mesh_server.transport.codec import (
     INLINE_LIMIT,
-    decode,
     encode,
     encode_call,
     flatten,
@@ -101,14 +101,16 @@ def test_read_only_arrays_arrive_writable(size, step, order):
     np.testing.assert_array_equal(copy, array)
 
 
+def in_shared_memory(buffer):
+    address = np.asarray(buffer).ctypes.data
+    with open("/proc/self/maps") as maps:
+        ranges = [line.split()[0].split("-") for line in maps if "memfd:actormesh" in line]
+    return any(int(start, 16) <= address < int(end, 16) for start, end in ranges)
+
+
 def test_large_buffers_are_aligned_and_used_in_place():
-    data, segment = encode([np.ones(MB + 1, np.uint8), torch.ones(MB + 3, dtype=torch.uint8)])
-    memory = segment.map()
-    start = np.frombuffer(memory, np.uint8).ctypes.data
-    array, tensor = decode(data, memory)
-    for address in (array.ctypes.data, tensor.data_ptr()):
-        assert address % 64 == 0
-        assert start <= address < start + len(memory)
+    for buffer in trip([np.ones(MB + 1, np.uint8), torch.ones(MB + 3, dtype=torch.uint8)]):
+        assert np.asarray(buffer).ctypes.data % 64 == 0 and in_shared_memory(buffer)
 
 
 @pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])
@@ -122,19 +124,79 @@ def test_large_buffers_are_aligned_and_used_in_place():
         ([MB // 16], [MB] * 32),
     ],
 )
-def test_only_large_buffers_keep_the_mapping(make, smalls, larges):
-    data, segment = encode(
+def test_only_large_buffers_are_used_in_place(make, smalls, larges):
+    small, large = trip(
         [[make(np.ones(size, np.uint8)) for size in sizes] for sizes in (smalls, larges)]
     )
-    memory = segment.map()
-    mapping = weakref.ref(memory.obj)
-    small, large = decode(data, memory)
-    assert all(np.shares_memory(np.asarray(each), np.asarray(memory)) for each in large)
-    del memory, segment
-    assert mapping() is not None and [each.sum() for each in large] == larges
-    del large
-    assert mapping() is None and [each.sum() for each in small] == smalls
+    assert all(map(in_shared_memory, large)) and not any(map(in_shared_memory, small))
+    assert [each.sum() for each in small + large] == smalls + larges
     small[0][0] = 2
+
+
+def sixteen_arrays(make=np.asarray):
+    """Return a message, and a function that gives the megabytes in its file."""
+    message = encode([make(np.full(4 * MB, number, np.uint8)) for number in range(16)])
+    path = f"/proc/self/fd/{segments._pool._files[-1]._fd}"
+
+    def megabytes():
+        segments.trim()
+        return os.stat(path).st_blocks * 512 / MB
+
+    return message, megabytes
+
+
+@pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])
+def test_a_message_keeps_only_the_memory_of_the_buffers_that_some_receiver_keeps(make):
+    message, megabytes = sixteen_arrays(make)
+    first = receive(message)[3]
+    assert megabytes() >= 64
+    second = receive(message)[9:11]
+    del message
+    assert megabytes() < 24
+    assert [set(np.unique(each)) for each in (first, *second)] == [{3}, {9}, {10}]
+    del second
+    assert megabytes() < 10 and set(np.unique(first)) == {3}
+    del first
+    assert [set(np.unique(each)) for each in receive(sixteen_arrays()[0])] == [
+        {number} for number in range(16)
+    ]
+
+
+def test_a_message_whose_buffers_die_together_leaves_its_pages_to_the_pool():
+    message, megabytes = sixteen_arrays()
+    arrays = receive(message)
+    del message, arrays[0]
+    assert megabytes() >= 64
+    del arrays
+    assert megabytes() >= 64
+
+
+def test_a_forked_child_keeps_the_buffers_that_its_parent_drops():
+    script = """
+        import os, numpy as np
+        from mesh_server.transport.bulk.segments import trim
+        from mesh_server.transport.codec import decode, encode
+        data, segment = encode([np.ones(2 << 20, np.uint8) for _ in range(8)])
+        arrays = decode(data, segment.map())
+        del segment
+        reading, writing = os.pipe()
+        if not os.fork():
+            os.read(reading, 1)
+            print(all(each.all() for each in arrays), flush=True)
+            os._exit(0)
+        del arrays[1:]
+        trim()
+        os.write(writing, b"x")
+        os.wait()
+    """
+    assert run_python(script).split() == ["True"]
+
+
+def test_buffers_are_copied_when_no_descriptor_can_be_spared_to_free_them(monkeypatch):
+    monkeypatch.setattr(parts, "_MAX_DESCRIPTORS", 0)
+    arrays = receive(sixteen_arrays()[0])
+    assert not any(map(in_shared_memory, arrays))
+    assert [each[-1] for each in arrays] == list(range(16))
 
 
 def test_a_tensor_that_is_copied_out_of_a_segment_stays_aligned_and_tied():

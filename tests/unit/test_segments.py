@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from mesh_server.transport.bulk import memory, segments
+from mesh_server.transport.bulk import files, memory, segments
 from mesh_server.transport.bulk.segments import POOL_SIZE, Segment, SegmentWriter, trim
 
 MB = 1 << 20
@@ -259,11 +259,11 @@ def test_threads_never_share_a_file():
 
 def interrupted_at(step, action):
     """Raise KeyboardInterrupt at the `step`th call or return in `action`; say if there was one."""
-    steps = itertools.count()
+    steps, sources = itertools.count(), (segments.__file__, files.__file__)
 
     def interrupt(frame, event, argument):
         # Python runs signal handlers on entering a function, and after a call to C.
-        checked = event in ("call", "c_return") and frame.f_code.co_filename == segments.__file__
+        checked = event in ("call", "c_return") and frame.f_code.co_filename in sources
         if checked and next(steps) == step:
             raise KeyboardInterrupt
 

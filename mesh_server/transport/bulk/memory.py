@@ -14,6 +14,7 @@ MEMFD_NAME = "actormesh"
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _MADV_COLLAPSE = 25
+_PUNCH_HOLE_AND_KEEP_SIZE = 3
 _MIN_UNLOCKED_COPY = 256 << 10
 _MIN_SHARED_COPY = 32 << 20
 
@@ -21,6 +22,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long)
 
 
 class _PyBuffer(ctypes.Structure):
@@ -98,6 +100,18 @@ def map_file(fd: int, size: int, *, shared: bool) -> memoryview:
 def make_huge(view: memoryview) -> bool:
     """Ask Linux (6.1 or later) to back part of a shared mapping with huge pages; say if it did."""
     return bool(_libc.madvise(address_of(view), len(view), _MADV_COLLAPSE) == 0)
+
+
+def discard(view: memoryview) -> None:
+    """Drop the pages of a private mapping, with what was written to them. It starts on a page."""
+    if view:
+        _libc.madvise(address_of(view), len(view), mmap.MADV_DONTNEED)
+
+
+def punch_hole(fd: int, start: int, size: int) -> None:
+    """Free a range of a file, which then reads as zeros."""
+    if _libc.fallocate(fd, _PUNCH_HOLE_AND_KEEP_SIZE, start, size):
+        raise _last_error()
 
 
 def copy(target: memoryview, source: memoryview, keep: object = None) -> None:

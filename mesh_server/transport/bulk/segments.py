@@ -9,15 +9,13 @@ again exactly when an exclusive lock can be had, whoever has forked or died in b
 import contextlib
 import errno
 import fcntl
-import itertools
 import mmap
 import os
-import select
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from mesh_server.model.errors import ProtocolError
-from mesh_server.transport.bulk import memory
+from mesh_server.transport.bulk import files, memory, parts
 from mesh_server.transport.bulk.memory import HUGE_PAGE, round_up
 
 POOL_SIZE = 16
@@ -40,16 +38,6 @@ def _failure(action: str, size: int, cause: OSError) -> OSError:
     return OSError(cause.errno, f"cannot {action} {size:,} bytes of shared memory: {reason}")
 
 
-# An epoll object closes any descriptor when it is collected, silently and in C. A file object would
-# warn, and a finalizer written in Python would swallow a Ctrl-C that arrives while it runs.
-_Owner = select.epoll
-
-
-def _open_owned(opener: Callable[..., int], *args: object) -> _Owner:
-    """Give what `opener` returns an owner, with no bytecode in between for a Ctrl-C to hit."""
-    return next(map(_Owner.fromfd, itertools.starmap(opener, [args])))
-
-
 class Segment:
     """The first `size` bytes of a memfd, which do not change while anyone can reach them.
 
@@ -58,8 +46,8 @@ class Segment:
 
     __slots__ = ("__weakref__", "_owner", "fd", "size")
 
-    def __init__(self, fd: int | _Owner, size: int) -> None:
-        self._owner = _Owner.fromfd(fd) if isinstance(fd, int) else fd
+    def __init__(self, fd: int | files.Owner, size: int) -> None:
+        self._owner = files.Owner.fromfd(fd) if isinstance(fd, int) else fd
         self.fd = self._owner.fileno()
         self.size = size
 
@@ -69,14 +57,19 @@ class Segment:
         return f"/proc/{os.readlink('/proc/self')}/fd/{self.fd}"
 
     def map(self) -> memoryview:
-        """Return a writable copy-on-write view, which holds no descriptor and outlives `self`."""
+        """Return a writable copy-on-write view, which outlives `self`.
+
+        However many views there are, they hold only a few descriptors, for `parts.divide`.
+        """
         self.check_size()
         if not self.size:
             return memoryview(bytearray())
         try:
-            return memory.map_file(self.fd, self.size, shared=False)
+            mapping = memory.map_file(self.fd, self.size, shared=False)
         except OSError as error:
             raise _failure("map", self.size, error) from None
+        parts.offer(mapping, self._owner)
+        return mapping
 
     def chunks(self, limit: int) -> Iterator[bytes]:
         """Yield the contents in pieces of at most `limit` bytes."""
@@ -100,8 +93,8 @@ def open_shared(path: str, size: int) -> Segment | None:
     """Return the segment that another process holds at `path`, or None if it cannot be had."""
     with contextlib.suppress(OSError, ValueError):
         if os.readlink(path).startswith(f"/memfd:{memory.MEMFD_NAME}"):
-            segment = Segment(_open_owned(os.open, path, os.O_RDONLY), size)
-            fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            segment = Segment(files.open_owned(os.open, path, os.O_RDONLY), size)
+            files.hold(segment.fd)
             segment.check_size()
             return segment
     return None
@@ -111,7 +104,7 @@ class _Memfd:
     """A sparse file in memory, with a mapping to write through."""
 
     def __init__(self, capacity: int) -> None:
-        self._owner = _open_owned(memory.create_memfd)
+        self._owner = files.open_owned(memory.create_memfd)
         self._fd = self._owner.fileno()
         os.ftruncate(self._fd, capacity)
         self._view = memory.map_file(self._fd, capacity, shared=True)
@@ -122,10 +115,12 @@ class _Memfd:
 
     def lease(self, size: int) -> Segment | None:
         """Return a segment that keeps this file busy, or None if it is busy already."""
-        segment = Segment(_open_owned(os.open, f"/proc/self/fd/{self._fd}", os.O_RDONLY), size)
+        segment = Segment(files.reopen(self._fd, os.O_RDONLY), size)
         if not _try_exclusive(segment.fd):
             return None
-        fcntl.flock(segment.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        files.hold(segment.fd)
+        if os.fstat(self._fd).st_blocks * 512 < self._backed:  # A receiver has freed some pages.
+            self._backed = 0
         self.last_busy = time.monotonic()
         return segment
 
@@ -229,6 +224,7 @@ os.register_at_fork(after_in_child=_pool.reset)
 
 def trim(idle_seconds: float = IDLE_SECONDS) -> None:
     """Free the pooled memory that has been idle for `idle_seconds`. Call it every few seconds."""
+    parts.sweep()
     _pool.trim(idle_seconds)
 
 

@@ -16,6 +16,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from mesh_server.transport.bulk import parts
 from mesh_server.transport.bulk.memory import private_copy, round_up
 from mesh_server.transport.bulk.segments import Segment, SegmentWriter
 from mesh_server.transport.codec import pickle_errors, script
@@ -77,7 +78,8 @@ def decode(data: bytes, memory: memoryview | None) -> Any:
     if data and data[0] == _PICKLE_OPCODE:
         return pickle.loads(data)
     if data[:1] == _PACKED:
-        pickled, *buffers = _unpack(memoryview(data))
+        view = memoryview(data)
+        pickled, *buffers = (view[start:end] for start, end in _unpack(view))
         return pickle.loads(pickled, buffers=map(bytearray, buffers))
     if data != _IN_SEGMENT:
         raise ValueError(f"not an encoded value: it starts with {data[:8]!r}")
@@ -86,10 +88,8 @@ def decode(data: bytes, memory: memoryview | None) -> Any:
             "the value's shared memory is missing: a process on its way was out of memory or of "
             "descriptors (ulimit -n)"
         )
-    pickled, *buffers = _unpack(memory)
-    limit = _copy_limit(sorted(map(len, buffers)), len(memory))
-    own = (each if len(each) >= limit else private_copy(each, _ALIGNMENT) for each in buffers)
-    return pickle.loads(pickled, buffers=own)
+    (start, end), *spans = _unpack(memory)
+    return pickle.loads(memory[start:end], buffers=_buffers(memory, spans))
 
 
 def flatten(data: bytes, segment: Segment | None) -> list[bytes]:
@@ -110,12 +110,28 @@ def load_flat(pieces: Sequence[FlatPiece]) -> Any:
     return decode(data, memoryview(memory))
 
 
+def _buffers(memory: memoryview, spans: list[parts.Span]) -> list[memoryview]:
+    """Return a segment's buffers, such that keeping one holds little more than its own memory."""
+    total = len(memory)
+    limit = _copy_limit(sorted(end - start for start, end in spans), total)
+    large = [(start, end) for start, end in spans if end - start >= limit]
+    in_place = {
+        (start, end): memory[start:end]
+        for start, end in large
+        if 2 * (end - start) >= total or total <= parts.MIN_SIZE
+    }
+    if len(in_place) < len(large) and (views := parts.divide(memory, large)):
+        in_place = dict(zip(large, views, strict=True))
+    parts.forget(memory)
+    return [in_place.get(span) or private_copy(memory[slice(*span)], _ALIGNMENT) for span in spans]
+
+
 def _copy_limit(sizes: list[int], total: int) -> float:
     """Return the size below which a buffer is copied out of a segment of `total` bytes.
 
-    A buffer that is used in place holds the whole segment for as long as it is kept. So copy each
-    that could have travelled without a segment, unless it is much of this one, and also the next
-    larger ones while they add up to little. `sizes` are those of all the buffers, ascending.
+    A buffer that is used in place holds a mapping and a file while it is kept. So copy each that
+    could have travelled without a segment, unless it is much of this one, and also the next larger
+    ones while they add up to little. `sizes` are those of all the buffers, ascending.
     """
     sums = zip(sizes, itertools.accumulate(sizes), strict=True)
     too_costly = next((size for size, copied in sums if copied > total * _COPIED_SHARE), total)
@@ -161,19 +177,19 @@ def _lay_out(pickled: Pickled) -> tuple[list[Piece], int]:
     return pieces, end
 
 
-def _unpack(packed: memoryview) -> list[memoryview]:
-    """Return the pickle and then its buffers."""
+def _unpack(packed: memoryview) -> list[parts.Span]:
+    """Return where the pickle lies, and then its buffers."""
     try:
         _, count = _HEADER.unpack_from(packed)
         sizes = struct.unpack_from(f"<{count}Q", packed, _HEADER.size)
     except struct.error:
         raise ValueError(f"an encoded value is cut short at {len(packed):,} bytes") from None
-    parts = []
+    spans = []
     end = _HEADER.size + 8 * count
     for size in sizes:
         start = round_up(end, _ALIGNMENT)
         end = start + size
-        parts.append(packed[start:end])
+        spans.append((start, end))
     if end > len(packed):
         raise ValueError(f"an encoded value of {end:,} bytes is cut short at {len(packed):,}")
-    return parts
+    return spans
