@@ -41,13 +41,13 @@ class Channel(Generic[R]):
 
 
 def send(
-    endpoint: Endpoint[..., R, Any],
+    endpoint: Endpoint[..., R, Any] | Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     port: Port[R] | None = None,
     selection: Literal["all", "choose"] = "all",
 ) -> None:
-    """Call an endpoint, and have each reply sent to a port.
+    """Call an endpoint or a `@remote` function, and have each reply sent to a port.
 
     Args:
         port: Gets each actor's result or error. With None, this is a broadcast.
@@ -60,6 +60,11 @@ def send(
     """
     if selection not in ("all", "choose"):
         raise ValueError(f"selection must be 'all' or 'choose', not {selection!r}")
+    if not isinstance(endpoint, Endpoint):
+        if not hasattr(endpoint, "__send__"):
+            raise TypeError(f"send takes an endpoint or a @remote function, not {endpoint!r}")
+        endpoint.__send__(tuple(args), dict(kwargs), port, selection)
+        return
     sender = endpoint.sender
     scope = scope_in(sender.job)
     target = sender.actors.target(scope.ctx) if selection == "all" else sender.pick_one(scope.ctx)

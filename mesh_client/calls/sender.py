@@ -30,6 +30,10 @@ class SpecialArgumentError(TypeError):
         """Call `send` in such a way that the argument can be pickled for `actors`."""
         raise self
 
+    def respawn(self, planned: ActorRef, spawn: Callable[[], ActorRef]) -> ActorRef:
+        """Do the same for a constructor, and return what `spawn` does. `planned` has no id yet."""
+        raise self
+
 
 class EndpointSender:
     """Sends messages to one method of some actors. It is the working part of an `Endpoint`."""

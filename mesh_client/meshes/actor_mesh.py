@@ -14,7 +14,7 @@ from mesh_client.calls.future import Future, with_source
 from mesh_client.calls.interface import Propagate, check_propagate
 from mesh_client.calls.mesh_waits import PendingStart
 from mesh_client.calls.scope import scope_in
-from mesh_client.calls.sender import EndpointSender
+from mesh_client.calls.sender import EndpointSender, SpecialArgumentError
 from mesh_client.meshes import lifecycle, patching
 from mesh_server.model import failures
 from mesh_server.model.shape import Shape
@@ -198,7 +198,17 @@ def spawn_actors(
         patches_version=patches.version,
     )
     (args, kwargs), items = scatter.split(*arguments, shape.extent)
-    constructor = codec.encode_constructor(args, {**kwargs, CLASS_KEY: cls})
+    try:
+        constructor = codec.encode_constructor(args, {**kwargs, CLASS_KEY: cls})
+    except TypeError as error:
+        if not isinstance(error.__cause__, SpecialArgumentError):
+            raise
+        planned = ActorRef(ActorMeshInfo(job, proc_mesh, 0, name, shape, interface, procs), shape)
+        asked = job, proc_mesh, shape, name, real, arguments
+        actors = error.__cause__.respawn(
+            planned, lambda: actors_of(spawn_actors(*asked, shared=shared, procs=procs))
+        )
+        return ActorMesh(actors.info, shape)
 
     def ask(key: int, rest: list[Piece]) -> Awaitable[SpawnActorsResponse]:
         whole = SpawnActorsRequest(staged=key, constructor=rest)

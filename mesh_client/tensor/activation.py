@@ -1,7 +1,7 @@
 """Decides which mesh, if any, new tensors are made on."""
 
 import contextlib
-import contextvars
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,18 +11,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mesh_client.meshes.hosts_and_procs import ProcMesh
-from mesh_client.tensor import collectives, engine
-from mesh_client.tensor.handle import Tensor, aten, dispatch, wrap
+from mesh_client.tensor import collectives, engine, random_state
+from mesh_client.tensor.handle import Tensor, aten, dispatch, never_compile, wrap
 from mesh_client.tensor.inference import LACKS_GPU
 from mesh_client.tensor.layout import META, Layout
 from mesh_client.tensor.source_lines import issuing_line
-from mesh_client.tensor.stream import Ref, TensorMesh, setting, tensor_mesh_of
+from mesh_client.tensor.stream import Ref, TensorMesh, active, setting, tensor_mesh_of
 from mesh_server.transport.codec import storages, tensors
 
-active: contextvars.ContextVar[TensorMesh | None] = contextvars.ContextVar("mesh", default=None)
-"""The active mesh. It is kept apart from the mode, as each task of a thread has its own."""
-
 _LIFT = aten.lift_fresh.default  # What `torch.tensor(data)` dispatches.
+_EMPTY = aten.empty.memory_format
+_LAZY_CONSTRUCTORS = [
+    kind.__new__.__code__
+    for kind in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+]
 _CODEC_FILES = storages.__file__, tensors.__file__
 
 
@@ -55,6 +57,10 @@ class _FactoryMode(TorchDispatchMode):
         mesh = self._mesh_for(function, args, kwargs)
         if mesh is None:
             return function(*args, **kwargs)
+        if function is _EMPTY and sys._getframe(1).f_code in _LAZY_CONSTRUCTORS:
+            raise NotImplementedError(
+                "a lazy module cannot be made on a mesh; give its sizes, as to the ordinary module"
+            )
         if function is not _LIFT:
             return dispatch(function, args, kwargs, mesh)
         result = dispatch(aten.clone.default, args, kwargs, mesh)
@@ -74,6 +80,9 @@ class _FactoryMode(TorchDispatchMode):
         # A backward pass may cross meshes, and run on threads of its own.
         in_backward = torch._C._current_graph_task_id() != -1
         return self._latest if in_backward and self._latest else active.get()
+
+
+never_compile(_FactoryMode.__torch_dispatch__)
 
 
 def _holds_tensor(value: object) -> bool:
@@ -111,6 +120,7 @@ _mode_on_thread = _ModeOnThread()
 def activate(procs: ProcMesh) -> Iterator[ProcMesh]:
     """Implement `ProcMesh.activate`."""
     mesh = tensor_mesh_of(procs)
+    random_state.install()
     with _mode_on_thread, setting(active, mesh):
         yield procs
     mesh.stream.flush()

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from mesh_client.actors.actor import Actor, endpoint
 from mesh_client.calls.scope import here
 from mesh_client.tensor.layout import Layout, spec_of
+from mesh_client.tensor.modes import default_dtype
 from mesh_client.tensor.shards import Poison, PoisonedError, shards_of
 from mesh_client.tensor.source_lines import SourceLine
 from mesh_server.model.host_table import HostTable
@@ -40,7 +41,9 @@ class Engine(Actor):
         self.groups: dict[object, Any] = {}
         """The process groups that this proc is in."""
         self.last_made: Sequence[int] = ()
+        self.has_explained_wait = False
         self._last_batch = 0
+        self._lost: Poison | None = None
 
     @endpoint
     def run(self, number: int, batch: list[Command | int]) -> None:
@@ -71,6 +74,19 @@ class Engine(Actor):
         except Exception as error:
             return self.shards.poison_for(error, what, source_line)
 
+    @endpoint
+    def call_packed(self, what: str, source_line: SourceLine, packed: list[bytes]) -> Any:
+        """Return what a user's function gives, or raise. For callers that do not open the reply."""
+        try:
+            return call_function(self, packed)
+        except PoisonedError as error:
+            raise self.shards.poison_for(error, what, source_line).error() from None
+
+    def report_lost(self, poison: Poison, what: str) -> None:
+        """Report a failure that no fetch will show: log it now, and fail the script at its end."""
+        _log.error("%s did not finish, because %s", what, poison.error())
+        self._lost = self._lost or poison
+
     @functools.cached_property
     def gpu(self) -> torch.device:
         """This proc's own GPU, which becomes the engine's current device."""
@@ -86,6 +102,8 @@ class Engine(Actor):
         while self.groups:
             self.groups.popitem()[1].backend.shutdown()
         self.shards.close()
+        if self._lost:
+            raise self._lost.error()
 
     def _run(self, command: Command) -> None:
         what, _, source_line, made, changed, function, args = command
@@ -95,8 +113,8 @@ class Engine(Actor):
             poison = self.shards.poison_for(error, what, source_line)
             self.shards.values.update(dict.fromkeys(made, poison))
             self.shards.poison_storage(changed, poison)
-            if not (made or changed or isinstance(error, PoisonedError)):
-                _log.error("%s", poison.error())
+            if not (made or changed):
+                self.report_lost(poison, what)
         self.last_made = made
 
 
@@ -107,10 +125,20 @@ class OperatorCall(NamedTuple):
     layouts: tuple[Layout | None, ...]
     offset: int | None
     """For `as_strided` with an offset: the storage offset that its tensor is assumed to have."""
+    default_dtype: torch.dtype | None
+    """The script's default, if the operator may compute in that."""
+
+
+class Packed(NamedTuple):
+    """An argument that is unpickled when its operator runs, and not with the whole batch."""
+
+    pieces: list[bytes]
 
 
 @functools.cache
 def _operator(path: str) -> Callable[..., Any]:
+    if path == "aten._efficientzerotensor.default":  # Its result has no memory to write to.
+        path = "aten.zeros.default"
     module, _, name = path.rpartition(":")
     if module:
         importlib.import_module(module)
@@ -131,6 +159,8 @@ def _resolve(engine: Engine, values: Any) -> list[Any]:
             value = engine.gpu
         elif kind is torch.Tensor:  # A copy of the controller's, which the message may hold.
             value = value.to(engine.gpu if value.is_cuda else value.device, copy=True)
+        elif kind is Packed:
+            (value,) = _resolve(engine, [codec.load_flat(value.pieces)])
         resolved.append(value)
     return resolved
 
@@ -148,7 +178,11 @@ def run_operator(
     """Run an operator, and return the new tensors among its results."""
     if call.offset is not None:
         _check_offset(_resolve(engine, args[:1])[0], call.offset)
-    result = call_operator(engine, call.name, args, kwargs)
+    if call.default_dtype is None or call.default_dtype is torch.get_default_dtype():
+        result = call_operator(engine, call.name, args, kwargs)
+    else:
+        with default_dtype(call.default_dtype):
+            result = call_operator(engine, call.name, args, kwargs)
     if not call.layouts:
         return []
     leaves = [result] if type(result) is torch.Tensor else pytree.tree_leaves(result)
@@ -177,6 +211,8 @@ def run_check(
     """
     try:
         call_operator(engine, name, args, kwargs)
+    except PoisonedError:  # Its cause is reported by whatever uses the spoiled values.
+        pass
     except Exception as error:
         if any({value_id} in args for value_id in engine.last_made if type(args[0]) is set):
             engine.shards.poison_storage(
@@ -201,8 +237,8 @@ def call_function(engine: Engine, packed: list[bytes]) -> Any:
     """Return what a user's function gives for this proc's shards."""
     if torch.cuda.is_available():
         torch.cuda.set_device(engine.gpu)
-    function, args, kwargs = codec.load_flat(packed)
-    with torch.enable_grad():
+    function, args, kwargs, modes = codec.load_flat(packed)
+    with torch.enable_grad(), modes.applied():
         return function(*args, **kwargs)
 
 
@@ -252,8 +288,7 @@ def unless_poison(value: Any) -> Any:
     return value
 
 
-def log_if_failed(engine: Engine, value_id: int) -> list[Any]:
-    """Log the failure of a kept result that has no tensor to poison."""
-    if type(result := engine.shards.values.get(value_id)) is Poison:
-        _log.error("%s", result.error())
+def require(engine: Engine, value_id: int) -> list[Any]:
+    """Fail if a kept result has failed. It is for one that has no tensor to poison."""
+    engine.shards.get(value_id)
     return []

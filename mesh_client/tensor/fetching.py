@@ -29,7 +29,8 @@ def fetch_shard(value: Any, shard: Coordinates = None, /, **coordinates: int) ->
     """
     if isinstance(coordinates.get("shard"), Mapping):
         shard = coordinates.pop("shard")  # type: ignore[assignment]
-    packed, refs = pack(value, "the value")
+    packed, tensors = pack(value, "the value")
+    refs = [each.shard_ref for each in tensors]
     if not refs:
         return finished(codec.load_flat(packed))
     mesh = _one_proc(common_mesh(refs, "fetch_shard"), {**(shard or {}), **coordinates})
@@ -52,7 +53,7 @@ def call_on_shard_and_fetch(
 ) -> Future[Any]:
     """Run a function, `@remote` or plain, on one proc's shards, and fetch what it returns."""
     remote = function if isinstance(function, Remote) else Remote(function)
-    mesh, packed = pack_call(remote, args, kwargs)
+    mesh, packed, _ = pack_call(remote, args, kwargs)
     answers = _one_proc(mesh, shard or {}).ask(remote.name, engine.call_function, packed)
     return mapped(answers, lambda each: each.item())
 

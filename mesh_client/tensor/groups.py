@@ -21,6 +21,8 @@ from mesh_server.model.shape import Shape
 _TIMEOUT = datetime.timedelta(minutes=10)  # It starts only when every member is ready.
 _OPERATIONS = {"sum": "SUM", "avg": "SUM", "product": "PRODUCT", "min": "MIN", "max": "MAX"}
 
+_UNSUPPORTED_INTEGERS = frozenset({torch.int16, torch.uint16, torch.uint32})
+
 REDUCTIONS = (*_OPERATIONS, "stack")
 
 
@@ -91,12 +93,14 @@ def reduce(engine: Engine, value_id: int, reduction: Reduction) -> list[Any]:
             store = _Store(engine.shards.inbox, reduction.peers, members, token)
             backend = _connect(store, members.index(engine.shards.rank), len(members), source)
             group = engine.groups[key] = _Group(token, backend, store)
-        _start(group.backend, source, result, reduction).wait()
+        _run(group.backend, source, result, reduction)
     except Exception:
         _abandon(engine, key)
         del group
         raise
-    return [result.div_(len(members)) if reduction.kind == "avg" else result]
+    if reduction.kind == "avg":
+        result.div_(len(members))
+    return [result.to(reduction.result.dtype)]
 
 
 def _abandon(engine: Engine, key: object) -> None:
@@ -116,10 +120,26 @@ def _members(reduction: Reduction, rank: int) -> tuple[int, ...]:
 
 def _buffers(tensor: torch.Tensor, reduction: Reduction) -> tuple[torch.Tensor, torch.Tensor]:
     source = tensor.resolve_conj().resolve_neg().contiguous()
-    result = reduction.result.empty(tensor.device)
-    if reduction.kind != "stack" and not reduction.scatter:
-        result.copy_(source)
-    return source, result
+    if reduction.kind != "stack":
+        source = source.to(_working_dtype(source, reduction.kind))
+    return source, _result_buffer(source, reduction)
+
+
+def _working_dtype(tensor: torch.Tensor, kind: str) -> torch.dtype:
+    """Return a dtype that the backend takes, and in which the partial results do not overflow."""
+    dtype = tensor.dtype
+    if dtype in _UNSUPPORTED_INTEGERS:
+        return torch.int64
+    is_narrow = (dtype.is_floating_point or dtype.is_complex) and dtype.to_real().itemsize < 4
+    # Between GPUs twice the bytes are too high a price, unless the range demands it.
+    if is_narrow and (tensor.is_cpu or (kind == "avg" and dtype is not torch.bfloat16)):
+        return torch.complex64 if dtype.is_complex else torch.float32
+    return dtype
+
+
+def _result_buffer(source: torch.Tensor, reduction: Reduction) -> torch.Tensor:
+    result = source.new_empty(reduction.result.shape)
+    return result if reduction.kind == "stack" or reduction.scatter else result.copy_(source)
 
 
 def _agree(engine: Engine, reduction: Reduction, members: Sequence[int], state: Any) -> int:
@@ -152,6 +172,16 @@ def _connect(store: _Store, rank: int, size: int, like: torch.Tensor) -> Any:
     options._devices = [gloo.create_device(hostname=here().ctx.proc.place.host_address)]
     options._timeout = _TIMEOUT  # noqa: SLF001 (torch's own)
     return gloo(store, rank, size, options)
+
+
+def _run(backend: Any, source: torch.Tensor, result: torch.Tensor, reduction: Reduction) -> None:
+    _start(backend, source, result, reduction).wait()
+    if reduction.kind in ("min", "max") and source.is_floating_point():
+        # The backends pass over a NaN, so ask whether any member has one.
+        is_nan = source.isnan()
+        any_nan = _result_buffer(is_nan, reduction)
+        _start(backend, is_nan, any_nan, reduction._replace(kind="max")).wait()
+        result.masked_fill_(any_nan, torch.nan)
 
 
 def _start(backend: Any, source: torch.Tensor, result: torch.Tensor, reduction: Reduction) -> Any:

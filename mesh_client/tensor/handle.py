@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -9,13 +10,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mesh_client.meshes.hosts_and_procs import ProcMesh
-from mesh_client.tensor import collectives, engine, tensor_split
+from mesh_client.tensor import checkpointing, collectives, engine, kernels
 from mesh_client.tensor.actor_calls import DistributedTensorError
 from mesh_client.tensor.inference import LACKS_GPU, OperatorSchema, Plan, fake_device, infer
 from mesh_client.tensor.layout import META, Layout
-from mesh_client.tensor.source_lines import is_recomputing, issuing_line
+from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.tensor.stream import Ref, TensorMesh, common_mesh, reducer, tensor_mesh_of
 from mesh_server.model.shape import Selection
+from mesh_server.transport import codec
 
 aten = torch.ops.aten
 
@@ -23,6 +25,9 @@ _SCALAR_READS = frozenset({aten._local_scalar_dense.default, aten.item.default})
 _ONLY_PROCS_KNOW = _SCALAR_READS | {aten.is_set_to.default}  # Layouts do not say what is shared.
 _MAX_PLANS = 1 << 14
 _NUMBERS = frozenset({int, float, bool, complex})
+_CONSTANTS = frozenset(
+    {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme}
+)
 _CPU = torch.device("cpu")
 _DATA: Any = torch._C.TensorBase.__dict__["data"]
 
@@ -112,6 +117,7 @@ class Tensor(torch.Tensor):
         """Return the shards on `mesh.slice(**coordinates)`, which share their memory."""
         mesh = self.shard_ref.mesh
         result: Tensor = _Narrow.apply(self, mesh.view(mesh.shape.select(**coordinates)))
+        result.shard_ref.whole = self.shard_ref.whole or (weakref.ref(self), self.grad_fn)
         return result
 
     def to_mesh(self, mesh: ProcMesh) -> "Tensor":
@@ -160,7 +166,7 @@ class Tensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         if reduce := reducer.get():
-            return reduce(self.shard_ref)
+            return reduce(self)
         raise DistributedTensorError
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
@@ -168,6 +174,16 @@ class Tensor(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.ndim else format(repr(self), spec)
+
+
+def never_compile(function: Any) -> None:
+    """Keep `torch.compile` from tracing a function and what it calls, at no cost to a call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP  # noqa: SLF001 (torch's own)
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # noqa: SLF001
+
+
+never_compile(Tensor.__torch_dispatch__)
 
 
 def wrap(ref: Ref) -> Tensor:
@@ -193,11 +209,6 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], mesh: TensorMesh 
     operator = _operators.get(function) or _operators.setdefault(function, OperatorSchema(function))
     if kwargs and LACKS_GPU and kwargs.get("device") == META:
         kwargs = {**kwargs, "device": torch.device("cuda", 0)}
-    if operator.is_random and is_recomputing() and operator.draws(args, kwargs):
-        raise NotImplementedError(
-            f"checkpoint cannot repeat the numbers that {operator.name} drew on the procs, so the "
-            "gradients would be wrong; draw them outside it, or call it in a @remote function"
-        )
     if operator.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
         # torch gives a view its base's version counter, which an inference tensor cannot take.
         with torch.inference_mode(False):
@@ -211,13 +222,17 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], mesh: TensorMesh 
     refs = [each.shard_ref for each in tensors if type(each) is Tensor]
     if refs or mesh is None:
         mesh = common_mesh(refs, operator.name)
+    if operator.is_random and operator.draws(args, kwargs):
+        checkpointing.check_draw(mesh, operator.name)
     plan = _plans.get(signature := tuple(key))
     if plan is None:
         if function in _SCALAR_READS and refs[0].known_value is not None:
             with torch._C._DisableTorchDispatch():
                 return refs[0].known_value.item()
-        if function is tensor_split.BY_TENSOR:
+        if function is kernels.SPLIT_BY_TENSOR:
             return function.decompose(*args, **kwargs)
+        if function is kernels.CAN_SET_DATA:
+            return kernels.can_set_data(*args)
         if function not in _ONLY_PROCS_KNOW:
             plan = infer(function, operator, args, kwargs, _layout_of)
         if plan is None:
@@ -230,6 +245,8 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], mesh: TensorMesh 
     for ref in refs:
         if ref.known_value is not None:
             _update_known_value(ref, function, args, kwargs)
+        if ref.whole and torch.is_grad_enabled() and function is not aten.detach.default:
+            _check_slice(ref, ref.id in changed, tensors)
     if operator.returns_nothing and not changed:
         mesh.issue(operator.name, engine.run_check, operator.name, issuing_line(), sent, named)
         return None
@@ -239,6 +256,8 @@ def dispatch(function: Any, args: Any, kwargs: dict[str, Any], mesh: TensorMesh 
     for layout, argument, constant in plan.results:
         if layout:
             ref = Ref(mesh, layout)
+            if operator.is_view and refs:
+                ref.whole = refs[0].whole if function is not aten.detach.default else None
             made.append(ref.id)
             leaves.append(wrap(ref))
         else:
@@ -275,16 +294,23 @@ def _encode_arguments(
             tensors.append(value)
             key.append(Layout.of(value))
             with torch._C._DisableTorchDispatch():
-                value = value.detach().clone()
+                is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
+                value = value.detach().clone() if is_plain else _packed(value.detach())
         elif kind is torch.Generator:
             key.append(kind)
-            value = _derive_generator(value)
+            value = _packed(_derive_generator(value))
         elif isinstance(value, torch.UntypedStorage):
             raise NotImplementedError("a distributed tensor cannot take a storage of this proc")
         else:
             key.append(value)
+            value = value if kind in _CONSTANTS else _packed(value)
         sent.append(value)
     return sent
+
+
+def _packed(value: object) -> engine.Packed:
+    """Pickle an argument on its own, so that a failure at either end costs only its operator."""
+    return engine.Packed(codec.flatten(*codec.encode(value, "an operator's argument")))
 
 
 def _derive_generator(generator: torch.Generator) -> torch.Generator:
@@ -305,6 +331,19 @@ def _writable(tensor: torch.Tensor, operator: OperatorSchema) -> int:
             "make that tensor under activate(), or use fetch_shard"
         )
     return tensor.shard_ref.id
+
+
+def _check_slice(ref: Ref, is_written: bool, tensors: list[torch.Tensor]) -> None:
+    """Refuse what would give wrong gradients: autograd does not know that a slice is a view."""
+    assert ref.whole
+    whole, grad_fn = ref.whole[0](), ref.whole[1]
+    if (is_written and any(each.requires_grad for each in tensors)) or (
+        whole is not None and whole.grad_fn is not grad_fn
+    ):
+        raise RuntimeError(
+            "gradients cannot flow through an in-place change to a slice_mesh view, or to the "
+            "tensor that it views; clone() the view first, or make the change under torch.no_grad()"
+        )
 
 
 def _update_known_value(ref: Ref, function: Any, args: Any, kwargs: Any) -> None:

@@ -12,6 +12,7 @@ from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from mesh_client.tensor.corrections import corrected
 from mesh_client.tensor.engine import OperatorCall
 from mesh_client.tensor.layout import META, Layout
 
@@ -150,7 +151,7 @@ def infer(
         before = list(map(Layout.of, fakes))
         offset = before[0].offset if operator.addresses_storage(args, kwargs) else None
         try:
-            result = function(*args, **kwargs)
+            result = corrected(function, args, kwargs, function(*args, **kwargs))
         except NEEDS_VALUES:
             if not operator.returns_tensors:
                 return None
@@ -173,8 +174,12 @@ def infer(
         # An operator such as `to` or `dropout` may give back the very tensor that it was given.
         results = [_describe(leaf, given if operator.is_composite else written) for leaf in leaves]
     layouts = tuple(layout for layout, _, _ in results)
+    # Integers are promoted to the default dtype. A factory is given its dtype instead.
+    integral = [not (each.dtype.is_floating_point or each.dtype.is_complex) for each in before]
+    may_promote = any(integral) if operator.ignores_numbers else all(integral)
+    default_dtype = torch.get_default_dtype() if may_promote else None
     return Plan(
-        OperatorCall(operator.path, layouts if any(layouts) else (), offset),
+        OperatorCall(operator.path, layouts if any(layouts) else (), offset, default_dtype),
         results,
         None if structure.is_leaf() else structure,
         list(after),

@@ -85,6 +85,10 @@ class Layout(NamedTuple):
         return f"shape={self.shape}, dtype={self.dtype}, device={self.device.partition(':')[0]}"
 
 
+NO_LAYOUT = Layout.dense((), torch.uint8, "cpu")
+"""The layout of a value that the procs keep, but that is not a tensor."""
+
+
 def spec_of(result: object) -> Any:
     """Return a function's result, with each tensor in it replaced by the set `{layout}`."""
     return pytree.tree_map_only(torch.Tensor, lambda each: {Layout.of(each)}, result)

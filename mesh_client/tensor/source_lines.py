@@ -5,7 +5,6 @@ import sys
 from types import FrameType
 
 import torch
-from torch.utils import checkpoint
 
 SourceLine = tuple[str, int]
 """A file and a line in it."""
@@ -28,11 +27,3 @@ def issuing_line() -> SourceLine:
             return file, frame.f_lineno
         frame = frame.f_back
     return "<autograd>", 0
-
-
-def is_recomputing() -> bool:
-    """Whether a backward pass is running a checkpointed function again."""
-    frame = sys._getframe(1) if torch._C._current_graph_task_id() != -1 else None
-    while frame and frame.f_code.co_filename != checkpoint.__file__:
-        frame = frame.f_back
-    return frame is not None

@@ -94,11 +94,7 @@ class CommandStream:
             self._wait_for_room()  # First, or each waiting thread would pickle a copy of the batch.
             if not (following := (batch := self._unsent).next):
                 break
-            try:
-                self._as_owner(self.engines.run.call_settled, batch.number, batch.commands)
-            except TypeError:  # It cannot be pickled, and must not fail every later flush too.
-                batch.commands.clear()
-                raise
+            self._as_owner(self.engines.run.call_settled, batch.number, batch.commands)
             if self._unsent is batch:
                 self._unsent = following
 
@@ -179,13 +175,23 @@ class TensorMesh:
         made, changed = [ref.id for ref in makes], [ref.id for ref in changes]
         self.stream.issue((what, self.shape, issuing_line(), made, changed, function, args))
 
+    def engines(self) -> ActorMesh:
+        """Return the engines of these procs. Flush the stream before calling them."""
+        return ActorMesh(actors_of(self.stream.engines).info, self.shape)
+
     def ask(self, what: str, function: Callable[..., Any], *args: Any) -> Future[ValueMesh[Any]]:
         """Fetch each proc's `function(engine, *args)`, after every command issued so far."""
         self.stream.flush()
-        engines = ActorMesh(actors_of(self.stream.engines).info, self.shape)
-        answers = engines.evaluate.call(what, issuing_line(), function, *args)
+        answers = self.engines().evaluate.call(what, issuing_line(), function, *args)
         return mapped(
             answers, lambda each: ValueMesh(self.shape, list(map(unless_poison, each.values())))
+        )
+
+    def includes(self, other: "TensorMesh") -> bool:
+        """Whether each proc of `other` is one of these."""
+        ours = self.shape.ndslice
+        return other is self or (
+            other.stream is self.stream and all(rank in ours for rank in other.shape.ndslice)
         )
 
     def __str__(self) -> str:
@@ -193,10 +199,14 @@ class TensorMesh:
         return f"{self.shape.extent} (from rank {ranks.offset} of mesh {self.stream.proc_mesh})"
 
 
+active: contextvars.ContextVar[TensorMesh | None] = contextvars.ContextVar("mesh", default=None)
+"""The mesh of the innermost `activate` block. Each task of a thread has its own."""
+
+
 class Ref:
     """Names a value on each proc of a mesh. The procs free the value when this is collected."""
 
-    __slots__ = ("id", "known_value", "layout", "mesh")
+    __slots__ = ("id", "known_value", "layout", "mesh", "whole")
 
     def __init__(self, mesh: TensorMesh, layout: Layout) -> None:
         self.id = new_id()
@@ -204,12 +214,14 @@ class Ref:
         self.layout = layout
         self.known_value: torch.Tensor | None = None
         """A copy of a scalar, such as an optimizer's step, while the controller can track it."""
+        self.whole: tuple[weakref.ref[torch.Tensor], object] | None = None
+        """For a `slice_mesh` view and its views: the whole tensor, and its `grad_fn` back then."""
 
     def __del__(self) -> None:
         self.mesh.stream.free(self.id)
 
 
-reducer: contextvars.ContextVar[Callable[[Ref], tuple[Any, ...]] | None] = contextvars.ContextVar(
+reducer: contextvars.ContextVar[Callable[[Any], tuple[Any, ...]] | None] = contextvars.ContextVar(
     "reducer", default=None
 )
 """Says what a distributed tensor is pickled as. While it is None, pickling one is an error."""
@@ -225,16 +237,16 @@ def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
-def pack(value: object, what: str) -> tuple[list[bytes], list[Ref]]:
+def pack(value: object, what: str) -> tuple[list[bytes], list[Any]]:
     """Return a pickle of `value` for an engine to load, and the distributed tensors in it."""
-    refs: list[Ref] = []
+    tensors: list[Any] = []
 
-    def reduce(ref: Ref) -> tuple[Any, ...]:
-        refs.append(ref)
-        return shard, (ref.mesh.stream.name, ref.id)
+    def reduce(tensor: Any) -> tuple[Any, ...]:
+        tensors.append(tensor)
+        return shard, (tensor.shard_ref.mesh.stream.name, tensor.shard_ref.id)
 
     with setting(reducer, reduce):
-        return codec.flatten(*codec.encode(value, what)), refs
+        return codec.flatten(*codec.encode(value, what)), tensors
 
 
 def common_mesh(refs: Sequence[Ref], what: str) -> TensorMesh:

@@ -17,11 +17,13 @@ import mesh_client
 from mesh_client import (
     Actor,
     ActorError,
+    Channel,
     SupervisionError,
     as_endpoint,
     concurrent_endpoint,
     endpoint,
     per_rank,
+    send,
     this_proc,
 )
 from mesh_client.tensor import (
@@ -138,6 +140,27 @@ def test_reduce(grid, dims, reduction, expected):
     source = ranks(grid) + 1.0
     assert shards(source.reduce(dims, reduction)) == expected
     assert shards(source) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("reduction", ["min", "max"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_on_any_proc_wins_an_extreme(grid, reduction, dtype):
+    with grid.activate():
+        source = torch.where(torch.arange(5) == ranks(grid), torch.nan, 1.0).to(dtype)
+    assert source.reduce((), reduction).isnan().tolist() == [True] * 4 + [False]
+    rows = source[[0, 1, 4, 3]].reduce((), reduction, scatter=True)
+    assert shards(rows.isnan()) == [True, True, False, True]
+
+
+def test_narrow_dtypes_are_reduced_without_overflow(grid):
+    with grid.activate():
+        large = torch.full((4,), 40000.0, dtype=torch.half)
+        signed = large * (1 - 2 * grid.rank_tensor("row"))
+        short = ranks(grid).short()
+    assert large.reduce((), "avg").tolist() == [40000] * 4
+    assert large.reduce((), "avg", scatter=True).item() == 40000
+    assert signed.reduce(()).tolist() == [0] * 4
+    assert inspect(short.reduce(())).dtype is torch.int16 and short.reduce(()).item() == 6
 
 
 def test_reduce_scatters_and_works_in_place(grid):
@@ -267,6 +290,66 @@ def test_a_remote_function_by_name_by_closure_and_with_a_wrong_promise(grid):
         remote(os.getpid)()
     with pytest.raises(ValueError, match="propagate must be"):
         remote(os.getpid, propagate="guess")
+
+
+def test_send_takes_a_remote_function(grid, tmp_path):
+    port, receiver = Channel.open()
+    send(remote(lambda x, by: x.item() * by), (ranks(grid),), {"by": 2}, port)
+    assert sorted(receiver.recv().get(WAIT) for _ in range(4)) == [0, 2, 4, 6]
+    send(fail_where, (fail_where(ranks(grid) >= 0),), {}, port, "choose")
+    with pytest.raises(ActorError, match="no room"):
+        receiver.recv().get(WAIT)
+    touch = remote(lambda x, name: (tmp_path / f"{name}{x.item()}").touch())
+    send(touch, (ranks(grid), "all"), {})
+    send(touch, (ranks(grid), "one"), {}, selection="choose")
+    shards(ranks(grid))
+    assert sorted(each.name[:3] for each in tmp_path.iterdir()) == ["all"] * 4 + ["one"]
+    with pytest.raises(TypeError, match="an endpoint or a @remote function"):
+        send(print, (), {})
+
+
+def test_the_last_remote_call_runs_and_one_that_a_failure_prevents_fails_the_script(run):
+    script = run("""
+        import torch
+        from mesh_client import this_host
+        from mesh_client.tensor import remote
+        with this_host().spawn_procs().activate():
+            good, bad = torch.ones(1), torch.ones(2)[torch.tensor([5])]
+        remote(lambda x: print("saved bad"), propagate=lambda x: None)(bad)
+        remote(lambda x: print("saved good"), propagate="inspect")(good)
+    """)
+    assert script.process.wait(2 * WAIT) == 1
+    assert "saved good" in script.stdout and "saved bad" not in script.stdout
+    assert "did not finish, because" in script.stderr and "out of bounds" in script.stderr
+
+
+class Holder(Actor):
+    def __init__(self, weights):
+        self.seen = weights["x"].add_(1).item()
+
+    @endpoint
+    def get(self):
+        return self.seen
+
+
+def test_a_constructor_has_its_shard_in_order_with_the_operators(grid):
+    x = ranks(grid) * 10
+    holders = grid.slice(row=1).spawn("holders", Holder, {"x": x})
+    assert shards(x.neg_()) == [0, -10, -21, -31]
+    assert values(holders.get.call()) == [21, 31]
+    with pytest.raises(TypeError, match="to_mesh"):
+        grid.spawn("strays", Holder, {"x": x.slice_mesh(row=0)})
+
+
+def test_a_constructor_that_is_run_again_says_that_its_shard_is_lost(new_procs, faults):
+    procs = new_procs({"gpus": 1})
+    holder = procs.spawn("holder", Holder, {"x": ranks(procs)})
+    assert holder.get.call_one().get(WAIT) == 1
+    remote(lambda x: os.kill(os.getpid(), signal.SIGKILL), propagate="inspect")(ranks(procs))
+    eventually(lambda: faults)
+    with pytest.raises(SupervisionError, match="lost when its proc was replaced"):
+        procs.respawn().get(WAIT)
+        holder.get.call_one().get(WAIT)
 
 
 class Scale(Actor):

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mesh_client import ActorError
 from mesh_client.tensor import DataDependentError, Tensor, get_active_mesh, inspect, no_mesh, remote
+from mesh_client.tensor.modes import default_dtype
 from support import tensor_grid
 from support.custom_operator import triple
 from support.tensor_grid import ranks, shards
@@ -104,11 +105,36 @@ def _sharing():
 
 
 def _with_another_default_dtype():
-    torch.set_default_dtype(torch.float64)
-    try:
-        return (torch.linspace(0, 1, 4),)
-    finally:
-        torch.set_default_dtype(torch.float32)
+    with default_dtype(torch.float64):
+        whole = torch.arange(4) + (1 << 24)
+        return torch.linspace(0, 1, 4), whole / 3, whole.sqrt(), whole > 16777216.5, whole * 0.1
+
+
+def _compiled():
+    function = torch.compile(lambda x: x.sin() * 2 + torch.ones(3), backend="eager")
+    return function(torch.arange(3.0)), function(torch.ones(3))
+
+
+def _seeded():
+    torch.manual_seed(3)
+    layer, state = torch.nn.Linear(3, 2), torch.get_rng_state()
+    with torch.random.fork_rng():
+        forked = torch.randn(20)
+    first, order = torch.randn(20), torch.randperm(9)
+    torch.set_rng_state(state)
+    again = torch.randn(20)
+    torch.set_rng_state(torch.Generator().manual_seed(4).get_state())
+    return layer.weight, layer.bias, forked, first, order, again, torch.rand(2)
+
+
+def _norms_under_autocast():
+    nn = torch.nn
+    torch.manual_seed(5)
+    norms = nn.LayerNorm(4), nn.GroupNorm(2, 4), nn.BatchNorm1d(4)
+    model = nn.Sequential(*(each for norm in norms for each in (nn.Linear(4, 4), norm)))
+    with torch.autocast("cpu"):
+        loss = model(torch.randn(8, 4)).float().pow(3).sum()
+    return torch.autograd.grad(loss, list(model.parameters()))
 
 
 @pytest.mark.parametrize(
@@ -123,6 +149,8 @@ def _with_another_default_dtype():
         _split_at_a_tensor,
         _sharing,
         _with_another_default_dtype,
+        _compiled,
+        _seeded,
     ],
 )
 def test_a_program_gives_what_eager_torch_does(grid, program):
@@ -133,6 +161,12 @@ def test_a_program_gives_what_eager_torch_does(grid, program):
         (each.shape, each.dtype) for each in eager
     ]
     torch.testing.assert_close(inspect(distributed, row=1), eager, rtol=0, atol=0)
+
+
+def test_norms_have_their_gradients_under_autocast(grid):
+    with grid.activate():
+        distributed = _norms_under_autocast()
+    torch.testing.assert_close(inspect(distributed), _norms_under_autocast(), rtol=1e-2, atol=1e-3)
 
 
 def test_a_local_operand_is_copied_when_it_is_used(grid):
@@ -230,17 +264,126 @@ def test_a_shape_error_is_raised_at_once_and_not_logged(grid, caplog, capfd):
     assert "Traceback" not in caplog.text + capfd.readouterr().err
 
 
+def _checkpointed(reentrant):
+    torch.manual_seed(1)
+    x = torch.ones(32, requires_grad=True)
+    return x, checkpoint(torch.nn.Dropout(), x, use_reentrant=reentrant) * torch.rand(32)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_refuses_to_draw_other_numbers(grid, reentrant):
-    def attend(x, dropout):
-        return torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+def test_a_checkpoint_draws_the_same_numbers_again(grid, reentrant):
+    def program():
+        x, y = _checkpointed(reentrant)
+        y.sum().backward()
+        return x.grad, torch.rand(3)
 
     with grid.activate():
-        x = torch.ones(1, 1, 2, 2, requires_grad=True)
-        checkpoint(attend, x, 0.0, use_reentrant=reentrant).sum().backward()
-        assert x.grad.flatten().tolist() == pytest.approx([1] * 4)
-        with pytest.raises(NotImplementedError, match="checkpoint cannot repeat"):
-            checkpoint(attend, x, 0.5, use_reentrant=reentrant).sum().backward()
+        distributed = program()
+    torch.testing.assert_close(inspect(distributed, row=1), program(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_cannot_rewind_the_procs_refuses_to_draw(grid, reentrant):
+    with grid.activate():
+        x, inside = _checkpointed(reentrant)
+    outside = checkpoint(torch.nn.Dropout(), x, use_reentrant=reentrant)
+    with pytest.raises(NotImplementedError, match="checkpoint cannot repeat"):
+        inside.sum().backward()
+    with grid.activate(), pytest.raises(NotImplementedError, match="checkpoint cannot repeat"):
+        outside.sum().backward()
+
+
+def test_each_proc_has_a_random_state_of_its_own_until_a_block_seeds_it(grid):
+    with grid.activate():
+        torch.seed()
+        state, first = torch.get_rng_state(), torch.rand(2)
+        torch.set_rng_state(state)
+        again = torch.rand(2)
+        with grid.slice(row=0).activate():
+            torch.manual_seed(0)
+        partly = shards(torch.rand(2, dtype=torch.float64))
+    assert shards(first) == shards(again) and shards(first)[0] != shards(first)[1]
+    assert partly[0] == partly[1] != partly[2] != partly[3]
+    assert type(torch.get_rng_state()) is torch.Tensor
+
+
+def test_a_remote_function_runs_under_the_scripts_autocast_and_default_dtype(grid):
+    made = remote(lambda: (torch.ones(1, 1).float() @ torch.ones(1, 1).float(), torch.ones(1)))
+    with grid.activate():
+        with torch.autocast("cpu"), default_dtype(torch.float64):
+            assert [each.dtype for each in made()] == [torch.bfloat16, torch.float64]
+        assert [each.dtype for each in made()] == [torch.float32] * 2
+
+
+@pytest.mark.parametrize("propagate", [None, "cached", "mocked"])
+def test_a_gradient_through_a_remote_function_is_refused_and_not_dropped(grid, propagate):
+    with grid.activate():
+        weight = torch.ones(2, requires_grad=True)
+        double = remote(lambda x: x * 2, propagate=propagate)
+        captured = remote(lambda: weight * 2, propagate=None)
+        for result in (double(weight), captured()):
+            with pytest.raises(NotImplementedError, match=r"no gradient flows through .*lambda"):
+                (result + weight).sum().backward()
+        weight.grad = None
+        (double(weight).detach() * double(weight.detach()) * weight).sum().backward()
+    assert weight.grad.tolist() == [4, 4]
+
+
+def test_autograd_notices_what_a_remote_function_changes(grid):
+    add = remote(lambda into, x: into.add_(x).sum().long(), propagate="mocked")
+    with grid.activate():
+        weight, total = torch.ones(2, requires_grad=True), torch.zeros(2)
+        add(total, weight)
+        with pytest.raises(NotImplementedError, match="no gradient flows"):
+            total.sum().backward()
+        square = weight * weight
+        add(weight, torch.ones(2))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            square.sum().backward()
+
+
+def test_a_change_in_place_that_a_slice_of_the_mesh_would_hide_from_autograd_is_refused(grid):
+    with grid.activate():
+        weight = torch.ones(2, requires_grad=True)
+        kept, whole = weight.slice_mesh(row=0), weight * 1
+        part = whole.slice_mesh(row=0)
+        with pytest.raises(RuntimeError, match="in-place change to a slice_mesh view"):
+            part[:1].mul_(2)
+        whole.mul_(2)
+        with pytest.raises(RuntimeError, match="in-place change to a slice_mesh view"):
+            part.sum()
+        with torch.no_grad():
+            weight.mul_(3)
+        (kept * kept).sum().backward()
+    assert shards(weight.grad) == [[6, 6], [6, 6], [0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_local_tensor_refuses_distributed_data(grid, mode):
+    with mode():
+        local = torch.nn.Parameter(torch.zeros(()))
+        with pytest.raises(RuntimeError, match=r"cannot become the \.data of a local one"):
+            local.data = ranks(grid).float()
+        local.data = torch.ones(2)
+    assert local.tolist() == [1, 1]
+
+
+class Unwelcome(torch.Tensor):
+    def __reduce_ex__(self, protocol):
+        return int, ("no number",)
+
+    def detach(self):
+        return self
+
+
+def test_an_argument_that_cannot_be_unpickled_spoils_only_its_operator(grid):
+    argument = torch.ones(2).as_subclass(Unwelcome)
+    with grid.activate(), torch._C.DisableTorchFunctionSubclass():
+        before = torch.ones(2)
+        spoiled, after = before + argument, before * 2
+    with pytest.raises(ActorError, match=r"(?s)aten.add.*no number"):
+        inspect(spoiled)
+    assert after.tolist() == [2, 2]
 
 
 def test_inference_mode_takes_views_of_older_tensors(grid):

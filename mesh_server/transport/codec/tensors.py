@@ -101,6 +101,9 @@ class TensorReducer:
         return *reduced, state, None, None, None if custom else _rebuild_attributes
 
     def _reduce_strided(self, tensor: torch.Tensor) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        # A gradient that autograd knows to be zero has no memory.
+        if tensor._is_zerotensor():  # noqa: SLF001 (torch's own)
+            tensor = tensor.clone()
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         view = View(_name_of(tensor.dtype), tensor.element_size(), *layout)
         size, storage = view.end - view.start, tensor.untyped_storage()
