@@ -5,9 +5,9 @@ In the script, `handle.dispatch` takes each operator, `inference` works out its 
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import typing
 
-if TYPE_CHECKING:
+if typing.TYPE_CHECKING:
     from mesh_client.tensor.activation import get_active_mesh, no_mesh
     from mesh_client.tensor.fetching import call_on_shard_and_fetch, fetch_shard, inspect, show
     from mesh_client.tensor.functions import Remote, remote
@@ -43,9 +43,9 @@ _MODULES = {
     "trees": ("reduce", "reduce_", "slice_mesh", "to_mesh"),
 }
 
-if not TYPE_CHECKING:
+if not typing.TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
             if name in names:
                 value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
@@ -53,4 +53,4 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return __all__
+        return sorted({*globals(), *__all__})

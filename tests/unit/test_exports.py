@@ -78,6 +78,7 @@ def test_all_lists_exactly_the_public_names(module):
             return not inspect.ismodule(value)
         return callable(value) and inspect.getmodule(value) is module
 
+    assert all(hasattr(module, name) for name in module.__all__)  # Some load on first use.
     exposed = [name for name, value in public(module).items() if is_exposed(value)]
     assert sorted(module.__all__) == sorted(exposed)
 
