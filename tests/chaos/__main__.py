@@ -55,7 +55,7 @@ def _summarize(totals, seconds):
     faults = ", ".join(f"{totals[name]} {name}" for name in plan.NAMES)
     print(f"{sum(totals[name] for name in plan.NAMES)} faults in {seconds:.0f} s: {faults}")
     kinds = ("sent", "ran", "copy", "transfer", "born", "failure", "flood", "intruded", "grew")
-    kinds += ("posted", "carried", "dropped")
+    kinds += ("posted", "carried", "dropped", "tcp transfer", "grpc transfer")
     print("events:", ", ".join(f"{totals[kind]} {kind}" for kind in kinds))
 
 

@@ -13,6 +13,7 @@ import psutil
 from mesh_client import Actor, context, current_rank, endpoint
 from mesh_client.calls.scope import here
 from mesh_client.rdma import BufferLostError
+from mesh_client.rdma.transfer import Transfer
 
 TRANSFER_SECONDS = 3.0
 
@@ -92,8 +93,10 @@ class Borrower(Actor):
             self._history.record("copy", what="a read", expected=expected, found=digest(data))
             data.reverse()
             buffer.write_from(data, timeout=TRANSFER_SECONDS).get()
+            path = Transfer(buffer._remote.job, TRANSFER_SECONDS).backend(buffer._remote)
         except (BufferLostError, TimeoutError) as error:
             return error
+        self._history.record(f"{path} transfer")
         return digest(data)
 
 
