@@ -14,6 +14,7 @@ from mesh_client.cli.launch.program import Program
 from mesh_server.host.processes import signals
 
 T = TypeVar("T")
+Default = TypeVar("Default")
 
 _ENDING = frozenset({*signals.ENDING, signal.SIGINT, signal.SIGQUIT})
 _ONE_LAUNCHER = (
@@ -60,7 +61,7 @@ def read(
         ValueError: A flag is malformed, or cannot be honoured. The message says what to do.
     """
 
-    def get(name: str, parse: Callable[[str], T], default: T) -> T:
+    def get(name: str, parse: Callable[[str], T], default: Default) -> T | Default:
         try:
             return parse(given[name].value) if name in given else default
         except ValueError as error:
@@ -94,7 +95,7 @@ def read(
         run_id=get("rdzv-id", str, str(uuid.uuid4())),
         role=get("role", str, "default"),
         has_virtual_local_rank="virtual-local-rank" in given,
-        ending_signals=_ENDING | get("signals-to-handle", _signals, frozenset()),
+        ending_signals=_ENDING | get("signals-to-handle", _signals, _ENDING),
         shutdown_seconds=get("shutdown-timeout", _seconds, signals.GONE_SECONDS),
         output=OutputSettings(
             directory=get("log-dir", str, ""),

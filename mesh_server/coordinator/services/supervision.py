@@ -48,7 +48,7 @@ class SupervisionService(supervision_pb2_grpc.SupervisionServicer):
         return supervision_pb2.AllowExitResponse()
 
     @rpc.handler
-    async def ExplainHosts(
+    async def ExplainHosts(  # type: ignore[override]
         self, requests: AsyncIterator[supervision_pb2.ExplainHostsRequest], context: rpc.Context
     ) -> None:
         if first := await anext(requests, None):
