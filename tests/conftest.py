@@ -32,12 +32,13 @@ _RUN_ONCE = re.compile(
     r"test_(command|debugger|grpcurl_docs|jobs|launching|logs|sim|telemetry|tensor_operators"
     r"|distributed_tensors|dtensors|fault_tolerant_ddp|rl_loop|tensor_eager|rdma_tensors"
     r"|job_config|kubernetes|reload|run|slurm|ssh|testing|workspace"
-    r"|chaos|docs|install|notebook|scale)"
+    r"|chaos|docs|install|launcher|sites|notebook|scale)"
 )
 
 # `make test` leaves these files, and the folders `cluster` and `chaos`, to `make test-all`.
 _SLOW = re.compile(
     r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit|unseen_errors"
+    r"|launcher"
     r"|fault_tolerant_ddp|install|launching|limits|monarch|notebook|rl_loop|run|signals|sim|surroundings"
     r"|dtensors|tensor_operators|worlds|train_ddp)"
 )
