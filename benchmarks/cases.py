@@ -119,6 +119,13 @@ TRIALS = {
             _SOCKET,
         ),
         Case(
+            "script-instance",
+            "round trip with an instance of the script's class",
+            measurements.script_instance,
+            {"actormesh": None},
+            _SOCKET,
+        ),
+        Case(
             "pipelined",
             "5,000 pipelined calls",
             partial(measurements.pipelined, calls=5000),

@@ -36,6 +36,16 @@ def round_trip(job: Job) -> float:
     return _round_trip(job.workers(1))
 
 
+def script_instance(job: Job) -> float:
+    """One call whose argument and result are instances of a dataclass in the trial's `__main__`."""
+    worker, settings = job.workers(1), sys.modules["__main__"].Settings
+
+    def action(serial: int) -> None:
+        check(worker.call_one("echo", settings(serial)).step, serial)
+
+    return median_seconds(action, warm_ups=100, at_least=200)
+
+
 def remote_round_trip(job: Job) -> float:
     """One small call to one worker behind a host agent."""
     return _round_trip(job.remote_workers().first(1))

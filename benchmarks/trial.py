@@ -3,10 +3,24 @@
 import os
 import sys
 import traceback
+from dataclasses import dataclass
 
 from benchmarks.cases import CASES
 from benchmarks.job import Job
 from benchmarks.systems import SYSTEMS
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A class of the script, which no worker can import."""
+
+    step: int
+    rate: float = 0.1
+    optimizer: str = "adam"
+
+    def decayed(self) -> float:
+        """Return the rate at this step."""
+        return self.rate / (1 + self.step)
 
 
 def main(system: str, figures_file: str, *cases: str) -> None:
