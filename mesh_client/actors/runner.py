@@ -12,7 +12,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from mesh_api.v1 import endpoints_pb2 as frames
 from mesh_api.v1.agent_pb2 import Breakdown, Construct, ProcEvent, Supervise, Work
@@ -20,6 +20,7 @@ from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_client.actors import hooks, interrupts
 from mesh_client.actors.actor import CLASS_KEY, options_of
+from mesh_client.actors.constructor_order import ConstructorTurn
 from mesh_client.calls import scatter, scope
 from mesh_client.calls.port import ResponsePort, encode_json
 from mesh_client.calls.remote_exceptions import RemoteException
@@ -72,6 +73,7 @@ class ActorRunner(ABC):
         self.instance: Any = None
         self.listeners: waiting.Listeners = []
         self.is_constructed = False
+        self.turn = ConstructorTurn(self._earlier_turns)
         self.blocked_on: object = None
         self.owned = scope.OwnedMeshes()
         self._pickles = pickles
@@ -232,9 +234,10 @@ class ActorRunner(ABC):
         pickles, self._pickles = self._pickles, Pickles([], [])
         try:
             enter_device()
-            args, kwargs = codec.load_flat(pickles.shared)
-            if pickles.own:
-                args, kwargs = scatter.join((args, kwargs), codec.load_flat(pickles.own))
+            with self.turn.loading():
+                args, kwargs = codec.load_flat(pickles.shared)
+                if pickles.own:
+                    args, kwargs = scatter.join((args, kwargs), codec.load_flat(pickles.own))
             del pickles
             cls = kwargs.pop(CLASS_KEY)
             # In two steps, so that `__supervise__` can run while `__init__` waits in a `get`.
@@ -246,6 +249,11 @@ class ActorRunner(ABC):
         else:
             self.ctx.proc.emit(ProcEvent(started=self.mesh))
         self.is_constructed = True
+        self.turn.constructed.set()
+
+    def _earlier_turns(self) -> list[ConstructorTurn]:
+        actors = cast(list[ActorRunner], self.ctx.actors())
+        return [each.turn for each in actors if each.mesh < self.mesh and not each.has_ended]
 
     @contextlib.contextmanager
     def _within_hooks(self, message: Message) -> Iterator[None]:

@@ -13,9 +13,9 @@ from mesh_client.calls.actor_ref import ActorRef
 from mesh_client.calls.collectors import Collector
 from mesh_client.calls.scope import ProcContext, Scope
 from mesh_server.agent.router import Payload
-from mesh_server.agent.routes import Target
+from mesh_server.agent.routes import MeshView, Target
 from mesh_server.model.shape import Shape
-from mesh_server.transport.codec import encode_call
+from mesh_server.transport.codec import ForReceivers, encode_call
 
 _MAX_CHECKED_FORMS = 256
 _GATHER = Frame(gather=True).SerializeToString()
@@ -64,7 +64,7 @@ class EndpointSender:
         items: Sequence[Payload] = (),
     ) -> None:
         """Send to the ranks of `target`. Their replies go to `call`, if there is one."""
-        ports_before = port_holders.latest
+        ports_before, view = port_holders.latest, target.route.view
         form = (len(args), *kwargs) if kwargs else len(args)
         if form not in self._checked:
             self.check_arguments(args, kwargs)
@@ -75,7 +75,7 @@ class EndpointSender:
                 (args, kwargs), items = scatter.split(args, kwargs, target.shape.extent)
                 break
         try:
-            payload = encode_call(args, kwargs)
+            payload = encode_call(args, kwargs, target)
         except TypeError as error:
             if not isinstance(error.__cause__, SpecialArgumentError):
                 raise
@@ -95,6 +95,11 @@ class EndpointSender:
             here.ctx.follow_ups += 1
         if observed := hooks.on_send and self._run_hooks(target, call):
             head += observed.frame.SerializeToString()
+        if type(payload) is ForReceivers:
+            if view is not target.route.view:  # A proc may have been replaced meanwhile.
+                payload = encode_call(args, kwargs)
+            elif call:
+                self._learn_classes(target, view, call, payload.classes)
         failure = router.send(target, head, payload, call, items)
         if port_holders.latest != ports_before and not failure:
             port_holders.tell_callers(here.ctx, ports_before, target)
@@ -139,14 +144,30 @@ class EndpointSender:
             if actor:
                 actor.blocked_on = outer
 
-    def _run_hooks(self, target: Target, call: Collector | None) -> hooks.Send:
+    def _describe(self, target: Target, call: Collector | None) -> hooks.Send:
         mesh_name, ranks = self.actors.info.name, len(target.ranks)
-        observed = hooks.Send(mesh_name, self.name, self.method.options, ranks, call is not None)
+        return hooks.Send(mesh_name, self.name, self.method.options, ranks, call is not None)
+
+    def _run_hooks(self, target: Target, call: Collector | None) -> hooks.Send:
+        observed = self._describe(target, call)
         for hook in hooks.on_send:
             hook(observed)
         if call:
             call.observed = observed
         return observed
+
+    def _learn_classes(
+        self, target: Target, view: MeshView, call: Collector, classes: list[str]
+    ) -> None:
+        """Once every rank has answered the call, later ones need only name its classes."""
+
+        def on_end(ending: hooks.Ending) -> None:
+            for class_id in new if ending == "ok" else ():
+                target.note_class(class_id, view)
+
+        if new := [each for each in classes if not target.has_class(each)]:
+            call.observed = call.observed or self._describe(target, call)
+            call.observed.on_end.register(on_end)
 
     def _time_out_unsent(self, call: Collector | None) -> None:
         if call is None:

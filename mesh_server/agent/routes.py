@@ -104,6 +104,8 @@ class Route:
         self.accounts: WeakTable[int, Account] = WeakTable()
         self.open_accounts: dict[int, Account] = {}
         """Keeps the accounts on which something is owed, whether or not a handle remains."""
+        self.classes: dict[str, tuple[MeshView, frozenset[int]]] = {}
+        """By its id, the ranks that have installed a class of the script, as of some view."""
 
     @property
     def ended(self) -> Failure | None:
@@ -156,6 +158,18 @@ class Target:
         self.whole = whole or shape
         """The whole actor mesh, within which errors count ranks."""
         self.plan = _NO_PLAN
+
+    def has_class(self, class_id: str) -> bool:
+        """Whether the present procs of these ranks are known to have a class of the script."""
+        known = self.route.classes.get(class_id)
+        return known is not None and known[0] is self.route.view and known[1].issuperset(self.ranks)
+
+    def note_class(self, class_id: str, view: MeshView) -> None:
+        """Record that the procs which these ranks had in `view` have installed a class."""
+        if view is self.route.view:
+            then, ranks = self.route.classes.get(class_id, (None, frozenset()))
+            earlier = ranks if then is view else frozenset[int]()
+            self.route.classes[class_id] = view, earlier.union(self.ranks)
 
     def lost_ranks(self, view: MeshView) -> dict[int, Failure]:
         """Return the ranks that will never reply, each with the reason. Dead procs come first."""

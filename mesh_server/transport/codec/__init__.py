@@ -40,6 +40,12 @@ _SMALL_SHARE = 1 / 4
 _COPIED_SHARE = 1 / 16
 
 
+class ForReceivers(tuple[bytes, Segment | None]):
+    """A message that holds, or only names, classes of the script that are costly to send."""
+
+    classes: list[str]
+
+
 def encode(value: object, what: str = "the value") -> tuple[bytes, Segment | None]:
     """Snapshot a value: later changes to it do not reach the message.
 
@@ -50,11 +56,16 @@ def encode(value: object, what: str = "the value") -> tuple[bytes, Segment | Non
         data = pickle.dumps(value, PROTOCOL)
         if len(data) <= INLINE_LIMIT:
             return data, None
-    return _pack(_pickle(value, what))
+    return _pack(_pickle(value, what, script.Pickler(Pickled())))
 
 
-def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Segment | None]:
-    """Return `encode((args, kwargs))`, but with errors that name the argument at fault."""
+def encode_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], receivers: script.Receivers | None = None
+) -> tuple[bytes, Segment | None]:
+    """Return `encode((args, kwargs))`, but with errors that name the argument at fault.
+
+    If the result is a `ForReceivers`, it may rely on classes that `receivers` now have.
+    """
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind not in _SCALARS and (kind not in _STRINGS or len(value) > _SHORT):
@@ -63,14 +74,19 @@ def encode_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, S
         data = pickle.dumps((args, kwargs), PROTOCOL)
         if len(data) <= INLINE_LIMIT:
             return data, None
-    return _pack(_pickle((args, kwargs), None))
+    pickler = script.Pickler(Pickled(), receivers=receivers)
+    message = _pack(_pickle((args, kwargs), None, pickler))
+    if pickler.costly_classes:
+        message = ForReceivers(message)
+        message.classes = pickler.costly_classes
+    return message
 
 
 def encode_constructor(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[bytes, Segment | None]:
     """As `encode_call`, but even instances bring the script's changed globals along."""
-    return _pack(_pickle((args, kwargs), None, updates=True))
+    return _pack(_pickle((args, kwargs), None, script.Pickler(Pickled(), updates=True)))
 
 
 def decode(data: bytes, memory: memoryview | None) -> Any:
@@ -138,17 +154,16 @@ def _copy_limit(sizes: list[int], total: int) -> float:
     return max(too_costly, min(INLINE_LIMIT, total * _SMALL_SHARE))
 
 
-def _pickle(value: Any, what: str | None, *, updates: bool = False) -> Pickled:
+def _pickle(value: Any, what: str | None, pickler: script.Pickler) -> Pickled:
     """Pickle a value called `what`, or a call's `(args, kwargs)` if that is None."""
-    output = Pickled()
     try:
-        script.Pickler(output, updates=updates).dump(value)
+        pickler.dump(value)
     except MemoryError:
         raise
     except Exception as error:
         roots = pickle_errors.arguments(*value) if what is None else [(what, value)]
         raise TypeError(pickle_errors.describe(roots, error)) from error
-    return output
+    return pickler.output
 
 
 def _pack(pickled: Pickled) -> tuple[bytes, Segment | None]:

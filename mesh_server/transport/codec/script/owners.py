@@ -4,6 +4,7 @@ The process in which an owner was made is its *origin*. Only the origin makes re
 Any other process passes on the records that it received, whatever it has assigned since.
 """
 
+import builtins
 import collections
 import enum
 import os
@@ -41,6 +42,8 @@ class Sent(NamedTuple):
     """The large buffers, which the digest leaves out: comparing is quicker than hashing."""
     parts: Mapping[int, int]
     """The position in the payload's list of each object that other values may share, by its id."""
+    constant: object
+    """The value itself if it cannot change in place, and otherwise `ABSENT`."""
 
 
 class Received(NamedTuple):
@@ -128,7 +131,7 @@ class Namespace(Owner):
         return self._names
 
     def header(self) -> tuple[Any, ...]:
-        return make_namespace, self._names.get("__file__"), self._names.get("__package__")
+        return make_namespace, *map(self._names.get, ("__file__", "__package__", "__doc__"))
 
     def bind(self, name: str, value: object) -> None:
         if value is ABSENT:
@@ -225,13 +228,13 @@ def open_main() -> None:
     _unclaimed[:] = [main]
 
 
-def make_namespace(owner_id: str, file: str | None, package: str | None) -> Owner:
+def make_namespace(owner_id: str, file: str | None, package: str | None, doc: str | None) -> Owner:
     """Make this process's copy of a namespace."""
     is_free = _unclaimed and id(vars(_unclaimed[0])) not in _by_target
     names = vars(_unclaimed.pop() if is_free else types.ModuleType(MAIN))
     # By this spec, `multiprocessing` knows that its children must not run the file.
     spec = ModuleSpec(f"{package}.{MAIN}" if package else MAIN, None)
-    names.update(__spec__=spec, __package__=package, __builtins__=sys.modules["builtins"])
+    names.update(__spec__=spec, __package__=package, __doc__=doc, __builtins__=builtins)
     names.update({"__file__": file} if file else {})
     return _register(Namespace(names, owner_id))
 

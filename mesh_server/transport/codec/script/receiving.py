@@ -10,6 +10,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from mesh_server.transport.codec.pickling import Piece
@@ -30,6 +31,12 @@ class _Installs:
 os.register_at_fork(after_in_child=lambda: setattr(_Installs, "lock", threading.RLock()))
 
 
+before_update: ContextVar[Callable[[Callable[[], bool]], object] | None]
+before_update = ContextVar("before_update", default=None)
+"""Is called, and may wait, before values that the script has changed are installed. It is given a
+function that tells whether any of them would replace one that this process has."""
+
+
 def installed_count() -> int:
     """Return a number that rises whenever a record is installed."""
     return _Installs.count
@@ -43,16 +50,23 @@ def class_of_instance(owner_id: str, packed: bytes, *large: Piece) -> Any:
     return updated_owner(owner_id, packed, *large)
 
 
+def class_by_id(owner_id: str) -> Any:
+    """Return a class that an earlier message has installed."""
+    return owners.by_id[owner_id].target
+
+
 def updated_owner(owner_id: str, packed: bytes, *large: Piece) -> Any:
     """Install what is new, and return a class or a namespace's dict."""
+    arrived = _announced(records.unpack(packed, large))
     with _Installs.lock:
-        return _Installer(records.unpack(packed, large)).run().target_of(owner_id)
+        return _Installer(arrived).run().target_of(owner_id)
 
 
 def updated_global(key: Key, packed: bytes, *large: Piece) -> Any:
     """Install what is new, and return a global's value in the version that was sent."""
+    arrived = _announced(records.unpack(packed, large))
     with _Installs.lock:
-        installer = _Installer(records.unpack(packed, large)).run()
+        installer = _Installer(arrived).run()
         return installer.part_of(installer.records[key], 0)
 
 
@@ -132,6 +146,21 @@ class _Unpickler(pickle.Unpickler):
         if isinstance(reference, str):
             return self._installer.target_of(reference)
         return self._installer.part_of(self._lenders[reference[0]], reference[1])
+
+
+def _announced(arrived: list[Record]) -> list[Record]:
+    if hook := before_update.get():
+        changed = [each for each in arrived if each.version > 1 and each.key[1] != HEADER]
+        if changed := [each for each in changed if _would_install(each)]:
+            hook(lambda: any(_would_install(each, over_another=True) for each in changed))
+    return arrived
+
+
+def _would_install(record: Record, *, over_another: bool = False) -> bool:
+    owner = owners.by_id.get(record.key[0])
+    if owner is None:
+        return not over_another
+    return _is_new(owner, record) and (not over_another or record.key[1] in owner.received)
 
 
 def _is_new(owner: Owner, record: Record) -> bool:

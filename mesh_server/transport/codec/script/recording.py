@@ -18,11 +18,12 @@ from mesh_server.transport.codec import pickling
 from mesh_server.transport.codec.pickling import Pickled
 from mesh_server.transport.codec.script import classes, functions, owners, records, wrappers
 from mesh_server.transport.codec.script.classes import MAIN
-from mesh_server.transport.codec.script.owners import Owner, Sent
+from mesh_server.transport.codec.script.owners import ABSENT, Namespace, Owner, Sent
 from mesh_server.transport.codec.script.records import HEADER, Key, Record
 
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, object, types.CellType)
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, tuple})
+_CONSTANTS = frozenset({type(None), bool, int, float, str, bytes, types.ModuleType})
+_ATOMS = _CONSTANTS | {tuple}
 _FOUND_BY_NAME = (type, types.ModuleType, enum.Enum, logging.Logger)
 _OUR_FUNCTIONS = {functions.make, functions.fill, functions.make_cell, functions.fill_cell}
 
@@ -115,6 +116,8 @@ class Recorder:
     def _refresh(self, owner: Owner, key: Key) -> Record:
         while True:
             last = owner.sent(key[1])
+            if last and _is_surely_unchanged(owner, key[1], last):
+                return last.record
             digest = self._digest(owner, key)
             if last and digest.matches(last):
                 return last.record
@@ -169,7 +172,7 @@ class _Digest(CodePickler):
         return (
             (self.identity, self.digest) == (sent.identity, sent.digest)
             and _are_equal(sent.buffers, self.buffers)
-            and all(each.key[0] in owners.by_id for each in sent.record.lenders)
+            and all(key[0] in owners.by_id for key in sent.record.needs)  # A lender's too.
         )
 
     def objects(self) -> dict[int, object]:
@@ -218,7 +221,9 @@ class _Payload(CodePickler):
         whole = {digest.identity: 0} if self._may_borrow and _is_mutable(digest.value) else {}
         is_alike = _are_equal(payload[1:], digest.buffers)
         buffers = payload[1:] if is_alike else tuple(map(bytes, digest.buffers))
-        return Sent(record, digest.identity, digest.digest, buffers, self.positions | whole)
+        constant = digest.value if type(digest.value) in _CONSTANTS else ABSENT
+        parts = self.positions | whole
+        return Sent(record, digest.identity, digest.digest, buffers, parts, constant)
 
     def globals_for(self, namespace: Owner, needs: tuple[Key, ...]) -> object:
         return _Globals(namespace.id)
@@ -246,6 +251,13 @@ class _Payload(CodePickler):
             self._parts.append(obj)
             self.positions[address] = len(self._parts)
         return self._borrowed.get(address)
+
+
+def _is_surely_unchanged(owner: Owner, name: str, sent: Sent) -> bool:
+    """Whether a record is current, where that can be told without pickling."""
+    if name == HEADER:
+        return type(owner) is Namespace
+    return sent.constant is not ABSENT and owner.names.get(name, ABSENT) is sent.constant
 
 
 def _are_equal(kept: Sequence[bytes], views: Sequence[memoryview]) -> bool:

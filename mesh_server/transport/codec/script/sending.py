@@ -3,17 +3,38 @@
 import pickle
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
+from mesh_server.transport.codec import pickling
 from mesh_server.transport.codec.pickling import PROTOCOL, Pickled, Piece
-from mesh_server.transport.codec.script import classes, owners, receiving, recording, records
+from mesh_server.transport.codec.script import (
+    classes,
+    owners,
+    receiving,
+    recording,
+    records,
+    wrappers,
+)
 from mesh_server.transport.codec.script.classes import MAIN
 from mesh_server.transport.codec.script.owners import ABSENT, Definition, Owner, Sent
 from mesh_server.transport.codec.script.recording import CodePickler, Recorder
 from mesh_server.transport.codec.script.records import HEADER, Key, Record
 
-_SCALARS = (type(None), bool, int, float, str, bytes)
+_OUR_FUNCTIONS = {
+    receiving.class_by_id,
+    receiving.class_of_instance,
+    receiving.updated_global,
+    receiving.updated_owner,
+}
+_CODE_KINDS = (type, types.CellType, *wrappers.KINDS)
 _CODE = (type, types.ModuleType, classmethod, staticmethod, property)
+
+
+class Receivers(Protocol):
+    """The processes that a message goes to."""
+
+    def has_class(self, class_id: str) -> bool:
+        """Whether each of them is known to have installed a class."""
 
 
 class Pickler(CodePickler):
@@ -21,12 +42,21 @@ class Pickler(CodePickler):
 
     A function or a class brings the receiver up to date with the globals that it uses. An instance
     only installs its class where that is missing, unless `updates` is set, as it is for a spawn.
+
+    Any receiver can read the message, but for one case. A class whose records are costly to check
+    or to send is only named, if `receivers` are known to have it.
     """
 
     _recorder: Recorder | None = None
 
-    def __init__(self, output: Pickled, *, updates: bool = False) -> None:
+    def __init__(
+        self, output: Pickled, *, updates: bool = False, receivers: Receivers | None = None
+    ) -> None:
         super().__init__(output)
+        self.output = output
+        self.costly_classes: list[str] = []
+        """The ids of such classes in the message, whether it holds or only names them."""
+        self._receivers = receivers
         self._updates = updates
         self._instantiated: set[int] = set()
         self._stand_ins: dict[object, _Call] = {}
@@ -34,13 +64,15 @@ class Pickler(CodePickler):
     def reducer_override(self, obj: Any) -> Any:
         """Reduce the script's classes and named functions to references, with their records."""
         kind = type(obj)
-        if obj is receiving.class_of_instance:  # cloudpickle is slow to find that it goes by name.
-            return NotImplemented
+        if not issubclass(kind, _CODE_KINDS):
+            if classes.is_from_script(kind):
+                self._instantiated.add(id(kind))
+            return pickling.Pickler.reducer_override(self, obj)
+        if kind is types.FunctionType and obj in _OUR_FUNCTIONS:
+            return NotImplemented  # cloudpickle is slow to find that they go by name.
         if issubclass(kind, type):
             if classes.is_from_script(obj):
                 return self._reduce_class(owners.definition_of(obj))
-        elif classes.is_from_script(kind):
-            self._instantiated.add(id(kind))
         elif recording.is_function(obj) and getattr(obj, "__module__", None) == MAIN:
             if key := self._recorded().global_key(obj):
                 return receiving.updated_global, self._arguments(key, [key])
@@ -61,9 +93,14 @@ class Pickler(CodePickler):
         roots = [(definition.id, HEADER)]
         if self._updates or id(definition.target) not in self._instantiated:
             return receiving.updated_owner, self._arguments(definition.id, roots)
+        if self._receivers and self._receivers.has_class(definition.id):
+            self.costly_classes.append(definition.id)
+            return receiving.class_by_id, (definition.id,)
         snapshot = definition.snapshot
         if not (snapshot and snapshot.is_current()):
             snapshot = definition.snapshot = _Snapshot(roots, self._recorded())
+        if snapshot.is_costly and owners.home_of(definition.target):  # Receivers keep it, then.
+            self.costly_classes.append(definition.id)
         large = map(self._shared, snapshot.large)
         return receiving.class_of_instance, (definition.id, snapshot.packed, *large)
 
@@ -114,6 +151,7 @@ class _Snapshot:
         self._mutable: list[tuple[Owner, str, Sent]] = []
         for record in found:
             self._watch(record)
+        self.is_costly = bool(self.large or self._mutable)
 
     def is_current(self) -> bool:
         if self._installed != receiving.installed_count():
@@ -135,10 +173,9 @@ class _Snapshot:
         value = owner.names.get(name, ABSENT)
         if sent.record is not record:
             self._installed = -1  # Another thread has seen a later value.
-        elif type(value) in _SCALARS:  # It is kept, or the next one might get its id.
-            self._fixed.setdefault(owner, []).append((name, sent.identity, value))
-        elif classes.is_dunder(name) or value is ABSENT or _is_plain_code(value):
-            self._fixed.setdefault(owner, []).append((name, sent.identity, None))
+        elif value is sent.constant or classes.is_dunder(name) or _is_plain_code(value):
+            # A constant is kept, or the next one might be given its id.
+            self._fixed.setdefault(owner, []).append((name, sent.identity, sent.constant))
         else:
             self._mutable.append((owner, name, sent))
 

@@ -17,6 +17,16 @@ from mesh_server.transport.codec.script.classes import MAIN
 
 CACHED = type(functools.cache(len))
 
+KINDS = (
+    types.FunctionType,
+    CACHED,
+    functools.cached_property,
+    typing.NewType,
+    type(dataclasses.MISSING),
+    types.ModuleType,
+)
+"""`reduce` takes only instances of these."""
+
 _DISPATCHING = functools.singledispatch(len).__code__
 _DYNAMO = "torch._dynamo.eval_frame"
 _OF_DYNAMO = ("_torchdynamo", "_isolate_recompiles", "get_compiler_config", "aot_compile")
