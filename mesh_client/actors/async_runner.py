@@ -154,6 +154,8 @@ class AsyncActorRunner(ActorRunner):
         self._is_cleaned_elsewhere = not self._cleans_once.acquire(blocking=False)
         if self._is_cleaned_elsewhere:
             return
+        for variable, value in self._context.items():  # For the cleanup to see.
+            variable.set(value)
         try:
             await _resolved(self._begin_cleanup())
         except BaseException as error:
@@ -176,12 +178,14 @@ class AsyncActorRunner(ActorRunner):
                 self._between_messages.popleft()()
             if (message := self.mailbox.take()) is None:
                 return
+            options = options_of(getattr(type(self.instance), message.frame.endpoint, None))
+            is_concurrent = options and options.concurrent
+            context = self._context.copy() if is_concurrent else self._context
             # Not `create_task`, whose factory would take it for a background task.
-            task = reading_loop.new_task(self._loop, self._run(message), self._context.copy())
+            task = reading_loop.new_task(self._loop, self._run(message), context)
             self._tasks[task] = message
             task.add_done_callback(self._advance, context=self._context)
-            options = options_of(getattr(type(self.instance), message.frame.endpoint, None))
-            if not (options and options.concurrent):
+            if not is_concurrent:
                 self._serial_task = task
                 self.mailbox.return_credit(message)
 
@@ -200,6 +204,8 @@ class AsyncActorRunner(ActorRunner):
         # The callback is for a task that never gets here. It would cost a turn of the loop.
         if (task := asyncio.current_task(self._loop)) and task.remove_done_callback(self._advance):
             self._advance(task)
+        if self._serial_task is None:
+            self._enter()  # Or the actor's context would keep the message and its memory.
 
     def _advance(self, task: asyncio.Task[None] | None = None) -> None:
         """Start the next messages, after a task has ended or the mailbox has changed."""
