@@ -40,7 +40,7 @@ _SLOW = re.compile(
     r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit|unseen_errors"
     r"|launcher"
     r"|fault_tolerant_ddp|install|launching|limits|monarch|notebook|rl_loop|run|signals|sim|surroundings"
-    r"|dtensors|tensor_operators|worlds|train_ddp)"
+    r"|dtensors|script_code|tensor_operators|worlds|train_ddp)"
 )
 
 # Workers take files in order. These go first, so that none is left running alone at the end.
