@@ -36,6 +36,8 @@ _SENDERS: dict[str, Callable[[Any], Any]] = {
     "metrics": PeriodicExportingMetricReader,
     "logs": BatchLogRecordProcessor,
 }
+_TOO_EARLY = "until it is registered"
+"""A metric reader's thread starts before its provider can be made. Such a tick loses nothing."""
 _POLL_SECONDS = 0.002
 
 
@@ -45,6 +47,8 @@ class Providers:
     def __init__(self, settings: Settings, backlog: Backlog, warn: Callable[[str], None]) -> None:
         self.backlog = backlog
         self._flush_seconds = settings.flush_seconds
+        self._warn = warn
+        self._export_errors = _ExportErrors(warn)
         self._exporters: list[Any] = []
         self.unusable: list[str] = []
         """What is wrong with each exporter that was asked for, and is left out."""
@@ -52,8 +56,6 @@ class Providers:
             signal: self._senders(signal, names) for signal, names in settings.exporters.items()
         }
         self.is_exporting = any(senders.values())
-        self._warn = warn
-        self._export_errors = _ExportErrors(warn)
         resource = _resource()
         self.traces = TracerProvider(
             resource=resource,
@@ -147,8 +149,9 @@ class _ExportErrors(logging.Handler):
             logger.propagate = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._warn(record.getMessage())
-        self.seen = True
+        if _TOO_EARLY not in (text := record.getMessage()):
+            self._warn(text)
+            self.seen = True
 
 
 def _resource() -> Resource:
