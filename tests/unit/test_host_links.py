@@ -80,7 +80,8 @@ def test_a_loss_names_the_present_trouble_and_not_one_that_had_passed():
     async def dial():
         lost, calls = asyncio.Queue(), map(Call, itertools.count())
         stream = Resumable(Pipe(list, id), ControlRequest, 1, lost.put_nowait, print)
-        stream.dial(contextlib.nullcontext, lambda _: next(calls))
+        channel = Mock(get_state=lambda **_: grpc.ChannelConnectivity.READY)
+        stream.dial(lambda _: contextlib.nullcontext(channel), lambda _: next(calls))
         return await asyncio.wait_for(lost.get(), WAIT)
 
     assert asyncio.run(dial()) == "no answer for 1 s (nothing came back)"
