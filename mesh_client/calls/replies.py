@@ -13,11 +13,11 @@ from mesh_server.transport.codec import decode
 
 
 def payload_of(frame: Frame, segment: Segment | None) -> Outcome:
-    """Return a frame's payload as an outcome, which holds no descriptor however long it is kept."""
+    """Return a frame's payload as an outcome, of which any number may be kept."""
     if segment is None:
         return frame.payload
     try:
-        return functools.partial(decode, frame.payload, segment.map())
+        return functools.partial(decode, frame.payload, segment.take())
     except OSError as error:
         return raising(error)
 

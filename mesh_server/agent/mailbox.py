@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Container
 from typing import Protocol
@@ -88,7 +89,7 @@ class Message:
         if segment:
             self.cost += segment.size
             with contextlib.suppress(OSError):  # Decoding then fails, and only this call with it.
-                self.memory = segment.map()
+                self.memory = segment.take() if _has_one_receiver(frame) else segment.map()
 
     @property
     def is_excused(self) -> bool:
@@ -295,6 +296,10 @@ class Mailbox:
         self.seal()
         for sender in self.senders.values():
             sender.peer.send(ended_frame(self.actor_mesh, failure))
+
+
+def _has_one_receiver(frame: Frame) -> bool:
+    return frame.HasField("ranks") and math.prod(frame.ranks.sizes) == 1
 
 
 def ended_frame(actor_mesh: int, failure: Failure) -> Frame:

@@ -131,6 +131,23 @@ def test_nobody_sees_a_later_change_to_a_large_buffer(pair, kind):
     assert (ends(sent), values(shelves.ends.call())) == ((2, 2), [[(3, 3)], [(4, 4)]])
 
 
+def test_a_receiver_and_its_fork_each_keep_their_own_changes(runner):
+    def change_on_both_sides(array):
+        array[0] = 1
+        gate, opener = os.pipe()
+        if not (child := os.fork()):
+            os.read(gate, 1)
+            array[-1] = 3
+            os._exit(int(array[:2].sum()))
+        array[1] = 2
+        os.write(opener, b"x")
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), array[[0, 1, -1]].tolist()
+
+    sent = np.zeros(8 * MIB, np.uint8)
+    assert runner.run.call_one(change_on_both_sides, sent).get(WAIT) == (1, [1, 2, 0])
+    assert not sent.any()
+
+
 def test_a_large_tensor_is_a_copy_within_one_process(job):
     shelf, sent = this_proc().spawn("shelf", Shelf), BUFFERS["tensor"](4 * MIB)
     shelf.put.broadcast(sent)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from mesh_server.transport.bulk import files, memory, segments
+from mesh_server.transport.bulk import files, in_place, memory, parts, segments
 from mesh_server.transport.bulk.segments import POOL_SIZE, Segment, SegmentWriter, trim
 
 MB = 1 << 20
@@ -133,6 +133,64 @@ def test_a_mapping_holds_no_descriptor_and_ends_with_its_last_view():
     assert (descriptors(), mappings()) == (before[0], before[1] + 1)
     del tail
     assert (descriptors(), mappings()) == before
+
+
+def test_an_only_receiver_writes_the_file_itself_and_keeps_it_from_reuse():
+    segment = filled(1, 5 * MB)
+    first, view = inode(segment), segment.take()
+    view[0] = 9
+    assert next(segment.chunks(1)) == b"\x09"
+    del segment
+    assert inode(other := filled(2, 5 * MB)) != first
+    assert (view[0], view[-1]) == (9, 1)
+    del view
+    assert inode(filled(3, 5 * MB)) == first != inode(other)
+
+
+def test_any_number_of_taken_segments_hold_few_descriptors():
+    before = descriptors()
+    views = [filled(number, 4 * MB).take() for number in range(2 * in_place.MAX_MAPPINGS)]
+    segments._pool.reset()
+    list(map(parts.forget, views))  # As decoding does.
+    assert descriptors() == before + in_place.MAX_MAPPINGS
+    for number, view in enumerate(views):
+        view[0] += 100
+        assert (view[0], view[-1]) == (number + 100, number)
+    del views, view
+    assert descriptors() == before
+
+
+def test_a_fork_and_its_parent_do_not_see_each_others_writes_to_a_taken_segment():
+    script = """
+        import os
+        from mesh_server.transport.bulk.segments import SegmentWriter
+
+        writer = SegmentWriter(5 << 20)
+        writer.write(bytes(5 << 20))
+        view = writer.finish().take()
+        view[0] = 1
+        gate, opener = os.pipe()
+        if not os.fork():
+            os.read(gate, 1)
+            view[-1] = 3
+            print(view[0], view[1], view[-1], flush=True)
+            os._exit(0)
+        view[1] = 2
+        os.write(opener, b"x")
+        os.wait()
+        print(view[0], view[1], view[-1])
+    """
+    output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], text=True)
+    assert output.splitlines() == ["1 0 3", "1 2 0"]
+
+
+def test_a_file_whose_huge_pages_were_slow_asks_for_them_only_once_it_is_reused(monkeypatch):
+    asked = []
+    monkeypatch.setattr(segments, "_HUGE_PAGE_SECONDS", -1.0)
+    monkeypatch.setattr(memory, "make_huge", lambda view: not asked.append(len(view)))
+    for byte, expected in enumerate([2 * MB, 16 * MB, 16 * MB], start=1):
+        assert bytes(filled(byte, 16 * MB).map()) == bytes([byte]) * 16 * MB
+        assert sum(asked) == expected
 
 
 def test_a_mapping_in_another_process_keeps_the_file(receiver):

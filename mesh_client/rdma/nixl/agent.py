@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from mesh_server.transport.bulk import in_place
 from mesh_server.transport.bulk.layout import HOST, Layout
 
 # How long the progress thread sleeps when nothing arrives. NIXL's Python wrapper gives it zero,
@@ -83,6 +84,7 @@ class Agent:
 
     def register(self, stretches: Iterable[Stretch]) -> None:
         """Let NIXL, and any agent that learns of it, at some memory."""
+        in_place.make_private()  # Or a later fork would part a message from its registered pages.
         for descriptors in self._registrations(stretches):
             self._call("registerMem", descriptors, [])
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 
 from mesh_server.model.errors import ProtocolError
-from mesh_server.transport.bulk import files, memory, parts
+from mesh_server.transport.bulk import files, in_place, memory, parts
 from mesh_server.transport.bulk.memory import HUGE_PAGE, round_up
 
 POOL_SIZE = 16
@@ -24,6 +24,7 @@ POOL_SIZE = 16
 IDLE_SECONDS = 10.0
 """How long a memfd that nobody uses is kept."""
 
+_HUGE_PAGE_SECONDS = 0.001  # About what as many small pages cost to fill and to map.
 _MACHINE_MEMORY = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 _REMEDIES = {
     errno.EMFILE: "this process is out of file descriptors (see `ulimit -n`)",
@@ -39,7 +40,7 @@ def _failure(action: str, size: int, cause: OSError) -> OSError:
 
 
 class Segment:
-    """The first `size` bytes of a memfd, which do not change while anyone can reach them.
+    """The first `size` bytes of a memfd, which only `take` lets a receiver change.
 
     Owns `fd` and closes it when collected. Any thread may use a segment and its mappings.
     """
@@ -68,6 +69,14 @@ class Segment:
             mapping = memory.map_file(self.fd, self.size, shared=False)
         except OSError as error:
             raise _failure("map", self.size, error) from None
+        parts.offer(mapping, self._owner)
+        return mapping
+
+    def take(self) -> memoryview:
+        """Do as `map`, for a message's only receiver. Writing to the view may change the file."""
+        self.check_size()
+        if (mapping := in_place.map_file(self.fd, self.size)) is None:
+            return self.map()
         parts.offer(mapping, self._owner)
         return mapping
 
@@ -110,6 +119,10 @@ class _Memfd:
         self._view = memory.map_file(self._fd, capacity, shared=True)
         self._backed = 0
         self._huge = capacity >= HUGE_PAGE
+        self._is_new = True
+        """Whether no message has been written to it yet, but for the present one."""
+        self._put_off_from: int | None = None
+        """Where its first message went on in small pages, because huge ones were slow to come."""
         self.capacity = capacity
         self.last_busy = time.monotonic()
 
@@ -122,6 +135,11 @@ class _Memfd:
         if os.fstat(self._fd).st_blocks * 512 < self._backed:  # A receiver has freed some pages.
             self._backed = 0
         self.last_busy = time.monotonic()
+        self._is_new = self._is_new and not self._backed
+        if (start := self._put_off_from) is not None:  # It is reused, so huge pages will pay.
+            self._backed, self._huge, self._put_off_from = min(self._backed, start), True, None
+            with contextlib.suppress(OSError):  # The small pages are then copied into them.
+                memory.punch_hole(self._fd, start, self.capacity - start)
         return segment
 
     def busy(self) -> bool:
@@ -157,12 +175,21 @@ class _Memfd:
         return self._view[:end]
 
     def _back_with_huge_pages(self, end: int) -> None:
-        # The kernel skips a range with no page in it.
-        for start in range(self._backed, end, HUGE_PAGE):
-            os.posix_fallocate(self._fd, start, 1)
-        self._huge = memory.make_huge(self._view[self._backed : end])
-        if self._huge:
-            self._backed = end
+        """Back the file up to `end`, in growing steps, unless huge pages fail or are slow.
+
+        A virtual machine's host takes free huge pages away, and is slow to give them back. Small
+        pages are then several times quicker for one message, though not for a file that is reused.
+        """
+        while self._huge and (start := self._backed) < end:
+            stop, began = min(end, max(2 * start, HUGE_PAGE)), time.thread_time()
+            for page in range(start, stop, HUGE_PAGE):  # The kernel skips a range with no page.
+                os.posix_fallocate(self._fd, page, 1)
+            self._huge = memory.make_huge(self._view[start:stop])
+            if self._huge:
+                self._backed = stop
+                allowed = _HUGE_PAGE_SECONDS * (1 + (stop - start) // HUGE_PAGE)
+                if self._is_new and stop < self.capacity and time.thread_time() - began > allowed:
+                    self._huge, self._put_off_from = False, stop
 
 
 def _try_exclusive(fd: int) -> bool:
