@@ -1,4 +1,4 @@
-"""The one way to wait. Every future, channel, blocked send and idle main thread waits here.
+"""The one way to wait. Every future, channel and blocked send waits here.
 
 What is waited for is a predicate and a list of listeners. Whoever makes the predicate true calls
 `notify` on the list. No lock is involved, so a signal handler or a finalizer may wait in the middle
