@@ -74,7 +74,7 @@ def attribute_names(cls: type) -> list[str]:
 def extras_of(cls: Any) -> tuple[list[type], dict[str, dict[str, Any]]]:
     """Return the value of `EXTRAS`."""
     registry = vars(abc)["_get_dump"](cls)[0] if isinstance(cls, abc.ABCMeta) else ()
-    members = cls.__members__ if isinstance(cls, enum.EnumType) else {}
+    members: Any = cls.__members__ if isinstance(cls, enum.EnumType) else {}
     return sorted(filter(None, (ref() for ref in registry)), key=id), {
         name: {key: value for key, value in vars(each).items() if key not in _MEMBER_INTERNALS}
         for name, each in members.items()

@@ -34,7 +34,7 @@ class Names(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> Names:
     """Return the names in a function's code."""
-    used, assigned, attributes = set(), set(), set()
+    used, assigned, attributes = set[str](), set[str](), set[str]()
     for each in _nested(code):
         pairs = [(step.opname, step.argval) for step in dis.get_instructions(each)]
         of_class = {name for operation, name in pairs if operation == "STORE_NAME"}
@@ -100,7 +100,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 def _submodules(function: types.FunctionType) -> list[str]:
     """Return the modules that it reaches as `package.module`, which need importing by name."""
     names = names_in(function.__code__)
-    values = [function.__globals__.get(name) for name in names.used]
+    values: list[Any] = [function.__globals__.get(name) for name in names.used]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
             values.append(cell.cell_contents)

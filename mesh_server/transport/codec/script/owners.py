@@ -160,7 +160,8 @@ class Definition(Owner):
 
     @property
     def names(self) -> Mapping[str, Any]:
-        return vars(self.target)
+        attributes: Mapping[str, Any] = vars(self.target)
+        return attributes
 
     def header(self) -> tuple[Any, ...]:
         return make_definition, home_of(self.target) is not None, *classes.skeleton_of(self.target)

@@ -27,7 +27,7 @@ KINDS = (
 )
 """`reduce` takes only instances of these."""
 
-_DISPATCHING = functools.singledispatch(len).__code__
+_DISPATCHING = typing.cast(types.FunctionType, functools.singledispatch(len)).__code__
 _DYNAMO = "torch._dynamo.eval_frame"
 _OF_DYNAMO = ("_torchdynamo", "_isolate_recompiles", "get_compiler_config", "aot_compile")
 _OF_DISPATCH = ("register", "dispatch", "registry", "_clear_cache")
