@@ -5,6 +5,7 @@ from typing import Self
 
 from mesh_client.calls.future import Future, finished
 from mesh_client.rdma.regions import Data, Region, contiguous_region
+from mesh_client.rdma.registering import register
 from mesh_client.rdma.remote_buffer import Copy, RemoteBuffer
 from mesh_client.rdma.transfer import TIMEOUT, Backend, Transfer
 
@@ -29,7 +30,7 @@ class RDMABuffer:
     """
 
     def __init__(self, data: Data) -> None:
-        self._remote = RemoteBuffer.register([contiguous_region(data)])
+        self._remote = register([contiguous_region(data)])
 
     def size(self) -> int:
         """Return its length in bytes."""

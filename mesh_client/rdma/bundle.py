@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from mesh_client.calls.future import Future
 from mesh_client.rdma.regions import Region, is_tensor, memory_order, tensor_region
-from mesh_client.rdma.remote_buffer import RemoteBuffer
+from mesh_client.rdma.registering import register
 from mesh_client.rdma.transfer import TIMEOUT, Backend, Transfer
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class TensorBundle:
         self._descriptions = _describe(tensors)
         regions = self._regions(tensors)
         self._overlapping = _first_overlapping(tensors, regions)
-        self._remote = RemoteBuffer.register(regions)
+        self._remote = register(regions)
 
     def size(self) -> int:
         """Return the length of all its tensors, in bytes."""

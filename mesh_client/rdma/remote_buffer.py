@@ -1,17 +1,11 @@
 """What a handle knows of a registered buffer, and the copies that it plans."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from mesh_api.v1.memory_pb2 import BufferId
-from mesh_client.calls.scope import here
-from mesh_client.meshes.context import ActorInstance
-from mesh_client.rdma import settings
 from mesh_client.rdma.local_memory import LocalMemory
-from mesh_client.rdma.nixl.exporter import ExportedMemory
 from mesh_client.rdma.regions import Region
-from mesh_server.transport.bulk import registrations
-from mesh_server.transport.loop import refuse_forked
 
 
 class RemoteBuffer(NamedTuple):
@@ -24,28 +18,6 @@ class RemoteBuffer(NamedTuple):
     writable: bool
     is_exported: bool
     """Whether NIXL serves it."""
-
-    @classmethod
-    def register(cls, regions: Sequence[Region]) -> Self:
-        """Register memory of this proc, for the running actor."""
-        memory, where = LocalMemory(regions), here()
-        refuse_forked()
-        proc = where.ctx.proc
-        if proc.buffers is None:
-            raise RuntimeError("one-sided buffers need real procs, and this one is simulated")
-        size, exported = memory.layout.size, None
-        if settings.uses_nixl() and size and memory.has_long_runs:
-            memory = exported = ExportedMemory(regions)
-        memory.pin(is_registered=True)
-        name = proc.buffers.register(memory, proc.place.host, where.owner.actor_mesh)
-        try:
-            if exported:
-                exported.export(registrations.path_of(proc.job_dir, name))
-        except BaseException:
-            proc.buffers.drop([name.key])
-            raise
-        owner = ActorInstance(where).actor_id
-        return cls(proc.job, name, owner, size, memory.writable, bool(exported))
 
     def plan_read(self, dst: Sequence[Region]) -> "Copy":
         """Return the copy of the buffer to `dst`, or raise `ValueError` if it cannot go there."""

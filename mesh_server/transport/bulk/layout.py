@@ -98,7 +98,7 @@ class Layout:
 
     def pack(self) -> bytes:
         """Return it as bytes."""
-        return marshal.dumps((list(map(tuple, self._pieces)), self._starts))
+        return marshal.dumps((list(map(tuple, self._pieces)), list(self._starts)))
 
     def piece(self, index: int) -> Piece:
         """Return one of its pieces."""
