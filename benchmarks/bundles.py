@@ -47,6 +47,16 @@ class Weights:
         tensors = list(self.sets[count].values())
         return [float(tensors[0][0]), float(tensors[-1][-1])]
 
+    def as_arrays(self, count: int) -> dict[str, Any]:
+        """Return a set as NumPy arrays, which is what Ray has in place of a bundle."""
+        return {name: tensor.numpy() for name, tensor in self.sets[count].items()}
+
+    def copy_in(self, count: int, arrays: dict[str, Any]) -> list[float]:
+        """Fill a set from such arrays, and return its `marks`."""
+        for name, tensor in self.sets[count].items():
+            tensor.numpy()[:] = arrays[name]
+        return self.marks(count)
+
 
 class Pair(Protocol):
     """An owner of `Weights`, and a reader with its own."""

@@ -1,25 +1,14 @@
 """Ray has no buffers, so the owner returns NumPy arrays, which the reader copies into its own."""
 
 from collections.abc import Callable
-from typing import Any
 
 from benchmarks.adapters.ray import ray
 from benchmarks.bundles import Pair, Weights
 
 
-class _Holder(Weights):
-    def as_arrays(self, count: int) -> dict[str, Any]:
-        return {name: tensor.numpy() for name, tensor in self.sets[count].items()}
-
-    def copy_in(self, count: int, arrays: dict[str, Any]) -> list[float]:
-        for name, tensor in self.sets[count].items():
-            tensor.numpy()[:] = arrays[name]
-        return self.marks(count)
-
-
 class _Pair:
     def __init__(self) -> None:
-        self._both = [ray.remote(num_cpus=0)(_Holder).remote() for _ in range(2)]
+        self._both = [ray.remote(num_cpus=0)(Weights).remote() for _ in range(2)]
 
     def pullers(self, count: int) -> list[Callable[[], list[float]]]:
         owner, reader = self._both
