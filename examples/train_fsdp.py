@@ -4,6 +4,7 @@ When it is preempted it saves a checkpoint. Run it again, on any number of ranks
 """
 
 import argparse
+import logging
 import shutil
 import signal
 import statistics
@@ -177,6 +178,7 @@ def start_procs(hosts: HostMesh, options: argparse.Namespace) -> ProcMesh:
     if options.batch % (dp := len(hosts) * ranks // options.tp):
         raise ValueError(f"--batch {options.batch} cannot be divided among {dp} replicas")
     procs = hosts.spawn_procs({"gpus": ranks}, devices="free" if gpus else None)
+    procs.logging_option(level=logging.WARNING).get()  # Or each rank would log its HTTP requests.
     return procs.flatten("rank").split(rank=("dp", "tp"), tp=options.tp)
 
 

@@ -77,6 +77,11 @@ class AsyncActorRunner(ActorRunner):
         task = self._serial_task
         return self._tasks.get(task) if task else None
 
+    def interrupt_running_code(self) -> None:
+        """Raise `asyncio.CancelledError` in the message that holds the loop, if one does."""
+        for task in self._tasks.copy():
+            self._raise_in(task)
+
     def _interrupt(self, message: Message) -> None:
         def cancel_now() -> None:
             if turn.acquire(blocking=False) and (task := self.running().get(message)):
@@ -96,12 +101,13 @@ class AsyncActorRunner(ActorRunner):
         return any(map(self._interrupt_task, self._tasks.copy()))
 
     def _interrupt_task(self, task: asyncio.Task[None]) -> bool:
-        step: Any = task.get_coro()
-        if was_running := interrupts.interrupt(
-            self.thread, self.listeners, lambda: step.cr_running
-        ):
+        if was_running := self._raise_in(task):
             self._cancelled.add(task)
         return was_running
+
+    def _raise_in(self, task: asyncio.Task[None]) -> bool:
+        step: Any = task.get_coro()
+        return interrupts.interrupt(self.thread, self.listeners, lambda: step.cr_running)
 
     def _abandon(self) -> None:
         if self._finish.is_set():  # Its loop runs, so its tasks are unwinding.

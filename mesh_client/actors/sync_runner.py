@@ -48,6 +48,10 @@ class SyncActorRunner(ActorRunner):
         """Return the current message."""
         return self._scope.message
 
+    def interrupt_running_code(self) -> None:
+        """Raise `asyncio.CancelledError` in the current message."""
+        self._interrupt_thread()
+
     def _interrupt(self, message: Message) -> None:
         interrupts.interrupt(self.thread, self.listeners, lambda: self._interruptible is message)
 

@@ -55,9 +55,15 @@ class WorldMember:
         self._ctx.proc.emit(ProcEvent(entered_world=world.id))
 
     def _on_abort(self, world_id: int) -> None:
-        # The actor's own thread may be the one that waits, and an abort can block the I/O loop.
-        if self._world and self._world.id == world_id and self._ctx.owns_process and _uses_nccl():
-            threading.Thread(target=_abort_process_groups, name="mesh-abort", daemon=True).start()
+        ctx = self._ctx
+        if not (self._world and self._world.id == world_id and ctx.owns_process and _uses_nccl()):
+            return
+        _log.warning("another rank has died: aborting NCCL, and the endpoints that may wait for it")
+        # An aborted collective returns garbage, with which no endpoint may go on, and perhaps save.
+        for actor in ctx.actors():
+            if len(actor.shape) > 1:
+                actor.interrupt_running_code()
+        threading.Thread(target=_abort_process_groups, name="mesh-abort", daemon=True).start()
 
     def _device_of(self, rank: int) -> int:
         place = self._ctx.proc.place

@@ -95,6 +95,9 @@ class RunningActor(Protocol):
     def abort(self, reason: str) -> None:
         """Fail the actor on purpose."""
 
+    def interrupt_running_code(self) -> None:
+        """Raise `asyncio.CancelledError` in the endpoint that holds its thread, for its caller."""
+
     def is_on_its_thread(self) -> bool:
         """Whether the running code is on the actor's thread."""
 

@@ -7,7 +7,7 @@ from mesh_api.v1.allocation_pb2 import FormWorldRequest
 from mesh_client.actors.actor import Actor, endpoint
 from mesh_client.calls.scope import here
 from mesh_client.meshes.context import context
-from mesh_client.spmd.environment import AddrType, form_world
+from mesh_client.spmd.environment import AddrType, form_world, reachable_address
 from mesh_server.host.network.ports import reserve_port
 from mesh_server.host.processes.run_main import run_as_main
 from mesh_server.model.wire import shape_to_proto
@@ -26,8 +26,8 @@ class SPMDActor(Actor):
 
     @endpoint
     def get_host_port(self, use_ipaddr: AddrType | None = None) -> tuple[str, int]:
-        """Return the address at which the job reaches this proc's host, and a port held there."""
-        address = context().actor_instance.host_address
+        """Return the address at which other ranks reach this proc's host, and a port held there."""
+        address = reachable_address(here().ctx)
         address = _resolve(address, use_ipaddr) if use_ipaddr else address
         earlier, self._port = self._port, reserve_port()
         if earlier:

@@ -3,11 +3,12 @@
 import enum
 import socket
 
-from mesh_api.v1.allocation_pb2 import FormWorldRequest
+from mesh_api.v1.allocation_pb2 import FindPeersRequest, FormWorldRequest
 from mesh_client.calls.future import Future, mapped
 from mesh_client.calls.scope import ProcContext, scope_in
 from mesh_client.meshes import lifecycle
 from mesh_client.meshes.hosts_and_procs import ProcMesh
+from mesh_server.host.network.interfaces import address_towards
 from mesh_server.model.wire import shape_to_proto
 
 
@@ -61,6 +62,19 @@ def form_world(ctx: ProcContext, request: FormWorldRequest) -> Future[None]:
     """Return a future that finishes when the procs of `request` have their variables."""
     formed = ctx.start(lambda: ctx.proc.coordinator.allocation.FormWorld(request))
     return mapped(formed, lambda response: lifecycle.unless_failed(ctx, response, None))
+
+
+def reachable_address(ctx: ProcContext) -> str:
+    """Return an address of this proc's host that the mesh's other hosts can connect to.
+
+    It is the one by which the job reaches the host, unless that leads to loopback here.
+    """
+    place = ctx.proc.place
+    if len(place.hosts) == 1 or address_towards([place.host_address]):
+        return place.host_address
+    request = FindPeersRequest(hosts=place.hosts)
+    found = ctx.run(lambda: ctx.proc.coordinator.allocation.FindPeers(request))
+    return address_towards(found.peers) or place.host_address
 
 
 def _set_up(

@@ -17,9 +17,8 @@ from mesh_client.tensor.layout import Layout, spec_of
 from mesh_client.tensor.modes import default_dtype
 from mesh_client.tensor.shards import Poison, PoisonedError, shards_of
 from mesh_client.tensor.source_lines import SourceLine
-from mesh_server.model.host_table import HostTable
+from mesh_server.devices.current import proc_device
 from mesh_server.model.shape import Shape
-from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport import codec
 
 _log = logging.getLogger("actormesh")
@@ -92,11 +91,7 @@ class Engine(Actor):
         """This proc's own GPU, which becomes the engine's current device."""
         if not torch.cuda.is_available():
             raise RuntimeError(f"device 'cuda' was asked for, but {socket.gethostname()} has none")
-        place = here().ctx.proc.place
-        per_host = HostTable(place.hosts, len(shape_from_proto(place.shape))).ranks_per_host
-        device = torch.device("cuda", self.shards.rank % per_host % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        return device
+        return proc_device()
 
     def __cleanup__(self, error: BaseException | None) -> None:
         while self.groups:
@@ -235,8 +230,6 @@ def load(engine: Engine, packed: list[bytes]) -> Any:
 
 def call_function(engine: Engine, packed: list[bytes]) -> Any:
     """Return what a user's function gives for this proc's shards."""
-    if torch.cuda.is_available():
-        torch.cuda.set_device(engine.gpu)
     function, args, kwargs, modes = codec.load_flat(packed)
     with torch.enable_grad(), modes.applied():
         return function(*args, **kwargs)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mesh_client.calls.scope import here
+from mesh_client.spmd.environment import reachable_address
 from mesh_client.tensor.engine import Engine
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.peers import Peers
@@ -169,7 +170,7 @@ def _connect(store: _Store, rank: int, size: int, like: torch.Tensor) -> Any:
         return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=here().ctx.proc.place.host_address)]
+    options._devices = [gloo.create_device(hostname=reachable_address(here().ctx))]
     options._timeout = _TIMEOUT  # noqa: SLF001 (torch's own)
     return gloo(store, rank, size, options)
 

@@ -42,8 +42,6 @@ async def form_world(job: Job, request: FormWorldRequest) -> Failure | None:
 
     if not can_keep():
         hosts = [job.hosts[each] for each in dict.fromkeys(mesh.members[r].host for r in ranks)]
-        for host in hosts:
-            await host.joined()
         family = request.address_family if request.HasField("address_family") else None
         master, peers = await find_addresses(hosts, request.master_addr, family)
         if not (mesh.ended or can_keep()):  # Another member may have been quicker.
@@ -58,7 +56,9 @@ async def form_world(job: Job, request: FormWorldRequest) -> Failure | None:
     return failure
 
 
-async def find_addresses(hosts: Sequence[Host], master_addr: str, family: int | None) -> Addresses:
+async def find_addresses(
+    hosts: Sequence[Host], master_addr: str = "", family: int | None = None
+) -> Addresses:
     """Return the addresses for a world on these hosts, of which the first has rank 0.
 
     The script may reach a host on its own machine through loopback, or by a name that resolves to
@@ -71,6 +71,8 @@ async def find_addresses(hosts: Sequence[Host], master_addr: str, family: int | 
     Raises:
         ValueError: The first host has no address of that family.
     """
+    for host in hosts:
+        await host.joined()
     seen = (host.controller_ip for host in hosts)
     outside = next(filter(_is_outside, seen), "") if len(hosts) > 1 else ""
     names = [outside if outside and not _is_outside(h.controller_ip) else h.address for h in hosts]

@@ -13,14 +13,14 @@ from support.network import Launcher, Network, address_of, require_namespaces
 NAMED = 'hostname "$0" && mount --bind "$1" /etc/hosts && shift && exec "$@"'
 
 SCRIPT = """
-import sys
+import sys, torch, torch.distributed as dist
 from mesh_client import Actor, attach_to_workers, endpoint
 from mesh_client.spmd import setup_torch_elastic_env
+from mesh_client.tensor import fetch_shard
 
 class Rank(Actor):
     @endpoint
     def gather(self):
-        import torch, torch.distributed as dist
         dist.init_process_group("gloo")
         total = torch.ones(1)
         dist.all_reduce(total)
@@ -31,7 +31,9 @@ for workers in ("login:7777", "node:7777"), ("node:7777", "127.0.0.1:7777"):
     hosts = attach_to_workers(workers=workers, ca=sys.argv[1])
     procs = hosts.spawn_procs()
     setup_torch_elastic_env(procs)
-    print(*procs.spawn("ranks", Rank).gather.call().get().values())
+    with procs.activate():
+        total = fetch_shard(torch.ones(1).reduce("hosts")).get()
+    print(*procs.spawn("ranks", Rank).gather.call().get().values(), total.item())
     hosts.stop().get()
 """
 
@@ -60,4 +62,4 @@ def test_ranks_find_each_other_when_one_is_on_the_scripts_machine(stack, tmp_pat
         address_of(each)
     script = start("login", sys.executable, "-c", SCRIPT, credentials)
     assert script.wait(150) == 0, script.stderr
-    assert script.stdout.splitlines() == ["2 2"] * 2
+    assert script.stdout.splitlines() == ["2 2 2.0"] * 2

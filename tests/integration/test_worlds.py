@@ -21,7 +21,7 @@ from mesh_client import (
     per_rank,
 )
 from mesh_client.spmd import device_mesh, setup_torch_elastic_env
-from support import WAIT, Runner, ask, die, failure_of, values
+from support import WAIT, AsyncRunner, Runner, ask, die, eventually, failure_of, values
 
 pytestmark = pytest.mark.procs
 
@@ -94,7 +94,8 @@ def test_a_bootstrap_can_set_up_its_own_proc(new_procs):
     assert born_with(procs.spawn("witness", Witness), "WORLD_SIZE") == ["1"]
 
 
-def test_a_death_aborts_the_nccl_work_of_its_own_world(new_procs, faults):
+@pytest.mark.parametrize("kind", [Runner, AsyncRunner])
+def test_a_death_aborts_the_nccl_work_of_its_own_world(new_procs, faults, tmp_path, kind):
     def imitate_nccl():
         aborted = threading.Event()
         sys.modules["torch.distributed.distributed_c10d"] = types.SimpleNamespace(
@@ -104,18 +105,26 @@ def test_a_death_aborts_the_nccl_work_of_its_own_world(new_procs, faults):
             aborted=aborted,
         )
 
-    def wait_in_collective(seconds):
+    def was_aborted(seconds):
         return sys.modules["torch.distributed.distributed_c10d"].aborted.wait(seconds)
+
+    async def train():
+        (tmp_path / "started").touch()
+        was_aborted(None)
+        (tmp_path / "saved").touch()
 
     procs = new_procs({"n": 3})
     setup_torch_elastic_env(procs.slice(n=slice(0, 2)))
     setup_torch_elastic_env(procs.slice(n=2))
     runners = procs.spawn("runners", Runner)
     values(runners.run.call(imitate_nccl))
-    survivor = runners.slice(n=0).run.call_one(wait_in_collective, None)
+    survivor = procs.spawn("trainers", kind).slice(n=0).run.call_one(train)
+    eventually((tmp_path / "started").exists)
     failure_of(runners.slice(n=1).run.call(die))
-    assert survivor.get(WAIT) is True
-    assert ask(runners.slice(n=2), wait_in_collective, 0) is False
+    assert "CancelledError" in str(survivor.exception(WAIT))
+    assert ask(runners.slice(n=0), was_aborted, None) is True
+    assert ask(runners.slice(n=2), was_aborted, 0) is False
+    assert not (tmp_path / "saved").exists()
 
 
 class Summer(Actor):

@@ -113,3 +113,12 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
     ) -> allocation_pb2.FormWorldResponse:
         failure = await rendezvous.form_world(self._job, request)
         return allocation_pb2.FormWorldResponse(failure=failure)
+
+    @rpc.handler
+    async def FindPeers(
+        self, request: allocation_pb2.FindPeersRequest, context: rpc.Context
+    ) -> allocation_pb2.FindPeersResponse:
+        if not request.hosts:
+            raise ValueError("FindPeers needs at least one host")
+        found = await rendezvous.find_addresses(list(map(self._job.latest, request.hosts)))
+        return allocation_pb2.FindPeersResponse(peers=found.peers)

@@ -10,11 +10,17 @@ import psutil
 
 def interface_towards(hosts: Iterable[str]) -> str | None:
     """Return the interface that leads to the first of `hosts` that is beyond loopback."""
+    source = address_towards(hosts)
+    return _interface_with(source) if source else None
+
+
+def address_towards(hosts: Iterable[str]) -> str | None:
+    """Return this machine's address on the way to the first of `hosts` that is beyond loopback."""
     for host in hosts:
         with suppress(OSError):
             source = source_address(host)
             if not ipaddress.ip_address(source).is_loopback:
-                return _interface_with(source)
+                return source
     return None
 
 

@@ -770,3 +770,43 @@ class FormWorldResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["failure", b"failure"]) -> None: ...
 
 Global___FormWorldResponse: typing_extensions.TypeAlias = FormWorldResponse
+
+@typing.final
+class FindPeersRequest(google.protobuf.message.Message):
+    """Selects the hosts whose procs will connect to each other."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their ids. Zero is the controller's host."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts"]) -> None: ...
+
+Global___FindPeersRequest: typing_extensions.TypeAlias = FindPeersRequest
+
+@typing.final
+class FindPeersResponse(google.protobuf.message.Message):
+    """Says where they are."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEERS_FIELD_NUMBER: builtins.int
+    @property
+    def peers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The IP addresses of a few of them, none on loopback. Empty if there is one host."""
+
+    def __init__(
+        self,
+        *,
+        peers: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["peers", b"peers"]) -> None: ...
+
+Global___FindPeersResponse: typing_extensions.TypeAlias = FindPeersResponse

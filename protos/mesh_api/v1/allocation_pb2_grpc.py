@@ -80,6 +80,11 @@ class AllocationStub(object):
                 request_serializer=mesh__api_dot_v1_dot_allocation__pb2.FormWorldRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.FormWorldResponse.FromString,
                 _registered_method=True)
+        self.FindPeers = channel.unary_unary(
+                '/mesh_api.v1.Allocation/FindPeers',
+                request_serializer=mesh__api_dot_v1_dot_allocation__pb2.FindPeersRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.FindPeersResponse.FromString,
+                _registered_method=True)
 
 
 class AllocationServicer(object):
@@ -149,6 +154,13 @@ class AllocationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindPeers(self, request, context):
+        """Returns addresses by which a proc can tell its route to the other hosts of its mesh.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AllocationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -196,6 +208,11 @@ def add_AllocationServicer_to_server(servicer, server):
                     servicer.FormWorld,
                     request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.FormWorldRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_allocation__pb2.FormWorldResponse.SerializeToString,
+            ),
+            'FindPeers': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindPeers,
+                    request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.FindPeersRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_allocation__pb2.FindPeersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -442,6 +459,33 @@ class Allocation(object):
             '/mesh_api.v1.Allocation/FormWorld',
             mesh__api_dot_v1_dot_allocation__pb2.FormWorldRequest.SerializeToString,
             mesh__api_dot_v1_dot_allocation__pb2.FormWorldResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindPeers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Allocation/FindPeers',
+            mesh__api_dot_v1_dot_allocation__pb2.FindPeersRequest.SerializeToString,
+            mesh__api_dot_v1_dot_allocation__pb2.FindPeersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -169,7 +169,23 @@ _AllocationFormWorldType = typing_extensions.TypeVar(
     ],
 )
 
-class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceType, _AllocationReleaseType, _AllocationRespawnType, _AllocationAttachHostsType, _AllocationWaitHostsType, _AllocationReleaseHostsType, _AllocationGetResourcesType, _AllocationFormWorldType]):
+_AllocationFindPeersType = typing_extensions.TypeVar(
+    '_AllocationFindPeersType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.FindPeersRequest,
+        mesh_api.v1.allocation_pb2.FindPeersResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.FindPeersRequest,
+        mesh_api.v1.allocation_pb2.FindPeersResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.FindPeersRequest,
+        mesh_api.v1.allocation_pb2.FindPeersResponse,
+    ],
+)
+
+class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceType, _AllocationReleaseType, _AllocationRespawnType, _AllocationAttachHostsType, _AllocationWaitHostsType, _AllocationReleaseHostsType, _AllocationGetResourcesType, _AllocationFormWorldType, _AllocationFindPeersType]):
     """Allocates and releases proc meshes. Served by the coordinator, and relayed by every host agent."""
 
     @typing.overload
@@ -209,6 +225,10 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.allocation_pb2.FormWorldRequest,
             mesh_api.v1.allocation_pb2.FormWorldResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.FindPeersRequest,
+            mesh_api.v1.allocation_pb2.FindPeersResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -250,6 +270,10 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
             mesh_api.v1.allocation_pb2.FormWorldRequest,
             mesh_api.v1.allocation_pb2.FormWorldResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.FindPeersRequest,
+            mesh_api.v1.allocation_pb2.FindPeersResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Allocate: _AllocationAllocateType
@@ -278,6 +302,9 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
 
     FormWorld: _AllocationFormWorldType
     """Gives procs torchrun's variables, which their replacements get too. Returns when they are set."""
+
+    FindPeers: _AllocationFindPeersType
+    """Returns addresses by which a proc can tell its route to the other hosts of its mesh."""
 
 AllocationAsyncStub: typing_extensions.TypeAlias = AllocationStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -315,6 +342,10 @@ AllocationAsyncStub: typing_extensions.TypeAlias = AllocationStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.allocation_pb2.FormWorldRequest,
         mesh_api.v1.allocation_pb2.FormWorldResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.FindPeersRequest,
+        mesh_api.v1.allocation_pb2.FindPeersResponse,
     ],
 ]
 
@@ -392,5 +423,13 @@ class AllocationServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.allocation_pb2.FormWorldResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.FormWorldResponse]]:
         """Gives procs torchrun's variables, which their replacements get too. Returns when they are set."""
+
+    @abc.abstractmethod
+    def FindPeers(
+        self,
+        request: mesh_api.v1.allocation_pb2.FindPeersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.allocation_pb2.FindPeersResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.FindPeersResponse]]:
+        """Returns addresses by which a proc can tell its route to the other hosts of its mesh."""
 
 def add_AllocationServicer_to_server(servicer: AllocationServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
