@@ -51,7 +51,7 @@ def test_ranks_find_each_other_when_one_is_on_the_scripts_machine(stack, tmp_pat
     credentials = new_credentials().save(tmp_path / "credentials").parent
     machines = {"login": network.controller, "node": network.a}
     (tmp_path / "login").write_text(f"127.0.1.1 login\n{network.a.address} node\n")
-    (tmp_path / "node").write_text("127.0.1.1 node\n")
+    (tmp_path / "node").write_text(f"127.0.1.1 node\n{network.controller.address} login\n")
 
     def start(name, *command):
         named = ["unshare", "--uts", "--mount", "sh", "-c", NAMED, name, tmp_path / name]

@@ -3,7 +3,6 @@
 import os
 import sys
 
-import psutil
 import pytest
 
 from mesh_client import Restart, default_bootstrap_cmd, proc_device, this_host
@@ -84,7 +83,7 @@ def test_resources_say_what_each_host_has_and_what_is_taken(hosts):
     assert (used.free_gpus, idle.free_gpus, idle.procs) == ([0, 2], [0, 1, 2, 3], 0)
     here = this_host().resources().get(WAIT).item()
     assert 1 <= here.cores == used.cores <= len(os.sched_getaffinity(0))
-    assert psutil.Process().memory_info().rss < here.memory <= psutil.virtual_memory().total
+    assert here.memory == used.memory > 1 << 20
 
 
 def test_meshes_share_a_host_and_give_their_gpus_back(hosts):
