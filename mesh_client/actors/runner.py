@@ -123,6 +123,10 @@ class ActorRunner(ABC):
         """Return the running message that the next one must wait for."""
 
     @abstractmethod
+    def interrupt_running_code(self) -> None:
+        """Raise `asyncio.CancelledError` in the endpoint that holds its thread, for its caller."""
+
+    @abstractmethod
     def _interrupt(self, message: Message) -> None:
         """Raise `asyncio.CancelledError` in a running message. Called on the I/O loop."""
 

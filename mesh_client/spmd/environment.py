@@ -91,9 +91,9 @@ def _set_up(
     request = FormWorldRequest(
         mesh=procs.info.mesh,
         ranks=shape_to_proto(procs.shape),
-        master_addr=master_addr,
-        master_port=master_port,
-        address_family=use_ipaddr and use_ipaddr.value,
+        master_addr=master_addr or "",
+        master_port=master_port or 0,
+        address_family=use_ipaddr.value if use_ipaddr else None,
         member=ctx.proc.id.rank if ctx.proc.id.mesh == procs.info.mesh else None,
     )
     return form_world(ctx, request)
