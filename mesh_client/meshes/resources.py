@@ -48,7 +48,7 @@ def resources_of(usage: HostUsage) -> HostResources:
     )
 
 
-def device_choice(devices: Devices) -> DeviceChoice:
+def device_choice(devices: object) -> DeviceChoice:
     """Return the wire form of the `devices` of `spawn_procs`, or raise if it is malformed."""
     expected = f'devices must be "free" or a list of GPU numbers such as [0, 1], not {devices!r}'
     if isinstance(devices, str):

@@ -39,8 +39,9 @@ class PortKeeper:
 
         def reserve(port: int = 0) -> int:
             holder = reserve_port(port)
-            held[port := holder.getsockname()[1]] = holder
-            return port
+            bound: int = holder.getsockname()[1]
+            held[bound] = holder
+            return bound
 
         if order.port and order.port not in held:  # This host agent has been restarted.
             with contextlib.suppress(OSError):
