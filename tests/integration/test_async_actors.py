@@ -71,9 +71,9 @@ def play(players):
     return lambda function: players[0].run.call_one(function, players[1]).get(WAIT)
 
 
-def test_each_message_has_a_task_and_a_context_of_its_own(players):
+def test_each_message_has_a_task_of_its_own_in_the_actors_context(players):
     futures = [players[0].replace_setting.call_one() for _ in range(50)]
-    expected = [("from the constructor", count) for count in range(1, 51)]
+    expected = [("from the constructor", 1), *(("from a message", n) for n in range(2, 51))]
     assert [future.get(WAIT) for future in futures] == expected
 
 
