@@ -211,7 +211,8 @@ class BulkConnection:
 
 
 def _bytes_of(buffers: Iterable[Any]) -> Views:
-    return collections.deque(view.cast("B") for view in map(memoryview, buffers) if view.nbytes)
+    views: list[memoryview] = [memoryview(buffer) for buffer in buffers]
+    return collections.deque(view.cast("B") for view in views if view.nbytes)
 
 
 def _first(views: Iterable[memoryview], size: int) -> list[memoryview]:
