@@ -29,18 +29,17 @@ _PROCESS_THREADS = ("mesh-io",)
 
 # What these files check does not depend on the links, so one transport is enough for them.
 _RUN_ONCE = re.compile(
-    r"test_(command|debugger|grpcurl_docs|jobs|launching|logs|sim|telemetry|tensor_operators"
-    r"|distributed_tensors|dtensors|fault_tolerant_ddp|rl_loop|tensor_eager|rdma_tensors"
-    r"|job_config|kubernetes|reload|run|slurm|ssh|testing|workspace"
-    r"|chaos|docs|install|launcher|sites|notebook|scale)"
+    r"test_(chaos|command|debugger|distributed_tensors|docs|dtensors|fault_tolerant_ddp|grpcurl_docs"
+    r"|install|job_config|jobs|kubernetes|launcher|launching|logs|nixl|notebook|rdma_tensors|reload"
+    r"|rl_loop|run|scale|sim|sites|slurm|ssh|telemetry|tensor_eager|tensor_operators|testing"
+    r"|workspace)"
 )
 
 # `make test` leaves these files, and the folders `cluster` and `chaos`, to `make test-all`.
 _SLOW = re.compile(
-    r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|endings|exit|unseen_errors"
-    r"|launcher"
-    r"|fault_tolerant_ddp|install|launching|limits|monarch|notebook|rl_loop|run|signals|sim|surroundings"
-    r"|dtensors|script_code|tensor_operators|worlds|train_ddp)"
+    r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|dtensors|endings|exit"
+    r"|fault_tolerant_ddp|install|launcher|launching|limits|monarch|notebook|rl_loop|run|script_code"
+    r"|signals|sim|surroundings|tensor_operators|train_ddp|unseen_errors|worlds)"
 )
 
 # Workers take files in order. These go first, so that none is left running alone at the end.

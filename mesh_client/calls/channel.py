@@ -61,9 +61,9 @@ def send(
     if selection not in ("all", "choose"):
         raise ValueError(f"selection must be 'all' or 'choose', not {selection!r}")
     if not isinstance(endpoint, Endpoint):
-        if not hasattr(endpoint, "__send__"):
+        if not (send_remote := getattr(endpoint, "__send__", None)):
             raise TypeError(f"send takes an endpoint or a @remote function, not {endpoint!r}")
-        endpoint.__send__(tuple(args), dict(kwargs), port, selection)
+        send_remote(tuple(args), dict(kwargs), port, selection)
         return
     sender = endpoint.sender
     scope = scope_in(sender.job)

@@ -8,7 +8,7 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Self
+from typing import Any
 
 from mesh_client.calls.future import Promise
 from mesh_server.transport.waiting import Change
@@ -24,7 +24,7 @@ class Gathered(Change):
     future: Promise[Any]
     _context: contextvars.Context
 
-    def add_done_callback(self, callback: Callable[[Self], object], /, **_: Any) -> None:
+    def add_done_callback(self, callback: Callable[[Any], object], /, **_: Any) -> None:
         """Keep `gather`'s one callback, to be called without a turn of the loop."""
         self._on_done = callback
 

@@ -30,9 +30,11 @@ def reduce(mesh: Any) -> tuple[Any, ...]:
 def _members(state: dict[str, Any]) -> list[list[int] | None]:
     import torch.distributed as dist
 
+    c10d: Any = dist.distributed_c10d
+
     def members(name: Any) -> list[int] | None:
         try:
-            return dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(name))
+            return dist.get_process_group_ranks(c10d._resolve_process_group(name))
         except (RuntimeError, KeyError, ValueError):  # This process has no such group.
             return None
 
@@ -48,7 +50,7 @@ def _arrive(mesh: Any, sent: tuple[dict[str, Any], Origin]) -> None:
         mesh.__setstate__(state)
     else:
         vars(mesh).update(state, _pg_registry={}, **{_ORIGIN: origin})
-        mesh.__class__ = _unchecked(type(mesh))
+        mesh.__class__ = _unchecked(mesh.__class__)
 
 
 def _check(state: dict[str, Any], origin: Origin) -> None:
@@ -78,7 +80,7 @@ def _unchecked(kind: Any) -> type:
             if name == "__class__":
                 return kind
             if dist.is_initialized() and not name.startswith("__"):
-                state = vars(self)
+                state: Any = vars(self)
                 _check(state, state[_ORIGIN])
                 self.__class__ = kind
                 del state[_ORIGIN]

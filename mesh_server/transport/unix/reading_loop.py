@@ -88,7 +88,8 @@ class ReadingLoop(asyncio.SelectorEventLoop):
 
     def _submit_first_step(self, step: Callback, *args: Any, context: Any = None) -> object:
         """Stand in for `call_soon`, which a new task calls once, with its context."""
-        if context is not self._new_task_context:  # The caller is a signal handler or a finalizer.
+        # Any other caller is a signal handler or a finalizer.
+        if context is None or context is not self._new_task_context:
             return super().call_soon(step, *args, context=context)
         self.submit(functools.partial(context.run, step))
         return None
