@@ -299,7 +299,8 @@ class Mailbox:
 
 
 def _has_one_receiver(frame: Frame) -> bool:
-    return frame.HasField("ranks") and math.prod(frame.ranks.sizes) == 1
+    is_for_one_rank = frame.HasField("ranks") and math.prod(frame.ranks.sizes) == 1
+    return is_for_one_rank and not frame.shares_segment
 
 
 def ended_frame(actor_mesh: int, failure: Failure) -> Frame:

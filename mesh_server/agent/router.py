@@ -11,6 +11,7 @@ finalizer may send, or send and wait, in the middle of a send on its own thread.
 """
 
 import asyncio
+import collections
 import functools
 import itertools
 import logging
@@ -375,12 +376,14 @@ class Router:
 def _items_by_rank(
     target: Target, items: Sequence[Payload], sequence: int, slot: int
 ) -> dict[int, _Item]:
-    own = {}
+    own, receivers = {}, collections.Counter(segment for _, segment in items if segment)
     for rank, (data, segment) in zip(target.ranks, items, strict=True):
         size = segment.size if segment else 0
         frame = Frame(
             kind=FRAME_KIND_ITEM, sequence=sequence, slot=slot, payload=data, segment_size=size
         )
+        if segment:
+            frame.shares_segment = receivers[segment] > 1
         own[rank] = _Item(frame.SerializeToString(), segment, len(data) + size + MESSAGE_OVERHEAD)
     return own
 

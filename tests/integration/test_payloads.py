@@ -11,7 +11,15 @@ import psutil
 import pytest
 import torch
 
-from mesh_client import Actor, Channel, default_bootstrap_cmd, endpoint, this_host, this_proc
+from mesh_client import (
+    Actor,
+    Channel,
+    default_bootstrap_cmd,
+    endpoint,
+    per_rank,
+    this_host,
+    this_proc,
+)
 from mesh_server.transport import codec
 from mesh_server.transport.bulk import segments
 from support import WAIT, Runner, eventually, values
@@ -129,6 +137,13 @@ def test_nobody_sees_a_later_change_to_a_large_buffer(pair, kind):
     assert ends(back) == (1, 1)
     back[0] = back[-1] = 5
     assert (ends(sent), values(shelves.ends.call())) == ((2, 2), [[(3, 3)], [(4, 4)]])
+
+
+def test_ranks_that_are_given_the_same_item_each_keep_their_own_changes(pair):
+    shelves = pair.split(n=("dp", "tp"), dp=1).spawn("shelves", Shelf)
+    shelves.put.call(per_rank([np.ones(8 * MIB, np.uint8)], dim="dp")).get(WAIT)
+    shelves.slice(tp=0).stamp.call_one(0, 3).get(WAIT)
+    assert values(shelves.ends.call()) == [[(3, 3)], [(1, 1)]]
 
 
 def test_a_receiver_and_its_fork_each_keep_their_own_changes(runner):

@@ -317,6 +317,7 @@ class Frame(google.protobuf.message.Message):
     PORT_FIELD_NUMBER: builtins.int
     HOLDER_FIELD_NUMBER: builtins.int
     TRANSFER_FIELD_NUMBER: builtins.int
+    SHARES_SEGMENT_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What the receiver must do with it."""
     sequence: builtins.int
@@ -364,6 +365,8 @@ class Frame(google.protobuf.message.Message):
     """Whether this CALL was sent by work that a stop waits for, and so is waited for too."""
     port: builtins.int
     """The channel of an ASK_ROOM."""
+    shares_segment: builtins.bool
+    """Whether other ranks get the segment of this ITEM too, so that none may write it in place."""
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The receivers' ranks in it, with the dimensions that the caller sees."""
@@ -433,9 +436,10 @@ class Frame(google.protobuf.message.Message):
         port: builtins.int = ...,
         holder: Global___Holder | None = ...,
         transfer: Global___Transfer | None = ...,
+        shares_segment: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "holder", b"holder", "ranks", b"ranks", "source", b"source", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "daemon", b"daemon", "endpoint", b"endpoint", "failure", b"failure", "follow_up", b"follow_up", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "holder", b"holder", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "port", b"port", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent", "transfer", b"transfer", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "daemon", b"daemon", "endpoint", b"endpoint", "failure", b"failure", "follow_up", b"follow_up", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "holder", b"holder", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "port", b"port", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "shares_segment", b"shares_segment", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent", "transfer", b"transfer", "waits", b"waits"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 
