@@ -63,8 +63,9 @@ def test_a_transfer_goes_on_after_its_connections_are_reset(cluster, operation):
     script.expect(f"True {NETWORK}")
     receiver, sender = (cluster.b, cluster.a)[:: 1 if operation == "write_from" else -1]
     # The first acknowledgements get through, so the resets come in the middle of the bytes.
+    # A SYN gets through too, since a port that refuses for long enough loses its host.
     sender.filter(
-        f"ip saddr {receiver.address} meta l4proto tcp quota over 1 kbytes "
+        f"ip saddr {receiver.address} tcp flags & (syn | rst) == 0 quota over 1 kbytes "
         "counter reject with tcp reset"
     )
     script.enter()

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import threading
 from unittest import mock
 
 from mesh_api.v1.endpoints_pb2 import Frame
@@ -14,6 +15,7 @@ from mesh_server.model.address import Address
 from mesh_server.transport.grpc import tcp
 from mesh_server.transport.grpc.credentials import access_to
 from mesh_server.transport.tasks import Tasks, own_callbacks
+from support import eventually
 
 JOB = "job"
 
@@ -89,10 +91,14 @@ class BulkHost:
         self.bulk.on_dialled(has_worked=await self._hosts[0].bulk.dial_for(self.number))
 
 
+def _bulk_threads():
+    return {each for each in threading.enumerate() if each.name == "mesh-bulk"}
+
+
 @contextlib.asynccontextmanager
 async def bulk_hosts(count, credentials=None):
-    """Give `count` hosts, and fail if any of them meets a bug."""
-    hosts, errors = [], []
+    """Give `count` hosts, and fail if any of them meets a bug or leaves a thread."""
+    hosts, errors, before = [], [], _bulk_threads()
     own_callbacks(errors.append)
     hosts += [BulkHost(number, hosts, credentials, errors.append) for number in range(count)]
     with mock.patch.object(tcp, "answers", mock.AsyncMock(return_value=False)):
@@ -100,4 +106,6 @@ async def bulk_hosts(count, credentials=None):
             yield hosts
         finally:
             await asyncio.gather(*(host.close() for host in hosts))
+    # They hold sockets and shared memory, which later tests count.
+    await asyncio.to_thread(eventually, lambda: _bulk_threads() <= before)
     assert not errors

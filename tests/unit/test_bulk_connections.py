@@ -67,6 +67,28 @@ def test_requests_to_the_portless_host_run_side_by_side():
     asyncio.run(run())
 
 
+def test_one_request_gets_one_dial_even_if_the_word_of_it_comes_first():
+    told, dials = threading.Event(), []
+
+    async def run():
+        async with bulk_hosts(2) as (local, remote):
+            network, dial_for = remote.bulk, local.bulk.dial_for
+            accept, on_dialled = network.accept, network.on_dialled
+            local.bulk.register(PURPOSE_BUFFERS, echo)
+            local.bulk.dial_for = lambda host: dials.append(host) or dial_for(host)
+            network.accept = lambda *arrival: (told.wait(WAIT), accept(*arrival))
+
+            def tell(**outcome):
+                on_dialled(**outcome)
+                asyncio.get_running_loop().call_later(0.05, told.set)  # Time to ask again.
+
+            network.on_dialled = tell
+            await asyncio.to_thread(ask, network, 0)
+            assert dials == [1]
+
+    asyncio.run(run())
+
+
 def test_only_a_caller_with_the_token_and_a_known_job_gets_in():
     credentials = new_credentials()
     authority, token = credentials.authority.encode(), credentials.token

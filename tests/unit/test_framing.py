@@ -1,6 +1,7 @@
 """How frames are put on a Unix link or into the batches of a gRPC stream, and found again."""
 
 import asyncio
+import gc
 import itertools
 import random
 import struct
@@ -142,6 +143,7 @@ def test_a_link_that_ends_in_the_middle_of_a_segment_lets_go_of_it():
     async def end_early():
         link = GrpcLink(asyncio.get_running_loop(), DeliverRequest, fail)
         link.receiver = SimpleNamespace(on_close=lambda reason: None)
+        gc.collect()  # An earlier test's garbage may hold descriptors.
         segments.trim(0)
         before = psutil.Process().num_fds()
         link.handle(DeliverRequest(batch=Batch(frames=[encoded(segment_size=2 * CHUNK)])))

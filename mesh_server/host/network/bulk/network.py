@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import math
 import threading
 import time
@@ -135,31 +134,38 @@ class BulkNetwork:
         """Take over a connection that the port has admitted, on that connection's thread."""
         self._adopt(connection, hello.dialler)
         if hello.reversed:
-            self._pool.give_back(connection)
+            with self._changed:
+                self._has_asked = False
+                self._pool.give_back(connection)
         else:
             self._serve(connection)
 
     async def dial_for(self, host: int) -> bool:
         """Serve `host` on one more connection, which it cannot dial. Return whether that worked."""
+
+        def dial() -> None:  # All on one thread, so that a cancelled wait leaves no socket open.
+            connection = self._connect(host, is_reversed=True)
+            try:
+                threading.Thread(
+                    target=self._serve, args=(connection,), name="mesh-bulk", daemon=True
+                ).start()
+            except RuntimeError as error:
+                self._pool.discard(connection)
+                raise BulkUnavailableError(str(error)) from None
+
         try:
-            connection = await self.run(functools.partial(self._connect, host, is_reversed=True))
+            await self.run(dial)
         except BulkUnavailableError:
-            return False
-        try:
-            threading.Thread(
-                target=self._serve, args=(connection,), name="mesh-bulk", daemon=True
-            ).start()
-        except RuntimeError:
-            self._pool.discard(connection)
             return False
         return True
 
     def on_dialled(self, *, has_worked: bool) -> None:
         """Learn how the coordinator's dial, which this host asked for, has ended."""
-        with self._changed:
-            self._has_asked = False
-            self._ask_after = -math.inf if has_worked else time.monotonic() + _RECHECK_SECONDS
-            self._changed.notify_all()
+        if not has_worked:  # Otherwise the connection is the answer, and it may come after this.
+            with self._changed:
+                self._has_asked = False
+                self._ask_after = time.monotonic() + _RECHECK_SECONDS
+                self._changed.notify_all()
 
     async def close(self) -> None:
         """End every connection. The threads that use them get an `OSError`."""

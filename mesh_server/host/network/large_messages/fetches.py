@@ -47,6 +47,7 @@ class Fetches:
         self._kept: dict[Key, Incoming] = {}
         """The segments that other hosts may fetch from this one."""
         self._kept_changed = threading.Condition()
+        self._is_closed = False
         self._chunks: dict[int, ChunkFetcher] = {}
         self._slots = asyncio.Semaphore(MOST_FETCHES)
         self._queues: weakref.WeakValueDictionary[Hashable, asyncio.Semaphore] = (
@@ -85,7 +86,8 @@ class Fetches:
     def find(self, key: Key, timeout: float) -> Incoming | None:
         """Return a segment to pass on, whose offer may still be on its way. Not for the loop."""
         with self._kept_changed:
-            return self._kept_changed.wait_for(lambda: self._kept.get(key), timeout)
+            self._kept_changed.wait_for(lambda: key in self._kept or self._is_closed, timeout)
+            return self._kept.get(key)
 
     def drop(self, origin: int) -> None:
         """Give up the segments of a host that has left the job."""
@@ -99,6 +101,9 @@ class Fetches:
 
     async def close(self) -> None:
         """Give up every segment."""
+        with self._kept_changed:
+            self._is_closed = True
+            self._kept_changed.notify_all()
         for origin in {origin for origin, _ in [*self._kept, *self._running]}:
             self.drop(origin)
         await self._tasks.close()
