@@ -86,6 +86,9 @@ class JobTrait(ABC):
     _shares_directory: ClassVar[bool] = True
     """Whether other machines read `_directory`, which then cannot be a temporary directory."""
 
+    _not_in_identity: ClassVar[tuple[str, ...]] = ()
+    """The keys of `_spec` in which two jobs may differ, and still be the same job."""
+
     _credentials: Credentials
     _directory: Path
     """A private directory that holds credentials.json from before `_create` until after `_kill`."""
@@ -248,7 +251,9 @@ class JobTrait(ABC):
 
     def _identity(self) -> str:
         """Return text that is equal for equal jobs. The lease is left out, as each run sets it."""
-        return json.dumps([self.kind, {**self._spec(), "lease": None}], sort_keys=True)
+        ignored = self._not_in_identity
+        spec = {key: value for key, value in self._spec().items() if key not in ignored}
+        return json.dumps([self.kind, {**spec, "lease": None}], sort_keys=True)
 
     def _resume(self, path: Path) -> bool:
         """Take over the job saved in `path` and return True, if it equals this one and runs.

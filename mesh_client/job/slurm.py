@@ -57,6 +57,7 @@ class SlurmJob(JobTrait):
 
     kind = "slurm"
     _has_scheduler = True
+    _not_in_identity = ("exclusive",)  # A running job serves, whichever defaults it was given.
 
     def __init__(
         self,

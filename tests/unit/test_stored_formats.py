@@ -131,6 +131,15 @@ def test_a_job_looks_for_itself_under_the_same_default_name(kind, monkeypatch):
     assert job._resolve(DEFAULT) == Path(".mesh", stored.name).absolute()
 
 
+def test_a_slurm_job_that_declines_whole_nodes_finds_its_saved_job(monkeypatch, tmp_path):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    (stored,) = STORED.glob("slurm-*.json")
+    job = SlurmJob(**json.loads(stored.read_text())["spec"], exclusive=False)
+    assert job._resolve(DEFAULT).name == stored.name
+    job.dump(tmp_path / "job.json")
+    assert job_load(tmp_path / "job.json")._spec()["exclusive"] is False
+
+
 def test_a_workspace_record_is_found_and_keeps_its_entries(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKSPACE_DIR", str(tmp_path))
     (tmp_path / OWN_DIRECTORY).mkdir()
