@@ -236,3 +236,23 @@ def test_exec_on_this_machine_names_a_command_that_is_missing(mesh):
     script = mesh("exec", "--", "./absent")
     assert script.wait() == 127
     assert script.stderr == "cannot run './absent': No such file or directory\n"
+
+
+def test_a_rank_that_uses_nccl_may_save_after_another_has_failed(mesh):
+    source = """
+        import types
+        signal.signal(signal.SIGTERM, lambda *_: open("told", "w").close())
+        sys.modules["torch.distributed.distributed_c10d"] = types.SimpleNamespace(
+            is_initialized=lambda: True,
+            get_backend_config=lambda: "cuda:nccl",
+            _abort_process_group=lambda: say("aborted"),
+        )
+        if rank == 1:
+            wait_for("ready")
+            sys.exit(7)
+        open("ready", "w").close()
+        wait_for("told")
+        say("saved")
+    """
+    done = mesh("run", "--nproc-per-node=2", "train.py", source=source)
+    assert (done.wait(), done.stdout) == (7, "saved\n")

@@ -95,9 +95,12 @@ def on_launched(effects: Effects, mesh: ProcMeshRecord, procs: Sequence[ProcReco
 
 
 def on_failed(effects: Effects, proc: ProcRecord) -> None:
-    """Have the other procs of a failed proc's world abort the collectives that wait for it."""
+    """Have the other procs of a failed proc's world abort the collectives that wait for it.
+
+    Procs that run whole programs are left alone. Their launcher signals them, and they may save.
+    """
     world = proc.mesh.worlds.get(proc.id.rank)
-    if world and not world.is_aborted:
+    if world and not (world.is_aborted or proc.mesh.may_exit):
         world.is_aborted = True
         survivors = _launched(_members(proc.mesh, world))
         effects.tell(survivors, ProcCommand(abort_world=world.settings.id))
