@@ -32,7 +32,8 @@ def device_mesh(device_type: str | None = None) -> DeviceMesh:
         device_type: "cuda" or "cpu". The default is that of `proc_device()`.
 
     Raises:
-        RuntimeError: No actor is running, or the default process group has other ranks.
+        RuntimeError: No actor is running, the default process group has other ranks, or "cuda" was
+            asked for without a GPU.
 
     Example:
         trainers = procs.split(gpus=("dp", "tp"), tp=2).spawn("trainers", Trainer)
@@ -57,6 +58,8 @@ def device_mesh(device_type: str | None = None) -> DeviceMesh:
         )
         form_world(ctx, request).get()  # First, because it can decide which GPUs CUDA will see.
         if device_type == "cpu" or (device := proc_device()).type == "cpu":
+            if device_type == "cuda":
+                raise RuntimeError('device_mesh("cuda") needs a GPU, but this proc has none')
             dist.init_process_group("gloo")
         else:
             dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)

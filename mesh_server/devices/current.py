@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import torch
 
 _index = 0
+_cuda_is_starting = threading.Event()
+"""Set before `torch.cuda.is_initialized()` is true. Other threads' CUDA calls wait until it is."""
 _this_thread = threading.local()
 
 
@@ -49,7 +51,7 @@ def assign_device(index: int) -> None:
 
 def enter_device() -> None:
     """If CUDA has started, make this process's GPU the calling thread's current device, once."""
-    if _index and torch_has_started_cuda():
+    if _index and (_cuda_is_starting.is_set() or torch_has_started_cuda()):
         _set_device()
 
 
@@ -57,6 +59,7 @@ def when_cuda_starts(callback: Callable[[], object]) -> None:
     """Have the thread on which torch starts CUDA enter the device, and then call `callback`."""
 
     def on_start() -> None:
+        _cuda_is_starting.set()
         _set_device()
         callback()
 
@@ -72,8 +75,9 @@ def when_cuda_starts(callback: Callable[[], object]) -> None:
 def _set_device() -> None:
     if not getattr(_this_thread, "has_device", False):
         _this_thread.has_device, cuda = True, sys.modules["torch.cuda"]
-        if cuda.current_device() == 0:
-            cuda.set_device(_index % cuda.device_count())
+        # Even `set_device(0)` makes a context there, which takes hundreds of megabytes.
+        if cuda.current_device() == 0 and (index := _index % cuda.device_count()):
+            cuda.set_device(index)
 
 
 class _AfterImport:

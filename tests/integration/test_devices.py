@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 
@@ -21,16 +22,19 @@ def device(kind, index=None): return kind, index
     "cuda.py": """
 import os, threading
 _thread, _queued, _gpus = threading.local(), [], []
+_lock, _started = threading.RLock(), threading.Event()
 contexts = set()
 def is_available(): return True
-def is_initialized(): return bool(_gpus)
+def is_initialized(): return _started.is_set()
 def device_count(): return len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
 def _lazy_call(function): function() if _gpus else _queued.append(function)
 def init():
-    if not _gpus:
-        _gpus.extend(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-        for function in _queued:
-            function()
+    with _lock:
+        if not _gpus:
+            _gpus.extend(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+            for function in _queued:
+                function()
+            _started.set()
 def current_device():
     init()
     return getattr(_thread, "index", 0)
@@ -46,14 +50,17 @@ def allocate():
 }
 
 
+def write_fake_torch(folder):
+    (folder / "torch").mkdir()
+    for name, source in FAKE_TORCH.items():
+        (folder / "torch" / name).write_text(source)
+
+
 @pytest.fixture(scope="module")
 def hosts(job, tmp_path_factory):
     """Two hosts, whose scheduler has given each the GPUs a, b, c and d."""
-    folder = tmp_path_factory.mktemp("fake") / "torch"
-    folder.mkdir()
-    for name, source in FAKE_TORCH.items():
-        (folder / name).write_text(source)
-    env = {VISIBLE: "GPU-a,GPU-b,GPU-c,GPU-d", "FAKE_TORCH": str(folder.parent)}
+    write_fake_torch(folder := tmp_path_factory.mktemp("fake"))
+    env = {VISIBLE: "GPU-a,GPU-b,GPU-c,GPU-d", "FAKE_TORCH": str(folder)}
     cluster = ProcessJob({"pool": 2}, env=env)
     yield cluster.state().pool
     cluster.kill()
@@ -122,6 +129,28 @@ def test_every_actors_thread_has_the_procs_gpu_once_the_user_has_started_cuda(ho
         chooser = first.slice(gpus=1)
         ask(chooser, lambda: fake_cuda().set_device(0))
         assert ask(chooser, proc_device) == ("cuda", 0)
+
+
+def test_an_idle_actor_gets_the_gpu_even_if_cuda_is_slow_to_start(hosts):
+    def start_slowly():
+        fake_cuda()._lazy_call(lambda: time.sleep(0.2))  # As torch's seeding, it comes last.
+        return allocate()
+
+    with hosts.slice(hosts=0).spawn_procs({"gpus": 2}) as procs:
+        starter, idle = (procs.spawn(name, Runner).get(WAIT) for name in ("starter", "idle"))
+        assert "".join(values(starter.run.call(start_slowly))) == gpus_of(idle) == "ab"
+
+
+def test_a_rank_of_mesh_run_touches_only_the_gpu_that_it_chooses(run, tmp_path):
+    write_fake_torch(tmp_path)
+    (script := tmp_path / "train.py").write_text(
+        "import os, torch\n"
+        "torch.cuda.set_device(int(os.environ['LOCAL_RANK']))\n"
+        "os.write(1, f'{sorted(torch.cuda.contexts)}\\n'.encode())\n"
+    )
+    launcher = 'os.execv(sys.executable, [sys.executable, "-m", "mesh_client.cli", *sys.argv[1:]])'
+    done = run(launcher, "run", "--nproc-per-node=2", script, env={VISIBLE: "GPU-a,GPU-b"})
+    assert sorted(done.succeed()) == ["['GPU-a']", "['GPU-b']"]
 
 
 def test_local_rank_is_the_procs_own_gpu_in_a_slice_too(hosts):

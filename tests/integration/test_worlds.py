@@ -154,6 +154,12 @@ def test_device_mesh_has_the_meshs_dimensions_in_every_life(new_procs):
             failure_of(summers.slice(dp=1, tp=0).die.call())
 
 
+def test_device_mesh_refuses_cuda_without_a_gpu(new_procs):
+    procs = new_procs(bootstrap=lambda: os.environ.update(CUDA_VISIBLE_DEVICES=""))
+    with pytest.raises(ActorError, match="needs a GPU, but this proc has none"):
+        ask(procs.spawn("runner", Runner), device_mesh, "cuda")
+
+
 def test_device_mesh_refuses_a_process_group_of_other_ranks(new_procs):
     procs = new_procs({"n": 2})
     setup_torch_elastic_env(procs)
