@@ -1,7 +1,6 @@
 """Remote exceptions: how what an actor raised reaches its caller."""
 
 import os
-import pickle
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -10,7 +9,7 @@ from mesh_api.v1.common_pb2 import Casualty
 from mesh_client.errors import ActorError, UnpicklableError, with_cell_sources
 from mesh_server.model import failures
 from mesh_server.model.limits import MAX_DETAIL, MIB
-from mesh_server.transport.codec import script
+from mesh_server.transport.codec import script, unpickling
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OTHERS_SHOWN = 3
@@ -43,7 +42,7 @@ class RemoteException(NamedTuple):
     def rebuild(self) -> BaseException:
         """Return the exception, or a stand-in if it cannot be rebuilt in this process."""
         try:
-            error = pickle.loads(self.pickled)
+            error = unpickling.loads(self.pickled)
         except Exception:
             error = None
         return error if isinstance(error, BaseException) else UnpicklableError(self.headline)

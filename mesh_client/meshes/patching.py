@@ -5,7 +5,6 @@ The coordinator holds the job's patches. A proc caches them, and is told when it
 
 import contextlib
 import os
-import pickle
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field
 from mesh_api.v1.spawn_pb2 import Patch, Patches, SetPatchRequest
 from mesh_client.calls import scope
 from mesh_server.model.errors import RefusedError
-from mesh_server.transport.codec import script
+from mesh_server.transport.codec import script, unpickling
 
 
 @dataclass
@@ -70,7 +69,7 @@ def stand_in(cls: type, patches: Patches) -> type:
     for patch in reversed(patches.patches):
         if isinstance(cls, type) and patch.real == _name(cls):
             own = _own.get(patch.key)
-            return own.fake if own else pickle.loads(patch.fake)
+            return own.fake if own else unpickling.loads(patch.fake)
     return cls
 
 

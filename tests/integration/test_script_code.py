@@ -324,3 +324,41 @@ def test_torch_code_travels_and_its_checkpoints_load_anywhere(run):
         say(first.run.call_one(lambda: NET.weight[-1, -1].item()).get())
     """)
     assert script.succeed() == ["1 True True", "True", "5.0"]
+
+
+def test_the_controller_may_be_a_spawned_child_of_multiprocessing(run, tmp_path):
+    program = tmp_path / "train.py"
+    source = """
+        import contextlib, pickle
+        from mesh_client import Actor, endpoint, this_host
+
+        T = typing.TypeVar("T")
+
+        @contextlib.contextmanager
+        def spawned():
+            with multiprocessing.get_context("spawn").Pool(1, initializer=load) as pool:
+                yield pool
+
+        class Worker(Actor, typing.Generic[T]):
+            @endpoint
+            def work(self, function):
+                with spawned() as pool:
+                    [found] = pool.map(look_up, ["a"])
+                return function(), found, pickle.dumps(found)
+
+        def control():
+            global TABLE
+            TABLE = {"a": 7}
+            worker = this_host().spawn_procs().spawn("worker", Worker)
+            own, found, saved = worker.work.call_one(lambda: look_up("a")).get()
+            print(own, type(found) is Found, pickle.loads(saved) == found, flush=True)
+
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=control)
+            child.start()
+            child.join()
+            raise SystemExit(child.exitcode)
+    """
+    program.write_text(textwrap.dedent(_POOLS) + textwrap.dedent(source))
+    script = run("os.execv(sys.executable, [sys.executable, sys.argv[1]])", program)
+    assert script.succeed() == ["Found(value=7) True True"]

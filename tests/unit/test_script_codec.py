@@ -239,7 +239,10 @@ KINDS = {
         @typing.runtime_checkable
         class Summable(typing.Protocol):
             def total(self): ...
+        P, Ts = typing.ParamSpec("P"), typing.TypeVarTuple("Ts")
+        def forward(*args: P.args, **kwargs: P.kwargs) -> tuple[*Ts]: return args
         def check():
+            assert forward(1) == (1,) and forward.__annotations__["args"].__origin__.__name__ == "P"
             assert Point[int](1)._replace(y=Id(5)).total() == 6 and isinstance(Point(1), Summable)
             assert Row(point=1) == {"point": 1} and Row.__optional_keys__ == {"point"}
             return Pair(1), Point(1)

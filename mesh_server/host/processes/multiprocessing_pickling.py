@@ -24,7 +24,7 @@ def _reduce(pickler: pickle.Pickler, value: object) -> Any:
 
 def _is_importable(value: Any) -> bool:
     """Whether a child finds it by name, as it does in a program that really runs as `__main__`."""
-    module = sys.modules.get(value.__module__)
+    module = sys.modules.get("__main__" if script.is_from_script(value) else value.__module__)
     found: object = module
     for part in value.__qualname__.split("."):
         found = getattr(found, part, None)

@@ -21,6 +21,7 @@ from mesh_server.transport.bulk.memory import private_copy, round_up
 from mesh_server.transport.bulk.segments import Segment, SegmentWriter
 from mesh_server.transport.codec import pickle_errors, script
 from mesh_server.transport.codec.pickling import PROTOCOL, Pickled, Piece
+from mesh_server.transport.codec.unpickling import loads
 
 INLINE_LIMIT = 1 << 20
 """The most bytes that a message has outside its segment."""
@@ -92,11 +93,11 @@ def encode_constructor(
 def decode(data: bytes, memory: memoryview | None) -> Any:
     """Rebuild a value. `memory` is `segment.map()`, which large arrays and tensors then keep."""
     if data and data[0] == _PICKLE_OPCODE:
-        return pickle.loads(data)
+        return loads(data)
     if data[:1] == _PACKED:
         view = memoryview(data)
         pickled, *buffers = (view[start:end] for start, end in _unpack(view))
-        return pickle.loads(pickled, buffers=map(bytearray, buffers))
+        return loads(pickled, map(bytearray, buffers))
     if data != _IN_SEGMENT:
         raise ValueError(f"not an encoded value: it starts with {data[:8]!r}")
     if memory is None:
@@ -105,7 +106,7 @@ def decode(data: bytes, memory: memoryview | None) -> Any:
             "descriptors (ulimit -n)"
         )
     (start, end), *spans = _unpack(memory)
-    return pickle.loads(memory[start:end], buffers=_buffers(memory, spans))
+    return loads(memory[start:end], _buffers(memory, spans))
 
 
 def flatten(data: bytes, segment: Segment | None) -> list[bytes]:

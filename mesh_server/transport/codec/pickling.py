@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from mesh_server.transport.codec import device_meshes, tensors
+from mesh_server.transport.codec import device_meshes, tensors, unpickling
 from mesh_server.transport.codec.storages import MIN_OUT_OF_BAND, RESERVED
 
 PROTOCOL = 5
@@ -64,6 +64,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind is types.CodeType:  # cloudpickle drops the file name, which leads to the source.
             return marshal.loads, (marshal.dumps(obj),)
+        if kind is types.ModuleType:
+            reduced = self.dispatch_table[kind](obj)
+            is_by_name = reduced[0] is cloudpickle.cloudpickle.subimport
+            return (unpickling.import_module, reduced[1]) if is_by_name else reduced
         # Either library may be absent, or half imported by another thread.
         if torch := sys.modules.get("torch"):
             if issubclass(kind, getattr(torch, "Tensor", ())):

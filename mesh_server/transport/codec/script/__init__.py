@@ -12,9 +12,18 @@ each class. Their names are sent as numbered *records*, and a record is installe
 | `classes`, `functions`, `wrappers` | take each kind of object apart, and rebuild it |
 """
 
+from mesh_server.transport.codec.script.classes import is_from_script
 from mesh_server.transport.codec.script.owners import open_main
 from mesh_server.transport.codec.script.receiving import before_update
 from mesh_server.transport.codec.script.recording import is_function
 from mesh_server.transport.codec.script.sending import Pickler, Receivers, dumps
 
-__all__ = ["Pickler", "Receivers", "before_update", "dumps", "is_function", "open_main"]
+__all__ = [
+    "Pickler",
+    "Receivers",
+    "before_update",
+    "dumps",
+    "is_from_script",
+    "is_function",
+    "open_main",
+]

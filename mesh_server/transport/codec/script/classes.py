@@ -12,6 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 MAIN = "__main__"
+MP_MAIN = "__mp_main__"
+"""The script's name in a child that `multiprocessing` has started by running it again."""
+SCRIPT_NAMES = (MAIN, MP_MAIN)
 
 EXTRAS = "<extras>"
 """Names the state that is in no attribute: an ABC's virtual subclasses, an enum's members' own."""
@@ -22,9 +25,9 @@ _ENUM_HOOKS = ("_missing_", "_generate_next_value_", "_boundary_")
 _MEMBER_INTERNALS = ("_name_", "_sort_order_", "_inverted_", "__objclass__")
 
 
-def is_from_script(cls: type) -> bool:
-    """Whether the class was defined in a script or a notebook."""
-    return getattr(cls, "__module__", None) == MAIN
+def is_from_script(definition: object) -> bool:
+    """Whether a class or a function was defined in a script or a notebook."""
+    return getattr(definition, "__module__", None) in SCRIPT_NAMES
 
 
 def is_dunder(name: str) -> bool:

@@ -3,11 +3,12 @@
 import contextlib
 import dis
 import functools
-import importlib
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from mesh_server.transport.codec import unpickling
 
 _OF_THE_MODULE = {"__name__", "__builtins__", "__spec__", "__loader__", "__package__"}
 _ATTRIBUTES = (
@@ -77,7 +78,7 @@ def fill(function: types.FunctionType, state: tuple[Any, ...]) -> None:
         setattr(function, name, value)
     vars(function).update(own)
     for name in submodules:
-        importlib.import_module(name)
+        unpickling.import_module(name)
 
 
 def make_cell() -> types.CellType:

@@ -17,7 +17,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from mesh_server.transport.codec.script import classes
-from mesh_server.transport.codec.script.classes import MAIN
+from mesh_server.transport.codec.script.classes import MAIN, MP_MAIN
 from mesh_server.transport.codec.script.records import HEADER, Key, Record
 
 KEPT_LOCAL_CLASSES = 1024
@@ -209,7 +209,7 @@ def home_of(value: Any) -> Owner | None:
     if "<locals>" in rest:
         return None
     known = [each.names for each in by_id.copy().values() if type(each) is Namespace]
-    for names in (vars(sys.modules[MAIN]), *known):
+    for names in (_main_globals(), *known):
         found = names.get(first)
         for part in rest:
             found = getattr(found, part, None)
@@ -223,7 +223,7 @@ def open_main() -> None:
     main = types.ModuleType(MAIN)
     main.__spec__ = ModuleSpec(MAIN, None)
     # A child of `multiprocessing` gives that name to any program that is later run as `__main__`.
-    alias = types.ModuleType("__mp_main__")
+    alias = types.ModuleType(MP_MAIN)
     vars(alias)["__getattr__"] = lambda name: getattr(sys.modules[MAIN], name)
     sys.modules.update({MAIN: main, alias.__name__: alias})
     _unclaimed[:] = [main]
@@ -252,6 +252,15 @@ def make_definition(owner_id: str, is_named: bool, *skeleton: Any) -> Owner:
         oldest, _ = _recent.popleft()  # Its methods would keep it alive.
         oldest.received = {name: Received(each.record) for name, each in oldest.received.items()}
     return _register(definition)
+
+
+def _main_globals() -> dict[str, Any]:
+    """Return the script's globals. In a child of `multiprocessing`, `__main__` only has a copy."""
+    names = vars(sys.modules[MAIN])
+    for value in names.copy().values() if names.get("__name__") == MP_MAIN else ():
+        if type(value) is types.FunctionType and value.__globals__.get("__name__") == MP_MAIN:
+            return value.__globals__
+    return names
 
 
 def _register(owner: Owner) -> Owner:

@@ -2,17 +2,17 @@
 
 A record is installed only if it is newer than the one that this process has for its name, and
 never in its origin. So a value that this process has assigned stays until the origin's changes.
+Installs hold the lock of imports, so no other thread sees a class before it is whole.
 """
 
 import io
-import os
 import pickle
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from mesh_server.transport.codec import unpickling
 from mesh_server.transport.codec.pickling import Piece
 from mesh_server.transport.codec.script import owners, records
 from mesh_server.transport.codec.script.owners import Definition, Owner, Received
@@ -22,13 +22,8 @@ from mesh_server.transport.codec.script.records import HEADER, Key, Record
 class _Installs:
     """What all of this process's installs share."""
 
-    lock = threading.RLock()
-    """As with an import, no other thread sees a class before it is whole."""
     count = 0
     """How many records have been installed."""
-
-
-os.register_at_fork(after_in_child=lambda: setattr(_Installs, "lock", threading.RLock()))
 
 
 before_update: ContextVar[Callable[[Callable[[], bool]], object] | None]
@@ -58,21 +53,21 @@ def class_by_id(owner_id: str) -> Any:
 def updated_owner(owner_id: str, packed: bytes, *large: Piece) -> Any:
     """Install what is new, and return a class or a namespace's dict."""
     arrived = _announced(records.unpack(packed, large))
-    with _Installs.lock:
+    with unpickling.lock:
         return _Installer(arrived).run().target_of(owner_id)
 
 
 def updated_global(key: Key, packed: bytes, *large: Piece) -> Any:
     """Install what is new, and return a global's value in the version that was sent."""
     arrived = _announced(records.unpack(packed, large))
-    with _Installs.lock:
+    with unpickling.lock:
         installer = _Installer(arrived).run()
         return installer.part_of(installer.records[key], 0)
 
 
 def load(payload: Sequence[Piece]) -> Any:
     """Load a whole message that was kept as a payload."""
-    return pickle.loads(payload[0], buffers=records.buffers_of(payload))
+    return unpickling.loads(payload[0], records.buffers_of(payload))
 
 
 class _Installer:
@@ -140,6 +135,10 @@ class _Unpickler(pickle.Unpickler):
     def parts(self) -> list[Any]:
         value, parts = self.load()
         return [value, *parts]
+
+    def find_class(self, module: str, name: str) -> Any:
+        unpickling.import_module(module)
+        return super().find_class(module, name)
 
     def persistent_load(self, reference: str | tuple[int, int]) -> Any:
         """Resolve an owner's owner_id, or the number of a lender and a position in its payload."""

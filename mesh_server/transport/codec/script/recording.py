@@ -17,7 +17,7 @@ from typing import Any
 from mesh_server.transport.codec import pickling
 from mesh_server.transport.codec.pickling import Pickled
 from mesh_server.transport.codec.script import classes, functions, owners, records, wrappers
-from mesh_server.transport.codec.script.classes import MAIN
+from mesh_server.transport.codec.script.classes import MP_MAIN, SCRIPT_NAMES
 from mesh_server.transport.codec.script.owners import ABSENT, Namespace, Owner, Sent
 from mesh_server.transport.codec.script.records import HEADER, Key, Record
 
@@ -37,9 +37,11 @@ class CodePickler(pickling.Pickler):
         if kind is types.FunctionType:
             if obj in _OUR_FUNCTIONS:  # cloudpickle is slow to find that they go by name.
                 return NotImplemented
-            if obj.__globals__.get("__name__") == MAIN:
+            if obj.__globals__.get("__name__") in SCRIPT_NAMES:
                 namespace = owners.namespace_of(obj.__globals__)
                 return functions.reduce(obj, self.globals_for(namespace, _needs_of(obj, namespace)))
+            if obj.__module__ == MP_MAIN:  # A library's wrapper, which cloudpickle would only name.
+                return wrappers.reduce(obj) or self._dynamic_function_reduce(obj)
         elif kind is types.CellType:
             return functions.reduce_cell(obj)
         return wrappers.reduce(obj) or super().reducer_override(obj)
@@ -74,7 +76,7 @@ class Recorder:
     def global_key(self, function: Any) -> Key | None:
         """Return the key of the global that a function was defined as, if that still holds it."""
         name = getattr(function, "__qualname__", ".")
-        is_named = getattr(function, "__module__", None) == MAIN and name.isidentifier()
+        is_named = classes.is_from_script(function) and name.isidentifier()
         if not (is_named and (home := owners.home_of(function))):
             return None
         held = home.received.get(name)

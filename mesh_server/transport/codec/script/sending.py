@@ -15,7 +15,6 @@ from mesh_server.transport.codec.script import (
     records,
     wrappers,
 )
-from mesh_server.transport.codec.script.classes import MAIN
 from mesh_server.transport.codec.script.owners import ABSENT, Definition, Owner, Sent
 from mesh_server.transport.codec.script.recording import CodePickler, Recorder
 from mesh_server.transport.codec.script.records import HEADER, Key, Record
@@ -73,7 +72,7 @@ class Pickler(CodePickler):
         if issubclass(kind, type):
             if classes.is_from_script(obj):
                 return self._reduce_class(owners.definition_of(obj))
-        elif recording.is_function(obj) and getattr(obj, "__module__", None) == MAIN:
+        elif recording.is_function(obj) and classes.is_from_script(obj):
             if key := self._recorded().global_key(obj):
                 return receiving.updated_global, self._arguments(key, [key])
             if "." in obj.__qualname__ and (home := owners.home_of(obj)):

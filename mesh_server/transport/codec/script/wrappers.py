@@ -5,7 +5,6 @@ A wrapper holds caches, locks or compiled code, so the receiver wraps the functi
 
 import dataclasses
 import functools
-import importlib
 import inspect
 import sys
 import types
@@ -13,7 +12,10 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from mesh_server.transport.codec.script.classes import MAIN
+from cloudpickle import cloudpickle
+
+from mesh_server.transport.codec import unpickling
+from mesh_server.transport.codec.script.classes import MAIN, MP_MAIN, SCRIPT_NAMES
 
 CACHED = type(functools.cache(len))
 
@@ -22,6 +24,9 @@ KINDS = (
     CACHED,
     functools.cached_property,
     typing.NewType,
+    typing.TypeVar,
+    typing.ParamSpec,
+    typing.TypeVarTuple,
     type(dataclasses.MISSING),
     types.ModuleType,
 )
@@ -48,10 +53,14 @@ def reduce(obj: Any) -> tuple[Any, ...] | None:
         return kind, (obj.func,), {"attrname": obj.attrname}
     elif kind is typing.NewType and not _is_importable(obj):
         return kind, (obj.__qualname__, obj.__supertype__), {"__module__": obj.__module__}
+    elif kind is typing.TypeVar and obj.__module__ == MP_MAIN:  # cloudpickle would only name it.
+        return cloudpickle._make_typevar, cloudpickle._decompose_typevar(obj)  # noqa: SLF001
+    elif kind in (typing.ParamSpec, typing.TypeVarTuple) and not _is_importable(obj):
+        return kind, (obj.__name__,)
     elif obj is dataclasses.MISSING:  # Fields are compared with it by identity.
         return getattr, (dataclasses, "MISSING")
     elif _is_module_like(obj):
-        return importlib.import_module, (obj.__name__,)
+        return unpickling.import_module, (obj.__name__,)
     return None
 
 
@@ -64,9 +73,9 @@ def _is_module_like(obj: Any) -> bool:
 def _is_importable(obj: Any) -> bool:
     module = getattr(obj, "__module__", MAIN)
     found: object = sys.modules.get(module)
-    for part in getattr(obj, "__qualname__", "").split("."):
+    for part in getattr(obj, "__qualname__", getattr(obj, "__name__", "")).split("."):
         found = getattr(found, part, None)
-    return found is obj and module != MAIN
+    return found is obj and module not in SCRIPT_NAMES
 
 
 def _attributes(wrapper: object, without: tuple[str, ...]) -> dict[str, Any]:
@@ -113,4 +122,4 @@ def _reduce_compiled(wrapper: Any) -> tuple[Any, ...] | None:
 
 
 def _compile(function: Callable[..., Any], backend: object, options: dict[str, Any]) -> object:
-    return importlib.import_module("torch._dynamo").optimize(backend, **options)(function)
+    return unpickling.import_module("torch._dynamo").optimize(backend, **options)(function)
