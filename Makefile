@@ -17,7 +17,7 @@ CROWDING_TESTS := tests/cluster/test_scale.py
 # These need no torch, and between them use every dependency. The first group runs on both transports.
 LINK_TESTS := $(patsubst %,tests/integration/test_%.py,endpoints errors futures deadlines recovery)
 CORE_TESTS := $(LINK_TESTS) \
-	$(patsubst %,tests/integration/test_%.py,grpc_clients debugger command) \
+	$(patsubst %,tests/integration/test_%.py,async_actors grpc_clients debugger command) \
 	tests/cluster/test_hosts.py tests/unit/test_debugger_grammar.py \
 	tests/cluster/test_security.py::test_a_controller_is_told_why_it_was_refused \
 	tests/integration/test_telemetry.py::test_a_collector_gets_one_trace_with_its_logs_and_metrics \

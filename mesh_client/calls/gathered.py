@@ -28,6 +28,9 @@ class Gathered(Change):
         """Keep `gather`'s one callback, to be called without a turn of the loop."""
         self._on_done = callback
 
+    def set_name(self, name: object) -> None:
+        """Do nothing. Python 3.13 names whatever a task factory returns."""
+
     def cancel(self, msg: object = None) -> bool:
         """Cancel this wait. The call goes on."""
         if was_waiting := super().cancel(msg):
