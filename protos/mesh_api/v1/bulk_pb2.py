@@ -24,23 +24,23 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/bulk.proto\x12\x0bmesh_api.v1\"X\n\tBulkHello\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\r\x12\x0f\n\x07\x64ialler\x18\x04 \x01(\r\x12\x10\n\x08reversed\x18\x05 \x01(\x08\"\x1e\n\x0b\x42ulkWelcome\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"4\n\x0b\x42ulkRequest\x12%\n\x07purpose\x18\x01 \x01(\x0e\x32\x14.mesh_api.v1.Purpose\"<\n\x0eSegmentRequest\x12\x0e\n\x06origin\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"\x1b\n\x0bSegmentPart\x12\x0c\n\x04size\x18\x01 \x01(\x04*M\n\x07Purpose\x12\x17\n\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x14\n\x10PURPOSE_MESSAGES\x10\x01\x12\x13\n\x0fPURPOSE_BUFFERS\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/bulk.proto\x12\x0bmesh_api.v1\"i\n\tBulkHello\x12\r\n\x05token\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\r\x12\x0f\n\x07\x64ialler\x18\x04 \x01(\r\x12\x10\n\x08reversed\x18\x05 \x01(\x08\x12\x0f\n\x07padding\x18\x06 \x01(\x0c\"/\n\x0b\x42ulkWelcome\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x0f\n\x07padding\x18\x02 \x01(\x0c\"4\n\x0b\x42ulkRequest\x12%\n\x07purpose\x18\x01 \x01(\x0e\x32\x14.mesh_api.v1.Purpose\"<\n\x0eSegmentRequest\x12\x0e\n\x06origin\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"\x1b\n\x0bSegmentPart\x12\x0c\n\x04size\x18\x01 \x01(\x04*M\n\x07Purpose\x12\x17\n\x13PURPOSE_UNSPECIFIED\x10\x00\x12\x14\n\x10PURPOSE_MESSAGES\x10\x01\x12\x13\n\x0fPURPOSE_BUFFERS\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.bulk_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PURPOSE']._serialized_start=306
-  _globals['_PURPOSE']._serialized_end=383
+  _globals['_PURPOSE']._serialized_start=340
+  _globals['_PURPOSE']._serialized_end=417
   _globals['_BULKHELLO']._serialized_start=39
-  _globals['_BULKHELLO']._serialized_end=127
-  _globals['_BULKWELCOME']._serialized_start=129
-  _globals['_BULKWELCOME']._serialized_end=159
-  _globals['_BULKREQUEST']._serialized_start=161
-  _globals['_BULKREQUEST']._serialized_end=213
-  _globals['_SEGMENTREQUEST']._serialized_start=215
-  _globals['_SEGMENTREQUEST']._serialized_end=275
-  _globals['_SEGMENTPART']._serialized_start=277
-  _globals['_SEGMENTPART']._serialized_end=304
+  _globals['_BULKHELLO']._serialized_end=144
+  _globals['_BULKWELCOME']._serialized_start=146
+  _globals['_BULKWELCOME']._serialized_end=193
+  _globals['_BULKREQUEST']._serialized_start=195
+  _globals['_BULKREQUEST']._serialized_end=247
+  _globals['_SEGMENTREQUEST']._serialized_start=249
+  _globals['_SEGMENTREQUEST']._serialized_end=309
+  _globals['_SEGMENTPART']._serialized_start=311
+  _globals['_SEGMENTPART']._serialized_end=338
 # @@protoc_insertion_point(module_scope)

@@ -48,7 +48,7 @@ Global___Purpose: typing_extensions.TypeAlias = Purpose
 
 @typing.final
 class BulkHello(google.protobuf.message.Message):
-    """The dialler's first message, after TLS if the host agent has credentials. At most 4096 bytes."""
+    """The dialler's first message, after TLS if the host agent has credentials. At most 16 KiB."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -57,6 +57,7 @@ class BulkHello(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     DIALLER_FIELD_NUMBER: builtins.int
     REVERSED_FIELD_NUMBER: builtins.int
+    PADDING_FIELD_NUMBER: builtins.int
     token: builtins.str
     """The host agent's token. Empty for one without credentials."""
     job: builtins.str
@@ -67,6 +68,8 @@ class BulkHello(google.protobuf.message.Message):
     """The id of the dialler's host. Zero is the coordinator's."""
     reversed: builtins.bool
     """Whether the dialled host makes the requests. The coordinator's host has no port to dial."""
+    padding: builtins.bytes
+    """Ignored. It fills a packet, so that a path which drops large ones fails the handshake."""
     def __init__(
         self,
         *,
@@ -75,8 +78,9 @@ class BulkHello(google.protobuf.message.Message):
         host: builtins.int = ...,
         dialler: builtins.int = ...,
         reversed: builtins.bool = ...,
+        padding: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dialler", b"dialler", "host", b"host", "job", b"job", "reversed", b"reversed", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dialler", b"dialler", "host", b"host", "job", b"job", "padding", b"padding", "reversed", b"reversed", "token", b"token"]) -> None: ...
 
 Global___BulkHello: typing_extensions.TypeAlias = BulkHello
 
@@ -87,14 +91,18 @@ class BulkWelcome(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REFUSAL_FIELD_NUMBER: builtins.int
+    PADDING_FIELD_NUMBER: builtins.int
     refusal: builtins.str
     """Why the connection is about to be closed. Empty if it is admitted."""
+    padding: builtins.bytes
+    """As in `BulkHello`, for the other direction."""
     def __init__(
         self,
         *,
         refusal: builtins.str = ...,
+        padding: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["refusal", b"refusal"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["padding", b"padding", "refusal", b"refusal"]) -> None: ...
 
 Global___BulkWelcome: typing_extensions.TypeAlias = BulkWelcome
 

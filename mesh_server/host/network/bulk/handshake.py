@@ -16,7 +16,10 @@ CONNECT_SECONDS = 3.5
 """How long a port has to answer. The kernel tries three times in it."""
 
 HANDSHAKE_SECONDS = 20.0
-HANDSHAKE_BYTES = 4096
+HANDSHAKE_BYTES = 16 * 1024
+
+PADDING = bytes(9000)
+"""Fills even a jumbo frame. A path that drops only large packets then counts as a blocked port."""
 
 
 def dial(address: Address, authority: bytes, hello: BulkHello) -> BulkConnection:
@@ -24,6 +27,7 @@ def dial(address: Address, authority: bytes, hello: BulkHello) -> BulkConnection
 
     With an `authority`, the host agent's certificate is checked before the token is sent.
     """
+    hello.padding = PADDING
     place = address.host, address.port
     connection = BulkConnection(socket.create_connection(place, CONNECT_SECONDS))
     try:

@@ -111,7 +111,7 @@ class BulkListener:
         elif self._owner_only and tcp.local_user(caller, self.port) != os.geteuid():
             refusal = "an agent without credentials serves only the user who started it"
         elif network := self._find(hello.job, hello.host):
-            connection.send_message(BulkWelcome())
+            connection.send_message(BulkWelcome(padding=handshake.PADDING))
             return hello, network
         else:
             refusal = "its agent does not know this job"
