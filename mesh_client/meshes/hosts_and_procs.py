@@ -188,7 +188,8 @@ class HostMesh(lifecycle.MeshHandle):
         request = ReleaseHostsRequest(hosts=self.info.ids, shutdown=shutdown)
 
         async def release() -> None:
-            await flush(ctx.router, None, _FLUSH_SECONDS)
+            if not await flush(ctx.router, None, _FLUSH_SECONDS):
+                request.sender.CopyFrom(ctx.proc.id.to_proto())
             await ctx.proc.coordinator.allocation.ReleaseHosts(request)
 
         return ctx.start(release)

@@ -189,23 +189,27 @@ class Job(Hosts):
                 reasons if len(lost) <= 4 else f"no answer from {names}; {reasons}"
             )
 
-    async def release_hosts(self, ids: Iterable[int], *, shutdown: bool) -> None:
+    async def release_hosts(
+        self, ids: Iterable[int], *, shutdown: bool, sender: ProcId | None = None
+    ) -> None:
         """Stop the meshes that have procs on these hosts, and take remote hosts out of the job.
 
         The release runs to its end even if the caller is cancelled. With `shutdown` the host agents
-        exit too, and `UnreachableError` names those that did not respond.
+        exit too, and `UnreachableError` names those that did not respond. The stops wait for the
+        messages of `sender` that are still on their way.
         """
         hosts = [self.latest(host) for host in ids]
-        silent = await asyncio.shield(self._tasks.start(self._release(hosts, shutdown=shutdown)))
+        stop = Stop("its hosts were released", PATIENT, sender)
+        release = self._tasks.start(self._release(hosts, stop, shutdown=shutdown))
+        silent = await asyncio.shield(release)
         if shutdown and silent:
             raise UnreachableError(f"no answer to the shutdown came from {', '.join(silent)}")
 
-    async def _release(self, hosts: Sequence[Host], *, shutdown: bool) -> list[str]:
+    async def _release(self, hosts: Sequence[Host], stop: Stop, *, shutdown: bool) -> list[str]:
         """Release hosts, and return the names of those that did not respond."""
         remote = [host for host in hosts if host.id != LOCAL_HOST and host.lost != _SHUT_DOWN]
         for host in remote:
             host.released = True
-        stop = Stop("its hosts were released", PATIENT)
         self.give_up_joining(remote)
         meshes = {proc.mesh: None for host in hosts for proc in host.procs.values()}
         await asyncio.gather(*(self.stop(mesh, stop) for mesh in meshes if mesh.owner))

@@ -116,6 +116,26 @@ def test_a_large_message_delays_only_its_own_actor_and_a_stop_waits_for_it(clust
     assert script.succeed()[2:] == ["[0, 0] [0] False False passed", f"None [{16 * MIB}, 2]"]
 
 
+def test_a_release_of_the_hosts_waits_for_a_large_message(cluster):
+    script = cluster.run(
+        """
+        from mesh_client.meshes import hosts_and_procs
+
+        hosts_and_procs._FLUSH_SECONDS = 0.01
+        pause("ready")
+        reply = notes.slice(gpus=0).note.call_one(DATA)
+        release = attach().stop()
+        say(reply.get(), release.get())
+        """,
+        hosts=1,
+    )
+    script.expect("ready")
+    with slowed(cluster.controller):
+        script.enter()
+        wait_until_it_has_sent(cluster.controller, 60_000)
+    assert script.succeed()[1] == f"[{16 * MIB}] None"
+
+
 def test_a_large_reply_delays_no_other_and_outlives_its_proc(cluster):
     script = cluster.run(
         """
@@ -184,7 +204,9 @@ def test_a_broadcast_gets_to_hosts_that_cannot_reach_each_other_and_loses_none(c
 
 
 @needs_bulk
-@pytest.mark.parametrize("verdict", ["reject with tcp reset", "drop"])
+@pytest.mark.parametrize(
+    "verdict", ["reject with tcp reset", "drop", "meta length > 1400 reject with tcp reset"]
+)
 def test_a_blocked_bulk_port_is_named_once_and_grpc_is_used(cluster, verdict):
     for host in cluster.hosts:
         host.filter(f"tcp dport {BULK_PORT} {verdict}")

@@ -97,7 +97,8 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
     async def ReleaseHosts(
         self, request: allocation_pb2.ReleaseHostsRequest, context: rpc.Context
     ) -> allocation_pb2.ReleaseHostsResponse:
-        await self._job.release_hosts(request.hosts, shutdown=request.shutdown)
+        sender = ProcId.from_proto(request.sender) if request.HasField("sender") else None
+        await self._job.release_hosts(request.hosts, shutdown=request.shutdown, sender=sender)
         return allocation_pb2.ReleaseHostsResponse()
 
     @rpc.handler

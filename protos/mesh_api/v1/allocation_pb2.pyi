@@ -544,19 +544,26 @@ class ReleaseHostsRequest(google.protobuf.message.Message):
 
     HOSTS_FIELD_NUMBER: builtins.int
     SHUTDOWN_FIELD_NUMBER: builtins.int
+    SENDER_FIELD_NUMBER: builtins.int
     shutdown: builtins.bool
     """Whether their host agents exit too."""
     @property
     def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Their ids. Zero is the controller's host: its meshes are stopped, but it stays in the job."""
 
+    @property
+    def sender(self) -> mesh_api.v1.common_pb2.ProcId:
+        """The caller, if some of its messages have not arrived yet. The stops wait for them."""
+
     def __init__(
         self,
         *,
         hosts: collections.abc.Iterable[builtins.int] | None = ...,
         shutdown: builtins.bool = ...,
+        sender: mesh_api.v1.common_pb2.ProcId | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "shutdown", b"shutdown"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["sender", b"sender"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts", "sender", b"sender", "shutdown", b"shutdown"]) -> None: ...
 
 Global___ReleaseHostsRequest: typing_extensions.TypeAlias = ReleaseHostsRequest
 
