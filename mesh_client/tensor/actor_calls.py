@@ -24,7 +24,7 @@ from mesh_client.tensor.engine import Engine
 from mesh_client.tensor.peers import Peers, apply_endpoint, deliver
 from mesh_client.tensor.shards import checked, shard, shards_of
 from mesh_client.tensor.source_lines import SourceLine
-from mesh_client.tensor.stream import Ref, TensorMesh, new_id, reducer, setting
+from mesh_client.tensor.stream import Ref, TensorMesh, new_id, pass_on, reducer, setting
 from mesh_server.transport import codec
 
 _log = logging.getLogger("actormesh")
@@ -93,6 +93,7 @@ class ActorCall:
     ) -> None:
         """Issue the engines' pause, and send the message that ends it. Send the call first."""
         if mesh := self._mesh:
+            pass_on(self.tensors)
             engine = mesh.stream.name
             args = self.id, Peers.of(self.actors.info, engine), bool(result)
             mesh.issue(what, _pause, *args, makes=[result] if result else [], changes=changes)
@@ -107,7 +108,7 @@ def _pause(engine: Engine, call_id: int, actors: Peers, has_result: bool) -> lis
 
     def check() -> None:
         is_alive()
-        if not has_result and time.monotonic() - began > _EXPLAIN_SECONDS:
+        if time.monotonic() - began > _EXPLAIN_SECONDS:
             _explain_wait(engine, actors.actors.name)
 
     try:
@@ -132,8 +133,9 @@ def _explain_wait(engine: Engine, actor_name: str) -> None:
     if runner and not engine.has_explained_wait and len(runner.mailbox.unfinished()) > 1:
         engine.has_explained_wait = True
         _log.warning(
-            "later tensor operations have waited %g s for %r, which was given distributed tensors. "
-            "If it is waiting for one of them, make its endpoint a @concurrent_endpoint",
+            "later tensor operations have waited %g s for %r, which takes or returns distributed "
+            "tensors. If it is waiting for one of those operations, make its endpoint a "
+            "@concurrent_endpoint, and do not call it by rref",
             _EXPLAIN_SECONDS,
             actor_name,
         )

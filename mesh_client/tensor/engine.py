@@ -43,6 +43,8 @@ class Engine(Actor):
         self.has_explained_wait = False
         self._last_batch = 0
         self._lost: Poison | None = None
+        self.unheard: dict[object, Poison] = {}
+        """By `Poison.cause`, what has failed a user's function without the script hearing of it."""
 
     @endpoint
     def run(self, number: int, batch: list[Command | int]) -> None:
@@ -97,8 +99,8 @@ class Engine(Actor):
         while self.groups:
             self.groups.popitem()[1].backend.shutdown()
         self.shards.close()
-        if self._lost:
-            raise self._lost.error()
+        if poison := self._lost or next(iter(self.unheard.values()), None):
+            raise poison.error()
 
     def _run(self, command: Command) -> None:
         what, _, source_line, made, changed, function, args = command
@@ -110,6 +112,9 @@ class Engine(Actor):
             self.shards.poison_storage(changed, poison)
             if not (made or changed):
                 self.report_lost(poison, what)
+            elif function is unpack and poison.cause not in self.unheard:
+                self.unheard[poison.cause] = poison
+                _log.warning("%s did not finish; fetching its result raises the cause", what)
         self.last_made = made
 
 
@@ -122,6 +127,8 @@ class OperatorCall(NamedTuple):
     """For `as_strided` with an offset: the storage offset that its tensor is assumed to have."""
     default_dtype: torch.dtype | None
     """The script's default, if the operator may compute in that."""
+    converts: bool
+    """Whether converting its tensors to `default_dtype` has the same effect as that default."""
 
 
 class Packed(NamedTuple):
@@ -175,6 +182,12 @@ def run_operator(
         _check_offset(_resolve(engine, args[:1])[0], call.offset)
     if call.default_dtype is None or call.default_dtype is torch.get_default_dtype():
         result = call_operator(engine, call.name, args, kwargs)
+    elif call.converts:  # The default is the whole process's, so other actors would see a change.
+        convert = functools.partial(torch.Tensor.to, dtype=call.default_dtype)
+        args, named = pytree.tree_map_only(
+            torch.Tensor, convert, _resolve(engine, [args, [*kwargs.values()]])
+        )
+        result = _operator(call.name)(*args, **dict(zip(kwargs, named, strict=True)))
     else:
         with default_dtype(call.default_dtype):
             result = call_operator(engine, call.name, args, kwargs)
@@ -274,11 +287,22 @@ def host_and_pid(engine: Engine) -> tuple[str, int]:
     return here().ctx.proc.place.host_name, os.getpid()
 
 
-def unless_poison(value: Any) -> Any:
-    """Return what `Engine.evaluate` gave, or raise the error that it stands for."""
-    if type(value) is Poison:
-        raise value.error()
-    return value
+def mark_heard(engine: Engine, cause: object) -> list[Any]:
+    """Note that a fetch has raised this `Poison.cause` in the script."""
+    engine.unheard.pop(cause, None)
+    return []
+
+
+def mark_passed_on(engine: Engine, value_id: int) -> list[Any]:
+    """Note that a value is an argument of a call which raises if the value is poisoned."""
+    if engine.unheard:
+        try:
+            engine.shards.get(value_id)
+        except PoisonedError as error:
+            mark_heard(engine, error.poison.cause)
+        except RuntimeError:  # It was lost with its proc, which the call says too.
+            pass
+    return []
 
 
 def require(engine: Engine, value_id: int) -> list[Any]:

@@ -31,6 +31,7 @@ from mesh_client.tensor.stream import (
     active,
     common_mesh,
     pack,
+    pass_on,
     reducer,
     setting,
     tensor_mesh_of,
@@ -99,7 +100,8 @@ class Remote:
         self, args: Any, kwargs: Any, port: Port[Any] | None, selection: Literal["all", "choose"]
     ) -> None:
         """Implement `mesh_client.send` for this function."""
-        mesh, packed, _ = pack_call(self, args, kwargs)
+        mesh, packed, tensors = pack_call(self, args, kwargs)
+        pass_on(tensors)
         if port is None:
             if selection == "choose":
                 mesh = mesh.view(Shape.single(_random.choice(mesh.shape.ranks())))

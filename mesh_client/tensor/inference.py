@@ -37,7 +37,9 @@ class OperatorSchema:
         custom = torch._library.custom_ops._maybe_get_opdef(function)
         self.path = f"{custom._init_fn.__module__}:{self.name}" if custom else self.name
         """Its name, after that of the module which a proc must import to register it."""
-        self.ignores_numbers = torch.Tag.pointwise in function.tags or "._foreach_" in self.name
+        self.is_pointwise = torch.Tag.pointwise in function.tags
+        self.is_foreach = "._foreach_" in self.name
+        self.ignores_numbers = self.is_pointwise or self.is_foreach
         """Whether the types of its numbers decide its results' layouts, and not their values."""
         self.returns_tensors = any("Tensor" in str(each.type) for each in schema.returns)
         self.returns_nothing = not schema.returns
@@ -174,17 +176,43 @@ def infer(
         # An operator such as `to` or `dropout` may give back the very tensor that it was given.
         results = [_describe(leaf, given if operator.is_composite else written) for leaf in leaves]
     layouts = tuple(layout for layout, _, _ in results)
-    # Integers are promoted to the default dtype. A factory is given its dtype instead.
-    integral = [not (each.dtype.is_floating_point or each.dtype.is_complex) for each in before]
-    may_promote = any(integral) if operator.ignores_numbers else all(integral)
-    default_dtype = torch.get_default_dtype() if may_promote else None
+    given_back = [each.dtype for each in (*layouts, *after.values()) if each]
+    promotion = _promotion(operator, args, kwargs, given_back)
     return Plan(
-        OperatorCall(operator.path, layouts if any(layouts) else (), offset, default_dtype),
+        OperatorCall(operator.path, layouts if any(layouts) else (), offset, *promotion),
         results,
         None if structure.is_leaf() else structure,
         list(after),
         [(at, layout) for at, layout in after.items() if layout != before[at]],
     )
+
+
+def _promotion(
+    operator: OperatorSchema, args: Any, kwargs: Any, results: list[torch.dtype]
+) -> tuple[torch.dtype | None, bool]:
+    """Return `default_dtype` and `converts` for an `OperatorCall`.
+
+    The default matters where integers are promoted to it. A factory is given its dtype instead.
+    """
+    outs = {name for _, name in operator.written}
+    leaves = pytree.tree_leaves((args, [kwargs[name] for name in kwargs.keys() - outs]))
+    integral = [_is_integral(each.dtype) for each in leaves if isinstance(each, torch.Tensor)]
+    if not (any(integral) if operator.is_foreach else all(integral)):
+        return None, False
+    default = torch.get_default_dtype()
+    if not operator.name.startswith("aten."):  # A custom operator may do anything.
+        return default, False
+    has_dtype = operator.takes_dtype and (kwargs.get("dtype") or not integral)
+    has_fraction = any(isinstance(each, float | complex) for each in leaves)
+    if has_dtype or (not has_fraction and all(map(_is_integral, results))):
+        return None, False
+    is_comparison = results == [torch.bool] and len(integral) == 1
+    is_plain = operator.is_pointwise and not (operator.is_composite or operator.written)
+    return default, is_plain and (results == [default] or is_comparison)
+
+
+def _is_integral(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
 
 
 def _describe(leaf: Any, returned: dict[int, int]) -> tuple[Layout | None, int | None, Any]:

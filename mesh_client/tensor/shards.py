@@ -24,6 +24,11 @@ class Poison(NamedTuple):
     rank: int
     raised: RemoteException
 
+    @property
+    def cause(self) -> tuple[str, SourceLine]:
+        """What failed and where it was issued, which is the same on every rank."""
+        return self.what, self.source_line
+
     def error(self) -> ActorError:
         """Return the error that fetching the value raises."""
         file, line = self.source_line

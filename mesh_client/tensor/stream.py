@@ -16,10 +16,10 @@ from mesh_client.calls import scope
 from mesh_client.calls.future import Future, mapped
 from mesh_client.meshes.actor_mesh import ActorMesh, actors_of, spawn_actors
 from mesh_client.meshes.hosts_and_procs import ProcMesh
-from mesh_client.tensor.engine import Command, Engine, unless_poison
+from mesh_client.tensor.engine import Command, Engine, mark_heard, mark_passed_on
 from mesh_client.tensor.layout import Layout
 from mesh_client.tensor.peers import InboxActor, Peers
-from mesh_client.tensor.shards import shard
+from mesh_client.tensor.shards import Poison, shard
 from mesh_client.tensor.source_lines import issuing_line
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.model.shape import Shape
@@ -97,6 +97,24 @@ class CommandStream:
             self._as_owner(self.engines.run.call_settled, batch.number, batch.commands)
             if self._unsent is batch:
                 self._unsent = following
+
+    def unless_poison(self, value: Any) -> Any:
+        """Return what `Engine.evaluate` gave, or raise the error that it stands for.
+
+        All of the owner's engines are told of an error, since it may have come from another mesh.
+        """
+        if type(value) is not Poison:
+            return value
+        owned = self._owner[0]()
+        for stream in {self, *(() if owned is None else _streams.get(owned, {}).values())}:
+            stream.mark_heard(value)
+        raise value.error()
+
+    def mark_heard(self, poison: Poison) -> None:
+        """Tell every engine that the script has heard of this failure, so none reports it again."""
+        self.issue(("a fetch", self._whole, issuing_line(), (), (), mark_heard, (poison.cause,)))
+        with contextlib.suppress(RuntimeError):  # The procs or their job have ended.
+            self.flush()
 
     def _wait_for_room(self) -> None:
         target = actors_of(self.engines).target(self.ctx)
@@ -183,9 +201,8 @@ class TensorMesh:
         """Fetch each proc's `function(engine, *args)`, after every command issued so far."""
         self.stream.flush()
         answers = self.engines().evaluate.call(what, issuing_line(), function, *args)
-        return mapped(
-            answers, lambda each: ValueMesh(self.shape, list(map(unless_poison, each.values())))
-        )
+        check = self.stream.unless_poison
+        return mapped(answers, lambda each: ValueMesh(self.shape, list(map(check, each.values()))))
 
     def includes(self, other: "TensorMesh") -> bool:
         """Whether each proc of `other` is one of these."""
@@ -247,6 +264,12 @@ def pack(value: object, what: str) -> tuple[list[bytes], list[Any]]:
 
     with setting(reducer, reduce):
         return codec.flatten(*codec.encode(value, what)), tensors
+
+
+def pass_on(tensors: Sequence[Any]) -> None:
+    """Tell the engines that a call will report the failure of any of these distributed tensors."""
+    for tensor in tensors:
+        tensor.shard_ref.mesh.issue("a call", mark_passed_on, tensor.shard_ref.id)
 
 
 def common_mesh(refs: Sequence[Ref], what: str) -> TensorMesh:

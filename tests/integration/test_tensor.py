@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import logging
 import os
 import pickle
 import signal
@@ -27,6 +28,7 @@ from mesh_client import (
     this_proc,
 )
 from mesh_client.tensor import (
+    actor_calls,
     call_on_shard_and_fetch,
     fetch_shard,
     groups,
@@ -323,6 +325,26 @@ def test_the_last_remote_call_runs_and_one_that_a_failure_prevents_fails_the_scr
     assert "did not finish, because" in script.stderr and "out of bounds" in script.stderr
 
 
+def test_a_failed_remote_call_fails_the_script_unless_a_fetch_has_raised_it(run):
+    script = run("""
+        import torch
+        from mesh_client import ActorError, this_host
+        from mesh_client.tensor import inspect, remote
+
+        @remote(propagate=lambda x, why: x.clone())
+        def save(x, why):
+            raise OSError("disk " + why)
+
+        with this_host().spawn_procs({"gpus": 2}).activate():
+            try:
+                inspect(save(torch.ones(1), "busy") + 1)
+            except ActorError:
+                save(torch.ones(1), "full")
+    """)
+    assert script.process.wait(2 * WAIT) == 1
+    assert "OSError: disk full" in script.stderr and "OSError: disk busy" not in script.stderr
+
+
 class Holder(Actor):
     def __init__(self, weights):
         self.seen = weights["x"].add_(1).item()
@@ -387,6 +409,36 @@ def test_an_actor_has_its_shard_in_order_with_the_operators(grid, tmp_path):
     with pytest.raises(SupervisionError):
         scales.times.call(x, 1).get(WAIT)
     assert shards(x + 1) == [0, -10, -21, -31]
+
+
+def test_the_engine_names_an_actor_that_holds_up_later_operations(new_procs, tmp_path):
+    def log_to_a_file():
+        actor_calls._EXPLAIN_SECONDS = 0.0
+        logging.getLogger("actormesh").addHandler(logging.FileHandler(log))
+
+    log, gate = tmp_path / "log", tmp_path / "gate"
+    log.touch()
+    procs = new_procs({"gpus": 1}, log_to_a_file)
+    x = ranks(procs)
+    bumped = procs.spawn("slow", Scale).bump.call_one(x, gate)
+    later = fetch_shard(x * 2)
+    eventually(lambda: "for 'slow', which takes or returns" in log.read_text())
+    gate.touch()
+    assert (bumped.get(WAIT), later.get(WAIT).item()) == (1, 2)
+
+
+def test_a_concurrent_endpoint_can_wait_for_a_later_operation(grid):
+    class Waiter(Actor):
+        @concurrent_endpoint
+        async def add(self, x, reply_to):
+            port, receiver = Channel.open()
+            reply_to.send(port)
+            return x.item() + await receiver.recv()
+
+    x, (port, receiver) = ranks(grid), Channel.open()
+    total = grid.slice(row=1, col=1).spawn("waiter", Waiter).add.call_one(x, port)
+    receiver.recv().get(WAIT).send(fetch_shard(x + 10).get(WAIT).item())
+    assert total.get(WAIT) == 13
 
 
 def test_rref_keeps_results_and_failures_on_the_procs(grid):

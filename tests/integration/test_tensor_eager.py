@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from mesh_client import ActorError
 from mesh_client.tensor import DataDependentError, Tensor, get_active_mesh, inspect, no_mesh, remote
 from mesh_client.tensor.modes import default_dtype
-from support import tensor_grid
+from support import WAIT, tensor_grid
 from support.custom_operator import triple
 from support.tensor_grid import ranks, shards
 
@@ -110,6 +110,19 @@ def _with_another_default_dtype():
         return torch.linspace(0, 1, 4), whole / 3, whole.sqrt(), whole > 16777216.5, whole * 0.1
 
 
+def _rarer_promotions():
+    with default_dtype(torch.float64):
+        whole = torch.arange(4) + (1 << 24)
+        odd, out = whole % 2 == 1, torch.empty(4)
+        torch.div(whole, 3, out=out)
+        filled = (
+            whole.masked_fill(odd, 1.5),
+            odd.masked_fill(odd, 0.0),
+            whole.clone().gt_(2**24 + 0.5),
+        )
+        return out, *filled, whole.logsumexp(0), *torch._foreach_div([whole, out], 3), whole * 1j
+
+
 def _compiled():
     function = torch.compile(lambda x: x.sin() * 2 + torch.ones(3), backend="eager")
     return function(torch.arange(3.0)), function(torch.ones(3))
@@ -149,6 +162,7 @@ def _norms_under_autocast():
         _split_at_a_tensor,
         _sharing,
         _with_another_default_dtype,
+        _rarer_promotions,
         _compiled,
         _seeded,
     ],
@@ -161,6 +175,22 @@ def test_a_program_gives_what_eager_torch_does(grid, program):
         (each.shape, each.dtype) for each in eager
     ]
     torch.testing.assert_close(inspect(distributed, row=1), eager, rtol=0, atol=0)
+
+
+def test_common_operators_leave_the_default_dtype_of_other_actors_alone(grid):
+    def forbid_changes():
+        torch.set_default_dtype, torch.kept = None, torch.set_default_dtype
+
+    def allow_changes():
+        torch.set_default_dtype = vars(torch).pop("kept")
+
+    with grid.activate():
+        remote(forbid_changes).call().get(WAIT)
+        try:
+            distributed = _with_another_default_dtype()
+        finally:
+            remote(allow_changes).call().get(WAIT)
+    torch.testing.assert_close(inspect(distributed), _with_another_default_dtype(), rtol=0, atol=0)
 
 
 def test_norms_have_their_gradients_under_autocast(grid):
