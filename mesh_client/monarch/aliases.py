@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-from mesh_client.monarch import config, members
+from mesh_client.monarch import allocation, config, members
 from mesh_client.monarch.names import MODULES
 
 if TYPE_CHECKING:
@@ -79,6 +79,8 @@ def install() -> None:
     inherited = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     if _IMPORTABLE not in inherited:
         os.environ["PYTHONPATH"] = os.pathsep.join([_IMPORTABLE, *inherited])
-    vars(sys.modules["mesh_client"]).update(config=config, ChannelTransport=config.ChannelTransport)
+    vars(sys.modules["mesh_client"]).update(
+        config=config, ChannelTransport=config.ChannelTransport, proc_mesh=allocation.proc_mesh
+    )
     config.install()
     members.install()

@@ -1,7 +1,9 @@
 """Adds to our classes the members of Monarch's that its libraries use, private ones included."""
 
+import functools
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 from mesh_client.actors.actor import Actor, options_of
@@ -44,6 +46,18 @@ def _remember(procs: ProcMesh) -> None:
     _spawned[procs.info.job, procs.info.mesh] = procs.info
 
 
+def _keeping_class(spawn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `ProcMesh.spawn` whose result has `_class`. Its slices and copies do not."""
+
+    @functools.wraps(spawn)
+    def spawn_and_keep(procs: ProcMesh, name: str, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        actors = spawn(procs, name, cls, *args, **kwargs)
+        vars(actors)["_class"] = cls
+        return actors
+
+    return spawn_and_keep
+
+
 def _name_methods(cls: type[Actor], /, **options: object) -> None:
     """Give each endpoint of a new class `_method`, which on Monarch is the undecorated function."""
     super(Actor, cls).__init_subclass__(**options)
@@ -78,6 +92,7 @@ def install() -> None:
             "__aexit__": _leave_hosts,
             "is_fake_in_process": False,
         },
+        ProcMesh: {"spawn": _keeping_class(ProcMesh.spawn)},
         Mesh: {"_labels": property(lambda self: list(self.extent))},
     }
     for cls, members in added.items():

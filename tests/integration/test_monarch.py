@@ -98,6 +98,33 @@ def test_monarchs_members_work_in_the_script_and_in_procs(run_aliased):
     ]
 
 
+def test_the_older_names_that_torchforge_imports_work_or_point_to_jobs(run_aliased):
+    source = """
+        import asyncio, os
+        from monarch.actor import Actor, endpoint, proc_mesh
+        from monarch.tools import commands
+        from monarch.utils import setup_env_for_distributed
+
+        class Reader(Actor):
+            @endpoint
+            def read(self):
+                return os.environ["RANK"] + "@" + os.environ["MASTER_PORT"]
+
+        async def main():
+            procs = await proc_mesh(gpus=2)
+            await setup_env_for_distributed(procs, master_addr="localhost", master_port=1234)
+            reader = procs.spawn("reader", Reader)
+            print(*(await reader.read.call()).values(), reader._class is Reader)
+
+        asyncio.run(main())
+        try:
+            commands.kill("slurm:///job")
+        except NotImplementedError as error:
+            print("SlurmJob" in str(error))
+    """
+    assert run_aliased(source).succeed() == ["0@1234 1@1234 True", "True"]
+
+
 def test_child_interpreters_get_the_same_monarch(run_aliased):
     source = """
         import multiprocessing, subprocess, sys
