@@ -21,6 +21,7 @@ from mesh_server.transport.wakeup import Wakeup
 
 _THREAD_SECONDS = 2.0
 _AWAIT_SECONDS = 0.5  # How long an endpoint that is cut off gets to reach an `await`.
+_BATCH_SIZE = 256  # How many concurrent calls start before timers and sockets get a turn.
 _NO_HOOKS = contextlib.nullcontext()
 
 
@@ -39,6 +40,7 @@ class AsyncActorRunner(ActorRunner):
         self._tasks: dict[asyncio.Task[None], Message] = {}
         self._serial_task: asyncio.Task[None] | None = None
         """The task of the message that the next one must wait for."""
+        self._batch_left = _BATCH_SIZE
         self._cancelled: set[asyncio.Task[None]] = set()
         self._context = contextvars.Context()
         """As the constructor has left it. Each message runs in a copy."""
@@ -179,7 +181,7 @@ class AsyncActorRunner(ActorRunner):
         if self._failures and self._can_supervise():
             self._supervising, work = True, self._supervise(self._failures.popleft())
             self.supervisor = asyncio.create_task(work, context=self._context.copy())
-        while self._serial_task is None and not self._supervising:
+        while self._serial_task is None and not self._supervising and self._batch_left:
             while self._between_messages:
                 self._between_messages.popleft()()
             if (message := self.mailbox.take()) is None:
@@ -194,6 +196,14 @@ class AsyncActorRunner(ActorRunner):
             if not is_concurrent:
                 self._serial_task = task
                 self.mailbox.return_credit(message)
+                return
+            self._batch_left -= 1
+            if not self._batch_left:
+                task.get_loop().call_soon(self._start_next_batch, context=self._context)
+
+    def _start_next_batch(self) -> None:
+        self._batch_left = _BATCH_SIZE
+        self._advance()
 
     async def _run(self, message: Message) -> None:
         self._enter(message)

@@ -6,10 +6,12 @@ import signal
 import socket
 import threading
 import time
+from selectors import EpollSelector
 
 import pytest
 
 from mesh_client import Actor, ActorError, concurrent_endpoint, endpoint, this_host
+from mesh_server.transport.unix import reading_loop
 from support import WAIT, eventually
 
 setting = contextvars.ContextVar("setting", default="unset")
@@ -37,6 +39,12 @@ class Player(Actor):
     async def wait_at_gate(self):
         await self.gate.wait()
         return "through"
+
+    @concurrent_endpoint
+    async def count(self):
+        if not self.tasks:
+            asyncio.get_running_loop().call_later(0, self.tasks.append, "timer")
+        self.tasks.append("call")
 
     @endpoint
     async def open_gate(self):
@@ -105,6 +113,20 @@ def test_an_endless_run_of_messages_leaves_room_for_timers_and_sockets(players):
     me, _ = players
     me.run.call_one(begin, me).get(WAIT)
     assert eventually(lambda: me.run.call_one(end).get(WAIT)) == b"heard"
+
+
+def test_a_backlog_of_concurrent_calls_leaves_room_for_timers(players):
+    async def queue_calls(self, me):
+        for _ in range(3000):
+            me.count.broadcast()
+        await asyncio.sleep(0.1)
+
+    async def place_of_timer(self):
+        return self.tasks.index("timer") if len(self.tasks) == 3001 else None
+
+    me, _ = players
+    me.run.call_one(queue_calls, me).get(WAIT)
+    assert eventually(lambda: me.run.call_one(place_of_timer).get(WAIT)) < 1000
 
 
 def test_gather_gives_results_in_order_and_errors_as_it_is_asked(play):
@@ -228,3 +250,42 @@ def test_an_actor_gets_the_kind_of_loop_that_its_proc_has_chosen(new_procs):
 
     mesh = new_procs({"n": 2}, bootstrap=choose).spawn("players", Player)
     assert mesh.slice(n=0).run.call_one(look, mesh.slice(n=1)).get(WAIT) == ("uvloop", [0.5])
+
+
+def test_tasks_of_messages_start_in_order_when_the_loop_is_woken_between_two(play):
+    async def start_two(self, other):
+        loop, made = asyncio.get_running_loop(), asyncio.Event()
+        tasks, started = [], []
+
+        async def note(number):
+            started.append(number)
+
+        def start():
+            tasks.append(reading_loop.new_task(loop, note(1), contextvars.Context()))
+            loop.call_soon_threadsafe(made.set)
+            tasks.append(reading_loop.new_task(loop, note(2), contextvars.Context()))
+
+        reading_loop.submit(loop, start)
+        await made.wait()
+        await asyncio.gather(*tasks)
+        return started
+
+    assert play(start_two) == [1, 2]
+
+
+def test_a_handler_that_waits_just_before_the_loop_sleeps_swallows_no_event(play):
+    async def interrupt(self, other):
+        loop, woken, select = asyncio.get_running_loop(), asyncio.Event(), EpollSelector.select
+
+        def select_and_handle_a_signal(selector, timeout):
+            EpollSelector.select = select
+            events = select(selector, 0)
+            loop.call_soon_threadsafe(woken.set)
+            other.invert.call_one(2).get(WAIT)
+            return events
+
+        await asyncio.sleep(0)
+        EpollSelector.select = select_and_handle_a_signal
+        return await woken.wait()
+
+    assert play(interrupt)

@@ -11,7 +11,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from mesh_server.transport.unix.link import Poller, UnixLink
@@ -91,11 +91,11 @@ class MainThreadReader:
             self._hand_over()
             raise
 
-    def read(self, unless: Sized = (), seconds: float | None = 0) -> None:
-        """Do `wait_once` as a whole wait, which does not sleep if `unless` has anything in it."""
+    def read(self, has_work: Callable[[], object], seconds: float | None) -> None:
+        """Do `wait_once` as a whole wait, which does not sleep if the caller `has_work`."""
         try:
             self.in_use = self.may_sleep = True
-            self.wait_once(0 if unless else seconds)
+            self.wait_once(0 if has_work() else seconds)
         finally:
             self.in_use = self.may_sleep = False
 
@@ -154,7 +154,7 @@ class ReadingQueue(Generic[T]):
     def get(self) -> T:
         """Wait for an item, and take it. Only the main thread may call, outside any other wait."""
         while not self._items:
-            self._reader.read(self._items, None)
+            self._reader.read(self._items.__len__, None)
         return self._items.popleft()
 
 

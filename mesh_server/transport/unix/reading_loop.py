@@ -36,36 +36,44 @@ class _Selector(selectors.EpollSelector):
     def __init__(self, reader: MainThreadReader) -> None:
         super().__init__()
         self._reader = reader
-        self._callbacks: collections.deque[Callback] = collections.deque()
+        self.callbacks: collections.deque[Callback] = collections.deque()
         self._next_read = 0.0
         # Edge-triggered, or a `get()` that blocks the loop would spin on the loop's events.
         reader.poll.register(self.fileno(), select.EPOLLIN | select.EPOLLET)
 
     def submit(self, callback: Callback) -> None:
-        self._callbacks.append(callback)
+        self.callbacks.append(callback)
         self._reader.wake()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if io.forked:
             return super().select(timeout)
-        callbacks = self._callbacks
-        may_sleep = timeout != 0 and not callbacks and not super().select(0)
-        if may_sleep or time.perf_counter() > self._next_read:
-            self._reader.read(callbacks, timeout if may_sleep else 0)
+        callbacks = self.callbacks
+        if (timeout != 0 and not callbacks) or time.perf_counter() > self._next_read:
+            self._reader.read(self._has_work, timeout)
             self._next_read = time.perf_counter() + _BUSY_READ_SECONDS
         while callbacks:
-            for _ in range(len(callbacks)):
-                callbacks.popleft()()
+            self.run_callbacks()
             # Those that they have submitted need no new turn, unless that keeps others waiting.
             if self.ready or time.perf_counter() > self._next_read:
                 break
         return super().select(0)
+
+    def run_callbacks(self) -> None:
+        """Run the callbacks that have been submitted so far."""
+        for _ in range(len(self.callbacks)):
+            self.callbacks.popleft()()
+
+    def _has_work(self) -> object:
+        """Ask within the reader's wait, where a signal handler's `get()` cannot take the edge."""
+        return self.callbacks or self.ready or super().select(0)
 
 
 class ReadingLoop(asyncio.SelectorEventLoop):
     """The loop of an async actor that has the main thread."""
 
     _ready: Sized
+    _selector: _Selector
 
     def __init__(self, reader: MainThreadReader) -> None:
         selector = _Selector(reader)
@@ -77,6 +85,8 @@ class ReadingLoop(asyncio.SelectorEventLoop):
     def new_task(self, work: Work, context: contextvars.Context) -> asyncio.Task[None]:
         """Make a task. If nothing is ahead of it, its first step costs no turn of the loop."""
         if self._ready or self.get_debug():
+            if self._selector.callbacks:  # An earlier task's first step may be among them.
+                self.call_soon(self._selector.run_callbacks)
             return asyncio.Task(work, loop=self, context=context)
         self._new_task_context = context
         try:
