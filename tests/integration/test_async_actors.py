@@ -173,11 +173,12 @@ def test_an_actor_may_gather_calls_to_itself_if_it_awaits_them_later(players):
         self.gathering = asyncio.gather(me.invert.call_one(2), me.invert.call_one(4))
 
     async def end(self):
-        return await self.gathering
+        # This message may overtake the actor's own, and waiting for those would be a deadlock.
+        return self.gathering.done() and await self.gathering
 
     me, _ = players
     me.run.call_one(begin, me).get(WAIT)
-    assert me.run.call_one(end).get(WAIT) == [0.5, 0.25]
+    assert eventually(lambda: me.run.call_one(end).get(WAIT)) == [0.5, 0.25]
 
 
 def test_sockets_threads_timers_and_subprocesses_wake_the_idle_loop(play):
