@@ -96,7 +96,9 @@ class ReadingLoop(asyncio.SelectorEventLoop):
             del self.call_soon
             self._new_task_context = None
 
-    def _submit_first_step(self, step: Callback, *args: Any, context: Any = None) -> object:
+    def _submit_first_step(
+        self, step: Callback, *args: Any, context: contextvars.Context | None = None
+    ) -> object:
         """Stand in for `call_soon`, which a new task calls once, with its context."""
         # Any other caller is a signal handler or a finalizer.
         if context is None or context is not self._new_task_context:
