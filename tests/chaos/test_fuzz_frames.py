@@ -74,7 +74,7 @@ def test_a_packed_header_gives_parts_of_its_sizes_or_is_cut_short(count, sizes, 
     except ValueError as error:
         assert "cut short" in str(error)
     else:
-        assert list(map(len, parts)) == [*sizes, *[0] * count][:count]
+        assert [end - start for start, end in parts] == [*sizes, *[0] * count][:count]
 
 
 @pytest.fixture(scope="module")
