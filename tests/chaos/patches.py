@@ -5,6 +5,7 @@ Each imports only what it changes, since a process that will fork must not have 
 
 import collections
 import ctypes
+import functools
 import gc
 import hmac
 import importlib
@@ -96,6 +97,8 @@ def small_tables():
     _cap("mesh_server.coordinator.event_feed", "EventFeed", 16 << 10)
     _cap("mesh_server.host.logs.backlog", "Backlog", 2 << 10)
     importlib.import_module("mesh_server.host.logs.log_files")._MOST_FILES = 8
+    registrations = importlib.import_module("mesh_server.transport.bulk.registrations")
+    registrations._contents = functools.lru_cache(2)(registrations._contents.__wrapped__)
 
 
 def gauge():
