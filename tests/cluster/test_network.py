@@ -309,8 +309,8 @@ def test_a_message_that_takes_longer_than_the_lease_loses_nobody(cluster, sender
     script = cluster.run(
         TALLY,
         f"""
-        SIZE = 1_000_000
-        procs, runners, a, b, tallies = start(lease=2)
+        SIZE = 1_000_000  # It takes 8 s. The lease outlasts a lost packet's retry behind the queue.
+        procs, runners, a, b, tallies = start(lease=4)
         pause("ready")
         say({send}, failures.empty())
         """,
