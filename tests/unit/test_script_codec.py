@@ -34,7 +34,15 @@ class Process:
             patch.setitem(sys.modules, "__main__", self.main)
             for name, table in self._tables.items():
                 patch.setattr(owners, name, table)
+            self._forget_collected_classes()
             yield
+
+    def _forget_collected_classes(self):
+        """One that died while another's tables were in place is still listed under its address."""
+        for table in owners.by_id, owners._by_target:
+            for key, owner in table.copy().items():
+                if owner.target is None:
+                    table.pop(key, None)
 
     def run(self, source):
         with self.entered():
