@@ -30,7 +30,9 @@ class Process:
 
     @contextlib.contextmanager
     def entered(self):
-        with pytest.MonkeyPatch.context() as patch:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._forget_collected_classes)  # For the real tables, at the end.
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
             patch.setitem(sys.modules, "__main__", self.main)
             for name, table in self._tables.items():
                 patch.setattr(owners, name, table)
