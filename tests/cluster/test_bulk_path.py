@@ -224,5 +224,5 @@ def test_a_blocked_bulk_port_is_named_once_and_grpc_is_used(cluster, verdict):
     eventually(lambda: f":{BULK_PORT}: " in script.stderr)
     script.enter()
     assert (script.wait(), script.stdout) == (0, "True\nTrue\n")
-    [warning] = script.stderr.splitlines()
+    [warning] = script.complaints.splitlines()
     assert "cannot reach the bulk port" in warning

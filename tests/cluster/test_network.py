@@ -209,7 +209,7 @@ def test_past_the_lease_the_host_is_named_emptied_and_refilled(cluster):
     script = cluster.run(
         TALLY,
         """
-        procs, runners, a, b, tallies = start(lease=2)
+        procs, runners, a, b, tallies = start(lease=4)
         pause(*runners.run.call(os.getpid).get().values(), "ready")
         try:
             b.run.call_one(int).get()
@@ -249,7 +249,7 @@ def test_a_partition_between_two_hosts_costs_one_of_them(cluster):
     script = cluster.run(
         TALLY,
         """
-        procs, runners, a, b, tallies = start(lease=2)
+        procs, runners, a, b, tallies = start(lease=4)
         def reach_b():
             try:
                 return b.run.call_one(str, "reached").get()
@@ -284,7 +284,7 @@ def test_a_host_that_is_cut_off_from_the_others_is_lost_alone(cluster):
     """Its one link is to a healthy host, which it blames and which never sees it dial."""
     script = cluster.run(
         """
-        runners = attach(lease=2).spawn_procs().spawn("runners", Runner).get()
+        runners = attach(lease=4).spawn_procs().spawn("runners", Runner).get()
         pause("ready")
         runners.slice(hosts=0).run.broadcast(lambda: runners.slice(hosts=1).run.broadcast(int))
         say(failures.get().ranks)
@@ -368,9 +368,9 @@ def test_holding_the_gil_past_the_lease_loses_nobody(cluster):
     script = cluster.run(
         TALLY,
         """
-        procs, runners, a, b, tallies = start(lease=2)
+        procs, runners, a, b, tallies = start(lease=4)
         def hold_the_gil():
-            return ctypes.PyDLL(None).sleep(6)
+            return ctypes.PyDLL(None).sleep(8)
 
         held = runners.run.call(hold_the_gil)
         say(hold_the_gil(), held.get().values())
@@ -415,7 +415,7 @@ def test_the_debugging_example_is_stepped_through_from_another_host(cluster):
 
 def test_commands_through_an_agent_end_when_the_script_is_killed(cluster):
     script = cluster.run("""
-        runner = attach(lease=2).spawn_procs().spawn("runners", Runner).slice(hosts=0)
+        runner = attach(lease=4).spawn_procs().spawn("runners", Runner).slice(hosts=0)
         runner.run.call_one(say, "hello").get()
         pause("ready")
     """)

@@ -60,7 +60,7 @@ def test_exit_status_is_the_scripts_own_and_nothing_outlives_it(run):
     source = "start_runners(2).run.call(os.getpid).get(); sys.exit(int(sys.argv[1]))"
     scripts = {status: run(source, status) for status in (0, 3, 200)}
     for status, script in scripts.items():
-        assert (script.wait(), script.stdout, script.stderr) == (status, "", "")
+        assert (script.wait(), script.stdout, script.complaints) == (status, "", "")
     assert run.leftovers() == []
 
 
@@ -185,7 +185,7 @@ def test_killed_controller_takes_everything_along(run):
     assert script.wait() == -signal.SIGKILL
     run.check_for_leaks()
     assert [path for path in files if path.exists()] == []
-    assert script.stderr == ""
+    assert script.complaints == ""
 
 
 def test_procs_of_procs_end_with_a_killed_controller(run):
@@ -288,7 +288,7 @@ def test_catching_the_calls_error_does_not_handle_the_failure(run):
 def test_hook_chooses_the_exit_status(run):
     hook = "mesh_client.unhandled_fault_hook = lambda failure: sys.exit(42)"
     script = run(hook + BREAK_AN_ACTOR + "hang()")
-    assert (script.wait(), script.stderr) == (42, "")
+    assert (script.wait(), script.complaints) == (42, "")
 
 
 def test_hook_that_raises_ends_the_script_and_shows_both_errors(run):

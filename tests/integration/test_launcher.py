@@ -174,7 +174,7 @@ def test_output_goes_where_the_flags_say(mesh, project):
     source = "say('out', rank); say('err', rank, to=2)"
     flags = "--log-dir logs --rdzv-id one --role rank -t 1 -r 0:2 --local-ranks-filter 0,1"
     script = mesh("run", "--nproc-per-node=3", *flags.split(), "train.py", source=source)
-    assert (script.wait(), script.stderr) == (0, "err 1\n")
+    assert (script.wait(), script.complaints) == (0, "err 1\n")
     assert sorted(script.stdout.splitlines()) == ["[rank0]:out 0", "[rank1]:out 1"]
     files = project.glob("logs/one_*/attempt_0/*/*.log")
     assert {f"{each.parent.name}/{each.name}": each.read_text() for each in files} == {

@@ -269,7 +269,7 @@ def test_flood_is_counted_and_displaces_no_last_words(run):
         say(sum(counts))
     """)
     assert script.wait() == 0
-    notices = [line.split(maxsplit=3) for line in script.stderr.splitlines()]
+    notices = [line.split(maxsplit=3) for line in script.complaints.splitlines()]
     assert {rest for _, _, _, rest in notices} == {"lines of runners 0"}
     skipped = sum(int(count) for _, _, count, _ in notices)
     assert skipped + int(script.stdout.split()[-1]) == 150_000

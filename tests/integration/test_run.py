@@ -118,7 +118,7 @@ def test_monarchs_imports_work_in_remote_nested_and_respawned_procs(mesh_run):
     """
     with Agent() as agent:
         script = mesh_run(source, "--monarch", "train.py", agent.address)
-        assert (script.wait(), script.stderr) == (5, "")
+        assert (script.wait(), script.complaints) == (5, "")
     *lines, refusal = script.stdout.splitlines()
     names = "mesh_client mesh_client mesh_client mesh_client"
     assert lines == [names, names, "True False"]

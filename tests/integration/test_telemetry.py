@@ -189,7 +189,7 @@ def test_a_bad_collector_holds_nothing_up_and_costs_one_line(run, protocol, hang
         env = otlp.variables(collector.getsockname()[1], protocol) | patient
         script = run(with_actors(source), env=env)
         assert (script.wait(), script.stdout) == (0, "stopped\n")
-    (line,) = script.stderr.splitlines()
+    (line,) = script.complaints.splitlines()
     assert "telemetry may be lost" in line
 
 
@@ -311,7 +311,7 @@ def test_exporters_that_a_site_asks_for_and_are_missing_cost_one_warning(run):
     env |= {"OTEL_LOGS_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_LOGS_PROTOCOL": "http/json"}
     script = run(source, env=env)
     assert (script.wait(), script.stdout) == (0, "0 0\n0\n")
-    (line,) = script.stderr.splitlines()
+    (line,) = script.complaints.splitlines()
     assert all(each in line for each in ("'zipkin'", "actormesh[otlp]", "http/json"))
 
 

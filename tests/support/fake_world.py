@@ -70,6 +70,7 @@ class World:
         self.owned = collections.defaultdict(list)
         self.policies = {}
         self.cleaned = set()
+        self.alerts = []
         self.reports = []  # The (owner, failure) pairs that await a verdict.
         self.heard = set()  # (owner, name of the failed mesh, summary of the casualty)
         self.replacements = collections.Counter()
@@ -126,6 +127,9 @@ class World:
 
     def changed(self, mesh):
         """No client here waits for a mesh."""
+
+    def _alert(self, proc, process, alert):
+        self.alerts.append(alert.text)
 
     def _construct(self, proc, process, command):
         assert command.mesh > process.newest_actor_mesh, "constructed out of order"

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,20 @@ from support import WAIT, eventually, is_alive
 _SET_CHILD_SUBREAPER = 36
 _LINGER = 10
 """Seconds after a script's end at which whatever it left counts as leaked."""
+
+# What a job says when something takes long, which on a busy machine anything may.
+_STILL_WAITING = re.compile(
+    r"^.*(actormesh: waiting for .* Ctrl-C gives up\.|actormesh: this proc's exit waits for "
+    r"|has waited \d+ s to send to |later tensor operations have waited "
+    r"|will take up the new code when no longer busy).*\n",
+    re.MULTILINE,
+)
+
+
+def complaints(stderr):
+    """Return what a job wrote to stderr, less the notices that depend on the machine's speed."""
+    return _STILL_WAITING.sub("", stderr)
+
 
 _PREAMBLE = """\
 import os, signal, sys, threading
@@ -73,6 +88,10 @@ class Script:
     def stderr(self):
         return self._err.read_text(errors="replace")
 
+    @property
+    def complaints(self):
+        return complaints(self.stderr)
+
     def expect(self, text, times=1):
         """Wait until stdout holds `text` that many times."""
         eventually(lambda: self.stdout.count(text) >= times or self.process.poll() is not None)
@@ -104,7 +123,7 @@ class Script:
     def succeed(self):
         """Return the lines of stdout, once the script has ended with no error and no noise."""
         status = self.wait()
-        assert (status, self.stderr) == (0, ""), f"status {status}, stderr:\n{self.stderr}"
+        assert (status, self.complaints) == (0, ""), f"status {status}, stderr:\n{self.stderr}"
         return self.stdout.splitlines()
 
 

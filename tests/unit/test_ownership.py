@@ -304,6 +304,21 @@ def test_a_stop_waits_for_what_a_replaced_actor_owned():
     assert inner.ended and actors.ended
 
 
+def test_slow_exits_are_named_only_once_they_stand_still():
+    world = World()
+    procs = world.allocate(world.root, size=8)
+    world.answer_all()
+    world.ownership.teardown.stop_mesh(procs, STOP)
+    for rank in range(6):
+        world.clock.advance(6)
+        world.answer(procs.members[rank])
+    assert world.alerts == []
+    world.clock.advance(60)
+    assert world.alerts == [
+        f"waiting for the exit of ranks 6-7 of {procs.name!r}. Ctrl-C gives up."
+    ]
+
+
 def test_the_owner_of_actors_hears_that_their_procs_were_never_placed():
     world = World()
     guest = world.spawn(world.root, world.allocate(world.root)).members[0]

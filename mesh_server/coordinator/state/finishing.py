@@ -30,6 +30,7 @@ from mesh_server.model.wire import shape_to_proto
 EXPLAIN_SECONDS = 3.0
 """How long a clean stop waits before it says what for."""
 
+_STUCK_SECONDS = 10.0  # How long cleanups and exits may stand still before they are named.
 _AFTER_GIVING_UP_SECONDS = 0.25  # To drain, for an actor whose messages have all been cut off.
 
 
@@ -57,7 +58,8 @@ class Finishing:
         self._clock, self._effects, self._alerts = clock, effects, alerts
         self._sender = sender
         self._then: Callable[[Stop], None] | None = then
-        self._began = clock.time()
+        self._silent, self._silent_since = "", clock.time()
+        """What `_explain` last found of replies, cleanups and exits, and when that changed."""
         self._round = 0
         self._command = Finish()
         self._actors: set[ActorRecord] = set()
@@ -159,7 +161,7 @@ class Finishing:
         patience = self.stop.patience
         if patience.must_finish:
             self._alerts.say(
-                f"gave up on {self._unfinished(include_silent=True)}, because no message has "
+                f"gave up on {self._busy() or self._silent_members()}, because no message has "
                 f"finished for {patience.drain_seconds:g} s (MESH_STOP_TIMEOUT)",
                 fails_script=True,
             )
@@ -182,40 +184,57 @@ class Finishing:
             then(self.stop)
 
     def _explain(self) -> None:
-        """Say once what a clean stop is waiting for, as soon as that is known."""
+        """Say once what a clean stop is waiting for, as soon as that is known.
+
+        Hundreds of procs take long to exit, so those are named only when none of them moves on.
+        """
         if not self.stop.patience.must_finish:
             return
-        include_silent = self._clock.time() - self._began >= CONSTRUCTOR_SECONDS
-        if unfinished := self._unfinished(include_silent=include_silent):
+        now = self._clock.time()
+        if (silent := self._silent_members()) != self._silent:
+            self._silent, self._silent_since = silent, now
+        if busy := self._busy():
             self._alerts.say(
-                f"waiting for {unfinished}. Ctrl-C gives up. "
+                f"waiting for {busy}. Ctrl-C gives up. "
                 "Mark a loop that never ends with @endpoint(daemon=True)."
             )
+        elif now - self._silent_since >= _STUCK_SECONDS:
+            self._alerts.say(f"waiting for {silent}. Ctrl-C gives up.")
         else:
             self._set_timer("explain", 1.0, self._explain)
 
-    def _unfinished(self, *, include_silent: bool) -> str:
-        """Name the methods that are waited for or, if there are none, the procs that are."""
-        busy: dict[tuple[str, str], list[int]] = {}
-        silent: dict[tuple[str, str], list[int]] = {}
+    def _busy(self) -> str:
+        """Name the methods that are waited for."""
+        return self._name(
+            lambda member: (
+                f"{member.waiting_for}() in"
+                if isinstance(member, ActorRecord) and member.waiting_for
+                else ""
+            )
+        )
+
+    def _silent_members(self) -> str:
+        """Name the cleanups, exits and replies that are waited for."""
+
+        def awaited(member: ProcRecord | ActorRecord) -> str:
+            is_actor = isinstance(member, ActorRecord)
+            if member.phase is Phase.CLEANING:
+                return "the cleanup of" if is_actor else "the exit of"
+            return "a reply from" if is_actor and member.proc in self._awaited else ""
+
+        return self._name(awaited) or "messages on their way"
+
+    def _name(self, awaited: Callable[[ProcRecord | ActorRecord], str]) -> str:
+        """Name the members of which something is `awaited`, in at most three groups."""
+        groups: dict[tuple[str, str], list[int]] = {}
         for mesh in meshes_under(self.mesh):
             for member in mesh.members.values():
-                if member.phase >= Phase.GONE:
-                    continue
-                if isinstance(member, ActorRecord) and member.waiting_for:
-                    busy.setdefault((f"{member.waiting_for}() in", mesh.name), []).append(
-                        rank_of(member)
-                    )
-                elif member.phase is Phase.CLEANING:
-                    what = "the cleanup of" if isinstance(member, ActorRecord) else "the exit of"
-                    silent.setdefault((what, mesh.name), []).append(rank_of(member))
-                elif member.proc in self._awaited and isinstance(member, ActorRecord):
-                    silent.setdefault(("a reply from", mesh.name), []).append(rank_of(member))
-        found = list((busy or (silent if include_silent else {})).items())
-        names = [
-            f"{what} {failures.name_ranks(ranks)} of {name!r}" for (what, name), ranks in found
-        ]
-        return " and ".join(names[:3]) or ("messages on their way" if include_silent else "")
+                if member.phase < Phase.GONE and (what := awaited(member)):
+                    groups.setdefault((what, mesh.name), []).append(rank_of(member))
+        return " and ".join(
+            f"{what} {failures.name_ranks(ranks)} of {name!r}"
+            for (what, name), ranks in list(groups.items())[:3]
+        )
 
     def _set_timer(self, name: str, seconds: float, action: Callable[[], None]) -> None:
         if timer := self._timers.get(name):
