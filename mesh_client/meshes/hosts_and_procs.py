@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
@@ -21,7 +21,7 @@ from mesh_client.calls.mesh_waits import PendingRespawn
 from mesh_client.calls.scope import FailureCallback, scope_in
 from mesh_client.meshes import lifecycle, log_options
 from mesh_client.meshes.actor_mesh import spawn_actors
-from mesh_client.meshes.launch_options import Restart
+from mesh_client.meshes.launch_options import Restart, checked_preload
 from mesh_client.meshes.monitor import Monitor, open_monitor
 from mesh_client.meshes.placement import (
     CommandChoice,
@@ -103,6 +103,7 @@ class HostMesh(lifecycle.MeshHandle):
         bootstrap_command: CommandChoice | None = None,
         *,
         devices: Devices | None = None,
+        preload: Iterable[str] = (),
         restart: Restart | None = None,
         on_failure: FailureCallback | None = None,
         post_mortem: bool = False,
@@ -121,6 +122,9 @@ class HostMesh(lifecycle.MeshHandle):
                 gives one for a proc's `Point`.
             devices: The GPUs of each host that its procs take in turn, such as `[4, 5]`, or "free"
                 for one each that no other mesh holds. The call then waits for the hosts to join.
+            preload: Modules that each host imports once, such as `["transformers"]`, so that its
+                procs and their replacements start with them. If one is missing there, or is unsafe
+                to fork after, the procs fail to start, with an error that names it.
             restart: Has failed procs replaced automatically.
             on_failure: Is given each `MeshFailure` of the procs and their actors, and returns
                 something truthy if it has handled it. Otherwise the failure goes to the owner.
@@ -143,9 +147,10 @@ class HostMesh(lifecycle.MeshHandle):
             raise ValueError(f"the hosts already have the dimension {twice[0]!r}")
         shape = Shape.from_sizes({**self._shape.extent, **each.extent})
         gpus = None if devices is None else device_choice(devices)
-        layout = finished(Layout(self.info, bootstrap_command, proc_bind, devices=gpus))
+        modules = checked_preload(preload)
+        layout = Layout(self.info, bootstrap_command, proc_bind, devices=gpus, preload=modules)
         options = SpawnOptions(bootstrap, name, restart, on_failure, post_mortem)
-        return start_procs(self.info.job, shape, layout, options)
+        return start_procs(self.info.job, shape, finished(layout), options)
 
     def sync_workspace(
         self, workspace: Any, conda: bool = False, auto_reload: bool = False

@@ -6,7 +6,7 @@ import os
 import re
 import site
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
@@ -50,12 +50,31 @@ class BootstrapCommand:
         return dataclasses.replace(self, env={**self.env, **env})
 
 
-def program_of(command: BootstrapCommand, bind: Mapping[str, str]) -> Program:
+def checked_preload(names: Iterable[str]) -> tuple[str, ...]:
+    """Return the `preload` of `spawn_procs` without repeats, or raise if it is malformed."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"preload must be a list of names such as ['transformers'], not {names!r}")
+    names = list(names)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"preload takes the names of modules, not {name!r}")
+        if not all(map(str.isidentifier, name.split("."))):
+            raise ValueError(f"preload has {name!r}, which is not a name that `import` takes")
+    return tuple(dict.fromkeys(names))
+
+
+def program_of(
+    command: BootstrapCommand, bind: Mapping[str, str], preload: Sequence[str] = ()
+) -> Program:
     """Return the wire form of a command, for a proc that is bound to cores as `bind` says."""
     check_bind(bind)
     program, env, umask = os.fspath(command.program), command.env, _umask()
     if tuple(command.args) == _DEFAULT_ARGS:
-        return Program(python=program, env=env, bind=bind, umask=umask)
+        return Program(python=program, env=env, bind=bind, umask=umask, preload=preload)
+    if preload:
+        raise ValueError(
+            "preload needs procs that are forked, but bootstrap_command has its own args"
+        )
     words = [program or sys.executable, *command.args]
     return Program(command=words, env=env, bind=bind, umask=umask)
 

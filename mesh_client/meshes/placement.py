@@ -62,6 +62,7 @@ class Layout(NamedTuple):
     proc_bind: Sequence[Mapping[str, str]] | None = None
     in_this_process: bool = False
     devices: DeviceChoice | None = None
+    preload: Sequence[str] = ()
 
 
 class SpawnOptions(NamedTuple):
@@ -200,5 +201,5 @@ def _programs(shape: Shape, layout: Layout, per_host: int) -> list[Program]:
             raise ValueError(f"give either devices or {VISIBLE_VARIABLE}, not both")
         command = dataclasses.replace(command, program=command.program or layout.hosts.python)
         bind = binds[rank % per_host] if binds else {}
-        programs.append(launch_options.program_of(command.with_env(env), bind))
+        programs.append(launch_options.program_of(command.with_env(env), bind, layout.preload))
     return programs

@@ -100,6 +100,7 @@ class ProcessStarter:
             bind=dict(program.bind),
             threads=max(1, self._cores // order.per_host),
             umask=program.umask if program.HasField("umask") else None,
+            preload=tuple(program.preload),
         )
 
 

@@ -4,12 +4,18 @@ import asyncio
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mesh_server.host.processes import exit_messages, orphans, protocol
+from mesh_server.host.processes import exit_messages, orphans, preload, protocol
 from mesh_server.host.processes.process import Observer, Process
-from mesh_server.host.processes.recipe import Recipe, TemplateKey, template_key
+from mesh_server.host.processes.recipe import (
+    Recipe,
+    TemplateKey,
+    template_environment,
+    template_key,
+)
 from mesh_server.host.processes.roots import boot_command, find_roots
 from mesh_server.host.processes.template_handle import TemplateHandle
 from mesh_server.host.processes.template_process import TemplateProcess
@@ -28,12 +34,14 @@ class ProcessLauncher:
         self._scratch = scratch.absolute()
         self._roots = find_roots(entry)
         self._by_last_use: dict[TemplateKey, TemplateHandle] = {}
+        self._outdated: set[TemplateHandle] = set()
+        """Templates whose preloaded code has changed. Each ends with its last proc."""
         self._unfinished: set[asyncio.Task[None]] = set()
         self._closed = False
 
     def check_room(self, count: int, *, relayed: bool = False) -> None:
         """Raise `RefusedError` unless this process has the descriptors for `count` more procs."""
-        present = sum(template.load for template in self._by_last_use.values())
+        present = sum(template.load for template in (*self._by_last_use.values(), *self._outdated))
         descriptors.require(
             count * (descriptors.PER_PROC + relayed) + descriptors.BASE,
             *("the host agent", f"for {count} proc{'s' * (count > 1)}"),
@@ -59,6 +67,12 @@ class ProcessLauncher:
             return failed_process(observer, f"can't run the interpreter {recipe.python!r}: {error}")
         return template.launch(recipe, dict(own or {}), observer)
 
+    def warm(self, recipe: Recipe) -> None:
+        """Have an up-to-date template ready for `recipe`. Only a later launch reports a failure."""
+        if not self._closed:
+            with suppress(OSError, ValueError):
+                self._template_for(recipe)
+
     def fork_template(self, *, preload_torch: bool) -> Callable[[], object]:
         """Fork a template from this process, so that it need not repeat this process's imports.
 
@@ -77,11 +91,17 @@ class ProcessLauncher:
         self._closed = True
         while self._by_last_use:
             self._by_last_use.popitem()[1].quit()
+        while self._outdated:
+            self._outdated.pop().quit()
         await asyncio.shield(asyncio.gather(*self._unfinished))
 
     def _template_for(self, recipe: Recipe) -> TemplateHandle:
         key = template_key(recipe)
         template = self._by_last_use.pop(key, None)
+        if template and template.is_outdated():
+            self._outdated.add(template)
+            self._retire_idle()
+            template = None
         if template is None or not template.usable:
             child, config = self._prepare(key, recipe)
             child.execute(boot_command(key.python, self._roots, self._entry), config.env)
@@ -93,8 +113,10 @@ class ProcessLauncher:
         self, key: TemplateKey, recipe: Recipe
     ) -> tuple[TemplateProcess, protocol.Configure]:
         """Return a template's process, not yet started, and its configuration."""
-        env = {name: value for name, value in recipe.env.items() if not name.startswith("MESH_")}
+        env = template_environment(recipe)
         env |= {**dict(key.variables), orphans.MARK_VARIABLE: orphans.NO_MARK}
+        if recipe.preload:
+            env[preload.VARIABLE] = preload.setting_for(recipe)
         child = TemplateProcess([str(self._scratch), *(["torch"] if key.preload_torch else [])])
         return child, protocol.Configure(env, tuple(dict.fromkeys(self._roots.values())))
 
@@ -113,6 +135,9 @@ class ProcessLauncher:
         idle = [key for key, template in self._by_last_use.items() if not template.load]
         for key in idle[:-IDLE_TEMPLATES]:
             self._by_last_use.pop(key).quit()
+        for template in [each for each in self._outdated if not each.load]:
+            self._outdated.remove(template)
+            template.quit()
 
 
 def failed_process(observer: Observer, reason: str) -> Process:

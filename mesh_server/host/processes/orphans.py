@@ -41,7 +41,7 @@ def kill_orphans(live: Mapping[int, str]) -> set[int]:
     Their own children are adopted as they die, so call this again when one has been reaped.
     """
     marks = set(live.values())
-    others = set(_children(os.getpid())).difference(live)
+    others = set(children_of(os.getpid())).difference(live)
     unclaimed = {pid for pid in others if not _belongs(pid, live, marks)}
     return {pid for pid in unclaimed if not _ends_by_itself(pid) and _kill(pid)}
 
@@ -112,13 +112,14 @@ def _is_resource_tracker(pid: int) -> bool:
 
 
 def _descendants(ancestor: int) -> list[int]:
-    family = _children(ancestor)
+    family = children_of(ancestor)
     for pid in family:
-        family += _children(pid)
+        family += children_of(pid)
     return family
 
 
-def _children(parent: int) -> list[int]:
+def children_of(parent: int) -> list[int]:
+    """Return the pids of a process's children, those that wait to be reaped included."""
     if not os.path.exists("/proc/thread-self/children"):  # It is an option of the kernel's build.
         return [pid for pid in _pids() if _status(pid)[1:2] == [b"%d" % parent]]
     try:

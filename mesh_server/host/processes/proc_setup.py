@@ -61,7 +61,10 @@ def set_up_forked(recipe: Recipe, change: EnvironmentChange, own: Mapping[str, s
     vars(multiprocessing.process)["ORIGINAL_DIR"] = os.getcwd()
     del sys.argv[1:]
     _reseed()
-    _set_up(recipe.sys_path, recipe.extra_path, _share(recipe, own))
+    if recipe.preload:  # The template has the recipe's path, and what its imports added to it.
+        _set_up(None, (), _share(recipe, own))
+    else:
+        _set_up(recipe.sys_path, recipe.extra_path, _share(recipe, own))
 
 
 def environment_for_exec(

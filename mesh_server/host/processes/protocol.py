@@ -11,6 +11,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from mesh_server.host.processes.preload import Stamp
 from mesh_server.host.processes.recipe import Recipe
 
 TEMPLATE_FLAG = "--template"
@@ -50,6 +51,19 @@ class Quit(NamedTuple):
     """Kill everything and exit, but leave the scratch directory to the host agent."""
 
 
+class Loading(NamedTuple):
+    """The template is about to import a file that may change while the job runs."""
+
+    path: str
+    stamp: Stamp
+
+
+class Unfit(NamedTuple):
+    """Why the template cannot preload its modules. It exits, and never reports `Ready`."""
+
+    reason: str
+
+
 class Ready(NamedTuple):
     """The template has finished its imports. No request is sent before this."""
 
@@ -78,7 +92,7 @@ class Exited(NamedTuple):
 
 
 Request = Configure | Prepare | Fork | Kill | Quit
-Report = Ready | Started | Failed | Exited
+Report = Loading | Unfit | Ready | Started | Failed | Exited
 
 
 def encode_request(request: Request) -> bytes:

@@ -39,6 +39,8 @@ class Recipe:
     """This proc's share of the cores."""
     umask: int | None = None
     """None keeps the template's."""
+    preload: tuple[str, ...] = ()
+    """What the template imports, with this recipe's environment, directory and import path."""
 
 
 @dataclass(frozen=True)
@@ -48,18 +50,29 @@ class TemplateKey:
     python: str
     preload_torch: bool
     variables: frozenset[tuple[str, str]]
+    preloaded: tuple[object, ...] = ()
+    """The modules to preload, and what decides where they are found."""
 
 
 def template_key(recipe: Recipe) -> TemplateKey:
     """The key of the template that can start `recipe`, with relative paths resolved."""
     variables = {name: text for name, text in recipe.env.items() if _READ_AT_LOAD.fullmatch(name)}
+    preloaded: tuple[object, ...] = ()
+    if recipe.preload:  # Those modules may read any variable.
+        variables = template_environment(recipe)
+        preloaded = recipe.preload, recipe.cwd, recipe.sys_path, recipe.extra_path
     if search := variables.get("PYTHONPATH"):
         entries = (os.path.join(recipe.cwd, entry) for entry in search.split(os.pathsep))
         variables["PYTHONPATH"] = os.pathsep.join(entries)
     # A pool of one has no threads to lose in a fork. Each proc then grows it to its own share.
     variables.setdefault(THREADS_VARIABLE, "1")
     preload_torch = recipe.preload_torch and not recipe.command
-    return TemplateKey(_interpreter(recipe), preload_torch, frozenset(variables.items()))
+    return TemplateKey(_interpreter(recipe), preload_torch, frozenset(variables.items()), preloaded)
+
+
+def template_environment(recipe: Recipe) -> dict[str, str]:
+    """Return the variables of `recipe`, but for those that tie a process to a job."""
+    return {name: value for name, value in recipe.env.items() if not name.startswith("MESH_")}
 
 
 def _interpreter(recipe: Recipe) -> str:

@@ -16,6 +16,7 @@ from mesh_server.host.processes import (
     exit_messages,
     linux,
     orphans,
+    preload,
     proc_setup,
     protocol,
     signals,
@@ -69,7 +70,7 @@ class _Template:
         reports.set_inheritable(False)
 
     def preload(self, modules: Sequence[str]) -> None:
-        """Import `modules`. That takes seconds, and the host agent may die meanwhile."""
+        """Import `modules`, then the user's. That takes seconds, and the host agent may die."""
         signal.signal(_PARENT_DIED, lambda *_: self._exit_without_host_agent())
         linux.signal_on_parent_death(_PARENT_DIED)
         if self._poller.poll(0):
@@ -80,6 +81,12 @@ class _Template:
             # Another interpreter than the controller's need not have the module.
             with suppress(ModuleNotFoundError):
                 importlib.import_module(name)
+        try:
+            preload.import_requested(lambda *source: self._report(protocol.Loading(*source)))
+        except preload.PreloadError as error:
+            self._report(protocol.Unfit(str(error)[:_REASON_CHARACTERS]))
+            self._watcher.kill_all()
+            os._exit(_COULD_NOT_START)
         linux.signal_on_parent_death(0)
         signal.signal(_PARENT_DIED, signal.SIG_DFL)
         thread_pools.find_blas()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from mesh_server.host.processes import exit_messages, orphans, protocol
+from mesh_server.host.processes import exit_messages, orphans, preload, protocol
 from mesh_server.host.processes.process import Observer, Process
 from mesh_server.host.processes.recipe import Recipe
 from mesh_server.host.processes.template_process import TemplateProcess
@@ -37,6 +37,7 @@ class TemplateHandle:
         self._procs: dict[str, Process] = {}
         self._waiting: dict[str, tuple[Recipe, protocol.Fork]] = {}
         self._prepared: Recipe | None = None
+        self._sources: dict[str, preload.Stamp] = {}
         self._unsent = bytearray()
         self._ready = False
         self._disconnected = asyncio.Event()
@@ -54,6 +55,12 @@ class TemplateHandle:
     def load(self) -> int:
         """The number of its procs, running or asked for."""
         return len(self._procs)
+
+    def is_outdated(self) -> bool:
+        """Whether a file that it has preloaded has changed since."""
+        if self.usable and not self._ready:
+            self._receive()  # It may have read more files.
+        return any(preload.stamp_of(path) != stamp for path, stamp in self._sources.items())
 
     def launch(self, recipe: Recipe, own: Mapping[str, str], observer: Observer) -> Process:
         """Have a proc forked, as soon as the template is ready."""
@@ -115,6 +122,12 @@ class TemplateHandle:
 
     def _handle(self, report: protocol.Report, pipes: list[int]) -> None:
         match report:
+            case protocol.Loading(path, stamp):
+                self._sources.setdefault(path, stamp)
+            case protocol.Unfit(reason):
+                self.usable = False
+                for process in self._procs.values():
+                    process.failed(reason)
             case protocol.Ready():
                 self._on_ready()
             case protocol.Started(mark, pid):

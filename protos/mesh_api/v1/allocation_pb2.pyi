@@ -63,6 +63,7 @@ class Program(google.protobuf.message.Message):
     BIND_FIELD_NUMBER: builtins.int
     INSIDE_FIELD_NUMBER: builtins.int
     UMASK_FIELD_NUMBER: builtins.int
+    PRELOAD_FIELD_NUMBER: builtins.int
     python: builtins.str
     """The Python interpreter. Empty for the default."""
     umask: builtins.int
@@ -83,6 +84,10 @@ class Program(google.protobuf.message.Message):
     def inside(self) -> mesh_api.v1.common_pb2.ProcId:
         """Another proc on the same host, in whose process the proc runs. Unset for a process of its own."""
 
+    @property
+    def preload(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Modules, or dotted names in them, for the template to import. Empty if `command` is set."""
+
     def __init__(
         self,
         *,
@@ -92,9 +97,10 @@ class Program(google.protobuf.message.Message):
         bind: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         inside: mesh_api.v1.common_pb2.ProcId | None = ...,
         umask: builtins.int | None = ...,
+        preload: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_umask", b"_umask", "inside", b"inside", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_umask", b"_umask", "bind", b"bind", "command", b"command", "env", b"env", "inside", b"inside", "python", b"python", "umask", b"umask"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_umask", b"_umask", "bind", b"bind", "command", b"command", "env", b"env", "inside", b"inside", "preload", b"preload", "python", b"python", "umask", b"umask"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_umask", b"_umask"]) -> typing.Literal["umask"] | None: ...
 
 Global___Program: typing_extensions.TypeAlias = Program
