@@ -1,6 +1,7 @@
 """The base class of jobs: their life cycle, and how the next run of a script finds them again."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from mesh_client.actors import hooks
-from mesh_client.job import lost_hosts, saving
+from mesh_client.job import lost_hosts, repair, saving
 from mesh_client.job.checks import checked_sizes
 from mesh_client.job.polling import notify
 from mesh_client.meshes.attach import attach_to_workers
@@ -71,7 +72,8 @@ class JobTrait(ABC):
     An applied job can be sent to an actor, whose `state` then gives the same hosts.
 
     A subclass sets `kind`, and implements `_spec`, `_create`, `_is_running`, `_addresses` and
-    `_kill`. The last three may run in a later script, so they rely on `_record` alone.
+    `_kill`. The last three may run in a later script, so they rely on `_record` alone. So do
+    `_lost_positions` and `_replace_host`, with which a job can outlive some of its hosts.
 
     Args:
         meshes: The number of hosts in each host mesh, by the mesh's name.
@@ -109,6 +111,8 @@ class JobTrait(ABC):
         self._path: Path | None = None
         self._mesh_addresses: dict[str, list[str]] | None = None
         self._attached: dict[str, HostMesh] = {}
+        self._gaps: set[str] = set()
+        """The addresses of the lost hosts that `state` could not replace."""
 
     @property
     def active(self) -> bool:
@@ -151,7 +155,9 @@ class JobTrait(ABC):
     def state(self, cached_path: CachedPath = DEFAULT) -> JobState:
         """Apply the job, wait for its machines, and return its host meshes.
 
-        An error or Ctrl-C during the wait kills the job.
+        An error or Ctrl-C during the wait kills the job. A job that has lost some of its hosts
+        keeps the others, and gets new ones where it can. A host that cannot be replaced stays in
+        its mesh, and `HostMesh.healthy` leaves it out.
 
         Args:
             cached_path: As for `apply`.
@@ -171,6 +177,8 @@ class JobTrait(ABC):
             except BaseException as error:
                 self._kill_after(error)
                 raise
+        if not self._is_copy:
+            self._replace_lost_hosts(self._mesh_addresses)
         return JobState(self._attach(self._mesh_addresses))
 
     def kill(self) -> None:
@@ -219,6 +227,30 @@ class JobTrait(ABC):
     def _kill(self) -> None:
         """Give back whatever the job of `_record` holds, which may be nothing."""
 
+    def _lost_positions(self) -> list[int]:
+        """Return which hosts of a running job have ended, as indices into `_addresses`."""
+        return []
+
+    def _replace_host(self, position: int) -> str | None:
+        """End what is left of a host, start another, note it in `_record` and return its address.
+
+        It returns None, or raises `OSError` or `RuntimeError`, if there is none to be had now.
+        It may run on any thread, and for several hosts at once.
+        """
+        return None
+
+    def _replace_lost_hosts(self, addresses: Mapping[str, list[str]]) -> None:
+        places = [(name, index) for name, size in self._sizes.items() for index in range(size)]
+        lost = {at: "host {1} of {0!r}".format(*places[at]) for at in self._lost_positions()}
+        try:
+            for position, address in repair.replace_all(dict(lost), self._replace_host):
+                name, index = places[position]
+                addresses[name][index] = address
+                del lost[position]
+        finally:
+            self._gaps = {addresses[places[at][0]][places[at][1]] for at in lost}
+            self._save()
+
     def _explain(self, positions: Sequence[int]) -> list[str]:
         """Return why each of these hosts has ended or is ending, or "" where that is unknown.
 
@@ -227,10 +259,9 @@ class JobTrait(ABC):
         return [""] * len(positions)
 
     def _attach(self, addresses: Mapping[str, list[str]]) -> Mapping[str, HostMesh]:
+        attach = functools.partial(attach_to_workers, ca=self._credentials, lease=self._lease)
         for name in self._sizes:
-            self._attached[name] = attach_to_workers(
-                workers=addresses[name], ca=self._credentials, lease=self._lease
-            )
+            self._attached[name] = repair.attach_with_gaps(addresses[name], self._gaps, attach)
         if self._has_scheduler and not self._is_copy:
             lost_hosts.answer_for(list(self._attached.values()), self._explain)
         return self._attached

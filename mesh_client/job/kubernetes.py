@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import json
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mesh_client.job import kubernetes_pods as pods
+from mesh_client.job import repair
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_port, unless_zero
 from mesh_client.job.kubernetes_api import Json, Location, Namespace, Refused
@@ -97,7 +99,7 @@ class KubernetesJob(JobTrait):
                 while not (service := namespace.create(self._manifests.service(name))):
                     namespace.delete(f"services/{name}")  # Its uid is needed, and was not seen.
                 namespace.create(self._manifests.secret(service, self._credentials))
-                for pod, mesh in self._hosts(name).items():
+                for pod, mesh in self._hosts(name, {}).items():
                     namespace.create(self._manifests.pod(service, pod, mesh))
             except BaseException as error:
                 try:
@@ -111,7 +113,8 @@ class KubernetesJob(JobTrait):
     def _is_running(self) -> bool:
         with self._namespace() as namespace:
             found = self._pods(namespace)
-        return all(pod is not None and not pods.has_ended(pod) for pod in found.values())
+        alive = [pod is not None and not pods.has_ended(pod) for pod in found.values()]
+        return any(alive) if self._mesh_addresses else all(alive)
 
     def _addresses(self) -> list[str]:
         poller = Poller(growth=1.5, longest=2.0, restart_on_progress=True)
@@ -120,19 +123,63 @@ class KubernetesJob(JobTrait):
                 try:
                     found = _require_viable(self._pods(namespace))
                     if all(map(pods.is_ready, found)):
-                        port = self._manifests.port
-                        return [str(Address(pod["status"]["podIP"], port)) for pod in found]
+                        return list(map(self._address_of, found))
                     poller.wait(_progress(namespace, found))
                 except ConnectionError as error:
                     poller.wait(str(error))
 
+    def _lost_positions(self) -> list[int]:
+        with self._namespace() as namespace:
+            found = list(self._pods(namespace).values())
+        live = {
+            position: self._address_of(pod)
+            for position, pod in enumerate(found)
+            if pod and "podIP" in pod["status"] and not pods.has_ended(pod)
+        }
+        for index in repair.silent_positions(list(live.values()), self._credentials)[::-1]:
+            del live[list(live)[index]]  # Kubernetes takes minutes to give up on a dead node.
+        return [position for position in range(len(found)) if position not in live]
+
+    def _replace_host(self, position: int) -> str:
+        """Start a pod with a new name, since one on a dead node may never finish being deleted.
+
+        A pod that is still pending at the deadline is left, for the next call to wait for.
+        """
+        job, replaced = self._record["name"], self._record.setdefault("replaced", {})
+        old, mesh = list(self._hosts(job, replaced).items())[position]
+        count = replaced.get(str(position), 0) + 1
+        name = _pod_name(job, position, count)
+        poller = Poller(growth=1.5, longest=2.0, restart_on_progress=True)
+        deadline = time.monotonic() + repair.REPLACE_SECONDS
+        with self._namespace() as namespace:
+            service = self._service(namespace)
+            namespace.delete("pods", fieldSelector=f"metadata.name={old}")
+            namespace.create(self._manifests.pod(service, name, mesh))
+            while True:
+                [pod] = namespace.find("pods", fieldSelector=f"metadata.name={name}") or [None]
+                if pod is None or pods.failure(pod) or pods.is_ready(pod):
+                    replaced[str(position)] = count
+                    return self._address_of(*_require_viable({name: pod}))
+                waiting = f"the pod {name} is not ready: {pods.pending_reason(pod)}"
+                if time.monotonic() > deadline:
+                    raise RuntimeError(waiting)
+                poller.wait(waiting)
+
+    def _service(self, namespace: Namespace) -> Json:
+        """Return the service's name and uid from a pod, which needs no right to read services."""
+        for pod in filter(None, self._pods(namespace).values()):
+            return {"metadata": pod["metadata"]["ownerReferences"][0]}
+        raise RuntimeError(f"the job {self._record['name']} has no pod left")
+
+    def _address_of(self, pod: Json) -> str:
+        return str(Address(pod["status"]["podIP"], self._manifests.port))
+
     def _explain(self, positions: Sequence[int]) -> list[str]:
-        names = list(self._hosts(self._record["name"]))
         with self._namespace() as namespace:
 
             def ask() -> list[str]:
                 found = self._pods(namespace)
-                return [_ending(namespace, names[at], found[names[at]]) for at in positions]
+                return [_ending(namespace, *list(found.items())[at]) for at in positions]
 
             return await_verdict(ask, all)
 
@@ -143,17 +190,25 @@ class KubernetesJob(JobTrait):
     def _namespace(self) -> contextlib.closing[Namespace]:
         return contextlib.closing(Namespace(Location(**self._record["place"])))
 
-    def _hosts(self, job: str) -> dict[str, str]:
+    def _hosts(self, job: str, replaced: Mapping[str, int]) -> dict[str, str]:
         """The mesh of each pod, by the pod's name. A mesh's own name need not be fit for DNS."""
         meshes = [mesh for mesh, size in self._sizes.items() for _ in range(size)]
-        return {f"{job}-{index}": mesh for index, mesh in enumerate(meshes)}
+        return {
+            _pod_name(job, at, replaced.get(str(at), 0)): mesh for at, mesh in enumerate(meshes)
+        }
 
     def _pods(self, namespace: Namespace) -> dict[str, Json | None]:
         """Each host's pod by name, in the order of the hosts. None is one that is gone."""
         job = self._record["name"]
         found = namespace.find("pods", labelSelector=f"{JOB_LABEL}={job}")
         by_name = {pod["metadata"]["name"]: pod for pod in found}
-        return {name: by_name.get(name) for name in self._hosts(job)}
+        return {
+            name: by_name.get(name) for name in self._hosts(job, self._record.get("replaced", {}))
+        }
+
+
+def _pod_name(job: str, position: int, replacements: int) -> str:
+    return f"{job}-{position}-{replacements}" if replacements else f"{job}-{position}"
 
 
 def _require_viable(found: Mapping[str, Json | None]) -> list[Json]:

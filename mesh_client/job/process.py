@@ -1,9 +1,10 @@
 """The job whose hosts are simulated by host agents on this machine."""
 
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from mesh_client.job import detached
+from mesh_client.job import detached, saving
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_env
 from mesh_client.job.detached import HostAgent
@@ -54,38 +55,53 @@ class ProcessJob(JobTrait):
 
     def _create(self) -> dict[str, Any]:
         count = sum(self._sizes.values())
-        if self._path is None:
-            agents = self._start_children(count)
-        else:
-            agents = detached.start_all(
-                range(count), lambda _: self._start_detached(), lambda _, agent: _end(agent)
-            )
         self._remove_directory()
-        return {"agents": agents}
+        return {"agents": self._start_agents(count)}
 
-    def _start_children(self, count: int) -> list[HostAgent]:
+    def _start_agents(self, count: int) -> list[HostAgent]:
+        """Start host agents. The credentials are on disk only until they have been read."""
+        with tempfile.TemporaryDirectory(prefix=saving.PRIVATE_PREFIX) as directory:
+            self._credentials.save(directory)
+            if self._path is None:
+                return self._start_children(count, directory)
+            return detached.start_all(
+                range(count), lambda _: self._start_detached(directory), lambda _, one: _end(one)
+            )
+
+    def _start_children(self, count: int, directory: str) -> list[HostAgent]:
+        children: list[HostAgentProcess] = []
         try:
-            for _ in range(count):
-                self._children.append(HostAgentProcess(str(self._directory), self._env))
-            for child in self._children:
+            children.extend(HostAgentProcess(directory, self._env) for _ in range(count))
+            for child in children:
                 child.wait_until_listening()
         except BaseException:
-            self._end_children()
+            end_all(children)
             raise
+        self._children.extend(children)
         return [
             HostAgent(
                 address=child.address, pid=child.pid, birth=detached.start_time_of(child.pid) or 0
             )
-            for child in self._children
+            for child in children
         ]
 
-    def _start_detached(self) -> HostAgent:
-        command = [*agent_command(str(self._directory)), "--detach"]
+    def _start_detached(self, directory: str) -> HostAgent:
+        command = [*agent_command(directory), "--detach"]
         result = detached.run(command, env=agent_environment(self._env))
         return detached.parse_announcement(result, "127.0.0.1", "a host agent")
 
     def _is_running(self) -> bool:
-        return all(map(_is_alive, self._record["agents"]))
+        return any(map(_is_alive, self._record["agents"]))
+
+    def _lost_positions(self) -> list[int]:
+        return [at for at, agent in enumerate(self._record["agents"]) if not _is_alive(agent)]
+
+    def _replace_host(self, position: int) -> str:
+        agents = self._record["agents"]
+        if _is_alive(agents[position]):
+            _end(agents[position])
+        [agents[position]] = self._start_agents(1)
+        return str(agents[position]["address"])
 
     def _addresses(self) -> list[str]:
         return [agent["address"] for agent in self._record["agents"]]

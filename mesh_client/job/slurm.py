@@ -3,21 +3,30 @@
 import contextlib
 import functools
 import os
+import re
 import secrets
 import shlex
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mesh_client.job import repair
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_strings
 from mesh_client.job.host_agent_process import agent_environment
 from mesh_client.job.polling import Poller, await_verdict, notify
-from mesh_client.job.slurm_commands import SlurmError, Submission, literal_pattern, node_types, run
+from mesh_client.job.slurm_commands import (
+    SlurmError,
+    Status,
+    Submission,
+    literal_pattern,
+    node_types,
+    run,
+)
 from mesh_client.job.slurm_sizing import default_options
 from mesh_client.meshes.launch_options import WORKER_MODULE
 from mesh_server.host.processes.roots import boot_command, find_roots
@@ -29,6 +38,25 @@ _AGENT_MODULE = "mesh_client.job.slurm_agent"
 _LOG_LINES = 20
 _new_poller = functools.partial(Poller, growth=1.1, longest=10.0)
 """A whole cluster shares Slurm's controller, so a delay is a tenth of the time waited so far."""
+
+_BATCH_SCRIPT = """\
+#!/bin/sh
+trap : TERM
+{srun}
+status=$?
+while squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format=%j | grep -qF -e {prefix}; do
+    sleep 5
+done
+exit $status
+"""
+"""The job lasts as long as any host agent does, the steps that replace lost ones included."""
+
+_ENDING = re.compile(
+    r"^srun: error: (Node failure on (?P<failed>\S+)|(?P<node>\S+): tasks? [\d,-]+: .+)$",
+    re.MULTILINE,
+)
+_replacing = threading.Lock()
+"""Keeps two replacements from choosing the same node."""
 
 _CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
@@ -110,7 +138,9 @@ class SlurmJob(JobTrait):
         name = f"{self._options['job_name']}-{secrets.token_hex(4)}"
         self._log.touch()
         if allocation := self._allocation():
-            return self._start_step(Submission(allocation, name, is_step=True))._asdict()
+            step = Submission(allocation, name, is_step=True)
+            self._start_step(step, self._log, lambda: not step.status().ended)
+            return step._asdict()
         if self._options["use_allocation"] and (stale := os.environ.get("SLURM_JOB_ID")):
             notify(f"SLURM_JOB_ID={stale} names no running job of yours; submitting a new one")
         return self._submit(name)._asdict()
@@ -119,14 +149,13 @@ class SlurmJob(JobTrait):
         return not self._submission.status().ended
 
     def _addresses(self) -> list[str]:
-        ranks, poller = range(sum(self._sizes.values())), _new_poller()
-        files = [self._directory / f"host-{rank}.port" for rank in ranks]
+        files, poller = self._port_files(), _new_poller()
 
         def all_listen() -> bool:
             return set(files) <= set(self._directory.iterdir())
 
-        while not poller.wait(self._describe_progress(), until=all_listen):
-            pass
+        while not all_listen():
+            poller.wait(self._describe_progress(), until=all_listen)
         announced = [path.read_text().split() for path in files]
         address_of = self._submission.node_addresses([node for node, *_ in announced])
         return [
@@ -134,16 +163,70 @@ class SlurmJob(JobTrait):
             for node, port, *own in announced
         ]
 
+    def _port_files(self) -> list[Path]:
+        return [self._directory / f"host-{at}.port" for at in range(sum(self._sizes.values()))]
+
+    def _nodes(self) -> list[str]:
+        """Return the node of each host."""
+        return [path.read_text().split()[0] for path in self._port_files()]
+
+    def _lost_positions(self) -> list[int]:
+        return repair.silent_positions(self._addresses(), self._credentials)
+
+    def _replace_host(self, position: int) -> str:
+        """Start a step on the host's node or, if that is lost too, on a node that is unused."""
+        job, token = self._submission, secrets.token_hex(4)
+        step = job._replace(name=f"{job.name}+{token}", is_step=True)
+        port_file = self._port_files()[position]
+        announced, log = self._directory / f"new-{token}.port", port_file.with_suffix(".log")
+
+        def is_up() -> bool:
+            if time.monotonic() > deadline:
+                raise _failure(f"no host agent has started on {node}", log)
+            return announced in self._directory.iterdir()
+
+        with _replacing:
+            node, deadline = self._node_for(position), time.monotonic() + repair.REPLACE_SECONDS
+            log.unlink(missing_ok=True)
+            options = "--nodes=1", "--ntasks=1", f"--nodelist={node}"
+            self._start_step(step, log, is_up, *options, stem=announced.stem)
+            announced.replace(port_file)
+        return self._addresses()[position]
+
+    def _node_for(self, position: int) -> str:
+        used, held = self._nodes(), self._submission.nodes()
+        with contextlib.suppress(ConnectionError):  # The node is silent.
+            address = self._addresses()[position]
+            if used[position] in held and not repair.is_listening(address, self._credentials):
+                return used[position]
+        if unused := [node for node in held if node not in used]:
+            return unused[0]
+        raise SlurmError(f"Slurm job {self._submission.job} has no working node for it")
+
+    def _own_ending(self, position: int) -> str:
+        """Return what `srun` has said of the end of a host agent, or ""."""
+        own_log, node = self._port_files()[position].with_suffix(".log"), self._nodes()[position]
+        text = (own_log if own_log.exists() else self._log).read_text(errors="replace")
+        matches = _ENDING.finditer(text)
+        return next((each[1] for each in matches if node in (each["failed"], each["node"])), "")
+
     def _explain(self, positions: Sequence[int]) -> list[str]:
         submission = self._submission
-        status = await_verdict(submission.job_status, lambda status: status.says_why)
+
+        def is_final(status: Status) -> bool:
+            return status.says_why or (not status.ended and all(map(self._own_ending, positions)))
+
+        status = await_verdict(submission.job_status, is_final)
         if submission.was_preempted():
             cause = f"Slurm job {submission.job} was preempted"
         elif status.ended:
             cause = f"Slurm job {submission.job} is {status}"
+        elif submission.status().ended:
+            cause = f"{submission} has ended"
         else:
-            cause = f"{submission} has ended" if submission.status().ended else ""
-        if cause and (lines := self._log.read_text(errors="replace").splitlines()):
+            endings = map(self._own_ending, positions)
+            return [each and f"Slurm job {submission.job} reports {each!r}" for each in endings]
+        if lines := self._log.read_text(errors="replace").splitlines():
             cause += f", and its log ends with {lines[-1]!r}"
         return [cause] * len(positions)
 
@@ -168,13 +251,14 @@ class SlurmJob(JobTrait):
         hosts = sum(self._sizes.values())
         return [f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
 
-    def _srun(self, *options: str) -> list[str]:
+    def _srun(self, *options: str, stem: str = "") -> list[str]:
         python = self._options["python_exe"] or sys.executable
         agent = boot_command(python, find_roots(WORKER_MODULE), _AGENT_MODULE)
-        fixed = ["--overlap", "--kill-on-bad-exit=1", "--wait=0", "--cpu-bind=none", "--mpi=none"]
+        fixed = ["--overlap", "--cpu-bind=none", "--mpi=none"]
+        outlive_others = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
         streams = ["--export=ALL", "--input=none", "--label"]
-        srun = ["srun", *self._node_options(), *fixed, *streams, *options]
-        return [*srun, *agent, str(self._directory)]
+        srun = ["srun", *self._node_options(), *fixed, *outlive_others, *streams, *options]
+        return [*srun, *agent, str(self._directory), stem]
 
     def _submit(self, name: str) -> Submission:
         flags = {
@@ -193,11 +277,14 @@ class SlurmJob(JobTrait):
             *given,
             *self._node_options(),
             # A requeued job would listen at other addresses than those that were saved.
-            *("--parsable", "--no-requeue", f"--job-name={name}"),
+            *("--parsable", "--no-requeue", "--no-kill", f"--job-name={name}"),
             f"--output={literal_pattern(str(self._log))}",
         ]
         try:
-            answer = run(command, env, f"#!/bin/sh\nexec {shlex.join(self._srun())}\n")
+            script = _BATCH_SCRIPT.format(
+                srun=shlex.join(self._srun()), prefix=shlex.quote(f"{name}+")
+            )
+            answer = run(command, env, script)
         except KeyboardInterrupt:  # Slurm may have taken the job, and not told us its number.
             with contextlib.suppress(SlurmError):
                 run(["scancel", f"--name={name}"], env)
@@ -216,28 +303,30 @@ class SlurmJob(JobTrait):
             )
         return added
 
-    def _start_step(self, step: Submission) -> Submission:
-        """Return once Slurm lists the step. Its `srun` outlives this script, for the next run."""
-        with self._log.open("ab") as log:
+    def _start_step(
+        self, step: Submission, log: Path, is_up: Callable[[], bool], *options: str, stem: str = ""
+    ) -> None:
+        """Return once `is_up()`. The step's `srun` outlives this script, for the next run."""
+        where = [f"--jobid={step.job}", *([f"--clusters={step.cluster}"] if step.cluster else [])]
+        with log.open("ab") as output:
             srun = subprocess.Popen(
-                self._srun(f"--jobid={step.job}", f"--job-name={step.name}"),
+                self._srun(*where, f"--job-name={step.name}", *options, stem=stem),
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 env=_environment(),
                 start_new_session=True,
             )
         threading.Thread(target=srun.wait, name="mesh-srun-reaper", daemon=True).start()
         try:
             poller = _new_poller()
-            while step.status().ended:
+            while not is_up():
                 if srun.returncode is not None:
-                    raise self._failure(f"srun exited with code {srun.returncode}")
-                poller.wait(self._log.read_text(errors="replace").strip().rpartition("\n")[2])
+                    raise _failure(f"srun exited with code {srun.returncode}", log)
+                poller.wait(log.read_text(errors="replace").strip().rpartition("\n")[2])
         except BaseException:
             srun.terminate()
             raise
-        return step
 
     def _describe_progress(self) -> str:
         """Describe the job's state, or raise if it has ended.
@@ -249,13 +338,19 @@ class SlurmJob(JobTrait):
         except SlurmError as error:
             return f"still waiting for {self._submission}: {error}"
         if status.ended:
-            raise self._failure(f"{self._submission} is {status}, and its hosts did not start")
+            raise _failure(
+                f"{self._submission} is {status}, and its hosts did not start", self._log
+            )
+        if _ENDING.search(self._log.read_text(errors="replace")):
+            await_verdict(self._submission.status, lambda now: now.ended)  # The rest of the log.
+            raise _failure(f"a host of {self._submission} did not start", self._log)
         return f"{self._submission} is {status}"
 
-    def _failure(self, summary: str) -> SlurmError:
-        lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
-        silence = f"It wrote nothing to {self._log}, which the nodes must be able to reach."
-        return SlurmError("\n".join([f"{summary}.", *(lines or [silence])]))
+
+def _failure(summary: str, log: Path) -> SlurmError:
+    lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+    silence = f"It wrote nothing to {log}, which the nodes must be able to reach."
+    return SlurmError("\n".join([f"{summary}.", *(lines or [silence])]))
 
 
 def _environment() -> dict[str, str]:

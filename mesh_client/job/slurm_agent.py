@@ -1,4 +1,7 @@
-"""The entry point of each Slurm task: a host agent that writes its node and port to a file."""
+"""The entry point of each Slurm task: a host agent that writes its node and port to a file.
+
+Its arguments are `DIRECTORY [STEM]`: the job's directory, and the file's name less ".port".
+"""
 
 import gc
 import os
@@ -19,9 +22,10 @@ def _own_address() -> str:
         return ""
 
 
-def _announce(directory: Path, address: Address) -> None:
+def _announce(address: Address, directory: str, stem: str = "") -> None:
     """Write this task's port file. A shared log would not do: on NFS, others see it late."""
-    partial = directory / f"host-{os.environ['SLURM_PROCID']}.partial"
+    stem = stem or f"host-{os.environ['SLURM_PROCID']}"
+    partial = Path(directory, f"{stem}.partial")
     partial.write_text(f"{os.environ['SLURMD_NODENAME']} {address.port} {_own_address()}")
     partial.replace(partial.with_suffix(".port"))
 
@@ -31,5 +35,5 @@ if __name__ == "__main__":
     serve(
         "*:0",
         Credentials.load(sys.argv[1]),
-        on_listening=lambda address: _announce(Path(sys.argv[1]), address),
+        on_listening=lambda address: _announce(address, *sys.argv[1:]),
     )

@@ -15,6 +15,8 @@ _ENDED = frozenset(
 )
 _HOLDING_NODES = ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED")
 _NODE_TYPE = "--format=%P|%c|%m|%G"
+_STEPS = ("--steps", "--format=%i|RUNNING|None|%j")
+_JOBS = ("--states=all", "--format=%i|%T|%r|%j")
 _FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
 """A user's defaults for these commands could hide the job, or make them ask questions."""
 
@@ -46,7 +48,10 @@ class Status(NamedTuple):
 
 
 class Submission(NamedTuple):
-    """A batch job, or a step of job `job`. Its name is unique, whereas Slurm reuses numbers."""
+    """A batch job, or a step of job `job`. Its name is unique, whereas Slurm reuses numbers.
+
+    A host agent that replaces a lost one is a further step, whose name is `name+SUFFIX`.
+    """
 
     job: str
     name: str
@@ -58,10 +63,7 @@ class Submission(NamedTuple):
 
     def status(self) -> Status:
         """Ask `squeue`. Raises `SlurmError` if it cannot tell."""
-        if self.is_step:
-            options = ["--steps", "--format=%i|RUNNING|None|%j"]
-        else:
-            options = ["--states=all", "--format=%i|%T|%r|%j"]
+        options = _STEPS if self.is_step else _JOBS
         status = self._best_row(options)
         if status.state == "REVOKED":  # Another cluster of the federation has taken the job.
             return self._best_row(["--federation", *options])
@@ -86,8 +88,18 @@ class Submission(NamedTuple):
 
     def cancel(self, *options: str) -> None:
         """Run `scancel` on it, unless it has ended. A step's job is left alone."""
-        if not (status := self.status()).ended:
-            self._run_if_known("scancel", "--quiet", *options, status.id)
+        for status in self._rows(_STEPS) if self.is_step else [self.status()]:
+            if not status.ended:
+                self._run_if_known("scancel", "--quiet", *options, status.id)
+
+    def nodes(self) -> list[str]:
+        """Return the nodes that the job holds now. Slurm takes a failed one away."""
+        compact = [row for row in self._squeue("--format=%N") if row]
+        return (
+            run(["scontrol", "show", "hostnames", compact[0]], _unfiltered()).split()
+            if compact
+            else []
+        )
 
     def node_addresses(self, nodes: Sequence[str]) -> dict[str, str]:
         """Map names to their NodeAddr: a node's name need not be known to any resolver.
@@ -101,9 +113,13 @@ class Submission(NamedTuple):
 
     def _best_row(self, options: Sequence[str]) -> Status:
         """In a federation each cluster has a row, and all but one are revoked sooner or later."""
-        rows = [row for row in self._squeue(*options) if row.endswith(f"|{self.name}")]
-        found = [Status(*row.removesuffix(f"|{self.name}").split("|", 2)) for row in rows]
+        found = self._rows(options)
         return min(found, key=lambda each: (each.ended, each.state == "REVOKED"), default=Status())
+
+    def _rows(self, options: Sequence[str]) -> list[Status]:
+        ours = re.compile(rf"(.*)\|{re.escape(self.name)}(\+\w+)?")
+        matches = filter(None, map(ours.fullmatch, self._squeue(*options)))
+        return [Status(*match[1].split("|", 2)) for match in matches]
 
     def _squeue(self, *options: str) -> list[str]:
         return self._run_if_known("squeue", "--all", "--noheader", f"--jobs={self.job}", *options)

@@ -2,22 +2,16 @@
 
 import re
 import shlex
-import socket
-import ssl
 import sys
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from mesh_client.job import detached
+from mesh_client.job import detached, repair
 from mesh_client.job.base import JobTrait
 from mesh_client.job.checks import checked_env, checked_port, checked_strings, unless_zero
 from mesh_client.job.detached import HostAgent
 from mesh_server.model.address import Address, is_ipv6
 from mesh_server.model.limits import LEASE_SECONDS
-from mesh_server.transport.grpc.credentials import SERVER_NAME
-
-_DIAL_SECONDS = 20.0
 
 
 class SSHJob(JobTrait):
@@ -80,17 +74,19 @@ class SSHJob(JobTrait):
         return {"hosts": hosts, "agents": detached.start_all(hosts, self._launch, self._end)}
 
     def _is_running(self) -> bool:
-        with ThreadPoolExecutor() as pool:
-            return all(pool.map(self._is_listening, self._record["agents"]))
+        return any(repair.probe(self._addresses(), self._credentials))
 
     def _addresses(self) -> list[str]:
-        for host, agent in self._agents_by_host():
-            if not self._is_listening(agent):
-                raise ConnectionError(
-                    f"the agent on {host} started, but does not answer at {agent['address']}; "
-                    "this machine must reach that port directly, and port= chooses another"
-                )
         return [agent["address"] for agent in self._record["agents"]]
+
+    def _lost_positions(self) -> list[int]:
+        return repair.silent_positions(self._addresses(), self._credentials)
+
+    def _replace_host(self, position: int) -> str:
+        host, old = self._agents_by_host()[position]
+        self._end(host, old, "-o", f"ConnectTimeout={repair.DIAL_SECONDS}")
+        self._record["agents"][position] = new = self._launch(host)
+        return new["address"]
 
     def _kill(self) -> None:
         """End the host agents one by one: this may run at exit, when no thread can be started."""
@@ -120,14 +116,34 @@ class SSHJob(JobTrait):
             f" host --listen {listen} --bulk-port {self._bulk_port} --credentials - --detach\n",
         ]
         result = detached.run(self._shell(host), "\n".join(lines))
-        return detached.parse_announcement(result, name, f"an agent on {host}")
+        agent = detached.parse_announcement(result, name, f"an agent on {host}")
+        try:
+            if not repair.is_listening(agent["address"], self._credentials):
+                raise ConnectionError(
+                    f"the agent on {host} started, but does not answer at {agent['address']}; "
+                    "this machine must reach that port directly, and port= chooses another"
+                )
+        except ConnectionError:
+            self._end(host, agent)
+            raise
+        return agent
 
-    def _end(self, host: str, agent: HostAgent) -> None:
-        detached.end(agent, f"the agent on {host}", self._shell(host))
+    def _end(self, host: str, agent: HostAgent, *options: str) -> None:
+        detached.end(agent, f"the agent on {host}", self._shell(host, *options))
 
-    def _shell(self, host: str) -> list[str]:
+    def _shell(self, host: str, *options: str) -> list[str]:
         """Return the command that runs a script from stdin on a host, whatever its login shell."""
-        return ["ssh", *self._ssh_args, "-T", "-o", "RemoteCommand=none", "--", host, "sh"]
+        return [
+            "ssh",
+            *self._ssh_args,
+            *options,
+            "-T",
+            "-o",
+            "RemoteCommand=none",
+            "--",
+            host,
+            "sh",
+        ]
 
     def _name_of(self, host: str) -> str:
         """Return the name or address that the user's configuration has for a host."""
@@ -135,26 +151,6 @@ class SSHJob(JobTrait):
         if not (match := re.search(r"^hostname (\S+)$", result.stdout, re.MULTILINE)):
             raise detached.failure(f"ssh cannot look up {host}", result)
         return match[1]
-
-    def _is_listening(self, agent: HostAgent) -> bool:
-        """Whether a server with this job's certificate is listening at the host agent's address."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.load_verify_locations(cadata=self._credentials.authority)
-        context.set_alpn_protocols(["h2"])
-        address = Address.parse(agent["address"])
-        try:
-            with (
-                socket.create_connection((address.host, address.port), _DIAL_SECONDS) as plain,
-                context.wrap_socket(plain, server_hostname=SERVER_NAME),
-            ):
-                return True
-        except (ConnectionError, ssl.SSLError):
-            return False
-        except OSError as error:
-            raise ConnectionError(
-                f"cannot reach the agent at {agent['address']}: {error}; "
-                "this machine must reach that port directly"
-            ) from None
 
 
 def _checked_hosts(meshes: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from mesh_api.v1.allocation_pb2 import (
+    CheckHostsRequest,
     GetResourcesRequest,
     ReleaseHostsRequest,
     ReleaseRequest,
@@ -35,6 +36,7 @@ from mesh_client.meshes.resources import Devices, HostResources, device_choice, 
 from mesh_client.value_mesh import ValueMesh
 from mesh_server.agent.flush import flush
 from mesh_server.model import failures
+from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import MAX_PROCS_PER_HOST
 from mesh_server.model.shape import Shape
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     import torch
 
 A = TypeVar("A", bound=Actor)
+
+HostChoice = Iterable[int] | Callable[[HostResources], object]
 
 _FLUSH_SECONDS = 3.0
 
@@ -89,6 +93,46 @@ class HostMesh(lifecycle.MeshHandle):
         ctx, request = scope_in(self.info.job).ctx, GetResourcesRequest(hosts=self.info.ids)
         usage = ctx.start(lambda: ctx.proc.coordinator.allocation.GetResources(request))
         return mapped(usage, lambda got: ValueMesh(self._shape, list(map(resources_of, got.hosts))))
+
+    def healthy(self) -> Self:
+        """Return a mesh of those hosts that are not lost, draining or released, in their order.
+
+        It blocks until each host has joined or has been given up. The result has the one dimension
+        `hosts`, unless all are healthy: then it equals this mesh.
+
+        Raises:
+            ConnectionError: None of the hosts is healthy.
+
+        Example:
+            procs = hosts.healthy().spawn_procs({"gpus": 8})
+        """
+        ctx, request = scope_in(self.info.job).ctx, CheckHostsRequest(hosts=self.info.ids)
+        troubles = ctx.run(lambda: ctx.proc.coordinator.allocation.CheckHosts(request)).troubles
+        if all(troubles):
+            raise UnreachableError(f"none of the hosts is healthy: {'; '.join(troubles[:4])}")
+        ranks = [rank for rank, trouble in enumerate(troubles) if not trouble]
+        return self.select(ranks) if any(troubles) else self
+
+    def select(self, hosts: HostChoice) -> Self:
+        """Return a mesh of any of these hosts, with the one dimension `hosts`.
+
+        Args:
+            hosts: Their ranks in this mesh, in the order wanted. Or a function that is given the
+                `HostResources` of each healthy host, and says whether to take it.
+
+        Raises:
+            IndexError: A rank is negative or too large.
+            ValueError: A rank occurs twice, or no host is selected.
+
+        Example:
+            hosts.select([0, 2, 3])
+            hosts.select(lambda host: len(host.free_gpus) >= 4)
+        """
+        if callable(hosts):
+            healthy = self.healthy()
+            found = enumerate(healthy.resources().get().values())
+            return healthy.select([rank for rank, host in found if hosts(host)])
+        return type(self)(self.info.select(hosts))
 
     def with_python_executable(self, python_executable: str | os.PathLike[str]) -> Self:
         """Return these hosts, starting their procs with the interpreter at this path."""

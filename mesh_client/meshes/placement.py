@@ -1,9 +1,11 @@
 """Asks the coordinator for a new proc mesh, and tells it where and how to start the procs."""
 
+import collections
 import contextlib
 import dataclasses
+import operator
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mesh_api.v1.allocation_pb2 import (
@@ -48,6 +50,23 @@ class HostSet(NamedTuple):
     def ids(self) -> list[int]:
         """The ids of these hosts, in rank order."""
         return [self.all_ids[index] for index in self.shape.ndslice]
+
+    def select(self, ranks: Iterable[int]) -> "HostSet":
+        """Return the hosts at these positions, as a mesh of their own."""
+        try:
+            chosen = [operator.index(rank) for rank in ranks]
+        except TypeError:
+            raise TypeError(f"select takes a list of ranks or a function, not {ranks!r}") from None
+        ids, extent = self.ids, self.shape.extent
+        if not chosen:
+            raise ValueError(f"no host of {extent} was selected")
+        for rank, count in collections.Counter(chosen).items():
+            if not 0 <= rank < len(ids):
+                raise IndexError(f"rank {rank} is out of range for {extent}")
+            if count > 1:
+                raise ValueError(f"rank {rank} is selected more than once")
+        shape = Shape.from_sizes({"hosts": len(chosen)})
+        return self._replace(all_ids=[ids[rank] for rank in chosen], shape=shape)
 
     def table(self, procs: int) -> HostTable:
         """Return how a mesh of this many procs is divided among these hosts."""

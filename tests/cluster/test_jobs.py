@@ -134,6 +134,32 @@ def test_a_killed_agent_is_lost_after_the_jobs_lease(new_job, faults):
     eventually(lambda: faults)
 
 
+def test_a_program_goes_on_with_the_healthy_hosts_and_state_replaces_the_rest(new_job):
+    farm = new_job({"fields": 3})
+    fields = farm.state().fields
+    north, middle, south = (each.name for each in fields.resources().get(WAIT).values())
+    assert fields.healthy() == fields
+    assert fields.select(lambda host: host.name != middle) == fields.select([0, 2])
+    for ranks, error in ([3], IndexError), ([1, 1], ValueError), ([], ValueError), (1, TypeError):
+        with pytest.raises(error):
+            fields.select(ranks)
+    hands = fields.select([2, 0]).spawn_procs({"slot": 2}).spawn("hands", Runner)
+    assert hands.sizes == {"hosts": 2, "slot": 2}
+    seen = values(hands.run.call(lambda: this_host().resources().get().values()[0].name))
+    assert seen == [south, south, north, north]
+
+    os.kill(lost := farm._record["agents"][1]["pid"], signal.SIGKILL)
+    eventually(lambda: not is_alive(lost) and fields.healthy() == fields.select([0, 2]))
+    assert fields.select(lambda host: True) == fields.healthy()
+    with pytest.raises(ConnectionError, match=r"none of the hosts is healthy: .* was lost"):
+        fields.slice(hosts=1).healthy()
+    assert farm.active
+    whole = farm.state().fields
+    assert whole.select([0, 2]) == fields.healthy()
+    assert len(set(values(whole.spawn_procs().spawn("all", Runner).run.call(this_host)))) == 3
+    assert values(hands.run.call(int)) == [0] * 4
+
+
 def test_an_agent_that_cannot_start_is_an_error_and_leaves_nothing(new_job, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(sys, "executable", "false")
@@ -256,6 +282,18 @@ def test_a_job_that_has_changed_or_ended_is_replaced(project, capsys):
     ProcessJob({"farm": 1}, env={"CROP": "rye"}).apply(path)
     assert "has ended" in capsys.readouterr().err
     assert job_load(path).active
+
+
+def test_the_next_run_replaces_only_the_agent_that_has_ended(job, project):
+    (first := Kept({"fields": 1, "barn": 1})).apply()
+    kept, lost = pids_in(path := first._path)
+    os.kill(lost, signal.SIGKILL)
+    eventually(lambda: not is_alive(lost))
+    (second := Kept({"fields": 1, "barn": 1})).state().barn.get(WAIT)
+    assert pids_in(path)[0] == kept
+    assert is_alive(new := pids_in(path)[1])
+    second.kill()
+    assert not any(map(is_alive, (kept, new)))
 
 
 def test_different_jobs_have_different_files_that_git_ignores(project, capsys):

@@ -86,7 +86,17 @@ def test_a_script_waits_for_its_pods_and_its_next_run_reuses_them(kubelet, optio
         assert first.wait() == 0
         seen = [[name, AWKWARD] for name in names]
         assert list(map(json.loads, first.stdout.splitlines())) == [seen[:2], seen[2:]]
-        assert run(source, *arguments, "kill").succeed() == first.stdout.splitlines()
+        assert run(source, *arguments).succeed() == first.stdout.splitlines()
+
+        end(kubelet.processes[names[1]])  # As on a dead node, whose pod still looks ready.
+        third = run(source, *arguments, "kill")
+        seen[1][0] += "-1"
+        [new] = eventually(lambda: kubelet.list(f"pods?fieldSelector=metadata.name={seen[1][0]}"))
+        assert new["metadata"]["ownerReferences"] == pods[1]["metadata"]["ownerReferences"]
+        assert len(kubelet.list("pods")) == 3
+        kubelet.run(new)
+        assert third.wait() == 0, third.stderr
+        assert list(map(json.loads, third.stdout.splitlines())) == [seen[:2], seen[2:]]
         assert kubelet.everything() == []
     finally:
         kubelet.close()
@@ -137,7 +147,7 @@ def test_the_objects_hold_what_was_asked_for(kubelet, options, tmp_path):
     assert kubelet.everything() == []
 
 
-def test_a_job_that_has_lost_a_pod_is_replaced(kubelet, options):
+def test_a_job_that_has_lost_a_pod_before_it_was_ready_is_replaced(kubelet, options):
     KubernetesJob({"trainers": 2}, **options).apply()
     old = kubelet.everything()
     kubelet.report(old[1], phase="Failed", reason="Evicted")

@@ -11,7 +11,7 @@ import pytest
 from mesh_client.job import SlurmJob
 from mesh_client.job.slurm_commands import SlurmError, Submission
 from mesh_client.job.slurm_sizing import NodeType, default_options
-from support import WAIT, eventually
+from support import WAIT, eventually, is_alive
 from support.slurm_cluster import NODES, cluster  # noqa: F401 (a fixture)
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
@@ -74,6 +74,11 @@ def stand_in(program, commands):
     return {"PATH": f"{program.parent}:{os.environ['PATH']}"}
 
 
+def crash(agent):
+    agent.kill()
+    eventually(lambda: not is_alive(agent.pid))
+
+
 def places(step):
     return [f"{step} {node} {address}" for node, address in NODES.items()]
 
@@ -110,14 +115,20 @@ def test_a_job_is_kept_for_the_next_run_and_replaced_once_it_has_ended(slurm, sc
     assert slurm.queue() == []
 
 
-def test_two_jobs_share_the_nodes_and_a_crashed_agent_ends_only_its_own(slurm, script):
+def test_two_jobs_share_the_nodes_and_each_replaces_its_crashed_agents(slurm, script):
     source = "survey(SlurmJob({'hosts': 2}, exclusive=False).state(sys.argv[1]).hosts)"
-    scripts = [script(source, path) for path in ("one.json", "other.json")]
-    assert sorted(map(output, scripts)) == sorted(places(f"{job}.0") for job in slurm.queue())
+    one, other = map(output, [script(source, path) for path in ("one.json", "other.json")])
+    jobs = slurm.queue()
+    assert sorted([one, other]) == sorted(places(f"{job}.0") for job in jobs)
 
-    crashing, spared = slurm.queue()
-    slurm.agent(crashing, "beta").kill()
-    eventually(lambda: slurm.queue() == [spared])
+    job = one[0].partition(".")[0]
+    crash(slurm.agent(job, "beta"))
+    mending = script(source, "one.json")
+    assert output(mending) == [one[0], places(f"{job}.1")[1]]
+    assert "host 1 of 'hosts' was lost; replacing it" in mending.stderr
+    crash(slurm.agent(job, "alpha"))  # With that, the batch job's own step has ended.
+    assert output(script(source, "one.json")) == [places(f"{job}.2")[0], places(f"{job}.1")[1]]
+    assert slurm.queue() == jobs
 
 
 def test_inside_an_allocation_it_is_a_step_and_spares_the_allocation(slurm, script):
@@ -134,8 +145,10 @@ def test_inside_an_allocation_it_is_a_step_and_spares_the_allocation(slurm, scri
     assert output(script(source, 2, env=shell)) == places(f"{job}.0")
 
     in_a_step = ["srun", f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1"]
-    assert output(script(source, 2, "kill", under=in_a_step)) == places(f"{job}.0")
-    assert f"{job}.0" not in slurm.ask("squeue", "-h", "--steps", "-o", "%i")
+    crash(slurm.agent(job, "beta"))
+    kept, new = output(script(source, 2, "kill", under=in_a_step))
+    assert [kept, new] == [places(f"{job}.0")[0], places(f"{job}.2")[1]]
+    assert not {f"{job}.0", f"{job}.2"} & {*slurm.ask("squeue", "-h", "--steps", "-o", "%i")}
 
     unsaved = script("SlurmJob({'hosts': 1}).state(None)", env=shell)
     assert unsaved.wait() == 0
@@ -188,7 +201,7 @@ def test_a_job_gets_whole_nodes_from_a_stale_shell_where_sinfo_is_denied(slurm, 
         (["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true"], "preempted"),
         (
             ["scontrol", "update", "NodeName=beta", "State=DOWN", "Reason=test"],
-            "NODE_FAIL|NodeDown",
+            "Node failure on beta|beta: task 1",
         ),
     ],
 )
@@ -209,6 +222,10 @@ def test_the_report_of_a_lost_host_says_what_slurm_did(slurm, script, commands, 
     slurm.ask(*commands)
     try:
         assert re.search(f"Slurm job {job} [^,]*({cause})", output(run)[1])
+        if "scontrol" in commands:  # The job goes on with the node that it has left.
+            fewer = script("survey(SlurmJob({'hosts': 2}).state().hosts.healthy())")
+            assert output(fewer) == places(f"{job}.0")[:1]
+            assert "host 1 of 'hosts' was not replaced" in fewer.stderr
     finally:
         if "scontrol" in commands:
             slurm.ask("scontrol", "update", "NodeName=beta", "State=RESUME")
@@ -299,7 +316,9 @@ def test_a_rejected_job_raises_with_slurms_words(slurm, script):
 def test_a_failed_job_raises_with_its_log(script, folder):
     source = "SlurmJob({'hosts': 2}, python_exe='/no such python').state(sys.argv[1])"
     message = error(script(source, f"{folder}/job.json"))
-    assert re.match(r"Slurm job \d+ is (FAILED|COMPLETING)", message)
+    assert re.match(
+        r"Slurm job \d+ is (FAILED|COMPLETING)|a host of Slurm job \d+ did not", message
+    )
     assert "/no such python: No such file or directory" in message
 
 

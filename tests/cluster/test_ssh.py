@@ -117,6 +117,22 @@ def test_hosts_are_reached_by_alias_and_kept_for_the_next_run(new_job, home, mon
     assert os.listdir(".mesh") == [".gitignore"]
 
 
+def test_a_lost_host_is_left_out_until_it_has_come_back(new_job, capsys, monkeypatch):
+    new_job(["north", "south"]).apply()
+    kept, lost = saved()["record"]["agents"]
+    psutil.Process(lost["pid"]).kill()
+    eventually(lambda: not is_alive(lost["pid"]))
+    again = new_job(["north", "south"])
+    with monkeypatch.context() as without_ssh:
+        without_ssh.setenv("PATH", "")
+        hosts = again.state().farm
+    assert (len(hosts), hosts.healthy()) == (2, hosts.select([0]))
+    assert "host 1 of 'farm' was not replaced" in capsys.readouterr().err
+    assert again.state().farm.initialized.get(WAIT)
+    assert saved()["record"]["agents"][0] == kept
+    again.kill()
+
+
 def test_an_agent_listens_on_the_bulk_port_that_was_chosen(new_job):
     with socket.socket() as holder:  # It keeps the port from others, and lets a server have it.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

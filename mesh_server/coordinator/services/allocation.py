@@ -1,20 +1,29 @@
 """The `Allocation` service: creates, replaces and stops procs, and adds and releases hosts."""
 
+import contextlib
 import math
 from collections.abc import Callable
 
 from mesh_api.v1 import allocation_pb2, allocation_pb2_grpc
 from mesh_api.v1.common_pb2 import Access
 from mesh_server.coordinator import rendezvous, resources
+from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.state.records import ProcMeshRecord
 from mesh_server.coordinator.state.teardown import PATIENT, requested_stop
+from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.wire import shape_from_proto
 from mesh_server.transport.grpc import rpc
 
 Attach = Callable[[list[Access], float, float], list[int]]
 """Dials host agents, given a lease and a timeout in seconds, and returns their host ids."""
+
+
+def _trouble_of(host: Host) -> str:
+    """Return why a host should get no new procs, or ""."""
+    trouble = host.lost or ("is being released" if host.released else "")
+    return trouble and f"{host.name} {trouble}"
 
 
 class AllocationService(allocation_pb2_grpc.AllocationServicer):
@@ -92,6 +101,15 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
     ) -> allocation_pb2.WaitHostsResponse:
         await self._job.wait_for_hosts(request.hosts)
         return allocation_pb2.WaitHostsResponse()
+
+    @rpc.handler
+    async def CheckHosts(
+        self, request: allocation_pb2.CheckHostsRequest, context: rpc.Context
+    ) -> allocation_pb2.CheckHostsResponse:
+        with contextlib.suppress(UnreachableError):
+            await self._job.wait_for_hosts(request.hosts)
+        hosts = map(self._job.latest, request.hosts)
+        return allocation_pb2.CheckHostsResponse(troubles=map(_trouble_of, hosts))
 
     @rpc.handler
     async def ReleaseHosts(

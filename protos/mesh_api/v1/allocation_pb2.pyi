@@ -543,6 +543,46 @@ class WaitHostsResponse(google.protobuf.message.Message):
 Global___WaitHostsResponse: typing_extensions.TypeAlias = WaitHostsResponse
 
 @typing.final
+class CheckHostsRequest(google.protobuf.message.Message):
+    """Selects hosts to check."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOSTS_FIELD_NUMBER: builtins.int
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their ids. Zero is the controller's host."""
+
+    def __init__(
+        self,
+        *,
+        hosts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hosts", b"hosts"]) -> None: ...
+
+Global___CheckHostsRequest: typing_extensions.TypeAlias = CheckHostsRequest
+
+@typing.final
+class CheckHostsResponse(google.protobuf.message.Message):
+    """Says which of them can take procs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TROUBLES_FIELD_NUMBER: builtins.int
+    @property
+    def troubles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For each, in the order asked, its name and why it cannot. Empty for a healthy host."""
+
+    def __init__(
+        self,
+        *,
+        troubles: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["troubles", b"troubles"]) -> None: ...
+
+Global___CheckHostsResponse: typing_extensions.TypeAlias = CheckHostsResponse
+
+@typing.final
 class ReleaseHostsRequest(google.protobuf.message.Message):
     """Selects hosts to take out of the job."""
 

@@ -65,6 +65,11 @@ class AllocationStub(object):
                 request_serializer=mesh__api_dot_v1_dot_allocation__pb2.WaitHostsRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.WaitHostsResponse.FromString,
                 _registered_method=True)
+        self.CheckHosts = channel.unary_unary(
+                '/mesh_api.v1.Allocation/CheckHosts',
+                request_serializer=mesh__api_dot_v1_dot_allocation__pb2.CheckHostsRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_allocation__pb2.CheckHostsResponse.FromString,
+                _registered_method=True)
         self.ReleaseHosts = channel.unary_unary(
                 '/mesh_api.v1.Allocation/ReleaseHosts',
                 request_serializer=mesh__api_dot_v1_dot_allocation__pb2.ReleaseHostsRequest.SerializeToString,
@@ -133,6 +138,13 @@ class AllocationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckHosts(self, request, context):
+        """Waits as `WaitHosts` does, and says which of the hosts can take procs. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReleaseHosts(self, request, context):
         """Stops every proc mesh that has a proc on the hosts, and takes them out of the job.
         """
@@ -193,6 +205,11 @@ def add_AllocationServicer_to_server(servicer, server):
                     servicer.WaitHosts,
                     request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.WaitHostsRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_allocation__pb2.WaitHostsResponse.SerializeToString,
+            ),
+            'CheckHosts': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckHosts,
+                    request_deserializer=mesh__api_dot_v1_dot_allocation__pb2.CheckHostsRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_allocation__pb2.CheckHostsResponse.SerializeToString,
             ),
             'ReleaseHosts': grpc.unary_unary_rpc_method_handler(
                     servicer.ReleaseHosts,
@@ -378,6 +395,33 @@ class Allocation(object):
             '/mesh_api.v1.Allocation/WaitHosts',
             mesh__api_dot_v1_dot_allocation__pb2.WaitHostsRequest.SerializeToString,
             mesh__api_dot_v1_dot_allocation__pb2.WaitHostsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckHosts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Allocation/CheckHosts',
+            mesh__api_dot_v1_dot_allocation__pb2.CheckHostsRequest.SerializeToString,
+            mesh__api_dot_v1_dot_allocation__pb2.CheckHostsResponse.FromString,
             options,
             channel_credentials,
             insecure,

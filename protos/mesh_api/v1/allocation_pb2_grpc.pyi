@@ -121,6 +121,22 @@ _AllocationWaitHostsType = typing_extensions.TypeVar(
     ],
 )
 
+_AllocationCheckHostsType = typing_extensions.TypeVar(
+    '_AllocationCheckHostsType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.CheckHostsRequest,
+        mesh_api.v1.allocation_pb2.CheckHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.CheckHostsRequest,
+        mesh_api.v1.allocation_pb2.CheckHostsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.CheckHostsRequest,
+        mesh_api.v1.allocation_pb2.CheckHostsResponse,
+    ],
+)
+
 _AllocationReleaseHostsType = typing_extensions.TypeVar(
     '_AllocationReleaseHostsType',
     grpc.UnaryUnaryMultiCallable[
@@ -185,7 +201,7 @@ _AllocationFindPeersType = typing_extensions.TypeVar(
     ],
 )
 
-class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceType, _AllocationReleaseType, _AllocationRespawnType, _AllocationAttachHostsType, _AllocationWaitHostsType, _AllocationReleaseHostsType, _AllocationGetResourcesType, _AllocationFormWorldType, _AllocationFindPeersType]):
+class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceType, _AllocationReleaseType, _AllocationRespawnType, _AllocationAttachHostsType, _AllocationWaitHostsType, _AllocationCheckHostsType, _AllocationReleaseHostsType, _AllocationGetResourcesType, _AllocationFormWorldType, _AllocationFindPeersType]):
     """Allocates and releases proc meshes. Served by the coordinator, and relayed by every host agent."""
 
     @typing.overload
@@ -213,6 +229,10 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.allocation_pb2.WaitHostsRequest,
             mesh_api.v1.allocation_pb2.WaitHostsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.CheckHostsRequest,
+            mesh_api.v1.allocation_pb2.CheckHostsResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
@@ -259,6 +279,10 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
             mesh_api.v1.allocation_pb2.WaitHostsResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.allocation_pb2.CheckHostsRequest,
+            mesh_api.v1.allocation_pb2.CheckHostsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
             mesh_api.v1.allocation_pb2.ReleaseHostsResponse,
         ],
@@ -293,6 +317,9 @@ class AllocationStub(typing.Generic[_AllocationAllocateType, _AllocationPlaceTyp
 
     WaitHosts: _AllocationWaitHostsType
     """Returns when the hosts have joined. UNAVAILABLE names those that will not. Changes nothing."""
+
+    CheckHosts: _AllocationCheckHostsType
+    """Waits as `WaitHosts` does, and says which of the hosts can take procs. Changes nothing."""
 
     ReleaseHosts: _AllocationReleaseHostsType
     """Stops every proc mesh that has a proc on the hosts, and takes them out of the job."""
@@ -330,6 +357,10 @@ AllocationAsyncStub: typing_extensions.TypeAlias = AllocationStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.allocation_pb2.WaitHostsRequest,
         mesh_api.v1.allocation_pb2.WaitHostsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.allocation_pb2.CheckHostsRequest,
+        mesh_api.v1.allocation_pb2.CheckHostsResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.allocation_pb2.ReleaseHostsRequest,
@@ -399,6 +430,14 @@ class AllocationServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[mesh_api.v1.allocation_pb2.WaitHostsResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.WaitHostsResponse]]:
         """Returns when the hosts have joined. UNAVAILABLE names those that will not. Changes nothing."""
+
+    @abc.abstractmethod
+    def CheckHosts(
+        self,
+        request: mesh_api.v1.allocation_pb2.CheckHostsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.allocation_pb2.CheckHostsResponse, collections.abc.Awaitable[mesh_api.v1.allocation_pb2.CheckHostsResponse]]:
+        """Waits as `WaitHosts` does, and says which of the hosts can take procs. Changes nothing."""
 
     @abc.abstractmethod
     def ReleaseHosts(
