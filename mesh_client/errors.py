@@ -48,6 +48,10 @@ class UnpicklableError(Exception):
     """Stands in for a remote exception that could not be pickled there, or rebuilt here."""
 
 
+class ChannelClosedError(Exception):
+    """A channel has been closed: it takes no more values, or its last has been received."""
+
+
 class MeshFailure:
     """The report that some ranks of a mesh have ended.
 

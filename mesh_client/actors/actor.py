@@ -158,6 +158,7 @@ def endpoint(
     """Let other code call a method through the actor's handle. It stays a plain method too.
 
     Each call runs to its end before the actor starts the next, even if the method is async.
+    A method that yields is read with `Endpoint.iter`, and lets other calls run at each `yield`.
 
     Args:
         explicit_response_port: The method takes a `Port` as its first argument, and replies through
@@ -212,14 +213,25 @@ def _marked(method: Any, mark: EndpointOptions) -> Any:
         raise TypeError(f"only a plain method can be an endpoint, not {method!r}")
     if mark.concurrent and not _is_async(method):
         raise ValueError(f"{method.__qualname__} must be async to be a concurrent endpoint")
+    if mark.response_port and _yields(method):
+        raise ValueError(f"{method.__qualname__} yields, so it cannot reply through a port")
     setattr(method, _MARK, mark)
     return method
 
 
 def _is_async(method: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(
-        inspect.unwrap(method)
+    return any(
+        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+        for each in (method, inspect.unwrap(method))
     )
+
+
+def _yields(method: Callable[..., Any]) -> bool | None:
+    """Whether a method is a generator, sync or async. None if it only wraps one."""
+    if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+        return True
+    wrapped = getattr(method, "__wrapped__", None)
+    return False if wrapped is None or _yields(wrapped) is False else None
 
 
 def interface_of(cls: type) -> Interface:
@@ -240,7 +252,9 @@ def interface_of(cls: type) -> Interface:
             f"{kinds[False]}; an actor's endpoints must be all async or all sync"
         )
     methods = {
-        name: Method(_outline(each), (mark := options_of(each)) and mark.for_handle())
+        name: Method(
+            _outline(each), (mark := options_of(each)) and mark.for_handle(), _yields(each)
+        )
         for name, each in functions.items()
     }
     return Interface(cls.__name__, methods, is_async=True in kinds)

@@ -6,27 +6,40 @@ import contextvars
 import inspect
 import threading
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
 from mesh_api.v1.agent_pb2 import Supervise
 from mesh_client.actors import background_tasks, hooks, interrupts
 from mesh_client.actors.actor import options_of
 from mesh_client.actors.runner import ActorRunner
+from mesh_client.actors.stream_writer import StreamWriter
 from mesh_server.agent.executor import Executor
-from mesh_server.agent.mailbox import Message, SenderState
+from mesh_server.agent.mailbox import Message, SenderState, StreamCall, StreamStep
 from mesh_server.model.limits import CLEANUP_SECONDS
 from mesh_server.transport.unix import reading_loop
 from mesh_server.transport.wakeup import Wakeup
 
 _THREAD_SECONDS = 2.0
 _AWAIT_SECONDS = 0.5  # How long an endpoint that is cut off gets to reach an `await`.
+_LOCKSTEP_SECONDS = 2.0  # How long the ranks of a closed stream get to finish their step together.
 _BATCH_SIZE = 256  # How many concurrent calls start before timers and sockets get a turn.
 _NO_HOOKS = contextlib.nullcontext()
 
 
 async def _resolved(result: Any) -> Any:
     return await result if inspect.iscoroutine(result) else result
+
+
+class _RunningStream:
+    """A generator's task, which keeps it from start to end, as `async with` blocks need."""
+
+    def __init__(self, writer: StreamWriter, task: asyncio.Task[None], is_serial: bool) -> None:
+        self.writer = writer
+        self.task = task
+        self.is_serial = is_serial
+        self.next_step: asyncio.Future[None] | None = None
+        """What the task waits for while it is paused."""
 
 
 class AsyncActorRunner(ActorRunner):
@@ -40,6 +53,7 @@ class AsyncActorRunner(ActorRunner):
         self._tasks: dict[asyncio.Task[None], Message] = {}
         self._serial_task: asyncio.Task[None] | None = None
         """The task of the message that the next one must wait for."""
+        self._streams: dict[Message, _RunningStream] = {}
         self._batch_left = _BATCH_SIZE
         self._cancelled: set[asyncio.Task[None]] = set()
         self._context = contextvars.Context()
@@ -65,8 +79,14 @@ class AsyncActorRunner(ActorRunner):
 
         def cancel_now() -> None:
             for task, message in self._tasks.items():
-                if message.sender is sender and message.call_id == call_id:
+                if message.sender is not sender or message.call_id != call_id:
+                    continue
+                if not isinstance(message, StreamCall):
                     self._cancel(task)
+                elif message.is_lockstep:
+                    task.get_loop().call_later(_LOCKSTEP_SECONDS, self._cancel_step, message)
+                else:
+                    self._cancel_step(message)
 
         self._call_soon(cancel_now)
 
@@ -186,6 +206,9 @@ class AsyncActorRunner(ActorRunner):
                 self._between_messages.popleft()()
             if (message := self.mailbox.take()) is None:
                 return
+            if not message.is_plain:
+                self._take_stream_message(message)
+                continue
             options = options_of(getattr(type(self.instance), message.frame.endpoint, None))
             is_concurrent = options and options.concurrent
             context = self._context.copy() if is_concurrent else self._context
@@ -212,6 +235,9 @@ class AsyncActorRunner(ActorRunner):
                 value, is_reply = self._invoke(message)
                 if type(value) is types.CoroutineType:
                     value = await value
+                if not message.is_plain:
+                    await self._send_items(self._streams[message], value)
+                    value = None
                 if is_reply:
                     self._reply(message, value)
         except BaseException as error:
@@ -235,6 +261,8 @@ class AsyncActorRunner(ActorRunner):
     def _end_task(self, task: asyncio.Task[None]) -> None:
         message = self._tasks.pop(task)
         self._cancelled.discard(task)
+        if not message.is_plain:
+            del self._streams[message]
         if task.done() and not task.cancelled():
             task.result()
         if task is self._serial_task:
@@ -246,6 +274,68 @@ class AsyncActorRunner(ActorRunner):
     def _cancel(self, task: asyncio.Task[None]) -> None:
         self._cancelled.add(task)
         task.cancel()
+
+    def _take_stream_message(self, message: Message) -> None:
+        if isinstance(message, StreamStep):
+            self.mailbox.finish(message)
+            self._take_step(message)
+        elif isinstance(message, StreamCall):
+            options = options_of(getattr(type(self.instance), message.frame.endpoint, None))
+            task = reading_loop.new_task(self._loop, self._run(message), self._context.copy())
+            stream = _RunningStream(
+                StreamWriter(self, message), task, not (options and options.concurrent)
+            )
+            self._tasks[task], self._streams[message] = message, stream
+            task.add_done_callback(self._advance, context=self._context)
+            if stream.is_serial:
+                self._serial_task = task
+                self.mailbox.return_credit(message)
+                message.cost = 0  # It may end out of turn, like a concurrent call.
+            else:  # Its steps bypass the mailbox, where a serial call may be waiting for them.
+                message.deliver = lambda step: self._call_soon(lambda: self._take_step(step))
+
+    def _take_step(self, step: StreamStep) -> None:
+        stream = self._streams.get(step.call)
+        wake = stream and stream.writer.admit(step.cause) and stream.next_step
+        if stream and wake and not wake.done():
+            stream.next_step, step.call.awaits_turn = None, False
+            wake.set_result(None)
+            if stream.is_serial:
+                self._serial_task = stream.task
+
+    async def _send_items(self, stream: _RunningStream, items: object) -> None:
+        writer, loop = stream.writer, stream.task.get_loop()
+        if not isinstance(items, AsyncGenerator):
+            raise writer.wrong_kind(items, "an async generator")
+        try:
+            while not writer.must_stop:
+                try:
+                    item = await anext(items)
+                except StopAsyncIteration:
+                    return
+                writer.send(item)
+                del item
+                if not writer.must_stop:
+                    stream.next_step = loop.create_future()
+                    if stream.is_serial:
+                        self._serial_task, writer.call.awaits_turn = None, True
+                        loop.call_soon(self._advance, context=self._context)
+                    await stream.next_step
+            self._cancelled.add(stream.task)
+            raise asyncio.CancelledError
+        finally:
+            with writer.closing():
+                await items.aclose()
+
+    def _cancel_step(self, call: StreamCall) -> None:
+        """Cancel a closed stream that is between two yields. A paused one stops in its turn."""
+        stream = self._streams.get(call)
+        if stream is None or stream.task in self._cancelled:
+            return
+        if stream.next_step is None:
+            self._cancel(stream.task)
+        elif call.is_lockstep:  # It may have steps left to make.
+            stream.task.get_loop().call_later(_LOCKSTEP_SECONDS, self._cancel_step, call)
 
     async def _supervise(self, report: Supervise) -> None:
         self._enter()

@@ -6,6 +6,7 @@ any one of several things would do, as with `FIRST_COMPLETED`, it finds none.
 
 import asyncio
 import concurrent.futures
+import gc
 import sys
 import traceback
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from mesh_client.calls.future import Future, Source, source_of
 from mesh_client.calls.gathered import Gathered
 from mesh_client.calls.scope import RunningActor
 from mesh_server.agent.mailbox import Message
+
+_SUSPENDED = ("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await")
 
 
 def waits_of(actor: RunningActor, message: Message | None) -> list[object]:
@@ -60,7 +63,7 @@ def _parts_of(awaited: asyncio.Future[Any]) -> list[object]:
     waiter = getattr(awaited, "_fut_waiter", None)
     step: Any = awaited.get_coro()
     while waiter and not isinstance(step, Future):
-        frame = getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None)
+        frame, inner = look_into(step)
         if frame is None:
             return [waiter]
         match _function_of(frame):
@@ -72,8 +75,18 @@ def _parts_of(awaited: asyncio.Future[Any]) -> list[object]:
                 return list(frame.f_locals["fs"])
             case "asyncio.taskgroups", "__aexit__":
                 return list(getattr(frame.f_locals["self"], "_tasks", ()))
-        step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
+        step = inner
     return [step] if waiter else []
+
+
+def look_into(awaitable: object) -> tuple[FrameType | None, object]:
+    """Return the frame of a suspended coroutine or generator, and what that is awaiting."""
+    if type(awaitable).__name__ in ("async_generator_asend", "async_generator_athrow"):
+        awaitable = gc.get_referents(awaitable)[0]  # No attribute leads to its generator.
+    for frame, inner in _SUSPENDED:
+        if found := getattr(awaitable, frame, None):
+            return found, getattr(awaitable, inner)
+    return None, None
 
 
 def _wrapped_by(awaited: asyncio.Future[Any]) -> list[object]:

@@ -17,7 +17,7 @@ from mesh_client.calls.collectors import Collector, EachReply
 from mesh_client.calls.mesh_waits import MeshWait, PendingStart, PendingStop
 from mesh_client.calls.receiver import Inbox
 from mesh_client.calls.scope import ProcContext
-from mesh_server.agent.mailbox import Message
+from mesh_server.agent.mailbox import Message, StreamCall
 from mesh_server.agent.peers import Peer
 from mesh_server.agent.router import PROBE_SECONDS
 from mesh_server.agent.routes import Target
@@ -111,7 +111,8 @@ class DeadlockDetector:
             call = next((each for each in found if each.sender.peer.id == peer.id), None)
             if call is None or call.is_excused:
                 return
-            is_queued = call not in mailbox.running
+            is_paused = isinstance(call, StreamCall) and call.awaits_turn
+            is_queued = is_paused or call not in mailbox.running
             message = message if is_queued else call
         waits = _needs_of(actor, message)
         if handler := is_queued and actor.supervisor:  # It takes no message until that has ended.

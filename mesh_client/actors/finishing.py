@@ -73,14 +73,14 @@ class _StoppingActor:
         waited = [
             message
             for message in unfinished
-            if not message.is_excused and (is_closed or message.standing != Standing.LATE)
+            if not _is_optional(message) and (is_closed or message.standing != Standing.LATE)
         ]
         if not actor.is_constructed:
             is_early = time.monotonic() - self._began < CONSTRUCTOR_SECONDS and not self.is_given_up
             return "__init__" if waited or is_early else ""
         if not waited and time.monotonic() - self._began < _BLOCKING_SECONDS:
             excused = (each for each in unfinished if each.standing != Standing.CUT_OFF)
-            waited = [each for each in excused if each.is_excused and not each.frame.daemon][:1]
+            waited = [each for each in excused if _is_optional(each) and not each.frame.daemon][:1]
         if not waited:
             return "__supervise__" if actor.is_supervising and not self.is_given_up else ""
         if waited[-1] not in mailbox.running:
@@ -178,7 +178,7 @@ class Finisher:
         for each in actors:
             each.is_given_up |= is_giving_up
             messages = each.actor.mailbox.unfinished()
-            each.actor.cut_off(one for one in messages if is_giving_up or one.is_excused)
+            each.actor.cut_off(one for one in messages if is_giving_up or _is_optional(one))
         if is_giving_up and actors:
             self._ctx.proc.tasks.start(self._name_what_is_in_transit(command, actors[0].actor))
 
@@ -225,6 +225,11 @@ class Finisher:
         if mailbox := self._ctx.proc.mailboxes.by_mesh.get(actor_mesh):
             for message in mailbox.unfinished():
                 message.excuse()
+
+
+def _is_optional(message: Message) -> bool:
+    """Whether a stop goes on without this message, once the other work is finished."""
+    return message.is_excused or message.is_open_stream
 
 
 def _ranks_inside(command: Finish) -> dict[int, Shape | None]:

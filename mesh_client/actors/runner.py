@@ -24,6 +24,7 @@ from mesh_client.actors.constructor_order import ConstructorTurn
 from mesh_client.calls import scatter, scope
 from mesh_client.calls.port import ResponsePort, encode_json
 from mesh_client.calls.remote_exceptions import RemoteException
+from mesh_client.calls.stream import close_streams_of
 from mesh_client.errors import StoppedError
 from mesh_server.agent.executor import Executor, SerialExecutor
 from mesh_server.agent.flush import flush
@@ -152,13 +153,14 @@ class ActorRunner(ABC):
         dropped: collections.Counter[str] = collections.Counter()
         accepted, seen = set(), set()
         for message in [each for each in messages if each.standing != Standing.CUT_OFF]:
-            if not message.is_excused:
+            if not (message.is_excused or message.is_open_stream):
                 accepted.add(message.frame.endpoint)
             message.standing = Standing.CUT_OFF
             key = message.sender, message.frame.sequence  # An interrupted read may repeat one.
             if self.mailbox.refusal and not self._error:  # Otherwise its failure tells everyone.
                 self.mailbox.fail(message)
-                dropped[message.frame.endpoint] += not (message.frame.daemon or key in seen)
+                is_endless = message.frame.daemon or message.is_open_stream
+                dropped[message.frame.endpoint] += not (is_endless or key in seen)
                 seen.add(key)
             if message in self.mailbox.running:
                 self._cut_off_at = time.monotonic()
@@ -442,6 +444,7 @@ class ActorRunner(ABC):
     def _report_ended(self) -> None:
         """Report the end, once the messages that the cleanup has sent have arrived."""
         self.instance, self._has_reported_end = None, True
+        close_streams_of(self)
         proc, before = self.ctx.proc, self._sent_before_cleanup
         routes = [] if before is None else proc.router.routes.all()
         meshes = [route.mesh for route in routes if route.sent != (before or {}).get(route.mesh, 0)]

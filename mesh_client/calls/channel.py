@@ -37,7 +37,8 @@ class Channel(Generic[R]):
         """
         ctx = here().ctx
         inbox = Inbox(ctx, once=once)
-        return Port(PortAddress(ctx.job, ctx.proc.id, inbox.port)), PortReceiver(inbox)
+        port: Port[R] = Port(PortAddress(ctx.job, ctx.proc.id, inbox.port, is_open_ended=not once))
+        return port, PortReceiver(inbox, port.close)
 
 
 def send(

@@ -1,7 +1,8 @@
 """`Endpoint`: one method of every actor in a mesh, and the ways to call it."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from mesh_client.calls import features
@@ -10,11 +11,13 @@ from mesh_client.calls.future import Future
 from mesh_client.calls.interface import Propagate
 from mesh_client.calls.scope import scope_in
 from mesh_client.calls.sender import EndpointSender
+from mesh_client.calls.stream import Stream, StreamSender, open_stream
 from mesh_client.value_mesh import ValueMesh
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Direct = TypeVar("Direct")
+Direct = TypeVar("Direct", covariant=True)
+Item = TypeVar("Item")
 
 
 class Endpoint(Generic[P, R, Direct]):
@@ -99,6 +102,53 @@ class Endpoint(Generic[P, R, Direct]):
         sender.send(here, call.target, call, args, kwargs)
         return iter(call.futures)
 
+    def iter(
+        self: "Endpoint[P, Any, Iterable[Item] | AsyncIterable[Item]]",
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Stream[Item]:
+        """Run a generator on the mesh's only actor, and return its items as they come.
+
+        Each item is a copy, made at its `yield`. There the actor may run other messages.
+
+        Raises:
+            TypeError: The endpoint does not yield.
+            ValueError: The mesh has more than one actor.
+
+        Example:
+            for token in generator.tokens.iter("Once upon a time"):  # Or async for.
+                print(token, end="")
+        """
+        sender = self._stream_sender
+        if (extent := sender.actors.shape.extent).nelements != 1:
+            raise ValueError(
+                f"iter needs one actor, but {sender.title} has {extent}; "
+                "slice the mesh, or use iter_all"
+            )
+        return open_stream(sender, scope_in(sender.job), args, kwargs, as_meshes=False)
+
+    def iter_all(
+        self: "Endpoint[P, Any, Iterable[Item] | AsyncIterable[Item]]",
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Stream[ValueMesh[Item]]:
+        """Run a generator on every actor, in lockstep, and return each step's items together.
+
+        The ranks must yield equally often. They may use collectives between their yields.
+
+        Example:
+            for losses in trainers.epoch.iter_all():
+                print(losses.values())
+        """
+        sender = self._stream_sender
+        return open_stream(sender, scope_in(sender.job), args, kwargs, as_meshes=True)
+
+    @functools.cached_property
+    def _stream_sender(self) -> StreamSender:
+        return StreamSender(self.sender)
+
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Send to every actor, and want no reply. An exception in the endpoint fails its actor.
 
@@ -138,7 +188,7 @@ class Endpoint(Generic[P, R, Direct]):
         """Raise `RuntimeError`. An endpoint is a plain method only inside its actor, on `self`."""
         raise RuntimeError(
             f"{self.sender.title} is an endpoint; "
-            "use call, call_one, choose, stream or broadcast on it"
+            "use call, call_one, choose, stream, broadcast or iter on it"
         )
 
     def __reduce__(self) -> tuple[object, ...]:

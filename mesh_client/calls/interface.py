@@ -52,6 +52,8 @@ class Method(NamedTuple):
     signature: inspect.Signature
     options: EndpointOptions | None
     """None if the method is not marked as an endpoint."""
+    yields: bool | None = False
+    """Whether it is a generator. None for a wrapper around one, which may return anything."""
 
 
 class Interface:
@@ -61,8 +63,8 @@ class Interface:
         self.class_name = class_name
         self.methods = methods
         self.is_async = is_async
-        self.checked: dict[tuple[str, bool], set[object]] = {}
-        """For each method, with or without a port, the forms of call that are known to fit it."""
+        self.checked: dict[tuple[str, bool, bool], set[object]] = {}
+        """For each method, with or without a port or a stream, the forms of call that fit it."""
 
     @property
     def endpoints(self) -> set[str]:

@@ -37,6 +37,8 @@ class PortAddress(NamedTuple):
     rank: int | None = None
     """For the port of a call, the rank whose reply it takes."""
     as_json: bool = False
+    is_open_ended: bool = False
+    """Whether it is a channel for any number of values, whose receiver must know its senders."""
 
 
 class Port(Generic[T]):
@@ -58,6 +60,9 @@ class Port(Generic[T]):
         """Send a copy of `value`. `TypeError` if it cannot be pickled.
 
         It blocks while a channel holds 64 MiB that have not been read. A reply never blocks.
+
+        Raises:
+            ChannelClosedError: The channel has been closed.
         """
         payload = encode_json(value) if self._address.as_json else codec.encode(value)
         self._post(frames.FRAME_KIND_RESULT, payload)
@@ -73,16 +78,31 @@ class Port(Generic[T]):
             payload = codec.encode(error, "the exception")
         self._post(frames.FRAME_KIND_RAISE, payload)
 
+    def close(self) -> None:
+        """Close the channel, for all its senders. Closing it again does nothing.
+
+        The receiver still gets every value whose `send` has returned, and then its loop ends.
+
+        Raises:
+            TypeError: This is the response port of a call.
+        """
+        address = self._address
+        if address.rank is not None:
+            raise TypeError("only a channel can be closed; a response port takes one reply")
+        channel_flow.note_closed(scope.scope_in(address.job).ctx, address.proc, address.port)
+        self._send_frame(Frame(kind=frames.FRAME_KIND_CLOSE), None)
+
     def _post(self, kind: "frames.FrameKind.ValueType", payload: Payload) -> None:
         data, segment = payload
         size = segment.size if segment else 0
-        job, proc, port, rank, _ = self._address
+        job, proc, port, rank, _, is_open_ended = self._address
         if rank is None:
-            channel_flow.wait_for_room(scope.scope_in(job).ctx, proc, port, len(data) + size)
+            ctx = scope.scope_in(job).ctx
+            channel_flow.before_send(ctx, proc, port, len(data) + size, asks_first=is_open_ended)
         self._send_frame(Frame(kind=kind, payload=data, segment_size=size), segment)
 
     def _send_frame(self, frame: Frame, segment: Segment | None) -> None:
-        job, proc, port, rank, _ = self._address
+        job, proc, port, rank, _, _ = self._address
         router = scope.scope_in(job).ctx.router
         frame.call_id = port
         if rank is not None:
@@ -91,7 +111,7 @@ class Port(Generic[T]):
             router.send_to_port(proc, frame, segment)
 
     def __reduce__(self) -> tuple[object, ...]:
-        _, proc, port, rank, _ = self._address
+        _, proc, port, rank, _, _ = self._address
         if port and rank is not None:
             port_holders.note_pickled(proc, port, rank)
         return Port, (self._address,)

@@ -5,14 +5,23 @@ import collections
 import contextlib
 import logging
 import weakref
-from collections.abc import Generator
-from typing import Any, Generic, NoReturn, TypeVar
+from collections.abc import Callable, Generator
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from mesh_api.v1.endpoints_pb2 import FRAME_KIND_ASK_ROOM, FRAME_KIND_RESULT, Frame
-from mesh_client.calls.future import Future, Outcome, raising
+from mesh_api.v1.endpoints_pb2 import (
+    FRAME_KIND_ASK_ROOM,
+    FRAME_KIND_CLOSE,
+    FRAME_KIND_RESULT,
+    Frame,
+    FrameKind,
+)
+from mesh_client.calls import channel_flow
+from mesh_client.calls.future import Future, Outcome
 from mesh_client.calls.replies import outcome_of
 from mesh_client.calls.scope import ProcContext
+from mesh_client.errors import ChannelClosedError
 from mesh_server.agent.peers import Peer
+from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CREDIT_WINDOW, MESSAGE_OVERHEAD, MIB, STALL_SECONDS
 from mesh_server.transport import waiting
 from mesh_server.transport.bulk.segments import Segment
@@ -20,6 +29,16 @@ from mesh_server.transport.bulk.segments import Segment
 T = TypeVar("T")
 
 _log = logging.getLogger("actormesh")
+
+_END: Any = object()
+
+
+def _closed() -> NoReturn:
+    raise ChannelClosedError("the channel has been closed, and has no more values")
+
+
+def _used_up() -> NoReturn:
+    raise RuntimeError("this channel was opened for one value")
 
 
 class Inbox:
@@ -39,6 +58,8 @@ class Inbox:
         self._window = CREDIT_WINDOW
         self._blocked: list[tuple[Peer, int]] = []
         """The senders that wait for room, each with the id of its request."""
+        self._senders: set[ProcId] = set()
+        self._is_closing = False
         self._ending: Outcome | None = None
         self.listeners: waiting.Listeners = []
         self.queues: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
@@ -79,6 +100,10 @@ class Inbox:
 
     def hold(self, peer: Peer, request: int) -> None:
         """Reply to a sender's request once there is room. On the I/O loop."""
+        if self._is_closing:
+            _release(self._ctx, [(peer, request)], FRAME_KIND_CLOSE)
+            return
+        self._senders.add(peer.id)
         self._blocked.append((peer, request))
         if self._size < self._window:
             _release(self._ctx, self._blocked)
@@ -103,16 +128,29 @@ class Inbox:
 
     def put(self, frame: Frame, segment: Segment | None) -> None:
         """Keep a value that has arrived. On the I/O loop."""
+        if frame.kind == FRAME_KIND_CLOSE:
+            self._begin_closing()
+            return
         outcome = outcome_of(self._ctx, "the endpoint", frame.rank, frame, segment)
         if not frame.call_id:
-            self._ending = outcome
+            self._ending = self._ending or outcome
         else:
             size = len(frame.payload) + frame.segment_size + MESSAGE_OVERHEAD
             self._size += size
             self._values.append((outcome, size))
             if self._once:
-                self._ending = raising(RuntimeError("this channel was opened for one value"))
+                self._ending = _used_up
                 self._close()
+        waiting.notify(self.listeners)
+
+    def _begin_closing(self) -> None:
+        if not self._is_closing:
+            self._is_closing = True
+            _release(self._ctx, self._blocked, FRAME_KIND_CLOSE)
+            channel_flow.flush_senders(self._ctx, self.port, self._senders, self._end)
+
+    def _end(self) -> None:
+        self._ending = self._ending or _closed
         waiting.notify(self.listeners)
 
 
@@ -131,16 +169,20 @@ def _drop(*_: object) -> None:
     pass
 
 
-def _release(ctx: ProcContext, blocked: list[tuple[Peer, int]]) -> None:
-    """Let the senders in `blocked` go on. Any thread may call."""
+def _release(
+    ctx: ProcContext,
+    blocked: list[tuple[Peer, int]],
+    answer: "FrameKind.ValueType" = FRAME_KIND_RESULT,
+) -> None:
+    """Answer the senders in `blocked`, by default to let them go on. Any thread may call."""
     with contextlib.suppress(IndexError):
         while True:
             peer, request = blocked.pop()
-            peer.send(Frame(kind=FRAME_KIND_RESULT, call_id=request, rank=ctx.proc.id.rank))
+            peer.send(Frame(kind=answer, call_id=request, rank=ctx.proc.id.rank))
 
 
 def serve_room_requests(ctx: ProcContext) -> None:
-    """Have a proc reply to the senders that ask for room in its channels."""
+    """Have a proc reply to the senders that ask for room in its channels, and to their closes."""
 
     def on_request(peer: Peer, frame: Frame, segment: Segment | None) -> None:
         listener = ctx.router.calls.ports.get(frame.port)
@@ -150,23 +192,57 @@ def serve_room_requests(ctx: ProcContext) -> None:
             _release(ctx, [(peer, frame.call_id)])
 
     ctx.proc.on_frame_kind(FRAME_KIND_ASK_ROOM, on_request)
+    channel_flow.serve_flushes(ctx)
 
 
 class PortReceiver(Generic[T]):
-    """The receiving end of a channel, from `Channel.open`. It stays in the proc that opened it."""
+    """The receiving end of a channel, from `Channel.open`. It stays in the proc that opened it.
 
-    def __init__(self, inbox: Inbox) -> None:
+    `for` and `async for` give its values, until the channel is closed.
+    """
+
+    def __init__(self, inbox: Inbox, close: Callable[[], None]) -> None:
         self._inbox = inbox
+        self._close = close
 
     def recv(self) -> Future[T]:
         """Return a future of the next value.
 
-        The future takes its value only when it is waited for, so a timeout loses none.
+        The future takes its value only when it is waited for, so a timeout loses none. After the
+        last value of a closed channel, it raises `ChannelClosedError`.
 
         Example:
             value = receiver.recv().get(timeout=5)  # In async code: await receiver.recv()
         """
         return _NextValue(self._inbox)
+
+    def close(self) -> None:
+        """Do as `Port.close`. Later sends raise, and the values sent so far can still be read."""
+        self._close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            value: T = _NextValue(self._inbox, marks_end=True).get()
+        except StopIteration as error:  # It would pass for the channel's end.
+            raise RuntimeError(f"the channel was sent {error!r}") from error
+        if value is _END:
+            raise StopIteration
+        return value
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            value: T = await _NextValue(self._inbox, marks_end=True)
+        except StopAsyncIteration as error:
+            raise RuntimeError(f"the channel was sent {error!r}") from error
+        if value is _END:
+            raise StopAsyncIteration
+        return value
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a PortReceiver stays where it was opened; send its Port")
@@ -175,10 +251,11 @@ class PortReceiver(Generic[T]):
 class _NextValue(Future[Any]):
     """Takes a value only as its waiter resumes. The tasks of one loop take turns, oldest first."""
 
-    __slots__ = ("_inbox", "_is_blocking", "_queue")
+    __slots__ = ("_inbox", "_is_blocking", "_marks_end", "_queue")
 
-    def __init__(self, inbox: Inbox) -> None:
+    def __init__(self, inbox: Inbox, *, marks_end: bool = False) -> None:
         super().__init__(inbox)
+        self._marks_end = marks_end
         self._listeners = inbox.listeners
         self._inbox = inbox
         self._is_blocking = False
@@ -186,7 +263,8 @@ class _NextValue(Future[Any]):
 
     def done(self) -> bool:
         if self._outcome is None and self._is_next() and (outcome := self._inbox.take()):
-            self._settle(outcome)
+            is_end = self._marks_end and outcome in (_closed, _used_up)
+            self._settle((lambda: _END) if is_end else outcome)
         if self._outcome is not None:
             self._leave_queue()
         return super().done()

@@ -38,6 +38,8 @@ class SpecialArgumentError(TypeError):
 class EndpointSender:
     """Sends messages to one method of some actors. It is the working part of an `Endpoint`."""
 
+    opens_streams = False
+
     def __init__(
         self, actors: ActorRef, name: str, takes_port: bool, timeout: float | None = None
     ) -> None:
@@ -49,7 +51,8 @@ class EndpointSender:
         self.job = actors.info.job
         self.title = f"{actors.info.name}.{name}"
         self.method = actors.info.interface.methods[name]
-        self._checked = actors.info.interface.checked.setdefault((name, takes_port), set())
+        way = name, takes_port, self.opens_streams
+        self._checked = actors.info.interface.checked.setdefault(way, set())
         head = Frame(kind=FRAME_KIND_CALL, endpoint=name, response_port=takes_port)
         head.daemon = bool(self.method.options and self.method.options.daemon)
         self._head = head.SerializeToString()
@@ -120,7 +123,11 @@ class EndpointSender:
         return Target(everyone.route, everyone.actor_mesh, Shape.single(rank), everyone.whole)
 
     def check_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Raise `TypeError` if the arguments do not fit the method's signature."""
+        """Raise `TypeError` if the arguments, or this way of calling, do not fit the method."""
+        if self.method.yields and not self.opens_streams:
+            raise TypeError(f"{self.title} yields; read its items with iter, or iter_all")
+        if self.method.yields is False and self.opens_streams:
+            raise TypeError(f"{self.title} does not yield; use call or call_one on it")
         supplied = (None, None) if self.takes_port else (None,)
         try:
             self.method.signature.bind(*supplied, *args, **kwargs)

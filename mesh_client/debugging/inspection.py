@@ -16,6 +16,7 @@ from typing import Any
 from mesh_api.v1.agent_pb2 import ProcEvent
 from mesh_api.v1.inspection_pb2 import ActorFinding, Finding, Probe, RunningCall, ThreadStack
 from mesh_client.actors import hooks
+from mesh_client.actors.awaited import look_into
 from mesh_client.calls.scope import ProcContext, RunningActor
 from mesh_server.agent.stacks import DUMP_SIGNAL, StackEntry, dump_name, user_stack
 
@@ -99,9 +100,10 @@ def _stacks(actors: list[RunningActor]) -> Iterator[ThreadStack]:
 
 
 def _awaited_by(awaitable: object) -> Iterator[StackEntry]:
-    while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
+    frame, inner = look_into(awaitable)
+    while frame:
         yield _entry(frame)
-        awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "gi_yieldfrom", None)
+        frame, inner = look_into(inner)
 
 
 def _entries_to(frame: FrameType) -> list[StackEntry]:

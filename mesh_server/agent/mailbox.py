@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import enum
 import logging
 import math
 import time
-from collections.abc import Container
-from typing import Protocol
+import weakref
+from collections.abc import Callable, Container
+from typing import Protocol, cast
 
 from mesh_api.v1.agent_pb2 import Supervise
 from mesh_api.v1.common_pb2 import Failure
@@ -26,12 +28,13 @@ from mesh_server.transport.bulk.segments import Segment
 _log = logging.getLogger("actormesh")
 
 _MOST_UNWANTED = 65536
+_NO_FRAME = Frame()
 
 
 class SenderState:
     """What a mailbox keeps about one proc that sends to it."""
 
-    __slots__ = ("cancelled", "credit_due", "items", "last_taken", "peer", "unwanted")
+    __slots__ = ("cancelled", "credit_due", "items", "last_taken", "peer", "streams", "unwanted")
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
@@ -45,6 +48,8 @@ class SenderState:
         """The ids of its queued calls that it has cancelled."""
         self.unwanted: Recent[int, None] = Recent(_MOST_UNWANTED)
         """The ids of its calls that it no longer waits for."""
+        self.streams: weakref.WeakValueDictionary[int, StreamCall] = weakref.WeakValueDictionary()
+        """The streams that it has opened, by call id."""
 
 
 class Standing:
@@ -71,6 +76,9 @@ class Message:
         "standing",
         "started",
     )
+
+    is_plain = True
+    """False for the opening of a stream, and for its steps."""
 
     def __init__(self, sender: SenderState, frame: Frame, segment: Segment | None) -> None:
         self.sender = sender
@@ -105,9 +113,73 @@ class Message:
         """Whether it was accepted in its own right, and not because other work sent it."""
         return self.standing == Standing.ACCEPTED and not self.frame.follow_up
 
+    @property
+    def is_open_stream(self) -> bool:
+        """Whether it is a stream, which only its reader may end. No stop waits for one."""
+        return False
+
     def excuse(self) -> None:
         """Keep stops from waiting for it."""
         self.standing = max(self.standing, Standing.EXCUSED)
+
+
+class StepCause(enum.Enum):
+    """Why a paused generator is to be looked at."""
+
+    CONTINUE = enum.auto()  # It has credit left.
+    CREDIT = enum.auto()  # Its reader has room for another batch.
+    CLOSE = enum.auto()  # Its reader has gone.
+
+
+class StreamCall(Message):
+    """A request to run a generator. It counts as running until that has ended, even when paused."""
+
+    is_plain = False
+
+    def __init__(
+        self,
+        sender: SenderState,
+        frame: Frame,
+        segment: Segment | None,
+        deliver: Callable[["StreamStep"], object],
+    ) -> None:
+        super().__init__(sender, frame, segment)
+        self.standing = Standing.LATE  # What it sends must not keep a stop going for ever.
+        self.deliver = deliver
+        """Takes each step to the actor. Any thread may call."""
+        self.is_lockstep = math.prod(frame.ranks.sizes) > 1
+        self.is_abandoned = False
+        """Whether its reader has gone."""
+        self.is_closing = False
+        """Whether its generator's `finally` blocks are running."""
+        self.awaits_turn = False
+        """Whether an async actor has paused it, and must finish its current message first."""
+
+    @property
+    def is_excused(self) -> bool:
+        """Whether it may be cut off to let a stop go on."""
+        return super().is_excused or (self.is_abandoned and not self.is_closing)
+
+    @property
+    def is_open_stream(self) -> bool:
+        """Whether its generator is not being closed."""
+        return not self.is_closing
+
+    def request_step(self, cause: StepCause) -> None:
+        """Have the actor look at the generator. Any thread may call."""
+        self.deliver(StreamStep(self, cause))
+
+
+class StreamStep(Message):
+    """A generator's place in the queue. Like an ITEM, it is no call, and is not counted as one."""
+
+    is_plain = False
+
+    def __init__(self, call: StreamCall, cause: StepCause) -> None:
+        super().__init__(call.sender, _NO_FRAME, None)
+        self.is_item, self.standing = True, Standing.LATE
+        self.call = call
+        self.cause = cause
 
 
 class MailboxConsumer(Protocol):
@@ -168,7 +240,12 @@ class Mailbox:
 
     def put(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Queue a CALL or an ITEM, or refuse it if the actor is stopping. On the I/O loop."""
-        message = Message(self.sender(peer), frame, segment)
+        sender = self.sender(peer)
+        if frame.opens_stream:  # A repeat must not displace the first.
+            message: Message = StreamCall(sender, frame, segment, self._put_step)
+            sender.streams.setdefault(frame.call_id, cast(StreamCall, message))
+        else:
+            message = Message(sender, frame, segment)
         message.is_item = frame.kind == FRAME_KIND_ITEM
         if self.admits is not None and peer.id.mesh not in self.admits:
             self._refuse(message)
@@ -182,7 +259,7 @@ class Mailbox:
     def try_put(self, peer: Peer, frame: Frame) -> bool:
         """Queue a small CALL from a known sender on any thread, or return False."""
         sender, consumer = self.senders.get(peer.id), self.consumer
-        if sender is None or consumer is None or self.refusal or self.sealed:
+        if sender is None or consumer is None or self.refusal or self.sealed or frame.opens_stream:
             return False
         self.queue.append(Message(sender, frame, None))
         consumer.wake()
@@ -248,6 +325,8 @@ class Mailbox:
         """Give a call its item. False for an item, a repeat, and a call that is given up."""
         sender, slot, sequence = message.sender, message.frame.slot, message.frame.sequence
         if message.is_item:
+            if not message.is_plain:
+                return True
             sender.items[slot] = message
             return False
         if sequence <= sender.last_taken[slot]:
@@ -278,13 +357,40 @@ class Mailbox:
 
     def cancel(self, peer: Peer, call_id: int, slot: int) -> None:
         """Drop a queued call, or cancel a running one. On the I/O loop."""
-        if sender := self.senders.get(peer.id):
+        sender = self.senders.get(peer.id)
+        if stream := sender and sender.streams.get(call_id):
+            self._abandon(stream)
+        elif sender:
             self.set_wanted(peer, call_id, False)
             sender.cancelled.add(call_id)  # First, in case `take` is at this very call.
             if call_id <= sender.last_taken.get(slot, 0):
                 sender.cancelled.discard(call_id)
                 if self.consumer:
                     self.consumer.cancel(sender, call_id)
+
+    def resume(self, peer: Peer, call_id: int) -> None:
+        """Give a stream credit for another batch of items. On the I/O loop."""
+        if stream := (sender := self.senders.get(peer.id)) and sender.streams.get(call_id):
+            stream.request_step(StepCause.CREDIT)
+
+    def forget(self, sender: SenderState) -> None:
+        """Drop what is kept about a proc that has gone, and close its streams. On the I/O loop."""
+        del self.senders[sender.peer.id]
+        for stream in list(sender.streams.values()):
+            self._abandon(stream)
+
+    def _abandon(self, stream: StreamCall) -> None:
+        if not stream.is_abandoned:
+            stream.is_abandoned = True
+            stream.request_step(StepCause.CLOSE)
+            if self.consumer:
+                self.consumer.cancel(stream.sender, stream.call_id)
+
+    def _put_step(self, step: StreamStep) -> None:
+        if not self.sealed:
+            self.queue.append(step)
+            if self.consumer:
+                self.consumer.wake()
 
     def seal(self) -> None:
         """Drop what is queued and all that comes later. Any thread may call."""

@@ -41,6 +41,11 @@ class Mailboxes:
         if mailbox := self.by_mesh.get(frame.actor_mesh):
             mailbox.cancel(peer, frame.call_id, frame.slot)
 
+    def on_resume(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
+        """Pass a RESUME to its mailbox."""
+        if mailbox := self.by_mesh.get(frame.actor_mesh):
+            mailbox.resume(peer, frame.call_id)
+
     def on_wanted(self, peer: Peer, frame: Frame, segment: Segment | None) -> None:
         """Pass a WANTED or an UNWANTED to its mailbox."""
         if mailbox := self.by_mesh.get(frame.actor_mesh):
@@ -76,7 +81,7 @@ class Mailboxes:
         """Drop what is kept about a proc that has gone, unless it sends by another than `link`."""
         for mailbox in self.by_mesh.values():
             if (sender := mailbox.senders.get(proc)) and link in (None, sender.peer.link):
-                del mailbox.senders[proc]
+                mailbox.forget(sender)
 
     def calls_from(self, proc_mesh: int) -> list[Message]:
         """Return the unfinished messages whose senders, in this proc mesh, want a reply."""

@@ -38,6 +38,9 @@ class PendingCall(ABC):
         """
         return False
 
+    def on_yield(self, frame: Frame, segment: Segment | None) -> None:  # noqa: B027 (optional)
+        """Take an item of a stream from a rank in `waiting`, on the I/O loop."""
+
 
 class PendingCalls:
     """Passes replies to their calls and ports. But for `try_reply`, use it on the I/O loop."""
@@ -52,6 +55,11 @@ class PendingCalls:
             self._deliver(call, frame.rank, frame, segment)
         elif port := self.ports.get(frame.call_id):
             port(frame, segment)
+
+    def on_yield(self, frame: Frame, segment: Segment | None) -> None:
+        """Pass an item to its stream, unless that has ended."""
+        if (call := self.pending.get(frame.call_id)) and frame.rank in call.waiting:
+            call.on_yield(frame, segment)
 
     def try_reply(self, frame: Frame) -> bool:
         """Do on any thread what `on_reply` would, or return False. Either may follow the other."""

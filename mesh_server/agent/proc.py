@@ -100,6 +100,8 @@ class Proc:
             frames.FRAME_KIND_CALL: self.mailboxes.on_message,
             frames.FRAME_KIND_ITEM: self.mailboxes.on_message,
             frames.FRAME_KIND_CANCEL: self.mailboxes.on_cancel,
+            frames.FRAME_KIND_RESUME: self.mailboxes.on_resume,
+            frames.FRAME_KIND_YIELD: lambda _, frame, segment: calls.on_yield(frame, segment),
             frames.FRAME_KIND_UNWANTED: self.mailboxes.on_wanted,
             frames.FRAME_KIND_WANTED: self.mailboxes.on_wanted,
             frames.FRAME_KIND_WATCH: self.mailboxes.on_watch,

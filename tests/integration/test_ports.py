@@ -20,6 +20,7 @@ from mesh_client import (
     this_host,
 )
 from mesh_client.calls.scope import here
+from mesh_client.errors import ChannelClosedError
 from support import WAIT, Runner, ask, die, values
 
 
@@ -337,3 +338,65 @@ def test_a_port_that_arrives_ahead_of_the_view_of_its_restarted_proc_works(new_p
     ask(server, Port.send, ask(client, open_channel), 2)
     ask(server, release_views)
     assert ask(client, lambda: sys.receiver.recv().get(WAIT)) == 2
+
+
+def test_a_close_ends_the_loop_after_all_that_any_proc_has_sent(new_procs):
+    runners = new_procs({"n": 2}).spawn("runners", Runner)  # They have yet to find this proc.
+    port, receiver = Channel.open()
+    runners.run.call(lambda: port.send(own_rank())).get(WAIT)
+    port.close()
+    assert sorted(receiver) == [0, 1]
+    assert list(receiver) == []
+    assert isinstance(receiver.recv().exception(WAIT), ChannelClosedError)
+    with pytest.raises(ChannelClosedError):
+        port.send("late")
+    with pytest.raises(ActorError, match="ChannelClosedError"):
+        runners.run.call(port.send, "late").get(WAIT)
+
+
+def test_a_sender_closes_a_channel_that_is_read_with_async_for(runners):
+    port, receiver = Channel.open()
+
+    def produce():
+        port.send(1)
+        port.exception(KeyError("between"))
+        port.send(2)
+        port.close()
+        port.close()
+
+    async def read(seen):
+        async for value in receiver:
+            seen.append(value)
+
+    runners.slice(n=0).run.broadcast(produce)
+    with pytest.raises(KeyError):
+        asyncio.run(read(seen := []))
+    asyncio.run(read(seen))
+    assert seen == [1, 2]
+    with pytest.raises(ActorError, match="ChannelClosedError"):  # It had never sent.
+        ask(runners.slice(n=1), port.send, "late")
+
+
+def test_the_receivers_close_stops_a_sender_and_outlasts_a_dead_one(runners, new_procs, faults):
+    port, receiver = Channel.open()
+    doomed = new_procs(on_failure=lambda failure: True).spawn("doomed", Runner)
+    ask(doomed, port.send, "last words")
+    doomed.run.call_one(die).exception(WAIT)
+
+    def flood():
+        while True:
+            port.send(bytes(1 << 20))
+
+    flooding = runners.slice(n=0).run.call_one(flood)
+    assert [len(each) for each in take(receiver, 2)] == [len("last words"), 1 << 20]
+    receiver.close()
+    assert isinstance(flooding.exception(WAIT).exception, ChannelClosedError)
+    assert {len(each) for each in receiver} <= {1 << 20}
+
+
+def test_a_channel_for_one_value_ends_after_it_and_a_response_port_cannot_be_closed(board):
+    port, receiver = Channel.open(once=True)
+    port.send("only")
+    assert list(receiver) == ["only"]
+    with pytest.raises(ActorError, match="only a channel can be closed"):
+        board.with_port.call_one(Port.close).get(WAIT)

@@ -5,7 +5,7 @@ import sys
 
 # An ignore comment that silences nothing is an error, so each one is a mistake that must be caught.
 PROGRAM = """
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import assert_type
 
 from mesh_client import (
@@ -28,6 +28,10 @@ class Trainer(Actor):
     def later(self, port: Port[str], key: int) -> None:
         port.send(key)  # type: ignore[arg-type]
 
+    @endpoint
+    def losses(self, steps: int) -> Iterator[float]:
+        yield from self.losses(steps - 1)
+
 
 class Tuned(Trainer):
     @endpoint
@@ -43,6 +47,10 @@ class Server(Actor):
     @concurrent_endpoint
     async def fetch(self, path: str) -> bytes:
         return b""
+
+    @concurrent_endpoint
+    async def tokens(self, prompt: str) -> AsyncIterator[str]:
+        yield prompt
 
 
 procs = this_host().spawn_procs({"gpus": 2})
@@ -66,6 +74,12 @@ port, receiver = Channel[float].open()
 assert_type(receiver, PortReceiver[float])
 assert_type(receiver.recv().get(), float)
 send(trainers.step, ([1],), {}, port)
+assert_type(list(receiver), list[float])
+
+assert_type(list(trainers.losses.options(timeout=1).iter(3)), list[float])
+assert_type(next(trainers.losses.iter_all(3)), ValueMesh[float])
+trainers.losses.iter("three")  # type: ignore[arg-type]
+trainers.twice.iter()  # type: ignore[misc]
 
 trainers.step.call()  # type: ignore[call-arg]
 trainers.step.call("batch")  # type: ignore[arg-type]
@@ -86,6 +100,7 @@ async def main() -> None:
         assert_type(await server.load.call_one("path"), int)
         assert_type(await server.fetch.call("path"), ValueMesh[bytes])
         assert_type(await server.fetch.choose("path").as_asyncio(), bytes)
+        assert_type([each async for each in server.tokens.iter("prompt")], list[str])
         await server.fetch.call(404)  # type: ignore[arg-type]
 """
 

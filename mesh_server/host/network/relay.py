@@ -15,6 +15,7 @@ from mesh_api.v1.endpoints_pb2 import (
     FRAME_KIND_ERROR,
     FRAME_KIND_HELLO,
     FRAME_KIND_RESULT,
+    FRAME_KIND_YIELD,
     Frame,
 )
 from mesh_api.v1.host_pb2 import Expect, HostEvent
@@ -36,7 +37,13 @@ from mesh_server.transport.link import Link, Network
 
 _LAST_FRAMES_SECONDS = 1.0  # A stream may still hold what its proc sent before it ended.
 _REDIAL_SECONDS = 0.1
-_REPLIES = (FRAME_KIND_RESULT, FRAME_KIND_ERROR, FRAME_KIND_BUNDLE, FRAME_KIND_CREDIT)
+_REPLIES = (
+    FRAME_KIND_RESULT,
+    FRAME_KIND_ERROR,
+    FRAME_KIND_BUNDLE,
+    FRAME_KIND_CREDIT,
+    FRAME_KIND_YIELD,
+)
 
 _log = logging.getLogger("actormesh")
 

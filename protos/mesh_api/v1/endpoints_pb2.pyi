@@ -44,7 +44,7 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     FRAME_KIND_ENDED: _FrameKind.ValueType  # 7
     """The actor will never answer `call_id` or, if that is zero, anything. `failure` says why."""
     FRAME_KIND_CANCEL: _FrameKind.ValueType  # 8
-    """Drop `call_id` if it is queued, and cancel it if it is running and async."""
+    """Drop `call_id` if it is queued, and cancel it if it is running and async. A stream is closed."""
     FRAME_KIND_PING: _FrameKind.ValueType  # 9
     """Answer with an empty RESULT, to show that all earlier frames have arrived."""
     FRAME_KIND_HELLO: _FrameKind.ValueType  # 10
@@ -67,6 +67,16 @@ class _FrameKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Send an ENDED when the actor ends."""
     FRAME_KIND_STOPPING: _FrameKind.ValueType  # 19
     """The actor is stopping, and takes no more messages from the receiver. `failure` says why."""
+    FRAME_KIND_YIELD: _FrameKind.ValueType  # 20
+    """The payload is the next item of the stream `call_id`. Its RESULT, ERROR or ENDED follows the last."""
+    FRAME_KIND_RESUME: _FrameKind.ValueType  # 21
+    """The generator of the stream `call_id` may yield one more batch of items."""
+    FRAME_KIND_CLOSE: _FrameKind.ValueType  # 22
+    """The channel `call_id` is closed: to its receiver, a request, and to a sender, the answer to an
+    ASK_ROOM.
+    """
+    FRAME_KIND_FLUSH_CHANNEL: _FrameKind.ValueType  # 23
+    """The channel `port` is closed. Answer `call_id` with an empty RESULT, behind all values sent to it."""
 
 class FrameKind(_FrameKind, metaclass=_FrameKindEnumTypeWrapper):
     """What a frame asks of its receiver."""
@@ -88,7 +98,7 @@ FRAME_KIND_CREDIT: FrameKind.ValueType  # 6
 FRAME_KIND_ENDED: FrameKind.ValueType  # 7
 """The actor will never answer `call_id` or, if that is zero, anything. `failure` says why."""
 FRAME_KIND_CANCEL: FrameKind.ValueType  # 8
-"""Drop `call_id` if it is queued, and cancel it if it is running and async."""
+"""Drop `call_id` if it is queued, and cancel it if it is running and async. A stream is closed."""
 FRAME_KIND_PING: FrameKind.ValueType  # 9
 """Answer with an empty RESULT, to show that all earlier frames have arrived."""
 FRAME_KIND_HELLO: FrameKind.ValueType  # 10
@@ -111,6 +121,16 @@ FRAME_KIND_WATCH: FrameKind.ValueType  # 18
 """Send an ENDED when the actor ends."""
 FRAME_KIND_STOPPING: FrameKind.ValueType  # 19
 """The actor is stopping, and takes no more messages from the receiver. `failure` says why."""
+FRAME_KIND_YIELD: FrameKind.ValueType  # 20
+"""The payload is the next item of the stream `call_id`. Its RESULT, ERROR or ENDED follows the last."""
+FRAME_KIND_RESUME: FrameKind.ValueType  # 21
+"""The generator of the stream `call_id` may yield one more batch of items."""
+FRAME_KIND_CLOSE: FrameKind.ValueType  # 22
+"""The channel `call_id` is closed: to its receiver, a request, and to a sender, the answer to an
+ASK_ROOM.
+"""
+FRAME_KIND_FLUSH_CHANNEL: FrameKind.ValueType  # 23
+"""The channel `port` is closed. Answer `call_id` with an empty RESULT, behind all values sent to it."""
 Global___FrameKind: typing_extensions.TypeAlias = FrameKind
 
 class _TransferStep:
@@ -318,6 +338,8 @@ class Frame(google.protobuf.message.Message):
     HOLDER_FIELD_NUMBER: builtins.int
     TRANSFER_FIELD_NUMBER: builtins.int
     SHARES_SEGMENT_FIELD_NUMBER: builtins.int
+    OPENS_STREAM_FIELD_NUMBER: builtins.int
+    ENDS_BATCH_FIELD_NUMBER: builtins.int
     kind: Global___FrameKind.ValueType
     """What the receiver must do with it."""
     sequence: builtins.int
@@ -364,9 +386,13 @@ class Frame(google.protobuf.message.Message):
     follow_up: builtins.bool
     """Whether this CALL was sent by work that a stop waits for, and so is waited for too."""
     port: builtins.int
-    """The channel of an ASK_ROOM."""
+    """The channel of an ASK_ROOM, or of a FLUSH_CHANNEL and its answer."""
     shares_segment: builtins.bool
     """Whether other ranks get the segment of this ITEM too, so that none may write it in place."""
+    opens_stream: builtins.bool
+    """Whether the endpoint of this CALL is a generator, whose items the caller wants as YIELDs."""
+    ends_batch: builtins.bool
+    """Whether this YIELD is the last of a batch, so that the reader owes a RESUME once it has taken it."""
     @property
     def ranks(self) -> mesh_api.v1.common_pb2.Shape:
         """The receivers' ranks in it, with the dimensions that the caller sees."""
@@ -437,9 +463,11 @@ class Frame(google.protobuf.message.Message):
         holder: Global___Holder | None = ...,
         transfer: Global___Transfer | None = ...,
         shares_segment: builtins.bool = ...,
+        opens_stream: builtins.bool = ...,
+        ends_batch: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "holder", b"holder", "ranks", b"ranks", "source", b"source", "transfer", b"transfer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "daemon", b"daemon", "endpoint", b"endpoint", "failure", b"failure", "follow_up", b"follow_up", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "holder", b"holder", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "parts", b"parts", "payload", b"payload", "port", b"port", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "shares_segment", b"shares_segment", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent", "transfer", b"transfer", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor_mesh", b"actor_mesh", "call_id", b"call_id", "credit", b"credit", "daemon", b"daemon", "endpoint", b"endpoint", "ends_batch", b"ends_batch", "failure", b"failure", "follow_up", b"follow_up", "gather", b"gather", "generation", b"generation", "has_item", b"has_item", "holder", b"holder", "hosts", b"hosts", "json", b"json", "kind", b"kind", "metadata", b"metadata", "opens_stream", b"opens_stream", "parts", b"parts", "payload", b"payload", "port", b"port", "proc_mesh", b"proc_mesh", "rank", b"rank", "ranks", b"ranks", "response_port", b"response_port", "segment_size", b"segment_size", "sequence", b"sequence", "shares_segment", b"shares_segment", "slot", b"slot", "source", b"source", "source_host", b"source_host", "trace_parent", b"trace_parent", "transfer", b"transfer", "waits", b"waits"]) -> None: ...
 
 Global___Frame: typing_extensions.TypeAlias = Frame
 
