@@ -180,7 +180,8 @@ class Router:
             return
         call.id, call.view = next(self._sequences), call.target.route.view
         self.calls.pending[call.id] = call
-        self.post(call.target, Frame(kind=FRAME_KIND_WATCH))
+        if call.target.actor_mesh:  # The end of a proc is in the view.
+            self.post(call.target, Frame(kind=FRAME_KIND_WATCH))
         self._fail_lost_ranks(call)
 
     def when_routed(self, route: Route, action: Callable[[], object]) -> None:

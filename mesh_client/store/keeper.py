@@ -1,0 +1,251 @@
+"""The keeper: a store's actor on one host. It owns the slabs there, and fetches from others."""
+
+import asyncio
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from mesh_client.actors.actor import Actor, concurrent_endpoint, endpoint
+from mesh_client.calls.future import when_done
+from mesh_client.calls.scope import here
+from mesh_client.errors import ActorError, SupervisionError
+from mesh_client.rdma import BufferLostError, TensorBundle
+from mesh_client.store import checkpoints
+from mesh_client.store.slabs import ALIGNMENT, Box, Mapping, OwnedSlab, Slab, aligned
+
+_TRANSFER_SECONDS = 24 * 3600.0  # A part may be of any size. The loss of a host ends a transfer.
+_SPARE_VERSIONS = 4
+"""A slab that is not reused while this many versions are dropped is freed."""
+
+Boxes = tuple[Box, ...]
+
+
+class PartUnavailableError(RuntimeError):
+    """No keeper that was said to have a part could give it. The directory will soon know why."""
+
+
+class Place(NamedTuple):
+    """Where a box is on the reader's host."""
+
+    slab: Slab
+    start: int
+    is_packed: bool
+    """Whether it was fetched by itself, and so is dense. Otherwise it keeps its strides."""
+
+
+class _Room:
+    """A slab, and the bundles through which other hosts read it. Both outlast a version."""
+
+    def __init__(self, purpose: Hashable, size: int) -> None:
+        self.purpose = purpose
+        self.slab = OwnedSlab(size)
+        self.name = self.slab.begin_use()
+        self.unused_for = 0
+        self.transfer: asyncio.Task[None] | None = None
+        """Fills it from another host."""
+        self._bundles: dict[Boxes, TensorBundle] = {}
+        self._used: set[Boxes] = set()
+
+    def lend(self, boxes: Boxes) -> TensorBundle:
+        if boxes not in self._bundles:
+            self._bundles[boxes] = TensorBundle(_views(self.slab.mapping, boxes))
+        self._used.add(boxes)
+        return self._bundles[boxes]
+
+    def vacate(self) -> None:
+        """End this use. The bundles that it did not need are dropped."""
+        self.slab.mapping.stamp = 0
+        for boxes in self._bundles.keys() - self._used:
+            dropping = self._bundles.pop(boxes).drop()
+            when_done(dropping, dropping.exception)
+        self._used.clear()
+
+    def free(self) -> None:
+        self._used.clear()
+        self.vacate()
+        self.slab.free()
+
+
+@dataclass
+class _Holding:
+    """What a host has of one version."""
+
+    parts: dict[int, _Room] = field(default_factory=dict)
+    fetched: dict[tuple[int, Box], tuple[_Room, int]] = field(default_factory=dict)
+    rooms: list[_Room] = field(default_factory=list)
+
+
+class Keeper(Actor):
+    """Holds the parts that were published on its host, copies of others, and what readers fetched.
+
+    The directory decides what it holds, and for how long. A version is named by its id.
+    """
+
+    def __init__(self, host: int) -> None:
+        if here().ctx.proc.place.host != host:
+            raise RuntimeError("its host has been replaced")
+        self._holdings: dict[int, _Holding] = {}
+        self._spares: dict[Hashable, _Room] = {}
+        """A publisher or a reader gets the slab that it had before, whose pages it has mapped."""
+        self._live: set[int] = set()
+        self._last_dropped = 0
+
+    @endpoint
+    async def allocate(self, version: int, rank: int, size: int) -> Slab:
+        """Return the slab that a rank of this host writes its part to."""
+        return self._new_part(version, rank, size).name
+
+    @endpoint
+    async def drop(self, versions: dict[int, bool], live: set[int]) -> None:
+        """Let versions go. Each has a flag, which is set if a publisher may still write to it."""
+        self._live, self._last_dropped = live, max(self._last_dropped, *versions)
+        for purpose, room in list(self._spares.items()):
+            room.unused_for += len(versions)
+            if room.unused_for > _SPARE_VERSIONS:
+                self._spares.pop(purpose).free()
+        for version, is_written in versions.items():
+            for room in self._holdings.pop(version, _Holding()).rooms:
+                is_filling = room.transfer and not room.transfer.done()
+                if is_written or is_filling or room.purpose in self._spares:
+                    room.free()
+                else:
+                    room.vacate()
+                    self._spares[room.purpose] = room
+
+    @endpoint
+    async def lend(self, version: int, rank: int, boxes: Boxes) -> TensorBundle:
+        """Return a bundle of some bytes of a part, for another keeper to read."""
+        return self._part(version, rank).lend(boxes)
+
+    @concurrent_endpoint(daemon=True)
+    async def copy(self, version: int, rank: int, size: int, sources: Sequence[Any]) -> Slab:
+        """Copy a whole part to this host, from the first of some keepers that gives it."""
+        room = self._new_part(version, rank, size)
+        boxes = (Box.of_range(ALIGNMENT, size - ALIGNMENT),)
+        room.transfer = _start(_fetch(room, boxes, version, rank, boxes, sources))
+        await asyncio.shield(room.transfer)
+        return room.name
+
+    @concurrent_endpoint(daemon=True)
+    async def fetch(
+        self, version: int, wanted: dict[int, tuple[Boxes, Sequence[Any]]]
+    ) -> dict[int, list[Place]]:
+        """Bring boxes of some ranks' parts to this host, unless they are here, and say where."""
+        places = await asyncio.gather(*(self._bring(version, k, *v) for k, v in wanted.items()))
+        return dict(zip(wanted, places, strict=True))
+
+    @concurrent_endpoint
+    async def write_files(
+        self, version: int, manifests: list[bytes], ranks: list[int], file: str
+    ) -> checkpoints.Written:
+        """Write these ranks' share of a checkpoint to one file."""
+        rooms = {rank: self._part(version, rank) for rank in ranks}
+        parts = {rank: room.slab.mapping for rank, room in rooms.items()}
+        return await asyncio.to_thread(checkpoints.write_share, manifests, parts, file)
+
+    @concurrent_endpoint
+    async def read_files(
+        self, version: int, path: str, rank: int, ranks: int
+    ) -> tuple[Slab, int, bytes, bytes]:
+        """Make a part of one share of a checkpoint. Return its slab, size, digest and manifest."""
+        share = await asyncio.to_thread(checkpoints.Share, path, rank, ranks)
+        room = self._new_part(version, rank, share.size)
+        await asyncio.to_thread(share.read_into, room.slab.mapping)
+        return room.name, share.size, *share.manifest.pack()
+
+    @concurrent_endpoint
+    async def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run a step of a save or a load that needs this host's file system, and no slab."""
+        return await asyncio.to_thread(function, *args)
+
+    async def __cleanup__(self, error: BaseException | None) -> None:
+        held = [room for holding in self._holdings.values() for room in holding.rooms]
+        for room in [*held, *self._spares.values()]:
+            if room.transfer:
+                room.transfer.cancel()
+            room.slab.free()
+
+    async def _bring(
+        self, version: int, rank: int, boxes: Boxes, sources: Sequence[Any]
+    ) -> list[Place]:
+        holding = self._holding(version)
+        if (room := holding.parts.get(rank)) and room.transfer and not _has_failed(room):
+            await asyncio.shield(room.transfer)  # A copy of the whole part is on its way.
+            return [Place(room.name, box.start, False) for box in boxes]
+        fetched = holding.fetched
+        if new := tuple(
+            box for box in boxes if (rank, box) not in fetched or _has_failed(fetched[rank, box][0])
+        ):
+            packed, end = [], ALIGNMENT
+            for box in new:
+                packed.append(Box(end, box.shape, ()))
+                end = aligned(end + math.prod(box.shape))
+            room = self._new_room(holding, (rank, new[0], len(new)), end)
+            room.transfer = _start(_fetch(room, packed, version, rank, new, sources))
+            fetched.update({(rank, a): (room, b.start) for a, b in zip(new, packed, strict=True)})
+        found = [fetched[rank, box] for box in boxes]
+        places = [Place(room.name, start, True) for room, start in found]
+        for transfer in {room.transfer for room, _ in found if room.transfer}:
+            await asyncio.shield(transfer)
+        return places
+
+    def _holding(self, version: int) -> _Holding:
+        if version <= self._last_dropped and version not in self._live:
+            raise PartUnavailableError("the version has been dropped")
+        return self._holdings.setdefault(version, _Holding())
+
+    def _part(self, version: int, rank: int) -> _Room:
+        if (room := self._holding(version).parts.get(rank)) is None:
+            raise PartUnavailableError(f"the part of rank {rank} is not on this host")
+        return room
+
+    def _new_part(self, version: int, rank: int, size: int) -> _Room:
+        holding = self._holding(version)
+        room = holding.parts[rank] = self._new_room(holding, rank, size)
+        return room
+
+    def _new_room(self, holding: _Holding, purpose: Hashable, size: int) -> _Room:
+        for failed in list(filter(_has_failed, holding.rooms)):
+            holding.rooms.remove(failed)
+            failed.free()
+        room = self._spares.pop(purpose, None)
+        if room and room.slab.fits(size):
+            room.name, room.unused_for, room.transfer = room.slab.begin_use(), 0, None
+        else:
+            if room:
+                room.free()
+            room = _Room(purpose, size)
+        holding.rooms.append(room)
+        return room
+
+
+def _views(mapping: Mapping, boxes: Sequence[Box]) -> dict[str, torch.Tensor]:
+    return {str(index): mapping.view(torch.uint8, *box) for index, box in enumerate(boxes)}
+
+
+def _has_failed(room: _Room) -> bool:
+    task = room.transfer
+    return bool(task and task.done() and (task.cancelled() or task.exception()))
+
+
+def _start(transfer: Any) -> asyncio.Task[None]:
+    """Start a task whose error is for those who wait, and is not printed if they have all left."""
+    task = asyncio.create_task(transfer)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
+
+
+async def _fetch(
+    room: _Room, into: Sequence[Box], version: int, rank: int, boxes: Boxes, sources: Sequence[Any]
+) -> None:
+    views, errors = _views(room.slab.mapping, into), []
+    for source in sources:
+        try:
+            bundle = await source.lend.call_one(version, rank, boxes)
+            return await bundle.read_into(views, timeout=_TRANSFER_SECONDS)  # type: ignore[no-any-return]
+        except (ActorError, BufferLostError, SupervisionError) as error:
+            errors.append(str(error))
+    raise PartUnavailableError(f"the part of rank {rank} could not be read: {'; '.join(errors)}")
