@@ -326,7 +326,7 @@ class Catalog:
             self.release(agreement.version)
 
     def _evict(self, *, is_news: bool = True) -> None:
-        """Drop all but the last `keep` versions, the newest settled one, and those that are held."""
+        """Drop all but the last `keep` versions, the newest settled one and those held."""
         current = [each for each in self.whole if not each.is_rolled_back]
         kept = [*current[-self.keep :], self.newest()]
         for each in [each for each in self.whole if not (each.holds or each in kept)]:
