@@ -54,7 +54,8 @@ def run_trial(name: str, python: str, cases: Sequence[str], limit: float) -> lis
 def _environment(system: System, scratch: str) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "MESH_TRANSPORT"}
     path = os.pathsep.join(map(str, [_ROOT, _ROOT / "protos"]))
-    return {**inherited, "PYTHONPATH": path, "TMPDIR": scratch, **system.env}
+    own = {"PYTHONPATH": path, "TMPDIR": scratch, "XDG_STATE_HOME": scratch}
+    return {**inherited, **own, **system.env}
 
 
 def _report(headline: str, log: Path) -> None:

@@ -74,6 +74,7 @@ from mesh_server.model.shape import Shape, Slice
 _features.register_built_in(
     "mesh_client.debugging.breakpoints",
     "mesh_client.debugging.inspection",
+    "mesh_client.debugging.sampling",
     "mesh_client.telemetry.api",
     "mesh_client.workspace.reload.reloader",
 )

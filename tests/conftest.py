@@ -4,7 +4,9 @@ import gc
 import importlib
 import os
 import re
+import shutil
 import signal
+import tempfile
 import threading
 
 import psutil
@@ -20,6 +22,10 @@ from support.scripts import run  # noqa: F401 (a fixture)
 
 # OpenMP's idle threads would spin on the cores that other tests, and other hosts' procs, need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# No job of the tests may write its history to the real home.
+os.environ["XDG_STATE_HOME"] = _state_home = tempfile.mkdtemp(prefix="mesh-test-state-")
+os.environ.pop("MESH_HISTORY", None)
 
 # A run in the background would otherwise pass an ignored SIGINT on to its host agents.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
@@ -48,6 +54,10 @@ _LONGEST = re.compile(
     r"|logs|network|payloads|rdma|signals|sim|slurm|supervision|surroundings|tensor"
     r"|tensor_operators|train_fsdp)"
 )
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_state_home, ignore_errors=True)
 
 
 def pytest_collection_modifyitems(items):

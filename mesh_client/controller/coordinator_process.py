@@ -47,7 +47,9 @@ class CoordinatorProcess:
             self._child.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._child.kill()
-            self._child.wait()
+            # Not even a kill ends a process that is closing its history on a hung file system.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(STOP_SECONDS)
         shutil.rmtree(self._job_dir.path, ignore_errors=True)
 
     def disown(self) -> None:

@@ -12,14 +12,17 @@ import threading
 import traceback
 from abc import abstractmethod
 
-from mesh_api.v1.agent_pb2 import Alert
+from mesh_api.v1.agent_pb2 import Alert, ProcEvent
 from mesh_api.v1.allocation_pb2 import ReleaseRequest
 from mesh_api.v1.common_pb2 import Failure, Patience
 from mesh_client.actors.proc_runner import ProcRunner, run_exit_hooks
+from mesh_client.controller import script_report
 from mesh_client.controller.fault_hook import ScriptExit
+from mesh_client.controller.notebook import ipython_shell
 from mesh_client.meshes import lifecycle
 from mesh_server.agent.executor import ThreadExecutor
 from mesh_server.agent.proc import Pickles, Proc
+from mesh_server.history.setting import history_is_enabled
 from mesh_server.host.processes.proc_setup import flush_files
 from mesh_server.model import failures
 from mesh_server.model.errors import UnreachableError
@@ -37,6 +40,7 @@ class RootProc(ProcRunner):
         super().__init__(ThreadExecutor(), is_controller=True)
         _script_exit.prepare()
         lifecycle.patience_for(None)  # A bad setting must raise now, and not at the script's end.
+        history_is_enabled()
         # Made now, because no thread can start once the interpreter is exiting.
         self._supervisor = self.executor.serial_executor("mesh-supervisor")
 
@@ -44,6 +48,7 @@ class RootProc(ProcRunner):
         """Start as any proc does, and print the coordinator's alerts."""
         proc.on_command("alert", _show_alert)
         super().start(proc, bootstrap)
+        proc.emit(ProcEvent(script=script_report.of_start()))
 
     def close(self, patience: Patience | None = None) -> None:
         """Stop every mesh, report the failures that are left, and leave the job.
@@ -62,10 +67,18 @@ class RootProc(ProcRunner):
             self._leave(failures.stopped("", "the job has ended"))
 
     def _wind_up(self, patience: Patience) -> None:
+        self._report_ending()
         with contextlib.suppress(UnreachableError):
             self.scope.ctx.run(lambda: self._stop_everything(patience))
         self._finish_supervising()
+        self._report_ending()  # Work that the stop has lost changes the status.
         self._finish_printing()
+
+    def _report_ending(self) -> None:
+        has_raised = _script_exit.exiting.is_set() and _script_raised() and not ipython_shell()
+        error = sys.last_value if has_raised else None
+        report = script_report.of_end(error, _script_exit.status or _status_of_loss or None)
+        self.scope.ctx.proc.emit(ProcEvent(script=report))
 
     def _exit(self) -> None:
         """Do nothing: only the script ends its process."""

@@ -17,7 +17,9 @@ from mesh_client.sim.hosts import Cluster
 from mesh_client.sim.network import CallbackQueue
 from mesh_client.sim.procs import SharedParts, SimProc
 from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.recording.recorder import Recorder
 from mesh_server.coordinator.services import registration
+from mesh_server.history.setting import history_is_enabled
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.job_directory import JobDirectory
@@ -104,6 +106,9 @@ class Simulation(root.RootProc):
             self._job_dir, CallbackQueue(self._on_error), rpc.local_channel(path), SharedExecutor()
         )
         self.cluster = cluster = Cluster(job, shared, seed, latency, lease)
+        self._recorder = (
+            Recorder(job, self._on_error, is_simulated=True) if history_is_enabled() else None
+        )
         job.begin(cluster.local_host)
         await self._server.start()
         self._tasks.start(self._serve_until_dismissed(job))
@@ -125,6 +130,9 @@ class Simulation(root.RootProc):
             shutil.rmtree(self._job_dir.path, ignore_errors=True)
 
     async def _shut_down(self, ending: Failure) -> None:
+        if self._recorder:
+            await asyncio.sleep(0)  # For the script's last report to arrive.
+            await self._recorder.close()
         self.controller.close(ending)
         self.cluster.close()
         self.cluster.shared.executor.close()

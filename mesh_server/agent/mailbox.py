@@ -1,5 +1,6 @@
 """The queue of messages that wait for one actor."""
 
+import bisect
 import collections
 import contextlib
 import enum
@@ -23,6 +24,7 @@ from mesh_server.agent.peers import Peer
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CREDIT_STEP, MESSAGE_OVERHEAD
 from mesh_server.model.recent import Recent
+from mesh_server.model.timing import BOUNDS, SHORTEST, Timing
 from mesh_server.transport.bulk.segments import Segment
 
 _log = logging.getLogger("actormesh")
@@ -219,6 +221,8 @@ class Mailbox:
         """During a stop, the proc meshes whose messages still come in. None admits everyone."""
         self.progress = 0
         """How many messages have finished that show a stop to be getting on."""
+        self.timings: dict[str, Timing] | None = collections.defaultdict(Timing)
+        """How long the messages of each endpoint have taken. None in a job without a history."""
         self._has_warned = False
         self.sealed = False
         """Set once the actor will take nothing more out."""
@@ -283,6 +287,13 @@ class Mailbox:
     def finish(self, message: Message) -> None:
         """Record that a message from `take` has ended."""
         del self.running[message]
+        if self.timings is not None:
+            seconds, timing = (
+                time.monotonic() - message.started,
+                self.timings[message.frame.endpoint],
+            )
+            timing.seconds += seconds
+            timing.counts[0 if seconds < SHORTEST else bisect.bisect(BOUNDS, seconds)] += 1
         if self.refusal:
             self.progress += message.is_from_before_stop or self.admits == ()
 

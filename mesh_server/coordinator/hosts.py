@@ -93,6 +93,8 @@ class Hosts:
     def __init__(self) -> None:
         self.hosts: dict[int, Host] = {}
         self.inquiries = Inquiries()
+        self.is_recorded = False
+        """Whether the job keeps a history."""
         self.next_host_id = itertools.count(LOCAL_HOST + 1).__next__
 
     def add_host(self, host: Host) -> Host:
@@ -145,6 +147,7 @@ class Hosts:
                 host_name=host.name,
                 host_address=host.address,
                 post_mortem=mesh.post_mortem,
+                is_recorded=self.is_recorded,
                 hosts=mesh.host_table.hosts,
                 devices=_devices_of(mesh, here[0]),
             )

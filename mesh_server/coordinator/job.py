@@ -63,10 +63,11 @@ class Job(Hosts):
         self.events: EventFeed[Event] = EventFeed(EVENT_BYTES)
         self.debug_sessions: Sessions[ProcRecord] = Sessions()
         self.observers: dict[str, list[Observer]] = collections.defaultdict(list)
-        """Callbacks by kind of event. Each is called with a proc or a host, and the content.
+        """Callbacks by kind of event. Each is called with what it concerns, and the content.
 
         For a proc, the kinds are the field names of `ProcEvent`, "output", "signalled" and "gone".
-        For a host, they are "host_finding", "output_flushed", "host_draining" and "host_lost".
+        For a host, they are "host_finding", "host_report", "output_flushed", "host_draining" and
+        "host_lost". For a mesh, the kind is "event".
         """
         self.on_end: list[Callable[[], object]] = [self.events.close, self.inquiries.dismiss]
         """Called when the controller has ended the job."""
@@ -74,6 +75,8 @@ class Job(Hosts):
         """Set when the coordinator should exit, even if the script is still running."""
         self.check_room: Callable[[int], None] = lambda count: None
         """Raises `RefusedError` if that many more processes do not fit on the local host."""
+        self.history_problem: Callable[[], str] = lambda: "MESH_HISTORY is off"
+        """Returns why the job's history is not being written, or an empty string."""
         self._ready_waiters: dict[int, asyncio.Event] = {}
         self._busy_at_exit: set[ProcRecord] | None = None
         """From the end of the script on, the procs that may not have finished its messages."""
@@ -104,6 +107,8 @@ class Job(Hosts):
                 self._on_proc_event(host, proc, event)
         elif event.HasField("finding"):
             self._notify("host_finding", host, event.finding)
+        elif event.HasField("report"):
+            self._notify("host_report", host, event.report)
         elif event.HasField("held_port"):
             if isinstance(mesh := self.ownership.meshes.get(event.held_port.mesh), ProcMeshRecord):
                 worlds.on_port_held(self, mesh, event.held_port)
@@ -342,6 +347,7 @@ class Job(Hosts):
         event = Event(kind=kind, time=time.time(), ranks=ranks, failure=failure)
         event.mesh, event.mesh_name, event.proc_mesh = mesh.id, mesh.name, mesh.procs.id
         self.events.append(event)
+        self._notify("event", mesh, event)
         self._failure_count += kind == EVENT_KIND_FAILED
 
     def changed(self, mesh: AnyMesh) -> None:
@@ -370,6 +376,6 @@ class Job(Hosts):
         self.views.on_exited(proc)
         self._notify("gone", proc, None)
 
-    def _notify(self, kind: str, subject: ProcRecord | Host, content: object) -> None:
+    def _notify(self, kind: str, subject: ProcRecord | Host | AnyMesh, content: object) -> None:
         for observe in self.observers[kind]:
             observe(subject, content)

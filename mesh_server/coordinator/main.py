@@ -21,8 +21,10 @@ from mesh_server.coordinator import remote_host
 from mesh_server.coordinator.draining import DrainingJob
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.recording.recorder import Recorder
 from mesh_server.coordinator.services import registration, workspace
 from mesh_server.coordinator.services.endpoints import Gateway
+from mesh_server.history.setting import history_is_enabled
 from mesh_server.host.capacity import measure_capacity
 from mesh_server.host.processes import signals
 from mesh_server.host.processes.launcher import ProcessLauncher
@@ -102,17 +104,22 @@ async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
     registration.add_services(job, server, functools.partial(remote_host.attach, parts))
     route = functools.partial(workspace.route, job, local.services.mirror)
     workspace_pb2_grpc.add_WorkspaceServicer_to_server(WorkspaceService(route), server)
+    recorder = Recorder(job, fail) if history_is_enabled() else None
     job.begin(local)
     await server.start()
     try:
         with contextlib.suppress(BrokenPipeError):
             os.write(sys.stdout.fileno(), b"\n")
         await _until_the_controller_ends(job)
+        if recorder:
+            recorder.end()  # The procs that are killed next have not failed.
         if exit_code:  # Or the script would be told that its procs were killed, and blame them.
             await server.stop(None)
         present = [host for host in job.hosts.values() if host.lost is None and not host.is_joining]
         await asyncio.gather(
-            local.services.close(), *(host.leave(shutdown=False) for host in present)
+            local.services.close(),
+            *([recorder.close()] if recorder else []),
+            *(host.leave(shutdown=False) for host in present),
         )
     finally:
         shutil.rmtree(job_dir.path, ignore_errors=True)

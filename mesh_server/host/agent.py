@@ -1,11 +1,13 @@
 """The host agent's part in one job: it starts procs, and links them to the coordinator."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 
 from mesh_api.v1 import common_pb2
 from mesh_api.v1.agent_pb2 import Contact, ProcCommand, ProcEvent
+from mesh_api.v1.history_pb2 import HostReport, TakeSample
 from mesh_api.v1.host_pb2 import Expect, HoldPort, HostCommand, HostEvent, Launch, Tell
 from mesh_api.v1.inspection_pb2 import Finding, Probe, ProcessFinding
 from mesh_server.host.logs.output import OutputSender
@@ -14,6 +16,7 @@ from mesh_server.host.network.relay import Relay
 from mesh_server.host.pickle_spool import PickleSpool
 from mesh_server.host.proc_exit_reporter import ExitReporter, ProcessObserver
 from mesh_server.host.proc_slot import EmbeddedProc, ProcSlot, SendCommand
+from mesh_server.host.processes import usage
 from mesh_server.host.processes.process import Process
 from mesh_server.host.starter import Launcher
 from mesh_server.model.errors import ProtocolError, RefusedError
@@ -163,6 +166,19 @@ class HostAgent:
         except (OSError, RuntimeError) as error:  # This process is out of descriptors or threads.
             _log.warning("the procs of this host cannot be inspected", exc_info=error)
         self._report(HostEvent(finding=Finding(probe=probe.id, processes=processes)))
+
+    def _on_take_sample(self, request: TakeSample) -> None:
+        if request.pids:
+            own_pids = {slot.contact.pid for slot in self.slots.values() if slot.contact}
+            self._tasks.start(self._measure(request, own_pids))
+        else:
+            self._report(HostEvent(report=HostReport()))
+
+    async def _measure(self, request: TakeSample, own_pids: set[int]) -> None:
+        report = HostReport()
+        with contextlib.suppress(OSError, RuntimeError):  # Out of descriptors or threads.
+            report = await asyncio.to_thread(usage.measure, request, own_pids)
+        self._report(HostEvent(report=report))
 
     def _on_hold_port(self, order: HoldPort) -> None:
         self._report(HostEvent(held_port=self._ports.hold(order)))

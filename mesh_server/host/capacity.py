@@ -2,11 +2,18 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from mesh_api.v1.allocation_pb2 import Capacity
 from mesh_server.devices.visible import visible_gpus
+
+_NO_LIMIT = 1 << 60
+_MEMORY_FILES = (
+    ("", "memory.max", "memory.current", rb"^(?:in)?active_file (\d+)"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", rb"^total_\w*active_file (\d+)"),
+)
 
 
 class Cgroup:
@@ -35,6 +42,17 @@ class Cgroup:
         limits = [_read(folder / "memory.max") for folder in self._folders("")]
         limits += [_read(folder / "memory.limit_in_bytes") for folder in self._folders("memory")]
         return [int(limit) for limit in limits if limit.isdigit()]
+
+    def memory_left(self) -> list[int]:
+        """Return how many bytes each limit has left, with the cache of files counted as free."""
+        left = []
+        for controller, limit_file, usage_file, cache in _MEMORY_FILES:
+            for folder in self._folders(controller):
+                if (limit := _read(folder / limit_file)).isdigit() and int(limit) < _NO_LIMIT:
+                    cached = re.findall(cache, _read(folder / "memory.stat"), re.MULTILINE)
+                    used = int(_read(folder / usage_file) or 0) - sum(map(int, cached))
+                    left.append(max(0, int(limit) - used))
+        return left
 
     def _folders(self, controller: str) -> Iterator[Path]:
         """Yield the group's folder and its parents. A container may see only the topmost."""

@@ -19,6 +19,7 @@ from mesh_server.coordinator.state.records import (
     named,
 )
 from mesh_server.coordinator.state.teardown import requested_stop
+from mesh_server.model.failures import printable
 from mesh_server.model.ids import CONTROLLER, GATEWAY
 from mesh_server.model.limits import STOP_SECONDS
 from mesh_server.transport.grpc import rpc
@@ -43,6 +44,7 @@ class InspectionService(inspection_pb2_grpc.InspectionServicer):
         return api.GetJobResponse(
             job=self._job.id,
             pid=script,
+            history_problem=printable(self._job.history_problem()),
             command=command.removesuffix("\0").split("\0"),
             seconds=time.monotonic() - self._began,
             hosts=sum(host.lost is None for host in self._job.hosts.values()),

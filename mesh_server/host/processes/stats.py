@@ -58,6 +58,14 @@ def take_stacks(pids: Sequence[int]) -> list[ProcessFinding]:
         return list(pool.map(_stacks_of, pids))
 
 
+def read_stacks(pid: int) -> list[ThreadStack]:
+    """Return a process's stacks if py-spy can read them. Unlike a signal, that disturbs nothing."""
+    try:
+        return [stack for stack in _by_py_spy(psutil.Process(pid)) if stack.frames]
+    except (_NoStacksError, OSError, ValueError, psutil.Error):
+        return []
+
+
 def _basic_finding(process: psutil.Process) -> ProcessFinding:
     frozen = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     return ProcessFinding(pid=process.pid, frozen=frozen, memory_bytes=process.memory_info().rss)

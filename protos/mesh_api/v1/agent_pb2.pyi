@@ -11,6 +11,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import mesh_api.v1.common_pb2
 import mesh_api.v1.debugger_pb2
+import mesh_api.v1.history_pb2
 import mesh_api.v1.inspection_pb2
 import mesh_api.v1.logs_pb2
 import sys
@@ -421,6 +422,8 @@ class ProcEvent(google.protobuf.message.Message):
     WAITING_FOR_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
     ENTERED_WORLD_FIELD_NUMBER: builtins.int
+    REPORT_FIELD_NUMBER: builtins.int
+    SCRIPT_FIELD_NUMBER: builtins.int
     watch: builtins.int
     """Asks for the `view` of this proc mesh, now and whenever it changes."""
     started: builtins.int
@@ -479,6 +482,14 @@ class ProcEvent(google.protobuf.message.Message):
     def dropped(self) -> Global___Work:
         """What a stop has cut off in one actor."""
 
+    @property
+    def report(self) -> mesh_api.v1.history_pb2.ProcReport:
+        """The answer to a `take_sample`, or an actor's last sample."""
+
+    @property
+    def script(self) -> mesh_api.v1.history_pb2.ScriptReport:
+        """From the controller, for the job's history."""
+
     def __init__(
         self,
         *,
@@ -500,10 +511,12 @@ class ProcEvent(google.protobuf.message.Message):
         waiting_for: Global___Work | None = ...,
         dropped: Global___Work | None = ...,
         entered_world: builtins.int = ...,
+        report: mesh_api.v1.history_pb2.ProcReport | None = ...,
+        script: mesh_api.v1.history_pb2.ScriptReport | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "entered_world", b"entered_world", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "entered_world", b"entered_world", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed", "mapped", "finished", "waiting_for", "dropped", "entered_world"] | None: ...
+    def HasField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "entered_world", b"entered_world", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "report", b"report", "script", b"script", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["debug", b"debug", "drained", b"drained", "dropped", b"dropped", "ended", b"ended", "entered_world", b"entered_world", "evicted", b"evicted", "failed", b"failed", "finding", b"finding", "finished", b"finished", "hello", b"hello", "kind", b"kind", "locate", b"locate", "mapped", b"mapped", "progress", b"progress", "refreshed", b"refreshed", "report", b"report", "script", b"script", "seen", b"seen", "started", b"started", "waiting_for", b"waiting_for", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "locate", "watch", "seen", "started", "failed", "progress", "drained", "ended", "evicted", "debug", "finding", "refreshed", "mapped", "finished", "waiting_for", "dropped", "entered_world", "report", "script"] | None: ...
 
 Global___ProcEvent: typing_extensions.TypeAlias = ProcEvent
 
@@ -522,6 +535,7 @@ class Start(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     POST_MORTEM_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
+    IS_RECORDED_FIELD_NUMBER: builtins.int
     mesh_name: builtins.str
     """The name of its proc mesh."""
     host: builtins.int
@@ -534,6 +548,8 @@ class Start(google.protobuf.message.Message):
     """How many times its rank has been replaced. Zero for the first proc."""
     post_mortem: builtins.bool
     """Whether any exception in an endpoint opens the debugger."""
+    is_recorded: builtins.bool
+    """Whether the job keeps a history."""
     @property
     def shape(self) -> mesh_api.v1.common_pb2.Shape:
         """The dimensions of that mesh."""
@@ -558,9 +574,10 @@ class Start(google.protobuf.message.Message):
         restarts: builtins.int = ...,
         post_mortem: builtins.bool = ...,
         devices: collections.abc.Iterable[builtins.int] | None = ...,
+        is_recorded: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "host", b"host", "host_address", b"host_address", "host_name", b"host_name", "hosts", b"hosts", "mesh_name", b"mesh_name", "post_mortem", b"post_mortem", "restarts", b"restarts", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "host", b"host", "host_address", b"host_address", "host_name", b"host_name", "hosts", b"hosts", "is_recorded", b"is_recorded", "mesh_name", b"mesh_name", "post_mortem", b"post_mortem", "restarts", b"restarts", "shape", b"shape"]) -> None: ...
 
 Global___Start: typing_extensions.TypeAlias = Start
 
@@ -821,6 +838,7 @@ class ProcCommand(google.protobuf.message.Message):
     ALERT_FIELD_NUMBER: builtins.int
     WORLD_FIELD_NUMBER: builtins.int
     ABORT_WORLD_FIELD_NUMBER: builtins.int
+    TAKE_SAMPLE_FIELD_NUMBER: builtins.int
     constructed_through: builtins.int
     """No actor mesh with this id or a lower one is still to be constructed here."""
     clean_up: builtins.int
@@ -899,6 +917,10 @@ class ProcCommand(google.protobuf.message.Message):
     def world(self) -> Global___World:
         """Set torchrun's variables for this world, and answer with `entered_world`."""
 
+    @property
+    def take_sample(self) -> mesh_api.v1.history_pb2.TakeSample:
+        """Answer with a `report`, for the job's history."""
+
     def __init__(
         self,
         *,
@@ -924,9 +946,10 @@ class ProcCommand(google.protobuf.message.Message):
         alert: Global___Alert | None = ...,
         world: Global___World | None = ...,
         abort_world: builtins.int = ...,
+        take_sample: mesh_api.v1.history_pb2.TakeSample | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["abort_world", b"abort_world", "alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view", "world", b"world"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abort_world", b"abort_world", "alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "view", b"view", "world", b"world"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "close_mailbox", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh", "finish", "excuse", "alert", "world", "abort_world"] | None: ...
+    def HasField(self, field_name: typing.Literal["abort_world", b"abort_world", "alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "take_sample", b"take_sample", "view", b"view", "world", b"world"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort_world", b"abort_world", "alert", b"alert", "clean_up", b"clean_up", "close_mailbox", b"close_mailbox", "construct", b"construct", "constructed_through", b"constructed_through", "debug", b"debug", "drain", b"drain", "embed", b"embed", "evict", b"evict", "excuse", b"excuse", "exit", b"exit", "finish", b"finish", "kind", b"kind", "located", b"located", "log_setting", b"log_setting", "piece", b"piece", "probe", b"probe", "refresh", b"refresh", "start", b"start", "supervise", b"supervise", "take_sample", b"take_sample", "view", b"view", "world", b"world"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["piece", "start", "construct", "constructed_through", "located", "view", "supervise", "drain", "clean_up", "close_mailbox", "exit", "embed", "evict", "debug", "probe", "log_setting", "refresh", "finish", "excuse", "alert", "world", "abort_world", "take_sample"] | None: ...
 
 Global___ProcCommand: typing_extensions.TypeAlias = ProcCommand

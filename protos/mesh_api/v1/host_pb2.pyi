@@ -11,6 +11,7 @@ import google.protobuf.message
 import mesh_api.v1.agent_pb2
 import mesh_api.v1.allocation_pb2
 import mesh_api.v1.common_pb2
+import mesh_api.v1.history_pb2
 import mesh_api.v1.inspection_pb2
 import mesh_api.v1.logs_pb2
 import mesh_api.v1.memory_pb2
@@ -512,6 +513,7 @@ class HostCommand(google.protobuf.message.Message):
     NEIGHBOUR_FIELD_NUMBER: builtins.int
     TUNNELLED_FIELD_NUMBER: builtins.int
     PROBE_FIELD_NUMBER: builtins.int
+    TAKE_SAMPLE_FIELD_NUMBER: builtins.int
     OUTPUT_CREDIT_FIELD_NUMBER: builtins.int
     FLUSH_OUTPUT_FIELD_NUMBER: builtins.int
     HOLD_PORT_FIELD_NUMBER: builtins.int
@@ -553,6 +555,10 @@ class HostCommand(google.protobuf.message.Message):
         """Measure this host's processes, or take their stacks, from outside them."""
 
     @property
+    def take_sample(self) -> mesh_api.v1.history_pb2.TakeSample:
+        """Answer with a `report`, for the job's history."""
+
+    @property
     def hold_port(self) -> Global___HoldPort:
         """Hold a port. A `held_port` follows."""
 
@@ -567,14 +573,15 @@ class HostCommand(google.protobuf.message.Message):
         neighbour: Global___Neighbour | None = ...,
         tunnelled: Global___Tunnelled | None = ...,
         probe: mesh_api.v1.inspection_pb2.Probe | None = ...,
+        take_sample: mesh_api.v1.history_pb2.TakeSample | None = ...,
         output_credit: builtins.int = ...,
         flush_output: builtins.bool = ...,
         hold_port: Global___HoldPort | None = ...,
         bulk_dialled: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "output_credit", "flush_output", "hold_port", "bulk_dialled"] | None: ...
+    def HasField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "take_sample", b"take_sample", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "take_sample", b"take_sample", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "take_sample", "output_credit", "flush_output", "hold_port", "bulk_dialled"] | None: ...
 
 Global___HostCommand: typing_extensions.TypeAlias = HostCommand
 
@@ -599,6 +606,7 @@ class HostEvent(google.protobuf.message.Message):
     FIND_BULK_PORT_FIELD_NUMBER: builtins.int
     UNUSED_RDMA_DEVICES_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
+    REPORT_FIELD_NUMBER: builtins.int
     OUTPUT_FLUSHED_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     HELD_PORT_FIELD_NUMBER: builtins.int
@@ -658,6 +666,10 @@ class HostEvent(google.protobuf.message.Message):
         """The answer to a `probe`."""
 
     @property
+    def report(self) -> mesh_api.v1.history_pb2.HostReport:
+        """The answer to a `take_sample`."""
+
+    @property
     def held_port(self) -> Global___HeldPort:
         """The answer to a `hold_port`."""
 
@@ -683,13 +695,14 @@ class HostEvent(google.protobuf.message.Message):
         find_bulk_port: builtins.int = ...,
         unused_rdma_devices: builtins.str = ...,
         finding: mesh_api.v1.inspection_pb2.Finding | None = ...,
+        report: mesh_api.v1.history_pb2.HostReport | None = ...,
         output_flushed: builtins.bool = ...,
         draining: builtins.bool = ...,
         held_port: Global___HeldPort | None = ...,
         tunnelled: Global___Tunnelled | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "held_port", b"held_port", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "held_port", b"held_port", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "bulk_wanted", "bulk_blocked", "find_bulk_port", "unused_rdma_devices", "finding", "output_flushed", "draining", "held_port", "tunnelled"] | None: ...
+    def HasField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "held_port", b"held_port", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "report", b"report", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["broadcast_to", b"broadcast_to", "bulk_blocked", b"bulk_blocked", "bulk_wanted", b"bulk_wanted", "draining", b"draining", "exited", b"exited", "find_bulk_port", b"find_bulk_port", "find_host", b"find_host", "finding", b"finding", "heard", b"heard", "held_port", b"held_port", "kind", b"kind", "output", b"output", "output_flushed", b"output_flushed", "probe_failed", b"probe_failed", "proc", b"proc", "report", b"report", "said", b"said", "silent", b"silent", "tunnelled", b"tunnelled", "unreachable", b"unreachable", "unused_rdma_devices", b"unused_rdma_devices"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["said", "output", "exited", "find_host", "unreachable", "silent", "heard", "probe_failed", "broadcast_to", "bulk_wanted", "bulk_blocked", "find_bulk_port", "unused_rdma_devices", "finding", "report", "output_flushed", "draining", "held_port", "tunnelled"] | None: ...
 
 Global___HostEvent: typing_extensions.TypeAlias = HostEvent

@@ -97,6 +97,7 @@ class GetJobResponse(google.protobuf.message.Message):
     HOSTS_FIELD_NUMBER: builtins.int
     PROCS_FIELD_NUMBER: builtins.int
     ACTORS_FIELD_NUMBER: builtins.int
+    HISTORY_PROBLEM_FIELD_NUMBER: builtins.int
     job: builtins.str
     """Its id."""
     pid: builtins.int
@@ -107,6 +108,8 @@ class GetJobResponse(google.protobuf.message.Message):
     """How many hosts it has, counting the script's."""
     procs: builtins.int
     """How many procs it has, not counting the script."""
+    history_problem: builtins.str
+    """Why its history is not being written. Empty if it is."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The script's command line."""
@@ -125,8 +128,9 @@ class GetJobResponse(google.protobuf.message.Message):
         hosts: builtins.int = ...,
         procs: builtins.int = ...,
         actors: collections.abc.Iterable[builtins.str] | None = ...,
+        history_problem: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["actors", b"actors", "command", b"command", "hosts", b"hosts", "job", b"job", "pid", b"pid", "procs", b"procs", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actors", b"actors", "command", b"command", "history_problem", b"history_problem", "hosts", b"hosts", "job", b"job", "pid", b"pid", "procs", b"procs", "seconds", b"seconds"]) -> None: ...
 
 Global___GetJobResponse: typing_extensions.TypeAlias = GetJobResponse
 

@@ -1,0 +1,115 @@
+"""Writes a history on a thread, so that a slow, full or hung disk never holds up the job."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from mesh_server.history import files
+from mesh_server.history.batch import Batch
+
+_RETRY_SECONDS = 2.0
+_PRUNE_SECONDS = 3600.0
+_HUNG_SECONDS = 1.0
+_LAST_WRITE_SECONDS = 6.0
+_LONGEST_POLL_SECONDS = 0.1
+
+
+class BackgroundWriter:
+    """Takes one batch at a time, and tries it again until it is written. Use it on one loop.
+
+    `on_error` is called on the writer's thread, with an exception that is a bug of ours.
+    """
+
+    def __init__(self, job: str, on_error: Callable[[BaseException], object]) -> None:
+        self._job = job
+        self._on_error = on_error
+        self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._submitted = self._written = 0
+        self._began = 0.0
+        """When the thread took its latest batch."""
+        self.problem = ""
+        """Why the latest write failed. Empty if it did not."""
+        self._thread = threading.Thread(target=self._run, name="mesh-history", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError as error:  # The process is out of threads.
+            self.problem = str(error)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether all batches have been written. Until then, the caller should hold its records."""
+        return self._written == self._submitted
+
+    def submit(self, batch: Batch) -> None:
+        """Queue a batch."""
+        if self.is_idle:
+            self._began = time.monotonic()
+        self._submitted += 1
+        self._batches.put(batch)
+
+    async def close(self) -> None:
+        """Wait for the batches to be written, unless the disk hangs."""
+        self._closing.set()
+        self._batches.put(None)
+        deadline, pause, used = time.monotonic() + _LAST_WRITE_SECONDS, 0.001, self._scheduling()
+        while self._thread.is_alive() and time.monotonic() < deadline:
+            await asyncio.sleep(pause)
+            before, used = used, self._scheduling()
+            # A thread that is only slow, on a crowded machine, still gets some of the CPU.
+            is_stuck = used == before and pause == _LONGEST_POLL_SECONDS
+            if is_stuck and time.monotonic() - self._began > _HUNG_SECONDS:
+                return
+            pause = min(pause * 1.25, _LONGEST_POLL_SECONDS)
+
+    def _scheduling(self) -> bytes:
+        """Return the kernel's count of the thread's time on a core, and of its waits for one."""
+        task = f"/proc/self/task/{self._thread.native_id}/schedstat"
+        with contextlib.suppress(OSError), open(task, "rb") as file:
+            return file.read()
+        return b""
+
+    def _run(self) -> None:
+        try:
+            self._write_all()
+        except Exception as error:
+            self._on_error(error)
+
+    def _write_all(self) -> None:
+        try:
+            path, batch = files.path_of(self._job), self._batches.get()
+            from mesh_server.history.writer import Writer  # Only now, as SQLite would slow a start.
+
+            writer = Writer(path)
+        except (ImportError, RuntimeError, OSError) as error:  # Python lacks SQLite, or a home.
+            self.problem = str(error)
+            return
+        prune_at = 0.0
+        with contextlib.closing(writer):
+            while batch:
+                while True:
+                    self._began = time.monotonic()
+                    self.problem = _attempt(writer.write, batch)
+                    if self._began >= prune_at:  # After a failure too, as it may free the disk.
+                        prune_at = self._began + _PRUNE_SECONDS
+                        _attempt(writer.prune)
+                    if not self.problem:
+                        break
+                    if self._closing.is_set():
+                        return
+                    self._closing.wait(_RETRY_SECONDS)
+                self._written += 1
+                batch = None  # Free it before the wait.
+                batch = self._batches.get()
+
+
+def _attempt(work: Callable[..., object], *arguments: object) -> str:
+    """Return why the disk has refused the work, or an empty string."""
+    try:
+        work(*arguments)
+    except (OSError, MemoryError) as error:
+        return str(error) or repr(error)
+    return ""
