@@ -288,12 +288,12 @@ class Mailbox:
         """Record that a message from `take` has ended."""
         del self.running[message]
         if self.timings is not None:
-            seconds, timing = (
-                time.monotonic() - message.started,
-                self.timings[message.frame.endpoint],
-            )
+            seconds = time.monotonic() - message.started
+            timing = self.timings[message.frame.endpoint]
             timing.seconds += seconds
             timing.counts[0 if seconds < SHORTEST else bisect.bisect(BOUNDS, seconds)] += 1
+            if self.refusal:
+                timing.errors += message.standing == Standing.CUT_OFF
         if self.refusal:
             self.progress += message.is_from_before_stop or self.admits == ()
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import functools
 import os
 import socket
 import time
@@ -56,7 +55,7 @@ class Recorder:
             machine=socket.gethostname(),
             pid_space=files.pid_space(),
             pid=os.getpid(),
-            pid_started=files.start_of(os.getpid()),
+            pid_started=files.start_of(os.getpid()) or 0,
             script_pid=job.script_pid,
             started=time.time(),
             outcome=records.JOB_OUTCOME_RUNNING,
@@ -76,7 +75,7 @@ class Recorder:
         self._output: Backlog[Source] = Backlog(_HELD_OUTPUT)
         loop = asyncio.get_running_loop()
         self._writer = BackgroundWriter(
-            job.id, functools.partial(loop.call_soon_threadsafe, on_error)
+            job.id, lambda error: loop.call_soon_threadsafe(on_error, error)
         )
         self._sampler = Sampler(job, self._actors.append, is_simulated=is_simulated)
         job.is_recorded = True

@@ -220,7 +220,7 @@ class Sampler:
                     actor.failure = why_failed(member) if member.failure else ""
                     sample.actors.append(actor)
                     for name in ("profile", "profile_seconds", "profile_ticks"):
-                        actor.ClearField(name)  # type: ignore[arg-type]
+                        actor.ClearField(name)
         return sample
 
 
