@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import broadcast, bundles, floors, measurements
+from benchmarks import broadcast, bundles, floors, measurements, routing
 from benchmarks.carriers import TENSOR_BYTES
 from benchmarks.job import HOSTS, Job
 from benchmarks.worker import BUFFER_BYTES
@@ -139,6 +139,18 @@ TRIALS = {
             {"actormesh": 5},
             _SOCKET,
         ),
+    ],
+    "pool": [
+        Case(
+            name,
+            f"a request through a pool{how}, against `call_one`",
+            partial(routing.route_in_round_trips, key=key),
+            {"actormesh": 1 / 1.5},
+            None,
+            peers=(),
+            unit="round trips",
+        )
+        for name, how, key in [("route", "", None), ("route-key", " with a key", "session")]
     ],
     "async": [
         Case(

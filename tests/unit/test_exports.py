@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import mesh_client
-from mesh_client import job, rdma, spmd, tensor, testing
+from mesh_client import job, pool, rdma, spmd, tensor, testing
 from mesh_client.actors import hooks as actor_hooks
 from mesh_client.calls import hooks as call_hooks
 from mesh_client.calls.features import Hook
@@ -25,6 +25,7 @@ REFERENCES = {
     job: "docs/reference/api.md",
     spmd: "docs/reference/api.md",
     testing: "docs/reference/api.md",
+    pool: "docs/reference/pool.md",
     rdma: "docs/reference/buffers.md",
     tensor: "docs/reference/tensors.md",
 }
