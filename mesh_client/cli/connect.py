@@ -26,9 +26,22 @@ JOB_IS_GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND, grpc.Stat
 """What a call to a job that has ended fails with, locally or through a host agent."""
 
 
-def add_job_options(parser: argparse.ArgumentParser, *, json: bool = False) -> None:
-    """Add the options that `open_channel` reads, and `--json` if the command can print that."""
-    parser.add_argument("--job", metavar="ID", help="needed only if several jobs are running")
+class NotRunningError(LookupError):
+    """The job that a command is about is not running, as far as this machine knows."""
+
+
+def add_job_options(
+    parser: argparse.ArgumentParser, *, json: bool = False, past: bool = False
+) -> None:
+    """Add the options that `open_channel` reads.
+
+    With `json` the command can print that, and with `past` it can read a job's history.
+    """
+    which = parser.add_mutually_exclusive_group()
+    when = "one of several, or one that has ended" if past else "needed only if several are running"
+    which.add_argument("--job", metavar="ID", help=f"the job: {when}")
+    if past:
+        which.add_argument("--last", action="store_true", help="the job that started last")
     parser.add_argument("--address", metavar="ADDR", help="reach the job through a host agent")
     parser.add_argument("--credentials", metavar="DIR", help="those of that agent")
     if json:
@@ -67,11 +80,14 @@ def open_channel(options: argparse.Namespace) -> grpc.Channel:
     chosen = [job_dir for job_dir in running if options.job in (None, job_dir.job)]
     if len(chosen) == 1:
         return rpc.blocking_channel(chosen[0].grpc_socket())
-    if not running:
-        raise LookupError("no job is running on this machine; --address reaches one elsewhere")
-    problem = f"no job {options.job} is running" if options.job else "several jobs are running"
-    raise LookupError(
-        f"{problem}; choose with --job: {', '.join(job_dir.job for job_dir in running)}"
+    ids = ", ".join(job_dir.job for job_dir in running)
+    if chosen:
+        raise LookupError(f"several jobs are running; choose with --job: {ids}")
+    if running:
+        raise NotRunningError(f"no job {options.job} is running; choose with --job: {ids}")
+    hint = ", and --last one that has ended" if "last" in options and not options.job else ""
+    raise NotRunningError(
+        f"no job is running on this machine; --address reaches one elsewhere{hint}"
     )
 
 

@@ -1,6 +1,7 @@
 """How commands print: tables for people, and JSON for programs."""
 
 import json
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from google.protobuf.message import Message
 
 from mesh_api.v1.inspection_pb2 import Condition
 
-_ENUM_PREFIXES = ("CONDITION_", "EVENT_KIND_")
+_ENUM_PREFIXES = ("CONDITION_", "EVENT_KIND_", "JOB_OUTCOME_")
 
 
 def print_json(value: object) -> None:
@@ -52,6 +53,11 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     """Return rows with their columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def date(when: float) -> str:
+    """Return a time since the Unix epoch as the local date and time."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
 
 
 def duration(seconds: float) -> str:

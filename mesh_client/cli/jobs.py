@@ -1,14 +1,18 @@
-"""`mesh jobs`: lists the user's jobs on this machine."""
+"""`mesh jobs`: lists the user's jobs on this machine, and with `--all` the past ones."""
 
 import argparse
 import shlex
 import textwrap
+import time
 
 import grpc
 
+from mesh_api.v1.history_pb2 import JOB_OUTCOME_RUNNING, RecordedJob
 from mesh_api.v1.inspection_pb2 import GetJobRequest, GetJobResponse
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
-from mesh_client.cli import connect, display
+from mesh_client.cli import connect, display, past
+from mesh_server.history import files
+from mesh_server.history.reader import History, list_jobs
 from mesh_server.transport.grpc import rpc
 
 _SILENT_SECONDS = 2.0
@@ -16,10 +20,14 @@ _SILENT_SECONDS = 2.0
 
 def add_commands(add_command: connect.AddCommand) -> None:
     parser = add_command("jobs", _jobs, help="list your jobs on this machine")
+    parser.add_argument("-a", "--all", action="store_true", help="those that have ended too")
     connect.add_job_options(parser, json=True)
 
 
 def _jobs(options: argparse.Namespace) -> None:
+    if options.all:
+        _all_jobs(options)
+        return
     if options.address or options.job or options.credentials:
         with connect.open_channel(options) as channel:
             jobs = [InspectionStub(channel).GetJob(GetJobRequest(), timeout=connect.ANSWER_SECONDS)]
@@ -32,6 +40,42 @@ def _jobs(options: argparse.Namespace) -> None:
         print(display.table([head, *map(_row, jobs)]))
     else:
         print("no job is running on this machine")
+
+
+def _all_jobs(options: argparse.Namespace) -> None:
+    if options.address or options.credentials:
+        raise ValueError("--all reads this machine's histories, so it takes no --address")
+    jobs = [History.of(options.job).job()] if options.job else list_jobs()[::-1]
+    recorded = {job.id for job in jobs}
+    jobs += [_as_recorded(job) for job in _local_jobs() if not (options.job or job.job in recorded)]
+    if options.json:
+        display.print_json([{"job": job.id} | display.plain(job) for job in jobs])
+    elif jobs:
+        head = ["JOB", "STATE", "STARTED", "TOOK", "HOSTS", "PROCS", "FAILURES", "PROGRAM"]
+        print(display.table([head, *map(_recorded_row, jobs)]))
+    else:
+        print(f"no job is running on this machine, or has a history in {files.directory()}")
+
+
+def _as_recorded(job: GetJobResponse) -> RecordedJob:
+    """Describe a running job that has no history."""
+    now = time.time()
+    record = RecordedJob(id=job.job, outcome=JOB_OUTCOME_RUNNING, script_pid=job.pid)
+    record.started, record.updated = now - job.seconds, now
+    record.hosts, record.procs = job.hosts, job.procs
+    return record
+
+
+def _recorded_row(job: RecordedJob) -> list[str]:
+    status = f" ({job.script.exit_status})" if job.script.exit_status else ""
+    return [
+        job.id,
+        past.outcome_word(job) + status,
+        display.date(job.started),
+        display.duration(job.updated - job.started),
+        *map(str, (job.hosts, job.procs, job.failures)),
+        (job.script.program or "-") + (" (simulated)" if job.is_simulated else ""),
+    ]
 
 
 def _local_jobs() -> list[GetJobResponse]:

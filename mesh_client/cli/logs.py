@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator
 from debugger.interruptible import read_stream
 from mesh_api.v1 import logs_pb2_grpc
 from mesh_api.v1.logs_pb2 import ListFilesRequest, LogFile, StreamRequest, Writing
+from mesh_client.cli import past
 from mesh_client.cli.connect import AddCommand, add_job_options, open_channel
 from mesh_client.controller.printer import Tagger, skip_notice
+from mesh_server.history.reader import History
 
 _RANK_LIMIT = 1 << 20
 
@@ -22,7 +24,7 @@ def add_commands(add_command: AddCommand) -> None:
     mode.add_argument("--files", action="store_true", help="list the procs' files instead")
     logs.add_argument("--ranks", type=_ranks, default=[], help="such as 3 or 0,4-7")
     logs.add_argument("--json", action="store_true", help="print a JSON object on each line")
-    add_job_options(logs)
+    add_job_options(logs, past=True)
 
 
 def _ranks(text: str) -> list[int]:
@@ -36,6 +38,11 @@ def _ranks(text: str) -> list[int]:
 
 
 def _logs(options: argparse.Namespace) -> None:
+    if history := past.ended_history(options):
+        recorded = _recorded_output(history, options)
+        for text in map(_json_lines, recorded) if options.json else _tagged(recorded):
+            print(text, end="", flush=options.follow)
+        return
     with open_channel(options) as channel:
         stub = logs_pb2_grpc.LogsStub(channel)
         if options.files:
@@ -48,6 +55,21 @@ def _logs(options: argparse.Namespace) -> None:
             texts = map(_json_lines, writings) if options.json else _tagged(writings)
         for text in texts:
             print(text, end="", flush=True)
+
+
+def _recorded_output(history: History, options: argparse.Namespace) -> Iterator[Writing]:
+    if options.files:
+        raise ValueError("--files needs a running job; without it, the history's output is shown")
+    meshes = history.meshes()
+    chosen = {mesh.proc_mesh for mesh in meshes if options.mesh in (mesh.name, str(mesh.id))}
+    if options.mesh and not chosen:
+        names = ", ".join(sorted({mesh.name for mesh in meshes if mesh.HasField("owner")}))
+        raise LookupError(f"the job has no mesh called {options.mesh!r}; it has {names or 'none'}")
+    shown = 0
+    for _ in past.readings(history, follow=options.follow):
+        for number, writing in history.output(chosen, options.ranks, after=shown):
+            shown = number
+            yield writing
 
 
 def _tagged(writings: Iterable[Writing]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from mesh_client.cli import call, debug, events, hosts, jobs, logs, stacks, status, stop
+from mesh_client.cli import call, debug, doctor, events, hosts, jobs, logs, stacks, status, stop
 from mesh_client.cli.launch import execute, run
 
 
@@ -23,7 +23,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=run)
         return command
 
-    for group in (run, execute, jobs, status, stacks, logs, events, call, debug, stop, hosts):
+    for group in (
+        run,
+        execute,
+        jobs,
+        doctor,
+        status,
+        stacks,
+        logs,
+        events,
+        call,
+        debug,
+        stop,
+        hosts,
+    ):
         group.add_commands(add_command)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A job's text need not fit this terminal.

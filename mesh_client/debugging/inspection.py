@@ -5,20 +5,17 @@ import faulthandler
 import functools
 import os
 import signal
-import sys
 import time
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from mesh_api.v1.agent_pb2 import ProcEvent
 from mesh_api.v1.inspection_pb2 import ActorFinding, Finding, Probe, RunningCall, ThreadStack
 from mesh_client.actors import hooks
-from mesh_client.actors.awaited import look_into
 from mesh_client.calls.scope import ProcContext, RunningActor
-from mesh_server.agent.stacks import DUMP_SIGNAL, StackEntry, dump_name, user_stack
+from mesh_client.debugging.live_stacks import awaited_by, current_frames, entries_to
+from mesh_server.agent.stacks import DUMP_SIGNAL, dump_name, user_stack
 
 _THREAD_POLL_SECONDS = 0.05
 _MAX_CALLS = 100  # An async actor may run thousands at once.
@@ -84,8 +81,7 @@ def _describe(actor: RunningActor) -> ActorFinding:
 def _stacks(actors: list[RunningActor]) -> Iterator[ThreadStack]:
     """Yield the stack of each call that waits in an `await`, and then that of each thread."""
     threads = {
-        thread: user_stack(thread, _entries_to(frame))
-        for thread, frame in sys._current_frames().items()
+        thread: user_stack(thread, entries_to(frame)) for thread, frame in current_frames().items()
     }
     for actor in actors:
         for message, task in list(actor.running().items())[:_MAX_CALLS]:
@@ -93,22 +89,7 @@ def _stacks(actors: list[RunningActor]) -> Iterator[ThreadStack]:
             if coroutine is None or coroutine.cr_running:
                 threads.get(actor.thread, ThreadStack()).endpoint = message.frame.endpoint
             else:
-                stack = user_stack(actor.thread, list(_awaited_by(coroutine)))
+                stack = user_stack(actor.thread, list(awaited_by(coroutine)))
                 stack.endpoint = message.frame.endpoint
                 yield stack
     yield from threads.values()
-
-
-def _awaited_by(awaitable: object) -> Iterator[StackEntry]:
-    frame, inner = look_into(awaitable)
-    while frame:
-        yield _entry(frame)
-        frame, inner = look_into(inner)
-
-
-def _entries_to(frame: FrameType) -> list[StackEntry]:
-    return [_entry(each) for each, _ in traceback.walk_stack(frame)][::-1]
-
-
-def _entry(frame: FrameType) -> StackEntry:
-    return StackEntry(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)

@@ -157,7 +157,7 @@ def _sample(actor: RunningActor) -> ActorSample:
 def _timings(actor: RunningActor) -> Iterable[EndpointTiming]:
     for name, timing in list((actor.mailbox.timings or {}).copy().items())[:_MOST_ENDPOINTS]:
         counts = timing.counts.copy()
-        if calls := sum(counts):
+        if name and (calls := sum(counts)):  # The steps of a stream have no name.
             yield EndpointTiming(
                 endpoint=printable(name),
                 calls=calls,
