@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import socket
+import time
 from typing import TYPE_CHECKING
 
 from mesh_api.v1.allocation_pb2 import FormWorldRequest
@@ -14,6 +17,8 @@ from mesh_server.model.wire import shape_to_proto
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+_POLL_SECONDS = 5.0
 
 _made: dict[tuple[str, Extent], tuple[object, DeviceMesh]] = {}
 """For each device type and extent, the default process group and the mesh that was made on it."""
@@ -57,6 +62,8 @@ def device_mesh(device_type: str | None = None) -> DeviceMesh:
             mesh=ctx.proc.id.mesh, ranks=ranks, member=ctx.proc.id.rank, keep_equal=True
         )
         form_world(ctx, request).get()  # First, because it can decide which GPUs CUDA will see.
+        if actor.rank:
+            _await_rank_zero()
         if device_type == "cpu" or (device := proc_device()).type == "cpu":
             if device_type == "cuda":
                 raise RuntimeError('device_mesh("cuda") needs a GPU, but this proc has none')
@@ -75,3 +82,16 @@ def device_mesh(device_type: str | None = None) -> DeviceMesh:
         sizes, names = tuple(extent.sizes) or (1,), tuple(extent.labels) or None
         _made[key] = dist.group.WORLD, init_device_mesh(key[0], sizes, mesh_dim_names=names)
     return _made[key][1]
+
+
+def _await_rank_zero() -> None:
+    """Wait a while for rank 0 to listen. torch sleeps up to a second after each refused connect."""
+    address, start = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), time.monotonic()
+    while (waited := time.monotonic() - start) < _POLL_SECONDS:
+        try:
+            socket.create_connection(address, _POLL_SECONDS).close()
+            return
+        except ConnectionRefusedError:
+            time.sleep(0.002 + waited / 10)
+        except OSError:  # torch reports it.
+            return

@@ -7,6 +7,8 @@ import textwrap
 import pytest
 
 from mesh_client import BootstrapCommand, this_host
+from mesh_client.job import ProcessJob
+from mesh_client.workspace import Workspace
 from support import WAIT, Runner, ask, eventually, failure_of, is_alive, values
 
 
@@ -64,6 +66,27 @@ def test_a_new_proc_never_gets_code_that_has_changed_since(new_procs, write):
     procs.respawn(all=True).get(WAIT)
     assert values(runners.run.call(loaded, "outer", "VERSION")) == [22, 22]
     eventually(lambda: not is_alive(old_template))
+
+
+def test_synced_code_is_preloaded_and_reloaded_on_another_host(job, tmp_path):
+    (source := tmp_path / "src").mkdir()
+    farm = ProcessJob({"farm": 1}, env={"WORKSPACE_DIR": str(tmp_path / "mirror")})
+    hosts = farm.state().farm
+
+    def sync(version):
+        (source / "crops.py").write_text(f"VERSION = {version}")
+        hosts.sync_workspace(Workspace(dirs=[source]), auto_reload=True).get(WAIT)
+
+    try:
+        sync(1)
+        procs = hosts.spawn_procs({"gpus": 2}, preload=["crops"])
+        runners = procs.spawn("runners", Runner)
+        assert values(runners.run.call(loaded, "crops", "VERSION")) == [1, 1]
+        sync(2)
+        procs.slice(gpus=1).respawn(all=True).get(WAIT)
+        assert values(runners.run.call(loaded, "crops", "VERSION")) == [2, 2]
+    finally:
+        farm.kill()
 
 
 def test_a_change_during_the_import_reaches_later_spawns(new_procs, write, tmp_path):
