@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from mesh_client.actors.awaited import look_into
 from mesh_client.calls.scope import RunningActor
 from mesh_server.agent.stacks import StackEntry
 
@@ -35,9 +36,10 @@ def stack_of(actor: RunningActor) -> list[StackEntry]:
 
 def awaited_by(awaitable: object) -> Iterator[StackEntry]:
     """Yield the frames of a suspended coroutine, and of those that it awaits."""
-    while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
+    frame, inner = look_into(awaitable)
+    while frame:
         yield _entry(frame)
-        awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "gi_yieldfrom", None)
+        frame, inner = look_into(inner)
 
 
 def entries_to(frame: FrameType | None) -> list[StackEntry]:
