@@ -4,8 +4,7 @@ FSDP2 trainers publish their weights to a store. A pool of generators pulls them
 the trainers train. One generator is killed on the way, and is replaced.
 """
 
-import argparse
-import asyncio
+import collections
 import logging
 import os
 import random
@@ -14,6 +13,7 @@ import signal
 import statistics
 import sys
 import time
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
-from mesh_client import Actor, ProcMesh, Restart, endpoint, per_rank, proc_device, this_host
+from mesh_client import Actor, Future, ProcMesh, Restart, endpoint, per_rank, proc_device, this_host
 from mesh_client.pool import Pool
 from mesh_client.spmd import device_mesh
 from mesh_client.store import StateStore
@@ -70,14 +70,14 @@ def log_probs_of(tokens: Tensor, logits: Tensor) -> Tensor:
     return logits.log_softmax(2).gather(2, tokens[:, :, None])[:, :, 0]
 
 
-def load_model(name: str) -> transformers.PreTrainedModel:
+def load_model(name: str) -> nn.Module:
     """Return a model without dropout, so that trainers and generators compute the same."""
     transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
 class Generator(Actor):
-    """Samples with the newest weights. It has no state to lose, so a replacement carries on."""
+    """Samples with weights from the store. It has no state to lose, so a replacement carries on."""
 
     def __init__(self, model_name: str, store: StateStore) -> None:
         self.model = load_model(model_name).to(proc_device())
@@ -86,10 +86,10 @@ class Generator(Actor):
         self.store, self.version = store, -1
 
     @endpoint
-    def rollout(self, prompt: str, answer: int, samples: int) -> Group:
+    def rollout(self, prompt: str, answer: int, samples: int, min_version: int) -> Group:
         """Complete a prompt several times, and score each completion."""
-        if self.store.latest().get() != self.version:
-            self.version = self.store.pull(self.model.state_dict()).get()
+        if self.version < min_version:
+            self.version = self.store.pull(self.model.state_dict(), min_version=min_version).get()
         inputs = self.tokenizer([prompt] * samples, return_tensors="pt").to(proc_device())
         length, end = inputs.input_ids.shape[1], self.tokenizer.eos_token_id
         output = self.model.generate(
@@ -160,59 +160,47 @@ class Trainer(Actor):
             dist.destroy_process_group()
 
 
-class ReplayBuffer(asyncio.Queue[Group]):
-    """The groups that wait to be trained on. While it is full, no more are sampled."""
+class ReplayBuffer:
+    """Orders groups `lag` steps before they are needed, so that none is more out of date."""
 
-    async def take(self, count: int, min_version: int) -> list[Group]:
-        """Wait for `count` groups, and drop those that older weights have sampled."""
-        groups: list[Group] = []
-        while len(groups) < count:
-            if (group := await self.get()).version >= min_version:
-                groups.append(group)
-        return groups
+    def __init__(self, pool: Pool, groups: int, samples: int, lag: int) -> None:
+        self.rollout = pool.rollout.options(retries=3)  # If a generator dies, another takes over.
+        self.groups, self.samples, self.lag = groups, samples, lag
+        self.ordered: collections.deque[Future[Group]] = collections.deque()
 
-
-async def sample(pool: Pool, buffer: ReplayBuffer, samples: int) -> None:
-    """Keep one request in the pool. If its generator dies, another one gets it."""
-    while True:
-        await buffer.put(await pool.rollout.options(retries=3).route(*new_problem(), samples))
+    def take(self, version: int) -> list[Group]:
+        """Return the groups for the step that starts from the weights of `version`."""
+        while len(self.ordered) < self.groups * (1 + self.lag):
+            self.ordered.append(self.rollout.route(*new_problem(), self.samples, version))
+        return [self.ordered.popleft().get() for _ in range(self.groups)]
 
 
-async def train(
-    trainer_procs: ProcMesh, generator_procs: ProcMesh, options: argparse.Namespace
-) -> list[float]:
+def train(trainer_procs: ProcMesh, generator_procs: ProcMesh, options: Namespace) -> list[float]:
     """Return the mean reward of each step."""
     store = StateStore("weights")
     trainers = trainer_procs.spawn("trainers", Trainer, options.model, store, options.lr)
     generators = generator_procs.spawn("generators", Generator, options.model, store)
-    pool, buffer, rewards = Pool(generators, by="dp"), ReplayBuffer(options.groups), []
-    ranks, began = len(trainers), time.monotonic()
-    async with asyncio.TaskGroup() as tasks:
-        samplers = [
-            tasks.create_task(sample(pool, buffer, options.samples)) for _ in range(len(generators))
-        ]
-        for version in range(options.steps):
-            groups, step = await buffer.take(options.groups, version - options.lag), version + 1
-            if step == options.kill_at:
-                generators.slice(dp=0).crash.broadcast()
-            parts = per_rank(groups[rank::ranks] for rank in range(ranks))
-            norms, drifts = zip(*(await trainers.step.call(step, parts)).values(), strict=True)
-            rewards.append(statistics.fmean(group.rewards.mean() for group in groups))
-            print(
-                f"step {step}: reward {rewards[-1]:.2f}, gradient {norms[0]:.2f}, "
-                f"lag {version - min(group.version for group in groups)}, "
-                f"drift {statistics.fmean(drifts):.4f}, {time.monotonic() - began:.0f} s",
-                flush=True,
-            )
-        for sampler in samplers:
-            sampler.cancel()
+    buffer = ReplayBuffer(Pool(generators, by="dp"), options.groups, options.samples, options.lag)
+    rewards, ranks, began = [], len(trainers), time.monotonic()
+    for step in range(1, options.steps + 1):
+        if step == options.kill_at:
+            generators.slice(dp=0).crash.broadcast()
+        groups = buffer.take(version=step - 1)
+        parts = per_rank(groups[rank::ranks] for rank in range(ranks))
+        norms, drifts = zip(*trainers.step.call(step, parts).get().values(), strict=True)
+        rewards.append(statistics.fmean(group.rewards.mean() for group in groups))
+        print(
+            f"step {step}: reward {rewards[-1]:.2f}, gradient {norms[0]:.2f}, "
+            f"lag {step - 1 - min(group.version for group in groups)}, "
+            f"drift {statistics.fmean(drifts):.4f}, {time.monotonic() - began:.0f} s",
+            flush=True,
+        )
     return rewards
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options() -> Namespace:
     """Parse the command line."""
-    formatter = argparse.ArgumentDefaultsHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     add("--trainers", type=int, default=2, help="ranks that share the model")
@@ -220,7 +208,7 @@ def parse_options() -> argparse.Namespace:
     add("--steps", type=int, default=36, help="of the optimizer")
     add("--groups", type=int, default=4, help="prompts in a step")
     add("--samples", type=int, default=16, help="completions of each prompt")
-    add("--lag", type=int, default=2, help="the most steps by which a sample may be out of date")
+    add("--lag", type=int, default=1, help="the most steps by which a sample may be out of date")
     add("--lr", type=float, default=1e-5, help="the learning rate")
     add("--kill-at", type=int, default=10, metavar="STEP", help="kills a generator; 0 for never")
     options = parser.parse_args()
@@ -237,15 +225,15 @@ def main() -> None:
     options, host = parse_options(), this_host()
     shared = {"preload": PRELOAD, "devices": "free" if host.resources().get().item().gpus else None}
     try:
-        transformers.PreTrainedConfig.get_config_dict(options.model)
+        transformers.AutoConfig.from_pretrained(options.model)
         trainer_procs = host.spawn_procs({"fsdp": options.trainers}, **shared)
         generator_procs = host.spawn_procs({"dp": options.generators}, restart=Restart(), **shared)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
     with trainer_procs, generator_procs:
         for procs in (trainer_procs, generator_procs):  # Or each would log its HTTP requests.
             procs.logging_option(level=logging.WARNING).get()
-        rewards = asyncio.run(train(trainer_procs, generator_procs, options))
+        rewards = train(trainer_procs, generator_procs, options)
     first, last = statistics.fmean(rewards[:5]), statistics.fmean(rewards[-5:])
     print(f"The mean reward was {first:.2f} in the first 5 steps, and {last:.2f} in the last 5.")
 

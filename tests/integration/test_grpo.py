@@ -1,14 +1,15 @@
 """The GRPO example: its arithmetic, and a few steps of a tiny model through a killed generator."""
 
-import asyncio
 import math
 import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from mesh_client.calls.future import finished
 from support import WAIT
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo.py"
@@ -77,9 +78,9 @@ def test_only_the_first_whole_number_is_rewarded(example):
     assert [example.reward(text, 7) for text in texts] == [1, 1, 0, 0, 0]
 
 
-def test_the_buffer_drops_what_is_too_old(example):
-    buffer = example.ReplayBuffer()
-    for version in (1, 3, 0, 2, 3):
-        buffer.put_nowait(SimpleNamespace(version=version))
-    assert [group.version for group in asyncio.run(buffer.take(2, min_version=2))] == [3, 2]
-    assert buffer.qsize() == 1
+@pytest.mark.parametrize(("lag", "oldest"), [(0, [0, 1, 2, 3]), (2, [0, 0, 0, 1])])
+def test_the_buffer_orders_groups_no_further_ahead_than_the_lag(example, lag, oldest):
+    pool = mock.Mock()
+    pool.rollout.options().route = lambda *arguments: finished(arguments[-1])
+    buffer = example.ReplayBuffer(pool, groups=2, samples=8, lag=lag)
+    assert [buffer.take(version) for version in range(4)] == [[each] * 2 for each in oldest]
