@@ -287,11 +287,15 @@ class AllReplies(SettledReplies):
     async def _raise_unless_lost(self, hosts: set[int]) -> None:
         """Wait for the coordinator's word on hosts whose death may have caused the exception."""
         coordinator, request = self.ctx.proc.coordinator, WaitHostsRequest(hosts=hosts)
+        is_lost = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HOST_VERDICT_SECONDS):
-                try:
-                    await coordinator.call(lambda: coordinator.allocation.WaitHosts(request))
-                except UnreachableError:  # The view that fails the call travels apart from this.
+                with contextlib.suppress(UnreachableError):
+                    found = await coordinator.call(
+                        lambda: coordinator.allocation.WaitHosts(request)
+                    )
+                    is_lost = found.has_moved
+                if is_lost:  # The view that fails the call travels apart from this.
                     await asyncio.sleep(4 * GRACE_SECONDS)
         if self.waiting:
             self._fail(self._error())

@@ -6,7 +6,7 @@ import textwrap
 import time
 
 from debugger.interruptible import read_stream
-from mesh_api.v1.supervision_pb2 import Event, EventKind, WatchRequest
+from mesh_api.v1.supervision_pb2 import EVENT_KIND_SPARES, Event, EventKind, WatchRequest
 from mesh_api.v1.supervision_pb2_grpc import SupervisionStub
 from mesh_client.cli import connect, display
 from mesh_server.model import failures
@@ -48,8 +48,10 @@ def _show(event: Event, *, as_json: bool) -> None:
     kind = "procs" if event.mesh == event.proc_mesh else "actors"
     line = f"{when}  {display.enum_word(EventKind.Name(event.kind)):10}  {kind} {event.mesh_name!r}"
     line += f" (id {event.mesh})"
+    if event.kind == EVENT_KIND_SPARES:  # It is about no mesh.
+        line = f"{when}  {'spares':10}  {event.detail}"
     if event.ranks:
-        line += f", {failures.name_ranks(event.ranks)}"
+        line += f", {failures.name_ranks(event.ranks)} {event.detail}".rstrip()
     if event.failure.HasField("stop_reason"):
         line += f": {event.failure.stop_reason}"
     elif event.HasField("failure"):

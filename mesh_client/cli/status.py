@@ -86,7 +86,10 @@ def _render(status: api.GetStatusResponse) -> str:
 
 
 def _host_rows(host: api.HostStatus) -> Iterator[list[str]]:
-    yield [f"host {host.name}", "", display.state_word(host.state), "", "", "", "", host.detail]
+    name, detail = f"{'spare' if host.is_spare else 'host'} {host.name}", host.detail
+    if host.replaced_by and host.replaced_by not in detail:
+        detail = "; ".join(filter(None, [detail, f"spare {host.replaced_by} has taken its place"]))
+    yield [name, "", display.state_word(host.state), "", "", "", "", detail]
     for proc in host.procs:
         yield _proc_row(proc)
         yield from map(_actor_row, proc.actors)

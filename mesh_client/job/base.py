@@ -1,7 +1,6 @@
 """The base class of jobs: their life cycle, and how the next run of a script finds them again."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
@@ -15,10 +14,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from mesh_client.actors import hooks
-from mesh_client.job import lost_hosts, repair, saving
-from mesh_client.job.checks import checked_sizes
+from mesh_client.job import repair, saving
+from mesh_client.job.attaching import Attacher, Group, groups_of
+from mesh_client.job.checks import checked_sizes, checked_spares
 from mesh_client.job.polling import notify
-from mesh_client.meshes.attach import attach_to_workers
+from mesh_client.job.renewals import Renewals
+from mesh_client.meshes.attach import Dialler
 from mesh_client.meshes.hosts_and_procs import HostMesh
 from mesh_server.model.limits import LEASE_SECONDS
 from mesh_server.transport.grpc.credentials import Credentials
@@ -78,6 +79,7 @@ class JobTrait(ABC):
     Args:
         meshes: The number of hosts in each host mesh, by the mesh's name.
         lease: Seconds that a host may be silent before it counts as lost.
+        spares: How many more hosts to keep ready, to take the place of any that is lost.
     """
 
     kind: ClassVar[str]
@@ -85,6 +87,9 @@ class JobTrait(ABC):
 
     _saved_by_default: ClassVar[bool] = True
     _has_scheduler: ClassVar[bool] = False
+    _has_fixed_machines: ClassVar[bool] = False
+    """Whether a host's replacement would be on the same machine, so that a live one may stay."""
+
     _shares_directory: ClassVar[bool] = True
     """Whether other machines read `_directory`, which then cannot be a temporary directory."""
 
@@ -99,8 +104,11 @@ class JobTrait(ABC):
         if "kind" in vars(cls):
             KINDS[cls.kind] = cls
 
-    def __init__(self, meshes: Mapping[str, int], *, lease: float = LEASE_SECONDS) -> None:
+    def __init__(
+        self, meshes: Mapping[str, int], *, lease: float = LEASE_SECONDS, spares: int = 0
+    ) -> None:
         self._sizes = checked_sizes(meshes)
+        self._spares = checked_spares(spares)
         if not (isinstance(lease, int | float) and 0 < lease < math.inf):
             raise ValueError(f"lease must be a positive number of seconds, not {lease!r}")
         self._lease = lease
@@ -111,8 +119,10 @@ class JobTrait(ABC):
         self._path: Path | None = None
         self._mesh_addresses: dict[str, list[str]] | None = None
         self._attached: dict[str, HostMesh] = {}
-        self._gaps: set[str] = set()
-        """The addresses of the lost hosts that `state` could not replace."""
+        self._spare_addresses: list[str] = []
+        self._gaps: set[int] = set()
+        """The positions of the lost hosts that `state` has not replaced."""
+        self._renewals = Renewals()
 
     @property
     def active(self) -> bool:
@@ -168,18 +178,11 @@ class JobTrait(ABC):
         self.apply(cached_path)
         if self._mesh_addresses is None:
             try:
-                addresses = iter(self._addresses())
-                self._mesh_addresses = {
-                    name: list(itertools.islice(addresses, size))
-                    for name, size in self._sizes.items()
-                }
-                self._save()
+                self._keep_addresses(dict(enumerate(self._addresses())))
             except BaseException as error:
                 self._kill_after(error)
                 raise
-        if not self._is_copy:
-            self._replace_lost_hosts(self._mesh_addresses)
-        return JobState(self._attach(self._mesh_addresses))
+        return JobState(self._attach())
 
     def kill(self) -> None:
         """Stop this script's procs on the job's hosts, and give the machines back.
@@ -192,6 +195,7 @@ class JobTrait(ABC):
         try:
             _stop_procs(attached.values())
         finally:
+            self._renewals.close()
             self._kill()
             self._clear()
 
@@ -205,7 +209,21 @@ class JobTrait(ABC):
             _unsaved.remove(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_attached": {}, "_is_copy": self._applied}
+        # Once ranks have moved to spares, only the host meshes know which host is where.
+        attached = self._attached if self._spares else {}
+        return {**vars(self), "_attached": attached, "_is_copy": self._applied}
+
+    @property
+    def _count(self) -> int:
+        """The number of host agents. By position, the meshes' come first and then the spares."""
+        return sum(self._sizes.values()) + self._spares * len(self._spare_groups())
+
+    @property
+    def _known_addresses(self) -> list[str]:
+        """The address at each position, once `_addresses` has given them."""
+        meshes = self._mesh_addresses or {}
+        hosts = (address for name in self._sizes for address in meshes.get(name, ()))
+        return [*hosts, *self._spare_addresses]
 
     @abstractmethod
     def _spec(self) -> dict[str, Any]:
@@ -221,7 +239,7 @@ class JobTrait(ABC):
 
     @abstractmethod
     def _addresses(self) -> list[str]:
-        """Wait for the host agents, and return their addresses in the order of `_sizes`."""
+        """Wait for the host agents, and return their `_count` addresses by position."""
 
     @abstractmethod
     def _kill(self) -> None:
@@ -239,17 +257,9 @@ class JobTrait(ABC):
         """
         return None
 
-    def _replace_lost_hosts(self, addresses: Mapping[str, list[str]]) -> None:
-        places = [(name, index) for name, size in self._sizes.items() for index in range(size)]
-        lost = {at: "host {1} of {0!r}".format(*places[at]) for at in self._lost_positions()}
-        try:
-            for position, address in repair.replace_all(dict(lost), self._replace_host):
-                name, index = places[position]
-                addresses[name][index] = address
-                del lost[position]
-        finally:
-            self._gaps = {addresses[places[at][0]][places[at][1]] for at in lost}
-            self._save()
+    def _spare_groups(self) -> list[list[str]]:
+        """Return the names of the meshes whose hosts are alike. Each group has its own spares."""
+        return [list(self._sizes)]
 
     def _explain(self, positions: Sequence[int]) -> list[str]:
         """Return why each of these hosts has ended or is ending, or "" where that is unknown.
@@ -258,13 +268,54 @@ class JobTrait(ABC):
         """
         return [""] * len(positions)
 
-    def _attach(self, addresses: Mapping[str, list[str]]) -> Mapping[str, HostMesh]:
-        attach = functools.partial(attach_to_workers, ca=self._credentials, lease=self._lease)
-        for name in self._sizes:
-            self._attached[name] = repair.attach_with_gaps(addresses[name], self._gaps, attach)
-        if self._has_scheduler and not self._is_copy:
-            lost_hosts.answer_for(list(self._attached.values()), self._explain)
-        return self._attached
+    def _attach(self) -> Mapping[str, HostMesh]:
+        is_own, renewals = not self._is_copy, self._renewals
+        attacher = Attacher(
+            Dialler(self._credentials, self._lease),
+            self._explain if is_own and self._has_scheduler else None,
+            (lambda position: self._renew_host(position, renewals)) if is_own else None,
+        )
+        groups = groups_of(self._sizes, self._spare_groups(), self._spares)
+        groups = [group for group in groups if not attacher.keeps(group, self._attached)]
+        if groups and is_own:
+            self._replace_lost_hosts(groups)
+        for group in groups:
+            self._attached |= attacher.attach(group, self._known_addresses, self._gaps)
+        return {name: self._attached[name] for name in self._sizes}
+
+    def _replace_lost_hosts(self, groups: Sequence[Group]) -> None:
+        """Replace the lost hosts for which there is no spare. The others need not be waited for."""
+        self._gaps = set(self._lost_positions())
+        needed = {at: name for group in groups for at, name in group.uncovered(self._gaps).items()}
+        try:
+            for position, address in repair.replace_all(needed, self._replace_host):
+                self._keep_addresses({position: address})
+                self._gaps.remove(position)
+        finally:
+            self._save()
+
+    def _renew_host(self, position: int, renewals: Renewals) -> str | None:
+        """Return the address of a host agent that can be a spare. It runs in the background."""
+        with renewals.running():
+            if renewals.is_closed:
+                return None
+            old = self._known_addresses[position]
+            if self._has_fixed_machines and repair.is_alive(old, self._credentials):
+                return old
+            address = self._replace_host(position)
+            if address and not renewals.is_closed:
+                self._keep_addresses({position: address})
+            return address
+
+    def _keep_addresses(self, changed: Mapping[int, str]) -> None:
+        """Note and save the addresses at some positions."""
+        with self._renewals.lock:
+            left = iter({**dict(enumerate(self._known_addresses)), **changed}.values())
+            self._mesh_addresses = {
+                name: list(itertools.islice(left, size)) for name, size in self._sizes.items()
+            }
+            self._spare_addresses = list(left)
+            self._save()
 
     def _resolve(self, cached_path: CachedPath) -> Path | None:
         """Return the file that the job is saved in, or None if it is not saved."""
@@ -365,6 +416,7 @@ class JobTrait(ABC):
             self._mesh_addresses,
             credentials,
             directory and str(directory),
+            self._spare_addresses,
         )
 
     @classmethod
@@ -381,7 +433,10 @@ class JobTrait(ABC):
         known = saved.addresses
         if known is not None and {name: len(known[name]) for name in known} != self._sizes:
             raise ValueError(f"its addresses do not fit the sizes {self._sizes}")
+        if known is not None and sum(self._sizes.values()) + len(saved.spares) != self._count:
+            raise ValueError(f"its addresses do not fit spares={self._spares}")
         self._applied, self._record, self._mesh_addresses = True, saved.record, known
+        self._spare_addresses = saved.spares
         if saved.credentials:
             self._credentials = saved.credentials
         if saved.directory:
@@ -395,6 +450,7 @@ class JobTrait(ABC):
                     self._path.unlink()
         self._remove_directory()
         self._applied, self._record, self._mesh_addresses = False, {}, None
+        self._spare_addresses, self._renewals = [], Renewals()
         self._is_copy = False
         if self in _unsaved:
             _unsaved.remove(self)

@@ -27,6 +27,13 @@ def checked_sizes(meshes: Mapping[str, int]) -> dict[str, int]:
     return dict(meshes)
 
 
+def checked_spares(spares: int) -> int:
+    """Return a number of spare hosts."""
+    if type(spares) is not int or spares < 0:
+        raise ValueError(f"spares must be a number of hosts, 0 or more, not {spares!r}")
+    return spares
+
+
 def checked_strings(what: str, values: Sequence[str]) -> list[str]:
     """Return a list or tuple of strings as a list. A lone string is refused."""
     if not (isinstance(values, list | tuple) and all(isinstance(each, str) for each in values)):

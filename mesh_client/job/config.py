@@ -113,8 +113,11 @@ def _job(name: str, table: dict[str, Any]) -> JobTrait:
         problem = "is missing" if kind is None else f"{kind!r} is no kind of job"
         raise _ConfigError(f"hosts.{name}.kind", f"{problem}; {_choices(str(kind).lower(), KINDS)}")
     if job_class is LocalJob:
-        _check(f"hosts.{name}", options, {}, [])
-        return LocalJob([name])
+        _check(f"hosts.{name}", options, {"spares": int}, [])
+        try:
+            return LocalJob([name], **options)
+        except ValueError as error:
+            raise _ConfigError(f"hosts.{name}.spares", error) from None
     hints, required = _keys_of(job_class)
     _check(f"hosts.{name}", options, hints, required)
     return _construct(job_class, name, options, required)

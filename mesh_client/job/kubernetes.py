@@ -37,6 +37,8 @@ class KubernetesJob(JobTrait):
         kubeconfig: The cluster's configuration file. The default is kubectl's.
         context: A context in that file. The default is its current one.
         lease: Seconds that a host may be silent before it counts as lost.
+        spares: How many more pods to keep ready, to take the place of any that is lost.
+            Meshes whose `mesh_specs` differ have that many each.
 
     Example:
         hosts = KubernetesJob({"trainers": 2}, image="me/train:1").state().trainers
@@ -63,8 +65,9 @@ class KubernetesJob(JobTrait):
         kubeconfig: str | os.PathLike[str] | None = None,
         context: str | None = None,
         lease: float = LEASE_SECONDS,
+        spares: int = 0,
     ) -> None:
-        super().__init__(meshes, lease=lease)
+        super().__init__(meshes, lease=lease, spares=spares)
         self._manifests = Manifests(
             image=_text("image", image),
             python=_text("python", python),
@@ -89,7 +92,7 @@ class KubernetesJob(JobTrait):
 
     def _spec(self) -> Json:
         manifests = dataclasses.asdict(self._manifests)
-        manifests |= unless_zero(bulk_port=manifests.pop("bulk_port"))
+        manifests |= unless_zero(bulk_port=manifests.pop("bulk_port"), spares=self._spares)
         return {"meshes": self._sizes, **manifests, **self._location_args, "lease": self._lease}
 
     def _create(self) -> Json:
@@ -183,6 +186,13 @@ class KubernetesJob(JobTrait):
 
             return await_verdict(ask, all)
 
+    def _spare_groups(self) -> list[list[str]]:
+        groups: dict[str, list[str]] = {}
+        for name in self._sizes:
+            spec = json.dumps(self._manifests.mesh_specs.get(name, {}), sort_keys=True)
+            groups.setdefault(spec, []).append(name)
+        return list(groups.values())
+
     def _kill(self) -> None:
         with self._namespace() as namespace:
             _delete(namespace, self._record["name"])
@@ -193,6 +203,7 @@ class KubernetesJob(JobTrait):
     def _hosts(self, job: str, replaced: Mapping[str, int]) -> dict[str, str]:
         """The mesh of each pod, by the pod's name. A mesh's own name need not be fit for DNS."""
         meshes = [mesh for mesh, size in self._sizes.items() for _ in range(size)]
+        meshes += [group[0] for group in self._spare_groups() for _ in range(self._spares)]
         return {
             _pod_name(job, at, replaced.get(str(at), 0)): mesh for at, mesh in enumerate(meshes)
         }

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mesh_client.job.base import JobTrait
-from mesh_client.job.checks import checked_names
+from mesh_client.job.checks import checked_names, checked_spares
 from mesh_client.meshes.context import this_host
 from mesh_client.meshes.hosts_and_procs import HostMesh
 
@@ -14,6 +14,7 @@ class LocalJob(JobTrait):
 
     Args:
         hosts: The names of the host meshes.
+        spares: Has no effect, since the job ends with this machine.
 
     Example:
         procs = LocalJob(["trainers"]).state().trainers.spawn_procs({"gpus": 2})
@@ -22,7 +23,8 @@ class LocalJob(JobTrait):
     kind = "local"
     _saved_by_default = False
 
-    def __init__(self, hosts: Iterable[str] = ("hosts",)) -> None:
+    def __init__(self, hosts: Iterable[str] = ("hosts",), *, spares: int = 0) -> None:
+        checked_spares(spares)
         super().__init__(dict.fromkeys(checked_names(hosts), 1))
 
     def _spec(self) -> dict[str, Any]:
@@ -40,7 +42,7 @@ class LocalJob(JobTrait):
     def _addresses(self) -> list[str]:
         return ["localhost:0"] * len(self._sizes)
 
-    def _attach(self, addresses: Mapping[str, list[str]]) -> Mapping[str, HostMesh]:
+    def _attach(self) -> Mapping[str, HostMesh]:
         return dict.fromkeys(self._sizes, this_host())
 
     def _kill(self) -> None:

@@ -1,6 +1,9 @@
 """Progress messages and polling delays, for a job that waits for its machines."""
 
+import asyncio
+import concurrent.futures
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -22,6 +25,21 @@ def await_verdict(ask: Callable[[], T], is_final: Callable[[T], bool]) -> T:
     while not is_final(answer := ask()) and time.monotonic() < deadline:
         poller.wait()
     return answer
+
+
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    """Call a scheduler. An executor's thread would hold up the script's exit while that hangs."""
+    answer: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def ask() -> None:
+        if answer.set_running_or_notify_cancel():
+            try:
+                answer.set_result(work())
+            except Exception as error:
+                answer.set_exception(error)
+
+    threading.Thread(target=ask, name="mesh-scheduler", daemon=True).start()
+    return await asyncio.wrap_future(answer)
 
 
 class Poller:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mesh_client.job import detached, saving
 from mesh_client.job.base import JobTrait
-from mesh_client.job.checks import checked_env
+from mesh_client.job.checks import checked_env, unless_zero
 from mesh_client.job.detached import HostAgent
 from mesh_client.job.host_agent_process import (
     HostAgentProcess,
@@ -27,6 +27,7 @@ class ProcessJob(JobTrait):
         meshes: The number of hosts in each host mesh, by the mesh's name.
         env: Environment variables to add for the host agents.
         lease: Seconds that a host may be silent before it counts as lost.
+        spares: How many more hosts to keep ready, to take the place of any that is lost.
 
     Example:
         hosts = ProcessJob({"trainers": 2}).state().trainers
@@ -42,8 +43,9 @@ class ProcessJob(JobTrait):
         env: Mapping[str, str] | None = None,
         *,
         lease: float = LEASE_SECONDS,
+        spares: int = 0,
     ) -> None:
-        super().__init__(meshes, lease=lease)
+        super().__init__(meshes, lease=lease, spares=spares)
         self._env = checked_env(env)
         self._children: list[HostAgentProcess] = []
 
@@ -51,12 +53,12 @@ class ProcessJob(JobTrait):
         return {**super().__getstate__(), "_children": []}
 
     def _spec(self) -> dict[str, Any]:
-        return {"meshes": self._sizes, "env": self._env, "lease": self._lease}
+        spec = {"meshes": self._sizes, "env": self._env, "lease": self._lease}
+        return spec | unless_zero(spares=self._spares)
 
     def _create(self) -> dict[str, Any]:
-        count = sum(self._sizes.values())
         self._remove_directory()
-        return {"agents": self._start_agents(count)}
+        return {"agents": self._start_agents(self._count)}
 
     def _start_agents(self, count: int) -> list[HostAgent]:
         """Start host agents. The credentials are on disk only until they have been read."""

@@ -3,16 +3,12 @@
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
 from mesh_client.job.polling import notify
-from mesh_client.meshes.hosts_and_procs import HostMesh
-from mesh_client.meshes.placement import HostSet
 from mesh_server.model.address import Address
-from mesh_server.model.limits import ATTACH_SECONDS
-from mesh_server.model.shape import Shape
 from mesh_server.transport.grpc.credentials import SERVER_NAME, Credentials
 
 Item = TypeVar("Item")
@@ -22,7 +18,6 @@ DIAL_SECONDS = 20
 REPLACE_SECONDS = 120.0
 """How long a scheduler is given to start a new host."""
 
-_GAP_SECONDS = 0.5
 _DIALS_AT_ONCE = 64
 _STARTS_AT_ONCE = 8
 
@@ -50,6 +45,14 @@ def is_listening(address: str, credentials: Credentials) -> bool:
             f"cannot reach the agent at {address}: {error}; "
             "this machine must reach that port directly"
         ) from None
+
+
+def is_alive(address: str, credentials: Credentials) -> bool:
+    """Like `is_listening`, but False for a machine that cannot be reached."""
+    try:
+        return is_listening(address, credentials)
+    except ConnectionError:
+        return False
 
 
 def probe(addresses: Sequence[str], credentials: Credentials) -> list[bool]:
@@ -93,21 +96,6 @@ def replace_all(
             yield position, address
         else:
             notify(f"{lost[position]} was not replaced, and healthy() leaves it out: {reason}")
-
-
-def attach_with_gaps(
-    addresses: Sequence[str], gaps: Container[str], attach: Callable[..., HostMesh]
-) -> HostMesh:
-    """Return a mesh of these host agents, in which those at `gaps` are not waited for."""
-    lost = [each for each in addresses if each in gaps]
-    live = [each for each in addresses if each not in gaps]
-    ids: dict[str, int] = {}
-    for group, timeout in ((lost, _GAP_SECONDS), (live, ATTACH_SECONDS)):
-        if group:
-            part = attach(workers=group, timeout=timeout).info
-            ids.update(zip(group, part.ids, strict=True))
-    shape = Shape.from_sizes({"hosts": len(addresses)})
-    return HostMesh(HostSet(part.job, [ids[each] for each in addresses], shape))
 
 
 def _in_parallel(

@@ -6,14 +6,14 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mesh_server.model.address import Address
 from mesh_server.transport.grpc.credentials import Credentials
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DIRECTORY = ".mesh"
 PRIVATE_PREFIX = ".mesh-job-"
 """The name prefix of a job's private directory. A saved file that names another is refused."""
@@ -25,6 +25,7 @@ _FIELDS: dict[str, tuple[type, ...]] = {
     "addresses": (dict, type(None)),
     "credentials": (dict, type(None)),
     "directory": (str, type(None)),
+    "spares": (list,),
 }
 
 
@@ -38,6 +39,8 @@ class SavedJob:
     addresses: dict[str, list[str]] | None = None
     credentials: Credentials | None = None
     directory: str | None = None
+    spares: list[str] = field(default_factory=list)
+    """The addresses of the host agents that were started as spares."""
 
 
 def write(path: Path, saved: SavedJob) -> None:
@@ -78,8 +81,12 @@ def unusable(path: Path, reason: object) -> ValueError:
 
 def _parse(document: Any) -> SavedJob:
     version = document.get("version") if isinstance(document, dict) else None
-    if version != FORMAT_VERSION:
-        raise ValueError(f"its format is {version!r}, and this release reads {FORMAT_VERSION}")
+    if version not in (1, FORMAT_VERSION):
+        raise ValueError(
+            f"its format is {version!r}, and this release reads 1 and {FORMAT_VERSION}"
+        )
+    if version == 1:
+        document["spares"] = []
     for name, types in _FIELDS.items():
         if name not in document or not isinstance(document[name], types):
             raise ValueError(f"{name!r} is missing or is not a {types[0].__name__}")
@@ -89,6 +96,8 @@ def _parse(document: Any) -> SavedJob:
             raise ValueError(f"the addresses of {name!r} are not a list")
         for address in addresses:
             Address.parse(address)
+    for address in values["spares"]:
+        Address.parse(address)
     if values["directory"] and not Path(values["directory"]).name.startswith(PRIVATE_PREFIX):
         raise ValueError(f"{values['directory']!r} is not a job's directory")
     if values["credentials"] is not None:

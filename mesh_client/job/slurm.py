@@ -16,7 +16,7 @@ from typing import Any
 
 from mesh_client.job import repair
 from mesh_client.job.base import JobTrait
-from mesh_client.job.checks import checked_strings
+from mesh_client.job.checks import checked_strings, unless_zero
 from mesh_client.job.host_agent_process import agent_environment
 from mesh_client.job.polling import Poller, await_verdict, notify
 from mesh_client.job.slurm_commands import (
@@ -78,6 +78,7 @@ class SlurmJob(JobTrait):
         python_exe: The interpreter on the nodes. The default is this one.
         use_allocation: False submits a batch job even from inside an allocation.
         lease: Seconds that a host may be silent before it counts as lost.
+        spares: How many more nodes to keep ready, to take the place of any that is lost.
 
     Example:
         hosts = SlurmJob({"trainers": 2}, gpus_per_node=8, time_limit="2:00:00").state().trainers
@@ -85,6 +86,7 @@ class SlurmJob(JobTrait):
 
     kind = "slurm"
     _has_scheduler = True
+    _has_fixed_machines = True
     _not_in_identity = ("exclusive",)  # A running job serves, whichever defaults it was given.
 
     def __init__(
@@ -104,8 +106,9 @@ class SlurmJob(JobTrait):
         python_exe: str | None = None,
         use_allocation: bool = True,
         lease: float = LEASE_SECONDS,
+        spares: int = 0,
     ) -> None:
-        super().__init__(meshes, lease=lease)
+        super().__init__(meshes, lease=lease, spares=spares)
         self._options: dict[str, Any] = {
             "partition": _checked("partition", partition, str, None),
             "time_limit": _checked("time_limit", time_limit, str, int, None),
@@ -132,7 +135,8 @@ class SlurmJob(JobTrait):
         return self._directory / "slurm.log"
 
     def _spec(self) -> dict[str, Any]:
-        return {"meshes": self._sizes, **self._options, "lease": self._lease}
+        spec = {"meshes": self._sizes, **self._options, "lease": self._lease}
+        return spec | unless_zero(spares=self._spares)
 
     def _create(self) -> dict[str, Any]:
         name = f"{self._options['job_name']}-{secrets.token_hex(4)}"
@@ -164,7 +168,7 @@ class SlurmJob(JobTrait):
         ]
 
     def _port_files(self) -> list[Path]:
-        return [self._directory / f"host-{at}.port" for at in range(sum(self._sizes.values()))]
+        return [self._directory / f"host-{at}.port" for at in range(self._count)]
 
     def _nodes(self) -> list[str]:
         """Return the node of each host."""
@@ -248,7 +252,7 @@ class SlurmJob(JobTrait):
         submission.cancel()
 
     def _node_options(self) -> list[str]:
-        hosts = sum(self._sizes.values())
+        hosts = self._count
         return [f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
 
     def _srun(self, *options: str, stem: str = "") -> list[str]:
@@ -295,7 +299,7 @@ class SlurmJob(JobTrait):
         return Submission(job, name, cluster=cluster)
 
     def _default_options(self, given: Sequence[str], env: Mapping[str, str]) -> list[str]:
-        nodes, may_take = sum(self._sizes.values()), self._options.get("exclusive", True)
+        nodes, may_take = self._count, self._options.get("exclusive", True)
         if added := default_options(given, env, nodes, node_types, may_take_whole_nodes=may_take):
             notify(
                 f"asking Slurm for {' '.join(added)} on each node; "

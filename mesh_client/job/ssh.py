@@ -8,7 +8,13 @@ from typing import Any
 
 from mesh_client.job import detached, repair
 from mesh_client.job.base import JobTrait
-from mesh_client.job.checks import checked_env, checked_port, checked_strings, unless_zero
+from mesh_client.job.checks import (
+    checked_env,
+    checked_port,
+    checked_spares,
+    checked_strings,
+    unless_zero,
+)
 from mesh_client.job.detached import HostAgent
 from mesh_server.model.address import Address, is_ipv6
 from mesh_server.model.limits import LEASE_SECONDS
@@ -27,12 +33,15 @@ class SSHJob(JobTrait):
         ssh_args: Arguments for `ssh`, which go before the host.
         bulk_port: Their second port, for large messages and buffers, or 0 for a free one.
         lease: Seconds that a host may be silent before it counts as lost.
+        spares: More hosts to keep ready, to take the place of any that is lost. A number holds
+            back that many from the end of the last mesh.
 
     Example:
         hosts = SSHJob({"trainers": ["gpu1", "me@gpu2"]}).state().trainers
     """
 
     kind = "ssh"
+    _has_fixed_machines = True
     _shares_directory = False
 
     def __init__(
@@ -46,9 +55,11 @@ class SSHJob(JobTrait):
         ssh_args: Sequence[str] = (),
         bulk_port: int = 0,
         lease: float = LEASE_SECONDS,
+        spares: int | Sequence[str] = 0,
     ) -> None:
-        self._meshes = _checked_hosts(meshes)
-        super().__init__({name: len(hosts) for name, hosts in self._meshes.items()}, lease=lease)
+        self._meshes, self._spare_hosts = _split_off_spares(_checked_hosts(meshes), spares)
+        sizes = {name: len(hosts) for name, hosts in self._meshes.items()}
+        super().__init__(sizes, lease=lease, spares=len(self._spare_hosts))
         self._python = str(python or sys.executable)
         self._remote_directory = str(directory) if directory else None
         self._env = checked_env(env)
@@ -66,11 +77,12 @@ class SSHJob(JobTrait):
             "ssh_args": self._ssh_args,
             "lease": self._lease,
             **unless_zero(bulk_port=self._bulk_port),
+            **({"spares": self._spare_hosts} if self._spare_hosts else {}),
         }
 
     def _create(self) -> dict[str, Any]:
         self._remove_directory()
-        hosts = [host for hosts in self._meshes.values() for host in hosts]
+        hosts = [host for hosts in self._meshes.values() for host in hosts] + self._spare_hosts
         return {"hosts": hosts, "agents": detached.start_all(hosts, self._launch, self._end)}
 
     def _is_running(self) -> bool:
@@ -84,7 +96,9 @@ class SSHJob(JobTrait):
 
     def _replace_host(self, position: int) -> str:
         host, old = self._agents_by_host()[position]
-        self._end(host, old, "-o", f"ConnectTimeout={repair.DIAL_SECONDS}")
+        # A new spare is started in the background, where nobody would answer a prompt.
+        unattended = ["-o", "BatchMode=yes"] if self._spares else []
+        self._end(host, old, "-o", f"ConnectTimeout={repair.DIAL_SECONDS}", *unattended)
         self._record["agents"][position] = new = self._launch(host)
         return new["address"]
 
@@ -161,6 +175,23 @@ def _checked_hosts(meshes: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
         for host in hosts:
             _check_host(host)
     return checked
+
+
+def _split_off_spares(
+    meshes: dict[str, list[str]], spares: int | Sequence[str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the hosts of the meshes, and the spare hosts."""
+    if not isinstance(spares, int):
+        return meshes, _checked_hosts({"spares": spares})["spares"]
+    if not (checked_spares(spares) and meshes):
+        return meshes, []
+    name, hosts = list(meshes.items())[-1]
+    if spares >= len(hosts):
+        raise ValueError(
+            f"spares={spares} would leave {name!r} none of its {len(hosts)} hosts; "
+            "list more hosts, or name the spares, as in spares=['gpu9']"
+        )
+    return {**meshes, name: hosts[:-spares]}, hosts[-spares:]
 
 
 def _check_host(host: str) -> None:

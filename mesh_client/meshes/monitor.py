@@ -15,7 +15,7 @@ class MeshEvent:
     """One change in the life of a proc mesh, or of an actor mesh on it."""
 
     kind: str
-    """One of "created", "ready", "failed", "restarting", "draining" and "stopped".
+    """One of "created", "ready", "failed", "moved", "restarting", "draining" and "stopped".
 
     A rank of `mesh run` whose program has ended well is "exited".
     """
@@ -28,6 +28,8 @@ class MeshEvent:
     """Set when `kind` is "failed"."""
     time: float
     """Seconds since the Unix epoch."""
+    detail: str = ""
+    """When `kind` is "moved", from which host to which spare."""
 
 
 class Monitor:
@@ -81,6 +83,7 @@ class Monitor:
             ranks=tuple(event.ranks),
             failure=self._ctx.failures.get(event.failure) if kind == "failed" else None,
             time=event.time,
+            detail=event.detail,
         )
 
 

@@ -27,6 +27,7 @@ class SimAllocator(Allocator):
     A hop between hosts takes `latency` seconds on average, and a host that is cut off for `lease`
     seconds is lost. Hosts are numbered from 0, and an allocation takes the first that it needs.
     `seed` fixes the delays and the injected faults. A host or time out of range is a `ValueError`.
+    `spares` more hosts, numbered after those of the first allocation, take over from lost ones.
 
     Example:
         sim = SimAllocator(seed=7, latency=0.001)
@@ -34,11 +35,15 @@ class SimAllocator(Allocator):
         sim.partition(2, seconds=1)
     """
 
-    def __init__(self, seed: int = 0, latency: float = 0.0, lease: float = LEASE_SECONDS) -> None:
+    def __init__(
+        self, seed: int = 0, latency: float = 0.0, lease: float = LEASE_SECONDS, spares: int = 0
+    ) -> None:
         _check_seconds(latency=latency, lease=lease)
         if not lease:
             raise ValueError("lease must be more than 0 seconds")
-        self._settings = seed, latency, lease
+        if type(spares) is not int or spares < 0:
+            raise ValueError(f"spares must be a number of hosts, 0 or more, not {spares!r}")
+        self._settings = seed, latency, lease, spares
         self._lock = threading.Lock()
         self._latest: Callable[[], Simulation | None] = lambda: None
         """A weak reference: gRPC keeps a thread for as long as an ended simulation is held."""

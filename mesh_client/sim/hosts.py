@@ -28,24 +28,48 @@ class Cluster:
     """The machines of one job. Like all in this module, it is used on the loop only."""
 
     def __init__(
-        self, job: Job, shared: SharedParts, seed: int, latency: float, lease: float
+        self, job: Job, shared: SharedParts, seed: int, latency: float, lease: float, spares: int
     ) -> None:
         self.job = job
         self.shared = shared
         self.seed = seed
         self.latency = latency
         self.lease = lease
+        self._spares = spares
+        self._spare_machines: list[Machine] = []
+        self._pool = 0
         self.hosts: dict[int, SimHost] = {}
         self.machines: list[Machine] = []
         self.local_host = Machine(self, None).boot(LOCAL_HOST)
 
     def provide(self, count: int) -> list[int]:
         """Return the ids of the first `count` machines' hosts, and add those that are missing."""
-        self.machines += [Machine(self, index) for index in range(len(self.machines), count)]
-        return [machine.attach().id for machine in self.machines[:count]]
+        ordinary = [machine for machine in self.machines if machine not in self._spare_machines]
+        ordinary += self._add_machines(count - len(ordinary))
+        ids = [machine.attach().id for machine in ordinary[:count]]
+        if self._spares:
+            self._spare_machines = self._spare_machines or self._add_machines(self._spares)
+            spares = [machine.attach().id for machine in self._spare_machines]
+            pool = self._pool if self.job.spares.is_in_use(self._pool) else 0
+            self._pool = self.job.spares.add(pool, ids, spares)
+        return ids
+
+    def on_restored(self, machine: "Machine") -> None:
+        """Make a spare of a machine that has come back, and is no longer needed in its place."""
+        host = machine.host
+        is_free = host and host.lost and (host.is_spare or host.spare)
+        if is_free and self.job.spares.is_in_use(self._pool):
+            again = self.job.add_host(machine.boot(self.job.next_host_id()))
+            self.job.spares.add(self._pool, [], [again.id])
+
+    def _add_machines(self, count: int) -> list["Machine"]:
+        new = [Machine(self, len(self.machines) + offset) for offset in range(count)]
+        self.machines += new
+        return new
 
     def close(self) -> None:
         """End every host and its procs, and tell the job nothing."""
+        self._pool = 0
         for host in self.hosts.values():
             host.lost = host.lost or "was shut down"
             host.disconnect()
@@ -60,6 +84,7 @@ class Machine:
         self.cluster = cluster
         self.index = index
         self.host: SimHost | None = None
+        self._place: int | None = None
         self._outages: dict[object, asyncio.TimerHandle | None] = {}
 
     def boot(self, host_id: int) -> "SimHost":
@@ -70,11 +95,11 @@ class Machine:
         return host
 
     def attach(self) -> Host:
-        """Return the machine's host, or a new one if it has none or that was released."""
+        """Return the host in the machine's place, or a new one if none is there any more."""
         job = self.cluster.job
-        if self.host is None or self.host.released:
-            return job.add_host(self.boot(job.next_host_id()))
-        return self.host
+        if self._place is None or job.latest(self._place).released:
+            self._place = job.add_host(self.boot(job.next_host_id())).id
+        return job.latest(self._place)
 
     def cut_off(self, seconds: float | None) -> None:
         """Hold all traffic for a time, or until `restore`. Outages may overlap."""
@@ -96,6 +121,7 @@ class Machine:
         self._outages.clear()
         if self.host:
             self.host.reconnect()
+        self.cluster.on_restored(self)
 
     def _end(self, outage: object) -> None:
         del self._outages[outage]

@@ -109,6 +109,9 @@ class SimLauncher:
         self.workers[proc] = worker = _SimWorker(self, proc, observer)
         return worker
 
+    def warm(self, order: Launch) -> None:
+        """Do nothing, since there are no templates."""
+
     def kill_all(self) -> None:
         """End every proc now."""
         for worker in list(self.workers.values()):

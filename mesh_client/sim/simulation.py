@@ -37,14 +37,14 @@ class Simulation(root.RootProc):
 
     owns_process = False
 
-    def __init__(self, seed: int, latency: float, lease: float) -> None:
+    def __init__(self, seed: int, latency: float, lease: float, spares: int) -> None:
         self._job_dir = JobDirectory.create(os.urandom(4).hex())
         super().__init__()
         self.job = self._job_dir.job
         self.log: list[Fault] = []
         self._random = random.Random(f"{seed}/faults")
         self._tasks = Tasks(self._on_error)
-        start_on(io_loop(), lambda: self._open(seed, latency, lease)).get()
+        start_on(io_loop(), lambda: self._open(seed, latency, lease, spares)).get()
         self.controller.proc.started.wait()
 
     def abort(self, failure: Failure) -> None:
@@ -98,14 +98,14 @@ class Simulation(root.RootProc):
         """Fail the script's own proc, because the runtime's code has raised."""
         self.controller.proc.on_error(error)
 
-    async def _open(self, seed: int, latency: float, lease: float) -> None:
+    async def _open(self, seed: int, latency: float, lease: float, spares: int) -> None:
         job, path = Job(self._job_dir.job, os.getpid(), self._on_error), self._job_dir.grpc_socket()
         self._server = rpc.local_server(path, rpc.COORDINATOR_SERVICES)
         registration.add_services(job, self._server, _refuse_real_hosts)
         shared = SharedParts(
             self._job_dir, CallbackQueue(self._on_error), rpc.local_channel(path), SharedExecutor()
         )
-        self.cluster = cluster = Cluster(job, shared, seed, latency, lease)
+        self.cluster = cluster = Cluster(job, shared, seed, latency, lease, spares)
         self._recorder = (
             Recorder(job, self._on_error, is_simulated=True) if history_is_enabled() else None
         )

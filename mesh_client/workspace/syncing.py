@@ -67,6 +67,7 @@ class _Sync:
         self._threads = ThreadPoolExecutor(_THREADS, "mesh-sync")
         self._host_slots = asyncio.Semaphore(_HOSTS_AT_ONCE)
         self._bytes_sent = self._files_sent = 0
+        self._began = time.time_ns()
         self._last_report = time.monotonic()
         self._sent: set[str] = set()
         self._deleted: set[str] = set()
@@ -118,7 +119,8 @@ class _Sync:
     async def _publish(self, hosts: list[int]) -> list[int]:
         """Give new procs the import path. Return the hosts on which the job's workspace moved."""
         paths = [os.fsencode(path) for path in self._paths]
-        calls = (self._stub.Publish(wire.PublishRequest(host=host, paths=paths)) for host in hosts)
+        request = functools.partial(wire.PublishRequest, paths=paths, sync=self._began)
+        calls = (self._stub.Publish(request(host=host)) for host in hosts)
         places = [each.moved_to for each in await _all(calls)]
         for place in sorted(set(filter(None, places))):
             self._report(f"to keep projects apart, $WORKSPACE_DIR is now {os.fsdecode(place)}")

@@ -12,6 +12,7 @@ import grpc
 from mesh_api.v1 import (
     allocation_pb2_grpc,
     logs_pb2_grpc,
+    spares_pb2_grpc,
     spawn_pb2_grpc,
     supervision_pb2_grpc,
     workspace_pb2_grpc,
@@ -28,7 +29,7 @@ T = TypeVar("T")
 class CoordinatorClient:
     """The coordinator's stubs, on the channel to the proc's host agent. For the I/O loop.
 
-    Each stub is made on first use. Most procs use none, and all five would take a tenth of a
+    Each stub is made on first use. Most procs use none, and all would take a tenth of a
     proc's start.
     """
 
@@ -47,6 +48,11 @@ class CoordinatorClient:
     def logs(self) -> "logs_pb2_grpc.LogsAsyncStub":
         """The stub of `Logs`."""
         return logs_pb2_grpc.LogsStub(self._channel)
+
+    @functools.cached_property
+    def spares(self) -> "spares_pb2_grpc.SparesAsyncStub":
+        """The stub of `Spares`."""
+        return spares_pb2_grpc.SparesStub(self._channel)
 
     @functools.cached_property
     def spawn(self) -> "spawn_pb2_grpc.SpawnAsyncStub":

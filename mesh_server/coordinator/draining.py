@@ -24,13 +24,13 @@ _LINGER_SECONDS = 2.0  # Time for the script to end the coordinator. A notebook 
 class DrainingJob(Job):
     """A job whose processes can be signalled.
 
-    A signalled host is *draining*: it serves on for a while, so that the script can save. A proc
-    that is signalled on any other host fails, but cleans up before it goes.
+    A signalled host is *draining*: it serves on for a while, so that the script can save. A spare
+    takes its place at once, but its ranks move only when they are next replaced. A proc that is
+    signalled on any other host fails, but cleans up before it goes.
     """
 
     def __init__(self, job_id: str, script_pid: int, on_error: ErrorHandler) -> None:
         super().__init__(job_id, script_pid, on_error)
-        self._draining: set[int] = set()
         self._cleaning: set[ProcRecord] = set()
         """The procs that have failed of a signal, and have not ended yet."""
         self.observers["host_draining"].append(self._on_host_draining)
@@ -38,7 +38,7 @@ class DrainingJob(Job):
 
     def on_signal(self, number: signal.Signals) -> None:
         """Drain the local host, and then end the job."""
-        if LOCAL_HOST not in self._draining:
+        if not self.hosts[LOCAL_HOST].is_draining:
             self._drain(self.hosts[LOCAL_HOST])
             reason = f"the job's coordinator got {number.name}"
             last = signals.DRAIN_SECONDS + signals.CLEANUP_SECONDS
@@ -60,15 +60,26 @@ class DrainingJob(Job):
 
     def _on_host_draining(self, host: Host, _: None) -> None:
         """A host agent says this twice: when it is signalled, and when its time is up."""
-        if host.id in self._draining:
-            reason = self.inquiries.with_cause(host.id, "its host's agent was shut down")
-            self._end_procs(host.procs.values(), f"ended because {reason}")
-        else:
+        if not host.is_draining:
             self._tasks.start(self.inquiries.ask(host.id))  # A pod's status goes with the pod.
+            self._tasks.start(self.spares.replace(host))
             self._drain(host)
+        elif host.pool:
+            self._tasks.start(self._end_once_replaced(host))
+        else:
+            self._end_procs_of(host)
+
+    async def _end_once_replaced(self, host: Host) -> None:
+        await self.spares.replace(host)
+        self._end_procs_of(host)
+
+    def _end_procs_of(self, host: Host) -> None:
+        reason = self.explain(host, "its host's agent was shut down")
+        if host.lost is None:
+            self._end_procs(host.procs.values(), f"ended because {reason}")
 
     def _drain(self, host: Host) -> None:
-        self._draining.add(host.id)
+        host.is_draining = True
         ranks: dict[ProcMeshRecord, list[int]] = {}
         for proc in host.procs.values():
             if proc.mesh.owner:
@@ -78,7 +89,7 @@ class DrainingJob(Job):
 
     def _on_proc_signalled(self, proc: ProcRecord, name: str) -> None:
         def end_if_alone() -> None:
-            if proc.host not in self._draining:
+            if not self.hosts[proc.host].is_draining:
                 self._end_procs([proc], f"was killed by {name}")
 
         self.clock.call_later(_SPREAD_SECONDS, end_if_alone)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from mesh_api.v1.agent_pb2 import ProcCommand, Start, World
 from mesh_api.v1.allocation_pb2 import Capacity, Placement
@@ -11,6 +12,7 @@ from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.host_pb2 import Expect, HoldPort, HostCommand, Launch, Tell
 from mesh_server.coordinator.inquiries import Inquiries
 from mesh_server.coordinator.state.records import AnyMesh, ProcMeshRecord, ProcRecord
+from mesh_server.coordinator.state.synced_code import SyncedCode
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.limits import CHUNK, LEASE_SECONDS
@@ -22,7 +24,7 @@ class Host(ABC):
     """The coordinator's handle on one host agent.
 
     A lost host stays lost. If its machine is needed again, `redial` makes a new `Host` with a
-    new id, which becomes this one's `successor`.
+    new id, which becomes this one's `successor`. So does a spare that takes this host's place.
     """
 
     def __init__(self, host: int, name: str, address: str) -> None:
@@ -38,8 +40,17 @@ class Host(ABC):
         self.had_broadcasts = False
         """Whether an actor elsewhere has sent it messages whose end no reply would show."""
         self.inquiry: asyncio.Task[None] | None = None
-        """Asks its scheduler why it was lost, and then fails its procs."""
+        """Asks its scheduler why it was lost, looks for a spare, and then fails its procs."""
+        self.is_gone = False
+        """Whether it is lost, and nothing more is to be found out about that."""
+        self.is_draining = False
         self.successor: Host | None = None
+        self.is_redialled = False
+        """Whether it is a later connection to the machine of a host that was lost."""
+        self.pool = 0
+        """The id of the pool of spares that it is in or may draw on. Zero for none."""
+        self.is_spare = False
+        self.synced = SyncedCode()
         self.lease = LEASE_SECONDS
         self.capacity = Capacity()
         """What it can give to procs. Empty until it has joined."""
@@ -54,6 +65,11 @@ class Host(ABC):
     def is_joining(self) -> bool:
         """Whether the coordinator is still waiting for the host agent's first response."""
         return False
+
+    @property
+    def spare(self) -> "Host | None":
+        """The spare that has taken its place, if one has."""
+        return self.successor if self.successor and not self.successor.is_redialled else None
 
     async def joined(self) -> None:
         """Wait until the host agent has responded, or the coordinator has given up on it."""
@@ -71,6 +87,18 @@ class Host(ABC):
         """If the host agent's connection has just broken, wait to see whether it has died."""
         return
 
+    def watch_closely(self) -> None:
+        """Notice at once if the host agent dies, since a spare could then take over."""
+        return
+
+    async def fenced(self) -> None:
+        """If the host is lost, wait until none of its procs can be running any more."""
+        return
+
+    async def ask_workspace(self, method: str, request: Any) -> Any:
+        """Make a `Workspace` call to the host agent."""
+        raise RefusedError(f"host {self.name} has no workspace")
+
     def redial(self) -> "Host":
         """Return a new host for the same machine, now that this one is lost."""
         raise RefusedError(f"host {self.name} {self.lost}")
@@ -87,7 +115,7 @@ class Host(ABC):
         return True
 
 
-class Hosts:
+class Hosts(ABC):
     """The job's hosts by id. It turns the `Effects` on procs into one command for each host."""
 
     def __init__(self) -> None:
@@ -97,17 +125,32 @@ class Hosts:
         """Whether the job keeps a history."""
         self.next_host_id = itertools.count(LOCAL_HOST + 1).__next__
 
+    @abstractmethod
+    def lose_host(self, host: Host, reason: str) -> None:
+        """Take a host out of the job and fail its procs."""
+
+    @abstractmethod
+    def note(self, text: str) -> None:
+        """Record an event about the spares."""
+
     def add_host(self, host: Host) -> Host:
         """Make `host` part of the job."""
         self.hosts[host.id] = host
         return host
 
     def latest(self, host_id: int) -> Host:
-        """Return the host with this id or, if its machine was dialled again, its last successor."""
+        """Return the host with this id or, if another has its place now, that one."""
+        host = self.machine(host_id)
+        while host.successor:
+            host = host.successor
+        return host
+
+    def machine(self, host_id: int) -> Host:
+        """Return the host with this id or, if its machine was dialled again, the latest."""
         if host_id not in self.hosts:
             raise ValueError(f"the job has no host with the id {host_id}")
         host = self.hosts[host_id]
-        while host.successor:
+        while host.successor and host.successor.is_redialled:
             host = host.successor
         return host
 
@@ -120,12 +163,27 @@ class Hosts:
         if host.released:
             raise RefusedError(f"host {host.name} {host.lost or 'is being released'}")
         if host.lost is not None:
-            host.successor = self.add_host(host.redial())
-            self.inquiries.hand_over(host.id, host.successor.id)
+            host.successor = again = self.add_host(host.redial())
+            again.is_redialled, again.pool, again.synced = True, host.pool, host.synced
+            self.inquiries.hand_over(host.id, again.id)
+            if again.pool:
+                again.watch_closely()
         return host.successor or host
 
     def host_name(self, host: int) -> str:
         return self.hosts[host].name
+
+    def successor_of(self, host: int) -> int:
+        return self.latest(host).id
+
+    def warm(self, spare: Host, mesh: ProcMeshRecord) -> None:
+        """Have a spare start the templates of `mesh`, if it may have to take over some ranks."""
+        procs = [proc for proc in mesh.members.values() if self.hosts[proc.host].pool == spare.pool]
+        if procs and mesh.placement and mesh.placement.programs:
+            one_host = procs[: mesh.host_table.ranks_per_host]
+            order = _launch_command(mesh, mesh.placement, spare, one_host)
+            order.ClearField("procs")
+            spare.send(HostCommand(warm=order))
 
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         groups = self._by_host(procs)

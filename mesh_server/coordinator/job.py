@@ -13,11 +13,13 @@ from mesh_api.v1.agent_pb2 import ProcCommand, ProcEvent, View
 from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.common_pb2 import Casualty, Failure
 from mesh_api.v1.host_pb2 import HostEvent
-from mesh_api.v1.supervision_pb2 import EVENT_KIND_FAILED, Event, EventKind
+from mesh_api.v1.supervision_pb2 import EVENT_KIND_FAILED, EVENT_KIND_SPARES, Event, EventKind
 from mesh_server.coordinator.clock import LoopClock
 from mesh_server.coordinator.event_feed import EventFeed
 from mesh_server.coordinator.evictions import Evictions
 from mesh_server.coordinator.hosts import Host, Hosts
+from mesh_server.coordinator.spares.faulty_hosts import FaultyHosts
+from mesh_server.coordinator.spares.pools import SparePools
 from mesh_server.coordinator.staging import Staging
 from mesh_server.coordinator.state import worlds
 from mesh_server.coordinator.state.ownership import Ownership, check_placement
@@ -26,7 +28,7 @@ from mesh_server.coordinator.state.teardown import PATIENT, ending_of, when_ende
 from mesh_server.coordinator.views import ViewPublisher
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.host_table import HostTable
-from mesh_server.model.ids import LOCAL_HOST, ProcId
+from mesh_server.model.ids import CONTROLLER, LOCAL_HOST, ProcId
 from mesh_server.model.limits import EVENT_BYTES
 from mesh_server.model.shape import Shape
 from mesh_server.transport.grpc.host_lease import PROBE_SECONDS, link_lease, redial_seconds
@@ -54,6 +56,10 @@ class Job(Hosts):
         self._tasks = Tasks(on_error)
         self.ownership = Ownership(self.clock, self)
         self.views = ViewPublisher(self)
+        self.spares = SparePools(self, self.ownership, self._tasks)
+        self._faulty_hosts = FaultyHosts(
+            self, self.spares, self.ownership.deaths, self.clock, self._tasks
+        )
         self._evictions = Evictions(
             self.clock,
             self._joined_remote_hosts,
@@ -92,19 +98,28 @@ class Job(Hosts):
         controller.on_ended.append(lambda: [callback() for callback in self.on_end])
         self.ownership.add_builtin("gateway")
 
-    def admit(self, shape: Shape, placement: Placement) -> None:
+    async def admit(self, shape: Shape, placement: Placement) -> None:
         """Check a placement and replace its lost hosts. Raise if it is invalid or does not fit."""
         check_placement(shape, placement)
+        await self.spares.fill(placement.hosts)
         placement.hosts[:] = [self.usable(host).id for host in placement.hosts]
         here = HostTable(placement.hosts, len(shape)).count_on(LOCAL_HOST)
         if here and not any(program.HasField("inside") for program in placement.programs):
             self.check_room(here)
 
+    def place(
+        self, mesh: ProcMeshRecord, placement: Placement, devices: Sequence[Sequence[int]]
+    ) -> None:
+        """Start a mesh on a placement that was admitted, and warm its hosts' spares for it."""
+        placement.hosts[:] = [self.successor_of(host) for host in placement.hosts]
+        self.ownership.place(mesh, placement, devices)
+        self.spares.on_placed(mesh)
+
     def on_host_event(self, host: Host, event: HostEvent) -> None:
         """Act on what a host agent reports."""
         if event.HasField("proc"):
             if proc := host.procs.get(ProcId.from_proto(event.proc)):
-                self._on_proc_event(host, proc, event)
+                self._faulty_hosts.on_proc_event(host, proc, event, self._on_proc_event)
         elif event.HasField("finding"):
             self._notify("host_finding", host, event.finding)
         elif event.HasField("report"):
@@ -112,6 +127,7 @@ class Job(Hosts):
         elif event.HasField("held_port"):
             if isinstance(mesh := self.ownership.meshes.get(event.held_port.mesh), ProcMeshRecord):
                 worlds.on_port_held(self, mesh, event.held_port)
+            self.spares.on_port_held(host, event.held_port)
         elif event.HasField("output_flushed"):
             self._notify("output_flushed", host, None)
         elif event.HasField("draining"):
@@ -147,23 +163,51 @@ class Job(Hosts):
         """Take a host out of the job and fail its procs. Calling it again is harmless.
 
         `reason` is worded to follow the host's name, as in "was lost: ...". If a scheduler may
-        know the cause, the procs fail only once it has been asked.
+        know the cause, the procs fail only once it has been asked, or a spare has taken over.
         """
         if host.lost is None:
             host.lost = reason
             host.disconnect()
             self._evictions.on_lost(host.id)
-            if not host.released and self.inquiries.can_ask(host.id):
+            self.spares.on_change()
+            if not host.released and (host.pool or self.inquiries.can_ask(host.id)):
                 host.inquiry = self._tasks.start(self._inquire(host, reason))
                 return
-            host.lost = self.inquiries.with_cause(host.id, reason)
+            host.lost, host.is_gone = self.inquiries.with_cause(host.id, reason), True
         if host.released or host.inquiry is None or host.inquiry.done():
             self._fail_procs_of(host)
 
     async def _inquire(self, host: Host, reason: str) -> None:
-        await self.inquiries.ask(host.id)
-        host.lost = self.inquiries.with_cause(host.id, reason)
+        asking = self._tasks.start(self.inquiries.ask(host.id))
+        if self._busy_at_exit is None:
+            await self.spares.replace(host)
+        if host.spare:
+            await host.fenced()
+        else:  # Nothing can be restarted, so the report may as well be complete.
+            await asking
+        host.lost = self.explain(host, reason)
         self._fail_procs_of(host)
+        self._tasks.start(self._conclude(host, reason, asking))
+
+    async def _conclude(self, host: Host, reason: str, asking: asyncio.Task[None]) -> None:
+        """Tell the user what no failure has: a spare's loss, or a cause that came too late."""
+        await asking
+        reported, host.lost, host.is_gone = host.lost, self.explain(host, reason), True
+        if not host.released and self._busy_at_exit is None:
+            text = f"{'spare' if host.is_spare else 'host'} {host.name} {host.lost}"
+            if host.is_spare:
+                self.note(text)
+            if host.is_spare or host.lost != reported:
+                self.ownership.alerts.say(text)
+        self.spares.on_change()
+
+    def explain(self, host: Host, reason: str) -> str:
+        """Return the `reason` for a host's end, with its scheduler's word and with its spare."""
+        return self.spares.explain(host, self.inquiries.with_cause(host.id, reason))
+
+    def note(self, text: str) -> None:
+        if controller := self.ownership.meshes.get(CONTROLLER.mesh):
+            self.announce(controller, EVENT_KIND_SPARES, detail=text)
 
     def _fail_procs_of(self, host: Host) -> None:
         procs = list(host.procs.values())
@@ -173,7 +217,9 @@ class Job(Hosts):
             if host.released:  # It was about to be stopped, so its end is no failure.
                 proc.phase = max(proc.phase, Phase.RELEASING)
         cause = Casualty(summary=f"ended because its host {host.lost}")
-        self.ownership.deaths.on_procs_lost(procs, cause, is_harmless=is_harmless)
+        self.ownership.deaths.on_procs_lost(
+            procs, cause, is_harmless=is_harmless, has_spare=host.spare is not None
+        )
         self._notify("host_lost", host, None)
 
     async def wait_for_hosts(self, ids: Iterable[int]) -> None:
@@ -181,18 +227,24 @@ class Job(Hosts):
 
         A host whose connection has just broken is waited for until it is known whether it died.
         """
-        hosts = [self.latest(host) for host in ids]
-        for host in hosts:
-            await host.joined()
-            await host.settled()
-            if host.inquiry:
-                await asyncio.wait([host.inquiry])
+        hosts = [await self.settled(host) for host in ids]
         if lost := [host for host in hosts if host.lost is not None]:
             names = ", ".join(host.name for host in lost)
             reasons = "; ".join(f"{host.name} {host.lost}" for host in lost[:4])
             raise UnreachableError(
                 reasons if len(lost) <= 4 else f"no answer from {names}; {reasons}"
             )
+
+    async def settled(self, host_id: int) -> Host:
+        """Return the host that has this one's place, once it has joined or is lost for good."""
+        while True:
+            host = self.latest(host_id)
+            await host.joined()
+            await host.settled()
+            if host.inquiry:
+                await asyncio.wait([host.inquiry])
+            if host.successor is None:
+                return host
 
     async def release_hosts(
         self, ids: Iterable[int], *, shutdown: bool, sender: ProcId | None = None
@@ -215,8 +267,12 @@ class Job(Hosts):
         remote = [host for host in hosts if host.id != LOCAL_HOST and host.lost != _SHUT_DOWN]
         for host in remote:
             host.released = True
+        for host in (left_over := self.spares.left_over(remote)):
+            host.released = True
+        remote += left_over
+        self.spares.on_change()
         self.give_up_joining(remote)
-        meshes = {proc.mesh: None for host in hosts for proc in host.procs.values()}
+        meshes = {proc.mesh: None for host in [*hosts, *left_over] for proc in host.procs.values()}
         await asyncio.gather(*(self.stop(mesh, stop) for mesh in meshes if mesh.owner))
         for host in remote:
             self.lose_host(host, _SHUT_DOWN if shutdown else "was released")
@@ -245,21 +301,19 @@ class Job(Hosts):
     ) -> Failure | None:
         """Replace the failed procs among `ranks`, or all with `everything`, and wait for them.
 
-        Lost hosts are dialled again first. Returns the failure of a replacement, if any.
+        Lost hosts get spares first, or else are dialled again. Returns the failure of a
+        replacement, if any.
         """
         if mesh.owner is None:
             raise ValueError(f"the proc of the {mesh.name} cannot be respawned")
         needed = (
             {proc.host for proc in self.ownership.select(mesh, ranks)} if mesh.placement else ()
         )
+        await self.spares.fill(needed)
         await self.wait_for_hosts([self.usable(host).id for host in needed])
-        if mesh.placement:
-            mesh.placement.hosts[:] = [
-                self.latest(host).id if host in needed else host for host in mesh.placement.hosts
-            ]
-        self.ownership.deaths.respawn(
-            mesh, self.ownership.select(mesh, ranks), everything=everything
-        )
+        async with self._faulty_hosts.leaving(mesh, needed):
+            procs = self.ownership.select(mesh, ranks)
+            self.ownership.deaths.respawn(mesh, procs, everything=everything)
         return await self._ready_again(mesh, ranks.ranks())
 
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
@@ -343,8 +397,9 @@ class Job(Hosts):
         kind: "EventKind.ValueType",
         ranks: Sequence[int] = (),
         failure: Failure | None = None,
+        detail: str = "",
     ) -> None:
-        event = Event(kind=kind, time=time.time(), ranks=ranks, failure=failure)
+        event = Event(kind=kind, time=time.time(), ranks=ranks, failure=failure, detail=detail)
         event.mesh, event.mesh_name, event.proc_mesh = mesh.id, mesh.name, mesh.procs.id
         self.events.append(event)
         self._notify("event", mesh, event)

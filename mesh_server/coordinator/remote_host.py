@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from mesh_api.v1.host_pb2 import (
     LeaveRequest,
     Neighbour,
 )
+from mesh_server.coordinator.death_watch import wait_for_death
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.host.network.bulk_tunnel import BulkStream
@@ -35,6 +37,8 @@ _RETRY_SECONDS = 0.1
 _JOIN_SECONDS = 10.0
 _LEAVE_SECONDS = 3.0
 _RETURN_SECONDS = 10.0  # How long a lost host is given to answer when it is needed again.
+_FENCE_LEASES = 10  # For how long a lost host is told to end its procs, in case it was only frozen.
+_FENCE_RETRY_SECONDS = 1.0
 
 
 class CoordinatorParts(NamedTuple):
@@ -81,6 +85,11 @@ class RemoteHost(Host):
         self._metadata = tcp.session_metadata(access, parts.job.id, self.id)
         self._workspace_setup: dict[tuple[str, bytes], Any] = {}
         """The calls that have set up the job's workspace there, oldest first."""
+        self._is_direct = False
+        """Whether its address is the host agent's own port, and not that of a proxy."""
+        self._death_watch: asyncio.Task[None] | None = None
+        self._has_no_procs = asyncio.Event()
+        """Set once it is lost, and the job's procs there are known to have ended."""
         self._joining = self._tasks.start(self._join(timeout, replaces))
 
     def send(self, command: HostCommand) -> None:
@@ -117,6 +126,16 @@ class RemoteHost(Host):
         if self._control:
             await self._control.settled()
 
+    def watch_closely(self) -> None:
+        self._death_watch = self._death_watch or self._tasks.start(self._watch_for_death())
+
+    async def fenced(self) -> None:
+        """Wait until a lost host's agent has died, has said so, or must have killed its procs."""
+        if self.lost is not None and self._control:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(self._control.peer_gives_up_at):
+                    await self._has_no_procs.wait()
+
     def redial(self) -> "RemoteHost":
         successor = RemoteHost(self._parts, self.access, self.lease, _RETURN_SECONDS, self.id)
         successor._workspace_setup = dict(self._workspace_setup)
@@ -129,6 +148,8 @@ class RemoteHost(Host):
             self._control.close()
         if self._bulk:
             self._tasks.start(self._bulk.close())
+        if self._death_watch:
+            self._tasks.start(self._fence(self._death_watch))
         self._tunnel.close()
         self._parts.services.set_neighbour(Neighbour(host=self.id), self.lease)
         for other in self._parts.job.hosts.values():  # Or they would wait out its lease.
@@ -146,6 +167,29 @@ class RemoteHost(Host):
         return answer
 
     async def leave(self, *, shutdown: bool) -> bool:
+        error = await self._try_to_leave(shutdown=shutdown)
+        return error is None or tcp.is_refusal(error.details())  # It has gone already.
+
+    async def _watch_for_death(self) -> None:
+        await self.joined()
+        if self._is_direct:
+            await wait_for_death(Address.parse(self.access.address))
+            self._has_no_procs.set()
+            self._lose("was lost: its agent has died, and its port has refused connections")
+
+    async def _fence(self, death_watch: asyncio.Task[None]) -> None:
+        """Tell a lost host to end its procs. If it is alive, they would run on for its lease."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FENCE_LEASES * self.lease):
+                while self._control and not (self.released or self._has_no_procs.is_set()):
+                    if await self._try_to_leave(shutdown=False):
+                        await asyncio.sleep(_FENCE_RETRY_SECONDS)
+                    else:
+                        break
+        self._has_no_procs.set()
+        death_watch.cancel()
+
+    async def _try_to_leave(self, *, shutdown: bool) -> grpc.aio.AioRpcError | None:
         request = LeaveRequest(job=self._parts.job.id, host=self.id, shutdown=shutdown)
         async with tcp.channel(self.access) as channel:
             try:
@@ -153,8 +197,8 @@ class RemoteHost(Host):
                     request, metadata=tcp.metadata(self.access), timeout=_LEAVE_SECONDS
                 )
             except grpc.aio.AioRpcError as error:
-                return tcp.is_refusal(error.details())  # It has gone already.
-        return True
+                return error
+        return None
 
     async def _join(self, timeout: float, replaces: int) -> None:
         request = JoinRequest(
@@ -196,6 +240,7 @@ class RemoteHost(Host):
             except grpc.aio.AioRpcError as error:
                 return error
         self.bulk_port = response.bulk_port
+        self._is_direct = response.port == Address.parse(self.access.address).port
         self.name = f"{response.host_name} at {self.access.address}"
         self.capacity, self.controller_ip = response.capacity, response.controller_ip
         return None
@@ -286,6 +331,7 @@ def attach(
     """Return the ids of the hosts at these addresses, and begin to dial those that are new."""
     remote = [host for host in parts.job.hosts.values() if isinstance(host, RemoteHost)]
     live = {host.access.address: host for host in remote if host.lost is None and not host.released}
+    earlier = {host.access.address: host.id for host in remote if not host.released}
     addresses = [str(Address.parse(access.address)) for access in accesses]
     if twice := [address for address, count in collections.Counter(addresses).items() if count > 1]:
         raise ValueError(f"{twice[0]} is listed more than once")
@@ -299,6 +345,7 @@ def attach(
             raise ValueError(f"{access.address} is attached already, with another lease or token")
     for access in accesses:
         if access.address not in live:
-            live[access.address] = RemoteHost(parts, access, lease, timeout)
+            replaces = earlier.get(access.address, 0)
+            live[access.address] = RemoteHost(parts, access, lease, timeout, replaces)
             parts.job.add_host(live[access.address])
     return [live[access.address].id for access in accesses]

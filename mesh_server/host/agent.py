@@ -116,6 +116,11 @@ class HostAgent:
                     observer = ProcessObserver(slot, self._output, self._exits)
                     slot.process = self._launcher.launch(slot.id, program, order, observer)
 
+    def _on_warm(self, order: Launch) -> None:
+        if not order.per_host:
+            raise ProtocolError("a launch has no count of procs for each host")
+        self._launcher.warm(order)
+
     def _embed(self, child: ProcSlot, parent: ProcSlot | None) -> None:
         if parent is None:
             self._exits.on_exit(child, "could not start: the process that was to hold it has ended")

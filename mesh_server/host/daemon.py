@@ -205,6 +205,7 @@ class Daemon(
             capacity=measure_capacity(),
             controller_ip=caller,
             bulk_port=bulk_port,
+            port=0 if self.address.path else self.address.port,
         )
 
     @stream_handler

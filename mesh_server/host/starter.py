@@ -1,5 +1,6 @@
 """The interface through which a host agent starts procs, and its form for real processes."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -40,6 +41,9 @@ class Launcher(Protocol):
     def launch(self, proc: ProcId, program: Program, order: Launch, observer: Observer) -> Started:
         """Start `proc` and return at once. Any failure goes to the observer, never from here."""
 
+    def warm(self, order: Launch) -> None:
+        """Prepare for a later launch of these programs. Any failure is left for that to report."""
+
     async def close(self) -> None:
         """End every proc, and wait for that."""
 
@@ -72,6 +76,13 @@ class ProcessStarter:
         if self._latest is None or self._latest[0] != program:
             self._latest = program, self._recipe(program, order)
         return self._processes.launch(self._latest[1], observer, {PROC_VARIABLE: str(proc)})
+
+    def warm(self, order: Launch) -> None:
+        with contextlib.suppress(RefusedError):
+            self._order, self._gpu_setting = None, _gpu_setting(order.devices)
+            for program in order.programs:
+                if not program.HasField("inside"):
+                    self._processes.warm(self._recipe(program, order))
 
     async def close(self) -> None:
         await self._processes.close()

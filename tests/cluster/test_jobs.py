@@ -345,7 +345,7 @@ def test_a_job_can_be_dumped_before_it_is_applied(job, project):
     [
         ("", "Expecting value"),
         ("[]", "format is None"),
-        ({"version": 2}, "format is 2, and this release reads 1"),
+        ({"version": 3}, "format is 3, and this release reads 1 and 2"),
         ({"kind": "cloud"}, "kind 'cloud'"),
         ({"spec": 3}, "'spec' is missing or is not a dict"),
         ({"spec": {"colour": 1}}, "colour"),

@@ -102,6 +102,49 @@ def test_a_script_waits_for_its_pods_and_its_next_run_reuses_them(kubelet, optio
         kubelet.close()
 
 
+def test_ranks_move_to_a_spare_pod_and_a_new_pod_is_the_next_spare(kubelet, options, run):
+    options |= {"python": sys.executable, "port": free_port(), "spares": 1, "lease": 3600}
+    source = """
+        import json
+        from mesh_client.job.kubernetes import KubernetesJob
+
+        job = KubernetesJob({"trainers": 1}, **json.loads(sys.argv[1]))
+        hosts = job.state(None).trainers
+        procs = hosts.spawn_procs(on_failure=lambda failure: True)
+        runner, events = procs.spawn("runner", Runner), procs.monitor().get()
+        for _ in range(2):
+            say(runner.run.call_one(os.getenv, "HOSTNAME").get())
+            any(event.kind == "failed" for event in events)
+            while procs.respawn().exception():
+                pass
+        say(runner.run.call_one(os.getenv, "HOSTNAME").get())
+    """
+    try:
+        script = run(source, json.dumps(options))
+        pods = kubelet.wait_for_pods(2)
+        first, spare = (pod["metadata"]["name"] for pod in pods)
+        kubelet.run(*pods)
+        script.expect(f"{first}\n")
+        kubelet.processes[first].kill()
+        script.expect(f"{spare}\n")
+        [new] = eventually(lambda: kubelet.list(f"pods?fieldSelector=metadata.name={first}-1"))
+        kubelet.run(new)
+        kubelet.processes[spare].kill()
+        script.expect(f"{first}-1\n")
+    finally:
+        script.process.kill()
+        kubelet.close()
+
+
+def test_meshes_with_different_pods_have_different_spares(kubelet, options, tmp_path):
+    judges = {"judges": {"containers": [{"name": "host", "image": "judge:2"}]}}
+    job = KubernetesJob({"a": 1, "judges": 1, "b": 1}, mesh_specs=judges, spares=1, **options)
+    job.apply(tmp_path / "job.json")
+    images = [pod["spec"]["containers"][0]["image"] for pod in kubelet.wait_for_pods(5)]
+    assert images == ["trainer:1", "judge:2", "trainer:1", "trainer:1", "judge:2"]
+    job.kill()
+
+
 def test_the_objects_hold_what_was_asked_for(kubelet, options, tmp_path):
     mounts = [{"name": "data", "mountPath": path} for path in ("/a", "/b")]
     job = KubernetesJob(

@@ -183,6 +183,29 @@ def test_resets_lose_repeat_and_reorder_nothing(cluster, sender):
     assert min(resets) >= 3
 
 
+def test_a_live_host_that_refuses_ends_its_procs_before_a_spare_starts_them(cluster):
+    script = cluster.run("""
+        procs = attach(spares=1, lease=3600).spawn_procs(restart=mesh_client.Restart())
+        runner = procs.spawn("runner", Runner)
+        old = runner.run.call_one(os.getpid).get()
+        pause("ready")
+        while not runner.run.call_one(int).exception():
+            pass
+        say(runner.run.call_one(os.path.exists, f"/proc/{old}").get())
+    """)
+    script.expect("ready")
+    cluster.a.filter(f"tcp dport {PORT} counter reject with tcp reset")
+    script.enter()
+    status = [*cluster.controller.enter, *MESH, "status"]
+    env = {**os.environ, "MESH_RUNTIME_DIR": str(cluster.launcher.sites()[0].parent)}
+    eventually(
+        lambda: "refused" in subprocess.run(status, env=env, capture_output=True, text=True).stdout
+    )
+    assert script.stdout.split() == ["ready"]
+    cluster.heal()
+    assert (script.wait(), script.stdout.split()) == (0, ["ready", "False"])
+
+
 def test_calls_wait_out_a_partition_shorter_than_the_lease(cluster):
     script = cluster.run(
         TALLY,

@@ -115,6 +115,26 @@ def test_a_job_is_kept_for_the_next_run_and_replaced_once_it_has_ended(slurm, sc
     assert slurm.queue() == []
 
 
+def test_ranks_move_to_a_spare_node_and_back_once_the_first_has_a_new_agent(slurm, script):
+    moving = script("""
+        job = SlurmJob({"hosts": 1}, spares=1, lease=3600)
+        procs = job.state(None).hosts.spawn_procs(on_failure=lambda failure: True)
+        probe, events = procs.spawn("probe", Probe), procs.monitor().get()
+        for _ in range(2):
+            print(probe.where.call_one(0).get(), flush=True)
+            any(event.kind == "failed" for event in events)
+            while procs.respawn().exception():
+                pass
+        print(probe.where.call_one(0).get(), flush=True)
+    """)
+    moving.expect("alpha")
+    [job] = slurm.queue()
+    crash(slurm.agent(job, "alpha"))
+    moving.expect("beta")
+    crash(slurm.agent(job, "beta"))
+    assert output(moving) == [*places(f"{job}.0"), places(f"{job}.1")[0]]
+
+
 def test_two_jobs_share_the_nodes_and_each_replaces_its_crashed_agents(slurm, script):
     source = "survey(SlurmJob({'hosts': 2}, exclusive=False).state(sys.argv[1]).hosts)"
     one, other = map(output, [script(source, path) for path in ("one.json", "other.json")])

@@ -213,3 +213,21 @@ def test_bad_hosts_are_refused(error, match, meshes):
 def test_a_colon_may_stand_in_an_ipv6_address_or_a_uri():
     hosts = ["::1", "me@2001:db8::7", "fe80::1%eth0", "[::1]", "ssh://me@gpu1:2222"]
     assert SSHJob({"farm": hosts})._spec()["meshes"] == {"farm": hosts}
+
+
+def test_the_last_host_is_a_spare_and_a_host_that_is_back_becomes_one(new_job):
+    def agent():
+        return psutil.Process().parent().ppid()
+
+    farm = new_job(["north", "south"], spares=1, lease=3600)
+    procs = farm.state().farm.spawn_procs(restart=mesh_client.Restart())
+    runner, events = procs.spawn("runner", Runner).get(WAIT), procs.monitor().get(WAIT)
+    north, south = saved()["record"]["agents"]
+    assert saved()["spares"] == [south["address"]]
+    psutil.Process(north["pid"]).kill()
+    assert any(event.kind == "moved" for event in events)
+    eventually(lambda: runner.run.call(agent).exception(WAIT) is None)
+    assert values(runner.run.call(agent)) == [south["pid"]]
+    eventually(lambda: saved()["record"]["agents"][0] != north)
+    assert is_alive(saved()["record"]["agents"][0]["pid"])
+    farm.kill()

@@ -224,6 +224,18 @@ def test_a_lost_host_is_named_and_refilled_once_it_is_back(simulate, fault, caus
     assert values(actors.run.call(generation)) == [0, 0, 1, 1, 0, 0]
 
 
+def test_a_spare_takes_over_and_the_host_that_returns_is_the_next(simulate):
+    heard = queue.SimpleQueue()
+    sim, procs = simulate(2, 1, on_failure=lambda failure: heard.put(failure) or True, spares=1)
+    actors = procs.spawn("actors", Runner).get(WAIT)
+    for lost, spare in (1, 2), (0, 1):
+        sim.lose_host(lost)
+        assert f"spare sim-{spare} has taken its place" in heard.get(timeout=WAIT).report()
+        procs.respawn().get(WAIT)
+        sim.restore_host(lost)
+    assert values(actors.run.call(generation)) == [1, 1]
+
+
 def test_the_same_seed_gives_the_same_faults_and_the_mesh_recovers(simulate):
     def faults_of(seed):
         sim, procs = simulate(4, 2, on_failure=lambda _: True, seed=seed, latency=0.001)

@@ -74,12 +74,17 @@ class World:
         self.reports = []  # The (owner, failure) pairs that await a verdict.
         self.heard = set()  # (owner, name of the failed mesh, summary of the casualty)
         self.replacements = collections.Counter()
+        self.successors = {}  # The spare that has taken each host's place.
+        self.moves = []
         self.ownership = Ownership(self.clock, self)
         self.controller = self.ownership.add_builtin("controller")
         self.root = self.controller.members[0]
 
     def host_name(self, host):
         return f"host{host}"
+
+    def successor_of(self, host):
+        return self.successors.get(host, host)
 
     def expect(self, mesh, procs):
         for proc in procs:
@@ -112,12 +117,14 @@ class World:
         if process := self.processes.get(proc):
             process.killed = True
 
-    def announce(self, mesh, kind, ranks=(), failure=None):
+    def announce(self, mesh, kind, ranks=(), failure=None, detail=""):
         if kind == events.EVENT_KIND_CREATED:
             self.generations[mesh] = dict.fromkeys(mesh.members.values())
             self.owned[mesh.owner].append(mesh)
         elif kind == events.EVENT_KIND_RESTARTING:
             self.replacements[mesh] += 1
+        elif kind == events.EVENT_KIND_MOVED:
+            self.moves.append((mesh, ranks, detail))
 
     def publish(self, mesh, ranks=()):
         """No proc here watches a mesh."""

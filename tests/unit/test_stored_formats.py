@@ -109,12 +109,19 @@ def test_credentials_load_and_are_written_the_same_way():
 
 
 @pytest.mark.parametrize("kind", [LocalJob, ProcessJob, SSHJob, SlurmJob, KubernetesJob])
-def test_a_saved_job_loads_and_is_written_the_same_way(kind, tmp_path):
+def test_a_saved_job_of_format_1_loads_and_is_written_in_format_2(kind, tmp_path):
     (stored,) = STORED.glob(f"{kind.kind}*.json")
     job = job_load(shutil.copy(stored, tmp_path))  # Only a file of this user's own is loaded.
     assert type(job) is kind
     job.dump(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(stored.read_text())
+    newer = {**json.loads(stored.read_text()), "version": 2, "spares": []}
+    assert json.loads((tmp_path / "again.json").read_text()) == newer
+
+
+def test_a_saved_job_with_spares_loads_and_is_written_the_same_way(tmp_path):
+    stored = STORED / "version-2-process.json"
+    job_load(shutil.copy(stored, tmp_path)).dump(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text() == stored.read_text()
 
 
 def test_the_record_of_a_job_whose_host_agents_have_ended_is_understood(tmp_path):

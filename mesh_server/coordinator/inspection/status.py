@@ -11,16 +11,21 @@ from mesh_server.coordinator.state.records import ActorRecord, ProcRecord
 def describe_hosts(
     hosts: Hosts, procs: Sequence[ProcRecord], survey: Survey
 ) -> list[api.HostStatus]:
-    """Return the status of each machine with its procs. A host that was replaced is left out."""
+    """Return the status of each machine with its procs. One that came back is listed once."""
     tree = {
         host.id: api.HostStatus(
-            id=host.id, name=host.name, state=_condition(host, survey), detail=host.lost or ""
+            id=host.id,
+            name=host.name,
+            state=_condition(host, survey),
+            detail=host.lost or "",
+            is_spare=host.is_spare,
+            replaced_by=host.spare.name if host.spare else "",
         )
         for host in hosts.hosts.values()
-        if host.successor is None
+        if hosts.machine(host.id) is host
     }
     for proc in procs:
-        tree[hosts.latest(proc.host).id].procs.append(_describe_proc(proc, survey))
+        tree[hosts.machine(proc.host).id].procs.append(_describe_proc(proc, survey))
     return list(tree.values())
 
 

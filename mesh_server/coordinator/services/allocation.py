@@ -11,6 +11,7 @@ from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.state.records import ProcMeshRecord
 from mesh_server.coordinator.state.teardown import PATIENT, requested_stop
+from mesh_server.coordinator.world_addresses import find_addresses
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.wire import shape_from_proto
@@ -23,6 +24,7 @@ Attach = Callable[[list[Access], float, float], list[int]]
 def _trouble_of(host: Host) -> str:
     """Return why a host should get no new procs, or ""."""
     trouble = host.lost or ("is being released" if host.released else "")
+    trouble = trouble or ("is draining" if host.is_draining else "")
     return trouble and f"{host.name} {trouble}"
 
 
@@ -41,14 +43,14 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
         shape, uploader = shape_from_proto(request.shape), ProcId.from_proto(request.owner.proc)
         bootstrap = self._job.staging.take(uploader, request.staged, request.bootstrap)
         if is_placed := request.HasField("placement"):
-            self._job.admit(shape, request.placement)
+            await self._job.admit(shape, request.placement)
         gpus = await resources.choose_devices(self._job, shape, request.placement)
         mesh = self._ownership.add_procs(
             request.owner, request.name, shape, bootstrap, request.restart
         )
         mesh.post_mortem = request.post_mortem
         if is_placed:
-            self._ownership.place(mesh, request.placement, gpus)
+            self._job.place(mesh, request.placement, gpus)
         return allocation_pb2.AllocateResponse(mesh=mesh.id)
 
     @rpc.handler
@@ -57,9 +59,9 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
     ) -> allocation_pb2.PlaceResponse:
         mesh = self._ownership.procs(request.mesh)
         if request.HasField("placement"):
-            self._job.admit(mesh.shape, request.placement)
+            await self._job.admit(mesh.shape, request.placement)
             gpus = await resources.choose_devices(self._job, mesh.shape, request.placement)
-            self._ownership.place(mesh, request.placement, gpus)
+            self._job.place(mesh, request.placement, gpus)
         else:
             self._ownership.fail_to_place(mesh, request.error)
         return allocation_pb2.PlaceResponse()
@@ -100,7 +102,8 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
         self, request: allocation_pb2.WaitHostsRequest, context: rpc.Context
     ) -> allocation_pb2.WaitHostsResponse:
         await self._job.wait_for_hosts(request.hosts)
-        return allocation_pb2.WaitHostsResponse()
+        has_moved = any(self._job.machine(host).spare for host in request.hosts)
+        return allocation_pb2.WaitHostsResponse(has_moved=has_moved)
 
     @rpc.handler
     async def CheckHosts(
@@ -139,5 +142,5 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
     ) -> allocation_pb2.FindPeersResponse:
         if not request.hosts:
             raise ValueError("FindPeers needs at least one host")
-        found = await rendezvous.find_addresses(list(map(self._job.latest, request.hosts)))
+        found = await find_addresses(list(map(self._job.latest, request.hosts)))
         return allocation_pb2.FindPeersResponse(peers=found.peers)

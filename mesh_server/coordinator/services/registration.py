@@ -6,6 +6,7 @@ from mesh_api.v1.allocation_pb2_grpc import add_AllocationServicer_to_server
 from mesh_api.v1.debugger_pb2_grpc import add_DebuggerServicer_to_server
 from mesh_api.v1.inspection_pb2_grpc import add_InspectionServicer_to_server
 from mesh_api.v1.logs_pb2_grpc import add_LogsServicer_to_server
+from mesh_api.v1.spares_pb2_grpc import add_SparesServicer_to_server
 from mesh_api.v1.spawn_pb2_grpc import add_SpawnServicer_to_server
 from mesh_api.v1.supervision_pb2_grpc import add_SupervisionServicer_to_server
 from mesh_server.coordinator.job import Job
@@ -13,6 +14,7 @@ from mesh_server.coordinator.services.allocation import AllocationService, Attac
 from mesh_server.coordinator.services.debugger import DebuggerService
 from mesh_server.coordinator.services.inspection import InspectionService
 from mesh_server.coordinator.services.logs import LogsService
+from mesh_server.coordinator.services.spares import SparesService
 from mesh_server.coordinator.services.spawn import SpawnService
 from mesh_server.coordinator.services.supervision import SupervisionService
 
@@ -20,6 +22,7 @@ from mesh_server.coordinator.services.supervision import SupervisionService
 def add_services(job: Job, server: grpc.aio.Server, attach: Attach) -> None:
     """Serve `rpc.COORDINATOR_SERVICES` for `job`."""
     add_AllocationServicer_to_server(AllocationService(job, attach), server)
+    add_SparesServicer_to_server(SparesService(job), server)
     add_SpawnServicer_to_server(SpawnService(job), server)
     add_SupervisionServicer_to_server(SupervisionService(job), server)
     add_LogsServicer_to_server(LogsService(job), server)

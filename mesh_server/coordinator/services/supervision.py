@@ -60,7 +60,7 @@ class SupervisionService(supervision_pb2_grpc.SupervisionServicer):
         replies: AsyncIterator[supervision_pb2.ExplainHostsRequest],
         context: rpc.Context,
     ) -> None:
-        ids = [self._job.latest(host).id for host in hosts]
+        ids = [self._job.machine(host).id for host in hosts]
         with self._job.inquiries.informant_for(ids) as informant:
             while positions := await informant.questions():
                 await context.write(supervision_pb2.ExplainHostsResponse(positions=positions))

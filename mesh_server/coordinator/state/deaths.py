@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mesh_api.v1 import supervision_pb2 as events
 from mesh_api.v1.agent_pb2 import Breakdown, Notice, ProcCommand, Supervise
@@ -31,6 +31,7 @@ FOLD_SECONDS = 0.1
 """How long an actor's failure waits for those of its peers, to be reported as one."""
 
 _ROLLED_BACK = Casualty(summary="was rolled back, because the mesh could not start in full")
+_MOVED = Casualty(summary="was moved to a spare host")
 
 
 class DeathHandler:
@@ -60,19 +61,37 @@ class DeathHandler:
         self._teardown.on_gone(proc)
 
     def on_procs_lost(
-        self, procs: Iterable[ProcRecord], cause: Casualty, *, is_harmless: bool = False
+        self,
+        procs: Iterable[ProcRecord],
+        cause: Casualty,
+        *,
+        is_harmless: bool = False,
+        has_spare: bool = False,
     ) -> None:
         """Fail procs whose host was lost or never found, with one failure for each mesh.
 
-        If that `is_harmless`, the user and later callers are told, but no owner is.
+        If that `is_harmless`, the user and later callers are told, but no owner is. If the host
+        `has_spare`, they can be restarted. That is free if it only repeats a restart that the loss
+        has cut short.
         """
-        by_mesh: dict[ProcMeshRecord, dict[ProcRecord, Casualty]] = {}
-        for proc in procs:
-            by_mesh.setdefault(proc.mesh, {})[proc] = cause
+        by_mesh = _by_mesh(procs, cause)
         for mesh, causes in by_mesh.items():
-            self._fail_procs(mesh, causes, has_host=False, is_harmless=is_harmless)
+            self._fail_procs(
+                mesh,
+                causes,
+                has_host=False,
+                has_spare=has_spare,
+                is_harmless=is_harmless,
+                is_free=all(proc.restarts and not proc.pid for proc in causes if proc.can_fail),
+            )
         for proc in itertools.chain.from_iterable(by_mesh.values()):
             self._teardown.on_gone(proc)
+
+    def move(self, procs: Iterable[ProcRecord], summary: str) -> None:
+        """Restart live procs on the spare that has taken their host's place, free of charge."""
+        for mesh, causes in _by_mesh(procs, Casualty(summary=summary)).items():
+            if mesh.restart_decider.max_restarts and not mesh.is_ending:
+                self._fail_procs(mesh, causes, is_free=True)
 
     def on_breakdown(self, proc: ProcRecord, breakdown: Breakdown) -> None:
         """Handle a live proc's report that it, or one of its actors, has failed."""
@@ -85,7 +104,7 @@ class DeathHandler:
     def respawn(
         self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord], *, everything: bool
     ) -> None:
-        """Replace the `procs` that have failed or hold a failed actor, or all of them."""
+        """Replace the `procs` that have failed, hold a failed actor or should move, or all."""
         if mesh.stop or mesh.placement is None:
             raise RefusedError(f"proc mesh {mesh.name!r} is stopping, or was never placed on hosts")
         broken = {proc: failure for proc in procs if (failure := _failure_in(proc))}
@@ -94,6 +113,8 @@ class DeathHandler:
             cause = Casualty(summary="was replaced by respawn(all=True)")
             failure = self._new_failure(mesh, [self._casualty(proc, cause) for proc in healthy])
             broken |= dict.fromkeys(healthy, failure)
+        leaving = (p for p in procs if self._effects.successor_of(p.host) != p.host)
+        broken = self._as_moved(mesh, [proc for proc in leaving if proc not in broken]) | broken
         if broken:
             self._replace(mesh, broken)
 
@@ -122,7 +143,9 @@ class DeathHandler:
         unhandled: Failure | None = None,
         *,
         has_host: bool = True,
+        has_spare: bool = False,
         is_harmless: bool = False,
+        is_free: bool = False,
     ) -> None:
         """Fail procs together, skipping those that have already failed or are meant to end.
 
@@ -133,8 +156,9 @@ class DeathHandler:
             return
         restart = mesh.restart_decider.on_procs_failed(
             is_stopping=mesh.is_ending,
-            has_host=has_host,
+            has_host=has_host or has_spare,
             was_starting=any(map(_is_starting, procs)),
+            is_free=is_free,
         )
         is_incomplete = not (mesh.stop or all(proc.rank_has_run for proc in procs))
         if is_incomplete and has_host and restart is Restart.NONE:
@@ -233,6 +257,7 @@ class DeathHandler:
         Senders are told at once. The new procs are launched only when the old ones, and everything
         that those owned, have ended.
         """
+        replaced = {**self._follow_hosts(mesh, replaced), **replaced}
         mesh.generation += 1
         for old, failure in replaced.items():
             self._mark_failed(old, failure)
@@ -245,6 +270,35 @@ class DeathHandler:
             mesh.outgoing.add(old)
             when_ended([old], functools.partial(mesh.outgoing.remove, old))
         when_ended(mesh.outgoing.copy(), lambda: startup.launch(self._effects, mesh, successors))
+
+    def _follow_hosts(
+        self, mesh: ProcMeshRecord, replaced: Collection[ProcRecord]
+    ) -> dict[ProcRecord, Failure]:
+        """Point the placement at the hosts that have taken the place of those of `replaced`.
+
+        A host's ranks stay together, so its live procs must be replaced too. They are returned.
+        """
+        if mesh.placement is None:
+            return {}
+        table, name = mesh.host_table, self._effects.host_name
+        left: list[ProcRecord] = []
+        for old in sorted({table.host_of(proc.id.rank) for proc in replaced}):
+            if (new := self._effects.successor_of(old)) == old:
+                continue
+            here = [proc for rank, proc in mesh.members.items() if table.host_of(rank) == old]
+            left += [proc for proc in here if proc.can_fail and proc not in replaced]
+            mesh.placement.hosts[:] = [new if host == old else host for host in table.hosts]
+            if name(new) != name(old):  # Otherwise the same machine has come back.
+                ranks, detail = [proc.id.rank for proc in here], f"from {name(old)} to {name(new)}"
+                self._effects.announce(mesh, events.EVENT_KIND_MOVED, ranks, detail=detail)
+        return self._as_moved(mesh, left)
+
+    def _as_moved(
+        self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]
+    ) -> dict[ProcRecord, Failure]:
+        """Return live procs, each with the failure that its calls get when it is moved."""
+        casualties = [self._casualty(proc, _MOVED) for proc in procs]
+        return dict.fromkeys(procs, self._new_failure(mesh, casualties)) if procs else {}
 
     def _mark_failed(self, proc: ProcRecord, failure: Failure) -> None:
         """Fail a proc and its actors. Kill it once any actors that failed first have cleaned up."""
@@ -291,6 +345,15 @@ class DeathHandler:
         )
         casualty.MergeFrom(cause)
         return casualty
+
+
+def _by_mesh(
+    procs: Iterable[ProcRecord], cause: Casualty
+) -> dict[ProcMeshRecord, dict[ProcRecord, Casualty]]:
+    groups: dict[ProcMeshRecord, dict[ProcRecord, Casualty]] = {}
+    for proc in procs:
+        groups.setdefault(proc.mesh, {})[proc] = cause
+    return groups
 
 
 def _is_starting(proc: ProcRecord) -> bool:

@@ -15,6 +15,9 @@ class Effects(Protocol):
     def host_name(self, host: int) -> str:
         """Return a host's name, for failure reports."""
 
+    def successor_of(self, host: int) -> int:
+        """Return the host that has this one's place now: itself, a spare, or a later connection."""
+
     def expect(self, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
         """Tell all the mesh's hosts its generation, and which of the new `procs` each will run."""
 
@@ -42,6 +45,7 @@ class Effects(Protocol):
         kind: "EventKind.ValueType",
         ranks: Sequence[int] = (),
         failure: Failure | None = None,
+        detail: str = "",
     ) -> None:
         """Record an event for `Supervision.Watch`."""
 

@@ -106,6 +106,11 @@ class WorldRecord:
     ranks: list[int]
     holds_port: bool
     """Whether the user left the port to us."""
+    given_address: str = ""
+    """The `master_addr` that the user chose, if any."""
+    address_family: int | None = None
+    has_moved: bool = False
+    """Whether rank 0 has another host or address than when it was last launched."""
     spare_port: int = 0
     is_aborted: bool = False
     """Whether the survivors have been told of a death since a rank was last launched."""

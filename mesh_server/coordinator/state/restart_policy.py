@@ -31,16 +31,31 @@ class RestartDecider:
         self._restart_times: collections.deque[float] = collections.deque()
 
     def on_procs_failed(
-        self, *, is_stopping: bool, has_host: bool, was_starting: bool = False
+        self,
+        *,
+        is_stopping: bool,
+        has_host: bool,
+        was_starting: bool = False,
+        is_free: bool = False,
     ) -> Restart:
-        """Decide for procs that failed together. Without a host, nothing can replace them."""
-        return self._decide(was_starting) if has_host and not is_stopping else Restart.NONE
+        """Decide for procs that failed together. Without a host, nothing can replace them.
+
+        A restart that `is_free` needs a policy, but does not count against its limit.
+        """
+        if is_stopping or not (has_host and self.max_restarts):
+            return Restart.NONE
+        return self._scope if is_free else self._decide(was_starting)
 
     def on_actor_failed(
         self, *, is_stopping: bool, shares_owner: bool, was_starting: bool = False
     ) -> Restart:
         """Decide for a failed actor. Its proc is replaced only if both have the same owner."""
         return self._decide(was_starting) if shares_owner and not is_stopping else Restart.NONE
+
+    def has_restarts_left(self) -> bool:
+        """Whether the limit allows a restart now."""
+        oldest = self._clock.time() - self._window
+        return sum(time > oldest for time in self._restart_times) < self.max_restarts
 
     def _decide(self, was_starting: bool) -> Restart:
         now, times = self._clock.time(), self._restart_times

@@ -16,12 +16,19 @@ from mesh_server.coordinator.state.records import Phase, ProcMeshRecord, ProcRec
 from mesh_server.model.wire import shape_from_proto
 
 
-def form(effects: Effects, mesh: ProcMeshRecord, settings: World) -> None:
+def form(
+    effects: Effects,
+    mesh: ProcMeshRecord,
+    settings: World,
+    given_address: str = "",
+    address_family: int | None = None,
+) -> None:
     """Make a world, whose procs leave the ones that they were in. Port zero asks for any port."""
     ranks = shape_from_proto(settings.ranks).ranks()
     settings.id = mesh.last_world = mesh.last_world + 1
     settings.max_restarts = mesh.restart_decider.max_restarts
     world = WorldRecord(settings, ranks, holds_port=not settings.master_port)
+    world.given_address, world.address_family = given_address, address_family
     mesh.worlds.update(dict.fromkeys(ranks, world))
     mesh.entering_world.update(ranks)
     if world.holds_port:
@@ -78,6 +85,16 @@ def on_entered(effects: Effects, proc: ProcRecord, world_id: int) -> None:
         effects.changed(mesh)
 
 
+def on_moved(
+    world: WorldRecord, master_addr: str, peers: Sequence[str], *, is_leader: bool
+) -> None:
+    """Note where a world meets once a spare has taken over some ranks, and perhaps its leader."""
+    world.has_moved |= is_leader or master_addr != world.settings.master_addr
+    world.settings.master_addr, world.settings.peers[:] = master_addr, peers
+    if is_leader:  # Whatever the user chose led to the old host.
+        world.given_address = ""
+
+
 def on_launched(effects: Effects, mesh: ProcMeshRecord, procs: Sequence[ProcRecord]) -> None:
     """Put replacements back in their worlds. Call it before their actors are constructed."""
     by_world: dict[WorldRecord, list[ProcRecord]] = {}
@@ -87,11 +104,12 @@ def on_launched(effects: Effects, mesh: ProcMeshRecord, procs: Sequence[ProcReco
     for world, launched in by_world.items():
         world.is_aborted, leader = False, mesh.members[world.ranks[0]]
         if world.holds_port and leader in launched:
-            if len(launched) == len(world.ranks) and world.spare_port:
+            if world.spare_port and (world.has_moved or len(launched) == len(world.ranks)):
                 world.settings.master_port, world.spare_port = world.spare_port, 0
             effects.hold_port(leader, world.settings)
         if world.settings.master_port:
-            _announce(effects, mesh, world, launched)
+            _announce(effects, mesh, world, _members(mesh, world) if world.has_moved else launched)
+        world.has_moved &= leader not in launched
 
 
 def on_failed(effects: Effects, proc: ProcRecord) -> None:

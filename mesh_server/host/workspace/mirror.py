@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mesh_api.v1 import workspace_pb2 as wire
 from mesh_server.host.workspace import placement
+from mesh_server.host.workspace.reading import read_entries
 from mesh_server.host.workspace.record import Entry, Record, claim_in
 from mesh_server.host.workspace.tree import Tree, open_directory, state_of
 from mesh_server.host.workspace.usage import Usage, is_used
@@ -74,7 +75,8 @@ class Mirror:
 
     async def Publish(self, request: wire.PublishRequest) -> wire.PublishResponse:
         """Extend `import_path`, and bring `directory` up to date."""
-        self._published = tuple(dict.fromkeys([*map(_checked, request.paths), *self._published]))
+        earlier = () if request.replace else self._published
+        self._published = tuple(dict.fromkeys([*map(_checked, request.paths), *earlier]))
         if self.directory == self._target:
             return wire.PublishResponse()
         self.directory = self._target
@@ -82,6 +84,15 @@ class Mirror:
             (new := self._link.with_suffix(".new")).symlink_to(self.directory)
             new.replace(self._link)
         return wire.PublishResponse(moved_to=os.fsencode(self.directory))
+
+    async def Read(self, request: wire.ReadRequest) -> wire.ReadResponse:
+        """Return mirrored entries, for a spare host."""
+        return await asyncio.to_thread(self._read, request)
+
+    def _read(self, request: wire.ReadRequest) -> wire.ReadResponse:
+        with self._locked():
+            record = self._record(self._target, _checked(request.tree))
+            return read_entries(self._target, record, request)
 
     def _reserve(self, request: wire.ReserveRequest) -> None:
         asked = [

@@ -31,3 +31,7 @@ class WorkspaceService(workspace_pb2_grpc.WorkspaceServicer):
     @rpc.handler
     async def Publish(self, request: Any, context: rpc.Context) -> Any:
         return await self._route("Publish", request, context)
+
+    @rpc.handler
+    async def Read(self, request: Any, context: rpc.Context) -> Any:
+        return await self._route("Read", request, context)

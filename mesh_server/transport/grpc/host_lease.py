@@ -91,6 +91,15 @@ class HostLease:
         """Whether the other end is lost. The time that it takes to dial again does not count."""
         return self.silence(now) > self.seconds + redial_seconds(self.seconds)
 
+    def peer_expiry(self) -> float:
+        """Return when the other end's lease has run out too, if no more is sent to it.
+
+        It may have heard a few heartbeats after the last of its own got through.
+        """
+        return (
+            max(self.last_heard, self._crowded_at) + self.seconds + 2 * redial_seconds(self.seconds)
+        )
+
     def should_redial(self, now: float, *, is_established: bool) -> bool:
         """Whether to try a new connection in place of the present one.
 

@@ -232,6 +232,11 @@ class Resumable(Duplex[Any, Any]):
         """If the connection has just broken, wait to see whether the other end's port is closed."""
         await self._settled.wait()
 
+    @property
+    def peer_gives_up_at(self) -> float:
+        """The loop's time by which the other end, if it still runs, has found this end lost."""
+        return self._lease.peer_expiry()
+
     def _lose(self, reason: str) -> None:
         if not self.closed:
             self.close()

@@ -31,6 +31,7 @@ COORDINATOR_SERVICES = [
     "Debugger",
     "Inspection",
     "Workspace",
+    "Spares",
 ]
 
 _MAX_STATUS_TEXT = 2000  # Characters. gRPC drops a status whose metadata passes 8 KB.

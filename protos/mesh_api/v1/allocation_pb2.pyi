@@ -536,9 +536,15 @@ class WaitHostsResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    HAS_MOVED_FIELD_NUMBER: builtins.int
+    has_moved: builtins.bool
+    """Whether a spare has taken the place of any of them."""
     def __init__(
         self,
+        *,
+        has_moved: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_moved", b"has_moved"]) -> None: ...
 
 Global___WaitHostsResponse: typing_extensions.TypeAlias = WaitHostsResponse
 

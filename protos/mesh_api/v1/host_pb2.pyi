@@ -77,12 +77,17 @@ class JoinResponse(google.protobuf.message.Message):
     CAPACITY_FIELD_NUMBER: builtins.int
     CONTROLLER_IP_FIELD_NUMBER: builtins.int
     BULK_PORT_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
     host_name: builtins.str
     """The machine's own name."""
     controller_ip: builtins.str
     """The IP address that this call came from, at which the host can reach the controller's machine."""
     bulk_port: builtins.int
     """The port of its bulk connections, which bulk.proto describes. Zero if the job is to use none."""
+    port: builtins.int
+    """The port that the host agent itself listens on, which a proxy's may differ from. Zero for a
+    Unix socket.
+    """
     @property
     def capacity(self) -> mesh_api.v1.allocation_pb2.Capacity:
         """What it can give to procs."""
@@ -94,9 +99,10 @@ class JoinResponse(google.protobuf.message.Message):
         capacity: mesh_api.v1.allocation_pb2.Capacity | None = ...,
         controller_ip: builtins.str = ...,
         bulk_port: builtins.int = ...,
+        port: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capacity", b"capacity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bulk_port", b"bulk_port", "capacity", b"capacity", "controller_ip", b"controller_ip", "host_name", b"host_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bulk_port", b"bulk_port", "capacity", b"capacity", "controller_ip", b"controller_ip", "host_name", b"host_name", "port", b"port"]) -> None: ...
 
 Global___JoinResponse: typing_extensions.TypeAlias = JoinResponse
 
@@ -518,6 +524,7 @@ class HostCommand(google.protobuf.message.Message):
     FLUSH_OUTPUT_FIELD_NUMBER: builtins.int
     HOLD_PORT_FIELD_NUMBER: builtins.int
     BULK_DIALLED_FIELD_NUMBER: builtins.int
+    WARM_FIELD_NUMBER: builtins.int
     forget: builtins.int
     """Drop what is kept for this proc mesh, which has ended."""
     output_credit: builtins.int
@@ -562,6 +569,10 @@ class HostCommand(google.protobuf.message.Message):
     def hold_port(self) -> Global___HoldPort:
         """Hold a port. A `held_port` follows."""
 
+    @property
+    def warm(self) -> Global___Launch:
+        """Start the templates that this launch would need, and no proc. Its `procs` are empty."""
+
     def __init__(
         self,
         *,
@@ -578,10 +589,11 @@ class HostCommand(google.protobuf.message.Message):
         flush_output: builtins.bool = ...,
         hold_port: Global___HoldPort | None = ...,
         bulk_dialled: builtins.bool = ...,
+        warm: Global___Launch | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "take_sample", b"take_sample", "tell", b"tell", "tunnelled", b"tunnelled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "take_sample", b"take_sample", "tell", b"tell", "tunnelled", b"tunnelled"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "take_sample", "output_credit", "flush_output", "hold_port", "bulk_dialled"] | None: ...
+    def HasField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "take_sample", b"take_sample", "tell", b"tell", "tunnelled", b"tunnelled", "warm", b"warm"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bulk_dialled", b"bulk_dialled", "expect", b"expect", "flush_output", b"flush_output", "forget", b"forget", "hold_port", b"hold_port", "kill", b"kill", "kind", b"kind", "launch", b"launch", "neighbour", b"neighbour", "output_credit", b"output_credit", "probe", b"probe", "take_sample", b"take_sample", "tell", b"tell", "tunnelled", b"tunnelled", "warm", b"warm"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["expect", "launch", "tell", "kill", "forget", "neighbour", "tunnelled", "probe", "take_sample", "output_credit", "flush_output", "hold_port", "bulk_dialled", "warm"] | None: ...
 
 Global___HostCommand: typing_extensions.TypeAlias = HostCommand
 

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmesh_api/v1/inspection.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"\x0f\n\rGetJobRequest\"\x93\x01\n\x0eGetJobResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\r\n\x05hosts\x18\x05 \x01(\r\x12\r\n\x05procs\x18\x06 \x01(\r\x12\x0e\n\x06\x61\x63tors\x18\x07 \x03(\t\x12\x17\n\x0fhistory_problem\x18\x32 \x01(\t\"\x12\n\x10GetStatusRequest\"H\n\x11GetStatusResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12&\n\x05hosts\x18\x02 \x03(\x0b\x32\x17.mesh_api.v1.HostStatus\"\x85\x01\n\nHostStatus\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.mesh_api.v1.Condition\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12&\n\x05procs\x18\x05 \x03(\x0b\x32\x17.mesh_api.v1.ProcStatus\"\xa1\x02\n\nProcStatus\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x13\n\x0b\x63oordinates\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12%\n\x05state\x18\x06 \x01(\x0e\x32\x16.mesh_api.v1.Condition\x12\x0e\n\x06\x64\x65tail\x18\x07 \x01(\t\x12\x10\n\x08restarts\x18\x08 \x01(\r\x12\x18\n\x0b\x63pu_percent\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\n \x01(\x04H\x01\x88\x01\x01\x12(\n\x06\x61\x63tors\x18\x0b \x03(\x0b\x32\x18.mesh_api.v1.ActorStatusB\x0e\n\x0c_cpu_percentB\x0f\n\r_memory_bytes\"\xb9\x01\n\x0b\x41\x63torStatus\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.mesh_api.v1.Condition\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x13\n\x06queued\x18\x06 \x01(\rH\x00\x88\x01\x01\x12)\n\x07running\x18\x07 \x03(\x0b\x32\x18.mesh_api.v1.RunningCallB\t\n\x07_queued\"0\n\x0bRunningCall\x12\x10\n\x08\x65ndpoint\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\" \n\x10GetStacksRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\"<\n\x11GetStacksResponse\x12\'\n\x06groups\x18\x01 \x03(\x0b\x32\x17.mesh_api.v1.StackGroup\"H\n\nStackFrame\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"I\n\tRankPlace\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x13\n\x0b\x63oordinates\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\"\xe1\x01\n\nStackGroup\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08of_procs\x18\x03 \x01(\x08\x12%\n\x05ranks\x18\x04 \x03(\x0b\x32\x16.mesh_api.v1.RankPlace\x12%\n\x05state\x18\x05 \x01(\x0e\x32\x16.mesh_api.v1.Condition\x12\x10\n\x08\x65ndpoint\x18\x06 \x01(\t\x12\'\n\x06\x66rames\x18\x07 \x03(\x0b\x32\x17.mesh_api.v1.StackFrame\x12\x0c\n\x04tool\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\t \x01(\t\"H\n\x0fStopMeshRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\x12\'\n\x08patience\x18\x02 \x01(\x0b\x32\x15.mesh_api.v1.Patience\"2\n\x10StopMeshResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08of_procs\x18\x02 \x01(\x08\"9\n\x0eStopJobRequest\x12\'\n\x08patience\x18\x01 \x01(\x0b\x32\x15.mesh_api.v1.Patience\"\x11\n\x0fStopJobResponse\"1\n\x05Probe\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06stacks\x18\x02 \x01(\x08\x12\x0c\n\x04pids\x18\x03 \x03(\r\"\x9d\x01\n\x07\x46inding\x12\r\n\x05probe\x18\x01 \x01(\x04\x12)\n\x06\x61\x63tors\x18\x02 \x03(\x0b\x32\x19.mesh_api.v1.ActorFinding\x12(\n\x06stacks\x18\x03 \x03(\x0b\x32\x18.mesh_api.v1.ThreadStack\x12.\n\tprocesses\x18\x04 \x03(\x0b\x32\x1b.mesh_api.v1.ProcessFinding\"g\n\x0c\x41\x63torFinding\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0e\n\x06thread\x18\x02 \x01(\x04\x12\x0e\n\x06queued\x18\x03 \x01(\r\x12)\n\x07running\x18\x04 \x03(\x0b\x32\x18.mesh_api.v1.RunningCall\"\x9f\x01\n\x0eProcessFinding\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0e\n\x06\x66rozen\x18\x02 \x01(\x08\x12\x13\n\x0b\x63pu_percent\x18\x03 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x04\x12(\n\x06stacks\x18\x05 \x03(\x0b\x32\x18.mesh_api.v1.ThreadStack\x12\x0c\n\x04tool\x18\x06 \x01(\t\x12\r\n\x05\x65rror\x18\x07 \x01(\t\"j\n\x0bThreadStack\x12\x0e\n\x06thread\x18\x01 \x01(\x04\x12\x10\n\x08in_actor\x18\x02 \x01(\x08\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\'\n\x06\x66rames\x18\x04 \x03(\x0b\x32\x17.mesh_api.v1.StackFrame*\xf0\x01\n\tCondition\x12\x19\n\x15\x43ONDITION_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43ONDITION_STARTING\x10\x01\x12\x15\n\x11\x43ONDITION_RUNNING\x10\x02\x12\x12\n\x0e\x43ONDITION_IDLE\x10\x03\x12\x14\n\x10\x43ONDITION_SILENT\x10\x04\x12\x14\n\x10\x43ONDITION_FROZEN\x10\x05\x12\x16\n\x12\x43ONDITION_STOPPING\x10\x06\x12\x15\n\x11\x43ONDITION_STOPPED\x10\x07\x12\x14\n\x10\x43ONDITION_FAILED\x10\x08\x12\x14\n\x10\x43ONDITION_PAUSED\x10\t2\xf6\x02\n\nInspection\x12\x41\n\x06GetJob\x12\x1a.mesh_api.v1.GetJobRequest\x1a\x1b.mesh_api.v1.GetJobResponse\x12J\n\tGetStatus\x12\x1d.mesh_api.v1.GetStatusRequest\x1a\x1e.mesh_api.v1.GetStatusResponse\x12J\n\tGetStacks\x12\x1d.mesh_api.v1.GetStacksRequest\x1a\x1e.mesh_api.v1.GetStacksResponse\x12G\n\x08StopMesh\x12\x1c.mesh_api.v1.StopMeshRequest\x1a\x1d.mesh_api.v1.StopMeshResponse\x12\x44\n\x07StopJob\x12\x1b.mesh_api.v1.StopJobRequest\x1a\x1c.mesh_api.v1.StopJobResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmesh_api/v1/inspection.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"\x0f\n\rGetJobRequest\"\x93\x01\n\x0eGetJobResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\r\n\x05hosts\x18\x05 \x01(\r\x12\r\n\x05procs\x18\x06 \x01(\r\x12\x0e\n\x06\x61\x63tors\x18\x07 \x03(\t\x12\x17\n\x0fhistory_problem\x18\x32 \x01(\t\"\x12\n\x10GetStatusRequest\"H\n\x11GetStatusResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12&\n\x05hosts\x18\x02 \x03(\x0b\x32\x17.mesh_api.v1.HostStatus\"\xac\x01\n\nHostStatus\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.mesh_api.v1.Condition\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12&\n\x05procs\x18\x05 \x03(\x0b\x32\x17.mesh_api.v1.ProcStatus\x12\x10\n\x08is_spare\x18\n \x01(\x08\x12\x13\n\x0breplaced_by\x18\x0b \x01(\t\"\xa1\x02\n\nProcStatus\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x13\n\x0b\x63oordinates\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12%\n\x05state\x18\x06 \x01(\x0e\x32\x16.mesh_api.v1.Condition\x12\x0e\n\x06\x64\x65tail\x18\x07 \x01(\t\x12\x10\n\x08restarts\x18\x08 \x01(\r\x12\x18\n\x0b\x63pu_percent\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\n \x01(\x04H\x01\x88\x01\x01\x12(\n\x06\x61\x63tors\x18\x0b \x03(\x0b\x32\x18.mesh_api.v1.ActorStatusB\x0e\n\x0c_cpu_percentB\x0f\n\r_memory_bytes\"\xb9\x01\n\x0b\x41\x63torStatus\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.mesh_api.v1.Condition\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x13\n\x06queued\x18\x06 \x01(\rH\x00\x88\x01\x01\x12)\n\x07running\x18\x07 \x03(\x0b\x32\x18.mesh_api.v1.RunningCallB\t\n\x07_queued\"0\n\x0bRunningCall\x12\x10\n\x08\x65ndpoint\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\" \n\x10GetStacksRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\"<\n\x11GetStacksResponse\x12\'\n\x06groups\x18\x01 \x03(\x0b\x32\x17.mesh_api.v1.StackGroup\"H\n\nStackFrame\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"I\n\tRankPlace\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x13\n\x0b\x63oordinates\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\"\xe1\x01\n\nStackGroup\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08of_procs\x18\x03 \x01(\x08\x12%\n\x05ranks\x18\x04 \x03(\x0b\x32\x16.mesh_api.v1.RankPlace\x12%\n\x05state\x18\x05 \x01(\x0e\x32\x16.mesh_api.v1.Condition\x12\x10\n\x08\x65ndpoint\x18\x06 \x01(\t\x12\'\n\x06\x66rames\x18\x07 \x03(\x0b\x32\x17.mesh_api.v1.StackFrame\x12\x0c\n\x04tool\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\t \x01(\t\"H\n\x0fStopMeshRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\x12\'\n\x08patience\x18\x02 \x01(\x0b\x32\x15.mesh_api.v1.Patience\"2\n\x10StopMeshResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08of_procs\x18\x02 \x01(\x08\"9\n\x0eStopJobRequest\x12\'\n\x08patience\x18\x01 \x01(\x0b\x32\x15.mesh_api.v1.Patience\"\x11\n\x0fStopJobResponse\"1\n\x05Probe\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06stacks\x18\x02 \x01(\x08\x12\x0c\n\x04pids\x18\x03 \x03(\r\"\x9d\x01\n\x07\x46inding\x12\r\n\x05probe\x18\x01 \x01(\x04\x12)\n\x06\x61\x63tors\x18\x02 \x03(\x0b\x32\x19.mesh_api.v1.ActorFinding\x12(\n\x06stacks\x18\x03 \x03(\x0b\x32\x18.mesh_api.v1.ThreadStack\x12.\n\tprocesses\x18\x04 \x03(\x0b\x32\x1b.mesh_api.v1.ProcessFinding\"g\n\x0c\x41\x63torFinding\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0e\n\x06thread\x18\x02 \x01(\x04\x12\x0e\n\x06queued\x18\x03 \x01(\r\x12)\n\x07running\x18\x04 \x03(\x0b\x32\x18.mesh_api.v1.RunningCall\"\x9f\x01\n\x0eProcessFinding\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0e\n\x06\x66rozen\x18\x02 \x01(\x08\x12\x13\n\x0b\x63pu_percent\x18\x03 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x04\x12(\n\x06stacks\x18\x05 \x03(\x0b\x32\x18.mesh_api.v1.ThreadStack\x12\x0c\n\x04tool\x18\x06 \x01(\t\x12\r\n\x05\x65rror\x18\x07 \x01(\t\"j\n\x0bThreadStack\x12\x0e\n\x06thread\x18\x01 \x01(\x04\x12\x10\n\x08in_actor\x18\x02 \x01(\x08\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\'\n\x06\x66rames\x18\x04 \x03(\x0b\x32\x17.mesh_api.v1.StackFrame*\xf0\x01\n\tCondition\x12\x19\n\x15\x43ONDITION_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43ONDITION_STARTING\x10\x01\x12\x15\n\x11\x43ONDITION_RUNNING\x10\x02\x12\x12\n\x0e\x43ONDITION_IDLE\x10\x03\x12\x14\n\x10\x43ONDITION_SILENT\x10\x04\x12\x14\n\x10\x43ONDITION_FROZEN\x10\x05\x12\x16\n\x12\x43ONDITION_STOPPING\x10\x06\x12\x15\n\x11\x43ONDITION_STOPPED\x10\x07\x12\x14\n\x10\x43ONDITION_FAILED\x10\x08\x12\x14\n\x10\x43ONDITION_PAUSED\x10\t2\xf6\x02\n\nInspection\x12\x41\n\x06GetJob\x12\x1a.mesh_api.v1.GetJobRequest\x1a\x1b.mesh_api.v1.GetJobResponse\x12J\n\tGetStatus\x12\x1d.mesh_api.v1.GetStatusRequest\x1a\x1e.mesh_api.v1.GetStatusResponse\x12J\n\tGetStacks\x12\x1d.mesh_api.v1.GetStacksRequest\x1a\x1e.mesh_api.v1.GetStacksResponse\x12G\n\x08StopMesh\x12\x1c.mesh_api.v1.StopMeshRequest\x1a\x1d.mesh_api.v1.StopMeshResponse\x12\x44\n\x07StopJob\x12\x1b.mesh_api.v1.StopJobRequest\x1a\x1c.mesh_api.v1.StopJobResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.inspection_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CONDITION']._serialized_start=2262
-  _globals['_CONDITION']._serialized_end=2502
+  _globals['_CONDITION']._serialized_start=2301
+  _globals['_CONDITION']._serialized_end=2541
   _globals['_GETJOBREQUEST']._serialized_start=71
   _globals['_GETJOBREQUEST']._serialized_end=86
   _globals['_GETJOBRESPONSE']._serialized_start=89
@@ -43,41 +43,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSRESPONSE']._serialized_start=258
   _globals['_GETSTATUSRESPONSE']._serialized_end=330
   _globals['_HOSTSTATUS']._serialized_start=333
-  _globals['_HOSTSTATUS']._serialized_end=466
-  _globals['_PROCSTATUS']._serialized_start=469
-  _globals['_PROCSTATUS']._serialized_end=758
-  _globals['_ACTORSTATUS']._serialized_start=761
-  _globals['_ACTORSTATUS']._serialized_end=946
-  _globals['_RUNNINGCALL']._serialized_start=948
-  _globals['_RUNNINGCALL']._serialized_end=996
-  _globals['_GETSTACKSREQUEST']._serialized_start=998
-  _globals['_GETSTACKSREQUEST']._serialized_end=1030
-  _globals['_GETSTACKSRESPONSE']._serialized_start=1032
-  _globals['_GETSTACKSRESPONSE']._serialized_end=1092
-  _globals['_STACKFRAME']._serialized_start=1094
-  _globals['_STACKFRAME']._serialized_end=1166
-  _globals['_RANKPLACE']._serialized_start=1168
-  _globals['_RANKPLACE']._serialized_end=1241
-  _globals['_STACKGROUP']._serialized_start=1244
-  _globals['_STACKGROUP']._serialized_end=1469
-  _globals['_STOPMESHREQUEST']._serialized_start=1471
-  _globals['_STOPMESHREQUEST']._serialized_end=1543
-  _globals['_STOPMESHRESPONSE']._serialized_start=1545
-  _globals['_STOPMESHRESPONSE']._serialized_end=1595
-  _globals['_STOPJOBREQUEST']._serialized_start=1597
-  _globals['_STOPJOBREQUEST']._serialized_end=1654
-  _globals['_STOPJOBRESPONSE']._serialized_start=1656
-  _globals['_STOPJOBRESPONSE']._serialized_end=1673
-  _globals['_PROBE']._serialized_start=1675
-  _globals['_PROBE']._serialized_end=1724
-  _globals['_FINDING']._serialized_start=1727
-  _globals['_FINDING']._serialized_end=1884
-  _globals['_ACTORFINDING']._serialized_start=1886
-  _globals['_ACTORFINDING']._serialized_end=1989
-  _globals['_PROCESSFINDING']._serialized_start=1992
-  _globals['_PROCESSFINDING']._serialized_end=2151
-  _globals['_THREADSTACK']._serialized_start=2153
-  _globals['_THREADSTACK']._serialized_end=2259
-  _globals['_INSPECTION']._serialized_start=2505
-  _globals['_INSPECTION']._serialized_end=2879
+  _globals['_HOSTSTATUS']._serialized_end=505
+  _globals['_PROCSTATUS']._serialized_start=508
+  _globals['_PROCSTATUS']._serialized_end=797
+  _globals['_ACTORSTATUS']._serialized_start=800
+  _globals['_ACTORSTATUS']._serialized_end=985
+  _globals['_RUNNINGCALL']._serialized_start=987
+  _globals['_RUNNINGCALL']._serialized_end=1035
+  _globals['_GETSTACKSREQUEST']._serialized_start=1037
+  _globals['_GETSTACKSREQUEST']._serialized_end=1069
+  _globals['_GETSTACKSRESPONSE']._serialized_start=1071
+  _globals['_GETSTACKSRESPONSE']._serialized_end=1131
+  _globals['_STACKFRAME']._serialized_start=1133
+  _globals['_STACKFRAME']._serialized_end=1205
+  _globals['_RANKPLACE']._serialized_start=1207
+  _globals['_RANKPLACE']._serialized_end=1280
+  _globals['_STACKGROUP']._serialized_start=1283
+  _globals['_STACKGROUP']._serialized_end=1508
+  _globals['_STOPMESHREQUEST']._serialized_start=1510
+  _globals['_STOPMESHREQUEST']._serialized_end=1582
+  _globals['_STOPMESHRESPONSE']._serialized_start=1584
+  _globals['_STOPMESHRESPONSE']._serialized_end=1634
+  _globals['_STOPJOBREQUEST']._serialized_start=1636
+  _globals['_STOPJOBREQUEST']._serialized_end=1693
+  _globals['_STOPJOBRESPONSE']._serialized_start=1695
+  _globals['_STOPJOBRESPONSE']._serialized_end=1712
+  _globals['_PROBE']._serialized_start=1714
+  _globals['_PROBE']._serialized_end=1763
+  _globals['_FINDING']._serialized_start=1766
+  _globals['_FINDING']._serialized_end=1923
+  _globals['_ACTORFINDING']._serialized_start=1925
+  _globals['_ACTORFINDING']._serialized_end=2028
+  _globals['_PROCESSFINDING']._serialized_start=2031
+  _globals['_PROCESSFINDING']._serialized_end=2190
+  _globals['_THREADSTACK']._serialized_start=2192
+  _globals['_THREADSTACK']._serialized_end=2298
+  _globals['_INSPECTION']._serialized_start=2544
+  _globals['_INSPECTION']._serialized_end=2918
 # @@protoc_insertion_point(module_scope)

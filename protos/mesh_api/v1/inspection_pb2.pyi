@@ -181,6 +181,8 @@ class HostStatus(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
     PROCS_FIELD_NUMBER: builtins.int
+    IS_SPARE_FIELD_NUMBER: builtins.int
+    REPLACED_BY_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Its id in the job. Zero for the script's."""
     name: builtins.str
@@ -189,6 +191,10 @@ class HostStatus(google.protobuf.message.Message):
     """Its state."""
     detail: builtins.str
     """Why it left the job, such as "was released". Empty if it has not."""
+    is_spare: builtins.bool
+    """Whether it is a spare that has not been needed."""
+    replaced_by: builtins.str
+    """The name of the spare that has taken its place. Empty if none has."""
     @property
     def procs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ProcStatus]:
         """Its procs, by mesh and then by rank."""
@@ -201,8 +207,10 @@ class HostStatus(google.protobuf.message.Message):
         state: Global___Condition.ValueType = ...,
         detail: builtins.str = ...,
         procs: collections.abc.Iterable[Global___ProcStatus] | None = ...,
+        is_spare: builtins.bool = ...,
+        replaced_by: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "id", b"id", "name", b"name", "procs", b"procs", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "id", b"id", "is_spare", b"is_spare", "name", b"name", "procs", b"procs", "replaced_by", b"replaced_by", "state", b"state"]) -> None: ...
 
 Global___HostStatus: typing_extensions.TypeAlias = HostStatus
 

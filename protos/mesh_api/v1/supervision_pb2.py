@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmesh_api/v1/supervision.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\" \n\x10\x41llowExitRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\"\x13\n\x11\x41llowExitResponse\"4\n\x13\x45xplainHostsRequest\x12\r\n\x05hosts\x18\x01 \x03(\r\x12\x0e\n\x06\x63\x61uses\x18\x02 \x03(\t\")\n\x14\x45xplainHostsResponse\x12\x11\n\tpositions\x18\x01 \x03(\r\"H\n\x13ReportSignalRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0e\n\x06signal\x18\x02 \x01(\t\"\x16\n\x14ReportSignalResponse\"C\n\x10WaitReadyRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12!\n\x05ranks\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.Shape\":\n\x11WaitReadyResponse\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"=\n\x0cWatchRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04past\x18\x02 \x01(\x08\x12\x11\n\tuntil_now\x18\x03 \x01(\x08\"D\n\rWatchResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.mesh_api.v1.Event\x12\x0f\n\x07skipped\x18\x02 \x01(\x04\"\xa5\x01\n\x05\x45vent\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.mesh_api.v1.EventKind\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0c\n\x04mesh\x18\x03 \x01(\x04\x12\x11\n\tmesh_name\x18\x04 \x01(\t\x12\x11\n\tproc_mesh\x18\x05 \x01(\x04\x12\r\n\x05ranks\x18\x06 \x03(\r\x12%\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x14.mesh_api.v1.Failure*\xcf\x01\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_KIND_CREATED\x10\x01\x12\x14\n\x10\x45VENT_KIND_READY\x10\x02\x12\x15\n\x11\x45VENT_KIND_FAILED\x10\x03\x12\x19\n\x15\x45VENT_KIND_RESTARTING\x10\x04\x12\x16\n\x12\x45VENT_KIND_STOPPED\x10\x05\x12\x17\n\x13\x45VENT_KIND_DRAINING\x10\x06\x12\x15\n\x11\x45VENT_KIND_EXITED\x10\x07\x32\x95\x03\n\x0bSupervision\x12J\n\tWaitReady\x12\x1d.mesh_api.v1.WaitReadyRequest\x1a\x1e.mesh_api.v1.WaitReadyResponse\x12@\n\x05Watch\x12\x19.mesh_api.v1.WatchRequest\x1a\x1a.mesh_api.v1.WatchResponse0\x01\x12S\n\x0cReportSignal\x12 .mesh_api.v1.ReportSignalRequest\x1a!.mesh_api.v1.ReportSignalResponse\x12W\n\x0c\x45xplainHosts\x12 .mesh_api.v1.ExplainHostsRequest\x1a!.mesh_api.v1.ExplainHostsResponse(\x01\x30\x01\x12J\n\tAllowExit\x12\x1d.mesh_api.v1.AllowExitRequest\x1a\x1e.mesh_api.v1.AllowExitResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dmesh_api/v1/supervision.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\" \n\x10\x41llowExitRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\"\x13\n\x11\x41llowExitResponse\"4\n\x13\x45xplainHostsRequest\x12\r\n\x05hosts\x18\x01 \x03(\r\x12\x0e\n\x06\x63\x61uses\x18\x02 \x03(\t\")\n\x14\x45xplainHostsResponse\x12\x11\n\tpositions\x18\x01 \x03(\r\"H\n\x13ReportSignalRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0e\n\x06signal\x18\x02 \x01(\t\"\x16\n\x14ReportSignalResponse\"C\n\x10WaitReadyRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12!\n\x05ranks\x18\x02 \x01(\x0b\x32\x12.mesh_api.v1.Shape\":\n\x11WaitReadyResponse\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"=\n\x0cWatchRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04past\x18\x02 \x01(\x08\x12\x11\n\tuntil_now\x18\x03 \x01(\x08\"D\n\rWatchResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.mesh_api.v1.Event\x12\x0f\n\x07skipped\x18\x02 \x01(\x04\"\xb5\x01\n\x05\x45vent\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.mesh_api.v1.EventKind\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0c\n\x04mesh\x18\x03 \x01(\x04\x12\x11\n\tmesh_name\x18\x04 \x01(\t\x12\x11\n\tproc_mesh\x18\x05 \x01(\x04\x12\r\n\x05ranks\x18\x06 \x03(\r\x12%\n\x07\x66\x61ilure\x18\x07 \x01(\x0b\x32\x14.mesh_api.v1.Failure\x12\x0e\n\x06\x64\x65tail\x18\n \x01(\t*\xfc\x01\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_KIND_CREATED\x10\x01\x12\x14\n\x10\x45VENT_KIND_READY\x10\x02\x12\x15\n\x11\x45VENT_KIND_FAILED\x10\x03\x12\x19\n\x15\x45VENT_KIND_RESTARTING\x10\x04\x12\x16\n\x12\x45VENT_KIND_STOPPED\x10\x05\x12\x17\n\x13\x45VENT_KIND_DRAINING\x10\x06\x12\x15\n\x11\x45VENT_KIND_EXITED\x10\x07\x12\x14\n\x10\x45VENT_KIND_MOVED\x10\n\x12\x15\n\x11\x45VENT_KIND_SPARES\x10\x0b\x32\x95\x03\n\x0bSupervision\x12J\n\tWaitReady\x12\x1d.mesh_api.v1.WaitReadyRequest\x1a\x1e.mesh_api.v1.WaitReadyResponse\x12@\n\x05Watch\x12\x19.mesh_api.v1.WatchRequest\x1a\x1a.mesh_api.v1.WatchResponse0\x01\x12S\n\x0cReportSignal\x12 .mesh_api.v1.ReportSignalRequest\x1a!.mesh_api.v1.ReportSignalResponse\x12W\n\x0c\x45xplainHosts\x12 .mesh_api.v1.ExplainHostsRequest\x1a!.mesh_api.v1.ExplainHostsResponse(\x01\x30\x01\x12J\n\tAllowExit\x12\x1d.mesh_api.v1.AllowExitRequest\x1a\x1e.mesh_api.v1.AllowExitResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.supervision_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EVENTKIND']._serialized_start=753
-  _globals['_EVENTKIND']._serialized_end=960
+  _globals['_EVENTKIND']._serialized_start=769
+  _globals['_EVENTKIND']._serialized_end=1021
   _globals['_ALLOWEXITREQUEST']._serialized_start=72
   _globals['_ALLOWEXITREQUEST']._serialized_end=104
   _globals['_ALLOWEXITRESPONSE']._serialized_start=106
@@ -55,7 +55,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHRESPONSE']._serialized_start=514
   _globals['_WATCHRESPONSE']._serialized_end=582
   _globals['_EVENT']._serialized_start=585
-  _globals['_EVENT']._serialized_end=750
-  _globals['_SUPERVISION']._serialized_start=963
-  _globals['_SUPERVISION']._serialized_end=1368
+  _globals['_EVENT']._serialized_end=766
+  _globals['_SUPERVISION']._serialized_start=1024
+  _globals['_SUPERVISION']._serialized_end=1429
 # @@protoc_insertion_point(module_scope)

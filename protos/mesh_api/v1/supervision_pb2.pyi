@@ -42,6 +42,10 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """The host of some ranks was signalled. It serves on for up to 20 s, and then ends them."""
     EVENT_KIND_EXITED: _EventKind.ValueType  # 7
     """Some ranks exited with status 0, after `AllowExit`."""
+    EVENT_KIND_MOVED: _EventKind.ValueType  # 10
+    """Some ranks go to a spare host. `EVENT_KIND_RESTARTING` follows."""
+    EVENT_KIND_SPARES: _EventKind.ValueType  # 11
+    """A spare has joined the job, was lost, or has taken a host's place. The mesh is the controller's."""
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """The kinds of event."""
@@ -62,6 +66,10 @@ EVENT_KIND_DRAINING: EventKind.ValueType  # 6
 """The host of some ranks was signalled. It serves on for up to 20 s, and then ends them."""
 EVENT_KIND_EXITED: EventKind.ValueType  # 7
 """Some ranks exited with status 0, after `AllowExit`."""
+EVENT_KIND_MOVED: EventKind.ValueType  # 10
+"""Some ranks go to a spare host. `EVENT_KIND_RESTARTING` follows."""
+EVENT_KIND_SPARES: EventKind.ValueType  # 11
+"""A spare has joined the job, was lost, or has taken a host's place. The mesh is the controller's."""
 Global___EventKind: typing_extensions.TypeAlias = EventKind
 
 @typing.final
@@ -288,6 +296,7 @@ class Event(google.protobuf.message.Message):
     PROC_MESH_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
     kind: Global___EventKind.ValueType
     """What changed."""
     time: builtins.float
@@ -298,6 +307,8 @@ class Event(google.protobuf.message.Message):
     """The name of the mesh."""
     proc_mesh: builtins.int
     """The id of the proc mesh that it runs on. Equal to `mesh` for a proc mesh."""
+    detail: builtins.str
+    """For a move, and for a change among the spares, a phrase that names the hosts. Otherwise empty."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks concerned. Empty when it is the whole mesh."""
@@ -316,8 +327,9 @@ class Event(google.protobuf.message.Message):
         proc_mesh: builtins.int = ...,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
         failure: mesh_api.v1.common_pb2.Failure | None = ...,
+        detail: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "kind", b"kind", "mesh", b"mesh", "mesh_name", b"mesh_name", "proc_mesh", b"proc_mesh", "ranks", b"ranks", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "failure", b"failure", "kind", b"kind", "mesh", b"mesh", "mesh_name", b"mesh_name", "proc_mesh", b"proc_mesh", "ranks", b"ranks", "time", b"time"]) -> None: ...
 
 Global___Event: typing_extensions.TypeAlias = Event

@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmesh_api/v1/workspace.proto\x12\x0bmesh_api.v1\"*\n\nTreeSource\x12\x0c\n\x04tree\x18\x01 \x01(\x0c\x12\x0e\n\x06source\x18\x02 \x01(\x0c\"W\n\x0eReserveRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0f\n\x07machine\x18\x02 \x01(\t\x12&\n\x05trees\x18\x03 \x03(\x0b\x32\x17.mesh_api.v1.TreeSource\"\x11\n\x0fReserveResponse\"+\n\rSurveyRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0c\n\x04tree\x18\x02 \x01(\x0c\"e\n\x0eSurveyResponse\x12\x11\n\tdirectory\x18\x01 \x01(\x0c\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\r\n\x05paths\x18\x03 \x03(\x0c\x12\x0e\n\x06stamps\x18\x04 \x03(\t\x12\x0f\n\x07\x64igests\x18\x05 \x03(\t\"\x98\x01\n\x06\x43hange\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.mesh_api.v1.ChangeKind\x12\x0c\n\x04path\x18\x02 \x01(\x0c\x12\x0c\n\x04mode\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0e\n\x06upload\x18\x05 \x01(\t\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\r\n\x05stamp\x18\x07 \x01(\t\x12\x0e\n\x06\x64igest\x18\x08 \x01(\t\"Q\n\rUpdateRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0c\n\x04tree\x18\x02 \x01(\x0c\x12$\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\x13.mesh_api.v1.Change\"\x10\n\x0eUpdateResponse\"-\n\x0ePublishRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\r\n\x05paths\x18\x02 \x03(\x0c\"#\n\x0fPublishResponse\x12\x10\n\x08moved_to\x18\x01 \x01(\x0c*\xb7\x01\n\nChangeKind\x12\x1b\n\x17\x43HANGE_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43HANGE_KIND_DIRECTORY\x10\x01\x12\x14\n\x10\x43HANGE_KIND_FILE\x10\x02\x12\x14\n\x10\x43HANGE_KIND_PART\x10\x03\x12\x17\n\x13\x43HANGE_KIND_SYMLINK\x10\x04\x12\x14\n\x10\x43HANGE_KIND_KEEP\x10\x05\x12\x16\n\x12\x43HANGE_KIND_DELETE\x10\x06\x32\x9d\x02\n\tWorkspace\x12\x44\n\x07Reserve\x12\x1b.mesh_api.v1.ReserveRequest\x1a\x1c.mesh_api.v1.ReserveResponse\x12\x41\n\x06Survey\x12\x1a.mesh_api.v1.SurveyRequest\x1a\x1b.mesh_api.v1.SurveyResponse\x12\x41\n\x06Update\x12\x1a.mesh_api.v1.UpdateRequest\x1a\x1b.mesh_api.v1.UpdateResponse\x12\x44\n\x07Publish\x12\x1b.mesh_api.v1.PublishRequest\x1a\x1c.mesh_api.v1.PublishResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmesh_api/v1/workspace.proto\x12\x0bmesh_api.v1\"*\n\nTreeSource\x12\x0c\n\x04tree\x18\x01 \x01(\x0c\x12\x0e\n\x06source\x18\x02 \x01(\x0c\"W\n\x0eReserveRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0f\n\x07machine\x18\x02 \x01(\t\x12&\n\x05trees\x18\x03 \x03(\x0b\x32\x17.mesh_api.v1.TreeSource\"\x11\n\x0fReserveResponse\"+\n\rSurveyRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0c\n\x04tree\x18\x02 \x01(\x0c\"e\n\x0eSurveyResponse\x12\x11\n\tdirectory\x18\x01 \x01(\x0c\x12\x10\n\x08identity\x18\x02 \x01(\t\x12\r\n\x05paths\x18\x03 \x03(\x0c\x12\x0e\n\x06stamps\x18\x04 \x03(\t\x12\x0f\n\x07\x64igests\x18\x05 \x03(\t\"\x98\x01\n\x06\x43hange\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.mesh_api.v1.ChangeKind\x12\x0c\n\x04path\x18\x02 \x01(\x0c\x12\x0c\n\x04mode\x18\x03 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0e\n\x06upload\x18\x05 \x01(\t\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\r\n\x05stamp\x18\x07 \x01(\t\x12\x0e\n\x06\x64igest\x18\x08 \x01(\t\"Q\n\rUpdateRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0c\n\x04tree\x18\x02 \x01(\x0c\x12$\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\x13.mesh_api.v1.Change\"\x10\n\x0eUpdateResponse\"L\n\x0ePublishRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\r\n\x05paths\x18\x02 \x03(\x0c\x12\x0f\n\x07replace\x18\x03 \x01(\x08\x12\x0c\n\x04sync\x18\x04 \x01(\x04\"#\n\x0fPublishResponse\x12\x10\n\x08moved_to\x18\x01 \x01(\x0c\"X\n\x0bReadRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0c\n\x04tree\x18\x02 \x01(\x0c\x12\r\n\x05paths\x18\x03 \x03(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0e\n\x06upload\x18\x05 \x01(\t\"V\n\x0cReadResponse\x12$\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.Change\x12\x10\n\x08\x66inished\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04*\xb7\x01\n\nChangeKind\x12\x1b\n\x17\x43HANGE_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43HANGE_KIND_DIRECTORY\x10\x01\x12\x14\n\x10\x43HANGE_KIND_FILE\x10\x02\x12\x14\n\x10\x43HANGE_KIND_PART\x10\x03\x12\x17\n\x13\x43HANGE_KIND_SYMLINK\x10\x04\x12\x14\n\x10\x43HANGE_KIND_KEEP\x10\x05\x12\x16\n\x12\x43HANGE_KIND_DELETE\x10\x06\x32\xda\x02\n\tWorkspace\x12\x44\n\x07Reserve\x12\x1b.mesh_api.v1.ReserveRequest\x1a\x1c.mesh_api.v1.ReserveResponse\x12\x41\n\x06Survey\x12\x1a.mesh_api.v1.SurveyRequest\x1a\x1b.mesh_api.v1.SurveyResponse\x12\x41\n\x06Update\x12\x1a.mesh_api.v1.UpdateRequest\x1a\x1b.mesh_api.v1.UpdateResponse\x12\x44\n\x07Publish\x12\x1b.mesh_api.v1.PublishRequest\x1a\x1c.mesh_api.v1.PublishResponse\x12;\n\x04Read\x12\x18.mesh_api.v1.ReadRequest\x1a\x19.mesh_api.v1.ReadResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.workspace_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CHANGEKIND']._serialized_start=685
-  _globals['_CHANGEKIND']._serialized_end=868
+  _globals['_CHANGEKIND']._serialized_start=894
+  _globals['_CHANGEKIND']._serialized_end=1077
   _globals['_TREESOURCE']._serialized_start=44
   _globals['_TREESOURCE']._serialized_end=86
   _globals['_RESERVEREQUEST']._serialized_start=88
@@ -50,9 +50,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATERESPONSE']._serialized_start=582
   _globals['_UPDATERESPONSE']._serialized_end=598
   _globals['_PUBLISHREQUEST']._serialized_start=600
-  _globals['_PUBLISHREQUEST']._serialized_end=645
-  _globals['_PUBLISHRESPONSE']._serialized_start=647
-  _globals['_PUBLISHRESPONSE']._serialized_end=682
-  _globals['_WORKSPACE']._serialized_start=871
-  _globals['_WORKSPACE']._serialized_end=1156
+  _globals['_PUBLISHREQUEST']._serialized_end=676
+  _globals['_PUBLISHRESPONSE']._serialized_start=678
+  _globals['_PUBLISHRESPONSE']._serialized_end=713
+  _globals['_READREQUEST']._serialized_start=715
+  _globals['_READREQUEST']._serialized_end=803
+  _globals['_READRESPONSE']._serialized_start=805
+  _globals['_READRESPONSE']._serialized_end=891
+  _globals['_WORKSPACE']._serialized_start=1080
+  _globals['_WORKSPACE']._serialized_end=1426
 # @@protoc_insertion_point(module_scope)

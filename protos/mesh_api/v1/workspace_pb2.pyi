@@ -279,8 +279,14 @@ class PublishRequest(google.protobuf.message.Message):
 
     HOST_FIELD_NUMBER: builtins.int
     PATHS_FIELD_NUMBER: builtins.int
+    REPLACE_FIELD_NUMBER: builtins.int
+    SYNC_FIELD_NUMBER: builtins.int
     host: builtins.int
     """The id of the host. Zero is the controller's host."""
+    replace: builtins.bool
+    """Whether those of earlier calls are dropped instead."""
+    sync: builtins.int
+    """When the sync began, in nanoseconds since the Unix epoch. It tells which host's copy is newer."""
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Paths in the workspace, which go ahead of those of earlier calls."""
@@ -290,8 +296,10 @@ class PublishRequest(google.protobuf.message.Message):
         *,
         host: builtins.int = ...,
         paths: collections.abc.Iterable[builtins.bytes] | None = ...,
+        replace: builtins.bool = ...,
+        sync: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "paths", b"paths"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "paths", b"paths", "replace", b"replace", "sync", b"sync"]) -> None: ...
 
 Global___PublishRequest: typing_extensions.TypeAlias = PublishRequest
 
@@ -314,3 +322,67 @@ class PublishResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["moved_to", b"moved_to"]) -> None: ...
 
 Global___PublishResponse: typing_extensions.TypeAlias = PublishResponse
+
+@typing.final
+class ReadRequest(google.protobuf.message.Message):
+    """Asks for entries of a tree."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    TREE_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    UPLOAD_FIELD_NUMBER: builtins.int
+    host: builtins.int
+    """The id of the host. Zero is the controller's host."""
+    tree: builtins.bytes
+    """The tree's path in the workspace. Empty for the workspace itself."""
+    offset: builtins.int
+    """How many bytes of the first have been read already."""
+    upload: builtins.str
+    """The `Change.upload` for the first."""
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The entries' paths in the tree. One that is not mirrored, or is gone, gives no change."""
+
+    def __init__(
+        self,
+        *,
+        host: builtins.int = ...,
+        tree: builtins.bytes = ...,
+        paths: collections.abc.Iterable[builtins.bytes] | None = ...,
+        offset: builtins.int = ...,
+        upload: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "offset", b"offset", "paths", b"paths", "tree", b"tree", "upload", b"upload"]) -> None: ...
+
+Global___ReadRequest: typing_extensions.TypeAlias = ReadRequest
+
+@typing.final
+class ReadResponse(google.protobuf.message.Message):
+    """The first of the entries that were asked for."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: builtins.int
+    FINISHED_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    finished: builtins.int
+    """How many of the paths are done."""
+    offset: builtins.int
+    """How many bytes of the next have been read, if the last change is a part. Otherwise zero."""
+    @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Change]:
+        """In the order asked."""
+
+    def __init__(
+        self,
+        *,
+        changes: collections.abc.Iterable[Global___Change] | None = ...,
+        finished: builtins.int = ...,
+        offset: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "finished", b"finished", "offset", b"offset"]) -> None: ...
+
+Global___ReadResponse: typing_extensions.TypeAlias = ReadResponse

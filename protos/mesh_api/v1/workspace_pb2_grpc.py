@@ -57,6 +57,11 @@ class WorkspaceStub(object):
                 request_serializer=mesh__api_dot_v1_dot_workspace__pb2.PublishRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_workspace__pb2.PublishResponse.FromString,
                 _registered_method=True)
+        self.Read = channel.unary_unary(
+                '/mesh_api.v1.Workspace/Read',
+                request_serializer=mesh__api_dot_v1_dot_workspace__pb2.ReadRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_workspace__pb2.ReadResponse.FromString,
+                _registered_method=True)
 
 
 class WorkspaceServicer(object):
@@ -98,6 +103,14 @@ class WorkspaceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Read(self, request, context):
+        """Returns mirrored entries as the changes that would make them on another host, about 2 MiB at a
+        time. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkspaceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -120,6 +133,11 @@ def add_WorkspaceServicer_to_server(servicer, server):
                     servicer.Publish,
                     request_deserializer=mesh__api_dot_v1_dot_workspace__pb2.PublishRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_workspace__pb2.PublishResponse.SerializeToString,
+            ),
+            'Read': grpc.unary_unary_rpc_method_handler(
+                    servicer.Read,
+                    request_deserializer=mesh__api_dot_v1_dot_workspace__pb2.ReadRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_workspace__pb2.ReadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -233,6 +251,33 @@ class Workspace(object):
             '/mesh_api.v1.Workspace/Publish',
             mesh__api_dot_v1_dot_workspace__pb2.PublishRequest.SerializeToString,
             mesh__api_dot_v1_dot_workspace__pb2.PublishResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Read(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Workspace/Read',
+            mesh__api_dot_v1_dot_workspace__pb2.ReadRequest.SerializeToString,
+            mesh__api_dot_v1_dot_workspace__pb2.ReadResponse.FromString,
             options,
             channel_credentials,
             insecure,

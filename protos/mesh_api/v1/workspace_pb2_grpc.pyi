@@ -89,7 +89,23 @@ _WorkspacePublishType = typing_extensions.TypeVar(
     ],
 )
 
-class WorkspaceStub(typing.Generic[_WorkspaceReserveType, _WorkspaceSurveyType, _WorkspaceUpdateType, _WorkspacePublishType]):
+_WorkspaceReadType = typing_extensions.TypeVar(
+    '_WorkspaceReadType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.workspace_pb2.ReadRequest,
+        mesh_api.v1.workspace_pb2.ReadResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.workspace_pb2.ReadRequest,
+        mesh_api.v1.workspace_pb2.ReadResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.workspace_pb2.ReadRequest,
+        mesh_api.v1.workspace_pb2.ReadResponse,
+    ],
+)
+
+class WorkspaceStub(typing.Generic[_WorkspaceReserveType, _WorkspaceSurveyType, _WorkspaceUpdateType, _WorkspacePublishType, _WorkspaceReadType]):
     """Served by the coordinator, which passes each call to the host that it names. On a TCP port,
     calls need the token and the metadata `mesh-job` and `mesh-host`, and reach only that host.
     Paths are relative and have no empty, "." or ".." part, or the call is INVALID_ARGUMENT.
@@ -113,6 +129,10 @@ class WorkspaceStub(typing.Generic[_WorkspaceReserveType, _WorkspaceSurveyType, 
             mesh_api.v1.workspace_pb2.PublishRequest,
             mesh_api.v1.workspace_pb2.PublishResponse,
         ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.workspace_pb2.ReadRequest,
+            mesh_api.v1.workspace_pb2.ReadResponse,
+        ],
     ], channel: grpc.Channel) -> None: ...
 
     @typing.overload
@@ -132,6 +152,10 @@ class WorkspaceStub(typing.Generic[_WorkspaceReserveType, _WorkspaceSurveyType, 
         grpc.aio.UnaryUnaryMultiCallable[
             mesh_api.v1.workspace_pb2.PublishRequest,
             mesh_api.v1.workspace_pb2.PublishResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.workspace_pb2.ReadRequest,
+            mesh_api.v1.workspace_pb2.ReadResponse,
         ],
     ], channel: grpc.aio.Channel) -> None: ...
 
@@ -156,6 +180,11 @@ class WorkspaceStub(typing.Generic[_WorkspaceReserveType, _WorkspaceSurveyType, 
     makes the job's workspace their `$WORKSPACE_DIR`.
     """
 
+    Read: _WorkspaceReadType
+    """Returns mirrored entries as the changes that would make them on another host, about 2 MiB at a
+    time. Changes nothing.
+    """
+
 WorkspaceAsyncStub: typing_extensions.TypeAlias = WorkspaceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.workspace_pb2.ReserveRequest,
@@ -172,6 +201,10 @@ WorkspaceAsyncStub: typing_extensions.TypeAlias = WorkspaceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.workspace_pb2.PublishRequest,
         mesh_api.v1.workspace_pb2.PublishResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.workspace_pb2.ReadRequest,
+        mesh_api.v1.workspace_pb2.ReadResponse,
     ],
 ]
 
@@ -220,6 +253,16 @@ class WorkspaceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[mesh_api.v1.workspace_pb2.PublishResponse, collections.abc.Awaitable[mesh_api.v1.workspace_pb2.PublishResponse]]:
         """Puts directories on the import path of the procs that the job starts there from now on, and
         makes the job's workspace their `$WORKSPACE_DIR`.
+        """
+
+    @abc.abstractmethod
+    def Read(
+        self,
+        request: mesh_api.v1.workspace_pb2.ReadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.workspace_pb2.ReadResponse, collections.abc.Awaitable[mesh_api.v1.workspace_pb2.ReadResponse]]:
+        """Returns mirrored entries as the changes that would make them on another host, about 2 MiB at a
+        time. Changes nothing.
         """
 
 def add_WorkspaceServicer_to_server(servicer: WorkspaceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
