@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from mesh_api.v1 import endpoints_pb2 as frames
@@ -135,9 +135,15 @@ def open_stream(
     kwargs: dict[str, Any],
     *,
     as_meshes: bool,
+    post: Callable[[Frame], None] | None = None,
 ) -> Stream[Any]:
-    """Start a generator on each actor. With `as_meshes`, each item is a `ValueMesh`."""
+    """Start a generator on each actor. With `as_meshes`, each item is a `ValueMesh`.
+
+    A feature that orders the messages of several senders gives `post`. That is to send the frames
+    which step and close the generators, in the order given, and without blocking.
+    """
     replies = StreamReplies(here, sender.actors.target(here.ctx), sender.title, as_meshes)
+    replies.post = post or replies.post
     stream: Stream[Any] = Stream(replies)
     try:
         sender.send(here, replies.target, replies, args, kwargs)
@@ -172,6 +178,7 @@ class StreamReplies(Collector):
     def __init__(self, here: Scope, target: Target, title: str, as_meshes: bool) -> None:
         super().__init__(here.ctx, target, title)
         self.reader = here.actor
+        self.post: Callable[[Frame], None] = functools.partial(here.ctx.router.post, target)
         self.ended: Promise[None] = Promise(self)
         self.listeners: waiting.Listeners = []
         self._as_meshes = as_meshes
@@ -207,15 +214,13 @@ class StreamReplies(Collector):
     def grant_batch(self) -> None:
         """Let the generators yield one more batch. Any thread may call."""
         if self.id and not self.ended.done():
-            self._tell_actors(frames.FRAME_KIND_RESUME)
+            self.post(Frame(kind=frames.FRAME_KIND_RESUME, call_id=self.id))
 
     def close(self, error: Exception | None = None) -> None:
         """Stop the generators, ahead of this thread's later messages. Any thread may call."""
         if not (self.ended.done() or io.forked):
             self._end(raising(error) if error else lambda: None)
-            if self.id:  # Otherwise it was never sent.
-                cancel = Frame(kind=frames.FRAME_KIND_CANCEL, call_id=self.id, slot=self.slot)
-                self.ctx.router.post(self.target, cancel)
+            self._post_cancel()
             self.ctx.proc.loop.call_soon_threadsafe(self._forget)
         self._steps.clear()
 
@@ -271,7 +276,13 @@ class StreamReplies(Collector):
         self._give_up(concurrent.futures.CancelledError())
 
     def _cancel_the_rest(self) -> None:
-        super()._cancel()
+        if self.waiting:
+            self._post_cancel()
+        self._forget()
+
+    def _post_cancel(self) -> None:
+        if self.id:  # Otherwise it was never sent.
+            self.post(Frame(kind=frames.FRAME_KIND_CANCEL, call_id=self.id, slot=self.slot))
 
     def _end(self, outcome: Outcome) -> None:
         self.ended.settle(outcome)

@@ -183,7 +183,7 @@ class PoolEndpoint:
             for token in pool.tokens.iter(prompt):  # Or async for.
                 print(token, end="")
         """
-        return streams.open_stream(self._pool._here(), self._options, args, kwargs)  # noqa: SLF001
+        return streams.route_stream(self._pool._here(), self._options, args, kwargs)  # noqa: SLF001
 
     def options(
         self, *, key: object = None, retries: int | None = None, timeout: float | None = None

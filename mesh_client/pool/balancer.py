@@ -5,15 +5,17 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from mesh_api.v1.common_pb2 import Failure
+from mesh_api.v1.endpoints_pb2 import Frame
 from mesh_client.calls.actor_ref import ActorRef
 from mesh_client.calls.future import Future, Promise, raising
 from mesh_client.calls.scope import ProcContext
 from mesh_client.pool.directory import REPORT_SECONDS, Directory, Loads, Placement, Sessions
-from mesh_client.pool.replica import UNKNOWN, Replica, Turn
+from mesh_client.pool.replica import UNKNOWN, Replica, Step, Turn
 from mesh_server.agent.flush import flush
 from mesh_server.model import failures
 from mesh_server.transport import waiting
@@ -73,6 +75,8 @@ class Balancer:
         self._name = name
         self._founders = founders
         self._members: dict[int, Replica] = {}
+        self._in_use: weakref.WeakValueDictionary[int, Replica] = weakref.WeakValueDictionary()
+        """The members, and the replicas that still have requests or streams of this proc."""
         self._candidates: tuple[Replica, ...] = ()
         self._rotation = itertools.count(os.getpid())  # Holders break their ties differently.
         self._has_members = self._has_waited_for_start = False
@@ -162,6 +166,8 @@ class Balancer:
         """Fail all that waits and all later requests, because the directory has gone."""
         with self.lock:
             self._ending, self._candidates = ending, ()
+            for replica in [each for each in self._in_use.values() if each.turn]:
+                self.on_turn(replica.id, is_wanted=False)  # Its open streams must not hang.
             while self._tickets:
                 self._tickets.popitem()[1].settle(raising(self.ctx.failures.error(ending)))
             waiting.notify(self._listeners)
@@ -179,6 +185,16 @@ class Balancer:
             turn.leave(reservation)
             self._on_turn_changed(reservation.replica, turn)
 
+    def post_in_turn(self, replica: Replica, frame: Frame) -> None:
+        """Send a stream's frame to a replica of several ranks, now or when this proc may."""
+        with self.lock:
+            assert replica.turn
+            if replica.turn.enter(Step(frame)):
+                self.directory.want_turn(self, replica.id)
+            if self._ending:
+                replica.turn.on_granted(is_wanted=False)
+            self._on_turn_changed(replica, replica.turn)
+
     def on_members(self, members: Mapping[int, ActorRef], change: int) -> None:
         """Take the replicas, by id."""
         came = [
@@ -190,7 +206,7 @@ class Balancer:
         for replica in went:
             replica.is_member = False
         for replica in came:
-            self._members[replica.id] = replica
+            self._members[replica.id] = self._in_use[replica.id] = replica
             replica.refresh()
         if change:
             self._changes[change] = came, went
@@ -211,15 +227,11 @@ class Balancer:
 
     def on_turn(self, replica: int, is_wanted: bool) -> None:
         """Take a replica's turn."""
-        if turn := self._members[replica].turn:
-            turn.on_granted(is_wanted)
-            self._on_turn_changed(self._members[replica], turn)
+        self._change_turn(replica, lambda turn: turn.on_granted(is_wanted))
 
     def on_turn_wanted(self, replica: int) -> None:
         """Give a replica's turn back, once the requests that are being sent have arrived."""
-        if turn := self._members[replica].turn:
-            turn.on_wanted()
-            self._on_turn_changed(self._members[replica], turn)
+        self._change_turn(replica, Turn.on_wanted)
 
     def on_answer(self, ticket: int, refusal: str) -> None:
         """Finish a future of `ask`."""
@@ -268,6 +280,14 @@ class Balancer:
         with self.lock:
             return turn.is_for(reservation) and replica.is_live
 
+    def _change_turn(self, replica_id: int, change: Callable[[Turn], None]) -> None:
+        replica = self._in_use.get(replica_id)
+        if replica and replica.turn:
+            change(replica.turn)
+            self._on_turn_changed(replica, replica.turn)
+        else:
+            self.directory.return_turn(self, replica_id)
+
     def _on_turn_changed(self, replica: Replica, turn: Turn) -> None:
         async def give_back() -> None:
             ranks = {replica.actors.info.proc_mesh: replica.actors.shape}
@@ -275,6 +295,9 @@ class Balancer:
             with self.lock:
                 self.directory.return_turn(self, replica.id)
 
+        while step := turn.next_step():
+            self.ctx.router.post(replica.target, step.frame)
+            replica.target.route.sent += 1  # So that a flush waits for it.
         waiting.notify(self._listeners)
         if turn.give_up_if_due():
             proc = self.ctx.proc

@@ -135,7 +135,6 @@ class Directory:
             return
         for replica in leaving:
             del self._members[replica]
-            self._turns.pop(replica, None)
         self._publish(holder, ticket)
 
     def settled(self, holder: Holder, change_id: int) -> None:
@@ -144,6 +143,7 @@ class Directory:
         change.unsettled.discard(holder)
         if not change.unsettled:
             del self._changes[change_id]
+            self._forget_unused_turns()
             change.asker.on_answer(change.ticket, "")
 
     def place(self, holder: Holder, key: bytes, lost: Placement | None, new: Placement) -> None:
@@ -165,22 +165,27 @@ class Directory:
 
     def want_turn(self, holder: Holder, replica: int) -> None:
         """Give a holder a replica's turn, after those that have asked before it."""
-        if replica in self._members:
-            queue = self._turns.setdefault(replica, collections.deque())
-            queue.append(holder)
-            if len(queue) == 1:
-                self._pass_turn(replica)
-            elif len(queue) == 2:
-                queue[0].on_turn_wanted(replica)
+        queue = self._turns.setdefault(replica, collections.deque())
+        queue.append(holder)
+        if len(queue) == 1:
+            self._pass_turn(replica)
+        elif len(queue) == 2:
+            queue[0].on_turn_wanted(replica)
 
     def return_turn(self, holder: Holder, replica: int) -> None:
-        """Take a turn back from a holder, whose requests have all arrived."""
-        if replica in self._members:
-            self._turns[replica].remove(holder)
+        """Take a turn back from a holder, if it has it. Its requests have all arrived."""
+        if (queue := self._turns.get(replica)) and queue[0] is holder:
+            queue.popleft()
             self._pass_turn(replica)
 
+    def _forget_unused_turns(self) -> None:
+        """A removed replica keeps its turn while it is drained, for the steps of its streams."""
+        for replica in () if self._changes else self._turns.keys() - self._members.keys():
+            if len(self._turns[replica]) <= 1:
+                del self._turns[replica]
+
     def _pass_turn(self, replica: int) -> None:
-        if queue := self._turns[replica]:
+        if queue := self._turns.get(replica):
             queue[0].on_turn(replica, len(queue) > 1)
 
     def _publish(self, asker: Holder, ticket: int) -> None:

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from mesh_api.v1.common_pb2 import Failure
 from mesh_api.v1.endpoints_pb2 import FRAME_KIND_WATCH, Frame
@@ -103,11 +103,18 @@ def _failure_of(started: Future[WaitReadyResponse]) -> Failure | None:
     return started.get().failure
 
 
+class Step(NamedTuple):
+    """A frame that resumes or closes a stream. It waits for the turn, and its sender does not."""
+
+    frame: Frame
+
+
 class Turn:
     """The right to send to a replica of several ranks, which one request has at a time.
 
     A holder keeps the turn until another wants it, and gives it back once its requests have
-    arrived. So every rank's mailbox has all the requests in one order, as collectives need.
+    arrived. So every rank's mailbox has all the requests in one order, as collectives need. Each
+    later step of a stream takes the turn too, as a `Step`.
     """
 
     def __init__(self) -> None:
@@ -139,8 +146,15 @@ class Turn:
     def on_granted(self, is_wanted: bool) -> None:
         """Take the turn, for all the requests that wait."""
         self._is_held, self._is_asked_for, self._is_wanted = True, False, is_wanted
-        self._admitted.extend(self._waiting)
-        self._waiting.clear()
+        waiting, self._waiting = self._waiting, []
+        self._admitted.extend(waiting)
+
+    def next_step(self) -> Step | None:
+        """Take the step that may be sent now, if there is one."""
+        if self._admitted and isinstance(step := self._admitted[0], Step):
+            self._admitted.popleft()
+            return step
+        return None
 
     def on_wanted(self) -> None:
         """Admit no more requests, since another holder waits."""

@@ -1,17 +1,18 @@
 """Opens a stream through a pool, and opens it again if its replica dies before the first item."""
 
+import functools
 from typing import Any
 
-from mesh_client.calls.endpoint import Endpoint
 from mesh_client.calls.future import Future, when_done
-from mesh_client.calls.stream import Stream
+from mesh_client.calls.scope import scope_in
+from mesh_client.calls.stream import Stream, StreamSender, open_stream
 from mesh_client.errors import SupervisionError
 from mesh_client.pool.membership import Membership
 from mesh_client.pool.replica import Replica
 from mesh_client.pool.requests import Options, SavedArguments
 
 
-def open_stream(
+def route_stream(
     pool: Membership, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Stream[Any]:
     """Start a generator on a replica. It counts as that replica's work until it ends."""
@@ -31,10 +32,9 @@ def _open(
     reservation = pool.balancer.reserve(options.key, deadline, avoid)
     try:
         replica = reservation.replica
-        endpoint: Endpoint[..., Any, Any] = Endpoint(options.sender(replica, deadline))
-        stream: Stream[Any] = (endpoint.iter_all if replica.turn else endpoint.iter)(
-            *args, **kwargs
-        )
+        sender, here = StreamSender(options.sender(replica, deadline)), scope_in(pool.ctx.job)
+        post = functools.partial(pool.balancer.post_in_turn, replica) if replica.turn else None
+        stream = open_stream(sender, here, args, kwargs, as_meshes=bool(post), post=post)
     except BaseException:
         reservation.release()
         raise

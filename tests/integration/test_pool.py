@@ -53,6 +53,12 @@ class Model(Actor):
         self.seen.append(value)
 
     @endpoint
+    async def add_each(self, values):
+        for value in values:
+            self.seen.append(value)
+            yield
+
+    @endpoint
     async def history(self):
         return self.seen
 
@@ -364,7 +370,8 @@ def test_the_ranks_of_a_replica_see_all_holders_and_threads_in_one_order(spawn, 
         def send(thread):
             (tmp_path / f"{name}.{thread}").touch()
             eventually(lambda: len(list(tmp_path.iterdir())) == 6)
-            for batch in range(30):
+            steps = pool.add_each.iter([(name, thread, batch) for batch in range(30)])
+            for batch, _ in enumerate(steps):
                 for future in [pool.add.route((name, thread, batch, at)) for at in range(5)]:
                     future.get(WAIT)
 
@@ -379,7 +386,26 @@ def test_the_ranks_of_a_replica_see_all_holders_and_threads_in_one_order(spawn, 
     for each in floods:
         each.get(WAIT)
     first, *others = values(models.history.call())
-    assert len(set(first)) == 900 and others == [first, first]
+    assert len(set(first)) == 1080 and others == [first, first]
+
+
+def test_the_streams_of_several_holders_run_on_while_their_replica_is_drained(spawn, clients, gate):
+    def read(pool, began):
+        stream = pool.count.iter(20)
+        first = next(stream)
+        began.touch()
+        eventually(gate.exists)
+        return len([first, *stream])
+
+    _, models = spawn(1, tp=2)
+    pool, marks = Pool(models, by="dp"), [gate.with_name(name) for name in "ab"]
+    reads = [each.run.call_one(read, pool, mark) for each, mark in zip(clients, marks, strict=True)]
+    eventually(lambda: all(mark.exists() for mark in marks))
+    removed = pool.remove(models)
+    assert isinstance(removed.exception(0.1), TimeoutError)
+    gate.touch()
+    assert [each.get(WAIT) for each in reads] == [20, 20]
+    removed.get(WAIT)
 
 
 def test_a_dead_holder_holds_up_no_turn_and_no_removal(spawn, new_procs, faults, gate):
