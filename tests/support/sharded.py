@@ -1,15 +1,18 @@
 """States whose every element says which version it is of and where it belongs, for the store."""
 
+import itertools
 import math
 import os
 
 import psutil
 import torch
+from hypothesis import strategies as st
 
 from mesh_client import context
 from mesh_client.store import TensorSlice
 from support import WAIT
 
+PRELOAD = ["mesh_client.store", "torch.distributed.checkpoint"]
 SHAPES = {"wide": (5, 300), "tall": (301, 7)}
 
 
@@ -48,11 +51,22 @@ def pull(store, query=None, shapes=SHAPES):
     return check(state, store.pull(state, **query or {}).get(WAIT), 1, shapes)
 
 
-def keepers(store):
-    """By host, the processes of a store's keepers. Call it in the script."""
+def _cluster_of(store):
     mesh = store._directory._actors.info.mesh
-    directory = context().actor_instance._ctx.proc.actors[mesh].instance
-    running = dict(directory._cluster.keepers.running)
+    return context().actor_instance._ctx.proc.actors[mesh].instance._cluster
+
+
+def copies_of(store, number):
+    """On how many hosts each part of a version is. Call it in the script."""
+    [version] = [each for each in _cluster_of(store).catalog.whole.copy() if each.number == number]
+    return [len(part.slabs) for part in version.parts.values()]
+
+
+def keepers(store, *, as_actors=False):
+    """By host, the processes of a store's keepers. Call it in the script."""
+    running = _cluster_of(store).keepers.running.copy()
+    if as_actors:
+        return running
     return {
         host: psutil.Process(keeper.run.call_one(os.getpid).get(WAIT))
         for host, keeper in running.items()
@@ -69,3 +83,29 @@ def slab_bytes(process):
         except FileNotFoundError:
             pass
     return total
+
+
+shapes = st.lists(st.sampled_from([0, 1, 2, 3, 3, 5, 5, 8, 8]), max_size=3).map(tuple)
+
+
+def block_of(tensor, offset, shape):
+    return tensor[tuple(slice(at, at + size) for at, size in zip(offset, shape, strict=True))]
+
+
+@st.composite
+def blocks(draw, shape):
+    """The offset and the shape of any block of a tensor."""
+    bounds = [sorted(draw(st.integers(0, size)) for _ in range(2)) for size in shape]
+    return tuple(low for low, _ in bounds), tuple(high - low for low, high in bounds)
+
+
+@st.composite
+def grids(draw, shape, most=27):
+    """Blocks that cover a tensor: cut along any dimensions, unevenly, and perhaps empty."""
+    spans = []
+    for size in shape:
+        cuts = sorted(draw(st.lists(st.integers(0, size), max_size=min(2, most - 1))))
+        most //= len(cuts) + 1
+        spans.append([(low, high - low) for low, high in itertools.pairwise([0, *cuts, size])])
+    cells = itertools.product(*spans)
+    return [(tuple(at for at, _ in cell), tuple(size for _, size in cell)) for cell in cells]
