@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from benchmarks import broadcast, bundles, floors, measurements, routing
+from benchmarks import broadcast, bundles, floors, measurements, routing, weight_sync
 from benchmarks.carriers import TENSOR_BYTES
 from benchmarks.job import HOSTS, Job
 from benchmarks.worker import BUFFER_BYTES
@@ -99,6 +99,51 @@ def _bundle_between_hosts(*, tls: bool) -> list[Case]:
             unit="sockets",
         ),
     ]
+
+
+def _weight_sync(*, between_hosts: bool) -> list[Case]:
+    prefix, where = (
+        ("hosts-store", "between two hosts") if between_hosts else ("store", "on one host")
+    )
+    steps = {"pull": "pull of 256 MB by 2 column-sharded generators"}
+    if between_hosts:
+        floor, unit, most = (
+            Floor("TCP socket", partial(bundles.bare_socket, tls=False)),
+            "socket",
+            1.5,
+        )
+    else:
+        floor, unit, most = Floor("memcpy", partial(floors.memcpy, size=BUFFER_BYTES)), "memcpy", 2
+        steps = {"publish": "publish of 256 MB by 2 row-sharded trainers", **steps}
+    rivals = {
+        "gloo": ("`full_tensor()` and a gloo broadcast", "broadcasts"),
+        "checkpoint": ("`torch.distributed.checkpoint`", "checkpoints"),
+    }
+
+    def case(name: str, title: str, measure: Callable[..., float], **more: Any) -> Case:
+        step = partial(measure, name=name.partition("-")[0], between_hosts=between_hosts)
+        fields = {"targets": {"actormesh": None}, "floor": None, "peers": (), **more}
+        return Case(f"{prefix}-{name}", title, step, **fields)
+
+    cases = []
+    for name, title in steps.items():
+        ratio = {"targets": {"actormesh": 1 / most}, "unit": f"{unit}s"}
+        cases += [
+            case(name, f"`StateStore` {title}, {where}", weight_sync.step, floor=floor),
+            case(f"{name}-{unit}", f"that, against a {unit}", weight_sync.step_in_floors, **ratio),
+        ]
+    for name, (title, units) in rivals.items():
+        ratio = {"targets": {"actormesh": 1}, "unit": units}
+        cases += [
+            case(name, f"the same sync by {title}, {where}", weight_sync.rival),
+            case(
+                f"{name}-ratio",
+                "publish and pull, against that",
+                weight_sync.sync_in_rivals,
+                **ratio,
+            ),
+        ]
+    return cases
 
 
 # The cases of a trial run in this order, in one fresh process.
@@ -348,6 +393,8 @@ TRIALS = {
     ],
     "hosts-bundles": _bundle_between_hosts(tls=False),
     "hosts-bundles-tls": _bundle_between_hosts(tls=True),
+    "store": _weight_sync(between_hosts=False),
+    "hosts-store": _weight_sync(between_hosts=True),
     "broadcast": [
         Case(
             "hosts-16",

@@ -82,6 +82,8 @@ class Layout(NamedTuple):
     in_this_process: bool = False
     devices: DeviceChoice | None = None
     preload: Sequence[str] = ()
+    needs_torch: bool = True
+    """False for procs that should start without torch, even if their spawner has imported it."""
 
 
 class SpawnOptions(NamedTuple):
@@ -198,7 +200,7 @@ def _placement(ctx: ProcContext, shape: Shape, layout: Layout) -> Placement:
         programs=programs,
         devices=layout.devices,
         surroundings=launch_options.surroundings(ctx.proc.place.host),
-        preload_torch=launch_options.uses_torch(),
+        preload_torch=layout.needs_torch and launch_options.uses_torch(),
     )
 
 

@@ -40,9 +40,9 @@ class StateStore:
     def __init__(self, name: str, copies: int = 1, keep: int = 2) -> None:
         self._name = check_name(name)
         check_name(f"{name}.keeper")
-        arguments = (name, _count("copies", copies, 1), _count("keep", keep, 1)), {}
+        arguments = name, _count("copies", copies, 1), _count("keep", keep, 1)
         where = here().ctx.job, CONTROLLER.mesh, Shape.unity()
-        self._directory = spawn_actors(*where, name, Directory, arguments)
+        self._directory = spawn_actors(*where, name, Directory, (arguments, {}))
 
     def publish(self, state: Mapping[Any, Any], version: int) -> Future[None]:
         """Give this rank's part of a version, which appears once every rank of its mesh has.

@@ -11,6 +11,7 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.recent import Recent
 
 _REMEMBERED = 1024
+_MAX_AGREEMENTS = 3  # How many restores one rank may be ahead of the others.
 
 
 class VersionGoneError(LookupError):
@@ -70,7 +71,7 @@ class Version:
     mesh: int
     ranks: int
     epoch: int
-    """The generation of the publishers' proc mesh. Parts of different epochs never combine."""
+    """The latest generation among its publishers. Parts of different epochs never combine."""
     parts: dict[int, Part] = field(default_factory=dict)
     members: dict[int, Caller] = field(default_factory=dict)
     """The ranks that have begun to publish it."""
@@ -87,10 +88,12 @@ class Version:
     """Of all its manifests. Versions with the same one can share a plan."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Agreement:
     """The version that the ranks of a mesh restore. It is held until they all have."""
 
+    mesh: int
+    is_start: bool
     version: Version | None
     callers: set[Caller] = field(default_factory=set)
 
@@ -114,7 +117,7 @@ class Catalog:
         self._pending: list[Version] = []
         """Oldest first. One that was dropped stays, so that its other ranks skip it too."""
         self._epochs: Recent[int, int] = Recent(_REMEMBERED)
-        self._agreements: dict[int, _Agreement] = {}
+        self._agreements: list[_Agreement] = []
         self._ended: Recent[Caller, None] = Recent(64 * _REMEMBERED)
         self._gone: Recent[int, str] = Recent(_REMEMBERED)
         """Why each of these numbers will not appear, unless it is published again."""
@@ -163,7 +166,7 @@ class Catalog:
         if version.writing or len(version.parts) < version.ranks:
             return
         self._pending.remove(version)
-        self._end_agreement(version.mesh)
+        self._end_agreements(self._agreements_of(version.mesh))
         for each in self.whole:
             each.is_rolled_back |= each.number >= version.number
         for each in self._pending.copy():
@@ -193,8 +196,7 @@ class Catalog:
             self.abandon(
                 version, f"never appeared, as rank {caller.rank} ended while publishing it"
             )
-        if (agreement := self._agreements.get(caller.mesh)) and caller in agreement.callers:
-            self._end_agreement(caller.mesh)
+        self._end_agreements([each for each in self._agreements if caller in each.callers])
 
     def on_host_lost(self, host: int, cause: str) -> list[Version]:
         """Forget a host's copies, and return the whole versions that are lost with them."""
@@ -242,27 +244,30 @@ class Catalog:
             raise self._gone_error(self._lost)
         return None
 
-    def agree(self, caller: Caller, epoch: int) -> Version | None:
-        """Return the version that all the ranks of a mesh restore. None if there never was one."""
+    def agree(self, caller: Caller, epoch: int, is_start: bool) -> Version | None:
+        """Return the version that all of a mesh's ranks restore, or None if there never was one.
+
+        A rank's first restore goes with the others' first, and so on. Those in constructors are
+        counted apart, since a rank may be replaced alone.
+        """
         self._enter_epoch(caller.mesh, epoch)
-        agreement = self._agreements.get(caller.mesh)
-        if agreement is None or caller in agreement.callers:
-            self._end_agreement(caller.mesh)
+        ours = [a for a in self._agreements if (a.mesh, a.is_start) == (caller.mesh, is_start)]
+        agreement = next((each for each in ours if caller not in each.callers), None)
+        if agreement is None:
+            self._end_agreements(ours[:-_MAX_AGREEMENTS])
             if (version := self.newest()) is None and self.newest_order:
                 raise self._gone_error(self._newest_number)
-            agreement = self._agreements[caller.mesh] = _Agreement(version)
+            self._agreements.append(agreement := _Agreement(caller.mesh, is_start, version))
             if version:
                 self.hold(version)
         agreement.callers.add(caller)
-        return agreement.version and self._find_exactly(
-            agreement.version.number, agreement.version.id
-        )
+        version = agreement.version
+        return self._find_exactly(version.number, version.id) if version else None
 
-    def end_agreement_if_complete(self, caller: Caller) -> None:
+    def end_complete_agreements(self, caller: Caller) -> None:
         """Let go of the version that a mesh restores, once each of its ranks holds it itself."""
-        agreement = self._agreements.get(caller.mesh)
-        if agreement and len(agreement.callers) == caller.ranks:
-            self._end_agreement(caller.mesh)
+        ours = self._agreements_of(caller.mesh)
+        self._end_agreements([each for each in ours if len(each.callers) == caller.ranks])
 
     def hold(self, version: Version) -> None:
         """Keep a version from being evicted, until `release`."""
@@ -316,14 +321,19 @@ class Catalog:
         """Give up what a mesh began before a rank was replaced. False if `epoch` is past."""
         if epoch > self._epochs.get(mesh, 0):
             self._epochs[mesh] = epoch
-            self._end_agreement(mesh)
+            self._end_agreements(self._agreements_of(mesh))
             for each in [each for each in self._pending if each.mesh == mesh]:
                 self._discard(each)
         return epoch == self._epochs.get(mesh, 0)
 
-    def _end_agreement(self, mesh: int) -> None:
-        if (agreement := self._agreements.pop(mesh, None)) and agreement.version:
-            self.release(agreement.version)
+    def _agreements_of(self, mesh: int) -> list[_Agreement]:
+        return [each for each in self._agreements if each.mesh == mesh]
+
+    def _end_agreements(self, agreements: list[_Agreement]) -> None:
+        for each in agreements:
+            self._agreements.remove(each)
+            if each.version:
+                self.release(each.version)
 
     def _evict(self, *, is_news: bool = True) -> None:
         """Drop all but the last `keep` versions, the newest settled one and those held."""

@@ -19,8 +19,7 @@ from mesh_client.store import slabs, states
 from mesh_client.store.manifests import Chunk, Entry, Manifest, Values, pack_values
 from mesh_client.store.plans import Contents, whole
 
-SUFFIX = ".distcp"
-
+_SUFFIX = ".distcp"
 _METADATA = ".metadata"
 _ATTRIBUTE = "actormesh"
 _FORMAT = 1
@@ -33,7 +32,7 @@ def prepare(path: str, staging: str) -> None:
     """Refuse a `path` that holds something else than a checkpoint, and make the staging folder."""
     if os.path.lexists(path):
         names = os.listdir(path)
-        if _METADATA not in names and not all(name.endswith(SUFFIX) for name in names):
+        if _METADATA not in names and not all(name.endswith(_SUFFIX) for name in names):
             raise FileExistsError(f"{path} is neither empty nor a checkpoint")
     os.makedirs(staging)
 
@@ -94,7 +93,7 @@ def finish(path: str, staging: str, manifests: list[bytes], written: Written, nu
     for name in [*files, _METADATA]:
         os.replace(Path(staging, name), Path(path, name))
         _sync_directory(path)
-    for old in Path(path).glob(f"*{SUFFIX}"):
+    for old in Path(path).glob(f"*{_SUFFIX}"):
         if old.name not in files:
             old.unlink(missing_ok=True)
 
@@ -135,7 +134,7 @@ def identify(path: str) -> tuple[bytes, int]:
 
 
 def _read_metadata(path: str) -> tuple[Any, dict[str, Any]]:
-    from torch.distributed.checkpoint import FileSystemReader
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
 
     if not Path(path, _METADATA).is_file():
         raise FileNotFoundError(f"{path} is no checkpoint: it has no {_METADATA}")

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
+from mesh_client.calls.scope import here
 from mesh_client.errors import ActorError, StoppedError, SupervisionError
 from mesh_client.store.catalog import Catalog, PackedManifest, Version
 from mesh_client.store.keeper import PartUnavailableError
@@ -92,6 +93,11 @@ class Cluster:
             raise PartUnavailableError("the keeper has ended")
         return result
 
+    def warn(self, text: str) -> None:
+        """Log a warning about the store, unless it is being stopped."""
+        if (actor := here().actor) and not actor.mailbox.refusal:
+            _log.warning("the store %r %s", self.catalog.name, text)
+
     def intern(self, digest: bytes, data: bytes) -> PackedManifest:
         """Return the one copy of a manifest that the directory keeps."""
         return self.manifests.setdefault(digest, PackedManifest(digest, data))
@@ -100,7 +106,7 @@ class Cluster:
         self.losses += 1
         lost = self.catalog.on_host_lost(host, str(cause))
         if lost and not self.catalog.whole and not isinstance(cause, StoppedError):
-            _log.warning("the store %r has lost all its versions: %s", self.catalog.name, cause)
+            self.warn(f"has lost all its versions: {cause}")
         self.sync()
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 
 from mesh_client.store.catalog import Version
@@ -12,8 +11,6 @@ from mesh_client.store.keeper import PartUnavailableError
 _RELIST_SECONDS = 10.0  # How often a store that has too few hosts looks for a new one.
 _RETRY_SECONDS = 0.25
 _MAX_FAILURES = 8
-
-_log = logging.getLogger("actormesh")
 
 
 class Copier:
@@ -85,8 +82,7 @@ class Copier:
             return
         is_lasting = failures >= _MAX_FAILURES or not isinstance(errors[0], PartUnavailableError)
         if is_lasting and not (version.is_settled or version.is_dropped):
-            name = self._catalog.name
-            _log.warning("version %d of %r lacks a copy: %s", version.number, name, errors[0])
+            self._cluster.warn(f"could not copy version {version.number}: {errors[0]}")
             self._catalog.settle(version)
             self._cluster.sync()
         seen = self._cluster.losses, self._catalog.newest_order
@@ -100,7 +96,6 @@ class Copier:
         catalog = self._catalog
         if len(hosts) < catalog.copies and not (self._has_warned or version.is_settled):
             self._has_warned = True
-            _log.warning(
-                "the store %r has copies=%d, but the job has only %d host(s) to keep them on",
-                *(catalog.name, catalog.copies, len(hosts)),
+            self._cluster.warn(
+                f"has copies={catalog.copies}, but the job has only {len(hosts)} host(s) for them"
             )

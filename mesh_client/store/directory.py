@@ -98,7 +98,7 @@ class Directory(Actor):
     async def replace_slab(self, caller: Caller, id: int) -> Slab | None:
         """Return a new slab for a part whose own could not be opened, or None if it has no use."""
         version = self._catalog.live.get(id)
-        return version and await self._slab_for(caller, version)
+        return await self._slab_for(caller, version) if version else None
 
     @endpoint
     async def abort(self, caller: Caller, id: int) -> None:
@@ -132,19 +132,19 @@ class Directory(Actor):
                 raise concurrent.futures.CancelledError
 
     @concurrent_endpoint(daemon=True)
-    async def agree(self, caller: Caller, lease: bytes, epoch: int) -> Query | None:
+    async def agree(self, caller: Caller, lease: bytes, epoch: int, is_start: bool) -> Query | None:
         """Hold the version that the caller's whole mesh restores, and return a query for it."""
         self._meet(caller)
         record = self._leases[lease] = _Lease(caller)
         await self._catch_up(caller)
         try:
-            version = self._catalog.agree(caller, epoch)
+            version = self._catalog.agree(caller, epoch, is_start)
             if version and self._leases.get(lease) is record:
                 self._catalog.hold(version)
                 record.version = version
-            return version and Query(version=version.number, id=version.id)
+            return Query(version=version.number, id=version.id) if version else None
         finally:
-            self._catalog.end_agreement_if_complete(caller)
+            self._catalog.end_complete_agreements(caller)
             self._cluster.sync()
 
     @endpoint

@@ -5,12 +5,13 @@ import collections
 import contextlib
 import os
 from collections.abc import Awaitable, Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from mesh_client.store import checkpoints
 from mesh_client.store.catalog import Part, Query, Version
 from mesh_client.store.cluster import Cluster, manifests_of
 from mesh_client.store.keeper import PartUnavailableError
+
+T = TypeVar("T")
 
 _MAX_ATTEMPTS = 4
 
@@ -29,16 +30,15 @@ class Files:
 
     async def load(self, path: str, number: int | None, near: int) -> int:
         """Read a checkpoint as a new version. `near` is the caller's host."""
-        loaded: int
-        loaded = await self._in_turn(path, ("load", number), lambda: self._load(path, number, near))
-        return loaded
+        return await self._in_turn(path, ("load", number), lambda: self._load(path, number, near))
 
-    async def _in_turn(self, path: str, key: Hashable, work: Callable[[], Awaitable[Any]]) -> Any:
+    async def _in_turn(self, path: str, key: Hashable, work: Callable[[], Awaitable[T]]) -> T:
         last_key, task = self._last.get(path, (None, None))
         if task is None or last_key != key:
             task = self._cluster.start_task(self._after(task, path, work))
             self._last[path] = key, task
-        return await asyncio.shield(task)
+        result: T = await asyncio.shield(task)
+        return result
 
     async def _after(
         self, earlier: asyncio.Task[Any] | None, path: str, work: Callable[[], Awaitable[Any]]
@@ -64,19 +64,19 @@ class Files:
         leader, tag = min(shares), os.urandom(6).hex()
         staging = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.{tag}.partial")
         try:
-            await call(leader, "run", checkpoints.prepare, path, staging)
-            files = {host: f"{staging}/__{host}_{tag}{checkpoints.SUFFIX}" for host in shares}
+            await call(leader, "checkpoint_step", "prepare", path, staging)
+            files = {host: f"{staging}/__{host}_{tag}.distcp" for host in shares}
             written = await _all(
                 call(host, "write_files", version.id, manifests, ranks, files[host])
                 for host, ranks in shares.items()
             )
             items = [item for share in written for item in share]
             arguments = path, staging, manifests, items, version.number
-            await call(leader, "run", checkpoints.finish, *arguments)
+            await call(leader, "checkpoint_step", "finish", *arguments)
         finally:
             for host in shares.keys() & self._cluster.keepers.running.keys():
                 with contextlib.suppress(PartUnavailableError):
-                    await call(host, "run", checkpoints.discard, staging)
+                    await call(host, "checkpoint_step", "discard", staging)
                     break
 
     async def _load(self, path: str, number: int | None, near: int) -> int:
@@ -108,11 +108,11 @@ class Files:
         keepers, call = self._cluster.keepers, self._cluster.call
         hosts = await keepers.hosts_of_job(busy_only=True) or await keepers.hosts_of_job()
         found = await asyncio.gather(
-            *(call(host, "run", checkpoints.identify, path) for host in hosts),
+            *(call(host, "checkpoint_step", "identify", path) for host in hosts),
             return_exceptions=True,
         )
         if not (seen := [each for each in found if not isinstance(each, BaseException)]):
-            return [near], (await call(near, "run", checkpoints.identify, path))[1]
+            return [near], (await call(near, "checkpoint_step", "identify", path))[1]
         if len(set(seen)) > 1:
             raise OSError(f"the hosts have different checkpoints at {path}")
         return [host for host, each in zip(hosts, found, strict=True) if each in seen], seen[0][1]

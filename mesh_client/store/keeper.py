@@ -1,20 +1,20 @@
 """The keeper: a store's actor on one host. It owns the slabs there, and fetches from others."""
 
 import asyncio
+import importlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+import os
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import torch
 
 from mesh_client.actors.actor import Actor, concurrent_endpoint, endpoint
 from mesh_client.calls.future import when_done
 from mesh_client.calls.scope import here
 from mesh_client.errors import ActorError, SupervisionError
-from mesh_client.rdma import BufferLostError, TensorBundle
-from mesh_client.store import checkpoints
-from mesh_client.store.slabs import ALIGNMENT, Box, Mapping, OwnedSlab, Slab, aligned
+from mesh_client.rdma import BufferLostError
+from mesh_client.rdma.byte_bundle import Box, ByteBundle
+from mesh_client.store.slabs import ALIGNMENT, OwnedSlab, Slab, aligned
 
 _TRANSFER_SECONDS = 24 * 3600.0  # A part may be of any size. The loss of a host ends a transfer.
 _SPARE_VERSIONS = 4
@@ -46,12 +46,12 @@ class _Room:
         self.unused_for = 0
         self.transfer: asyncio.Task[None] | None = None
         """Fills it from another host."""
-        self._bundles: dict[Boxes, TensorBundle] = {}
+        self._bundles: dict[Boxes, ByteBundle] = {}
         self._used: set[Boxes] = set()
 
-    def lend(self, boxes: Boxes) -> TensorBundle:
+    def lend(self, boxes: Boxes) -> ByteBundle:
         if boxes not in self._bundles:
-            self._bundles[boxes] = TensorBundle(_views(self.slab.mapping, boxes))
+            self._bundles[boxes] = ByteBundle(self.slab.mapping.bytes, boxes)
         self._used.add(boxes)
         return self._bundles[boxes]
 
@@ -116,7 +116,7 @@ class Keeper(Actor):
                     self._spares[room.purpose] = room
 
     @endpoint
-    async def lend(self, version: int, rank: int, boxes: Boxes) -> TensorBundle:
+    async def lend(self, version: int, rank: int, boxes: Boxes) -> ByteBundle:
         """Return a bundle of some bytes of a part, for another keeper to read."""
         return self._part(version, rank).lend(boxes)
 
@@ -140,26 +140,31 @@ class Keeper(Actor):
     @concurrent_endpoint
     async def write_files(
         self, version: int, manifests: list[bytes], ranks: list[int], file: str
-    ) -> checkpoints.Written:
-        """Write these ranks' share of a checkpoint to one file."""
-        rooms = {rank: self._part(version, rank) for rank in ranks}
-        parts = {rank: room.slab.mapping for rank, room in rooms.items()}
-        return await asyncio.to_thread(checkpoints.write_share, manifests, parts, file)
+    ) -> Any:
+        """Write these ranks' share of a checkpoint to one file, and say what lies where."""
+        parts = {rank: self._part(version, rank).slab.mapping for rank in ranks}
+        return await _checkpoint_step("write_share", manifests, parts, file)
 
     @concurrent_endpoint
     async def read_files(
         self, version: int, path: str, rank: int, ranks: int
     ) -> tuple[Slab, int, bytes, bytes]:
         """Make a part of one share of a checkpoint. Return its slab, size, digest and manifest."""
-        share = await asyncio.to_thread(checkpoints.Share, path, rank, ranks)
+        share = await _checkpoint_step("Share", path, rank, ranks)
         room = self._new_part(version, rank, share.size)
         await asyncio.to_thread(share.read_into, room.slab.mapping)
-        return room.name, share.size, *share.manifest.pack()
+        digest, manifest = share.manifest.pack()
+        return room.name, share.size, digest, manifest
 
     @concurrent_endpoint
-    async def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Run a step of a save or a load that needs this host's file system, and no slab."""
-        return await asyncio.to_thread(function, *args)
+    async def checkpoint_step(self, name: str, *args: Any) -> Any:
+        """Run a function of `checkpoints` that needs this host's file system, and no slab."""
+        return await _checkpoint_step(name, *args)
+
+    @endpoint
+    async def pid(self) -> int:
+        """Return the id of its process."""
+        return os.getpid()
 
     async def __cleanup__(self, error: BaseException | None) -> None:
         held = [room for holding in self._holdings.values() for room in holding.rooms]
@@ -181,7 +186,7 @@ class Keeper(Actor):
         ):
             packed, end = [], ALIGNMENT
             for box in new:
-                packed.append(Box(end, box.shape, ()))
+                packed.append(Box.of_range(end, math.prod(box.shape)))
                 end = aligned(end + math.prod(box.shape))
             room = self._new_room(holding, (rank, new[0], len(new)), end)
             room.transfer = _start(_fetch(room, packed, version, rank, new, sources))
@@ -222,8 +227,10 @@ class Keeper(Actor):
         return room
 
 
-def _views(mapping: Mapping, boxes: Sequence[Box]) -> dict[str, torch.Tensor]:
-    return {str(index): mapping.view(torch.uint8, *box) for index, box in enumerate(boxes)}
+async def _checkpoint_step(name: str, *args: Any) -> Any:
+    """Only a save or a load has a keeper import torch, and it serves on meanwhile."""
+    module = await asyncio.to_thread(importlib.import_module, "mesh_client.store.checkpoints")
+    return await asyncio.to_thread(getattr(module, name), *args)
 
 
 def _has_failed(room: _Room) -> bool:
@@ -241,11 +248,11 @@ def _start(transfer: Any) -> asyncio.Task[None]:
 async def _fetch(
     room: _Room, into: Sequence[Box], version: int, rank: int, boxes: Boxes, sources: Sequence[Any]
 ) -> None:
-    views, errors = _views(room.slab.mapping, into), []
+    errors = []
     for source in sources:
         try:
-            bundle = await source.lend.call_one(version, rank, boxes)
-            return await bundle.read_into(views, timeout=_TRANSFER_SECONDS)  # type: ignore[no-any-return]
+            bundle: ByteBundle = await source.lend.call_one(version, rank, boxes)
+            return await bundle.read_into(room.slab.mapping.bytes, into, _TRANSFER_SECONDS)
         except (ActorError, BufferLostError, SupervisionError) as error:
             errors.append(str(error))
     raise PartUnavailableError(f"the part of rank {rank} could not be read: {'; '.join(errors)}")

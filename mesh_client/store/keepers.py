@@ -5,12 +5,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from mesh_api.v1 import inspection_pb2, inspection_pb2_grpc
+from mesh_client.calls.future import finished
 from mesh_client.calls.scope import here
 from mesh_client.calls.watching import end_of
 from mesh_client.errors import SupervisionError
 from mesh_client.meshes.actor_mesh import actors_of
-from mesh_client.meshes.hosts_and_procs import HostMesh
-from mesh_client.meshes.placement import HostSet
+from mesh_client.meshes.hosts_and_procs import ProcMesh
+from mesh_client.meshes.placement import HostSet, Layout, SpawnOptions, allocate_procs
 from mesh_client.store.keeper import Keeper
 from mesh_server.model.ids import LOCAL_HOST, ProcId
 from mesh_server.model.shape import Shape
@@ -76,12 +77,10 @@ class Keepers:
         """Return the job's live hosts. The script's counts only if it has had a keeper."""
         ctx = here().ctx
 
-        async def get_status() -> inspection_pb2.GetStatusResponse:
+        async def get_status() -> Any:
             async with rpc.local_channel(ctx.proc.job_dir.grpc_socket()) as channel:
                 stub: Any = inspection_pb2_grpc.InspectionStub(channel)
-                response: inspection_pb2.GetStatusResponse
-                response = await stub.GetStatus(inspection_pb2.GetStatusRequest())
-                return response
+                return await stub.GetStatus(inspection_pb2.GetStatusRequest())
 
         status = await ctx.start(get_status)
         return [
@@ -95,8 +94,10 @@ class Keepers:
     def _spawn(self, host: int) -> Any:
         remote = [python for each, python in self._pythons.items() if each != LOCAL_HOST]
         python = "" if host == LOCAL_HOST else self._pythons.get(host, remote[0] if remote else "")
-        hosts = HostMesh(HostSet(here().ctx.job, [host], Shape.unity(), python))
-        procs = hosts.spawn_procs(name=self._name)
+        job, shape = here().ctx.job, Shape.unity()
+        layout = finished(Layout(HostSet(job, [host], shape, python), needs_torch=False))
+        options = SpawnOptions(bootstrap=None, name=self._name, restart=None, on_failure=None)
+        procs = ProcMesh(allocate_procs(job, shape, layout, options), shape)
         keeper = self.running[host] = procs.spawn(self._name, Keeper, host)
         self._had_keepers.add(host)
         self._start_task(self._watch(host, procs, keeper))
@@ -105,7 +106,7 @@ class Keepers:
     async def _watch(self, host: int, procs: Any, keeper: Any) -> None:
         await end_of(here().ctx, ProcId(procs.info.mesh, 0), actors_of(keeper).info.mesh)
         try:
-            await keeper.run.call_one(int)  # Only a call's error gives the cause.
+            await keeper.pid.call_one()  # Only a call's error gives the cause.
         except SupervisionError as error:
             self.lose(host, keeper, error)
         with contextlib.suppress(RuntimeError, ConnectionError):  # The job may be ending.

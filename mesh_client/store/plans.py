@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from mesh_client.rdma.byte_bundle import Box
 from mesh_client.store.manifests import Chunk, Entry, Manifest
-from mesh_client.store.slabs import Box, dense_strides
+from mesh_client.store.slabs import dense_strides
 from mesh_client.store.states import Ints
 
 
@@ -130,7 +131,10 @@ def _overlaps(
     name: str, entry: Entry, chunks: list[tuple[int, Chunk]], piece: Region
 ) -> Iterator[tuple[int, Chunk, Region]]:
     """Ask torch's planner which chunks overlap a piece, and where. They keep their order."""
-    from torch.distributed.checkpoint import metadata  # It takes a second, so only readers do it.
+    if chunks and chunks[0][1][:2] == piece:  # Restoring a rank's own shard needs no slow import.
+        yield *chunks[0], piece
+        return
+    from torch.distributed.checkpoint import metadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
     def described(each: Chunk | Region) -> metadata.ChunkStorageMetadata:

@@ -74,15 +74,16 @@ def publish(session: Session, state: Mapping[Any, Any], number: int) -> Future[N
         try:
             earlier.wait()
             if started := answer(begun):
+                id, slab = started
                 try:
-                    _write(session, part, *started, digest, manifest)
+                    _write(session, part, id, slab, digest, manifest)
                 except Exception:
-                    directory.abort.broadcast(caller, started[0])
+                    directory.abort.broadcast(caller, id)
                     raise
         finally:
             done.set()
 
-    future = session.in_background(work)
+    future = session.in_background(work, daemon=False)  # The process waits for it at its exit.
     session.last_publish = done
     return future
 

@@ -3,12 +3,13 @@
 import concurrent.futures
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from mesh_client.calls.future import Future
 from mesh_client.errors import ActorError, SupervisionError
+from mesh_client.rdma.byte_bundle import Box
 from mesh_client.store import slabs
 from mesh_client.store.catalog import Query
 from mesh_client.store.directory import Snapshot
@@ -16,7 +17,7 @@ from mesh_client.store.keeper import PartUnavailableError, Place
 from mesh_client.store.manifests import Values
 from mesh_client.store.plans import Contents
 from mesh_client.store.session import Lease, Session, answer, unreachable
-from mesh_client.store.slabs import Box, Slab, mapped_slabs
+from mesh_client.store.slabs import Slab, mapped_slabs
 from mesh_client.store.states import narrowed
 from mesh_client.store.streams import Copies
 from mesh_client.store.targets import Plan, Target, Wanted
@@ -59,7 +60,8 @@ class Pull:
     def start_with_mesh(self) -> Future[int | None]:
         """Read the version that the caller's whole mesh agrees on, if there is one."""
         session, lease = self._session, self._lease
-        agreed = session.directory.agree.call_one(session.caller, lease.key, session.epoch())
+        occasion = session.epoch(), session.is_starting()
+        agreed = session.directory.agree.call_one(session.caller, lease.key, *occasion)
 
         def run() -> int | None:
             try:
@@ -72,9 +74,8 @@ class Pull:
 
     def _open(self, query: Query) -> Future[Snapshot]:
         session, known = self._session, self._planner.digest if self._planner else b""
-        opened: Future[Snapshot]
         opened = session.directory.open.call_one(session.caller, self._lease.key, query, known)
-        return opened
+        return cast(Future[Snapshot], opened)
 
     def _run(self, query: Query, opened: Future[Snapshot]) -> int:
         """After a failure, ask again: the directory may have another copy, or another version."""

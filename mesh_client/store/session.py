@@ -50,25 +50,37 @@ class Session:
         self._last_message: object = None
 
     def epoch(self) -> int:
-        """Return the generation of the caller's proc mesh, as of the request that it serves.
+        """Return the latest generation among the caller's mesh, as of the request that it serves.
 
         A rank that was not replaced may still be running a call from before a peer died, and what
         that call publishes must not combine with the replacement's part. A call that has published
         before is taken for a loop, which goes on with the mesh as it now is.
         """
-        proc, message = self._ctx.proc, scope_in(self._ctx.job).message
+        scope, proc = scope_in(self._ctx.job), self._ctx.proc.id
         if self.caller.ranks == 1:
-            return proc.id.generation
+            return proc.generation
+        message, routes = scope.message, self._ctx.router.routes
         call = message and (id(message.sender), message.frame.sequence)
         is_first, self._last_message = call != self._last_message, call
-        if message and is_first:
-            return max(message.frame.generation, proc.id.generation)
-        routes = self._ctx.router.routes
-        route = routes.get(proc.id.mesh)
-        waiting.block_until(lambda: route.view.is_placed or route.ended, routes.listeners)
-        return max(route.view.generation, proc.id.generation)
+        sent_in = max(message.frame.generation if message else 0, proc.generation)
+        route = routes.get(proc.mesh)
+        waiting.block_until(
+            lambda: route.ended or (route.view.is_placed and route.view.generation >= sent_in),
+            routes.listeners,
+        )
+        replaced = route.view.states
+        ranks = scope.actor.shape.ndslice if scope.actor and replaced else replaced
+        now = max((replaced[rank].generation for rank in ranks if rank in replaced), default=0)
+        return min(now, sent_in) if message and is_first else now
 
-    def in_background(self, work: Callable[[], T], source: Source | None = None) -> Future[T]:
+    def is_starting(self) -> bool:
+        """Whether the running code is an actor's constructor."""
+        actor = scope_in(self._ctx.job).actor
+        return bool(actor and not actor.is_constructed)
+
+    def in_background(
+        self, work: Callable[[], T], source: Source | None = None, *, daemon: bool = True
+    ) -> Future[T]:
         """Run `work` on a thread, as part of the running message."""
         promise: Promise[T] = Promise(source)
 
@@ -85,7 +97,7 @@ class Session:
             mapped_slabs.forget_freed()
 
         context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(run,), name="mesh-store", daemon=True).start()
+        threading.Thread(target=context.run, args=(run,), name="mesh-store", daemon=daemon).start()
         return promise
 
 

@@ -4,15 +4,18 @@ A slab starts with a stamp, which its keeper changes before it reuses or frees t
 that finds the stamp unchanged after its copy has therefore read what it meant to.
 """
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import os
 import threading
-from typing import NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, NamedTuple
 
 from mesh_server.transport.bulk import memory
+
+if TYPE_CHECKING:
+    import torch
 
 ALIGNMENT = 64
 """Data starts this far into a slab, and each tensor at a multiple of it."""
@@ -27,19 +30,6 @@ class Slab(NamedTuple):
     inode: int
     size: int
     stamp: int
-
-
-class Box(NamedTuple):
-    """Some bytes of a slab: a strided grid whose last dimension is contiguous."""
-
-    start: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of_range(cls, start: int, size: int) -> "Box":
-        """Return the box of adjacent bytes."""
-        return cls(start, (size,), (1,))
 
 
 def aligned(size: int) -> int:
@@ -81,6 +71,8 @@ class Mapping:
     ) -> torch.Tensor:
         """Return a tensor at the byte `start`. `strides` count elements, and default to dense."""
         if (whole := self._typed.get(dtype)) is None:
+            import torch  # A keeper has no use for it.
+
             with torch.inference_mode(False):
                 whole = self._typed[dtype] = torch.frombuffer(self.bytes, dtype=dtype)
         return whole.as_strided(shape, strides or dense_strides(shape), start // dtype.itemsize)

@@ -120,7 +120,7 @@ def put(root: dict[Any, Any], path: Path, value: object) -> None:
         parent = parent[key]
 
 
-_END = object()
+_END: Any = object()
 
 
 def shards_of(name: str, value: Any) -> Shards:

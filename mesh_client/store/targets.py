@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mesh_client.rdma.byte_bundle import Box
 from mesh_client.store import states
 from mesh_client.store.plans import Contents, Read, Region, is_whole, whole
-from mesh_client.store.slabs import Box
 from mesh_client.store.states import Ints, Path
 
 _SHOWN = 8

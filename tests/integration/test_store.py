@@ -205,6 +205,7 @@ def test_memory_is_bounded_and_ended_readers_let_go(store, procs, new_procs, tra
     for version in range(2, 12):
         on_all(trainers, publish, store, version, MEGABYTE)
     [keeper] = keepers(store).values()
+    assert not any("libtorch" in each.path for each in keeper.memory_maps())
     assert 4 << 20 <= slab_bytes(keeper) < 6 << 20  # Two are pinned and two kept. One is spare.
     assert not is_gone(store, 0) and not is_gone(store, 1)
     failure_of(mortal.run.call_one(die))

@@ -16,10 +16,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from mesh_client import ActorError, this_host
+from mesh_client import ActorError, ProcMesh, Shape, this_host
+from mesh_client.meshes.actor_mesh import actors_of
+from mesh_client.meshes.placement import ProcMeshInfo
 from mesh_client.spmd import device_mesh
-from mesh_client.store import StateStore, checkpoints
-from support import WAIT, Runner, values
+from mesh_client.store import StateStore
+from support import WAIT, Runner, ask, values
 from support.sharded import keepers, publish, pull, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -45,7 +47,7 @@ class Rank(Runner):
 
 @pytest.fixture(scope="module")
 def ranks(job):
-    preload = ["mesh_client.store", "torch.distributed.checkpoint", "torch._dynamo"]
+    preload = ["mesh_client.store.StateStore", "torch.distributed.checkpoint", "torch._dynamo"]
     return this_host().spawn_procs({"dp": 2, "tp": 2}, preload=preload).spawn("ranks", Rank)
 
 
@@ -180,7 +182,8 @@ def test_a_save_replaces_a_checkpoint_whole_or_not_at_all(store, ranks, tmp_path
     assert values(ranks.run.call(lambda: store.save(path).get(WAIT))) == [1] * 4
     ranks.run.call(publish, store, 2).get(WAIT)
     [keeper] = keepers(store, as_actors=True).values()
-    keeper.run.call_one(fail_to_replace_metadata).get(WAIT)
+    procs = ProcMesh(ProcMeshInfo(*actors_of(keeper).info[:2], 1, None), Shape.unity())
+    ask(procs.spawn("saboteur", Runner), fail_to_replace_metadata)
     with pytest.raises(OSError, match="the disk is full"):
         store.save(path).get(WAIT)
     assert store.load(path).get(WAIT) == 1 == pull(store)
@@ -200,7 +203,7 @@ def test_a_bad_path_is_named_and_nothing_is_lost(store, tmp_path):
     with pytest.raises(FileNotFoundError, match="is no checkpoint"):
         store.load(tmp_path).get(WAIT)
     store.save(path := tmp_path / "saved").get(WAIT)
-    [data] = path.glob(f"*{checkpoints.SUFFIX}")
+    [data] = path.glob("*.distcp")
     os.truncate(data, 100)
     with pytest.raises(ValueError, match="is damaged"):
         store.load(path, version=5).get(WAIT)

@@ -12,7 +12,7 @@ from mesh_client import context
 from mesh_client.store import TensorSlice
 from support import WAIT
 
-PRELOAD = ["mesh_client.store", "torch.distributed.checkpoint"]
+PRELOAD = ["mesh_client.store.StateStore", "torch.distributed.checkpoint"]
 SHAPES = {"wide": (5, 300), "tall": (301, 7)}
 
 
@@ -68,8 +68,7 @@ def keepers(store, *, as_actors=False):
     if as_actors:
         return running
     return {
-        host: psutil.Process(keeper.run.call_one(os.getpid).get(WAIT))
-        for host, keeper in running.items()
+        host: psutil.Process(keeper.pid.call_one().get(WAIT)) for host, keeper in running.items()
     }
 
 

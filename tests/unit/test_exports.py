@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import mesh_client
-from mesh_client import job, pool, rdma, spmd, tensor, testing
+from mesh_client import job, pool, rdma, spmd, store, tensor, testing
 from mesh_client.actors import hooks as actor_hooks
 from mesh_client.calls import hooks as call_hooks
 from mesh_client.calls.features import Hook
@@ -27,6 +27,7 @@ REFERENCES = {
     testing: "docs/reference/api.md",
     pool: "docs/reference/pool.md",
     rdma: "docs/reference/buffers.md",
+    store: "docs/reference/store.md",
     tensor: "docs/reference/tensors.md",
 }
 each_export = pytest.mark.parametrize(

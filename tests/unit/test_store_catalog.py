@@ -107,3 +107,19 @@ def test_the_memory_of_a_lost_version_stays_while_it_is_read():
     assert not catalog.whole and not catalog.dropped
     catalog.release(version)
     assert catalog.dropped == [version] and not catalog.in_memory
+
+
+def test_a_rank_s_nth_restore_goes_with_the_nth_of_the_others():
+    catalog, script = Catalog("s", 1, 1), caller(0, ranks=1)._replace(actor_mesh=9)
+
+    def restore(rank, is_start=False):
+        version = catalog.agree(caller(rank), 0, is_start)
+        catalog.end_complete_agreements(caller(rank))
+        return version and version.number
+
+    assert restore(0, is_start=True) is None  # Rank 1 never follows: it was not replaced.
+    for number in (1, 2):
+        publish(catalog, script, number)
+        assert restore(0) == number
+    publish(catalog, script, 3)
+    assert [restore(1), restore(1)] == [1, 2] and numbers(catalog) == [3]
