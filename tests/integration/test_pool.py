@@ -14,7 +14,9 @@ import pytest
 from mesh_client import (
     Actor,
     ActorError,
+    AllocSpec,
     Restart,
+    SimAllocator,
     StoppedError,
     SupervisionError,
     concurrent_endpoint,
@@ -416,6 +418,23 @@ def test_a_dead_holder_holds_up_no_turn_and_no_removal(spawn, new_procs, faults,
     assert values(pool.who.route()) == [0, 0]
     pool.remove(models).get(WAIT)
     eventually(lambda: faults)
+
+
+def test_a_replica_rejoins_from_a_spare_host(job, gate):
+    def ids(count):
+        calls = [pool.run.route(lambda: (dp(), generation())) for _ in range(count)]
+        return {each.get(WAIT) for each in calls}
+
+    simulation = SimAllocator(spares=1)
+    procs = simulation.allocate(AllocSpec(hosts=2, gpus=1)).spawn_procs(restart=Restart())
+    pool = Pool(procs.rename(hosts="dp").spawn("models", Model).get(WAIT))
+    requests = [pool.who.options(retries=1).route(gate) for _ in range(2)]
+    simulation.lose_host(0)
+    eventually(lambda: values(pool.replicas().get(WAIT)[0].run.call_settled(generation)) == [1])
+    gate.touch()
+    assert all(each.get(WAIT) in (0, 1) for each in requests)
+    eventually(lambda: ids(4) == {(0, 1), (1, 0)})
+    simulation.shutdown().get(WAIT)
 
 
 def test_a_pool_ends_with_the_proc_that_made_it(models, new_procs, faults):
