@@ -1,6 +1,7 @@
 """actormesh: start processes, put actors on them, and call whole meshes of actors at once."""
 
 import sys as _sys
+import typing as _typing
 
 import mesh_server.transport  # noqa: F401 (it must set gRPC's variables before gRPC is imported)
 
@@ -70,6 +71,19 @@ from mesh_server.devices.current import proc_device
 from mesh_server.model.extent import Extent, Point
 from mesh_server.model.shape import Shape, Slice
 
+if _typing.TYPE_CHECKING:
+    from mesh_client.guest.api import Guest, connect
+else:
+
+    def __getattr__(name):
+        """Load the guests' package when one of its names is first used."""
+        if name not in ("Guest", "connect"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from mesh_client.guest import api
+
+        return globals().setdefault(name, getattr(api, name))
+
+
 # The core imports nothing that lies above it. These names are how it finds such code when needed.
 _features.register_built_in(
     "mesh_client.debugging.breakpoints",
@@ -116,6 +130,7 @@ __all__ = [
     "Endpoint",
     "Extent",
     "Future",
+    "Guest",
     "HostMesh",
     "HostResources",
     "LocalAllocator",
@@ -144,6 +159,7 @@ __all__ = [
     "as_endpoint",
     "attach_to_workers",
     "concurrent_endpoint",
+    "connect",
     "context",
     "current_actor_name",
     "current_rank",

@@ -21,6 +21,7 @@ from mesh_server.agent.mailbox import Mailbox
 from mesh_server.agent.proc import Pickles, Proc
 from mesh_server.host.processes.proc_setup import follow_thread_setting
 from mesh_server.transport import codec
+from mesh_server.transport.codec import script
 
 
 class ProcRunner(ABC):
@@ -145,6 +146,9 @@ class ProcRunner(ABC):
                 actor.start(self.executor)
         except RuntimeError as error:
             actor.fail(error, "to get a thread")
+
+
+hooks.proc_environment.register(lambda: {script.SCRIPT_VARIABLE: script.script_id()})
 
 
 # Exit handlers run in reverse order. The I/O loop's was registered on import, before this one, and

@@ -210,5 +210,10 @@ def scope_in(job: str) -> Scope:
         scope = process_scopes.get(job)
     if scope is None or io.forked:
         io.refuse_forked()
-        raise RuntimeError(f"this handle belongs to job {job}, which has ended or is not this one")
+        if own := current.get() or outermost:
+            raise RuntimeError(
+                f"this handle belongs to job {job}, and is used in job {own.ctx.job}; "
+                f"if job {job} has not ended, connect({job!r}) joins it"
+            )
+        raise RuntimeError(f"this handle belongs to job {job}, which has ended or was not joined")
     return scope

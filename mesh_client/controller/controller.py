@@ -74,7 +74,7 @@ def shutdown_context(host_timeout: float | None = None) -> Future[None]:
         RuntimeError: It was called in a proc, and not in the script.
     """
     refuse_forked()
-    if scope.outermost and not any(each.owns_process for each in root.running):
+    if scope.outermost and not any(each.scope is scope.outermost for each in root.running):
         raise RuntimeError("only the controller can end the job")
     root.end_jobs()
     return finished(None)

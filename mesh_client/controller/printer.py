@@ -69,8 +69,10 @@ class Printer(threading.Thread):
     that started it. The output of procs belongs in the cell that is running.
     """
 
-    def __init__(self, socket: str) -> None:
+    def __init__(self, socket: str, guest: int = 0) -> None:
         super().__init__(name="mesh-output", daemon=True)
+        self._guest = guest
+        """The proc mesh of the guest whose procs' output this prints. Zero in the controller."""
         self._channel = rpc.blocking_channel(socket)
         self._logs = logs_pb2_grpc.LogsStub(self._channel)
         self._taggers = {1: Tagger(), 2: Tagger()}
@@ -101,7 +103,7 @@ class Printer(threading.Thread):
         self._waiting_since = time.monotonic()
         try:
             with contextlib.suppress(grpc.RpcError):
-                for response in self._logs.Forward(ForwardRequest()):
+                for response in self._logs.Forward(ForwardRequest(guest=self._guest)):
                     self._waiting_since = None
                     for writing in response.writings:
                         self._print(writing)
@@ -114,7 +116,7 @@ class Printer(threading.Thread):
         if self._shown < self._due:  # It is still busy with an earlier cell's flood.
             return
         deadline = time.monotonic() + _CELL_SECONDS
-        request = FlushRequest(timeout_seconds=_CELL_SECONDS / 2)
+        request = FlushRequest(timeout_seconds=_CELL_SECONDS / 2, guest=self._guest)
         with contextlib.suppress(grpc.RpcError, ValueError):  # `finish` may close the channel.
             self._due = self._logs.Flush(request, timeout=_CELL_SECONDS).position
         while self._shown < self._due and time.monotonic() < deadline:

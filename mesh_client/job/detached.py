@@ -4,9 +4,9 @@ import re
 import subprocess
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import TypedDict, TypeVar
 
+from mesh_server.host.processes.linux import start_time_of as start_time_of
 from mesh_server.host.processes.signals import GONE_SECONDS
 from mesh_server.model.address import Address
 
@@ -40,15 +40,6 @@ class HostAgent(TypedDict):
     address: str
     pid: int
     birth: int
-
-
-def start_time_of(pid: int) -> int | None:
-    """Return the clock tick at which a process of this machine started, or None if it has ended."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    return None if fields[0] == b"Z" else int(fields[19])
 
 
 def announcement(pid: int) -> str:

@@ -1,6 +1,7 @@
 """The handle to a mesh of actors."""
 
 import inspect
+import pickle
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, Self
 
@@ -196,6 +197,7 @@ def spawn_actors(
         is_async=interface.is_async,
         shared=shared,
         patches_version=patches.version,
+        interface=pickle.dumps(interface),
     )
     (args, kwargs), items = scatter.split(*arguments, shape.extent)
     try:

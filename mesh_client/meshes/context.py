@@ -1,6 +1,7 @@
 """Where the running code is: its host, its proc, its actor and its message."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 from mesh_client.actors.actor import Actor
@@ -95,18 +96,23 @@ class Context:
 
 
 def _own_proc_mesh(ctx: ProcContext) -> ProcMeshInfo:
-    """Describe the mesh of this proc. Its leading dimensions are taken to be the hosts'."""
     place = ctx.proc.place
-    shape = shape_from_proto(place.shape)
+    return describe_procs(ctx.job, ctx.proc.id.mesh, shape_from_proto(place.shape), place.hosts)
+
+
+def describe_procs(job: str, mesh: int, shape: Shape, ids: Sequence[int]) -> ProcMeshInfo:
+    """Describe a proc mesh on the hosts `ids`. Its leading dimensions are taken to be theirs."""
+    if not ids:
+        return ProcMeshInfo(job, mesh, len(shape), None)
     hosts: dict[str, int] = {}
     for label, size in shape.extent.items():
-        if math.prod(hosts.values()) >= len(place.hosts) and label != "hosts":
+        if math.prod(hosts.values()) >= len(ids) and label != "hosts":
             break
         hosts[label] = size
-    if math.prod(hosts.values()) != len(place.hosts):
-        hosts = {"hosts": len(place.hosts)}
-    host_set = HostSet(ctx.job, list(place.hosts), Shape.from_sizes(hosts))
-    return ProcMeshInfo(ctx.job, ctx.proc.id.mesh, len(shape), finished(host_set))
+    if math.prod(hosts.values()) != len(ids):
+        hosts = {"hosts": len(ids)}
+    host_set = HostSet(job, list(ids), Shape.from_sizes(hosts))
+    return ProcMeshInfo(job, mesh, len(shape), finished(host_set))
 
 
 def context() -> Context:

@@ -97,7 +97,7 @@ def register(
 
         return ctx.run(run)
 
-    if shared and (segment := shared[1]) and ctx.proc.place.host == LOCAL_HOST:
+    if shared and (segment := shared[1]) and ctx.router.host == LOCAL_HOST:
         with contextlib.suppress(NotFoundError):  # This proc may be in a container.
             return send([Piece(data=shared[0]), Piece(path=segment.path, bulk=segment.size)])
     return send(_pieces_of(shared) if shared else [])

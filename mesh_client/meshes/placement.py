@@ -29,6 +29,7 @@ from mesh_server.model import descriptors, failures
 from mesh_server.model.errors import RefusedError
 from mesh_server.model.extent import Point
 from mesh_server.model.host_table import HostTable
+from mesh_server.model.ids import NO_HOST
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport import codec
@@ -188,8 +189,10 @@ def _place(ctx: ProcContext, mesh: int, shape: Shape, layout: Future[Layout]) ->
 def _placement(ctx: ProcContext, shape: Shape, layout: Layout) -> Placement:
     if layout.hosts.job != ctx.job:
         raise ValueError("the hosts that the allocator provided belong to another job")
-    table = layout.hosts.table(len(shape))
-    if near := table.count_on(ctx.proc.place.host):
+    table, here = layout.hosts.table(len(shape)), ctx.router.host
+    if layout.in_this_process and here == NO_HOST:
+        raise RuntimeError("a guest on another machine cannot hold procs inside its own process")
+    if near := table.count_on(here):
         descriptors.require(near, "this process", "to call the new procs")
     if layout.in_this_process:
         programs = [Program(inside=ctx.proc.id.to_proto())]
@@ -199,7 +202,7 @@ def _placement(ctx: ProcContext, shape: Shape, layout: Layout) -> Placement:
         hosts=table.hosts,
         programs=programs,
         devices=layout.devices,
-        surroundings=launch_options.surroundings(ctx.proc.place.host),
+        surroundings=None if here == NO_HOST else launch_options.surroundings(here),
         preload_torch=layout.needs_torch and launch_options.uses_torch(),
     )
 

@@ -21,6 +21,7 @@ from mesh_client.rdma import settings
 from mesh_client.rdma.deadline import Deadline
 from mesh_client.rdma.remote_buffer import Copy
 from mesh_server.agent.proc import Proc
+from mesh_server.model.ids import NO_HOST
 from mesh_server.model.limits import MIB
 from mesh_server.transport.bulk import memory, registrations
 from mesh_server.transport.bulk.registrations import MAX_STEP
@@ -67,7 +68,7 @@ class HostClient:
     def copy(self, copy: Copy) -> None:
         """Do a copy. When this returns or raises, no part of it can take effect any more."""
         is_remote = copy.remote.id.host != self._proc.place.host
-        is_large = copy.size > _MAX_IN_MESSAGE
+        is_large = copy.size > _MAX_IN_MESSAGE and self._proc.router.host != NO_HOST
         if not (is_remote and is_large and copy.local.is_direct and self._copy_in_place(copy)):
             self._copy_in_steps(copy, use_windows=is_large)
 
@@ -157,7 +158,7 @@ class HostClient:
     def _expiry(self, buffer: BufferId) -> float:
         """Return a time on the owner's clock that is before our deadline, however slow the link."""
         if buffer.host not in self._expiries:
-            is_local = buffer.host == self._proc.place.host
+            is_local = buffer.host == self._proc.router.host
             clock = time.monotonic() if is_local else self.probe(buffer).clock
             left = self._deadline.seconds_left()
             self._expiries[buffer.host] = clock + left - min(_EXPIRY_MARGIN, left / 4)

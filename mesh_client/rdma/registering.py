@@ -9,6 +9,7 @@ from mesh_client.rdma.local_memory import LocalMemory
 from mesh_client.rdma.nixl.exporter import ExportedMemory
 from mesh_client.rdma.regions import Region
 from mesh_client.rdma.remote_buffer import RemoteBuffer
+from mesh_server.model.ids import NO_HOST
 from mesh_server.transport.bulk import registrations
 from mesh_server.transport.loop import refuse_forked
 
@@ -20,6 +21,8 @@ def register(regions: Sequence[Region]) -> RemoteBuffer:
     proc = where.ctx.proc
     if proc.buffers is None:
         raise RuntimeError("one-sided buffers need real procs, and this one is simulated")
+    if proc.router.host == NO_HOST:
+        raise RuntimeError("a guest on another machine can use buffers, but cannot make one")
     size, exported = memory.layout.size, None
     if settings.uses_nixl() and size and memory.has_long_runs:
         memory = exported = ExportedMemory(regions)

@@ -117,7 +117,7 @@ class Transfer:
         return "nixl" if self._takes_nixl(buffer) else "tcp" if took_bulk else "grpc"
 
     def _is_here(self, buffer: RemoteBuffer) -> bool:
-        return buffer.id.host == self._proc.place.host
+        return buffer.id.host == self._proc.router.host
 
     def _takes_nixl(self, buffer: RemoteBuffer) -> bool:
         return self._uses_nixl and buffer.is_exported and not self._is_here(buffer)

@@ -11,6 +11,7 @@ import grpc
 
 from mesh_api.v1 import (
     allocation_pb2_grpc,
+    guests_pb2_grpc,
     logs_pb2_grpc,
     spares_pb2_grpc,
     spawn_pb2_grpc,
@@ -43,6 +44,11 @@ class CoordinatorClient:
     def allocation(self) -> "allocation_pb2_grpc.AllocationAsyncStub":
         """The stub of `Allocation`."""
         return allocation_pb2_grpc.AllocationStub(self._channel)
+
+    @functools.cached_property
+    def guests(self) -> "guests_pb2_grpc.GuestsAsyncStub":
+        """The stub of `Guests`."""
+        return guests_pb2_grpc.GuestsStub(self._channel)
 
     @functools.cached_property
     def logs(self) -> "logs_pb2_grpc.LogsAsyncStub":

@@ -35,7 +35,7 @@ from mesh_server.agent.pending_calls import PendingCall, PendingCalls, PortListe
 from mesh_server.agent.route_table import RouteTable
 from mesh_server.agent.routes import MeshView, Plan, Route, Target
 from mesh_server.model.failures import name_ranks, report
-from mesh_server.model.ids import ProcId
+from mesh_server.model.ids import NO_HOST, ProcId
 from mesh_server.model.limits import MESSAGE_OVERHEAD
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_to_proto
@@ -75,7 +75,7 @@ class Router:
 
     def __init__(self, me: ProcId, peers: Peers, emit: Callable[[ProcEvent], None]) -> None:
         self.host = 0
-        """The id of this proc's host."""
+        """The id of the host whose procs share this one's machine. `NO_HOST` if there is none."""
         self.calls = PendingCalls()
         self.routes = RouteTable(peers, self.calls, emit)
         self._loop = asyncio.get_running_loop()
@@ -357,8 +357,9 @@ class Router:
         if not view.is_placed:
             return b"", [] if view.ended else None
         peers, hosts = self._peers, {rank: view.table.host_of(rank) for rank in live}
-        near = [view.proc(rank) for rank, host in hosts.items() if host == self.host]
-        far = set(hosts.values()) - {self.host}
+        here = NO_HOST if view.is_relayed else self.host
+        near = [view.proc(rank) for rank, host in hosts.items() if host == here]
+        far = set(hosts.values()) - {here}
         header = Frame(
             generation=view.generation,
             proc_mesh=view.mesh,

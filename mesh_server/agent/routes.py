@@ -40,6 +40,8 @@ class MeshView(NamedTuple):
     states: Mapping[int, RankState] = {}
     """Ranks that are not listed are alive, in generation zero."""
     ended: Failure | None = None
+    is_relayed: bool = False
+    """Whether it is a guest on another machine, which only its host agent has a link to."""
 
     @property
     def is_placed(self) -> bool:
@@ -59,7 +61,9 @@ class MeshView(NamedTuple):
                 generation, failure = max(known, status.generation), update.failures[status.failure]
                 states[status.rank] = RankState(generation, status.dead, failure)
         table = HostTable(list(update.hosts), update.size)
-        return MeshView(self.mesh, update.name, update.generation, table, states)
+        return MeshView(
+            self.mesh, update.name, update.generation, table, states, is_relayed=update.is_relayed
+        )
 
     def without(self, proc: ProcId, failure: Failure) -> "MeshView":
         """Return this view with `proc` dead."""

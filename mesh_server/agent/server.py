@@ -24,8 +24,12 @@ _POLL_SECONDS = 0.001
 class ProcServer:
     """A `Proc` with real sockets. Make, start and stop it on the I/O loop."""
 
-    def __init__(self, job_dir: JobDirectory, me: ProcId, handler: ProcHandler) -> None:
+    def __init__(
+        self, job_dir: JobDirectory, me: ProcId, handler: ProcHandler, *, is_remote: bool = False
+    ) -> None:
         self._job_dir = job_dir
+        self._is_remote = is_remote
+        """Whether the proc is a guest on another machine than its host."""
         self._channel = rpc.local_channel(job_dir.grpc_socket())
         self._control: Pipe[AttachResponse, AttachRequest, ProcEvent] = Pipe(
             lambda events: AttachRequest(events=events), self._on_commands
@@ -54,6 +58,9 @@ class ProcServer:
                 address, peers.accept, proc.on_error, share_with_main_thread=owns_process
             )
         contact = Contact(proc=proc.id.to_proto(), address=address, pid=os.getpid())
+        if self._is_remote:  # Its host agent cannot dial it, and has another process of that id.
+            peers.dial_host()
+            contact.pid = 0
         self._control.send(ProcEvent(hello=contact))
         proc.tasks.start(self._attach())
 

@@ -74,6 +74,7 @@ def _view_of(mesh: ProcMeshRecord, ranks: Iterable[int]) -> View:
     if mesh.ended:
         return View(mesh=mesh.id, ended=ending_of(mesh))
     view = View(mesh=mesh.id, generation=mesh.generation, size=len(mesh.members), name=mesh.name)
+    view.is_relayed = mesh.is_remote
     if mesh.placement:
         view.hosts.extend(mesh.placement.hosts)
     elif mesh.last_failures:  # It will never be placed, and senders must not wait for that.

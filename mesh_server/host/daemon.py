@@ -11,12 +11,19 @@ import socket
 import time
 from typing import Any
 
-from mesh_api.v1 import endpoints_pb2_grpc, host_pb2_grpc, memory_pb2_grpc, workspace_pb2_grpc
+from mesh_api.v1 import (
+    endpoints_pb2_grpc,
+    guests_pb2_grpc,
+    host_pb2_grpc,
+    memory_pb2_grpc,
+    workspace_pb2_grpc,
+)
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
 from mesh_server.host.capacity import measure_capacity
 from mesh_server.host.job_session import JobSession
 from mesh_server.host.network.bulk.listener import BulkListener
 from mesh_server.host.network.bulk.network import BulkNetwork
+from mesh_server.host.network.entrance import EntranceService
 from mesh_server.host.network.tunnel import CoordinatorProxy
 from mesh_server.host.processes import signals
 from mesh_server.host.workspace.service import WorkspaceService
@@ -78,9 +85,8 @@ class Daemon(
         """Set it to make `serve` end."""
         self._draining: asyncio.Task[None] | None = None
         self._drain_until = math.inf
-        self._server, port = tcp.server(
-            address, credentials, ["Host", "Endpoints", "Memory", *rpc.COORDINATOR_SERVICES]
-        )
+        services = ["Host", "Endpoints", "Memory", "Entrance", *rpc.COORDINATOR_SERVICES]
+        self._server, port = tcp.server(address, credentials, services)
         self.address = address._replace(port=port)
         self._bulk: BulkListener | None = None
         if not address.path and os.environ.get("MESH_TRANSPORT") != "grpc":
@@ -96,6 +102,10 @@ class Daemon(
         memory_pb2_grpc.add_MemoryServicer_to_server(self, self._server)
         workspace_pb2_grpc.add_WorkspaceServicer_to_server(
             WorkspaceService(self._to_mirror), self._server
+        )
+        guests_pb2_grpc.add_EntranceServicer_to_server(
+            EntranceService(lambda context: self._session_of(context).job_dir.grpc_socket()),
+            self._server,
         )
         self._server.add_generic_rpc_handlers(
             [CoordinatorProxy(lambda context: self._session_of(context).tunnel)]

@@ -41,7 +41,7 @@ class JobSession:
         self._caller = caller
         self.host = request.host
         self.lease = request.lease_seconds
-        self._job_dir = job_dir = JobDirectory.create(request.job)
+        self.job_dir = job_dir = JobDirectory.create(request.job)
         self._pipe: Pipe[ControlRequest, ControlResponse, HostEvent] = Pipe(
             lambda events: ControlResponse(events=events), self._handle
         )
@@ -76,7 +76,7 @@ class JobSession:
         await self.services.close()
         await self.services.server.stop(None)
         self.tunnel.close("the job has ended, or this host has lost its coordinator")
-        shutil.rmtree(self._job_dir.path, ignore_errors=True)
+        shutil.rmtree(self.job_dir.path, ignore_errors=True)
 
     def _resolve_loopback(self, access: Access) -> None:
         """Replace a loopback address, which means the controller's machine, by that one's IP."""

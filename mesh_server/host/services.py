@@ -6,7 +6,13 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from mesh_api.v1 import agent_pb2_grpc, endpoints_pb2_grpc, memory_pb2_grpc
-from mesh_api.v1.agent_pb2 import AttachRequest, AttachResponse, ProcCommand
+from mesh_api.v1.agent_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    GetHostRequest,
+    GetHostResponse,
+    ProcCommand,
+)
 from mesh_api.v1.host_pb2 import HostEvent, Neighbour
 from mesh_server.host.agent import HostAgent
 from mesh_server.host.logs.log_files import LogFiles
@@ -64,6 +70,7 @@ class HostServices(agent_pb2_grpc.AgentServicer):
     ) -> None:
         _keep_freed_chunks()
         self._job_dir = job_dir
+        self._host = host
         self._report = report
         self._on_error = on_error
         is_enabled = use_bulk and job_dir.unix_links
@@ -130,6 +137,11 @@ class HostServices(agent_pb2_grpc.AgentServicer):
             if not isinstance(error, ProtocolError | RefusedError):
                 self._on_error(error)
             raise
+
+    async def GetHost(self, request: GetHostRequest, context: rpc.Context) -> GetHostResponse:
+        """Tell a guest where it is."""
+        job_dir = self._job_dir
+        return GetHostResponse(job=job_dir.job, id=self._host, unix_links=job_dir.unix_links)
 
     def _link_to(self, host: int) -> Link:
         return self.neighbours.link_to(host)

@@ -7,6 +7,9 @@ from mesh_api.v1 import common_pb2
 LOCAL_HOST = 0
 """The host that the controller and the coordinator run on."""
 
+NO_HOST = -1
+"""Stands for the machine of a guest that is on none of the job's hosts."""
+
 
 class ProcId(NamedTuple):
     """Identifies one proc. A replacement keeps `mesh` and `rank`, and has a later `generation`."""

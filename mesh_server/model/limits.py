@@ -55,6 +55,12 @@ STALL_SECONDS = 5.0
 REMEMBERED_ENDINGS = 1024
 """How many ended meshes are remembered, so that a late caller learns why they ended."""
 
+MAX_GUESTS = 256
+"""How many guests a job may have at once."""
+
+GUEST_SILENCE_SECONDS = 120
+"""How long a guest on another machine waits for a sign of its job, before its calls fail."""
+
 MAX_JSON = 4 * MIB
 """The most bytes in the arguments of an `Endpoints.Call`, and in each rank's reply."""
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mesh_api.v1.logs_pb2 import Output, Writing
 from mesh_server.coordinator.logs.folding import LineFolder, Ranks
 from mesh_server.coordinator.state.records import ProcMeshRecord, ProcRecord
+from mesh_server.coordinator.state.teardown import when_ended
 from mesh_server.host.logs.backlog import Backlog, Entry
 from mesh_server.host.logs.output import BACKLOG_BYTES
 from mesh_server.model.clock import Clock
@@ -70,6 +71,7 @@ class Journal:
         self.kept: Backlog[Source] = Backlog(BACKLOG_BYTES)
         self.forwarded = Reader()
         """The output that the controller prints."""
+        self._to_guests: dict[ProcMeshRecord, Reader] = {}
         self._clock = clock
         self._followers: dict[Reader, Filter] = {}
         self._muted: set[int] = set()
@@ -87,7 +89,16 @@ class Journal:
         if folder := self._folders.get(mesh.id, {}).get(output.descriptor):
             folder.add(proc.id.rank, data, skipped)
         elif mesh.id not in self._muted:
-            self.forwarded.add(source, data, skipped)
+            self.forwarded_to(mesh.guest).add(source, data, skipped)
+
+    def forwarded_to(self, guest: ProcMeshRecord | None) -> Reader:
+        """Return the output that a guest prints, or with None the controller."""
+        if guest is None:
+            return self.forwarded
+        if (reader := self._to_guests.get(guest)) is None:
+            reader = self._to_guests[guest] = Reader()
+            when_ended([guest], lambda: self._to_guests.pop(guest).close())
+        return reader
 
     def configure(self, mesh: ProcMeshRecord, *, is_forwarded: bool, window: float) -> None:
         """Set whether a mesh's later output is forwarded, and its folding window in seconds."""
@@ -138,7 +149,8 @@ class Journal:
     def _show(
         self, mesh: ProcMeshRecord, descriptor: int, ranks: Ranks, data: bytes, skipped: int
     ) -> None:
-        self.forwarded.add(Source(mesh.id, mesh.name, ranks, descriptor), data, skipped)
+        source = Source(mesh.id, mesh.name, ranks, descriptor)
+        self.forwarded_to(mesh.guest).add(source, data, skipped)
 
     def _forget(self, mesh: int) -> None:
         self.flush(mesh)

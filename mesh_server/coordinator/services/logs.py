@@ -11,7 +11,7 @@ from mesh_api.v1.logs_pb2 import LogFile, Output
 from mesh_server.coordinator.condition import Condition
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.job import Job
-from mesh_server.coordinator.logs.journal import Filter, Journal, Source
+from mesh_server.coordinator.logs.journal import Filter, Journal, Reader, Source
 from mesh_server.coordinator.logs.levels import LogLevels
 from mesh_server.coordinator.state.records import ProcRecord
 from mesh_server.host.logs.output import OVERHEAD, WINDOW
@@ -117,11 +117,11 @@ class LogsService(logs_pb2_grpc.LogsServicer):
     async def Forward(
         self, request: logs_pb2.ForwardRequest, context: rpc.Context
     ) -> AsyncIterator[logs_pb2.ForwardResponse]:
-        if self._is_forwarding:
+        if self._is_forwarding and not request.guest:
             refusal = RefusedError("the controller takes this stream; others read Logs.Stream")
             await context.abort(*rpc.status_of(refusal))
-        self._is_forwarding = True
-        reader = self._journal.forwarded
+        self._is_forwarding |= not request.guest
+        reader = self._forwarded(request.guest)
         async for writings in reader.batches():
             yield logs_pb2.ForwardResponse(writings=writings, position=reader.position)
 
@@ -133,7 +133,7 @@ class LogsService(logs_pb2_grpc.LogsServicer):
             raise ValueError(f"timeout_seconds must be finite and not negative, not {seconds}")
         await self._flusher.flush(seconds)
         self._journal.flush_all()
-        return logs_pb2.FlushResponse(position=self._journal.forwarded.end)
+        return logs_pb2.FlushResponse(position=self._forwarded(request.guest).end)
 
     @rpc.handler
     async def SetOptions(
@@ -167,6 +167,15 @@ class LogsService(logs_pb2_grpc.LogsServicer):
                 if wants(Source(proc.mesh, name, (proc.rank,), 1))
             ]
         )
+
+    def _forwarded(self, guest: int) -> Reader:
+        """Return the output for the controller or a guest. One that has left gets no more."""
+        if not guest:
+            return self._journal.forwarded
+        if (mesh := self._job.ownership.meshes.get(guest)) and mesh.guest:
+            return self._journal.forwarded_to(mesh.guest)
+        (nothing := Reader()).close()
+        return nothing
 
     def _on_output(self, proc: ProcRecord, output: Output) -> None:
         if output.path:

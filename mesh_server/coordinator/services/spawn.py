@@ -61,6 +61,7 @@ class SpawnService(spawn_pb2_grpc.SpawnServicer):
             is_async=request.is_async,
             shared=request.shared,
         )
+        mesh.interface = request.interface
         return spawn_pb2.SpawnActorsResponse(mesh=mesh.id)
 
     @rpc.handler

@@ -163,11 +163,13 @@ class Finishing:
             self._alerts.say(
                 f"gave up on {self._busy() or self._silent_members()}, because no message has "
                 f"finished for {patience.drain_seconds:g} s (MESH_STOP_TIMEOUT)",
+                self.mesh,
                 fails_script=True,
             )
         elif self._round == 1 and self._sender in self._awaited:
             self._alerts.say(
-                f"the stop of {self.mesh.name!r} dropped messages that were still on their way"
+                f"the stop of {self.mesh.name!r} dropped messages that were still on their way",
+                self.mesh,
             )
         patience.drain_seconds = min(patience.drain_seconds, _AFTER_GIVING_UP_SECONDS)
         self._end(agent_pb2.FINISH_STEP_GIVE_UP)
@@ -196,10 +198,11 @@ class Finishing:
         if busy := self._busy():
             self._alerts.say(
                 f"waiting for {busy}. Ctrl-C gives up. "
-                "Mark a loop that never ends with @endpoint(daemon=True)."
+                "Mark a loop that never ends with @endpoint(daemon=True).",
+                self.mesh,
             )
         elif now - self._silent_since >= _STUCK_SECONDS:
-            self._alerts.say(f"waiting for {silent}. Ctrl-C gives up.")
+            self._alerts.say(f"waiting for {silent}. Ctrl-C gives up.", self.mesh)
         else:
             self._set_timer("explain", 1.0, self._explain)
 

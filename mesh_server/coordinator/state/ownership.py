@@ -54,6 +54,17 @@ class Ownership:
         self.place(mesh, Placement(hosts=[LOCAL_HOST]))
         return mesh
 
+    def add_guest(self, placement: Placement, *, is_remote: bool) -> ProcMeshRecord:
+        """Add a mesh of one proc that nobody launches, and whose end concerns nobody else."""
+        root = self._live_proc(CONTROLLER)
+        if root is None or root.mesh.is_ending:
+            raise RefusedError("it is ending")
+        mesh = self._add_procs(root, "guest", Shape.unity(), None)
+        mesh.guest, mesh.is_remote = mesh, is_remote
+        mesh.shared = mesh.may_exit = True
+        self.place(mesh, placement)
+        return mesh
+
     def add_procs(
         self,
         owner: Owner,
@@ -193,7 +204,7 @@ class Ownership:
         self.meshes[mesh.id] = mesh
         mesh.starting = set(mesh.members)
         if mesh.owner:
-            mesh.owner.owned[mesh.id] = mesh
+            mesh.owner.owned[mesh.id], mesh.guest = mesh, mesh.owner.mesh.guest
         self._effects.announce(mesh, events.EVENT_KIND_CREATED)
 
     def _live_proc(self, proc_id: ProcId) -> ProcRecord | None:
@@ -201,9 +212,9 @@ class Ownership:
         proc = mesh.members.get(proc_id.rank) if isinstance(mesh, ProcMeshRecord) else None
         return proc if proc and proc.id == proc_id and proc.phase < Phase.GONE else None
 
-    def _send_alert(self, alert: Alert) -> None:
-        if controller := self._live_proc(CONTROLLER):
-            self._effects.tell([controller], ProcCommand(alert=alert))
+    def _send_alert(self, alert: Alert, guest: ProcMeshRecord | None) -> None:
+        if script := self._live_proc(guest.members[0].id if guest else CONTROLLER):
+            self._effects.tell([script], ProcCommand(alert=alert))
 
     def _owner(self, owner: Owner) -> ProcRecord | ActorRecord:
         proc = self._live_proc(ProcId.from_proto(owner.proc))

@@ -139,6 +139,10 @@ class MeshRecord(Generic[M]):
     """The ranks whose current member has not reported that it runs."""
     shared: bool = False
     """Whether it belongs to the job, so that its failure is reported to nobody."""
+    guest: "ProcMeshRecord | None" = None
+    """The guest that it is or descends from, which gets its output and alerts. Or else None."""
+    on_stop: list[Callback] = field(default_factory=list)
+    """Called when it is first asked to stop."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -149,6 +153,8 @@ class ProcMeshRecord(MeshRecord[ProcRecord]):
     post_mortem: bool = False
     may_exit: bool = False
     """Whether a proc that exits with status 0 has finished, rather than failed."""
+    is_remote: bool = False
+    """Whether it is a guest on another machine than its host, which no proc can dial."""
     placement: Placement | None = None
     restart_decider: RestartDecider
     generation: int = 0
@@ -185,6 +191,8 @@ class ActorMeshRecord(MeshRecord[ActorRecord]):
 
     procs: ProcMeshRecord
     is_async: bool = False
+    interface: bytes = b""
+    """What a guest makes a handle from."""
     unreported: Failure | None = None
     """Failures of members that are being gathered into one report."""
     report_timer: Timer | None = None

@@ -123,6 +123,8 @@ class Teardown:
 
     def stop_mesh(self, mesh: AnyMesh, stop: Stop) -> None:
         """Begin to stop a mesh. Stops that are under way in it get no more time than this one."""
+        while mesh.on_stop:
+            mesh.on_stop.pop()()
         if not stop.patience.finish_work:
             self._stop_now(mesh, stop)
             return
@@ -295,6 +297,9 @@ class Teardown:
         elif member.id == CONTROLLER:  # The script ends its own process.
             self.on_gone(member)
             return
+        elif member.mesh is member.mesh.guest:  # Its process lives on, outside the job.
+            self._effects.kill(member)
+            return
         else:
             self._effects.tell([member], ProcCommand(exit=True))
         self._start_deadline(member, stop)
@@ -353,7 +358,7 @@ class Teardown:
         member.timer, was_responsive = None, not member.unresponsive
         if stop.patience.must_finish and seconds >= stop.patience.cleanup_seconds:
             text = f"gave up on {member.mesh.name!r} after {seconds:g} s (MESH_STOP_TIMEOUT)"
-            self._alerts.say(text, fails_script=True)
+            self._alerts.say(text, member.mesh, fails_script=True)
         if isinstance(member, ProcRecord):
             if was_responsive:
                 self._alerts.about(member, f"killed, as it had not exited after {seconds:g} s")

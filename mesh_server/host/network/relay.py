@@ -214,6 +214,11 @@ class Relay:
         hosts = list(frame.hosts)
         frame.ClearField("hosts")
         frame.source_host = self._host
+        if self._host in hosts:  # It is from or for a guest on another machine.
+            hosts.remove(self._host)
+            self.deliver(frame, segment)
+            if not hosts:
+                return
         self._sent_to.update(hosts)
         is_broadcast = not frame.call_id and frame.kind == FRAME_KIND_CALL
         if is_broadcast and frame.source.mesh != CONTROLLER.mesh:

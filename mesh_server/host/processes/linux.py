@@ -1,7 +1,8 @@
-"""The C library calls that the standard library lacks."""
+"""The C library calls, and the facts from `/proc`, that the standard library lacks."""
 
 import ctypes
 import os
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -34,6 +35,15 @@ def bind_memory(nodes: set[int]) -> None:
         mask[node // _WORD_BITS] |= 1 << node % _WORD_BITS
     bits = ctypes.c_ulong(len(mask) * _WORD_BITS + 1)
     _check(_libc.syscall(ctypes.c_long(_SET_MEMPOLICY[machine]), _MPOL_BIND, mask, bits))
+
+
+def start_time_of(pid: int) -> int | None:
+    """Return the clock tick at which a process of this machine started, or None if it has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return None if fields[0] == b"Z" else int(fields[19])
 
 
 def overwrite_variable(name: str, value: str) -> None:

@@ -32,6 +32,7 @@ COORDINATOR_SERVICES = [
     "Inspection",
     "Workspace",
     "Spares",
+    "Guests",
 ]
 
 _MAX_STATUS_TEXT = 2000  # Characters. gRPC drops a status whose metadata passes 8 KB.

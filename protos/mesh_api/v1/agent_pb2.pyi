@@ -65,6 +65,44 @@ FINISH_STEP_GIVE_UP: FinishStep.ValueType  # 4
 Global___FinishStep: typing_extensions.TypeAlias = FinishStep
 
 @typing.final
+class GetHostRequest(google.protobuf.message.Message):
+    """Asks which host of which job this is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___GetHostRequest: typing_extensions.TypeAlias = GetHostRequest
+
+@typing.final
+class GetHostResponse(google.protobuf.message.Message):
+    """Describes a host within one job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    UNIX_LINKS_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """The job's id."""
+    id: builtins.int
+    """The host's id in it. Zero for the controller's host."""
+    unix_links: builtins.bool
+    """Whether its procs have Unix links, or else gRPC links."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        id: builtins.int = ...,
+        unix_links: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "job", b"job", "unix_links", b"unix_links"]) -> None: ...
+
+Global___GetHostResponse: typing_extensions.TypeAlias = GetHostResponse
+
+@typing.final
 class AttachRequest(google.protobuf.message.Message):
     """From the proc."""
 
@@ -666,6 +704,7 @@ class View(google.protobuf.message.Message):
     FAILURES_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    IS_RELAYED_FIELD_NUMBER: builtins.int
     mesh: builtins.int
     """The proc mesh."""
     generation: builtins.int
@@ -674,6 +713,8 @@ class View(google.protobuf.message.Message):
     """The number of ranks."""
     name: builtins.str
     """The name of the mesh, for the failures that a sender finds by itself. Empty with `ended`."""
+    is_relayed: builtins.bool
+    """Whether even the procs of its own host must send to it through the host agent."""
     @property
     def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Host ids, each holding an equal block of ranks. Empty until the mesh is placed."""
@@ -701,9 +742,10 @@ class View(google.protobuf.message.Message):
         failures: collections.abc.Iterable[mesh_api.v1.common_pb2.Failure] | None = ...,
         ended: mesh_api.v1.common_pb2.Failure | None = ...,
         name: builtins.str = ...,
+        is_relayed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ended", b"ended"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "generation", b"generation", "hosts", b"hosts", "mesh", b"mesh", "name", b"name", "size", b"size", "statuses", b"statuses"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "failures", b"failures", "generation", b"generation", "hosts", b"hosts", "is_relayed", b"is_relayed", "mesh", b"mesh", "name", b"name", "size", b"size", "statuses", b"statuses"]) -> None: ...
 
 Global___View: typing_extensions.TypeAlias = View
 

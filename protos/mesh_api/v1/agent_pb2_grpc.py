@@ -40,6 +40,11 @@ class AgentStub(object):
                 request_serializer=mesh__api_dot_v1_dot_agent__pb2.AttachRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_agent__pb2.AttachResponse.FromString,
                 _registered_method=True)
+        self.GetHost = channel.unary_unary(
+                '/mesh_api.v1.Agent/GetHost',
+                request_serializer=mesh__api_dot_v1_dot_agent__pb2.GetHostRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_agent__pb2.GetHostResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServicer(object):
@@ -53,6 +58,14 @@ class AgentServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHost(self, request, context):
+        """Says what a process that the host agent has not started needs in order to attach. Changes
+        nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +73,11 @@ def add_AgentServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=mesh__api_dot_v1_dot_agent__pb2.AttachRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_agent__pb2.AttachResponse.SerializeToString,
+            ),
+            'GetHost': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHost,
+                    request_deserializer=mesh__api_dot_v1_dot_agent__pb2.GetHostRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_agent__pb2.GetHostResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +108,33 @@ class Agent(object):
             '/mesh_api.v1.Agent/Attach',
             mesh__api_dot_v1_dot_agent__pb2.AttachRequest.SerializeToString,
             mesh__api_dot_v1_dot_agent__pb2.AttachResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHost(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mesh_api.v1.Agent/GetHost',
+            mesh__api_dot_v1_dot_agent__pb2.GetHostRequest.SerializeToString,
+            mesh__api_dot_v1_dot_agent__pb2.GetHostResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,7 +41,23 @@ _AgentAttachType = typing_extensions.TypeVar(
     ],
 )
 
-class AgentStub(typing.Generic[_AgentAttachType]):
+_AgentGetHostType = typing_extensions.TypeVar(
+    '_AgentGetHostType',
+    grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.agent_pb2.GetHostRequest,
+        mesh_api.v1.agent_pb2.GetHostResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.agent_pb2.GetHostRequest,
+        mesh_api.v1.agent_pb2.GetHostResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        mesh_api.v1.agent_pb2.GetHostRequest,
+        mesh_api.v1.agent_pb2.GetHostResponse,
+    ],
+)
+
+class AgentStub(typing.Generic[_AgentAttachType, _AgentGetHostType]):
     """The control stream of one proc. The proc dials its host agent, which passes both directions on."""
 
     @typing.overload
@@ -49,6 +65,10 @@ class AgentStub(typing.Generic[_AgentAttachType]):
         grpc.StreamStreamMultiCallable[
             mesh_api.v1.agent_pb2.AttachRequest,
             mesh_api.v1.agent_pb2.AttachResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            mesh_api.v1.agent_pb2.GetHostRequest,
+            mesh_api.v1.agent_pb2.GetHostResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -58,15 +78,28 @@ class AgentStub(typing.Generic[_AgentAttachType]):
             mesh_api.v1.agent_pb2.AttachRequest,
             mesh_api.v1.agent_pb2.AttachResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            mesh_api.v1.agent_pb2.GetHostRequest,
+            mesh_api.v1.agent_pb2.GetHostResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     Attach: _AgentAttachType
     """Joins the job. The first event is `hello`. Commands arrive in the order that they were issued."""
 
+    GetHost: _AgentGetHostType
+    """Says what a process that the host agent has not started needs in order to attach. Changes
+    nothing.
+    """
+
 AgentAsyncStub: typing_extensions.TypeAlias = AgentStub[
     grpc.aio.StreamStreamMultiCallable[
         mesh_api.v1.agent_pb2.AttachRequest,
         mesh_api.v1.agent_pb2.AttachResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        mesh_api.v1.agent_pb2.GetHostRequest,
+        mesh_api.v1.agent_pb2.GetHostResponse,
     ],
 ]
 
@@ -80,5 +113,15 @@ class AgentServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.agent_pb2.AttachResponse], collections.abc.AsyncIterator[mesh_api.v1.agent_pb2.AttachResponse]]:
         """Joins the job. The first event is `hello`. Commands arrive in the order that they were issued."""
+
+    @abc.abstractmethod
+    def GetHost(
+        self,
+        request: mesh_api.v1.agent_pb2.GetHostRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[mesh_api.v1.agent_pb2.GetHostResponse, collections.abc.Awaitable[mesh_api.v1.agent_pb2.GetHostResponse]]:
+        """Says what a process that the host agent has not started needs in order to attach. Changes
+        nothing.
+        """
 
 def add_AgentServicer_to_server(servicer: AgentServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/logs.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"<\n\rStreamRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"z\n\x07Writing\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x12\n\ndescriptor\x18\x04 \x01(\r\x12\x0c\n\x04text\x18\x05 \x01(\t\x12\x0f\n\x07skipped\x18\x06 \x01(\x04\x12\x0c\n\x04time\x18\x07 \x01(\x01\"8\n\x0eStreamResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\"\x10\n\x0e\x46orwardRequest\"K\n\x0f\x46orwardResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\x12\x10\n\x08position\x18\x02 \x01(\x04\"\'\n\x0c\x46lushRequest\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x01\"!\n\rFlushResponse\x12\x10\n\x08position\x18\x01 \x01(\x04\"b\n\x11SetOptionsRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x18\n\x10stream_to_client\x18\x02 \x01(\x08\x12\x16\n\x0ewindow_seconds\x18\x03 \x01(\x01\x12\r\n\x05level\x18\x04 \x01(\r\"\x14\n\x12SetOptionsResponse\"D\n\x0e\x43onfirmRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x11\n\x0f\x43onfirmResponse\"/\n\x10ListFilesRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\"[\n\x07LogFile\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04path\x18\x04 \x01(\t\"8\n\x11ListFilesResponse\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.LogFile\",\n\nLogSetting\x12\r\n\x05level\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\x04\"I\n\x06Output\x12\x12\n\ndescriptor\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0f\n\x07skipped\x18\x03 \x01(\x04\x12\x0c\n\x04path\x18\x04 \x01(\t2\xb4\x03\n\x04Logs\x12\x43\n\x06Stream\x12\x1a.mesh_api.v1.StreamRequest\x1a\x1b.mesh_api.v1.StreamResponse0\x01\x12\x46\n\x07\x46orward\x12\x1b.mesh_api.v1.ForwardRequest\x1a\x1c.mesh_api.v1.ForwardResponse0\x01\x12>\n\x05\x46lush\x12\x19.mesh_api.v1.FlushRequest\x1a\x1a.mesh_api.v1.FlushResponse\x12M\n\nSetOptions\x12\x1e.mesh_api.v1.SetOptionsRequest\x1a\x1f.mesh_api.v1.SetOptionsResponse\x12\x44\n\x07\x43onfirm\x12\x1b.mesh_api.v1.ConfirmRequest\x1a\x1c.mesh_api.v1.ConfirmResponse\x12J\n\tListFiles\x12\x1d.mesh_api.v1.ListFilesRequest\x1a\x1e.mesh_api.v1.ListFilesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/logs.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"<\n\rStreamRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"z\n\x07Writing\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x12\n\ndescriptor\x18\x04 \x01(\r\x12\x0c\n\x04text\x18\x05 \x01(\t\x12\x0f\n\x07skipped\x18\x06 \x01(\x04\x12\x0c\n\x04time\x18\x07 \x01(\x01\"8\n\x0eStreamResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\"\x1f\n\x0e\x46orwardRequest\x12\r\n\x05guest\x18\x01 \x01(\x04\"K\n\x0f\x46orwardResponse\x12&\n\x08writings\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.Writing\x12\x10\n\x08position\x18\x02 \x01(\x04\"6\n\x0c\x46lushRequest\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x01\x12\r\n\x05guest\x18\x02 \x01(\x04\"!\n\rFlushResponse\x12\x10\n\x08position\x18\x01 \x01(\x04\"b\n\x11SetOptionsRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x18\n\x10stream_to_client\x18\x02 \x01(\x08\x12\x16\n\x0ewindow_seconds\x18\x03 \x01(\x01\x12\r\n\x05level\x18\x04 \x01(\r\"\x14\n\x12SetOptionsResponse\"D\n\x0e\x43onfirmRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x11\n\x0f\x43onfirmResponse\"/\n\x10ListFilesRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x03(\r\"[\n\x07LogFile\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x11\n\tmesh_name\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04path\x18\x04 \x01(\t\"8\n\x11ListFilesResponse\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.mesh_api.v1.LogFile\",\n\nLogSetting\x12\r\n\x05level\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\x04\"I\n\x06Output\x12\x12\n\ndescriptor\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0f\n\x07skipped\x18\x03 \x01(\x04\x12\x0c\n\x04path\x18\x04 \x01(\t2\xb4\x03\n\x04Logs\x12\x43\n\x06Stream\x12\x1a.mesh_api.v1.StreamRequest\x1a\x1b.mesh_api.v1.StreamResponse0\x01\x12\x46\n\x07\x46orward\x12\x1b.mesh_api.v1.ForwardRequest\x1a\x1c.mesh_api.v1.ForwardResponse0\x01\x12>\n\x05\x46lush\x12\x19.mesh_api.v1.FlushRequest\x1a\x1a.mesh_api.v1.FlushResponse\x12M\n\nSetOptions\x12\x1e.mesh_api.v1.SetOptionsRequest\x1a\x1f.mesh_api.v1.SetOptionsResponse\x12\x44\n\x07\x43onfirm\x12\x1b.mesh_api.v1.ConfirmRequest\x1a\x1c.mesh_api.v1.ConfirmResponse\x12J\n\tListFiles\x12\x1d.mesh_api.v1.ListFilesRequest\x1a\x1e.mesh_api.v1.ListFilesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,31 +39,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STREAMRESPONSE']._serialized_start=251
   _globals['_STREAMRESPONSE']._serialized_end=307
   _globals['_FORWARDREQUEST']._serialized_start=309
-  _globals['_FORWARDREQUEST']._serialized_end=325
-  _globals['_FORWARDRESPONSE']._serialized_start=327
-  _globals['_FORWARDRESPONSE']._serialized_end=402
-  _globals['_FLUSHREQUEST']._serialized_start=404
-  _globals['_FLUSHREQUEST']._serialized_end=443
-  _globals['_FLUSHRESPONSE']._serialized_start=445
-  _globals['_FLUSHRESPONSE']._serialized_end=478
-  _globals['_SETOPTIONSREQUEST']._serialized_start=480
-  _globals['_SETOPTIONSREQUEST']._serialized_end=578
-  _globals['_SETOPTIONSRESPONSE']._serialized_start=580
-  _globals['_SETOPTIONSRESPONSE']._serialized_end=600
-  _globals['_CONFIRMREQUEST']._serialized_start=602
-  _globals['_CONFIRMREQUEST']._serialized_end=670
-  _globals['_CONFIRMRESPONSE']._serialized_start=672
-  _globals['_CONFIRMRESPONSE']._serialized_end=689
-  _globals['_LISTFILESREQUEST']._serialized_start=691
-  _globals['_LISTFILESREQUEST']._serialized_end=738
-  _globals['_LOGFILE']._serialized_start=740
-  _globals['_LOGFILE']._serialized_end=831
-  _globals['_LISTFILESRESPONSE']._serialized_start=833
-  _globals['_LISTFILESRESPONSE']._serialized_end=889
-  _globals['_LOGSETTING']._serialized_start=891
-  _globals['_LOGSETTING']._serialized_end=935
-  _globals['_OUTPUT']._serialized_start=937
-  _globals['_OUTPUT']._serialized_end=1010
-  _globals['_LOGS']._serialized_start=1013
-  _globals['_LOGS']._serialized_end=1449
+  _globals['_FORWARDREQUEST']._serialized_end=340
+  _globals['_FORWARDRESPONSE']._serialized_start=342
+  _globals['_FORWARDRESPONSE']._serialized_end=417
+  _globals['_FLUSHREQUEST']._serialized_start=419
+  _globals['_FLUSHREQUEST']._serialized_end=473
+  _globals['_FLUSHRESPONSE']._serialized_start=475
+  _globals['_FLUSHRESPONSE']._serialized_end=508
+  _globals['_SETOPTIONSREQUEST']._serialized_start=510
+  _globals['_SETOPTIONSREQUEST']._serialized_end=608
+  _globals['_SETOPTIONSRESPONSE']._serialized_start=610
+  _globals['_SETOPTIONSRESPONSE']._serialized_end=630
+  _globals['_CONFIRMREQUEST']._serialized_start=632
+  _globals['_CONFIRMREQUEST']._serialized_end=700
+  _globals['_CONFIRMRESPONSE']._serialized_start=702
+  _globals['_CONFIRMRESPONSE']._serialized_end=719
+  _globals['_LISTFILESREQUEST']._serialized_start=721
+  _globals['_LISTFILESREQUEST']._serialized_end=768
+  _globals['_LOGFILE']._serialized_start=770
+  _globals['_LOGFILE']._serialized_end=861
+  _globals['_LISTFILESRESPONSE']._serialized_start=863
+  _globals['_LISTFILESRESPONSE']._serialized_end=919
+  _globals['_LOGSETTING']._serialized_start=921
+  _globals['_LOGSETTING']._serialized_end=965
+  _globals['_OUTPUT']._serialized_start=967
+  _globals['_OUTPUT']._serialized_end=1040
+  _globals['_LOGS']._serialized_start=1043
+  _globals['_LOGS']._serialized_end=1479
 # @@protoc_insertion_point(module_scope)

@@ -117,9 +117,15 @@ class ForwardRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    GUEST_FIELD_NUMBER: builtins.int
+    guest: builtins.int
+    """The proc mesh of a guest, which gets the output of what it owns. Zero for the controller."""
     def __init__(
         self,
+        *,
+        guest: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["guest", b"guest"]) -> None: ...
 
 Global___ForwardRequest: typing_extensions.TypeAlias = ForwardRequest
 
@@ -154,16 +160,20 @@ class FlushRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    GUEST_FIELD_NUMBER: builtins.int
     timeout_seconds: builtins.float
     """Seconds to wait for hosts to send their output. Zero does not wait. A host that is lost, or has
     not finished an earlier flush, is not waited for.
     """
+    guest: builtins.int
+    """As in `ForwardRequest`: whose stream the answer's position is in."""
     def __init__(
         self,
         *,
         timeout_seconds: builtins.float = ...,
+        guest: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["guest", b"guest", "timeout_seconds", b"timeout_seconds"]) -> None: ...
 
 Global___FlushRequest: typing_extensions.TypeAlias = FlushRequest
 

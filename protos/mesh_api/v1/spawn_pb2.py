@@ -26,7 +26,7 @@ from mesh_api.v1 import agent_pb2 as mesh__api_dot_v1_dot_agent__pb2
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mesh_api/v1/spawn.proto\x12\x0bmesh_api.v1\x1a\x17mesh_api/v1/agent.proto\x1a\x18mesh_api/v1/common.proto\"b\n\x0cStageRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06pieces\x18\x03 \x03(\x0b\x32\x12.mesh_api.v1.Piece\"\x0f\n\rStageResponse\"\x88\x02\n\x12SpawnActorsRequest\x12!\n\x05owner\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Owner\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tproc_mesh\x18\x03 \x01(\x04\x12!\n\x05ranks\x18\x04 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x10\n\x08is_async\x18\x05 \x01(\x08\x12\x0e\n\x06shared\x18\x06 \x01(\x08\x12\x0e\n\x06staged\x18\x07 \x01(\x04\x12\'\n\x0b\x63onstructor\x18\x08 \x03(\x0b\x32\x12.mesh_api.v1.Piece\x12\x1c\n\x0fpatches_version\x18\t \x01(\x04H\x00\x88\x01\x01\x42\x12\n\x10_patches_version\"J\n\x13SpawnActorsResponse\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12%\n\x07patches\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Patches\"\x7f\n\x11StopActorsRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\'\n\x08patience\x18\x03 \x01(\x0b\x32\x15.mesh_api.v1.Patience\x12#\n\x06sender\x18\x04 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\"\'\n\x12StopActorsResponse\x12\x11\n\tabandoned\x18\x01 \x01(\x08\"X\n\rReloadRequest\x12\r\n\x05hosts\x18\x01 \x03(\r\x12\x11\n\tproc_mesh\x18\x02 \x01(\x04\x12%\n\x07refresh\x18\x03 \x01(\x0b\x32\x14.mesh_api.v1.Refresh\"[\n\rReloadOutcome\x12\x11\n\tmesh_name\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12)\n\trefreshed\x18\x03 \x01(\x0b\x32\x16.mesh_api.v1.Refreshed\">\n\x0eReloadResponse\x12,\n\x08outcomes\x18\x01 \x03(\x0b\x32\x1a.mesh_api.v1.ReloadOutcome\"0\n\x05Patch\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04real\x18\x02 \x01(\t\x12\x0c\n\x04\x66\x61ke\x18\x03 \x01(\x0c\"?\n\x07Patches\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12#\n\x07patches\x18\x02 \x03(\x0b\x32\x12.mesh_api.v1.Patch\"4\n\x0fSetPatchRequest\x12!\n\x05patch\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Patch\"\x12\n\x10SetPatchResponse2\xf4\x02\n\x05Spawn\x12>\n\x05Stage\x12\x19.mesh_api.v1.StageRequest\x1a\x1a.mesh_api.v1.StageResponse\x12P\n\x0bSpawnActors\x12\x1f.mesh_api.v1.SpawnActorsRequest\x1a .mesh_api.v1.SpawnActorsResponse\x12M\n\nStopActors\x12\x1e.mesh_api.v1.StopActorsRequest\x1a\x1f.mesh_api.v1.StopActorsResponse\x12\x41\n\x06Reload\x12\x1a.mesh_api.v1.ReloadRequest\x1a\x1b.mesh_api.v1.ReloadResponse\x12G\n\x08SetPatch\x12\x1c.mesh_api.v1.SetPatchRequest\x1a\x1d.mesh_api.v1.SetPatchResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mesh_api/v1/spawn.proto\x12\x0bmesh_api.v1\x1a\x17mesh_api/v1/agent.proto\x1a\x18mesh_api/v1/common.proto\"b\n\x0cStageRequest\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06pieces\x18\x03 \x03(\x0b\x32\x12.mesh_api.v1.Piece\"\x0f\n\rStageResponse\"\x9b\x02\n\x12SpawnActorsRequest\x12!\n\x05owner\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Owner\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tproc_mesh\x18\x03 \x01(\x04\x12!\n\x05ranks\x18\x04 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x10\n\x08is_async\x18\x05 \x01(\x08\x12\x0e\n\x06shared\x18\x06 \x01(\x08\x12\x0e\n\x06staged\x18\x07 \x01(\x04\x12\'\n\x0b\x63onstructor\x18\x08 \x03(\x0b\x32\x12.mesh_api.v1.Piece\x12\x1c\n\x0fpatches_version\x18\t \x01(\x04H\x00\x88\x01\x01\x12\x11\n\tinterface\x18\n \x01(\x0c\x42\x12\n\x10_patches_version\"J\n\x13SpawnActorsResponse\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12%\n\x07patches\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Patches\"\x7f\n\x11StopActorsRequest\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\'\n\x08patience\x18\x03 \x01(\x0b\x32\x15.mesh_api.v1.Patience\x12#\n\x06sender\x18\x04 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\"\'\n\x12StopActorsResponse\x12\x11\n\tabandoned\x18\x01 \x01(\x08\"X\n\rReloadRequest\x12\r\n\x05hosts\x18\x01 \x03(\r\x12\x11\n\tproc_mesh\x18\x02 \x01(\x04\x12%\n\x07refresh\x18\x03 \x01(\x0b\x32\x14.mesh_api.v1.Refresh\"[\n\rReloadOutcome\x12\x11\n\tmesh_name\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12)\n\trefreshed\x18\x03 \x01(\x0b\x32\x16.mesh_api.v1.Refreshed\">\n\x0eReloadResponse\x12,\n\x08outcomes\x18\x01 \x03(\x0b\x32\x1a.mesh_api.v1.ReloadOutcome\"0\n\x05Patch\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04real\x18\x02 \x01(\t\x12\x0c\n\x04\x66\x61ke\x18\x03 \x01(\x0c\"?\n\x07Patches\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12#\n\x07patches\x18\x02 \x03(\x0b\x32\x12.mesh_api.v1.Patch\"4\n\x0fSetPatchRequest\x12!\n\x05patch\x18\x01 \x01(\x0b\x32\x12.mesh_api.v1.Patch\"\x12\n\x10SetPatchResponse2\xf4\x02\n\x05Spawn\x12>\n\x05Stage\x12\x19.mesh_api.v1.StageRequest\x1a\x1a.mesh_api.v1.StageResponse\x12P\n\x0bSpawnActors\x12\x1f.mesh_api.v1.SpawnActorsRequest\x1a .mesh_api.v1.SpawnActorsResponse\x12M\n\nStopActors\x12\x1e.mesh_api.v1.StopActorsRequest\x1a\x1f.mesh_api.v1.StopActorsResponse\x12\x41\n\x06Reload\x12\x1a.mesh_api.v1.ReloadRequest\x1a\x1b.mesh_api.v1.ReloadResponse\x12G\n\x08SetPatch\x12\x1c.mesh_api.v1.SetPatchRequest\x1a\x1d.mesh_api.v1.SetPatchResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,27 +38,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STAGERESPONSE']._serialized_start=191
   _globals['_STAGERESPONSE']._serialized_end=206
   _globals['_SPAWNACTORSREQUEST']._serialized_start=209
-  _globals['_SPAWNACTORSREQUEST']._serialized_end=473
-  _globals['_SPAWNACTORSRESPONSE']._serialized_start=475
-  _globals['_SPAWNACTORSRESPONSE']._serialized_end=549
-  _globals['_STOPACTORSREQUEST']._serialized_start=551
-  _globals['_STOPACTORSREQUEST']._serialized_end=678
-  _globals['_STOPACTORSRESPONSE']._serialized_start=680
-  _globals['_STOPACTORSRESPONSE']._serialized_end=719
-  _globals['_RELOADREQUEST']._serialized_start=721
-  _globals['_RELOADREQUEST']._serialized_end=809
-  _globals['_RELOADOUTCOME']._serialized_start=811
-  _globals['_RELOADOUTCOME']._serialized_end=902
-  _globals['_RELOADRESPONSE']._serialized_start=904
-  _globals['_RELOADRESPONSE']._serialized_end=966
-  _globals['_PATCH']._serialized_start=968
-  _globals['_PATCH']._serialized_end=1016
-  _globals['_PATCHES']._serialized_start=1018
-  _globals['_PATCHES']._serialized_end=1081
-  _globals['_SETPATCHREQUEST']._serialized_start=1083
-  _globals['_SETPATCHREQUEST']._serialized_end=1135
-  _globals['_SETPATCHRESPONSE']._serialized_start=1137
-  _globals['_SETPATCHRESPONSE']._serialized_end=1155
-  _globals['_SPAWN']._serialized_start=1158
-  _globals['_SPAWN']._serialized_end=1530
+  _globals['_SPAWNACTORSREQUEST']._serialized_end=492
+  _globals['_SPAWNACTORSRESPONSE']._serialized_start=494
+  _globals['_SPAWNACTORSRESPONSE']._serialized_end=568
+  _globals['_STOPACTORSREQUEST']._serialized_start=570
+  _globals['_STOPACTORSREQUEST']._serialized_end=697
+  _globals['_STOPACTORSRESPONSE']._serialized_start=699
+  _globals['_STOPACTORSRESPONSE']._serialized_end=738
+  _globals['_RELOADREQUEST']._serialized_start=740
+  _globals['_RELOADREQUEST']._serialized_end=828
+  _globals['_RELOADOUTCOME']._serialized_start=830
+  _globals['_RELOADOUTCOME']._serialized_end=921
+  _globals['_RELOADRESPONSE']._serialized_start=923
+  _globals['_RELOADRESPONSE']._serialized_end=985
+  _globals['_PATCH']._serialized_start=987
+  _globals['_PATCH']._serialized_end=1035
+  _globals['_PATCHES']._serialized_start=1037
+  _globals['_PATCHES']._serialized_end=1100
+  _globals['_SETPATCHREQUEST']._serialized_start=1102
+  _globals['_SETPATCHREQUEST']._serialized_end=1154
+  _globals['_SETPATCHRESPONSE']._serialized_start=1156
+  _globals['_SETPATCHRESPONSE']._serialized_end=1174
+  _globals['_SPAWN']._serialized_start=1177
+  _globals['_SPAWN']._serialized_end=1549
 # @@protoc_insertion_point(module_scope)

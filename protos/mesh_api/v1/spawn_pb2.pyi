@@ -78,6 +78,7 @@ class SpawnActorsRequest(google.protobuf.message.Message):
     STAGED_FIELD_NUMBER: builtins.int
     CONSTRUCTOR_FIELD_NUMBER: builtins.int
     PATCHES_VERSION_FIELD_NUMBER: builtins.int
+    INTERFACE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A name for reports and for `Endpoints.Call`."""
     proc_mesh: builtins.int
@@ -92,6 +93,8 @@ class SpawnActorsRequest(google.protobuf.message.Message):
     """The key under which `Stage` holds the first pieces of `constructor`. Zero for none."""
     patches_version: builtins.int
     """The version of the job's patches that the spawner applied. Unset to ignore them."""
+    interface: builtins.bytes
+    """A pickle of what a handle knows of the class, which the coordinator keeps for guests."""
     @property
     def owner(self) -> mesh_api.v1.common_pb2.Owner:
         """Who owns the mesh."""
@@ -116,9 +119,10 @@ class SpawnActorsRequest(google.protobuf.message.Message):
         staged: builtins.int = ...,
         constructor: collections.abc.Iterable[mesh_api.v1.common_pb2.Piece] | None = ...,
         patches_version: builtins.int | None = ...,
+        interface: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_patches_version", b"_patches_version", "owner", b"owner", "patches_version", b"patches_version", "ranks", b"ranks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_patches_version", b"_patches_version", "constructor", b"constructor", "is_async", b"is_async", "name", b"name", "owner", b"owner", "patches_version", b"patches_version", "proc_mesh", b"proc_mesh", "ranks", b"ranks", "shared", b"shared", "staged", b"staged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_patches_version", b"_patches_version", "constructor", b"constructor", "interface", b"interface", "is_async", b"is_async", "name", b"name", "owner", b"owner", "patches_version", b"patches_version", "proc_mesh", b"proc_mesh", "ranks", b"ranks", "shared", b"shared", "staged", b"staged"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_patches_version", b"_patches_version"]) -> typing.Literal["patches_version"] | None: ...
 
 Global___SpawnActorsRequest: typing_extensions.TypeAlias = SpawnActorsRequest

@@ -13,12 +13,13 @@ each class. Their names are sent as numbered *records*, and a record is installe
 """
 
 from mesh_server.transport.codec.script.classes import is_from_script
-from mesh_server.transport.codec.script.owners import open_main
+from mesh_server.transport.codec.script.owners import SCRIPT_VARIABLE, open_main, script_id
 from mesh_server.transport.codec.script.receiving import before_update
 from mesh_server.transport.codec.script.recording import is_function
 from mesh_server.transport.codec.script.sending import Pickler, Receivers, dumps
 
 __all__ = [
+    "SCRIPT_VARIABLE",
     "Pickler",
     "Receivers",
     "before_update",
@@ -26,4 +27,5 @@ __all__ = [
     "is_from_script",
     "is_function",
     "open_main",
+    "script_id",
 ]

@@ -61,6 +61,22 @@ _by_target: dict[int, "Owner"] = {}
 _recent: collections.deque[tuple["Definition", type]] = collections.deque()
 _unclaimed: list[types.ModuleType] = []
 
+SCRIPT_VARIABLE = "MESH_SCRIPT"
+"""Tells a new proc which script it descends from."""
+
+
+class _Script:
+    """The script that this process is, or descends from. A job has several if it has guests."""
+
+    id = os.urandom(8).hex()
+    is_inherited = False
+    """Whether `__main__` is kept for that script's namespace."""
+
+
+def script_id() -> str:
+    """Return the value of `SCRIPT_VARIABLE` for the procs that this process spawns."""
+    return _Script.id
+
 
 class Owner(ABC):
     """A namespace or a class. Without an `owner_id`, this process is its origin."""
@@ -131,7 +147,8 @@ class Namespace(Owner):
         return self._names
 
     def header(self) -> tuple[Any, ...]:
-        return make_namespace, *map(self._names.get, ("__file__", "__package__", "__doc__"))
+        about = map(self._names.get, ("__file__", "__package__", "__doc__"))
+        return make_namespace, *about, _Script.id
 
     def bind(self, name: str, value: object) -> None:
         if value is ABSENT:
@@ -219,7 +236,12 @@ def home_of(value: Any) -> Owner | None:
 
 
 def open_main() -> None:
-    """Make `__main__` an empty module, which the first namespace to arrive will be."""
+    """Make `__main__` an empty module, which the first namespace to arrive will be.
+
+    In a proc, that is the first of its own script's, so that a guest's cannot take the place.
+    """
+    if inherited := os.environ.pop(SCRIPT_VARIABLE, ""):
+        _Script.id, _Script.is_inherited = inherited, True
     main = types.ModuleType(MAIN)
     main.__spec__ = ModuleSpec(MAIN, None)
     # A child of `multiprocessing` gives that name to any program that is later run as `__main__`.
@@ -229,10 +251,13 @@ def open_main() -> None:
     _unclaimed[:] = [main]
 
 
-def make_namespace(owner_id: str, file: str | None, package: str | None, doc: str | None) -> Owner:
+def make_namespace(
+    owner_id: str, file: str | None, package: str | None, doc: str | None, script: str = ""
+) -> Owner:
     """Make this process's copy of a namespace."""
     is_free = _unclaimed and id(vars(_unclaimed[0])) not in _by_target
-    names = vars(_unclaimed.pop() if is_free else types.ModuleType(MAIN))
+    is_foreign = _Script.is_inherited and script not in ("", _Script.id)
+    names = vars(_unclaimed.pop() if is_free and not is_foreign else types.ModuleType(MAIN))
     # By this spec, `multiprocessing` knows that its children must not run the file.
     spec = ModuleSpec(f"{package}.{MAIN}" if package else MAIN, None)
     names.update(__spec__=spec, __package__=package, __doc__=doc, __builtins__=builtins)
