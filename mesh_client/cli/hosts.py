@@ -43,7 +43,7 @@ def _host(options: argparse.Namespace) -> int:
             return 0 if os.read(ready, 1) else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os.close(ready)
         os.setsid()
-    serve(
+    return serve(
         options.listen,
         credentials,
         insecure=options.insecure,
@@ -51,7 +51,6 @@ def _host(options: argparse.Namespace) -> int:
         on_listening=lambda address: _announce(address, listening),
         lifeline=sys.stdin.fileno() if options.until_eof else None,
     )
-    return 0
 
 
 def _read_credentials(options: argparse.Namespace) -> Credentials | None:

@@ -10,7 +10,7 @@ import grpc
 from mesh_api.v1.history_pb2 import JOB_OUTCOME_RUNNING, RecordedJob
 from mesh_api.v1.inspection_pb2 import GetJobRequest, GetJobResponse
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
-from mesh_client.cli import connect, display, past
+from mesh_client.cli import connect, display, past, submitted
 from mesh_server.history import files
 from mesh_server.history.reader import History, list_jobs
 from mesh_server.transport.grpc import rpc
@@ -28,16 +28,20 @@ def _jobs(options: argparse.Namespace) -> None:
     if options.all:
         _all_jobs(options)
         return
+    elsewhere = []
     if options.address or options.job or options.credentials:
         with connect.open_channel(options) as channel:
             jobs = [InspectionStub(channel).GetJob(GetJobRequest(), timeout=connect.ANSWER_SECONDS)]
     else:
         jobs = _local_jobs()
+        elsewhere = submitted.unlisted_jobs(jobs)
     if options.json:
-        display.print_json(list(map(display.plain, jobs)))
-    elif jobs:
+        others = [display.plain(job) | {"detail": state} for job, state in elsewhere]
+        display.print_json([*map(display.plain, jobs), *others])
+    elif jobs or elsewhere:
         head = ["JOB", "PID", "UP", "HOSTS", "PROCS", "ACTORS", "COMMAND"]
-        print(display.table([head, *map(_row, jobs)]))
+        rows = [*map(_row, jobs), *(_submitted_row(*each) for each in elsewhere)]
+        print(display.table([head, *rows]))
     else:
         print("no job is running on this machine")
 
@@ -96,6 +100,13 @@ def _row(job: GetJobResponse) -> list[str]:
     if not job.pid:
         return [job.job, *"-----", "(not answering)"]
     actors = textwrap.shorten(", ".join(job.actors), 40, placeholder=" ...")
-    command = " ".join(shlex.join(job.command).split())[:120]
-    up = display.duration(job.seconds)
+    up, command = display.duration(job.seconds), _command(job)
     return [job.job, str(job.pid), up, str(job.hosts), str(job.procs), actors or "-", command]
+
+
+def _submitted_row(job: GetJobResponse, state: str) -> list[str]:
+    return [job.job, "-", display.duration(job.seconds), *"---", f"{_command(job)} ({state})"]
+
+
+def _command(job: GetJobResponse) -> str:
+    return " ".join(shlex.join(job.command).split())[:120]

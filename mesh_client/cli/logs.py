@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from debugger.interruptible import read_stream
 from mesh_api.v1 import logs_pb2_grpc
 from mesh_api.v1.logs_pb2 import ListFilesRequest, LogFile, StreamRequest, Writing
-from mesh_client.cli import past
+from mesh_client.cli import past, submitted
 from mesh_client.cli.connect import AddCommand, add_job_options, open_channel
 from mesh_client.controller.printer import Tagger, skip_notice
 from mesh_server.history.reader import History
@@ -38,6 +38,11 @@ def _ranks(text: str) -> list[int]:
 
 
 def _logs(options: argparse.Namespace) -> None:
+    past.resolve_last(options)
+    is_about_procs = options.mesh or options.ranks or options.files or options.json
+    if not is_about_procs and (submission := submitted.find(options)):
+        submitted.print_output(submission, follow=options.follow)
+        return
     if history := past.ended_history(options):
         recorded = _recorded_output(history, options)
         for text in map(_json_lines, recorded) if options.json else _tagged(recorded):

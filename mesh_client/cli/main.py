@@ -9,7 +9,19 @@ from typing import Any
 
 import grpc
 
-from mesh_client.cli import call, debug, doctor, events, hosts, jobs, logs, stacks, status, stop
+from mesh_client.cli import (
+    call,
+    debug,
+    doctor,
+    events,
+    hosts,
+    jobs,
+    logs,
+    stacks,
+    status,
+    stop,
+    submit,
+)
 from mesh_client.cli.launch import execute, run
 
 
@@ -25,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     for group in (
         run,
+        submit,
         execute,
         jobs,
         doctor,

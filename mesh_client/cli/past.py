@@ -20,7 +20,7 @@ def ended_history(options: argparse.Namespace) -> History | None:
 
     That is so for a job that has ended, and for one on another machine that shares this home.
     """
-    _resolve_last(options)
+    resolve_last(options)
     if options.job and not options.address:
         try:
             connect.open_channel(options).close()
@@ -62,7 +62,8 @@ def heading(job: RecordedJob) -> str:
     return f"{name} {word}{status} at {display.date(job.updated)}, after {display.duration(took)}"
 
 
-def _resolve_last(options: argparse.Namespace) -> None:
+def resolve_last(options: argparse.Namespace) -> None:
+    """Turn `--last` into the id of that job."""
     if options.last and not options.job:
         if options.address:
             raise ValueError("--last reads this machine's histories, so it takes no --address")

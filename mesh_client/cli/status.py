@@ -13,7 +13,7 @@ import grpc
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
-from mesh_client.cli import connect, display
+from mesh_client.cli import connect, display, submitted
 from mesh_server.model.limits import MIB
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -32,6 +32,19 @@ def add_commands(add_command: connect.AddCommand) -> None:
 
 
 def _status(options: argparse.Namespace) -> None:
+    submission = submitted.find(options)
+    while submission and submitted.print_state(submission, options):
+        try:
+            _show_meshes(options)
+            return
+        except (grpc.RpcError, connect.NotRunningError):
+            if submission.state().has_coordinator:  # Otherwise it has ended just now.
+                raise
+    if submission is None:
+        _show_meshes(options)
+
+
+def _show_meshes(options: argparse.Namespace) -> None:
     with connect.open_channel(options) as channel:
         stub = InspectionStub(channel)
         first = stub.GetStatus(api.GetStatusRequest(), timeout=connect.ANSWER_SECONDS)

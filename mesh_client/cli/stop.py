@@ -1,15 +1,21 @@
 """`mesh stop`: stops a job, or one of its meshes."""
 
 import argparse
+import contextlib
 import time
+from typing import TYPE_CHECKING
 
 import grpc
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1.common_pb2 import Patience
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
-from mesh_client.cli import connect
+from mesh_client.cli import connect, submitted
+from mesh_client.guest import lookup
 from mesh_server.model.limits import STOP_SECONDS
+
+if TYPE_CHECKING:
+    from mesh_client.submit.submission import Submission
 
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
@@ -31,6 +37,9 @@ def _stop(options: argparse.Namespace) -> None:
     patience = None
     if options.timeout:
         patience = Patience(drain_seconds=options.timeout, cleanup_seconds=STOP_SECONDS)
+    if options.mesh is None and (submission := submitted.find(options)):
+        _stop_submitted(submission, patience)
+        return
     with connect.open_channel(options) as channel:
         stub = InspectionStub(channel)
         job = stub.GetJob(api.GetJobRequest(), timeout=connect.ANSWER_SECONDS).job
@@ -40,6 +49,24 @@ def _stop(options: argparse.Namespace) -> None:
         else:
             ended = stub.StopMesh(api.StopMeshRequest(mesh=options.mesh, patience=patience))
             print(f"stopped {'procs' if ended.of_procs else 'actors'} {ended.name!r}")
+
+
+def _stop_submitted(submission: "Submission", patience: Patience | None) -> None:
+    """Stop its meshes as for any job. Then signal a script that has none, or lives on."""
+    state = submission.settled_state()
+    if state.outcome:
+        print(f"job {submission.job} had ended already: it {state.summary}")
+        return
+    if state.access and state.has_coordinator:
+        place = lookup.RemoteJob(state.access, submission.job)
+        with contextlib.suppress(grpc.RpcError), lookup.open_channel(place) as channel:
+            request = api.StopJobRequest(patience=patience)
+            InspectionStub(channel).StopJob(request, timeout=connect.ANSWER_SECONDS)
+    grace = (
+        STOP_SECONDS + (patience.drain_seconds if patience else 1) if state.has_coordinator else 0
+    )
+    submission.stop(grace)
+    print(f"stopped job {submission.job}")
 
 
 def _stop_job(stub: InspectionStub, job: str, patience: Patience | None) -> None:

@@ -7,7 +7,7 @@ import threading
 from mesh_api.v1.common_pb2 import Failure
 from mesh_client.calls import scope
 from mesh_client.calls.future import Future, finished
-from mesh_client.controller import root, termination
+from mesh_client.controller import root, submitted, termination
 from mesh_client.controller.coordinator_process import CoordinatorProcess
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.transport.loop import io_loop, refuse_forked
@@ -20,13 +20,14 @@ class Controller(root.RootProc):
 
     def __init__(self) -> None:
         super().__init__()
-        self._job_dir = JobDirectory.create(os.urandom(4).hex())
+        self._job_dir = JobDirectory.create(submitted.new_job_id())
         self._coordinator = CoordinatorProcess(self._job_dir)
         try:
             # Imported here so that gRPC loads while the coordinator starts, and not before.
             from mesh_client.controller.connect import join
 
             self._server, self._printer = join(self._job_dir, self._coordinator, self, io_loop())
+            submitted.announce(self._job_dir)
         except BaseException:
             self._coordinator.end()
             raise

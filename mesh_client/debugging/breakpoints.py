@@ -18,6 +18,7 @@ from mesh_api.v1.debugger_pb2 import DebugCommand, DebugEvent, Pause, Source
 from mesh_client.actors import hooks
 from mesh_client.calls import scope
 from mesh_client.calls.scope import ProcContext, RunningActor, Scope
+from mesh_client.controller.submitted import is_submitted
 from mesh_server.agent.mailbox import Message
 from mesh_server.agent.proc import Proc
 from mesh_server.model.failures import printable
@@ -187,7 +188,10 @@ _by_proc: weakref.WeakValueDictionary[int, _ProcSessions] = weakref.WeakValueDic
 
 
 class _Hook:
-    """`sys.breakpointhook`. It leaves the script's own code to the hook that was there before."""
+    """`sys.breakpointhook`. It leaves the script's own code to the hook that was there before.
+
+    A submitted script has no terminal for that, so it waits for `mesh debug` as a proc does.
+    """
 
     def __init__(self) -> None:
         self._previous = sys.breakpointhook
@@ -199,7 +203,7 @@ class _Hook:
         choice = "" if sys.flags.ignore_environment else os.environ.get("PYTHONBREAKPOINT", "")
         if here is None or io.forked or choice not in ("", "pdb.set_trace"):
             return self._previous
-        if here.actor is None and here.ctx.proc.id == CONTROLLER:
+        if here.actor is None and here.ctx.proc.id == CONTROLLER and not is_submitted():
             return self._previous
         return functools.partial(_pause, here)
 

@@ -26,6 +26,7 @@ from mesh_server.transport.loop import refuse_forked
 
 FIND_SECONDS = 30.0
 
+_HINTS = lookup.Hints("give one of these ids", "address= reaches one elsewhere")
 _lock = threading.RLock()
 
 
@@ -79,8 +80,8 @@ class Guest:
         """Return the hosts that the job has attached so far, or else its script's host."""
         ctx = self._ctx
         self._require_job()
-        ids = ctx.run(lambda: ctx.proc.coordinator.guests.ListHosts(ListHostsRequest())).hosts
-        ids = list(ids) or [LOCAL_HOST]
+        found = ctx.run(lambda: ctx.proc.coordinator.guests.ListHosts(ListHostsRequest()))
+        ids = list(found.hosts) or [LOCAL_HOST]
         return HostMesh(HostSet(self.id, ids, Shape.from_sizes({"hosts": len(ids)})))
 
     def close(self) -> None:
@@ -91,7 +92,8 @@ class Guest:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
-        self._close(has_failed=error is not None)
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._close(has_failed=not is_clean)
 
     def __repr__(self) -> str:
         return f"Guest({self.id!r})"
@@ -152,7 +154,7 @@ def connect(
         raise TypeError(f"job must be a string, such as '4f1c09a7', not {job!r}")
     if job and ":" in job and address is None:
         job, address = None, job
-    place = lookup.find_job(job and job.strip().lower(), address, credentials)
+    place = lookup.find_job(job and job.strip().lower(), address, credentials, _HINTS)
     place = lookup.confirmed(place) if isinstance(place, lookup.RemoteJob) else place
     with _lock:
         for each in [each for each in root.running if isinstance(each, proc.GuestProc)]:

@@ -24,6 +24,13 @@ class NotRunningError(LookupError):
     """No job that is running fits what was asked for. One that has ended may."""
 
 
+class Hints(NamedTuple):
+    """What an error tells the user to do, in the terms of a command or of Python."""
+
+    choose: str
+    elsewhere: str
+
+
 class RemoteJob(NamedTuple):
     """A job that is reached through a host agent. `job` is empty for the agent's only one."""
 
@@ -32,27 +39,31 @@ class RemoteJob(NamedTuple):
 
 
 def find_job(
-    job: str | None, address: str | None, credentials: str | os.PathLike[str] | None
+    job: str | None, address: str | None, credentials: str | os.PathLike[str] | None, hints: Hints
 ) -> JobDirectory | RemoteJob:
-    """Return the way to a job. Without an id or an address, that is this user's only job here."""
+    """Return the way to a job. Without an id or an address, that is this user's only job here.
+
+    A submitted job is waited for until its script has started a mesh.
+    """
     if address:
         secrets = Credentials.load(credentials) if credentials else None
         return RemoteJob(access_to(Address.parse(address), secrets), job or "")
     if credentials:
         raise ValueError("credentials need an address")
     running = local_job_directories()
+    is_here = any(each.job == job and _has_coordinator(each) for each in running)
+    if job and not is_here and (submitted := _wait_for_submitted(job)):
+        running = [each for each in local_job_directories() if _has_coordinator(each)]
+        return next((each for each in running if each.job == job), submitted)
     chosen = [job_dir for job_dir in running if job in (None, job_dir.job)]
     if len(chosen) == 1:
         return chosen[0]
     ids = ", ".join(job_dir.job for job_dir in running)
     if chosen:
-        raise LookupError(f"several jobs are running; choose one by its id: {ids}")
+        raise LookupError(f"several jobs are running; {hints.choose}: {ids}")
     if running:
-        raise NotRunningError(f"no job {job} is running; choose one by its id: {ids}")
-    which = f"job {job}" if job else "job"
-    raise NotRunningError(
-        f"no {which} is running on this machine; an address reaches one elsewhere"
-    )
+        raise NotRunningError(f"no job {job} is running; {hints.choose}: {ids}")
+    raise NotRunningError(f"no job is running on this machine; {hints.elsewhere}")
 
 
 def open_channel(place: JobDirectory | RemoteJob) -> grpc.Channel:
@@ -84,10 +95,27 @@ def local_job_directories() -> list[JobDirectory]:
     for directory in sorted(runtime_parent().glob("actormesh-*-*")):
         job_dir = JobDirectory(directory.name.split("-")[1], directory, unix_links=False)
         # Prefer the coordinator's directory to a host agent's: it answers even if that is frozen.
-        is_better = job_dir.job not in found or os.path.exists(job_dir.grpc_socket(CONTROLLER))
+        is_better = job_dir.job not in found or _has_coordinator(job_dir)
         if is_better and _is_ours(directory) and _is_listening(job_dir.grpc_socket()):
             found[job_dir.job] = job_dir
     return list(found.values())
+
+
+def _wait_for_submitted(job: str) -> RemoteJob | None:
+    from mesh_client.submit.submission import Submission  # It loads every kind of job.
+
+    if (submission := Submission.find(job)) is None:
+        return None
+    state = submission.wait_until(lambda state: state.has_coordinator or state.is_unreachable)
+    if state.outcome:
+        raise NotRunningError(f"job {job} is not running: it {state.summary}")
+    if state.access is None:
+        raise ConnectionError(f"job {job} {state.summary}")
+    return RemoteJob(state.access, job)
+
+
+def _has_coordinator(job_dir: JobDirectory) -> bool:
+    return os.path.exists(job_dir.grpc_socket(CONTROLLER))
 
 
 def _is_ours(directory: Path) -> bool:

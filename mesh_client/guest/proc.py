@@ -28,7 +28,7 @@ from mesh_server.model import failures
 from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import NO_HOST, ProcId
 from mesh_server.model.job_directory import JobDirectory
-from mesh_server.model.limits import GUEST_SILENCE_SECONDS
+from mesh_server.model.limits import GUEST_SILENCE_SECONDS, PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.loop import io_loop
 
@@ -83,7 +83,9 @@ class GuestProc(root.RootProc):
         channel = await self._resources.enter_async_context(rpc.local_channel(place.grpc_socket()))
         try:
             host = await AgentStub(channel).GetHost(GetHostRequest())
-            request = AdmitRequest(host=host.id, is_remote=is_remote)
+            request = AdmitRequest(
+                host=host.id, is_remote=is_remote, protocol=PROTOCOL_VERSION, python=PYTHON_VERSION
+            )
             if not is_remote:
                 request.pid, request.start_time = os.getpid(), start_time_of(os.getpid()) or 0
             stay = GuestsStub(channel).Admit(request)

@@ -1,6 +1,8 @@
 """Reads jobs from mesh.toml, so that a script need not say where it runs."""
 
+import copy
 import difflib
+import functools
 import inspect
 import os
 import tomllib
@@ -12,10 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mesh_client.job import saving
-from mesh_client.job.base import KINDS, DefaultPath, JobTrait
+from mesh_client.job.base import KINDS, DefaultPath, JobTrait, job_load
 from mesh_client.job.local import LocalJob
 from mesh_client.meshes.hosts_and_procs import HostMesh
 from mesh_client.rdma import settings
+from mesh_server.model.submission import ALLOCATION_VARIABLE
 
 T = TypeVar("T")
 
@@ -34,7 +37,8 @@ class _ConfigError(Exception):
 def hosts_from_config(name: str, path: str | os.PathLike[str] | None = None) -> HostMesh:
     """Return the hosts of a table in mesh.toml, and start their job unless it runs already.
 
-    The file's `rdma` sets `MESH_RDMA`, unless that is set.
+    The file's `rdma` sets `MESH_RDMA`, unless that is set. In a script that was started with
+    `mesh submit --hosts NAME`, that name gives the hosts which it was submitted to.
 
     Args:
         name: The NAME of the table `[hosts.NAME]`.
@@ -48,14 +52,37 @@ def hosts_from_config(name: str, path: str | os.PathLike[str] | None = None) -> 
     Example:
         procs = hosts_from_config("trainers").spawn_procs({"gpus": 8})
     """
-    file = _find() if path is None else Path(path).absolute()
-    job = read_job(name, file)
-    if (rdma := _read(file, _rdma)) and not os.environ.get(settings.VARIABLE):
-        os.environ[settings.VARIABLE] = rdma
+    if (allocated := _allocated_hosts(name)) is not None:
+        return allocated
+    job, file = find_job(name, path)
     stem = f"hosts-{urllib.parse.quote(name, safe='')}"
     # A kind that is not saved ignores this file, so the table's earlier job can be found again.
     hosts: HostMesh = vars(job.state(DefaultPath(file.parent / saving.DIRECTORY, stem)))[name]
     return hosts
+
+
+def find_job(name: str, path: str | os.PathLike[str] | None = None) -> tuple[JobTrait, Path]:
+    """Return the job of one table and its file, and apply the file's settings to this process."""
+    file = _find() if path is None else Path(path).absolute()
+    job = read_job(name, file)
+    if (rdma := _read(file, _rdma)) and not os.environ.get(settings.VARIABLE):
+        os.environ[settings.VARIABLE] = rdma
+    return job, file
+
+
+def _allocated_hosts(name: str) -> HostMesh | None:
+    """Return the hosts that `mesh submit --hosts NAME` has got for this script, if it has."""
+    path = os.environ.get(ALLOCATION_VARIABLE)
+    if not path or name not in saving.read(Path(path)).spec["meshes"]:
+        return None
+    hosts: HostMesh = vars(_allocation(path).state(Path(path).with_name("step.json")))[name]
+    return hosts
+
+
+@functools.cache
+def _allocation(path: str) -> JobTrait:
+    """A running job's copy only attaches. A Slurm job is not applied yet, and starts a step."""
+    return copy.copy(job_load(path))
 
 
 def read_job(name: str, file: Path) -> JobTrait:

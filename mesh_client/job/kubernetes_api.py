@@ -130,6 +130,10 @@ class Namespace:
         """Return the objects of a resource, such as "pods", that the query selects."""
         return list(self._request("GET", resource, query)["items"])
 
+    def read(self, path: str, **query: str) -> str:
+        """Return a resource that is text, such as a pod's log."""
+        return self._text("GET", path, query)
+
     def delete(self, path: str, **query: str) -> None:
         """Delete an object, or those that the query selects, unless they are gone."""
         try:
@@ -141,6 +145,9 @@ class Namespace:
     def _request(
         self, method: str, path: str, query: dict[str, str], body: Json | None = None
     ) -> Json:
+        return dict(json.loads(self._text(method, path, query, body)))
+
+    def _text(self, method: str, path: str, query: dict[str, str], body: Json | None = None) -> str:
         deadline, delay, shown = time.monotonic() + _RETRY_SECONDS, _FIRST_DELAY, ""
         while True:
             try:
@@ -155,7 +162,7 @@ class Namespace:
             time.sleep(pause)
             delay = min(2 * delay, _LONGEST_DELAY)
 
-    def _try(self, method: str, path: str, query: dict[str, str], body: Json | None) -> Json:
+    def _try(self, method: str, path: str, query: dict[str, str], body: Json | None) -> str:
         request = self._client.param_serialize(
             method,
             "/api/v1/namespaces/{namespace}/" + path,
@@ -173,7 +180,7 @@ class Namespace:
             raise _TryAgain(f"cannot reach Kubernetes at {server}: {error}") from None
         self._has_answered = True
         if response.status < HTTPStatus.MULTIPLE_CHOICES:
-            return dict(json.loads(text))
+            return str(text)
         message, reason = _read_status(text)
         problem = f"Kubernetes refused {method} {path} in {self._name!r}: {message}"
         is_race = response.status == HTTPStatus.CONFLICT and reason != "AlreadyExists"

@@ -160,6 +160,9 @@ class SlurmJob(JobTrait):
 
         while not all_listen():
             poller.wait(self._describe_progress(), until=all_listen)
+        return self._addresses_in(files)
+
+    def _addresses_in(self, files: Sequence[Path]) -> list[str]:
         announced = [path.read_text().split() for path in files]
         address_of = self._submission.node_addresses([node for node, *_ in announced])
         return [
@@ -285,10 +288,7 @@ class SlurmJob(JobTrait):
             f"--output={literal_pattern(str(self._log))}",
         ]
         try:
-            script = _BATCH_SCRIPT.format(
-                srun=shlex.join(self._srun()), prefix=shlex.quote(f"{name}+")
-            )
-            answer = run(command, env, script)
+            answer = run(command, env, self._batch_script(name))
         except KeyboardInterrupt:  # Slurm may have taken the job, and not told us its number.
             with contextlib.suppress(SlurmError):
                 run(["scancel", f"--name={name}"], env)
@@ -297,6 +297,9 @@ class SlurmJob(JobTrait):
         if not job.isdecimal():
             raise SlurmError(f"sbatch gave no job number for {shlex.join(command)}: {answer!r}")
         return Submission(job, name, cluster=cluster)
+
+    def _batch_script(self, name: str) -> str:
+        return _BATCH_SCRIPT.format(srun=shlex.join(self._srun()), prefix=shlex.quote(f"{name}+"))
 
     def _default_options(self, given: Sequence[str], env: Mapping[str, str]) -> list[str]:
         nodes, may_take = self._count, self._options.get("exclusive", True)

@@ -22,7 +22,7 @@ def _own_address() -> str:
         return ""
 
 
-def _announce(address: Address, directory: str, stem: str = "") -> None:
+def announce(address: Address, directory: str, stem: str = "") -> None:
     """Write this task's port file. A shared log would not do: on NFS, others see it late."""
     stem = stem or f"host-{os.environ['SLURM_PROCID']}"
     partial = Path(directory, f"{stem}.partial")
@@ -35,5 +35,5 @@ if __name__ == "__main__":
     serve(
         "*:0",
         Credentials.load(sys.argv[1]),
-        on_listening=lambda address: _announce(address, *sys.argv[1:]),
+        on_listening=lambda address: announce(address, *sys.argv[1:]),
     )

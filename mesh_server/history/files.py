@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from mesh_api.v1.history_pb2 import JOB_OUTCOME_RUNNING, RecordedJob
+from mesh_server.model.job_directory import state_directory
 
 SUFFIX = ".sqlite"
 
@@ -14,8 +15,7 @@ _UNHEARD_SECONDS = 120.0  # A live job writes every few seconds. Clocks of machi
 
 def directory() -> Path:
     """Return the directory of this user's histories. It may not exist."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else Path.home() / ".local/state", "actormesh")
+    return state_directory()
 
 
 def path_of(job: str) -> Path:

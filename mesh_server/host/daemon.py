@@ -16,6 +16,7 @@ from mesh_api.v1 import (
     guests_pb2_grpc,
     host_pb2_grpc,
     memory_pb2_grpc,
+    submission_pb2_grpc,
     workspace_pb2_grpc,
 )
 from mesh_api.v1.host_pb2 import JoinRequest, JoinResponse, LeaveRequest, LeaveResponse
@@ -24,8 +25,9 @@ from mesh_server.host.job_session import JobSession
 from mesh_server.host.network.bulk.listener import BulkListener
 from mesh_server.host.network.bulk.network import BulkNetwork
 from mesh_server.host.network.entrance import EntranceService
-from mesh_server.host.network.tunnel import CoordinatorProxy
+from mesh_server.host.network.tunnel import CoordinatorProxy, TunnelEntrance
 from mesh_server.host.processes import signals
+from mesh_server.host.submission.service import SubmissionService
 from mesh_server.host.workspace.service import WorkspaceService
 from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, RefusedError
@@ -83,9 +85,19 @@ class Daemon(
         self._tasks = Tasks(self.fail_sessions)
         self.finished = asyncio.Event()
         """Set it to make `serve` end."""
+        self.submission = SubmissionService(
+            self._sessions.values(), self._admit, self.finished, self.fail_sessions
+        )
         self._draining: asyncio.Task[None] | None = None
         self._drain_until = math.inf
-        services = ["Host", "Endpoints", "Memory", "Entrance", *rpc.COORDINATOR_SERVICES]
+        services = [
+            "Host",
+            "Endpoints",
+            "Memory",
+            "Entrance",
+            "Submission",
+            *rpc.COORDINATOR_SERVICES,
+        ]
         self._server, port = tcp.server(address, credentials, services)
         self.address = address._replace(port=port)
         self._bulk: BulkListener | None = None
@@ -103,22 +115,20 @@ class Daemon(
         workspace_pb2_grpc.add_WorkspaceServicer_to_server(
             WorkspaceService(self._to_mirror), self._server
         )
-        guests_pb2_grpc.add_EntranceServicer_to_server(
-            EntranceService(lambda context: self._session_of(context).job_dir.grpc_socket()),
-            self._server,
-        )
-        self._server.add_generic_rpc_handlers(
-            [CoordinatorProxy(lambda context: self._session_of(context).tunnel)]
-        )
+        entrance = EntranceService(self._socket_of)
+        guests_pb2_grpc.add_EntranceServicer_to_server(entrance, self._server)
+        submission_pb2_grpc.add_SubmissionServicer_to_server(self.submission, self._server)
+        self._server.add_generic_rpc_handlers([CoordinatorProxy(self._tunnel_of)])
 
     async def start(self) -> None:
         """Begin to take calls."""
         await self._server.start()
 
     async def serve(self) -> None:
-        """Run until `finished`, and then end every job's procs."""
+        """Run until `finished` and until any submitted script has ended. Then end all procs."""
         try:
             await self.finished.wait()
+            await self.submission.wait_for_script()
             notices = [
                 each.announce_shutdown("its agent was shut down")
                 for each in self._sessions.values()
@@ -130,12 +140,15 @@ class Daemon(
                 self._bulk.close()
             await asyncio.gather(*map(self._end, [*self._sessions, *self._closing]))
             await self._server.stop(_NOTICE_SECONDS)
+            await self.submission.close()
 
     def drain(self, seconds: float = signals.DRAIN_SECONDS) -> None:
         """Serve on until no proc is left or `seconds` have passed, clean up the rest, and finish.
 
         A later call can only shorten that time.
         """
+        if self.submission.script:
+            self.submission.script.terminate()
         self._drain_until = min(self._drain_until, time.monotonic() + seconds)
         self._draining = self._draining or self._tasks.start(self._drain())
 
@@ -175,6 +188,17 @@ class Daemon(
         raise NotFoundError(
             "its agent does not know this job: it was restarted, or the lease ran out"
         )
+
+    def _tunnel_of(self, context: rpc.Context) -> TunnelEntrance:
+        """Return the way to the coordinator that a call is for."""
+        if script := self.submission.script_for(context):
+            return self.submission.tunnel_to(script)
+        return self._session_of(context).tunnel
+
+    def _socket_of(self, context: rpc.Context) -> str:
+        """Return the socket at which a guest joins the job that a call is for."""
+        part = self.submission.script_for(context) or self._session_of(context)
+        return part.job_dir.grpc_socket()
 
     def _bulk_of(self, job: str, host: int) -> BulkNetwork | None:
         """Return the bulk connections of a session. Any thread may call."""
@@ -241,7 +265,7 @@ class Daemon(
 
     @rpc.handler
     async def Call(self, request: Any, context: rpc.Context) -> Any:
-        return await self._session_of(context).tunnel.call(request, context)
+        return await self._tunnel_of(context).call(request, context)
 
     @rpc.handler
     async def Apply(self, request: Any, context: rpc.Context) -> Any:

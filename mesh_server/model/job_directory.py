@@ -63,3 +63,9 @@ def runtime_parent(environ: Mapping[str, str] = os.environ) -> Path:
             f"{_LONGEST_PARENT} bytes"
         )
     return parent
+
+
+def state_directory() -> Path:
+    """Return where what outlasts this user's jobs is kept. It may not exist."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return Path(state if os.path.isabs(state) else Path.home() / ".local/state", "actormesh")

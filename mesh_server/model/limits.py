@@ -61,6 +61,12 @@ MAX_GUESTS = 256
 GUEST_SILENCE_SECONDS = 120
 """How long a guest on another machine waits for a sign of its job, before its calls fail."""
 
+LEADER_SILENCE_SECONDS = 600.0
+"""How long an idle host of a submitted job waits for a sign of the script's host, and exits."""
+
+KEPT_SUBMISSIONS = 200
+"""How many submitted jobs are remembered, with their output. Those that still run always are."""
+
 MAX_JSON = 4 * MIB
 """The most bytes in the arguments of an `Endpoints.Call`, and in each rank's reply."""
 

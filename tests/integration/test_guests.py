@@ -243,6 +243,13 @@ def test_a_handle_in_another_job_names_both_and_only_the_credentials_get_in(
                 mesh_client.connect(sys.argv[1], credentials=credentials)
             except OSError as error:
                 say(type(error).__name__)
+        from mesh_client.guest import proc
+        version, proc.PYTHON_VERSION = proc.PYTHON_VERSION, "3.99"
+        try:
+            mesh_client.connect(sys.argv[1], credentials=sys.argv[2])
+        except RuntimeError as error:
+            say(str(error).partition("this guest ")[2][:4])
+        proc.PYTHON_VERSION = version
         own = start_runners()
         with mesh_client.connect(sys.argv[1], credentials=sys.argv[2]) as job:
             near = job.actors("near")
@@ -256,6 +263,6 @@ def test_a_handle_in_another_job_names_both_and_only_the_credentials_get_in(
     )
     assert script.wait() == 0, script.stderr
     *refusals, message = script.stdout.splitlines()
-    assert refusals == ["UnreachableError", "PermissionError", "PermissionError"]
+    assert refusals == ["UnreachableError", "PermissionError", "PermissionError", "3.99"]
     other, _, message = message.partition(" ")
     assert f"belongs to job {here().ctx.job}, and is used in job {other}" in message

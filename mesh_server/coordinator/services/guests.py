@@ -21,7 +21,7 @@ from mesh_server.coordinator.state.teardown import HURRIED, ending_of, when_ende
 from mesh_server.host.processes.linux import start_time_of
 from mesh_server.model.errors import NotFoundError, RefusedError
 from mesh_server.model.ids import LOCAL_HOST
-from mesh_server.model.limits import MAX_GUESTS
+from mesh_server.model.limits import MAX_GUESTS, PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport.grpc import rpc
 
@@ -94,6 +94,13 @@ class GuestsService(guests_pb2_grpc.GuestsServicer):
         )
 
     def _add(self, request: api.AdmitRequest) -> ProcMeshRecord:
+        if request.protocol != PROTOCOL_VERSION:
+            raise RefusedError("it runs another release of actormesh; install the same one here")
+        if request.python != PYTHON_VERSION:
+            raise RefusedError(
+                f"it runs Python {PYTHON_VERSION} and this guest {request.python[:20]}; "
+                "pickled code needs the same minor version"
+            )
         host = self._job.hosts.get(request.host)
         if host is None or host.lost is not None or host.released:
             raise RefusedError(f"host {request.host} is not part of job {self._job.id}")

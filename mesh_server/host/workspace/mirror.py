@@ -59,6 +59,11 @@ class Mirror:
         """Give up the job's trees. Their files stay."""
         self._usage.close()
 
+    def hand_over(self) -> Usage:
+        """Return the hold on the job's trees, which then lasts until the caller closes it."""
+        usage, self._usage = self._usage, Usage()
+        return usage
+
     async def Reserve(self, request: wire.ReserveRequest) -> wire.ReserveResponse:
         """Reserve trees, in a workspace where they replace nothing of another project's."""
         await asyncio.to_thread(self._reserve, request)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18mesh_api/v1/guests.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"P\n\x0c\x41\x64mitRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x11\n\tis_remote\x18\x02 \x01(\x08\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x12\n\nstart_time\x18\x04 \x01(\x04\"B\n\rAdmitResponse\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12#\n\x05\x65nded\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"L\n\x11\x46indMeshesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08of_procs\x18\x02 \x01(\x08\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\"\x8e\x01\n\tFoundMesh\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x05shape\x18\x03 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x11\n\tproc_mesh\x18\x04 \x01(\x04\x12\r\n\x05procs\x18\x05 \x01(\r\x12\r\n\x05hosts\x18\x06 \x03(\r\x12\x11\n\tinterface\x18\x07 \x01(\x0c\"<\n\x12\x46indMeshesResponse\x12&\n\x06meshes\x18\x01 \x03(\x0b\x32\x16.mesh_api.v1.FoundMesh\"\x12\n\x10ListHostsRequest\"\"\n\x11ListHostsResponse\x12\r\n\x05hosts\x18\x01 \x03(\r\"\x1e\n\x0e\x43onnectRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1f\n\x0f\x43onnectResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xe5\x01\n\x06Guests\x12@\n\x05\x41\x64mit\x12\x19.mesh_api.v1.AdmitRequest\x1a\x1a.mesh_api.v1.AdmitResponse0\x01\x12M\n\nFindMeshes\x12\x1e.mesh_api.v1.FindMeshesRequest\x1a\x1f.mesh_api.v1.FindMeshesResponse\x12J\n\tListHosts\x12\x1d.mesh_api.v1.ListHostsRequest\x1a\x1e.mesh_api.v1.ListHostsResponse2T\n\x08\x45ntrance\x12H\n\x07\x43onnect\x12\x1b.mesh_api.v1.ConnectRequest\x1a\x1c.mesh_api.v1.ConnectResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18mesh_api/v1/guests.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"r\n\x0c\x41\x64mitRequest\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x11\n\tis_remote\x18\x02 \x01(\x08\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x12\n\nstart_time\x18\x04 \x01(\x04\x12\x10\n\x08protocol\x18\x05 \x01(\r\x12\x0e\n\x06python\x18\x06 \x01(\t\"B\n\rAdmitResponse\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12#\n\x05\x65nded\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Failure\"L\n\x11\x46indMeshesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08of_procs\x18\x02 \x01(\x08\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\"\x8e\x01\n\tFoundMesh\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x05shape\x18\x03 \x01(\x0b\x32\x12.mesh_api.v1.Shape\x12\x11\n\tproc_mesh\x18\x04 \x01(\x04\x12\r\n\x05procs\x18\x05 \x01(\r\x12\r\n\x05hosts\x18\x06 \x03(\r\x12\x11\n\tinterface\x18\x07 \x01(\x0c\"<\n\x12\x46indMeshesResponse\x12&\n\x06meshes\x18\x01 \x03(\x0b\x32\x16.mesh_api.v1.FoundMesh\"\x12\n\x10ListHostsRequest\"\"\n\x11ListHostsResponse\x12\r\n\x05hosts\x18\x01 \x03(\r\"\x1e\n\x0e\x43onnectRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1f\n\x0f\x43onnectResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xe5\x01\n\x06Guests\x12@\n\x05\x41\x64mit\x12\x19.mesh_api.v1.AdmitRequest\x1a\x1a.mesh_api.v1.AdmitResponse0\x01\x12M\n\nFindMeshes\x12\x1e.mesh_api.v1.FindMeshesRequest\x1a\x1f.mesh_api.v1.FindMeshesResponse\x12J\n\tListHosts\x12\x1d.mesh_api.v1.ListHostsRequest\x1a\x1e.mesh_api.v1.ListHostsResponse2T\n\x08\x45ntrance\x12H\n\x07\x43onnect\x12\x1b.mesh_api.v1.ConnectRequest\x1a\x1c.mesh_api.v1.ConnectResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,25 +33,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.guests_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ADMITREQUEST']._serialized_start=67
-  _globals['_ADMITREQUEST']._serialized_end=147
-  _globals['_ADMITRESPONSE']._serialized_start=149
-  _globals['_ADMITRESPONSE']._serialized_end=215
-  _globals['_FINDMESHESREQUEST']._serialized_start=217
-  _globals['_FINDMESHESREQUEST']._serialized_end=293
-  _globals['_FOUNDMESH']._serialized_start=296
-  _globals['_FOUNDMESH']._serialized_end=438
-  _globals['_FINDMESHESRESPONSE']._serialized_start=440
-  _globals['_FINDMESHESRESPONSE']._serialized_end=500
-  _globals['_LISTHOSTSREQUEST']._serialized_start=502
-  _globals['_LISTHOSTSREQUEST']._serialized_end=520
-  _globals['_LISTHOSTSRESPONSE']._serialized_start=522
-  _globals['_LISTHOSTSRESPONSE']._serialized_end=556
-  _globals['_CONNECTREQUEST']._serialized_start=558
-  _globals['_CONNECTREQUEST']._serialized_end=588
-  _globals['_CONNECTRESPONSE']._serialized_start=590
-  _globals['_CONNECTRESPONSE']._serialized_end=621
-  _globals['_GUESTS']._serialized_start=624
-  _globals['_GUESTS']._serialized_end=853
-  _globals['_ENTRANCE']._serialized_start=855
-  _globals['_ENTRANCE']._serialized_end=939
+  _globals['_ADMITREQUEST']._serialized_end=181
+  _globals['_ADMITRESPONSE']._serialized_start=183
+  _globals['_ADMITRESPONSE']._serialized_end=249
+  _globals['_FINDMESHESREQUEST']._serialized_start=251
+  _globals['_FINDMESHESREQUEST']._serialized_end=327
+  _globals['_FOUNDMESH']._serialized_start=330
+  _globals['_FOUNDMESH']._serialized_end=472
+  _globals['_FINDMESHESRESPONSE']._serialized_start=474
+  _globals['_FINDMESHESRESPONSE']._serialized_end=534
+  _globals['_LISTHOSTSREQUEST']._serialized_start=536
+  _globals['_LISTHOSTSREQUEST']._serialized_end=554
+  _globals['_LISTHOSTSRESPONSE']._serialized_start=556
+  _globals['_LISTHOSTSRESPONSE']._serialized_end=590
+  _globals['_CONNECTREQUEST']._serialized_start=592
+  _globals['_CONNECTREQUEST']._serialized_end=622
+  _globals['_CONNECTRESPONSE']._serialized_start=624
+  _globals['_CONNECTRESPONSE']._serialized_end=655
+  _globals['_GUESTS']._serialized_start=658
+  _globals['_GUESTS']._serialized_end=887
+  _globals['_ENTRANCE']._serialized_start=889
+  _globals['_ENTRANCE']._serialized_end=973
 # @@protoc_insertion_point(module_scope)

@@ -29,6 +29,8 @@ class AdmitRequest(google.protobuf.message.Message):
     IS_REMOTE_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
+    PROTOCOL_FIELD_NUMBER: builtins.int
+    PYTHON_FIELD_NUMBER: builtins.int
     host: builtins.int
     """The id of the host that it will attach to, from `Agent.GetHost`."""
     is_remote: builtins.bool
@@ -37,6 +39,10 @@ class AdmitRequest(google.protobuf.message.Message):
     """Its process id. Zero if it is remote."""
     start_time: builtins.int
     """The clock tick at which that process started, which tells it from another with its id."""
+    protocol: builtins.int
+    """Its protocol version. FAILED_PRECONDITION if it is not the job's."""
+    python: builtins.str
+    """Its Python version, such as "3.11". FAILED_PRECONDITION if it is not the job's."""
     def __init__(
         self,
         *,
@@ -44,8 +50,10 @@ class AdmitRequest(google.protobuf.message.Message):
         is_remote: builtins.bool = ...,
         pid: builtins.int = ...,
         start_time: builtins.int = ...,
+        protocol: builtins.int = ...,
+        python: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "is_remote", b"is_remote", "pid", b"pid", "start_time", b"start_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "is_remote", b"is_remote", "pid", b"pid", "protocol", b"protocol", "python", b"python", "start_time", b"start_time"]) -> None: ...
 
 Global___AdmitRequest: typing_extensions.TypeAlias = AdmitRequest
 
