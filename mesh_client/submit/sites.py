@@ -138,14 +138,13 @@ class JobSite(Site, JobTrait):
     def wait_for_agents(self) -> list[str]:
         """Wait for its host agents, save the job, and return their addresses, with the spares'."""
         self.state()
-        return self._addresses()
+        return self._known_addresses
 
-    def _attach(self, addresses: Mapping[str, list[str]]) -> Mapping[str, HostMesh]:
+    def _attach(self) -> Mapping[str, HostMesh]:
         return {}  # They are for the script to attach.
 
     def access(self) -> Access | None:
-        [addresses] = (self._mesh_addresses or {}).values()
-        return access_to(Address.parse(addresses[0]), self._credentials)
+        return access_to(Address.parse(self._known_addresses[0]), self._credentials)
 
     def cancel(self) -> None:
         self._kill()

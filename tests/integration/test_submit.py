@@ -80,7 +80,7 @@ def test_debug_waits_for_the_scripts_mesh_and_stop_cleans_it_up(terminal):
 
 
 def test_hosts_get_the_workspace_and_are_given_back_when_the_script_ends(terminal, run, tmp_path):
-    (tmp_path / "mesh.toml").write_text('[hosts.pair]\nkind = "process"\nhosts = 2\n')
+    (tmp_path / "mesh.toml").write_text('[hosts.pair]\nkind = "process"\nhosts = 2\nspares = 1')
     terminal.env["WORKSPACE_DIR"] = str(tmp_path / "far")
     submit = """if True:
         import os, sys

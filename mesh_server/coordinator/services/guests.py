@@ -88,7 +88,7 @@ class GuestsService(guests_pb2_grpc.GuestsServicer):
             hosts=[
                 host.id
                 for host in hosts
-                if not (host.id == LOCAL_HOST or host in successors)
+                if not (host.id == LOCAL_HOST or host.is_spare or host in successors)
                 and not self._job.latest(host.id).released
             ]
         )

@@ -248,7 +248,7 @@ class DeathHandler:
     ) -> None:
         procs = mesh.members.values() if restart is Restart.WHOLE_MESH else failed
         ranks = failures.name_ranks(proc.id.rank for proc in procs)
-        self._alerts.say(f"restarting {ranks} of {mesh.name!r}: {failures.report(failure)}")
+        self._alerts.say(f"restarting {ranks} of {mesh.name!r}: {failures.report(failure)}", mesh)
         self._replace(mesh, dict.fromkeys(procs, failure))
 
     def _replace(self, mesh: ProcMeshRecord, replaced: Mapping[ProcRecord, Failure]) -> None:
