@@ -2,27 +2,22 @@
 
 import contextlib
 import hashlib
-import itertools
 import json
-import math
 import os
 import shutil
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from mesh_client.actors import hooks
-from mesh_client.job import repair, saving
-from mesh_client.job.attaching import Attacher, Group, groups_of
-from mesh_client.job.checks import checked_sizes, checked_spares
+from mesh_client.job import saving
+from mesh_client.job.hosts import JobHosts
 from mesh_client.job.polling import notify
 from mesh_client.job.renewals import Renewals
-from mesh_client.meshes.attach import Dialler
 from mesh_client.meshes.hosts_and_procs import HostMesh
 from mesh_server.model.limits import LEASE_SECONDS
-from mesh_server.transport.grpc.credentials import Credentials
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ class JobState:
         return f"JobState({vars(self)})"
 
 
-class JobTrait(ABC):
+class JobTrait(JobHosts):
     """The base class of jobs. A job gets machines, and runs a host agent on each.
 
     Making a job starts nothing. `state` starts it and returns its host meshes, and `kill` gives the
@@ -86,17 +81,12 @@ class JobTrait(ABC):
     """Names the class in saved files and in mesh.toml."""
 
     _saved_by_default: ClassVar[bool] = True
-    _has_scheduler: ClassVar[bool] = False
-    _has_fixed_machines: ClassVar[bool] = False
-    """Whether a host's replacement would be on the same machine, so that a live one may stay."""
-
     _shares_directory: ClassVar[bool] = True
     """Whether other machines read `_directory`, which then cannot be a temporary directory."""
 
     _not_in_identity: ClassVar[tuple[str, ...]] = ()
     """The keys of `_spec` in which two jobs may differ, and still be the same job."""
 
-    _credentials: Credentials
     _directory: Path
     """A private directory that holds credentials.json from before `_create` until after `_kill`."""
 
@@ -107,22 +97,8 @@ class JobTrait(ABC):
     def __init__(
         self, meshes: Mapping[str, int], *, lease: float = LEASE_SECONDS, spares: int = 0
     ) -> None:
-        self._sizes = checked_sizes(meshes)
-        self._spares = checked_spares(spares)
-        if not (isinstance(lease, int | float) and 0 < lease < math.inf):
-            raise ValueError(f"lease must be a positive number of seconds, not {lease!r}")
-        self._lease = lease
+        super().__init__(meshes, lease=lease, spares=spares)
         self._applied = False
-        self._is_copy = False
-        """Whether it was applied by another process, which is the one to restart or end it."""
-        self._record: dict[str, Any] = {}
-        self._path: Path | None = None
-        self._mesh_addresses: dict[str, list[str]] | None = None
-        self._attached: dict[str, HostMesh] = {}
-        self._spare_addresses: list[str] = []
-        self._gaps: set[int] = set()
-        """The positions of the lost hosts that `state` has not replaced."""
-        self._renewals = Renewals()
 
     @property
     def active(self) -> bool:
@@ -196,8 +172,9 @@ class JobTrait(ABC):
             _stop_procs(attached.values())
         finally:
             self._renewals.close()
-            self._kill()
-            self._clear()
+            with saving.ending(self._path):
+                self._kill()
+                self._clear()
 
     def dump(self, path: str | os.PathLike[str]) -> None:
         """Save the job to `path`, for `job_load`.
@@ -212,18 +189,6 @@ class JobTrait(ABC):
         # Once ranks have moved to spares, only the host meshes know which host is where.
         attached = self._attached if self._spares else {}
         return {**vars(self), "_attached": attached, "_is_copy": self._applied}
-
-    @property
-    def _count(self) -> int:
-        """The number of host agents. By position, the meshes' come first and then the spares."""
-        return sum(self._sizes.values()) + self._spares * len(self._spare_groups())
-
-    @property
-    def _known_addresses(self) -> list[str]:
-        """The address at each position, once `_addresses` has given them."""
-        meshes = self._mesh_addresses or {}
-        hosts = (address for name in self._sizes for address in meshes.get(name, ()))
-        return [*hosts, *self._spare_addresses]
 
     @abstractmethod
     def _spec(self) -> dict[str, Any]:
@@ -244,78 +209,6 @@ class JobTrait(ABC):
     @abstractmethod
     def _kill(self) -> None:
         """Give back whatever the job of `_record` holds, which may be nothing."""
-
-    def _lost_positions(self) -> list[int]:
-        """Return which hosts of a running job have ended, as indices into `_addresses`."""
-        return []
-
-    def _replace_host(self, position: int) -> str | None:
-        """End what is left of a host, start another, note it in `_record` and return its address.
-
-        It returns None, or raises `OSError` or `RuntimeError`, if there is none to be had now.
-        It may run on any thread, and for several hosts at once.
-        """
-        return None
-
-    def _spare_groups(self) -> list[list[str]]:
-        """Return the names of the meshes whose hosts are alike. Each group has its own spares."""
-        return [list(self._sizes)]
-
-    def _explain(self, positions: Sequence[int]) -> list[str]:
-        """Return why each of these hosts has ended or is ending, or "" where that is unknown.
-
-        It is called on a thread of its own when they are lost, and only if `_has_scheduler`.
-        """
-        return [""] * len(positions)
-
-    def _attach(self) -> Mapping[str, HostMesh]:
-        is_own, renewals = not self._is_copy, self._renewals
-        attacher = Attacher(
-            Dialler(self._credentials, self._lease),
-            self._explain if is_own and self._has_scheduler else None,
-            (lambda position: self._renew_host(position, renewals)) if is_own else None,
-        )
-        groups = groups_of(self._sizes, self._spare_groups(), self._spares)
-        groups = [group for group in groups if not attacher.keeps(group, self._attached)]
-        if groups and is_own:
-            self._replace_lost_hosts(groups)
-        for group in groups:
-            self._attached |= attacher.attach(group, self._known_addresses, self._gaps)
-        return {name: self._attached[name] for name in self._sizes}
-
-    def _replace_lost_hosts(self, groups: Sequence[Group]) -> None:
-        """Replace the lost hosts for which there is no spare. The others need not be waited for."""
-        self._gaps = set(self._lost_positions())
-        needed = {at: name for group in groups for at, name in group.uncovered(self._gaps).items()}
-        try:
-            for position, address in repair.replace_all(needed, self._replace_host):
-                self._keep_addresses({position: address})
-                self._gaps.remove(position)
-        finally:
-            self._save()
-
-    def _renew_host(self, position: int, renewals: Renewals) -> str | None:
-        """Return the address of a host agent that can be a spare. It runs in the background."""
-        with renewals.running():
-            if renewals.is_closed:
-                return None
-            old = self._known_addresses[position]
-            if self._has_fixed_machines and repair.is_alive(old, self._credentials):
-                return old
-            address = self._replace_host(position)
-            if address and not renewals.is_closed:
-                self._keep_addresses({position: address})
-            return address
-
-    def _keep_addresses(self, changed: Mapping[int, str]) -> None:
-        """Note and save the addresses at some positions."""
-        with self._renewals.lock:
-            left = iter({**dict(enumerate(self._known_addresses)), **changed}.values())
-            self._mesh_addresses = {
-                name: list(itertools.islice(left, size)) for name, size in self._sizes.items()
-            }
-            self._spare_addresses = list(left)
-            self._save()
 
     def _resolve(self, cached_path: CachedPath) -> Path | None:
         """Return the file that the job is saved in, or None if it is not saved."""

@@ -135,3 +135,28 @@ def locked(directory: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def ending(path: Path | None) -> Iterator[None]:
+    """Mark a saved job as being killed, so that no other script replaces the hosts that go."""
+    with contextlib.ExitStack() as stack:
+        if path:
+            with contextlib.suppress(OSError):
+                fcntl.flock(stack.enter_context(open(path, "r+b")), fcntl.LOCK_EX)
+        yield
+
+
+def read_unless_ending(path: Path) -> SavedJob | None:
+    """Return the saved job, or None if it is being killed or has been."""
+    try:
+        with open(path, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return None
+            except OSError:  # Some network file systems have no locks.
+                pass
+            return read(path)
+    except FileNotFoundError:
+        return None

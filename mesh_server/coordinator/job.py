@@ -169,6 +169,7 @@ class Job(Hosts):
             host.lost = reason
             host.disconnect()
             self._evictions.on_lost(host.id)
+            self._faulty_hosts.on_lost(host)
             self.spares.on_change()
             if not host.released and (host.pool or self.inquiries.can_ask(host.id)):
                 host.inquiry = self._tasks.start(self._inquire(host, reason))

@@ -90,6 +90,7 @@ class RemoteHost(Host):
         self._death_watch: asyncio.Task[None] | None = None
         self._has_no_procs = asyncio.Event()
         """Set once it is lost, and the job's procs there are known to have ended."""
+        self._predecessor: RemoteHost | None = None
         self._joining = self._tasks.start(self._join(timeout, replaces))
 
     def send(self, command: HostCommand) -> None:
@@ -130,15 +131,18 @@ class RemoteHost(Host):
         self._death_watch = self._death_watch or self._tasks.start(self._watch_for_death())
 
     async def fenced(self) -> None:
-        """Wait until a lost host's agent has died, has said so, or must have killed its procs."""
+        """Wait until a lost host's agent has died, or has killed its procs, or must have."""
         if self.lost is not None and self._control:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(self._control.peer_gives_up_at):
                     await self._has_no_procs.wait()
+        elif self.lost is not None and self._predecessor:  # It never joined, so it ended nothing.
+            await self._predecessor.fenced()
 
     def redial(self) -> "RemoteHost":
         successor = RemoteHost(self._parts, self.access, self.lease, _RETURN_SECONDS, self.id)
         successor._workspace_setup = dict(self._workspace_setup)
+        successor._predecessor = self
         return successor
 
     def disconnect(self) -> None:

@@ -17,7 +17,7 @@ from mesh_api.v1.inspection_pb2 import CONDITION_RUNNING, GetStatusRequest
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
 from mesh_client import Actor, Restart, Workspace, attach_to_workers, endpoint, this_host
 from mesh_client.calls.scope import here
-from mesh_client.job import LocalJob, ProcessJob, SSHJob
+from mesh_client.job import LocalJob, ProcessJob, SSHJob, job_load
 from mesh_client.job.config import read_job
 from mesh_client.spmd import setup_torch_elastic_env
 from mesh_server.transport.grpc import rpc
@@ -67,20 +67,24 @@ def kill_host(pid):
 
 @pytest.fixture
 def farm(job, tmp_path, monkeypatch):
-    """Attaches agents that are named by letters. Each has a workspace of its own."""
+    """Attaches agents that are named by letters. Each has a workspace and, but for z, GPUs."""
     with contextlib.ExitStack() as stack:
 
         def start(name, listen="127.0.0.1:0"):
             monkeypatch.setenv("WORKSPACE_DIR", str(tmp_path / name))
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"GPU-{name}0,GPU-{name}1" * (name != "z"))
             farm.agents[name] = stack.enter_context(Agent(name, listen))
             return farm.agents[name]
 
-        def farm(names, spares, lease=3600):
-            addresses = [stack.enter_context(reserved_address()) for _ in names + spares]
+        def farm(names, spares):
+            ips = ["127.0.0.1"] * len(names) + ["127.0.0.2"] * len(spares)
+            addresses = [stack.enter_context(reserved_address(ip)) for ip in ips]
             for name, address in zip(names + spares, addresses, strict=True):
                 start(name, address)
             workers = [farm.agents[name].address for name in names + spares]
-            return attach_to_workers(workers=workers, spares=len(spares), lease=lease)
+            hosts = attach_to_workers(workers=workers, spares=len(spares), lease=3600)
+            eventually(lambda: len(idle_spares()) == len(spares))
+            return hosts
 
         farm.agents, farm.start = {}, start
         yield farm
@@ -121,14 +125,15 @@ def test_every_mesh_of_a_lost_host_moves_with_its_code_and_its_world(farm, tmp_p
     assert moved.detail.endswith(farm.agents["s"].address)
 
     def look():
-        world = os.environ["RANK"], os.environ["MASTER_PORT"]
+        world = map(os.getenv, ["RANK", "MASTER_ADDR", "MASTER_PORT"])
         return agent_name(), generation(), importlib.import_module("recipe").VALUE, *world
 
     seen = recovered(monitor, runners.run, look)
     new_port = seen[0][-1]
     assert new_port != port
     places = [("s", 1), ("s", 1), ("b", 0), ("b", 0)]
-    assert seen == [(*each, "synced", str(rank), new_port) for rank, each in enumerate(places)]
+    master = "127.0.0.2", new_port
+    assert seen == [(*each, "synced", str(rank), *master) for rank, each in enumerate(places)]
     leader = runners.slice(hosts=0, gpus=0)
     assert ask(leader, os.getppid) == template.pid
     assert ask(bystander, lambda: ask(leader, agent_name)) == "s"
@@ -149,7 +154,6 @@ def test_with_no_spare_left_the_owner_is_told_and_a_host_that_returns_is_one(far
     hosts.sync_workspace(Workspace([source])).get(WAIT)
     procs = hosts.spawn_procs(restart=Restart(), on_failure=lambda f: heard.put(f) or True)
     runners = procs.spawn("runners", Runner).get(WAIT)
-    eventually(idle_spares)
     farm.agents["s"].process.kill()
     eventually(lambda: not idle_spares())
     farm.agents["b"].process.kill()
@@ -169,18 +173,17 @@ class Fragile(Actor):
             signal.pause()
 
     @endpoint
-    def where(self):
-        return agent_name()
+    def gpu(self):
+        return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
-def test_a_spare_that_dies_during_the_recovery_gives_way_to_the_next(farm):
-    procs = farm("a", "st").spawn_procs(restart=Restart(scope="mesh"))
+def test_spares_that_lack_gpus_or_die_during_the_recovery_give_way_to_the_next(farm):
+    procs = farm("a", "zst").spawn_procs(restart=Restart(scope="mesh"), devices=[1])
     fragile, monitor = procs.spawn("fragile", Fragile, "s").get(WAIT), procs.monitor().get(WAIT)
-    eventually(lambda: len(idle_spares()) == 2)
     farm.agents["a"].process.kill()
     for name in "st":
         assert until(monitor, "moved").detail.endswith(farm.agents[name].address)
-    assert recovered(monitor, fragile.where) == ["t"]
+    assert recovered(monitor, fragile.gpu) == ["GPU-t1"]
 
 
 def test_ranks_leave_a_draining_host_at_a_respawn_or_when_its_time_is_up(farm):
@@ -200,12 +203,21 @@ def test_ranks_leave_a_draining_host_at_a_respawn_or_when_its_time_is_up(farm):
     assert recovered(monitor, runners.run, lambda: (agent_name(), generation())) == [("s", 1)] * 2
 
 
+def test_a_host_that_was_released_does_not_become_a_spare_and_the_last_takes_them_along(farm):
+    hosts = farm("ab", "s")
+    hosts.slice(hosts=0).stop().get(WAIT)
+    assert ask(hosts.slice(hosts=1).spawn_procs().spawn("runner", Runner), agent_name) == "b"
+    assert len(idle_spares()) == 1
+    hosts.slice(hosts=1).shutdown().get(WAIT)
+    assert farm.agents["s"].process.wait(WAIT) == 0
+    assert farm.agents["a"].process.poll() is None
+
+
 def test_a_host_whose_ranks_keep_dying_is_set_aside(farm):
     hosts = farm("ab", "s")
     dying, other = hosts.spawn_procs(restart=Restart(9)), hosts.spawn_procs(restart=Restart(1))
     runners, others = dying.spawn("dying", Runner), other.spawn("others", Runner).get(WAIT)
     monitor, victim, places = other.monitor().get(WAIT), runners.slice(hosts=1), []
-    eventually(idle_spares)
     for _ in range(7):
         places.append(ask(victim, agent_name))
         assert victim.run.call_one(die).exception(WAIT)
@@ -219,7 +231,10 @@ def test_a_process_job_gets_new_spares_and_keeps_its_host_meshes(job, tmp_path):
     path, agents = tmp_path / "job.json", set()
 
     def new_job():
-        return ProcessJob({"first": 1, "second": 1}, spares=1, lease=3600)
+        return ProcessJob({"first": 1, "second": 1}, {"MARK": str(path)}, spares=1, lease=3600)
+
+    def is_marked(process):
+        return (process.info["environ"] or {}).get("MARK") == str(path)
 
     def saved_pids():
         return {each["pid"] for each in json.loads(path.read_text())["record"]["agents"]}
@@ -244,12 +259,16 @@ def test_a_process_job_gets_new_spares_and_keeps_its_host_meshes(job, tmp_path):
         kill_host(lost["pid"])
         eventually(lambda: not is_alive(lost["pid"]))
         stack.callback((again := new_job()).kill)
-        runner = again.state(path).first.spawn_procs().spawn("runner", Runner)
-        assert ask(runner, agent_pid) == spare["pid"]
+        procs = again.state(path).first.spawn_procs()
+        assert ask(procs.spawn("runner", Runner), agent_pid) == spare["pid"]
         eventually(idle_spares)
         agents |= saved_pids()
+        procs.stop().get(WAIT)
+        job_load(path).kill()  # As from another terminal.
+        assert not path.exists()
     assert len(agents) == 6
     assert not any(map(is_alive, agents))
+    eventually(lambda: not any(map(is_marked, psutil.process_iter(["environ"]))))
     mesh_client.shutdown_context().get(WAIT)
 
 

@@ -42,9 +42,9 @@ class Agent:
 
 
 @contextlib.contextmanager
-def reserved_address():
+def reserved_address(host="127.0.0.1"):
     """An address that refuses connections, until an agent is told to listen there."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{holder.getsockname()[1]}"
+        holder.bind((host, 0))
+        yield f"{host}:{holder.getsockname()[1]}"

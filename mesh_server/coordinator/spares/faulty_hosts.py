@@ -16,7 +16,7 @@ from mesh_server.coordinator.state.teardown import when_ended
 from mesh_server.model.clock import Clock
 from mesh_server.transport.tasks import Tasks
 
-_SPREAD_SECONDS = 0.05  # How much later than its procs a host agent may be killed.
+_SPREAD_SECONDS = 0.05  # How far apart the reports of one incident may come.
 _SET_ASIDE = "was set aside, because its ranks kept dying"
 
 Deliver = Callable[[Host, ProcRecord, HostEvent], None]
@@ -26,7 +26,7 @@ class FaultyHosts:
     """Holds back the report of a death until it is known where the replacement should start.
 
     A proc that is killed just before its host agent then counts as part of that host's loss, and
-    costs no restart of its own.
+    costs no restart of its own. Deaths that one causes on other hosts are counted with it.
     """
 
     def __init__(
@@ -48,9 +48,16 @@ class FaultyHosts:
             self._held[proc].append(event)
         elif host.pool and proc.can_fail and _is_death(proc, event):
             self._held[proc] = [event]
+            counter = self._counters.setdefault(proc.mesh, DeathCounter(self._clock))
+            counter.on_death(host.id, proc.restarts)
             self._tasks.start(self._examine(host, proc, deliver))
         else:
             deliver(host, proc, event)
+
+    def on_lost(self, host: Host) -> None:
+        """Forget the deaths in the meshes of a lost host, whose trouble may have caused them."""
+        for proc in host.procs.values():
+            self._counters.pop(proc.mesh, None)
 
     @contextlib.asynccontextmanager
     async def leaving(self, mesh: ProcMeshRecord, ids: Iterable[int]) -> AsyncIterator[None]:
@@ -69,14 +76,10 @@ class FaultyHosts:
 
     async def _examine(self, host: Host, proc: ProcRecord, deliver: Deliver) -> None:
         mesh, is_set_aside = proc.mesh, False
-        if "killed" in self._held[proc][0].exited.summary:
-            await asyncio.sleep(_SPREAD_SECONDS)
-            await host.settled()
-        if host.lost is None and proc.can_fail:
-            counter = self._counters.setdefault(mesh, DeathCounter(self._clock))
-            counter.on_death(host.id, proc.restarts)
-            if mesh.restart_decider.has_restarts_left():
-                is_set_aside = await self._replace_if_faulty(host, mesh)
+        await asyncio.sleep(_SPREAD_SECONDS)
+        await host.settled()
+        if proc.can_fail and mesh.restart_decider.has_restarts_left():
+            is_set_aside = await self._replace_if_faulty(host, mesh)
         for event in self._held.pop(proc):
             if host.lost is None and proc.id in host.procs:  # Or else it fails with its host.
                 deliver(host, proc, event)

@@ -24,6 +24,7 @@ from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.transport.tasks import Tasks
 
 _NONE_LEFT = "no spare is left"
+_SYNC_JOIN_SECONDS = 10.0  # How long a sync waits for a spare that has not answered yet.
 
 
 class SparePools:
@@ -79,7 +80,7 @@ class SparePools:
         """Carry out `Spares.WaitGone`. A host counts only once its scheduler has said why."""
         while self.is_in_use(pool):
             machines = {each: self._hosts.machine(each) for each in ids}
-            if gone := [each for each, host in machines.items() if host.is_gone]:
+            if gone := [each for each, host in machines.items() if _is_wanted_back(host)]:
                 return gone
             await self._changed.wait()
         return []
@@ -112,8 +113,8 @@ class SparePools:
 
     async def on_synced(self, host: Host) -> None:
         """Pass a sync of `host` on to its spares. A spare's trouble does not fail the sync."""
-        idle = [spare for spare in self._idle(host.pool) if not spare.is_joining]
-        await asyncio.gather(*(asyncio.shield(self._tasks.start(self._warm(s))) for s in idle))
+        passing = (self._tasks.start(self._pass_on(host, each)) for each in self._idle(host.pool))
+        await asyncio.shield(asyncio.gather(*passing))
 
     def explain(self, host: Host, reason: str) -> str:
         """Return the `reason` for a host's end, followed by its spare, or why it has none."""
@@ -178,9 +179,7 @@ class SparePools:
 
     async def _take_over(self, host: Host, spare: Host) -> None:
         """Prepare `spare`, and then make it the successor of `host` in one step."""
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(spare.joined(), spare.lease)
-        if spare.is_joining:
+        if not await _joins(spare, spare.lease):
             raise UnreachableError("it has not answered yet")
         if len(spare.capacity.gpus) < self._gpus_needed(host):
             raise RefusedError("it has too few GPUs")
@@ -223,24 +222,31 @@ class SparePools:
         if spare.lost is not None:
             return
         self._hosts.note(f"{spare.name} is a spare")
-        await self._warm(spare)
+        async with self._locks[spare]:
+            await self._warm(spare)
         for host in self._places(spare.pool):
             if host.lost is not None or host.is_draining:
                 await self.replace(host)
             elif host.is_redialled and host.is_joining and spare.is_spare:
                 self._hosts.lose_host(host, "had not come back")
 
+    async def _pass_on(self, host: Host, spare: Host) -> None:
+        if await _joins(spare, _SYNC_JOIN_SECONDS):
+            async with self._locks[spare]:
+                if spare.synced.lacks(host.synced):  # One sync ends on each of many hosts.
+                    await self._warm(spare)
+
     async def _warm(self, spare: Host) -> None:
-        async with self._locks[spare]:
-            if spare not in self._idle(spare.pool):
-                return
-            wanted = synced_code.merged(host.synced for host in self._places(spare.pool))
-            try:
-                await bring_up_to_date(spare, wanted, self._hosts.hosts.values())
-            except HOST_ERRORS as error:  # It is tried again when the spare is needed.
-                self._hosts.note(f"spare {spare.name} lacks the synced code: {error}")
-            for mesh in self._placed_meshes():
-                self._hosts.warm(spare, mesh)
+        """Give a spare the code and the templates. The caller must hold its lock."""
+        if spare not in self._idle(spare.pool):
+            return
+        wanted = synced_code.merged(host.synced for host in self._places(spare.pool))
+        try:
+            await bring_up_to_date(spare, wanted, self._hosts.hosts.values())
+        except HOST_ERRORS as error:  # It is tried again when the spare is needed.
+            self._hosts.note(f"spare {spare.name} lacks the synced code: {error}")
+        for mesh in self._placed_meshes():
+            self._hosts.warm(spare, mesh)
 
     def _places(self, pool: int) -> list[Host]:
         """Return the hosts that a pool's spares stand by for."""
@@ -249,7 +255,7 @@ class SparePools:
 
     def _idle(self, pool: int) -> list[Host]:
         hosts = (host for host in self._hosts.hosts.values() if host.pool == pool and host.is_spare)
-        return [h for h in hosts if h.lost is None and not (h.is_draining or h.released)]
+        return [h for h in hosts if h.lost is None and not (h.is_draining or h.released or h.procs)]
 
     def _placed_meshes(self) -> list[ProcMeshRecord]:
         meshes = self._ownership.meshes.values()
@@ -267,3 +273,14 @@ class SparePools:
     def _gpus_needed(self, host: Host) -> int:
         held = devices.holdings(self._placed_meshes(), self._hosts.successor_of)
         return max(held.get(host.id, ()), default=-1) + 1
+
+
+def _is_wanted_back(host: Host) -> bool:
+    return host.is_gone and not host.released
+
+
+async def _joins(host: Host, seconds: float) -> bool:
+    """Return whether a host has joined, or been given up, within this time."""
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(host.joined(), seconds)
+    return not host.is_joining

@@ -24,6 +24,9 @@ from mesh_server.model import descriptors
 IDLE_TEMPLATES = 3
 """How many templates without procs are kept."""
 
+WARM_TEMPLATES = 8
+"""How many a spare host keeps, which has no procs at all."""
+
 
 class ProcessLauncher:
     """Starts and ends this machine's procs. Use it from one event loop, which it never blocks."""
@@ -72,6 +75,7 @@ class ProcessLauncher:
         if not self._closed:
             with suppress(OSError, ValueError):
                 self._template_for(recipe)
+            self._retire_idle(WARM_TEMPLATES)
 
     def fork_template(self, *, preload_torch: bool) -> Callable[[], object]:
         """Fork a template from this process, so that it need not repeat this process's imports.
@@ -100,7 +104,7 @@ class ProcessLauncher:
         template = self._by_last_use.pop(key, None)
         if template and template.is_outdated():
             self._outdated.add(template)
-            self._retire_idle()
+            self._retire_idle(WARM_TEMPLATES)
             template = None
         if template is None or not template.usable:
             child, config = self._prepare(key, recipe)
@@ -131,9 +135,9 @@ class ProcessLauncher:
         if not task.cancelled():
             task.result()  # A bug comes out of this callback, which fails the loop's owner.
 
-    def _retire_idle(self) -> None:
+    def _retire_idle(self, kept: int = IDLE_TEMPLATES) -> None:
         idle = [key for key, template in self._by_last_use.items() if not template.load]
-        for key in idle[:-IDLE_TEMPLATES]:
+        for key in idle[:-kept]:
             self._by_last_use.pop(key).quit()
         for template in [each for each in self._outdated if not each.load]:
             self._outdated.remove(template)
