@@ -10,7 +10,7 @@ from benchmarks.job import Job
 from benchmarks.timing import seconds
 from benchmarks.worker import new_memory
 
-_WARM_UPS = 5  # A store's slabs are new, and their pages cold, for its first few versions.
+_WARM_UPS = 8  # A store's slabs are new, and their pages cold, for its first few versions.
 _TURNS = 7
 
 

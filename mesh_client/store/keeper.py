@@ -1,10 +1,12 @@
 """The keeper: a store's actor on one host. It owns the slabs there, and fetches from others."""
 
 import asyncio
+import collections
 import importlib
 import math
 import os
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from mesh_client.errors import ActorError, SupervisionError
 from mesh_client.rdma import BufferLostError
 from mesh_client.rdma.byte_bundle import Box, ByteBundle
 from mesh_client.store.slabs import ALIGNMENT, OwnedSlab, Slab, aligned
+from mesh_server.transport.bulk.memory import HUGE_PAGE, make_huge
 
 _TRANSFER_SECONDS = 24 * 3600.0  # A part may be of any size. The loss of a host ends a transfer.
 _SPARE_VERSIONS = 4
@@ -48,6 +51,7 @@ class _Room:
         """Fills it from another host."""
         self._bundles: dict[Boxes, ByteBundle] = {}
         self._used: set[Boxes] = set()
+        self._is_huge = False
 
     def lend(self, boxes: Boxes) -> ByteBundle:
         if boxes not in self._bundles:
@@ -62,6 +66,12 @@ class _Room:
             dropping = self._bundles.pop(boxes).drop()
             when_done(dropping, dropping.exception)
         self._used.clear()
+
+    def prepare_for_reuse(self) -> None:
+        """Give it huge pages, once. They are slow to get, and several times faster to transfer."""
+        if not self._is_huge and (size := self.slab.size // HUGE_PAGE * HUGE_PAGE):
+            self._is_huge, view = True, self.slab.mapping.bytes[:size]
+            threading.Thread(target=make_huge, args=(view,), name="mesh-store", daemon=True).start()
 
     def free(self) -> None:
         self._used.clear()
@@ -78,6 +88,27 @@ class _Holding:
     rooms: list[_Room] = field(default_factory=list)
 
 
+class _Demand:
+    """How much of one rank's part this host's readers have asked for, from version to version.
+
+    The ranks of a tensor-parallel replica each want some columns, and together all of them. Rows
+    cross hosts several times faster than columns, so such a host fetches the next part whole.
+    """
+
+    def __init__(self) -> None:
+        self._version = self._last_total = 0
+        self._boxes: set[Box] = set()
+
+    def wants_all(self, version: int, boxes: Boxes, size: int) -> bool:
+        """Record a request, and return whether to fetch all `size` bytes for it."""
+        if _total(boxes) < size / 16:
+            return False
+        if version != self._version:
+            self._version, self._last_total, self._boxes = version, _total(self._boxes), set()
+        self._boxes.update(boxes)
+        return self._last_total >= 0.95 * size
+
+
 class Keeper(Actor):
     """Holds the parts that were published on its host, copies of others, and what readers fetched.
 
@@ -90,6 +121,7 @@ class Keeper(Actor):
         self._holdings: dict[int, _Holding] = {}
         self._spares: dict[Hashable, _Room] = {}
         """A publisher or a reader gets the slab that it had before, whose pages it has mapped."""
+        self._demands: dict[int, _Demand] = collections.defaultdict(_Demand)
         self._live: set[int] = set()
         self._last_dropped = 0
 
@@ -113,6 +145,7 @@ class Keeper(Actor):
                     room.free()
                 else:
                     room.vacate()
+                    room.prepare_for_reuse()
                     self._spares[room.purpose] = room
 
     @endpoint
@@ -123,17 +156,22 @@ class Keeper(Actor):
     @concurrent_endpoint(daemon=True)
     async def copy(self, version: int, rank: int, size: int, sources: Sequence[Any]) -> Slab:
         """Copy a whole part to this host, from the first of some keepers that gives it."""
-        room = self._new_part(version, rank, size)
-        boxes = (Box.of_range(ALIGNMENT, size - ALIGNMENT),)
-        room.transfer = _start(_fetch(room, boxes, version, rank, boxes, sources))
-        await asyncio.shield(room.transfer)
-        return room.name
+        room = self._holding(version).parts.get(rank)
+        if room is None or _has_failed(room):
+            room = self._start_copy(version, rank, size, sources)
+        name = room.name
+        if room.transfer:
+            await asyncio.shield(room.transfer)
+        return name
 
     @concurrent_endpoint(daemon=True)
     async def fetch(
-        self, version: int, wanted: dict[int, tuple[Boxes, Sequence[Any]]]
+        self, version: int, wanted: dict[int, tuple[Boxes, int, Sequence[Any]]]
     ) -> dict[int, list[Place]]:
-        """Bring boxes of some ranks' parts to this host, unless they are here, and say where."""
+        """Bring boxes of some ranks' parts to this host, unless they are here, and say where.
+
+        `wanted` has each rank's boxes, the size of its part, and the keepers that have it.
+        """
         places = await asyncio.gather(*(self._bring(version, k, *v) for k, v in wanted.items()))
         return dict(zip(wanted, places, strict=True))
 
@@ -174,12 +212,12 @@ class Keeper(Actor):
             room.slab.free()
 
     async def _bring(
-        self, version: int, rank: int, boxes: Boxes, sources: Sequence[Any]
+        self, version: int, rank: int, boxes: Boxes, size: int, sources: Sequence[Any]
     ) -> list[Place]:
-        holding = self._holding(version)
-        if (room := holding.parts.get(rank)) and room.transfer and not _has_failed(room):
-            await asyncio.shield(room.transfer)  # A copy of the whole part is on its way.
-            return [Place(room.name, box.start, False) for box in boxes]
+        holding, room = self._holding(version), self._holding(version).parts.get(rank)
+        if self._demands[rank].wants_all(version, boxes, size) or (room and not _has_failed(room)):
+            slab = await self.copy(version, rank, size, sources)
+            return [Place(slab, box.start, False) for box in boxes]
         fetched = holding.fetched
         if new := tuple(
             box for box in boxes if (rank, box) not in fetched or _has_failed(fetched[rank, box][0])
@@ -196,6 +234,12 @@ class Keeper(Actor):
         for transfer in {room.transfer for room, _ in found if room.transfer}:
             await asyncio.shield(transfer)
         return places
+
+    def _start_copy(self, version: int, rank: int, size: int, sources: Sequence[Any]) -> _Room:
+        room = self._new_part(version, rank, size)
+        boxes = (Box.of_range(ALIGNMENT, size - ALIGNMENT),)
+        room.transfer = _start(_fetch(room, boxes, version, rank, boxes, sources))
+        return room
 
     def _holding(self, version: int) -> _Holding:
         if version <= self._last_dropped and version not in self._live:
@@ -231,6 +275,10 @@ async def _checkpoint_step(name: str, *args: Any) -> Any:
     """Only a save or a load has a keeper import torch, and it serves on meanwhile."""
     module = await asyncio.to_thread(importlib.import_module, "mesh_client.store.checkpoints")
     return await asyncio.to_thread(getattr(module, name), *args)
+
+
+def _total(boxes: Iterable[Box]) -> int:
+    return sum(math.prod(box.shape) for box in boxes)
 
 
 def _has_failed(room: _Room) -> bool:

@@ -157,7 +157,7 @@ def _locate(snapshot: Snapshot, wanted: dict[int, tuple[Box, ...]]) -> dict[int,
         if isinstance(place := snapshot.places[rank], Slab):
             places[rank] = [Place(place, box.start, False) for box in boxes]
         else:
-            remote[rank] = boxes, place
+            remote[rank] = boxes, snapshot.sizes[rank], place
     try:
         return places | (
             snapshot.keeper.fetch.call_one(snapshot.id, remote).get() if remote else {}

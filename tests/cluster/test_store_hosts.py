@@ -106,7 +106,9 @@ def test_a_host_fetches_only_what_its_readers_need_and_only_once(hosts, trainers
     finally:
         source.resume()
     cache.kill()
-    assert values(readers.run.call(pull, store, None, MEGABYTES)) == [1, 1]
+    for version in range(2, 8):  # The later ones come in whole parts, into slabs that are reused.
+        assert values(readers.run.call(pull, store, None, MEGABYTES)) == [version - 1] * 2
+        trainers.run.call(publish, store, version, MEGABYTES).get(WAIT)
     store.stop().get(WAIT)
 
 
