@@ -95,6 +95,8 @@ class SpawnOptions(NamedTuple):
     restart: Restart | None
     on_failure: FailureCallback | None
     post_mortem: bool = False
+    auxiliary: bool = False
+    """Whether the procs only serve their host. They do not keep it from being set aside."""
 
     def check(self) -> None:
         """Raise `TypeError` for an argument of the wrong kind."""
@@ -152,6 +154,7 @@ def allocate_procs(
         name="" if options.name is None else lifecycle.check_name(options.name),
         shape=shape_to_proto(shape),
         post_mortem=options.post_mortem,
+        auxiliary=options.auxiliary,
         restart=launch_options.policy_of(options.restart) if options.restart else None,
         placement=_placement(ctx, shape, layout.get()) if is_known else None,
     )

@@ -88,6 +88,7 @@ class Keepers:
             for host in status.hosts
             if host.state in (inspection_pb2.CONDITION_RUNNING, inspection_pb2.CONDITION_SILENT)
             and (host.id != LOCAL_HOST or LOCAL_HOST in self._had_keepers)
+            and not host.replaced_by
             and (host.procs or not busy_only)
         ]
 
@@ -96,7 +97,7 @@ class Keepers:
         python = "" if host == LOCAL_HOST else self._pythons.get(host, remote[0] if remote else "")
         job, shape = here().ctx.job, Shape.unity()
         layout = finished(Layout(HostSet(job, [host], shape, python), needs_torch=False))
-        options = SpawnOptions(bootstrap=None, name=self._name, restart=None, on_failure=None)
+        options = SpawnOptions(None, self._name, restart=None, on_failure=None, auxiliary=True)
         procs = ProcMesh(allocate_procs(job, shape, layout, options), shape)
         keeper = self.running[host] = procs.spawn(self._name, Keeper, host)
         self._had_keepers.add(host)

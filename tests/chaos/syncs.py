@@ -59,7 +59,9 @@ class Run:
         self.random, self.counts, self.violations = random.Random(seed), collections.Counter(), []
         self.store, self.versions = StateStore("weights", copies=copies), {}
         self.procs = [
-            hosts.spawn_procs({"gpus": gpus}, preload=PRELOAD, restart=Restart(10**6, scope=each))
+            hosts.spawn_procs(
+                {"gpus": gpus}, preload=PRELOAD, restart=Restart(100, 1.0, scope=each)
+            )
             for gpus, each in ((1, scope), (2, "rank"))
         ]
         self.trainers = self.procs[0].spawn("trainers", Member, self.store)

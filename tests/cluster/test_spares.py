@@ -16,9 +16,12 @@ import mesh_client
 from mesh_api.v1.inspection_pb2 import CONDITION_RUNNING, GetStatusRequest
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
 from mesh_client import Actor, Restart, Workspace, attach_to_workers, endpoint, this_host
+from mesh_client.calls.future import finished
 from mesh_client.calls.scope import here
 from mesh_client.job import LocalJob, ProcessJob, SSHJob, job_load
 from mesh_client.job.config import read_job
+from mesh_client.meshes.hosts_and_procs import start_procs
+from mesh_client.meshes.placement import Layout, SpawnOptions
 from mesh_client.spmd import setup_torch_elastic_env
 from mesh_server.transport.grpc import rpc
 from support import MESH, WAIT, Runner, ask, die, eventually, generation, is_alive, values
@@ -218,11 +221,16 @@ def test_a_host_whose_ranks_keep_dying_is_set_aside(farm):
     dying, other = hosts.spawn_procs(restart=Restart(9)), hosts.spawn_procs(restart=Restart(1))
     runners, others = dying.spawn("dying", Runner), other.spawn("others", Runner).get(WAIT)
     monitor, victim, places = other.monitor().get(WAIT), runners.slice(hosts=1), []
+    options = SpawnOptions(None, "keeper", None, None, auxiliary=True)
+    auxiliary = start_procs(hosts.info.job, hosts.info.shape, finished(Layout(hosts.info)), options)
+    keepers = auxiliary.spawn("keepers", Runner).get(WAIT)
     for _ in range(7):
         places.append(ask(victim, agent_name))
         assert victim.run.call_one(die).exception(WAIT)
     assert "".join(places) == "bbbssss"
     assert recovered(monitor, others.run, agent_name) == ["a", "s"]
+    assert keepers.run.call(agent_name).get(WAIT).values() == ["a", "b"]
+    auxiliary.stop().get(WAIT)
     assert eventually(idle_spares) == [f"{socket.gethostname()} at {farm.agents['b'].address}"]
     assert "was set aside" in mesh("status")
 

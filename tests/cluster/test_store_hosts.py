@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import psutil
 import pytest
@@ -34,13 +35,13 @@ MEGABYTES = {"w": (512, 1024)}
 
 
 @pytest.fixture(scope="module")
-def agents():
+def agents(job):
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(Agent(name)) for name in ("a", "b", "spare")]
 
 
 @pytest.fixture(scope="module")
-def hosts(agents, job):
+def hosts(agents):
     *workers, spare = (agent.address for agent in agents)
     attached = attach_to_workers(workers=workers, spares=[spare], ca="trust_all_connections")
     yield attached
@@ -125,15 +126,16 @@ def test_a_pull_that_cannot_get_all_its_bytes_writes_none(hosts, procs):
     store.stop().get(WAIT)
 
 
-def test_hosts_share_a_save_and_a_load(hosts, procs, readers, tmp_path):
-    first, second = StateStore("first"), StateStore("second")
-    procs.spawn("ranks", Runner).run.call(publish, first, 5).get(WAIT)
-    assert first.save(tmp_path).get(WAIT) == 5 and len(os.listdir(tmp_path)) == 3
-    assert second.load(tmp_path).get(WAIT) == 5
-    assert sorted(keepers(second)) == hosts.info.ids
-    assert values(readers.run.call(pull, second)) == [5, 5]
-    for stopping in (first.stop(), second.stop()):
-        stopping.get(WAIT)
+def test_hosts_share_a_save_and_a_load(hosts, procs, tmp_path):
+    store = StateStore("files")
+    store.load(Path(__file__).parents[1] / "unit/stored/store-checkpoint-1").get(WAIT)
+    assert sorted(keepers(store)) == hosts.info.ids
+    procs.spawn("ranks", Runner).run.call(publish, store, 5).get(WAIT)
+    assert store.save(tmp_path).get(WAIT) == 5 and len(os.listdir(tmp_path)) == 3
+    assert store.load(tmp_path, version=6).get(WAIT) == 6
+    store.pull(state := state_of(-1, 1), version=6).get(WAIT)
+    check(state, 5, 1)
+    store.stop().get(WAIT)
 
 
 def test_syncs_under_kills_give_no_torn_version(hosts):

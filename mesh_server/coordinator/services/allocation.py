@@ -48,7 +48,7 @@ class AllocationService(allocation_pb2_grpc.AllocationServicer):
         mesh = self._ownership.add_procs(
             request.owner, request.name, shape, bootstrap, request.restart
         )
-        mesh.post_mortem = request.post_mortem
+        mesh.post_mortem, mesh.is_auxiliary = request.post_mortem, request.auxiliary
         if is_placed:
             self._job.place(mesh, request.placement, gpus)
         return allocation_pb2.AllocateResponse(mesh=mesh.id)

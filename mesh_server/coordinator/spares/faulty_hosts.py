@@ -92,7 +92,8 @@ class FaultyHosts:
         if host.successor or host.lost or not (counter and counter.is_faulty(host.id)):
             return False
         others = {proc.mesh for proc in host.procs.values() if proc.can_fail} - {mesh}
-        if mesh.is_ending or not all(each.restart_decider.max_restarts for each in others):
+        can_go_on = all(each.restart_decider.max_restarts or each.is_auxiliary for each in others)
+        if mesh.is_ending or not can_go_on:
             return False
         await self._pools.replace(host, is_faulty=True)
         if (spare := self._hosts.latest(host.id)) is host:

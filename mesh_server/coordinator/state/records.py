@@ -150,6 +150,8 @@ class ProcMeshRecord(MeshRecord[ProcRecord]):
     """A mesh of procs."""
 
     is_named: bool = True
+    is_auxiliary: bool = False
+    """Whether its procs only serve their host, and so never need to move."""
     post_mortem: bool = False
     may_exit: bool = False
     """Whether a proc that exits with status 0 has finished, rather than failed."""

@@ -256,12 +256,17 @@ class AllocateRequest(google.protobuf.message.Message):
     STAGED_FIELD_NUMBER: builtins.int
     BOOTSTRAP_FIELD_NUMBER: builtins.int
     POST_MORTEM_FIELD_NUMBER: builtins.int
+    AUXILIARY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A name for reports and logs. If empty, the mesh takes that of its first actor mesh."""
     staged: builtins.int
     """The key under which `Spawn.Stage` holds the first pieces of `bootstrap`. Zero for none."""
     post_mortem: builtins.bool
     """Whether any exception in an endpoint opens the debugger."""
+    auxiliary: builtins.bool
+    """Whether its procs only serve their host, as a store's keepers do. They stay on a host that is
+    set aside, and do not keep it from that.
+    """
     @property
     def owner(self) -> mesh_api.v1.common_pb2.Owner:
         """Who owns the mesh."""
@@ -293,9 +298,10 @@ class AllocateRequest(google.protobuf.message.Message):
         staged: builtins.int = ...,
         bootstrap: collections.abc.Iterable[mesh_api.v1.common_pb2.Piece] | None = ...,
         post_mortem: builtins.bool = ...,
+        auxiliary: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["owner", b"owner", "placement", b"placement", "restart", b"restart", "shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bootstrap", b"bootstrap", "name", b"name", "owner", b"owner", "placement", b"placement", "post_mortem", b"post_mortem", "restart", b"restart", "shape", b"shape", "staged", b"staged"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["auxiliary", b"auxiliary", "bootstrap", b"bootstrap", "name", b"name", "owner", b"owner", "placement", b"placement", "post_mortem", b"post_mortem", "restart", b"restart", "shape", b"shape", "staged", b"staged"]) -> None: ...
 
 Global___AllocateRequest: typing_extensions.TypeAlias = AllocateRequest
 
