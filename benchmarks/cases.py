@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import broadcast, bundles, floors, measurements, routing, weight_sync
+from benchmarks import broadcast, bundles, floors, measurements, recovery, routing, weight_sync
 from benchmarks.carriers import TENSOR_BYTES
 from benchmarks.job import HOSTS, Job
 from benchmarks.worker import BUFFER_BYTES
@@ -144,6 +144,29 @@ def _weight_sync(*, between_hosts: bool) -> list[Case]:
             ),
         ]
     return cases
+
+
+def _recovery_trials(size: str) -> dict[str, list[Case]]:
+    cases = [
+        Case(
+            f"kill-to-step-{size}",
+            f"from SIGKILL of a host to the next FSDP step, {size} Llama",
+            partial(recovery.kill_to_step, size=size),
+            {"actormesh": 5},
+            None,
+            ("torchrun",),
+        ),
+        Case(
+            f"publish-step-{size}",
+            "that step, if each publishes two copies of the state",
+            partial(recovery.publishing_step, size=size),
+            {"actormesh": None},
+            None,
+            peers=(),
+            unit="plain steps",
+        ),
+    ]
+    return {case.name: [case] for case in cases}
 
 
 # The cases of a trial run in this order, in one fresh process.
@@ -453,6 +476,8 @@ TRIALS = {
             ("ray",),
         ),
     ],
+    **_recovery_trials("10M"),
+    **_recovery_trials("135M"),
 }
 
 CASES = {case.name: case for cases in TRIALS.values() for case in cases}

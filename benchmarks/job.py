@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -69,6 +70,13 @@ class Job:
         sync: Callable[[], object]
         sync = importlib.import_module(self._adapter).mirror(source, workspace)
         return sync
+
+    def training(self, size: str) -> Any:
+        """Return a new run that trains a Llama of one of `llama.SIZES`, and survives a kill."""
+        folder = Path(tempfile.mkdtemp())
+        os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+        importlib.import_module("benchmarks.llama").save_model(size, folder)
+        return importlib.import_module(f"{self._adapter}_training").Training(folder)
 
     def stop_workers(self) -> None:
         """Return once the workers' processes are gone. The trial's time limit bounds the wait."""

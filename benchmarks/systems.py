@@ -49,6 +49,7 @@ SYSTEMS = {
         "Ray", "compiled", "ray_compiled", {**_RAY, "RAY_CGRAPH_get_timeout": "120"}
     ),
     "rsync": System("rsync", "", "rsync"),
+    "torchrun": System("torchrun", "", "torchrun"),
     "floor": System(FLOOR, "", "bare"),
     "floor-grpc": System(FLOOR, "gRPC stream", "bare_grpc"),
 }
