@@ -11,6 +11,8 @@ from chaos import command, plan
 from chaos.checker import check
 from chaos.cluster import Cluster
 from chaos.runner import run_job
+from chaos.training import checker as training_checker
+from chaos.training import runner as training_runner
 
 _MOST_SHOWN = 5
 
@@ -26,7 +28,11 @@ def _arguments():
     endings = tuple(plan.ENDINGS)
     add("--endings", nargs="+", choices=endings, default=endings, help="the ways to end a job")
     add("--per-job", type=int, default=plan.FAULTS_PER_JOB, help="the faults before each ending")
-    return command.parse(parser)
+    add("--host-faults", type=int, help="in the training job; default: a 25th of --faults")
+    options = command.parse(parser)
+    if options.host_faults is None:
+        options.host_faults = options.faults // 25
+    return options
 
 
 def _run(options, directory):
@@ -45,10 +51,30 @@ def _run(options, directory):
             print(f"job {number}, ended by {job.ending}: {len(violations)} violations", flush=True)
             if violations or time.monotonic() > deadline:
                 break
-    _summarize(totals, time.monotonic() - began)
+        if jobs:
+            _summarize(totals, time.monotonic() - began)
+        if options.host_faults and not violations:
+            return _train(cluster, options, directory / "training.jsonl")
     groups = itertools.groupby(violations, lambda violation: violation.check)
     shown = [each for _, alike in groups for each in itertools.islice(alike, _MOST_SHOWN)]
     return [f"seed {options.seed}, {promise}: {text}" for promise, _, text in shown]
+
+
+def _train(cluster, options, path):
+    """Return the first few violations in the training job, which has `--seconds` of its own."""
+    began = time.monotonic()
+    events = training_runner.run_job(
+        cluster, options.seed, options.host_faults, path, options.patience, began + options.seconds
+    )
+    violations = list(training_checker.check(events))
+    totals = collections.Counter(
+        each.name if each.kind == "fault" else each.kind for each in events
+    )
+    faults = ", ".join(f"{totals[name]} {name}" for name in training_runner.NAMES if totals[name])
+    print(f"training job, in {time.monotonic() - began:.0f} s: {len(violations)} violations")
+    print(f"host faults: {faults}")
+    print("events:", ", ".join(f"{totals[k]} {k}" for k in ("stepped", "restored", "pulled")))
+    return [f"seed {options.seed}, {text}" for text in violations[:_MOST_SHOWN]]
 
 
 def _summarize(totals, seconds):

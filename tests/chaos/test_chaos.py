@@ -45,6 +45,13 @@ def test_a_signal_to_every_process_loses_no_work_in_silence(command):
     assert done.stdout.count("sigterm to all: 0 violations") == 2
 
 
+def test_training_loses_a_host_and_its_replacement_and_no_state_is_torn(command):
+    done = command("chaos", "--seed 0 --faults 0 --host-faults 1")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    assert "1 kill host and its replacement" in done.stdout
+    assert not re.search(r"[:,] 0 (?!violations)", done.stdout), "something never happened"
+
+
 def test_planted_bugs_are_caught_with_the_seed_and_the_history(command, tmp_path):
     bugs = "forget_to_resend resend_twice resend_backwards refuse_transfers accept_any_token"
     bugs += " stop_too_soon drop_in_silence"
