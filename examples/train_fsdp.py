@@ -1,9 +1,11 @@
 """Fine-tune a Hugging Face language model under FSDP2 and tensor parallelism.
 
+If a rank dies, or a host of a job that has spares, it goes on from a copy of its state in memory.
 When it is preempted it saves a checkpoint. Run it again, on any number of ranks, and it resumes.
 """
 
 import argparse
+import contextlib
 import logging
 import shutil
 import signal
@@ -23,9 +25,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from mesh_client import Actor, HostMesh, ProcMesh, endpoint, per_rank, this_host
+from mesh_client import (
+    Actor,
+    HostMesh,
+    ProcMesh,
+    Restart,
+    StoppedError,
+    SupervisionError,
+    endpoint,
+    per_rank,
+    this_host,
+)
 from mesh_client.job import hosts_from_config
 from mesh_client.spmd import device_mesh
+from mesh_client.store import StateStore, VersionGoneError
 
 MODEL_TYPES = ("llama", "mistral", "qwen2")  # Their layers have the names that `shard` uses.
 WARMUP_STEPS = 10
@@ -51,8 +64,8 @@ def shard(model: transformers.PreTrainedModel, mesh: DeviceMesh) -> None:
 class Trainer(Actor):
     """One rank. It holds a shard of the model and of the optimizer's state."""
 
-    def __init__(self, model_name: str, checkpoints: Path) -> None:
-        self.mesh, self.checkpoints = device_mesh(), checkpoints
+    def __init__(self, model_name: str, checkpoints: Path, store: StateStore) -> None:
+        self.mesh, self.checkpoints, self.store = device_mesh(), checkpoints, store
         transformers.logging.disable_progress_bar()
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             model_name, dtype=torch.float32
@@ -60,47 +73,70 @@ class Trainer(Actor):
         shard(self.model, self.mesh)
         # `foreach` would batch parameters that are split along "tp" with ones that are not.
         self.optimizer = torch.optim.AdamW(self.model.parameters(), foreach=False)
+        self.saved, self.publishing = self._last_saved_step(), None
+        self.done = self._resume()
 
     @endpoint
-    def step(self, step: int, tokens: Tensor, lr: float) -> float:
-        """Train on this rank's part of a batch, and return its loss."""
+    def progress(self) -> int:
+        """Return how many steps are done."""
+        return self.done
+
+    @endpoint
+    def step(self, step: int, tokens: Tensor, lr: float, publish: bool) -> float | None:
+        """Train on this rank's part of a batch and return its loss. Out of turn, return None."""
+        if step != self.done + 1:  # The ranks were replaced between two calls.
+            return None
         torch.manual_seed(step * self.mesh["dp"].size() + self.mesh["dp"].get_local_rank())
         tokens = tokens.to(self.mesh.device_type)
         logits = self.model(tokens[:, :-1], use_cache=False).logits
         loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
         loss.backward()
         self.optimizer.param_groups[0]["lr"] = lr
+        if self.publishing:  # The last state was being copied until now, and may not change.
+            self.publishing.get()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.done = step
+        if publish:
+            self.publishing = self.store.publish(self._state(), version=step)
         return loss.item()
 
     @endpoint
-    def save(self, step: int) -> None:
-        """Write a checkpoint, each rank its own shards. Only then remove the earlier ones."""
-        dcp.save(self._state(), checkpoint_id=self.checkpoints / f"step-{step}")
-        for earlier in self._saved_steps()[:-1] if dist.get_rank() == 0 else ():
-            shutil.rmtree(self.checkpoints / f"step-{earlier}")
-
-    @endpoint
-    def resume(self) -> int:
-        """Load the latest checkpoint, if there is one, and return how many steps are done."""
-        step = max(self._saved_steps(), default=0)
-        latest = [0] * dist.get_world_size()
-        dist.all_gather_object(latest, step)
-        if len(set(latest)) > 1:
-            raise RuntimeError(f"{self.checkpoints} must be on a file system that the hosts share")
-        if step:
-            state = self._state()
-            dcp.load(state, checkpoint_id=self.checkpoints / f"step-{step}")
-            if state["version"] != CHECKPOINT_VERSION:
-                raise RuntimeError(f"{self.checkpoints} has the unknown version {state['version']}")
-            parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-            set_state_dict(self.model, self.optimizer, **parts)
-        return step
+    def save(self) -> int:
+        """Write a checkpoint, each rank its own shards, and return its step. Remove older ones."""
+        if self.done > self.saved:
+            dcp.save(self._state(), checkpoint_id=self.checkpoints / f"step-{self.done}")
+            self.saved = self.done
+            for earlier in self._saved_steps()[:-1] if dist.get_rank() == 0 else ():
+                shutil.rmtree(self.checkpoints / f"step-{earlier}")
+        return self.saved
 
     def __cleanup__(self, error: BaseException | None) -> None:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+    def _resume(self) -> int:
+        """Load the state from memory, or else from the last checkpoint. Return its step."""
+        state, step = self._state(), None
+        with contextlib.suppress(VersionGoneError):  # Every host that had a copy was lost.
+            step = self.store.restore(state).get()
+        if step is None and (step := self.saved):
+            dcp.load(state, checkpoint_id=self.checkpoints / f"step-{step}")
+            if state["version"] != CHECKPOINT_VERSION:
+                raise RuntimeError(f"{self.checkpoints} has the unknown version {state['version']}")
+        if step:
+            parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+            set_state_dict(self.model, self.optimizer, **parts)
+        else:
+            self.optimizer.state.clear()  # `_state` has filled it, by a step that must not count.
+        return step
+
+    def _last_saved_step(self) -> int:
+        steps = [0] * dist.get_world_size()
+        dist.all_gather_object(steps, max(self._saved_steps(), default=0))
+        if len(set(steps)) > 1:
+            raise RuntimeError(f"{self.checkpoints} must be on a file system that the hosts share")
+        return steps[0]
 
     def _state(self) -> dict:
         model, optimizer = get_state_dict(self.model, self.optimizer)
@@ -137,23 +173,45 @@ def batch_at(step: int, windows: Tensor, size: int) -> Tensor:
     return windows[torch.randint(len(windows), (size,), generator=generator)]
 
 
+def run_steps(
+    trainers: Trainer, windows: Tensor, options: argparse.Namespace, preempted: threading.Event
+) -> bool:
+    """Train from where the trainers are. Return False if they were replaced, and went back."""
+    done = trainers.progress.call().get().item(dp=0, tp=0)
+    print(f"Training {options.model} on {trainers.extent}, with {done} steps done.", flush=True)
+    for step in range(done + 1, options.steps + 1):
+        parts = per_rank(batch_at(step, windows, options.batch).chunk(trainers.size("dp")), "dp")
+        lr, publish = options.lr * min(1, step / WARMUP_STEPS), step % options.publish_every == 0
+        if None in (losses := trainers.step.call(step, parts, lr, publish).get().values()):
+            return False
+        print(f"step {step}: loss {statistics.fmean(losses):.6f}", flush=True)
+        if preempted.is_set() and step < options.steps:
+            save(trainers, options)
+            sys.exit("Stopped early. Run the same command again to resume.")
+        if step % options.save_every == 0 and step < options.steps:
+            save(trainers, options)
+    return save(trainers, options) >= options.steps
+
+
+def save(trainers: Trainer, options: argparse.Namespace) -> int:
+    """Have the trainers write a checkpoint, and return its step."""
+    step = trainers.save.call().get().item(dp=0, tp=0)
+    print(f"Saved step {step} in {options.checkpoints}.", flush=True)
+    return step
+
+
 def train(procs: ProcMesh, windows: Tensor, options: argparse.Namespace) -> None:
     """Train on a {dp, tp} mesh until the last step, or until the job is preempted."""
-    trainers = procs.spawn("trainers", Trainer, options.model, options.checkpoints)
-    done = trainers.resume.call().get().item(dp=0, tp=0)
-    print(f"Training {options.model} on {procs.extent}, with {done} steps done.", flush=True)
-    preempted = watch_for_preemption(procs)
-    for step in range(done + 1, options.steps + 1):
-        parts = batch_at(step, windows, options.batch).chunk(procs.size("dp"))
-        lr = options.lr * min(1, step / WARMUP_STEPS)
-        losses = trainers.step.call(step, per_rank(parts, dim="dp"), lr).get()
-        print(f"step {step}: loss {statistics.fmean(losses.values()):.6f}", flush=True)
-        must_stop = preempted.is_set() and step < options.steps
-        if must_stop or step == options.steps or step % options.save_every == 0:
-            trainers.save.call(step).get()
-            print(f"Saved step {step} in {options.checkpoints}.", flush=True)
-        if must_stop:
-            sys.exit("Stopped early. Run the same command again to resume.")
+    store = StateStore("state", copies=2 if options.job else 1, keep=1)
+    trainers = procs.spawn("trainers", Trainer, options.model, options.checkpoints, store)
+    preempted, is_finished = watch_for_preemption(procs), False
+    while not is_finished:
+        try:
+            is_finished = run_steps(trainers, windows, options, preempted)
+        except StoppedError:
+            raise
+        except SupervisionError:
+            pass  # The ranks are being replaced. If they cannot be, the failure ends the script.
 
 
 def read_windows(options: argparse.Namespace) -> Tensor:
@@ -177,7 +235,12 @@ def start_procs(hosts: HostMesh, options: argparse.Namespace) -> ProcMesh:
         raise ValueError(f"--tp {options.tp} does not divide the {ranks} ranks of a host")
     if options.batch % (dp := len(hosts) * ranks // options.tp):
         raise ValueError(f"--batch {options.batch} cannot be divided among {dp} replicas")
-    procs = hosts.spawn_procs({"gpus": ranks}, devices="free" if gpus else None)
+    procs = hosts.spawn_procs(
+        {"gpus": ranks},
+        devices="free" if gpus else None,
+        preload=["transformers", "mesh_client.store"],
+        restart=Restart(max_restarts=5, within=600, scope="mesh"),
+    )
     procs.logging_option(level=logging.WARNING).get()  # Or each rank would log its HTTP requests.
     return procs.flatten("rank").split(rank=("dp", "tp"), tp=options.tp)
 
@@ -196,9 +259,10 @@ def parse_options() -> argparse.Namespace:
     add("--length", type=int, default=64, help="tokens in a sequence; default: %(default)s")
     add("--lr", type=float, default=5e-5, help="default: %(default)s")
     add("--save-every", type=int, default=50, metavar="STEPS", help="default: %(default)s")
+    add("--publish-every", type=int, default=1, metavar="STEPS", help="to memory; default: 1")
     add("--checkpoints", type=Path, default="checkpoints", help="default: %(default)s")
     options = parser.parse_args()
-    for name in ("ranks", "tp", "steps", "batch", "length", "lr", "save_every"):
+    for name in ("ranks", "tp", "steps", "batch", "length", "lr", "save_every", "publish_every"):
         if (value := getattr(options, name)) is not None and not value > 0:
             parser.error(f"--{name.replace('_', '-')} must be positive, not {value}")
     options.checkpoints = options.checkpoints.absolute()

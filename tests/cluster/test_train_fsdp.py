@@ -1,20 +1,49 @@
-"""The FSDP example on two Slurm nodes: cancelled in mid-run, resumed, and checked against torch."""
+"""The FSDP example loses a host, is preempted and resumed, and is checked against torch."""
 
+import contextlib
 import re
 import runpy
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from support import WAIT, eventually
-from support.slurm_cluster import cluster  # noqa: F401 (a fixture)
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_fsdp.py"
-KILL_WAIT = 120  # The host agents exit by themselves, as soon as the run has saved.
-PATIENCE = 5 * WAIT  # Each of five processes imports transformers.
+PATIENCE = 5 * WAIT  # Each host's template imports transformers.
 OPTIONS = {"batch": 4, "length": 16, "lr": 0.02}
+# The three runs share a script and its hosts, so that transformers is imported only once for each.
+THREE_RUNS = f"""
+    import functools, runpy
+    import mesh_client.job
+    from mesh_client.store import StateStore
+
+    def watch(store):
+        store.pin(min_version=3).get().release()
+        say("a copy is safe")
+
+    def make_and_watch(store, *args, **kwargs):
+        StateStore.__init__ = make
+        make(store, *args, **kwargs)
+        threading.Thread(target=watch, args=[store], daemon=True).start()
+
+    def train(*flags):
+        sys.argv += flags
+        say("=====")
+        runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
+
+    make, StateStore.__init__ = StateStore.__init__, make_and_watch
+    mesh_client.job.hosts_from_config = functools.cache(mesh_client.job.hosts_from_config)
+    try:
+        train("--steps=1000000")
+    except SystemExit as ending:
+        say(ending)
+    train(f"--steps={{input()}}")
+    train("--checkpoints=calm")
+"""
 
 
 def save_tiny_llama(folder):
@@ -44,8 +73,8 @@ def save_tiny_llama(folder):
 
 
 def losses_in(output):
-    """The loss of each step, as it was printed."""
-    return {int(step): loss for step, loss in re.findall(r"^step (\d+): loss (.+)$", output, re.M)}
+    """Each step and its loss, as they were printed."""
+    return [(int(at), loss) for at, loss in re.findall(r"step (\d+): loss ([\d.]+)", output)]
 
 
 @pytest.fixture(scope="module")
@@ -78,41 +107,49 @@ def losses_in_one_process(example, model, text, steps):
     return losses
 
 
+def kill_a_trainers_host(script):
+    """Kill a host agent that has trainers, and its procs. Its templates then remove its sockets."""
+    agents = [each for each in script.children() if "--until-eof" in each.cmdline()]
+    hosts = [[each, *(p for t in each.children() for p in t.children())] for each in agents]
+    for process in max(hosts, key=len):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 @pytest.mark.timeout(4 * PATIENCE)
-def test_a_cancelled_run_saves_and_the_next_goes_on_as_if_it_had_not_stopped(
-    cluster,  # noqa: F811
-    example,
-    model,
-    tmp_path,
+def test_a_run_that_loses_a_host_and_is_then_preempted_gives_the_losses_of_a_calm_one(
+    run, example, model, tmp_path
 ):
-    (tmp_path / "mesh.toml").write_text('[hosts.trainers]\nkind = "slurm"\nhosts = 2\n')
+    (tmp_path / "mesh.toml").write_text('[hosts.farm]\nkind = "process"\nhosts = 2\nspares = 1\n')
     (text := tmp_path / "verse.txt").write_text("Der Bär läuft über die Brücke.\n" * 20, "utf-8")
-    options = {**OPTIONS, "model": model, "text": text, "job": "trainers", "ranks": 2, "tp": 2}
+    options = {**OPTIONS, "model": model, "text": text, "job": "farm", "ranks": 2, "tp": 2}
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    script = run(THREE_RUNS, "--save-every=1000000", *flags, env={"OMP_NUM_THREADS": "1"})
 
-    def start(**more):
-        flags = [f"--{name}={value}" for name, value in {**options, **more}.items()]
-        command = ["env", "-C", tmp_path, sys.executable, EXAMPLE, "--save-every=1000000", *flags]
-        return cluster.start(*command, env={"OMP_NUM_THREADS": "1"})
+    def reach(pattern):
+        def has_come():
+            return re.search(pattern, script.stdout, re.DOTALL)
 
-    cancelled = start(steps=1000000)
-    eventually(lambda: "step 2:" in cancelled.stdout or cancelled.process.poll(), PATIENCE)
-    cluster.ask("scancel", *cluster.queue())
-    assert cancelled.wait(PATIENCE) == 1
-    assert "again to resume" in cancelled.stderr, cancelled.stderr
-    before = losses_in(cancelled.stdout)
-    eventually(lambda: not cluster.ask("squeue", "-h"))
+        eventually(lambda: has_come() or script.process.poll() is not None, PATIENCE)
+        assert has_come(), script.stderr
 
-    steps = len(before) + 3
-    resumed = start(steps=steps)
-    assert resumed.wait(PATIENCE) == 0, resumed.stderr
-    assert f"{{dp: 2, tp: 2}}, with {len(before)} steps done" in resumed.stdout
-    assert [each.name for each in (tmp_path / "checkpoints").iterdir()] == [f"step-{steps}"]
+    reach("a copy is safe")
+    kill_a_trainers_host(script)
+    reach("steps done.*steps done.*loss.*loss")
+    assert not list((checkpoints := script.directory / "checkpoints").iterdir())
+    script.process.terminate()
+    reach("again to resume")
+    script.enter(steps := losses_in(script.stdout)[-1][0] + 3)
+    assert script.wait(PATIENCE) == 0, script.stderr
 
-    calm = start(steps=steps, checkpoints="calm")
-    assert calm.wait(PATIENCE) == 0, calm.stderr
-    losses = losses_in(calm.stdout)
+    _, disturbed, resumed, calm = script.stdout.split("=====")
+    assert "its host was lost" in script.stderr
+    assert disturbed.count("with 0 steps done") == 1
+    assert f"{{dp: 2, tp: 2}}, with {steps - 3} steps done" in resumed
+    assert [each.name for each in checkpoints.iterdir()] == [f"step-{steps}"]
+    losses = dict(losses_in(calm))
     assert list(losses) == list(range(1, steps + 1))
-    assert before | losses_in(resumed.stdout) == losses
+    assert set(losses_in(disturbed + resumed)) == losses.items()
     # Sums are taken in another order there, so only the first steps are close.
     alone = losses_in_one_process(example, model, text, 5)
     assert [float(losses[step]) for step in range(1, 6)] == pytest.approx(alone, abs=1e-3)
