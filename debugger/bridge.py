@@ -9,7 +9,7 @@ import pdb
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType, TracebackType
 from typing import Any, Protocol
 
@@ -46,12 +46,17 @@ class Debuggee(Protocol):
     def find_source(self, frame: FrameType) -> None:
         """Put a frame's source in `linecache`, from the controller if this host lacks the file."""
 
+    def synced_directories(self) -> Mapping[str, str]:
+        """Return each directory that has been synced to this host, with the one that it mirrors."""
+
 
 class Bridge(pdb.Pdb):
     """The pdb of one actor thread. It outlasts a pause, so its breakpoints hold in later calls."""
 
     def __init__(self, debuggee: Debuggee, frames: Frames) -> None:
-        self.stream = PdbStream(debuggee.emit, self._describe, debuggee.is_stopping)
+        self.stream = PdbStream(
+            debuggee.emit, self._describe, debuggee.is_stopping, self._has_editor
+        )
         stream: Any = self.stream
         super().__init__(stdin=stream, stdout=stream, nosigint=True)
         self.breaks = {}  # bdb starts with those of every debugger in the process.
@@ -88,7 +93,7 @@ class Bridge(pdb.Pdb):
         finally:
             self._error = ""
             self._resume()
-        if self.breaks:
+        if self.breaks or self._has_editor():
             sys.settrace(self.trace_dispatch)
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -99,7 +104,7 @@ class Bridge(pdb.Pdb):
         elif self._is_tracking and self._is_settled():
             self._resume()
         result = super().trace_dispatch(frame, event, arg)
-        if frame is self._outermost and event == "return" and not _is_suspending(frame):
+        if frame is self._outermost and event == "return" and not is_suspending(frame):
             self._finish()
         return result
 
@@ -190,6 +195,9 @@ class Bridge(pdb.Pdb):
     do_cl = do_clear
     do_q = do_exit = do_EOF = do_run = do_restart = do_quit
 
+    def _has_editor(self) -> bool:
+        return False
+
     def _may_pause(self) -> bool:
         return not self._is_paused and not self._debuggee.is_stopping()
 
@@ -269,5 +277,6 @@ class _Interpreter(code.InteractiveConsole):
         self._stream.write(data)
 
 
-def _is_suspending(frame: FrameType) -> bool:
+def is_suspending(frame: FrameType) -> bool:
+    """Whether a frame that returns is only pausing, at a `yield` or an `await`."""
     return frame.f_code.co_code[frame.f_lasti] in _SUSPENDING

@@ -33,6 +33,13 @@ class Frames:
             caller = caller.f_back
         return caller is not None and not self.is_runtime(caller)
 
+    def is_within_call(self, frame: FrameType) -> bool:
+        """Whether a frame is the user's, and not a library's that the runtime uses for itself."""
+        callers = (each for each, _ in traceback.walk_stack(frame))
+        runtime = next(filter(self.is_runtime, callers), None)
+        is_called = runtime is None or runtime.f_code.co_filename in self._entries
+        return is_called and self.is_for_user(frame)
+
     def of_call(self, frame: FrameType) -> list[FrameType]:
         """Return the user's frames from `frame` out to the runtime's call, innermost first."""
         callers = (each for each, _ in traceback.walk_stack(frame))

@@ -17,6 +17,10 @@ class Resumed(BaseException):
     """Raised by `readline` to leave pdb's command loop, when the actor must resume or stop."""
 
 
+class EditorAttached(BaseException):
+    """Raised by `readline` to leave pdb's command loop, when an editor is to have the pause."""
+
+
 def printable(text: str) -> str:
     """Return `text` with lone surrogates escaped, since a protobuf string cannot hold them."""
     return text.encode(errors="backslashreplace").decode()
@@ -30,10 +34,12 @@ class PdbStream(io.TextIOBase):
         emit: Callable[[DebugEvent], None],
         describe: Callable[[], Prompt],
         is_stopping: Callable[[], bool],
+        has_editor: Callable[[], bool],
     ) -> None:
         self._emit = emit
         self._describe = describe
         self._is_stopping = is_stopping
+        self._has_editor = has_editor
         self._input: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._tail = ""
         self._room = MAX_OUTPUT
@@ -71,18 +77,21 @@ class PdbStream(io.TextIOBase):
             self.write("\n")
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
-        """Report the prompt, and wait for a line or raise `Resumed`."""
+        """Report the prompt, and wait for a line or raise `Resumed` or `EditorAttached`."""
         prompt = self._describe()
         prompt.text, self._tail, self._room = printable(self._tail), "", MAX_OUTPUT
-        if not self._must_leave():
+        if not self.must_leave():
             self._emit(DebugEvent(prompt=prompt))
         line = ""
-        while not self._must_leave():
+        while not self.must_leave():
+            if self._has_editor():
+                raise EditorAttached
             if line:
                 return line
             with contextlib.suppress(queue.Empty):
                 line = self._input.get(timeout=_POLL_SECONDS)
         raise Resumed
 
-    def _must_leave(self) -> bool:
+    def must_leave(self) -> bool:
+        """Whether the pause must end."""
         return self.released or self._is_stopping()

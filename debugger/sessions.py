@@ -17,6 +17,8 @@ from mesh_api.v1.debugger_pb2 import (
 P = TypeVar("P", bound=Hashable)
 Listener = Callable[[DebuggerAttachResponse], object]
 
+HAS_EDITOR = "has an editor attached"
+
 
 class SessionNotFoundError(LookupError):
     """No paused session matches what the user asked for."""
@@ -136,7 +138,10 @@ class Sessions(Generic[P]):
         is_known = any(
             each.pause.mesh == mesh and (each.is_paused or each.listeners) for each in self._all()
         )
-        session.prompt, session.is_paused, session.is_waiting = prompt, True, True
+        session.prompt, session.is_paused, session.is_waiting = prompt, True, not prompt.has_editor
+        if prompt.has_editor:
+            session.notify(DebuggerAttachResponse(ending=HAS_EDITOR))
+            return None
         session.notify(DebuggerAttachResponse(prompt=prompt.text))
         return None if is_known else prompt.pause
 

@@ -15,11 +15,13 @@ from mesh_client.calls.future import Future
 from mesh_client.calls.port import Port
 from mesh_client.calls.receiver import PortReceiver
 from mesh_client.calls.scatter import per_rank
+from mesh_client.calls.stream import Stream
 from mesh_client.controller.controller import shutdown_context
 from mesh_client.controller.fault_hook import unhandled_fault_hook
 from mesh_client.debugging.debug_controller import DebugSessionInfo, debug_controller
 from mesh_client.errors import (
     ActorError,
+    ChannelClosedError,
     MeshFailure,
     StoppedError,
     SupervisionError,
@@ -124,6 +126,7 @@ __all__ = [
     "Allocator",
     "BootstrapCommand",
     "Channel",
+    "ChannelClosedError",
     "CondaEnvironment",
     "Context",
     "DebugSessionInfo",
@@ -151,6 +154,7 @@ __all__ = [
     "Slice",
     "StaticRemoteAllocInitializer",
     "StoppedError",
+    "Stream",
     "SupervisionError",
     "SyncResult",
     "UnpicklableError",

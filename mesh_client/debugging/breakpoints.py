@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import mesh_server
 from mesh_api.v1.agent_pb2 import ProcEvent
-from mesh_api.v1.debugger_pb2 import DebugCommand, DebugEvent, Pause, Source
+from mesh_api.v1.debugger_pb2 import DebugCommand, DebugEvent, EditorUpdate, Pause, Source
 from mesh_client.actors import hooks
 from mesh_client.calls import scope
 from mesh_client.calls.scope import ProcContext, RunningActor, Scope
@@ -25,11 +25,12 @@ from mesh_server.model.failures import printable
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.limits import MIB
 from mesh_server.model.wire import shape_from_proto
+from mesh_server.model.workspace import WORKSPACE_VARIABLE
 from mesh_server.transport import loop as io
 from mesh_server.transport.waiting import Flag
 
 if TYPE_CHECKING:
-    from debugger.bridge import Bridge
+    from debugger.editor_bridge import EditorBridge
 
 _SDK = os.path.dirname(os.path.dirname(__file__))
 _CALLERS_OF_USER_CODE = ("runner.py", "sync_runner.py", "async_runner.py", "proc_runner.py")
@@ -117,6 +118,12 @@ class _Debuggee:
         self._sessions.note_paused_call(message, is_over)
         return is_over if actor.is_on_its_thread() else None
 
+    def synced_directories(self) -> dict[str, str]:
+        from mesh_server.host.workspace.record import origins  # Few procs need it.
+
+        workspace = os.environ.get(WORKSPACE_VARIABLE)
+        return origins(workspace) if workspace else {}
+
     def watch(self, is_settled: Callable[[], bool]) -> None:
         self._latest_watch += 1
         mine = self._latest_watch
@@ -132,17 +139,19 @@ class _ProcSessions:
         self.paused_calls: set[Message] = set()
         self.is_exiting = False
         self._numbers = itertools.count(1)
-        self._bridges: weakref.WeakValueDictionary[int, Bridge] = weakref.WeakValueDictionary()
+        self._bridges: weakref.WeakValueDictionary[int, EditorBridge] = (
+            weakref.WeakValueDictionary()
+        )
         self._of_thread = threading.local()
 
-    def bridge(self, actor: RunningActor | None) -> "Bridge":
+    def bridge(self, actor: RunningActor | None) -> "EditorBridge":
         """Return the pdb of this thread, which changes when the thread goes to another actor."""
         mine, mesh = self._of_thread, actor.mesh if actor else 0
         if getattr(mine, "mesh", None) != mesh:
             number = next(self._numbers)
             mine.bridge, mine.mesh = _new_bridge(_Debuggee(self, actor, number)), mesh
             self._bridges[number] = mine.bridge
-        bridge: Bridge = mine.bridge
+        bridge: EditorBridge = mine.bridge
         return bridge
 
     def note_paused_call(self, message: Message, is_over: Callable[[], bool]) -> None:
@@ -162,6 +171,11 @@ class _ProcSessions:
         match command.WhichOneof("kind"):
             case "line" if bridge := self._bridges.get(command.session):
                 bridge.stream.add_input(command.line)
+            case "editor" if bridge := self._bridges.get(command.session):
+                bridge.on_editor_command(command.editor)
+            case "editor" if command.editor.open:
+                ended = EditorUpdate(editor=command.editor.editor, ending="has finished its call")
+                self.proc.emit(ProcEvent(debug=DebugEvent(editor=ended)))
             case "resume":
                 self.wake(release=True)
             case "source":
@@ -175,7 +189,7 @@ class _ProcSessions:
         """Have each paused session see whether it must end."""
         for reference in self._bridges.valuerefs():  # A copy, since other threads add bridges.
             if bridge := reference():
-                bridge.stream.wake(release=release)
+                bridge.wake(release=release)
 
     def on_exit(self) -> None:
         """End the pauses of code outside any actor."""
@@ -241,12 +255,12 @@ def _pause(here: Scope, *, header: str | None = None) -> None:
     _by_proc[id(here.ctx.proc)].bridge(here.actor).pause(sys._getframe(1), header)
 
 
-def _new_bridge(debuggee: _Debuggee) -> "Bridge":
-    from debugger.bridge import Bridge  # It loads pdb, which few procs need.
+def _new_bridge(debuggee: _Debuggee) -> "EditorBridge":
+    from debugger.editor_bridge import EditorBridge  # It loads pdb, which few procs need.
     from debugger.frames import Frames
 
     entries = [os.path.join(_SDK, "actors", name) for name in _CALLERS_OF_USER_CODE]
-    return Bridge(debuggee, Frames([_SDK, *mesh_server.__path__], entries))
+    return EditorBridge(debuggee, Frames([_SDK, *mesh_server.__path__], entries))
 
 
 def _poll(proc: Proc, is_done: Callable[[], bool]) -> None:

@@ -75,6 +75,33 @@ def test_a_cycle_is_found_through_every_way_of_awaiting(new_procs):
     assert "deadlock" in str(ring[-1][0].run.call_one(await_round, ring).exception(WAIT))
 
 
+class Relay(Actor):
+    @endpoint
+    def items(self, reader):
+        yield "first"
+        yield reader.run.call_one(int).get()
+
+
+class AsyncRelay(Actor):
+    @endpoint
+    async def items(self, reader):
+        yield "first"
+        yield await reader.run.call_one(int)
+
+
+def test_a_generator_that_waits_for_its_reader_raises(new_procs):
+    async def read(relay, me):
+        return [item async for item in relay.items.iter(me)]
+
+    procs = new_procs()
+    reader, relay = procs.spawn("reader", Runner), procs.spawn("relay", Relay)
+    first = reader.run.call_one(lambda: list(relay.items.iter(reader)))
+    other = procs.spawn("other", AsyncRunner)
+    second = other.run.call_one(read, procs.spawn("async relay", AsyncRelay), other)
+    assert "deadlock" in str(first.exception(WAIT))
+    assert "deadlock" in str(second.exception(WAIT))
+
+
 def test_gathering_ones_own_endpoint_raises(new_procs):
     me = new_procs().spawn("me", AsyncRunner)
     assert "deadlock" in str(me.run.call_one(await_round, [(me, 1)]).exception(WAIT))

@@ -10,6 +10,7 @@ from mesh_client import (
     Actor,
     ActorError,
     Channel,
+    ChannelClosedError,
     Port,
     PortReceiver,
     Restart,
@@ -20,7 +21,6 @@ from mesh_client import (
     this_host,
 )
 from mesh_client.calls.scope import here
-from mesh_client.errors import ChannelClosedError
 from support import WAIT, Runner, ask, die, values
 
 

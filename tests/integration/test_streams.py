@@ -12,6 +12,8 @@ import threading
 
 import pytest
 
+from mesh_api.v1.inspection_pb2 import GetStatusRequest
+from mesh_api.v1.inspection_pb2_grpc import InspectionStub
 from mesh_client import (
     Actor,
     ActorError,
@@ -28,6 +30,7 @@ from mesh_client import (
 )
 from mesh_client.actors.stream_writer import BATCH_BYTES, BATCH_ITEMS
 from mesh_client.calls.scope import here
+from mesh_server.transport.grpc import rpc
 from support import WAIT, AsyncRunner, Runner, ask, die, eventually, values
 from support.loopback_agents import Agent
 
@@ -392,6 +395,19 @@ def test_a_script_ends_quietly_with_half_read_streams_but_finishes_accepted_read
     script.succeed()
     for line in ["closed 1\n", "closed 1000000000", "read 2000"]:
         assert line in script.stdout
+
+
+def test_a_paused_stream_shows_as_a_running_call(source):
+    def running():
+        status = stub.GetStatus(GetStatusRequest(), timeout=WAIT)
+        return 'endpoint: "items"' in str(status)
+
+    with rpc.blocking_channel(here().ctx.proc.job_dir.grpc_socket()) as channel:
+        stub = InspectionStub(channel)
+        with source.items.iter(itertools.count):
+            eventually(lambda: state(source)[0] == 2 * BATCH_ITEMS)
+            eventually(running)
+        eventually(lambda: not running())
 
 
 def test_iter_all_gives_each_step_of_all_ranks(spawn, pair, kind):

@@ -146,6 +146,36 @@ def test_a_collector_gets_one_trace_with_its_logs_and_metrics(run, protocol, hos
     assert got.points("steps")[-1].as_int == 3
 
 
+def test_a_stream_is_one_call_and_lends_its_span_to_no_other(run):
+    source = """
+        class Source(Actor):
+            @endpoint
+            def items(self, count):
+                for item in range(count):
+                    with span("item"):
+                        yield item
+
+            @endpoint(instrument=False)
+            def between(self):
+                with span("between"):
+                    pass
+
+        source = this_host().spawn_procs().spawn("source", Source)
+        say(len(list(source.items.iter(2))))
+        for _ in source.items.iter(10**9):
+            source.between.call_one().get()
+            break
+    """
+    with otlp.receiving("grpc") as got:
+        assert run(with_actors(source), env=got.env).succeed() == ["2"]
+    calls, runs = got.spans("call source.items"), got.spans("source.items")
+    for spans in (calls, runs):
+        assert sorted(labels(each)["actormesh.outcome"] for each in spans) == ["abandoned", "ok"]
+    assert {each.parent_span_id for each in runs} == {each.span_id for each in calls}
+    assert {each.parent_span_id for each in got.spans("item")} == {each.span_id for each in runs}
+    assert [each.parent_span_id for each in got.spans("between")] == [b""]
+
+
 def test_gauges_show_queue_depth_and_restarts(run):
     source = """
         procs = this_host().spawn_procs(name="pool")

@@ -1,4 +1,4 @@
-"""The `Debugger` service: connects a console to the pdb sessions of paused actors."""
+"""The `Debugger` service: connects a console or an editor to the pdb sessions of paused actors."""
 
 import asyncio
 import collections
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from debugger.sessions import Session, SessionNotFoundError
+from debugger.sessions import HAS_EDITOR, Session, SessionNotFoundError
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1 import debugger_pb2_grpc
 from mesh_api.v1.agent_pb2 import ProcCommand
@@ -16,6 +16,7 @@ from mesh_api.v1.debugger_pb2 import DebugCommand, DebugEvent
 from mesh_api.v1.debugger_pb2 import DebuggerAttachResponse as Update
 from mesh_server.coordinator.condition import Condition
 from mesh_server.coordinator.job import Job
+from mesh_server.coordinator.services.editors import Editors
 from mesh_server.coordinator.state.records import ProcRecord
 from mesh_server.model.errors import NotFoundError
 from mesh_server.model.ids import CONTROLLER, LOCAL_HOST
@@ -105,8 +106,10 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
         self._paused = Condition()
         self._console, self._attached = _ExclusiveSlot(), _ExclusiveSlot()
         self._has_ended = False
+        self._editors = Editors(job)
         job.observers["debug"].append(self._on_event)
         job.observers["gone"].append(lambda proc, _: self._sessions.on_gone(proc))
+        job.observers["gone"].append(lambda proc, _: self._editors.on_gone(proc))
         job.on_end.append(self._on_end)
 
     async def List(
@@ -129,7 +132,9 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
         )
         self._attached.take(attachment.evict)
         attachment.on_update(Update(output=session.prompt.banner))
-        if session.is_waiting:
+        if session.prompt.has_editor:
+            attachment.on_update(Update(ending=HAS_EDITOR))
+        elif session.is_waiting:
             attachment.on_update(Update(prompt=session.prompt.text))
         reading = Tasks(attachment.fail).start(attachment.read_requests(first, requests))
         try:
@@ -162,12 +167,24 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
         if not self._has_ended:
             await context.abort(*_TAKEN_OVER)
 
+    @rpc.handler
+    async def Edit(self, requests: Any, context: rpc.Context) -> None:  # type: ignore[override]
+        requests = aiter(requests)
+        if (first := await anext(requests, None)) is None:
+            raise ValueError("the first request must name an actor and a rank")
+        session = _looked_up(lambda: self._sessions.find(first.actor, first.rank))
+        await rpc.until_cancelled(self._editors.relay(session, first, requests, context.write))
+
+    async def WaitEnd(self, request: api.WaitEndRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        await self._paused.wait_for(lambda: self._has_ended, None)
+
     async def _run_command(
         self, session: Session[ProcRecord], request: api.CastRequest
     ) -> api.CastResponse:
         response, done = api.CastResponse(rank=session.pause.rank), asyncio.Event()
         if not session.is_waiting:
-            response.ending = "is busy with an earlier command"
+            has_editor = session.prompt.has_editor
+            response.ending = HAS_EDITOR if has_editor else "is busy with an earlier command"
             return response
 
         def on_update(update: Update) -> None:
@@ -200,6 +217,8 @@ class DebuggerService(debugger_pb2_grpc.DebuggerServicer):
             waiters.append(proc)
             if len(waiters) == 1:
                 self._tell_controller(DebugCommand(find_source=event.want_source))
+        elif event.HasField("editor"):
+            self._editors.on_update(event.editor)
         elif event.HasField("source"):
             waiters = self._source_waiters.pop(event.source.file, [])
             self._tell(waiters, DebugCommand(source=event.source))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mesh_server.host.workspace.placement import Claim
 from mesh_server.model.errors import RefusedError
+from mesh_server.model.workspace import OWN_DIRECTORY
 
 VERSION = 2
 _SPARE_LINES = 1000
@@ -31,6 +32,12 @@ def claim_in(file: Path) -> Claim | None:
             return _claim_of(json.loads(lines.readline()))
     except (ValueError, TypeError, KeyError):  # Only a sync of that very tree has to fail.
         return None
+
+
+def origins(workspace: str) -> dict[str, str]:
+    """Return the directory of each tree in a workspace, with the directory that it mirrors."""
+    claims = filter(None, map(claim_in, Path(workspace, OWN_DIRECTORY).glob("*.jsonl")))
+    return {os.path.join(workspace, claim.tree): claim.source for claim in claims}
 
 
 def _claim_of(header: dict[str, Any]) -> Claim | None:

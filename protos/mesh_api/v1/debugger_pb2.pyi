@@ -361,6 +361,136 @@ class ClaimResponse(google.protobuf.message.Message):
 Global___ClaimResponse: typing_extensions.TypeAlias = ClaimResponse
 
 @typing.final
+class EditRequest(google.protobuf.message.Message):
+    """From an editor."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACTOR_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    actor: builtins.str
+    """The name of the mesh. Read from the first request only."""
+    rank: builtins.int
+    """The rank. Read from the first request only."""
+    message: builtins.str
+    """One DAP request, as JSON, without its header."""
+    def __init__(
+        self,
+        *,
+        actor: builtins.str = ...,
+        rank: builtins.int = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "message", b"message", "rank", b"rank"]) -> None: ...
+
+Global___EditRequest: typing_extensions.TypeAlias = EditRequest
+
+@typing.final
+class EditResponse(google.protobuf.message.Message):
+    """To an editor."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESSAGE_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    message: builtins.str
+    """One DAP response or event, as JSON. Empty in the last of the stream."""
+    ending: builtins.str
+    """In the last, why the stream ends, worded to follow the rank's name. Empty if the client ended it."""
+    def __init__(
+        self,
+        *,
+        message: builtins.str = ...,
+        ending: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "message", b"message"]) -> None: ...
+
+Global___EditResponse: typing_extensions.TypeAlias = EditResponse
+
+@typing.final
+class WaitEndRequest(google.protobuf.message.Message):
+    """Asks to hear of the job's end."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___WaitEndRequest: typing_extensions.TypeAlias = WaitEndRequest
+
+@typing.final
+class WaitEndResponse(google.protobuf.message.Message):
+    """Never sent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___WaitEndResponse: typing_extensions.TypeAlias = WaitEndResponse
+
+@typing.final
+class EditorCommand(google.protobuf.message.Message):
+    """From the coordinator to a proc, for one `Edit` call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EDITOR_FIELD_NUMBER: builtins.int
+    OPEN_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    CLOSE_FIELD_NUMBER: builtins.int
+    editor: builtins.int
+    """The coordinator's number for that call."""
+    open: builtins.bool
+    """The call has begun. Always true."""
+    message: builtins.str
+    """The editor has sent this DAP request."""
+    close: builtins.bool
+    """The call has ended. Always true."""
+    def __init__(
+        self,
+        *,
+        editor: builtins.int = ...,
+        open: builtins.bool = ...,
+        message: builtins.str = ...,
+        close: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["close", b"close", "kind", b"kind", "message", b"message", "open", b"open"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["close", b"close", "editor", b"editor", "kind", b"kind", "message", b"message", "open", b"open"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["open", "message", "close"] | None: ...
+
+Global___EditorCommand: typing_extensions.TypeAlias = EditorCommand
+
+@typing.final
+class EditorUpdate(google.protobuf.message.Message):
+    """From a proc, for one `Edit` call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EDITOR_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    editor: builtins.int
+    """The coordinator's number for that call."""
+    message: builtins.str
+    """A DAP response or event. Empty if the call is to end."""
+    ending: builtins.str
+    """Why it is to end."""
+    def __init__(
+        self,
+        *,
+        editor: builtins.int = ...,
+        message: builtins.str = ...,
+        ending: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["editor", b"editor", "ending", b"ending", "message", b"message"]) -> None: ...
+
+Global___EditorUpdate: typing_extensions.TypeAlias = EditorUpdate
+
+@typing.final
 class Source(google.protobuf.message.Message):
     """The text of a file or a notebook cell, as the controller has it."""
 
@@ -394,6 +524,7 @@ class DebugCommand(google.protobuf.message.Message):
     FIND_SOURCE_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     ANNOUNCE_FIELD_NUMBER: builtins.int
+    EDITOR_FIELD_NUMBER: builtins.int
     session: builtins.int
     """The session, as its proc numbers it. Zero for a command to the proc as a whole."""
     line: builtins.str
@@ -410,6 +541,10 @@ class DebugCommand(google.protobuf.message.Message):
     def announce(self) -> Global___Pause:
         """For the controller: tell the user of this pause, which is the first in its mesh."""
 
+    @property
+    def editor(self) -> Global___EditorCommand:
+        """For the session's editor."""
+
     def __init__(
         self,
         *,
@@ -419,10 +554,11 @@ class DebugCommand(google.protobuf.message.Message):
         find_source: builtins.str = ...,
         source: Global___Source | None = ...,
         announce: Global___Pause | None = ...,
+        editor: Global___EditorCommand | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["announce", b"announce", "find_source", b"find_source", "kind", b"kind", "line", b"line", "resume", b"resume", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["announce", b"announce", "find_source", b"find_source", "kind", b"kind", "line", b"line", "resume", b"resume", "session", b"session", "source", b"source"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["line", "resume", "find_source", "source", "announce"] | None: ...
+    def HasField(self, field_name: typing.Literal["announce", b"announce", "editor", b"editor", "find_source", b"find_source", "kind", b"kind", "line", b"line", "resume", b"resume", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["announce", b"announce", "editor", b"editor", "find_source", b"find_source", "kind", b"kind", "line", b"line", "resume", b"resume", "session", b"session", "source", b"source"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["line", "resume", "find_source", "source", "announce", "editor"] | None: ...
 
 Global___DebugCommand: typing_extensions.TypeAlias = DebugCommand
 
@@ -435,10 +571,13 @@ class Prompt(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     PAUSE_FIELD_NUMBER: builtins.int
     BANNER_FIELD_NUMBER: builtins.int
+    HAS_EDITOR_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The prompt itself."""
     banner: builtins.str
     """What pdb shows of the current frame, for a client that attaches later."""
+    has_editor: builtins.bool
+    """Whether an editor has this pause, so that pdb takes no line."""
     @property
     def pause(self) -> Global___Pause:
         """Where the actor is."""
@@ -449,9 +588,10 @@ class Prompt(google.protobuf.message.Message):
         text: builtins.str = ...,
         pause: Global___Pause | None = ...,
         banner: builtins.str = ...,
+        has_editor: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pause", b"pause"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["banner", b"banner", "pause", b"pause", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["banner", b"banner", "has_editor", b"has_editor", "pause", b"pause", "text", b"text"]) -> None: ...
 
 Global___Prompt: typing_extensions.TypeAlias = Prompt
 
@@ -468,6 +608,7 @@ class DebugEvent(google.protobuf.message.Message):
     FINISHED_FIELD_NUMBER: builtins.int
     WANT_SOURCE_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    EDITOR_FIELD_NUMBER: builtins.int
     session: builtins.int
     """The session, as its proc numbers it. Zero for an event of the proc as a whole."""
     output: builtins.str
@@ -486,6 +627,10 @@ class DebugEvent(google.protobuf.message.Message):
     def source(self) -> Global___Source:
         """From the controller: the answer to a `find_source`."""
 
+    @property
+    def editor(self) -> Global___EditorUpdate:
+        """For an editor."""
+
     def __init__(
         self,
         *,
@@ -496,9 +641,10 @@ class DebugEvent(google.protobuf.message.Message):
         finished: builtins.bool = ...,
         want_source: builtins.str = ...,
         source: Global___Source | None = ...,
+        editor: Global___EditorUpdate | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["finished", b"finished", "kind", b"kind", "output", b"output", "prompt", b"prompt", "running", b"running", "source", b"source", "want_source", b"want_source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finished", b"finished", "kind", b"kind", "output", b"output", "prompt", b"prompt", "running", b"running", "session", b"session", "source", b"source", "want_source", b"want_source"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["output", "prompt", "running", "finished", "want_source", "source"] | None: ...
+    def HasField(self, field_name: typing.Literal["editor", b"editor", "finished", b"finished", "kind", b"kind", "output", b"output", "prompt", b"prompt", "running", b"running", "source", b"source", "want_source", b"want_source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["editor", b"editor", "finished", b"finished", "kind", b"kind", "output", b"output", "prompt", b"prompt", "running", b"running", "session", b"session", "source", b"source", "want_source", b"want_source"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["output", "prompt", "running", "finished", "want_source", "source", "editor"] | None: ...
 
 Global___DebugEvent: typing_extensions.TypeAlias = DebugEvent

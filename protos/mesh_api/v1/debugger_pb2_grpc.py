@@ -60,6 +60,16 @@ class DebuggerStub(object):
                 request_serializer=mesh__api_dot_v1_dot_debugger__pb2.ClaimRequest.SerializeToString,
                 response_deserializer=mesh__api_dot_v1_dot_debugger__pb2.ClaimResponse.FromString,
                 _registered_method=True)
+        self.Edit = channel.stream_stream(
+                '/mesh_api.v1.Debugger/Edit',
+                request_serializer=mesh__api_dot_v1_dot_debugger__pb2.EditRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_debugger__pb2.EditResponse.FromString,
+                _registered_method=True)
+        self.WaitEnd = channel.unary_stream(
+                '/mesh_api.v1.Debugger/WaitEnd',
+                request_serializer=mesh__api_dot_v1_dot_debugger__pb2.WaitEndRequest.SerializeToString,
+                response_deserializer=mesh__api_dot_v1_dot_debugger__pb2.WaitEndResponse.FromString,
+                _registered_method=True)
 
 
 class DebuggerServicer(object):
@@ -103,6 +113,22 @@ class DebuggerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Edit(self, request_iterator, context):
+        """Gives one paused session's thread to an editor, in place of pdb's prompt, and carries the Debug
+        Adapter Protocol both ways. It lasts across that thread's calls, and ends any earlier `Edit` of
+        it. If the client goes away, the editor's breakpoints go too, and a paused thread stays paused.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitEnd(self, request, context):
+        """Sends nothing, and ends when the job does. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DebuggerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -130,6 +156,16 @@ def add_DebuggerServicer_to_server(servicer, server):
                     servicer.Claim,
                     request_deserializer=mesh__api_dot_v1_dot_debugger__pb2.ClaimRequest.FromString,
                     response_serializer=mesh__api_dot_v1_dot_debugger__pb2.ClaimResponse.SerializeToString,
+            ),
+            'Edit': grpc.stream_stream_rpc_method_handler(
+                    servicer.Edit,
+                    request_deserializer=mesh__api_dot_v1_dot_debugger__pb2.EditRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_debugger__pb2.EditResponse.SerializeToString,
+            ),
+            'WaitEnd': grpc.unary_stream_rpc_method_handler(
+                    servicer.WaitEnd,
+                    request_deserializer=mesh__api_dot_v1_dot_debugger__pb2.WaitEndRequest.FromString,
+                    response_serializer=mesh__api_dot_v1_dot_debugger__pb2.WaitEndResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -268,6 +304,60 @@ class Debugger(object):
             '/mesh_api.v1.Debugger/Claim',
             mesh__api_dot_v1_dot_debugger__pb2.ClaimRequest.SerializeToString,
             mesh__api_dot_v1_dot_debugger__pb2.ClaimResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Edit(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/mesh_api.v1.Debugger/Edit',
+            mesh__api_dot_v1_dot_debugger__pb2.EditRequest.SerializeToString,
+            mesh__api_dot_v1_dot_debugger__pb2.EditResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitEnd(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/mesh_api.v1.Debugger/WaitEnd',
+            mesh__api_dot_v1_dot_debugger__pb2.WaitEndRequest.SerializeToString,
+            mesh__api_dot_v1_dot_debugger__pb2.WaitEndResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -105,7 +105,39 @@ _DebuggerClaimType = typing_extensions.TypeVar(
     ],
 )
 
-class DebuggerStub(typing.Generic[_DebuggerListType, _DebuggerAttachType, _DebuggerCastType, _DebuggerResumeType, _DebuggerClaimType]):
+_DebuggerEditType = typing_extensions.TypeVar(
+    '_DebuggerEditType',
+    grpc.StreamStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.EditRequest,
+        mesh_api.v1.debugger_pb2.EditResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.EditRequest,
+        mesh_api.v1.debugger_pb2.EditResponse,
+    ],
+    default=grpc.StreamStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.EditRequest,
+        mesh_api.v1.debugger_pb2.EditResponse,
+    ],
+)
+
+_DebuggerWaitEndType = typing_extensions.TypeVar(
+    '_DebuggerWaitEndType',
+    grpc.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.WaitEndRequest,
+        mesh_api.v1.debugger_pb2.WaitEndResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.WaitEndRequest,
+        mesh_api.v1.debugger_pb2.WaitEndResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.WaitEndRequest,
+        mesh_api.v1.debugger_pb2.WaitEndResponse,
+    ],
+)
+
+class DebuggerStub(typing.Generic[_DebuggerListType, _DebuggerAttachType, _DebuggerCastType, _DebuggerResumeType, _DebuggerClaimType, _DebuggerEditType, _DebuggerWaitEndType]):
     """The pdb sessions of a job. They live in the procs, so a client that goes away changes nothing."""
 
     @typing.overload
@@ -129,6 +161,14 @@ class DebuggerStub(typing.Generic[_DebuggerListType, _DebuggerAttachType, _Debug
         grpc.UnaryStreamMultiCallable[
             mesh_api.v1.debugger_pb2.ClaimRequest,
             mesh_api.v1.debugger_pb2.ClaimResponse,
+        ],
+        grpc.StreamStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.EditRequest,
+            mesh_api.v1.debugger_pb2.EditResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.WaitEndRequest,
+            mesh_api.v1.debugger_pb2.WaitEndResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -154,6 +194,14 @@ class DebuggerStub(typing.Generic[_DebuggerListType, _DebuggerAttachType, _Debug
             mesh_api.v1.debugger_pb2.ClaimRequest,
             mesh_api.v1.debugger_pb2.ClaimResponse,
         ],
+        grpc.aio.StreamStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.EditRequest,
+            mesh_api.v1.debugger_pb2.EditResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            mesh_api.v1.debugger_pb2.WaitEndRequest,
+            mesh_api.v1.debugger_pb2.WaitEndResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     List: _DebuggerListType
@@ -175,6 +223,15 @@ class DebuggerStub(typing.Generic[_DebuggerListType, _DebuggerAttachType, _Debug
     and stays open until the job ends.
     """
 
+    Edit: _DebuggerEditType
+    """Gives one paused session's thread to an editor, in place of pdb's prompt, and carries the Debug
+    Adapter Protocol both ways. It lasts across that thread's calls, and ends any earlier `Edit` of
+    it. If the client goes away, the editor's breakpoints go too, and a paused thread stays paused.
+    """
+
+    WaitEnd: _DebuggerWaitEndType
+    """Sends nothing, and ends when the job does. Changes nothing."""
+
 DebuggerAsyncStub: typing_extensions.TypeAlias = DebuggerStub[
     grpc.aio.UnaryUnaryMultiCallable[
         mesh_api.v1.debugger_pb2.DebuggerListRequest,
@@ -195,6 +252,14 @@ DebuggerAsyncStub: typing_extensions.TypeAlias = DebuggerStub[
     grpc.aio.UnaryStreamMultiCallable[
         mesh_api.v1.debugger_pb2.ClaimRequest,
         mesh_api.v1.debugger_pb2.ClaimResponse,
+    ],
+    grpc.aio.StreamStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.EditRequest,
+        mesh_api.v1.debugger_pb2.EditResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        mesh_api.v1.debugger_pb2.WaitEndRequest,
+        mesh_api.v1.debugger_pb2.WaitEndResponse,
     ],
 ]
 
@@ -244,5 +309,24 @@ class DebuggerServicer(metaclass=abc.ABCMeta):
         """Makes the caller the job's console. It aborts any earlier `Claim` and `Attach`, answers once,
         and stays open until the job ends.
         """
+
+    @abc.abstractmethod
+    def Edit(
+        self,
+        request_iterator: _MaybeAsyncIterator[mesh_api.v1.debugger_pb2.EditRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.debugger_pb2.EditResponse], collections.abc.AsyncIterator[mesh_api.v1.debugger_pb2.EditResponse]]:
+        """Gives one paused session's thread to an editor, in place of pdb's prompt, and carries the Debug
+        Adapter Protocol both ways. It lasts across that thread's calls, and ends any earlier `Edit` of
+        it. If the client goes away, the editor's breakpoints go too, and a paused thread stays paused.
+        """
+
+    @abc.abstractmethod
+    def WaitEnd(
+        self,
+        request: mesh_api.v1.debugger_pb2.WaitEndRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[mesh_api.v1.debugger_pb2.WaitEndResponse], collections.abc.AsyncIterator[mesh_api.v1.debugger_pb2.WaitEndResponse]]:
+        """Sends nothing, and ends when the job does. Changes nothing."""
 
 def add_DebuggerServicer_to_server(servicer: DebuggerServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
