@@ -309,6 +309,7 @@ class AsyncActorRunner(ActorRunner):
             raise writer.wrong_kind(items, "an async generator")
         try:
             while not writer.must_stop:
+                writer.call.is_in_step = True
                 try:
                     item = await anext(items)
                 except StopAsyncIteration:
@@ -332,7 +333,7 @@ class AsyncActorRunner(ActorRunner):
         stream = self._streams.get(call)
         if stream is None or stream.task in self._cancelled:
             return
-        if stream.next_step is None:
+        if call.is_in_step:
             self._cancel(stream.task)
         elif call.is_lockstep:  # It may have steps left to make.
             stream.task.get_loop().call_later(_LOCKSTEP_SECONDS, self._cancel_step, call)

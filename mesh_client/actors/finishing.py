@@ -16,7 +16,7 @@ from mesh_client.actors.runner import ActorRunner
 from mesh_client.calls.collectors import Collector
 from mesh_client.calls.scope import ProcContext
 from mesh_server.agent.flush import flush
-from mesh_server.agent.mailbox import Message, Standing
+from mesh_server.agent.mailbox import Message, Standing, StreamCall
 from mesh_server.model.failures import stopped
 from mesh_server.model.limits import CONSTRUCTOR_SECONDS, STOP_SECONDS
 from mesh_server.model.shape import Shape
@@ -81,11 +81,26 @@ class _StoppingActor:
         if not waited and time.monotonic() - self._began < _BLOCKING_SECONDS:
             excused = (each for each in unfinished if each.standing != Standing.CUT_OFF)
             waited = [each for each in excused if _is_optional(each) and not each.frame.daemon][:1]
+        waited = waited or self._closing_streams()
         if not waited:
             return "__supervise__" if actor.is_supervising and not self.is_given_up else ""
         if waited[-1] not in mailbox.running:
             self._clear_the_way(unfinished)
         return waited[0].frame.endpoint
+
+    def paused_streams(self) -> list[StreamCall]:
+        """Return the streams that can be closed without interrupting anything."""
+        running = self.actor.mailbox.running.copy()
+        streams = (each for each in running if isinstance(each, StreamCall))
+        return [
+            each for each in streams if not each.is_in_step and each.standing < Standing.CUT_OFF
+        ]
+
+    def _closing_streams(self) -> list[Message]:
+        """Return the streams whose `finally` blocks are running, or have nothing in their way."""
+        paused, blocker = self.paused_streams(), self.actor.blocker()
+        is_free = blocker is None or blocker in paused
+        return [each for each in paused if each.is_abandoned and is_free]
 
     def _break_self_waits(self) -> None:
         """Keep a stop from waiting for code that waits for that stop.
@@ -177,7 +192,11 @@ class Finisher:
         is_giving_up = command.step == agent_pb2.FINISH_STEP_GIVE_UP
         for each in actors:
             each.is_given_up |= is_giving_up
-            messages = each.actor.mailbox.unfinished()
+            mailbox, paused = each.actor.mailbox, [] if is_giving_up else each.paused_streams()
+            for stream in paused:
+                mailbox.fail(stream)
+                mailbox.abandon(stream)
+            messages = [one for one in mailbox.unfinished() if one not in paused]
             each.actor.cut_off(one for one in messages if is_giving_up or _is_optional(one))
         if is_giving_up and actors:
             self._ctx.proc.tasks.start(self._name_what_is_in_transit(command, actors[0].actor))
@@ -229,7 +248,7 @@ class Finisher:
 
 def _is_optional(message: Message) -> bool:
     """Whether a stop goes on without this message, once the other work is finished."""
-    return message.is_excused or message.is_open_stream
+    return message.is_excused or not message.is_plain  # Only its reader can end a stream.
 
 
 def _ranks_inside(command: Finish) -> dict[int, Shape | None]:

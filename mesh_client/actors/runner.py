@@ -153,13 +153,13 @@ class ActorRunner(ABC):
         dropped: collections.Counter[str] = collections.Counter()
         accepted, seen = set(), set()
         for message in [each for each in messages if each.standing != Standing.CUT_OFF]:
-            if not (message.is_excused or message.is_open_stream):
+            if message.is_plain and not message.is_excused:
                 accepted.add(message.frame.endpoint)
             message.standing = Standing.CUT_OFF
             key = message.sender, message.frame.sequence  # An interrupted read may repeat one.
             if self.mailbox.refusal and not self._error:  # Otherwise its failure tells everyone.
                 self.mailbox.fail(message)
-                is_endless = message.frame.daemon or message.is_open_stream
+                is_endless = message.frame.daemon or not message.is_plain
                 dropped[message.frame.endpoint] += not (is_endless or key in seen)
                 seen.add(key)
             if message in self.mailbox.running:

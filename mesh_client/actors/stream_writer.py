@@ -51,6 +51,7 @@ class StreamWriter:
 
     def send(self, item: object) -> None:
         """Send a copy of an item, and ask for the next step if there is credit for it."""
+        self.call.is_in_step = False
         data, segment = codec.encode(item, "the item")
         frame, peer = Frame(), self.call.sender.peer
         frame.payload = data
@@ -77,7 +78,7 @@ class StreamWriter:
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
         """Wrap the closing of the generator. No reader is left for its errors, so log them."""
-        self.call.is_closing = True
+        self.call.is_in_step = False
         try:
             yield
         except Exception as error:

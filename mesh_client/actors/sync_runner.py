@@ -167,6 +167,7 @@ class SyncActorRunner(ActorRunner):
             raise writer.wrong_kind(items, "a sync generator")
         try:
             while not writer.must_stop:
+                writer.call.is_in_step = True
                 try:
                     item = next(items)
                 except StopIteration:

@@ -115,11 +115,6 @@ class Message:
         """Whether it was accepted in its own right, and not because other work sent it."""
         return self.standing == Standing.ACCEPTED and not self.frame.follow_up
 
-    @property
-    def is_open_stream(self) -> bool:
-        """Whether it is a stream, which only its reader may end. No stop waits for one."""
-        return False
-
     def excuse(self) -> None:
         """Keep stops from waiting for it."""
         self.standing = max(self.standing, Standing.EXCUSED)
@@ -152,20 +147,15 @@ class StreamCall(Message):
         self.is_lockstep = math.prod(frame.ranks.sizes) > 1
         self.is_abandoned = False
         """Whether its reader has gone."""
-        self.is_closing = False
-        """Whether its generator's `finally` blocks are running."""
+        self.is_in_step = False
+        """Whether its generator is on its way from one `yield` to the next."""
         self.awaits_turn = False
         """Whether an async actor has paused it, and must finish its current message first."""
 
     @property
     def is_excused(self) -> bool:
         """Whether it may be cut off to let a stop go on."""
-        return super().is_excused or (self.is_abandoned and not self.is_closing)
-
-    @property
-    def is_open_stream(self) -> bool:
-        """Whether its generator is not being closed."""
-        return not self.is_closing
+        return super().is_excused or (self.is_abandoned and self.is_in_step)
 
     def request_step(self, cause: StepCause) -> None:
         """Have the actor look at the generator. Any thread may call."""
@@ -370,7 +360,7 @@ class Mailbox:
         """Drop a queued call, or cancel a running one. On the I/O loop."""
         sender = self.senders.get(peer.id)
         if stream := sender and sender.streams.get(call_id):
-            self._abandon(stream)
+            self.abandon(stream)
         elif sender:
             self.set_wanted(peer, call_id, False)
             sender.cancelled.add(call_id)  # First, in case `take` is at this very call.
@@ -388,9 +378,10 @@ class Mailbox:
         """Drop what is kept about a proc that has gone, and close its streams. On the I/O loop."""
         del self.senders[sender.peer.id]
         for stream in list(sender.streams.values()):
-            self._abandon(stream)
+            self.abandon(stream)
 
-    def _abandon(self, stream: StreamCall) -> None:
+    def abandon(self, stream: StreamCall) -> None:
+        """Have the generator of a stream closed, in its turn. On the I/O loop."""
         if not stream.is_abandoned:
             stream.is_abandoned = True
             stream.request_step(StepCause.CLOSE)

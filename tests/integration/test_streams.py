@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 
 import pytest
 
@@ -28,6 +29,7 @@ from mesh_client import (
     sim_proc_mesh,
     this_host,
 )
+from mesh_client.actors.runner import ABANDON_SECONDS
 from mesh_client.actors.stream_writer import BATCH_BYTES, BATCH_ITEMS
 from mesh_client.calls.scope import here
 from mesh_server.transport.grpc import rpc
@@ -363,6 +365,23 @@ def test_a_stop_closes_a_half_read_stream_before_the_cleanup(source):
     assert [receiver.recv().get(WAIT) for _ in range(2)] == ["closed", "cleaned up"]
     with pytest.raises(StoppedError):
         list(stream)
+
+
+def test_a_stop_waits_for_a_slow_finally(pair, tmp_path):
+    class Slow(Actor):
+        @endpoint
+        def items(self):
+            try:
+                yield from itertools.count()
+            finally:
+                time.sleep(ABANDON_SECONDS + 0.25)
+                (tmp_path / "closed").touch()
+
+    slow = pair.slice(n=0).spawn("slow", Slow)
+    stream = slow.items.iter()
+    eventually(lambda: len(stream._replies._steps) == 2 * BATCH_ITEMS)
+    slow.stop().get(WAIT)
+    assert (tmp_path / "closed").exists()
 
 
 def test_a_script_ends_quietly_with_half_read_streams_but_finishes_accepted_readers(run):
