@@ -79,7 +79,7 @@ class EditorBridge(Bridge):
     def set_continue(self) -> None:
         """Run on. For an editor, keep tracing: it may yet set a breakpoint, or ask for a pause."""
         if self._has_editor():
-            self._set_stopinfo(self.botframe, None, _NEVER)
+            self._set_stopinfo(self.botframe, None, _NEVER)  # type: ignore[attr-defined]
         else:
             super().set_continue()
 

@@ -37,7 +37,7 @@ _PROCESS_THREADS = ("mesh-io",)
 _RUN_ONCE = re.compile(
     r"test_(chaos|command|debugger|distributed_tensors|docs|dtensors|fault_tolerant_ddp|grpcurl_docs"
     r"|install|job_config|jobs|kubernetes|launcher|launching|logs|nixl|notebook|rdma_tensors|reload"
-    r"|grpo|run|scale|sim|sites|slurm|ssh|telemetry|tensor_eager|tensor_operators|testing"
+    r"|editor|grpo|run|scale|sim|sites|slurm|ssh|telemetry|tensor_eager|tensor_operators|testing"
     r"|workspace|preload|store_dtensors|store_hosts|guests|submit)"
 )
 
@@ -45,7 +45,7 @@ _RUN_ONCE = re.compile(
 _SLOW = re.compile(
     r"test_(benchmarks|command|deadlocks|debugger|distributed_tensors|docs|dtensors|endings|exit"
     r"|fault_tolerant_ddp|install|launcher|launching|limits|monarch|notebook|grpo|pool|run|script_code"
-    r"|signals|sim|surroundings|tensor_operators|train_ddp|unseen_errors|worlds|preload"
+    r"|editor|signals|sim|surroundings|tensor_operators|train_ddp|unseen_errors|worlds|preload"
     r"|store|store_dtensors|guests|submit)"
 )
 
