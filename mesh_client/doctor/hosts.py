@@ -89,7 +89,8 @@ def _crowded(
     else:
         share = host.cores // len(procs)
         advice = f"Give each proc {share}, with OMP_NUM_THREADS or `torch.set_num_threads`."
-    summary = f"host {host.name} is oversubscribed: {demand} threads want its {host.cores} cores"
+    cores = f"{host.cores} core{'s' * (host.cores > 1)}"
+    summary = f"host {host.name} is oversubscribed: {demand} threads want its {cores}"
     return Finding("oversubscribed", summary, tuple(evidence), advice, time=over[-1][0])
 
 
