@@ -13,7 +13,7 @@ import grpc
 
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
-from mesh_client.cli import connect, display, submitted
+from mesh_client.cli import connect, display, past, submitted
 from mesh_server.model.limits import MIB
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -28,7 +28,7 @@ def add_commands(add_command: connect.AddCommand) -> None:
     parser.add_argument(
         "--interval", type=connect.seconds, default=1.0, metavar="SECONDS", help="between repeats"
     )
-    connect.add_job_options(parser, json=True)
+    connect.add_job_options(parser, json=True, past=True)
 
 
 def _status(options: argparse.Namespace) -> None:
@@ -45,6 +45,11 @@ def _status(options: argparse.Namespace) -> None:
 
 
 def _show_meshes(options: argparse.Namespace) -> None:
+    if history := past.ended_history(options):
+        for _ in past.readings(history, follow=options.watch, seconds=options.interval):
+            print(past.heading(history.job()), file=sys.stderr if options.json else sys.stdout)
+            _show(history.status(), options)
+        return
     with connect.open_channel(options) as channel:
         stub = InspectionStub(channel)
         first = stub.GetStatus(api.GetStatusRequest(), timeout=connect.ANSWER_SECONDS)

@@ -67,18 +67,20 @@ class RootProc(ProcRunner):
             self._leave(failures.stopped("", "the job has ended"))
 
     def _wind_up(self, patience: Patience) -> None:
-        self._report_ending()
+        reported = self._ending()
+        self.scope.ctx.proc.emit(reported)
         with contextlib.suppress(UnreachableError):
             self.scope.ctx.run(lambda: self._stop_everything(patience))
         self._finish_supervising()
-        self._report_ending()  # Work that the stop has lost changes the status.
+        if (ending := self._ending()) != reported:  # Work that the stop has lost fails the script.
+            self.scope.ctx.proc.emit(ending)
         self._finish_printing()
 
-    def _report_ending(self) -> None:
+    def _ending(self) -> ProcEvent:
         has_raised = _script_exit.exiting.is_set() and _script_raised() and not ipython_shell()
         error = sys.last_value if has_raised else None
         report = script_report.of_end(error, _script_exit.status or _status_of_loss or None)
-        self.scope.ctx.proc.emit(ProcEvent(script=report))
+        return ProcEvent(script=report)
 
     def _exit(self) -> None:
         """Do nothing: only the script ends its process."""

@@ -11,15 +11,20 @@ from mesh_server.model.limits import MAX_DETAIL
 
 _MOST_FRAMES = 40
 
+declared = ScriptReport()
+"""A launcher sets `program` before its job starts, and `exit_status` before that ends."""
+
 
 def of_start() -> ScriptReport:
     """Name the program."""
-    return ScriptReport(program=printable(str(sys.argv[0])) if sys.argv else "")
+    return ScriptReport(program=declared.program or printable("".join(map(str, sys.argv[:1]))))
 
 
 def of_end(error: BaseException | None, status: int | None) -> ScriptReport:
     """Say how the script ends. `status` is the one that the runtime will give it, if any."""
     report = ScriptReport(is_ending=True, exit_status=status)
+    if status is None and declared.HasField("exit_status"):
+        report.exit_status = declared.exit_status
     if error is not None:
         is_interrupt = isinstance(error, KeyboardInterrupt)
         report.exit_status = status or (128 + signal.SIGINT if is_interrupt else 1)

@@ -116,7 +116,7 @@ class _ProcSampler:
             self._previous[actor.mesh] = sample, now
             report.actors.append(sample)
         if report.is_busy:
-            report.compute_threads = _compute_threads()
+            report.compute_threads, report.io_thread = _compute_threads(), threading.get_native_id()
         if self._profiles:
             self._plan_ticks(request.interval_seconds)
         self._ctx.proc.emit(ProcEvent(report=report))

@@ -142,6 +142,10 @@ class Case:
             return "the script"
         return f"{name_ranks(ranks)} of {self.mesh_name(mesh)!r}"
 
+    def be(self, ranks: Sequence[object]) -> str:
+        """Return "is" or "are" or, for a job that has ended, "was" or "were"."""
+        return verb(ranks, "is", "are") if self.is_live else verb(ranks, "was", "were")
+
     def place(self, proc: ProcId) -> str:
         """Return "pid 71 on host a"."""
         record = self._procs.get(proc, RecordedProc())

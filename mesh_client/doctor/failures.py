@@ -197,7 +197,7 @@ def _crash_loop(case: Case, run: Sequence[_Cascade]) -> Finding:
         (last.mesh, ranks),
         last.time,
         summary=f"crash loop: {case.who(last.mesh, ranks)} failed {len(run)} times in "
-        f"{period(max(1, last.time - firsts[0].time))}, and restarts did not help",
+        f"{period(max(1, last.time - firsts[0].time))}",
         evidence=[
             f"The first time, {earliest}." if earliest != _what_happened(case, last) else "",
             f"The last time, {_what_happened(case, last)}.",

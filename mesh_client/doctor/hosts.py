@@ -15,7 +15,9 @@ _SILENT_SAMPLES = 3  # One would do after a pause of the coordinator itself.
 _CROWDED_SAMPLES = 5
 _RECENT_SAMPLES = 60
 _SPARE_THREADS = 4
-_HELPER_THREADS = 3  # The runtime's own, and a library's, which may wait for a core at any time.
+_HELPER_THREADS = (
+    3  # Such as a progress bar's or an exporter's, which may wait for a core at any time.
+)
 _CHECK_HOST = "Check the machine, its host agent and the network between it and the script."
 
 
@@ -88,7 +90,7 @@ def _crowded(
         advice = f"Run no more than {host.cores} busy procs there, with one thread each."
     else:
         share = host.cores // len(procs)
-        advice = f"Give each proc {share}, with OMP_NUM_THREADS or `torch.set_num_threads`."
+        advice = f"Have each proc compute in fewer threads, as with OMP_NUM_THREADS={share}."
     cores = f"{host.cores} core{'s' * (host.cores > 1)}"
     summary = f"host {host.name} is oversubscribed: {demand} threads want its {cores}"
     return Finding("oversubscribed", summary, tuple(evidence), advice, time=over[-1][0])

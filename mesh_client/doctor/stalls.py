@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from mesh_api.v1.inspection_pb2 import CONDITION_FROZEN, StackFrame
-from mesh_client.doctor.case import Case, Finding, verb
+from mesh_client.doctor.case import Case, Finding
 from mesh_client.doctor.words import period
 from mesh_server.agent.stacks import own_entry
 
@@ -20,12 +20,11 @@ def paused_actors(case: Case) -> Iterator[Finding]:
     for mesh, pauses in by_mesh.items():
         ranks, first = sorted({pause.rank for pause in pauses}), pauses[0]
         frame = StackFrame(file=first.file, line=first.line, function=first.function)
-        is_ = verb(ranks, "is", "are") if case.is_live else verb(ranks, "was", "were")
         yield case.finding(
             "paused",
             (mesh, ranks),
             case.job.updated,
-            summary=f"{case.who(mesh, ranks)} {is_} paused in the debugger",
+            summary=f"{case.who(mesh, ranks)} {case.be(ranks)} paused in the debugger",
             evidence=[
                 f"rank {first.rank} stopped at {case.line(frame)}",
                 first.error and f"It had raised {first.error}",
@@ -52,9 +51,9 @@ def frozen_procs(case: Case) -> Iterator[Finding]:
             "frozen",
             (mesh, ranks),
             seen[-1].sample.time,
-            summary=f"{case.who(mesh, ranks)} {verb(ranks, 'is', 'are')} frozen, as by SIGSTOP",
+            summary=f"{case.who(mesh, ranks)} {case.be(ranks)} frozen, as by SIGSTOP",
             evidence=[
-                f"{case.place(procs[0])} has been suspended for "
+                f"{case.place(procs[0])} {case.be([0])} suspended for "
                 f"{period(seen[-1].sample.time - since.sample.time)}",
                 f"It was last seen at {case.line(own_entry(frames))}" if frames else "",
             ],

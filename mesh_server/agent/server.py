@@ -19,6 +19,7 @@ from mesh_server.transport.tasks import own_callbacks
 from mesh_server.transport.unix.network import UnixNetwork
 
 _POLL_SECONDS = 0.001
+_LAST_EVENT_POLLS = 50  # How long its last events get to leave, if its host agent is slow.
 
 
 class ProcServer:
@@ -72,6 +73,10 @@ class ProcServer:
     async def stop(self, ending: Failure) -> None:
         """End the proc's calls with `ending`, and close everything."""
         self.proc.close(ending)
+        for _ in range(_LAST_EVENT_POLLS):
+            if self._control.idle:
+                break
+            await asyncio.sleep(_POLL_SECONDS)
         await self._buffers.close()
         await self.proc.tasks.close()
         if self._unix:

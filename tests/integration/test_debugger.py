@@ -403,7 +403,7 @@ def test_piped_input_fails_if_the_job_is_lost_but_not_if_it_ends(run, is_killed,
         assert b"The job has ended" in console.stdout.read()
 
 
-def test_the_example_through_a_host_agent(run, tmp_path):
+def test_the_example_through_a_host_agent(run, tmp_path, doctor):
     keys = str(tmp_path / "keys")
     subprocess.run([*MESH, "credentials", keys], check=True, capture_output=True)
     command = [*MESH, "host", "--listen", "127.0.0.1:0", "--until-eof", "--credentials", keys]
@@ -436,3 +436,4 @@ def test_the_example_through_a_host_agent(run, tmp_path):
         assert (done.returncode, script.wait()) == (0, 0)
     assert "means: [6.0, 7.0, 1.0, 9.0]" in script.stdout
     assert script.stderr.count("mesh debug --job") == 1
+    assert doctor() == []

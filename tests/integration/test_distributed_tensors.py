@@ -7,7 +7,7 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "distributed_tensors.py"
 
 
-def test_data_parallel_and_pipelined_losses_match_one_process_and_fall(run):
+def test_data_parallel_and_pipelined_losses_match_one_process_and_fall(run, doctor):
     source = """
         import runpy
         runpy.run_path(sys.argv[1], run_name="__main__")
@@ -20,3 +20,4 @@ def test_data_parallel_and_pipelined_losses_match_one_process_and_fall(run):
     assert parallel == pytest.approx(single, abs=1e-5)
     assert pipelined == pytest.approx(single, abs=1e-5)
     assert single[-1] < single[0] / 10
+    assert doctor() == []

@@ -75,7 +75,7 @@ while True:
 """,
     "cascade": TRAINERS
     + """
-start_trainers("doomed", 3).reduce.broadcast(2, lambda: 1 / 0)
+start_trainers("doomed", 3).reduce.broadcast(2, die)
 hang()
 """,
     "growth": """
@@ -233,20 +233,10 @@ def test_oversubscribed_cores_and_a_silent_host(patients):
 
 def test_the_first_failure_is_named_and_not_its_victims(patients):
     job = patients["cascade"]
-    job.finding("failure", "doomed")
-
-    def kill_the_first():
-        # Its process group outlives the actor. The peers fail once its proc has gone too.
-        for proc in job.history.procs():
-            if proc.id.mesh > 1 and proc.id.rank == 2 and not proc.ended:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(proc.pid, signal.SIGKILL)
-        return job.history.job().failures >= 4
-
-    eventually(kill_the_first)
+    eventually(lambda: job.history.job().failures == 3, PATIENCE)
     [finding] = diagnose(job.history)
-    assert finding.ranks == (2,) and "ZeroDivisionError" in finding.summary
-    assert "more followed" in text_of(finding) and "gloo" not in text_of(finding)
+    assert finding.ranks == (2,) and "SIGKILL" in finding.summary
+    assert "2 more followed" in text_of(finding) and "gloo" not in text_of(finding)
 
 
 def test_a_straggler_is_named_with_its_function(patients):

@@ -14,12 +14,15 @@ def first_steps(script):
     return [int(step) for step in re.findall(r"Training from step (\d+)", script.stdout)]
 
 
-def test_killed_rank_is_named_and_training_resumes_from_the_checkpoint(run):
+def test_killed_rank_is_named_and_training_resumes_from_the_checkpoint(run, doctor):
     script = run("import runpy; runpy.run_path(sys.argv[1], run_name='__main__')", EXAMPLE)
     assert script.wait(TRAINING) == 0
     assert first_steps(script) == [0, 0, 20]
     assert len(re.findall(r"^rank 1 of .* was killed by SIGKILL", script.stdout, re.M)) == 1
     assert script.stdout.endswith("bit for bit.\n")
+    # Only rank 0 saves, so on a slow enough disk it really is a straggler.
+    [killed] = [finding for finding in doctor() if finding.kind != "straggler"]
+    assert killed.ranks == (1,) and killed.summary.endswith("was killed by SIGKILL")
 
 
 def test_weights_are_exact_after_deaths_before_and_after_the_first_checkpoint(run, tmp_path):

@@ -45,7 +45,7 @@ def example():
     return SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
 
-def test_generators_sample_with_the_trainers_weights_through_a_kill(run, tmp_path):
+def test_generators_sample_with_the_trainers_weights_through_a_kill(run, tmp_path, doctor):
     save_tiny_llama(model := tmp_path / "llama")
     options = "--steps 4 --kill-at 2 --generators 1 --samples 128 --lag 0 --lr 0.02"
     source = """
@@ -60,6 +60,8 @@ def test_generators_sample_with_the_trainers_weights_through_a_kill(run, tmp_pat
     assert steps == ("1", "2", "3", "4") and set(lags) == {"0"}
     # Every step changes the weights, so a generator that missed one would drift.
     assert all(float(each) > 0 for each in gradients) and set(drifts) == {"0.0000"}
+    [killed] = doctor()
+    assert killed.summary == "rank 0 of 'generators' was killed by SIGKILL"
 
 
 def test_the_loss_favours_better_completions_until_their_ratio_is_clipped(example):

@@ -21,7 +21,7 @@ def example():
     return SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
 
-def test_it_learns_a_text_and_saves_what_it_learned(example, tmp_path):
+def test_it_learns_a_text_and_saves_what_it_learned(example, tmp_path, doctor):
     (tmp_path / "verse.txt").write_text(VERSE, encoding="utf-8")
     command = [sys.executable, EXAMPLE, "--text", "verse.txt", "--steps", "40"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=3 * WAIT)
@@ -31,6 +31,7 @@ def test_it_learns_a_text_and_saves_what_it_learned(example, tmp_path):
     assert last < first / 4
     assert "40/40" in run.stderr and "loss=" in run.stderr
     assert "all 2 ranks agree" in run.stdout
+    assert doctor() == []
     assert "Brücke" in run.stdout.partition("A sample:")[2]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["train_ddp.pt", "verse.txt"]
 

@@ -8,8 +8,10 @@ from typing import NoReturn
 from mesh_client.cli import connect
 from mesh_client.cli.launch import flags, hosts, settings, sources
 from mesh_client.cli.launch.attempt import Attempt, Plan
+from mesh_client.controller import script_report
 from mesh_client.controller.controller import shutdown_context
 from mesh_client.meshes.hosts_and_procs import HostMesh
+from mesh_server.model.failures import printable
 
 
 def add_commands(add_command: connect.AddCommand) -> None:
@@ -39,6 +41,7 @@ def _run(options: argparse.Namespace) -> int:
     chosen = settings.read(given, words, os.environ, has_hosts=options.hosts is not None)
     if options.hosts is None and chosen.program.kind == "script":
         _require_script(words[0])
+    script_report.declared.program = printable(f"mesh run {chosen.program.target}")
     plan = _plan(options, chosen)
     for number in range(chosen.max_restarts + 1):
         outcome = Attempt(plan, number).run()
@@ -46,6 +49,7 @@ def _run(options: argparse.Namespace) -> int:
             break
         count = f"{number + 1} of {chosen.max_restarts}"
         print(f"mesh: restarting the ranks ({count}): {outcome.report}", file=sys.stderr)
+    script_report.declared.exit_status = outcome.status
     if outcome.report:
         shutdown_context().get()  # The ranks' last output comes first.
         print(f"mesh: {outcome.report}", file=sys.stderr)

@@ -16,10 +16,9 @@ from mesh_api.v1.history_pb2 import RecordedHost, RecordedMesh, RecordedProc, Sc
 from mesh_api.v1.logs_pb2 import Output, Writing
 from mesh_api.v1.supervision_pb2 import Event
 from mesh_server.coordinator.hosts import Host
-from mesh_server.coordinator.inspection.survey import why_failed
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.logs.journal import Source
-from mesh_server.coordinator.recording.sampler import Sampler
+from mesh_server.coordinator.recording.sampler import Sampler, why_failed
 from mesh_server.coordinator.state.records import ActorRecord, AnyMesh, ProcMeshRecord, ProcRecord
 from mesh_server.history import files
 from mesh_server.history.background import BackgroundWriter

@@ -21,7 +21,6 @@ from mesh_api.v1.host_pb2 import HostCommand
 from mesh_api.v1.inspection_pb2 import Finding
 from mesh_server.coordinator.condition import Condition
 from mesh_server.coordinator.hosts import Host
-from mesh_server.coordinator.inspection.survey import why_failed
 from mesh_server.coordinator.job import Job
 from mesh_server.coordinator.state.alerts import rank_of
 from mesh_server.coordinator.state.records import ActorRecord, Phase, ProcRecord
@@ -44,6 +43,7 @@ class _ProcState:
     actors: dict[int, ActorSample] = field(default_factory=dict)
     """The latest sample of each of its actors, by the id of their mesh."""
     is_busy: bool = False
+    io_thread: int = 0
     unanswered: int = 0
     """For how many rounds it has owed an answer. It is not asked again meanwhile."""
     wants_stacks: bool = False
@@ -138,6 +138,7 @@ class Sampler:
                 request.pids.append(proc.pid)
                 if state.is_busy:
                     request.busy_pids.append(proc.pid)
+                    request.io_threads.append(state.io_thread)
                 if state.wants_stacks and proc.actors and len(request.silent_pids) < _STACKS_A_HOST:
                     request.silent_pids.append(proc.pid)
                     state.wants_stacks = False
@@ -175,15 +176,12 @@ class Sampler:
                 state.actors[actor.mesh] = actor
         if not report.is_final:
             state.unanswered, state.is_busy, state.wants_stacks = 0, report.is_busy, False
-            state.sample.compute_threads = report.compute_threads
+            state.sample.compute_threads, state.io_thread = report.compute_threads, report.io_thread
             self._on_answer(proc)
 
     def _end_actor(self, proc: ProcRecord, sample: ActorSample) -> None:
         actor = proc.actors.get(sample.mesh)
-        if actor and actor.failure is not proc.failure:
-            sample.failure = why_failed(actor)
-        else:
-            sample.failure = why_failed(proc)
+        sample.failure = why_failed(actor or proc)
         sample.state = states.CONDITION_FAILED if sample.failure else states.CONDITION_STOPPED
         self._on_actor_ended(sample)
 
@@ -217,11 +215,20 @@ class Sampler:
             for mesh, member in proc.actors.items():
                 if actor := self._actor(proc, mesh):
                     actor.state = _condition(member, state, (proc, mesh) in paused)
-                    actor.failure = why_failed(member) if member.failure else ""
+                    actor.failure = why_failed(member)
                     sample.actors.append(actor)
                     for name in ("profile", "profile_seconds", "profile_ticks"):
                         actor.ClearField(name)
         return sample
+
+
+def why_failed(member: ProcRecord | ActorRecord) -> str:
+    """Return why a proc or an actor has failed. One that was replaced for another's sake has not."""
+    failure = member.failure
+    if failure is None or not (failure.of_procs or failure.mesh_name == member.mesh.name):
+        return ""
+    rank = member.proc.id.rank if failure.of_procs else rank_of(member)
+    return next((each.summary for each in failure.casualties if each.rank == rank), "")
 
 
 def _note_usage(state: _ProcState, process: ProcessUsage, clock: float) -> None:
@@ -254,8 +261,8 @@ def _gpu_of(proc: ProcRecord) -> int:
 def _condition(
     member: ProcRecord | ActorRecord, state: _ProcState, is_paused: bool
 ) -> "states.Condition.ValueType":
-    if member.failure and not member.failure.HasField("stop_reason"):
-        return states.CONDITION_FAILED
+    if member.failure:
+        return states.CONDITION_FAILED if why_failed(member) else states.CONDITION_STOPPING
     if state.unanswered:
         return states.CONDITION_FROZEN if state.is_frozen else states.CONDITION_SILENT
     if is_paused:

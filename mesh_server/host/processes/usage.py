@@ -26,7 +26,7 @@ def measure(request: TakeSample, own_pids: Collection[int]) -> HostReport:
     for pid in request.pids:
         if pid in own_pids:
             with contextlib.suppress(OSError, IndexError):  # It has just ended.
-                report.processes.append(_usage_of(pid, counts_threads=pid in request.busy_pids))
+                report.processes.append(_usage_of(pid, request))
     for process in report.processes:
         if process.pid in request.silent_pids:
             from mesh_server.host.processes import stats  # It imports psutil.
@@ -35,7 +35,7 @@ def measure(request: TakeSample, own_pids: Collection[int]) -> HostReport:
     return report
 
 
-def _usage_of(pid: int, *, counts_threads: bool) -> ProcessUsage:
+def _usage_of(pid: int, request: TakeSample) -> ProcessUsage:
     name, fields = _stat(f"/proc/{pid}")
     usage = ProcessUsage(
         pid=pid,
@@ -46,7 +46,8 @@ def _usage_of(pid: int, *, counts_threads: bool) -> ProcessUsage:
     with contextlib.suppress(PermissionError):  # It has changed its user.
         if (limit := resource.prlimit(pid, resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
             usage.address_space_left_bytes = max(0, limit - int(fields[20]))
-    for thread in os.listdir(f"/proc/{pid}/task") if counts_threads else ():
+    threads = map(int, os.listdir(f"/proc/{pid}/task")) if pid in request.busy_pids else ()
+    for thread in set(threads).difference(request.io_threads):
         with contextlib.suppress(OSError, IndexError):
             its_name, its_fields = _stat(f"/proc/{pid}/task/{thread}")
             # The threads of gRPC, gloo and NCCL, which do not compute, have names of their own.

@@ -646,6 +646,7 @@ class TakeSample(google.protobuf.message.Message):
     PIDS_FIELD_NUMBER: builtins.int
     BUSY_PIDS_FIELD_NUMBER: builtins.int
     SILENT_PIDS_FIELD_NUMBER: builtins.int
+    IO_THREADS_FIELD_NUMBER: builtins.int
     interval_seconds: builtins.float
     """Seconds until the next one is likely to come."""
     @property
@@ -660,6 +661,10 @@ class TakeSample(google.protobuf.message.Message):
     def silent_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Those of them whose stacks are wanted, if these can be read without disturbing the process."""
 
+    @property
+    def io_threads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The kernel's ids of the threads that are not counted, since sampling itself wakes them."""
+
     def __init__(
         self,
         *,
@@ -667,8 +672,9 @@ class TakeSample(google.protobuf.message.Message):
         pids: collections.abc.Iterable[builtins.int] | None = ...,
         busy_pids: collections.abc.Iterable[builtins.int] | None = ...,
         silent_pids: collections.abc.Iterable[builtins.int] | None = ...,
+        io_threads: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy_pids", b"busy_pids", "interval_seconds", b"interval_seconds", "pids", b"pids", "silent_pids", b"silent_pids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_pids", b"busy_pids", "interval_seconds", b"interval_seconds", "io_threads", b"io_threads", "pids", b"pids", "silent_pids", b"silent_pids"]) -> None: ...
 
 Global___TakeSample: typing_extensions.TypeAlias = TakeSample
 
@@ -682,12 +688,15 @@ class ProcReport(google.protobuf.message.Message):
     COMPUTE_THREADS_FIELD_NUMBER: builtins.int
     IS_BUSY_FIELD_NUMBER: builtins.int
     IS_FINAL_FIELD_NUMBER: builtins.int
+    IO_THREAD_FIELD_NUMBER: builtins.int
     compute_threads: builtins.int
     """As in `ProcSample`."""
     is_busy: builtins.bool
     """Whether its actors have been in calls of over 1 ms."""
     is_final: builtins.bool
     """Set when nobody has asked: `actors` has the last sample of an actor that is about to end."""
+    io_thread: builtins.int
+    """The kernel's id of the thread of its I/O loop."""
     @property
     def actors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ActorSample]:
         """Its actors."""
@@ -699,8 +708,9 @@ class ProcReport(google.protobuf.message.Message):
         compute_threads: builtins.int = ...,
         is_busy: builtins.bool = ...,
         is_final: builtins.bool = ...,
+        io_thread: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["actors", b"actors", "compute_threads", b"compute_threads", "is_busy", b"is_busy", "is_final", b"is_final"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actors", b"actors", "compute_threads", b"compute_threads", "io_thread", b"io_thread", "is_busy", b"is_busy", "is_final", b"is_final"]) -> None: ...
 
 Global___ProcReport: typing_extensions.TypeAlias = ProcReport
 
