@@ -5,13 +5,12 @@ A profile leaves out the time for which a thread waited for a core. So other pro
 rank look slow, and what is left is the chance of sampling, which the rule allows for.
 """
 
-import collections
 import itertools
 import math
 import os
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,8 +42,8 @@ class _Totals:
 
     last: ActorSample
     spent: dict[_Place, float] = field(default_factory=dict)
-    steps: dict[_Place, set[int]] = field(default_factory=lambda: collections.defaultdict(set))
-    """How far the rank had got, each time that it was seen at a place."""
+    steps: dict[_Place, dict[int, float]] = field(default_factory=dict)
+    """The same seconds, by how far the rank had got."""
     frames: dict[_Place, StackFrame] = field(default_factory=dict)
     working: float = 0.0
     """The seconds in which it was neither idle nor waiting."""
@@ -107,7 +106,8 @@ def _add(case: Case, totals: _Totals, spent: TimeSpent, step: int) -> None:
     for line in {0, frame.line}:
         place = _Place(os.path.basename(frame.file), frame.function, line)
         totals.spent[place] = totals.spent.get(place, 0.0) + spent.seconds
-        totals.steps[place].add(step)
+        steps = totals.steps.setdefault(place, {})
+        steps[step] = steps.get(step, 0.0) + spent.seconds
         totals.frames[place] = frame
 
 
@@ -130,7 +130,7 @@ def _excesses(seconds: float, totals: dict[int, _Totals]) -> list[_Excess]:
         if not keeps_step or own.working - usual_work < seconds * _LEAST_EXTRA / 2:
             continue
         for place, spent in own.spent.items():
-            if (share := spent / seconds) >= _LEAST_EXTRA and len(own.steps[place]) >= _LEAST_STEPS:
+            if (share := spent / seconds) >= _LEAST_EXTRA and _recurs(own.steps[place].values()):
                 if place not in usual_shares:
                     most = (each.spent.get(place, 0.0) + each.unseen for each in peers)
                     usual_shares[place] = max(0.0, statistics.median_low(most) / seconds)
@@ -138,6 +138,11 @@ def _excesses(seconds: float, totals: dict[int, _Totals]) -> list[_Excess]:
                 if _is_clearly_more(min(share, 1.0), usual, own.ticks, len(peers) - 1):
                     found.append(_Excess(share - usual, rank, place, usual))
     return sorted(found, reverse=True)
+
+
+def _recurs(seconds_by_step: Collection[float]) -> bool:
+    is_spread = max(seconds_by_step) <= sum(seconds_by_step) / 2
+    return is_spread and len(seconds_by_step) >= _LEAST_STEPS
 
 
 def _is_clearly_more(share: float, usual: float, ticks: int, peers: int) -> bool:

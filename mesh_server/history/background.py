@@ -6,28 +6,31 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from mesh_server.history import files
 from mesh_server.history.batch import Batch
+from mesh_server.transport.tasks import ErrorHandler
 
 _RETRY_SECONDS = 2.0
 _PRUNE_SECONDS = 3600.0
-_HUNG_SECONDS = 1.0
-_LAST_WRITE_SECONDS = 6.0
-_LONGEST_POLL_SECONDS = 0.1
+_HUNG_SECONDS = 3.0  # A busy local disk can hold a write up for a second or two.
+_LAST_WRITE_SECONDS = 8.0
+_POLL_SECONDS = 0.1
 
 
 class BackgroundWriter:
     """Takes one batch at a time, and tries it again until it is written. Use it on one loop.
 
-    `on_error` is called on the writer's thread, with an exception that is a bug of ours.
+    An exception that is a bug of ours goes to `on_error`.
     """
 
-    def __init__(self, job: str, on_error: Callable[[BaseException], object]) -> None:
+    def __init__(self, job: str, on_error: ErrorHandler) -> None:
         self._job = job
         self._on_error = on_error
         self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
-        self._closing = threading.Event()
+        self._loop = asyncio.get_running_loop()
+        self._closing, self._ended = threading.Event(), asyncio.Event()
         self._submitted = self._written = 0
         self._began = 0.0
         """When the thread took its latest batch."""
@@ -55,28 +58,31 @@ class BackgroundWriter:
         """Wait for the batches to be written, unless the disk hangs."""
         self._closing.set()
         self._batches.put(None)
-        deadline, pause, used = time.monotonic() + _LAST_WRITE_SECONDS, 0.001, self._scheduling()
+        deadline = time.monotonic() + _LAST_WRITE_SECONDS
         while self._thread.is_alive() and time.monotonic() < deadline:
-            await asyncio.sleep(pause)
-            before, used = used, self._scheduling()
-            # A thread that is only slow, on a crowded machine, still gets some of the CPU.
-            is_stuck = used == before and pause == _LONGEST_POLL_SECONDS
-            if is_stuck and time.monotonic() - self._began > _HUNG_SECONDS:
+            before = self._scheduling()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._ended.wait(), _POLL_SECONDS)
                 return
-            pause = min(pause * 1.25, _LONGEST_POLL_SECONDS)
+            # A thread that is only slow, on a crowded machine, runs or waits for a core.
+            is_blocked = before == self._scheduling() and before[0] != b"R"
+            if is_blocked and time.monotonic() - self._began > _HUNG_SECONDS:
+                return
 
-    def _scheduling(self) -> bytes:
-        """Return the kernel's count of the thread's time on a core, and of its waits for one."""
-        task = f"/proc/self/task/{self._thread.native_id}/schedstat"
-        with contextlib.suppress(OSError), open(task, "rb") as file:
-            return file.read()
-        return b""
+    def _scheduling(self) -> tuple[bytes, bytes]:
+        """Return the thread's state, and the kernel's count of its turns on a core."""
+        task = Path(f"/proc/self/task/{self._thread.native_id}")
+        with contextlib.suppress(OSError):
+            state = (task / "stat").read_bytes().rpartition(b") ")[2][:1]
+            return state, (task / "schedstat").read_bytes()
+        return b"", b""
 
     def _run(self) -> None:
         try:
             self._write_all()
         except Exception as error:
-            self._on_error(error)
+            self._loop.call_soon_threadsafe(self._on_error, error)
+        self._loop.call_soon_threadsafe(self._ended.set)
 
     def _write_all(self) -> None:
         try:
@@ -102,7 +108,6 @@ class BackgroundWriter:
                         return
                     self._closing.wait(_RETRY_SECONDS)
                 self._written += 1
-                batch = None  # Free it before the wait.
                 batch = self._batches.get()
 
 

@@ -72,10 +72,7 @@ class Recorder:
         self._failures = collections.deque[tuple[int, Event]](maxlen=_HELD_FAILURES)
         self._samples = collections.deque[records.Sample](maxlen=_HELD_SAMPLES)
         self._output: Backlog[Source] = Backlog(_HELD_OUTPUT)
-        loop = asyncio.get_running_loop()
-        self._writer = BackgroundWriter(
-            job.id, lambda error: loop.call_soon_threadsafe(on_error, error)
-        )
+        self._writer = BackgroundWriter(job.id, on_error)
         self._sampler = Sampler(job, self._actors.append, is_simulated=is_simulated)
         job.is_recorded = True
         job.history_problem = lambda: self._writer.problem

@@ -223,7 +223,7 @@ class Sampler:
 
 
 def why_failed(member: ProcRecord | ActorRecord) -> str:
-    """Return why a proc or an actor has failed. One that was replaced for another's sake has not."""
+    """Return why a proc or an actor has failed. One replaced for another's sake has not."""
     failure = member.failure
     if failure is None or not (failure.of_procs or failure.mesh_name == member.mesh.name):
         return ""
