@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +19,7 @@ from mesh_api.v1.history_pb2 import EndpointTiming, RecordedJob, RecordedMesh, S
 from mesh_api.v1.logs_pb2 import Writing
 from mesh_api.v1.supervision_pb2 import Event
 from mesh_client.doctor import diagnose
+from mesh_server.devices import usage
 from mesh_server.history import bounds, files, timings
 from mesh_server.history.batch import Batch
 from mesh_server.history.reader import History, HistoryError, list_jobs
@@ -219,3 +221,24 @@ def test_the_memory_left_in_a_cgroup_counts_cached_files_as_free(tmp_path):
     (group / "memory.current").write_text("900\n")
     (group / "memory.stat").write_text("anon 600\nactive_file 100\ninactive_file 200\n")
     assert Cgroup(tmp_path, tmp_path / "membership").memory_left() == [400]
+
+
+def test_gpus_are_measured_through_nvml(monkeypatch):
+    def handle_of(name, pointer):
+        pointer._obj.value = {1: 10, b"GPU-b": 20}.get(name)
+
+    def fill(index, scale):
+        return lambda handle, numbers: numbers.__setitem__(index, handle.value * scale)
+
+    nvml = SimpleNamespace(
+        nvmlInit_v2=lambda: 0,
+        nvmlDeviceGetHandleByIndex_v2=handle_of,
+        nvmlDeviceGetHandleByUUID=handle_of,
+        nvmlDeviceGetUtilizationRates=fill(0, 1),
+        nvmlDeviceGetMemoryInfo=fill(2, 1 << 30),
+    )
+    monkeypatch.setattr(usage.ctypes, "CDLL", lambda name: nvml)
+    monkeypatch.setattr(usage, "visible_gpus", lambda: ["1", "GPU-b", "MIG-c"])
+    monkeypatch.setattr(usage, "_open", usage._open.__wrapped__)
+    measured = [(gpu.percent, gpu.memory_bytes >> 30) for gpu in usage.measure_gpus()]
+    assert measured == [(10, 10), (20, 20), (0, 0)]
