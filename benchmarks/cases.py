@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import broadcast, bundles, floors, measurements, recovery, routing, weight_sync
+from benchmarks import (
+    broadcast,
+    bundles,
+    floors,
+    history,
+    measurements,
+    recovery,
+    routing,
+    weight_sync,
+)
 from benchmarks.carriers import TENSOR_BYTES
 from benchmarks.job import HOSTS, Job
 from benchmarks.worker import BUFFER_BYTES
@@ -288,6 +297,20 @@ TRIALS = {
             ("ray-compiled",),
         ),
     ],
+    **{
+        f"history-{work}": [
+            Case(
+                f"history-{work}",
+                f"{title}, against one with `MESH_HISTORY=off`",
+                partial(history.cost, work=work),
+                {"actormesh": 1 / 1.02},
+                None,
+                peers=(),
+                unit="times as long",
+            )
+        ]
+        for work, title in history.WORK.items()
+    },
     "ddp": [
         Case(
             "ddp-step",

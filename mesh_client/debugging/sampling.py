@@ -13,8 +13,9 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
+from typing import cast
 
-from mesh_api.v1.agent_pb2 import ProcEvent
+from mesh_api.v1.agent_pb2 import Construct, ProcEvent
 from mesh_api.v1.history_pb2 import ActorSample, EndpointTiming, ProcReport, TakeSample, TimeSpent
 from mesh_api.v1.inspection_pb2 import RunningCall, StackFrame
 from mesh_client.actors import hooks
@@ -94,9 +95,12 @@ class _ProcSampler:
         self._ctx = ctx
         self._previous: dict[int, tuple[ActorSample, float]] = {}
         """For each actor mesh, the last sample and its time."""
+        self._actors: dict[int, RunningActor] = {}
+        """The actors that have not begun their cleanup, those that have failed included."""
         self._profiles: dict[int, _Profile] = {}
         self._random: random.Random | None = None
         ctx.proc.on_command("take_sample", self._on_take_sample)
+        ctx.proc.on_command("construct", self._on_construct)
         ctx.proc.on_command("clean_up", self._on_clean_up)
 
     def _on_take_sample(self, request: TakeSample) -> None:
@@ -132,10 +136,15 @@ class _ProcSampler:
         for profile in self._profiles.values():
             profile.tick()
 
+    def _on_construct(self, command: Construct) -> None:
+        if actor := self._ctx.proc.actors.get(command.mesh):
+            self._actors[command.mesh] = cast(RunningActor, actor)
+
     def _on_clean_up(self, mesh: int) -> None:
         self._profiles.pop(mesh, None)
-        if ending := [_sample(actor) for actor in self._ctx.actors() if actor.mesh == mesh]:
-            self._ctx.proc.emit(ProcEvent(report=ProcReport(actors=ending, is_final=True)))
+        if actor := self._actors.pop(mesh, None):
+            report = ProcReport(actors=[_sample(actor)], is_final=True)
+            self._ctx.proc.emit(ProcEvent(report=report))
 
 
 def _sample(actor: RunningActor) -> ActorSample:

@@ -36,7 +36,9 @@ class _Hang(NamedTuple):
 def hangs(case: Case) -> Iterator[Finding]:
     """Name the ranks that others have long waited for, unless that wait has since ended well."""
     for mesh, rounds in case.rounds.items():
-        hang = next(filter(None, map(_hang_in, reversed(rounds))), None)
+        size = max(len(each.actors) for each in rounds)  # A rank that is gone has failed.
+        whole = (each for each in reversed(rounds) if len(each.actors) == size)
+        hang = next(filter(None, map(_hang_in, whole)), None)
         explained = (states.CONDITION_PAUSED, states.CONDITION_FAILED)
         is_new = hang and not any(actor.state in explained for actor in hang.culprits)
         if hang and is_new and not _has_ended_well(case, hang):

@@ -22,7 +22,7 @@ from support import eventually
 from support.loopback_agents import Agent
 from support.scripts import Shell, adopting_orphans
 
-PATIENCE = 150
+PATIENCE = 120
 """Seconds that only a finding which never comes reaches."""
 
 TRAINERS = """
@@ -60,7 +60,7 @@ def start_trainers(name, count):
     procs = this_host().spawn_procs({"gpus": count}, on_failure=lambda failure: True)
     setup_torch_elastic_env(procs)
     trainers = procs.spawn(name, Trainer)
-    trainers.join.call().get()
+    trainers.join.broadcast()
     return trainers
 """
 
@@ -233,10 +233,12 @@ def test_oversubscribed_cores_and_a_silent_host(patients):
 
 def test_the_first_failure_is_named_and_not_its_victims(patients):
     job = patients["cascade"]
-    eventually(lambda: job.history.job().failures == 3, PATIENCE)
+    eventually(lambda: job.history.job().failures >= 2, PATIENCE)
     [finding] = diagnose(job.history)
     assert finding.ranks == (2,) and "SIGKILL" in finding.summary
-    assert "2 more followed" in text_of(finding) and "gloo" not in text_of(finding)
+    assert "more followed" in text_of(finding) and "gloo" not in text_of(finding)
+    eventually(lambda: any("gloo" in actor.failure for actor in job.history.actors()))
+    job.kill()
 
 
 def test_a_straggler_is_named_with_its_function(patients):

@@ -42,6 +42,8 @@ class _ProcState:
     sample: ProcSample
     actors: dict[int, ActorSample] = field(default_factory=dict)
     """The latest sample of each of its actors, by the id of their mesh."""
+    members: dict[int, ActorRecord] = field(default_factory=dict)
+    """The records of those actors, which the proc's own record drops when they end."""
     is_busy: bool = False
     io_thread: int = 0
     unanswered: int = 0
@@ -89,8 +91,8 @@ class Sampler:
     def remove(self, proc: ProcRecord) -> ProcSample:
         """Stop sampling a proc that has ended, and return its last sample."""
         state = self._procs.pop(proc, None) or _ProcState(ProcSample(id=proc.id.to_proto()))
-        for mesh in list(state.actors):
-            self._end_actor(proc, state.actors.pop(mesh))
+        for sample in list(state.actors.values()):
+            self._end_actor(proc, state, sample)
         self._on_answer(proc)
         state.sample.state = (
             states.CONDITION_FAILED if why_failed(proc) else states.CONDITION_STOPPED
@@ -154,6 +156,7 @@ class Sampler:
         state, actor = self._procs.get(proc), proc.actors.get(mesh)
         if state and actor and mesh not in state.actors and actor.phase < Phase.CLEANING:
             state.actors[mesh] = ActorSample(mesh=mesh, rank=rank_of(actor), proc=state.sample.id)
+            state.members[mesh] = actor
         return state.actors.get(mesh) if state else None
 
     def _on_started(self, proc: ProcRecord, mesh: int) -> None:
@@ -170,8 +173,7 @@ class Sampler:
             return
         for actor in report.actors:
             if report.is_final:
-                state.actors.pop(actor.mesh, None)
-                self._end_actor(proc, actor)
+                self._end_actor(proc, state, actor)
             elif self._actor(proc, actor.mesh):
                 state.actors[actor.mesh] = actor
         if not report.is_final:
@@ -179,8 +181,9 @@ class Sampler:
             state.sample.compute_threads, state.io_thread = report.compute_threads, report.io_thread
             self._on_answer(proc)
 
-    def _end_actor(self, proc: ProcRecord, sample: ActorSample) -> None:
-        actor = proc.actors.get(sample.mesh)
+    def _end_actor(self, proc: ProcRecord, state: _ProcState, sample: ActorSample) -> None:
+        state.actors.pop(sample.mesh, None)
+        actor = state.members.pop(sample.mesh, None) or proc.actors.get(sample.mesh)
         sample.failure = why_failed(actor or proc)
         sample.state = states.CONDITION_FAILED if sample.failure else states.CONDITION_STOPPED
         self._on_actor_ended(sample)
@@ -212,6 +215,8 @@ class Sampler:
         for proc, state in self._procs.items():
             state.sample.state = _condition(proc, state, (proc, proc.mesh.id) in paused)
             sample.procs.append(state.sample)
+            for mesh in state.actors.keys() - proc.actors.keys():  # It has ended without a word.
+                self._end_actor(proc, state, state.actors[mesh])
             for mesh, member in proc.actors.items():
                 if actor := self._actor(proc, mesh):
                     actor.state = _condition(member, state, (proc, mesh) in paused)
