@@ -48,17 +48,23 @@ def run(
 
 
 def _choose(stub: DebuggerStub, actor: str | None, rank: int | None) -> api.Pause:
+    """Return the wanted pause. If nothing is paused yet, wait for it: ranks pause one by one."""
+
+    def is_wanted(pause: api.Pause) -> bool:
+        return actor in (None, pause.actor) and rank in (None, pause.rank)
+
     if not (pauses := stub.List(api.DebuggerListRequest()).sessions):
-        _say("Waiting for an actor to pause.")
-        pauses = stub.List(api.DebuggerListRequest(at_least=1)).sessions
-    for pause in pauses:
-        if actor in (None, pause.actor) and rank in (None, pause.rank):
-            if len(pauses) > 1 and rank is None:
-                _say(f"{display.table(pauses)}\nTo choose another, give ACTOR and RANK.")
-            return pause
-    wanted = repr(actor) if rank is None else f"rank {rank} of {actor!r}"
-    problem = f"{wanted} is not paused" if actor else "the job has ended"
-    raise LookupError(f"{problem}\n{display.table(pauses)}")
+        _say("Waiting for it to pause." if actor else "Waiting for an actor to pause.")
+        while not any(map(is_wanted, pauses)):
+            more = len(pauses) + 1
+            if len(pauses := stub.List(api.DebuggerListRequest(at_least=more)).sessions) < more:
+                raise LookupError("the job has ended")
+    if (pause := next(filter(is_wanted, pauses), None)) is None:
+        wanted = repr(actor) if rank is None else f"rank {rank} of {actor!r}"
+        raise LookupError(f"{wanted} is not paused\n{display.table(pauses)}")
+    if len(pauses) > 1 and rank is None:
+        _say(f"{display.table(pauses)}\nTo choose another, give ACTOR and RANK.")
+    return pause
 
 
 def _print_instructions(pause: api.Pause, port: int) -> None:
