@@ -1,5 +1,6 @@
 """The job whose hosts are simulated by host agents on this machine."""
 
+import contextlib
 import tempfile
 from collections.abc import Mapping
 from typing import Any
@@ -100,7 +101,11 @@ class ProcessJob(JobTrait):
 
     def _replace_host(self, position: int) -> str:
         agents = self._record["agents"]
-        if _is_alive(agents[position]):
+        if ours := [child for child in self._children if child.pid == agents[position]["pid"]]:
+            end_all(ours)  # A child that has died must still be reaped.
+            with contextlib.suppress(ValueError):  # The job has been killed meanwhile.
+                self._children.remove(ours[0])
+        elif _is_alive(agents[position]):
             _end(agents[position])
         [agents[position]] = self._start_agents(1)
         return str(agents[position]["address"])

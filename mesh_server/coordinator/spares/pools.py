@@ -229,6 +229,7 @@ class SparePools:
                 await self.replace(host)
             elif host.is_redialled and host.is_joining and spare.is_spare:
                 self._hosts.lose_host(host, "had not come back")
+                await self.replace(host)
 
     async def _pass_on(self, host: Host, spare: Host) -> None:
         if await _joins(spare, _SYNC_JOIN_SECONDS):
