@@ -8,6 +8,7 @@ from mesh_api.v1.workspace_pb2 import ReserveRequest, TreeSource
 from mesh_client.job.attaching import Group, groups_of
 from mesh_server.coordinator.state.spares import FAULTY_SECONDS, Candidate, DeathCounter, choose
 from mesh_server.coordinator.state.synced_code import SyncedCode, merged
+from mesh_server.transport.grpc.host_lease import HostLease
 from support.fake_world import FakeClock, World
 
 
@@ -17,6 +18,13 @@ def test_the_first_spare_that_is_ready_and_has_the_gpus_is_taken():
     assert [choose(spares, gpus) for gpus in (0, 8, 9)] == [3, 4, 1]
     assert choose([joining, faulty], 8) == 2
     assert choose([joining, faulty], 8, for_faulty=True) is None
+
+
+@pytest.mark.parametrize("seconds", [0.5, 30])
+def test_a_silent_host_has_given_up_before_its_ranks_start_elsewhere(seconds):
+    ours = HostLease(seconds, now=0)
+    theirs = HostLease(seconds, now=2 * ours.beat_seconds)  # It heard us for a little longer.
+    assert theirs.has_expired(ours.peer_expiry() - theirs.beat_seconds)
 
 
 def counter_after(*deaths):
