@@ -11,6 +11,8 @@ import grpc
 from mesh_api.v1.common_pb2 import Access
 from mesh_api.v1.inspection_pb2 import GetJobRequest
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
+from mesh_api.v1.submission_pb2 import GetScriptRequest, GetScriptResponse
+from mesh_api.v1.submission_pb2_grpc import SubmissionStub
 from mesh_server.model.address import Address
 from mesh_server.model.ids import CONTROLLER
 from mesh_server.model.job_directory import JobDirectory, runtime_parent
@@ -18,6 +20,7 @@ from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.grpc.credentials import Credentials, access_to
 
 _ANSWER_SECONDS = 30.0
+_POLL_SECONDS = 0.2
 
 
 class NotRunningError(LookupError):
@@ -75,9 +78,15 @@ def open_channel(place: JobDirectory | RemoteJob) -> grpc.Channel:
 
 
 def confirmed(place: RemoteJob) -> RemoteJob:
-    """Return `place` with the id that the job gives itself, or raise why it cannot be reached."""
+    """Return `place` with the id that the job gives itself, or raise why it cannot be reached.
+
+    If the host agent runs a submitted script, this waits until that has started a mesh.
+    """
     try:
         with open_channel(place) as channel:
+            ask, request = SubmissionStub(channel).GetScript, GetScriptRequest()
+            while _is_starting(ask(request, timeout=_ANSWER_SECONDS)):
+                request.wait_seconds = _POLL_SECONDS
             answer = InspectionStub(channel).GetJob(GetJobRequest(), timeout=_ANSWER_SECONDS)
     except grpc.RpcError as error:
         details = f"cannot reach a job through {place.access.address}: {error.details()}"
@@ -99,6 +108,10 @@ def local_job_directories() -> list[JobDirectory]:
         if is_better and _is_ours(directory) and _is_listening(job_dir.grpc_socket()):
             found[job_dir.job] = job_dir
     return list(found.values())
+
+
+def _is_starting(script: GetScriptResponse) -> bool:
+    return bool(script.job) and not (script.has_coordinator or script.has_ended)
 
 
 def _wait_for_submitted(job: str) -> RemoteJob | None:
