@@ -18,7 +18,6 @@ from mesh_client.meshes.actor_mesh import ActorMesh
 from mesh_client.meshes.context import describe_procs
 from mesh_client.meshes.hosts_and_procs import HostMesh, ProcMesh
 from mesh_client.meshes.placement import HostSet
-from mesh_server.model import failures
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.shape import Shape
 from mesh_server.model.wire import shape_from_proto
@@ -79,7 +78,6 @@ class Guest:
     def hosts(self) -> HostMesh:
         """Return the hosts that the job has attached so far, or else its script's host."""
         ctx = self._ctx
-        self._require_job()
         found = ctx.run(lambda: ctx.proc.coordinator.guests.ListHosts(ListHostsRequest()))
         ids = list(found.hosts) or [LOCAL_HOST]
         return HostMesh(HostSet(self.id, ids, Shape.from_sizes({"hosts": len(ids)})))
@@ -104,19 +102,10 @@ class Guest:
                 root.running.remove(self._proc)
                 self._proc.close(lifecycle.AFTER_ERROR if has_failed else None)
 
-    def _require_job(self) -> None:
-        if ending := self._ctx.proc.closed:
-            raise ConnectionError(ending.stop_reason or failures.report(ending))
-
     def _find(self, name: str, timeout: float | None, *, of_procs: bool) -> FoundMesh:
         ctx, seconds = self._ctx, math.inf if timeout is None else timeout
         request = FindMeshesRequest(name=str(name), of_procs=of_procs, timeout_seconds=seconds)
-        self._require_job()
-        try:
-            response = ctx.run(lambda: ctx.proc.coordinator.guests.FindMeshes(request))
-        except (LookupError, ConnectionError):
-            self._require_job()
-            raise
+        response = ctx.run(lambda: ctx.proc.coordinator.guests.FindMeshes(request))
         found: Sequence[FoundMesh] = response.meshes
         if len(found) > 1:
             ids = [each.mesh for each in found]

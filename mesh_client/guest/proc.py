@@ -71,7 +71,13 @@ class GuestProc(root.RootProc):
         super().start(proc, bootstrap)
 
     def abort(self, failure: Failure) -> None:
-        """Leave the script running. Its calls have failed, and later ones will."""
+        """Fail its calls, now and later, and leave the script running."""
+        proc = self._server.proc
+        proc.close(failure)
+        ending = proc.closed or failure
+        proc.coordinator.refusal = ending.stop_reason or (
+            f"job {proc.job} has ended, or cannot be reached: {failures.report(ending)}"
+        )
 
     async def _join(self, place: JobDirectory | RemoteJob) -> None:
         is_remote, forwarder = self._is_remote, None
@@ -115,7 +121,7 @@ class GuestProc(root.RootProc):
             while silent < GUEST_SILENCE_SECONDS:  # Counted, as this process may be the frozen one.
                 await asyncio.sleep(1)
                 silent += 1
-            proc.close(_ending(proc.job, f"has not answered for {silent} s"))
+            self.abort(_ending(proc.job, f"has not answered for {silent} s"))
             await forwarder.disconnect()
 
         if forwarder:
@@ -125,7 +131,7 @@ class GuestProc(root.RootProc):
                 silent = 0
                 if response.HasField("ended"):
                     ending = response.ended
-        proc.close(ending)
+        self.abort(ending)
 
     async def _stop_everything(self, patience: Patience) -> None:
         """Let what was sent arrive, and stop what this guest owns. The job goes on."""
@@ -144,6 +150,7 @@ class GuestProc(root.RootProc):
     def _leave(self, ending: Failure) -> None:
         async def leave() -> None:
             self._run_end_hooks()
+            self.abort(_ending(self.scope.ctx.job, "was left"))
             await self._resources.aclose()
 
         start_on(io_loop(), leave).get()

@@ -20,6 +20,7 @@ from mesh_api.v1 import (
 )
 from mesh_api.v1.common_pb2 import Piece
 from mesh_api.v1.spawn_pb2 import StageRequest
+from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import ProcId
 from mesh_server.model.limits import CHUNK
 from mesh_server.transport.grpc import rpc
@@ -37,6 +38,8 @@ class CoordinatorClient:
     def __init__(self, me: ProcId, channel: grpc.aio.Channel) -> None:
         self._me = me
         self._channel = channel
+        self.refusal = ""
+        """Why `call` fails from now on, as it does once a guest is no longer in its job."""
         self._keys = itertools.count(1)
         self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -77,6 +80,8 @@ class CoordinatorClient:
 
     async def call(self, work: Callable[[], Awaitable[T]]) -> T:
         """Await `work()`. A gRPC status comes out as the error that it stands for."""
+        if self.refusal:
+            raise UnreachableError(self.refusal)
         return await rpc.answer(work())
 
     async def in_turn(self, key: int, work: Callable[[], Awaitable[T]]) -> T:

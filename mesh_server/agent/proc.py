@@ -250,11 +250,12 @@ class Proc:
             self.emit(ProcEvent(seen=View(mesh=view.mesh, generation=view.generation)))
 
     def _excuse_calls_of_the_dead(self, view: View) -> None:
-        """Keep stops from waiting for calls whose callers have failed or been replaced."""
+        """Keep stops from waiting for calls whose callers have failed, been replaced or left."""
         first_live = {status.rank: status.generation + status.dead for status in view.statuses}
-        for call in self.mailboxes.calls_from(view.mesh) if first_live else ():
+        has_left = view.ended.of_guest
+        for call in self.mailboxes.calls_from(view.mesh) if first_live or has_left else ():
             caller = call.sender.peer.id
-            if caller.generation < first_live.get(caller.rank, 0):
+            if has_left or caller.generation < first_live.get(caller.rank, 0):
                 call.excuse()
 
     def _on_supervise(self, command: Supervise) -> None:

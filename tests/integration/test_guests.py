@@ -168,7 +168,12 @@ def test_a_guests_own_classes_leave_a_procs_main_to_the_jobs_script(run):
 
 def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_it(run):
     owner = run("""
-        runners = start_runners().get()
+        import asyncio
+        class Idler(Actor):
+            @mesh_client.concurrent_endpoint
+            async def wait(self):
+                await asyncio.Event().wait()
+        this_host().spawn_procs().spawn("idler", Idler).get()
         say("ready")
         input()
     """)
@@ -180,18 +185,19 @@ def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_i
     """)
     losing = run("""
         import time
-        mesh_client.connect()
+        mesh_client.connect().actors("idler").wait.call_one()
         this_host().spawn_procs().spawn("losing", Runner).run.broadcast(time.sleep, 1000)
         os.environ["MESH_STOP_TIMEOUT"] = "0.1"
     """)
     frozen = run("""
         job = mesh_client.connect()
+        job.actors("idler").wait.call_one()
         own = this_host().spawn_procs().spawn("own", Runner)
         endless = own.run.call_one(hang, "in a call")
         for wait in endless.get, mesh_client.Channel.open()[1].recv().get, lambda: job.actors("x"):
             try:
                 wait()
-            except Exception as error:
+            except (mesh_client.SupervisionError, ConnectionError, RuntimeError) as error:
                 say(type(error).__name__, error)
     """)
     assert crashing.wait() == 1 and "was killed by SIGKILL" in crashing.stderr
@@ -199,10 +205,11 @@ def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_i
     frozen.expect("in a call")
     frozen.process.send_signal(signal.SIGSTOP)
     owner.enter()
-    assert owner.succeed() == ["ready"]
+    assert owner.wait() == 0, owner.stderr
+    assert "losing" not in owner.stderr and "in a call" not in owner.stdout
     frozen.process.send_signal(signal.SIGCONT)
     kinds = [line.split()[0] for line in frozen.succeed()[1:]]
-    assert len(kinds) == 3 and kinds[-1] == "ConnectionError"
+    assert len(kinds) == 3 and kinds[-1] == "UnreachableError"
 
 
 def test_a_forked_child_does_not_keep_a_dead_guest_in_the_job(run, runners):

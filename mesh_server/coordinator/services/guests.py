@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 from mesh_api.v1 import guests_pb2 as api
 from mesh_api.v1 import guests_pb2_grpc
+from mesh_api.v1.agent_pb2 import ProcCommand, View
 from mesh_api.v1.allocation_pb2 import Placement
 from mesh_api.v1.common_pb2 import Casualty
 from mesh_server.coordinator.job import Job
@@ -19,8 +20,8 @@ from mesh_server.coordinator.state.records import (
 )
 from mesh_server.coordinator.state.teardown import HURRIED, ending_of, when_ended
 from mesh_server.host.processes.linux import start_time_of
-from mesh_server.model.errors import NotFoundError, RefusedError
-from mesh_server.model.ids import LOCAL_HOST
+from mesh_server.model.errors import NotFoundError, RefusedError, UnreachableError
+from mesh_server.model.ids import CONTROLLER, LOCAL_HOST
 from mesh_server.model.limits import MAX_GUESTS, PROTOCOL_VERSION, PYTHON_VERSION
 from mesh_server.model.wire import shape_to_proto
 from mesh_server.transport.grpc import rpc
@@ -76,6 +77,8 @@ class GuestsService(guests_pb2_grpc.GuestsServicer):
                 async for _ in self._job.events.read(self._job.events.end):
                     with contextlib.suppress(NotFoundError):
                         return self._find(request)
+        if CONTROLLER.mesh not in self._ownership.meshes:
+            raise UnreachableError(f"job {self._job.id} has ended")
         return self._find(request)
 
     @rpc.handler
@@ -111,6 +114,10 @@ class GuestsService(guests_pb2_grpc.GuestsServicer):
 
         def on_job_end() -> None:
             self._dismiss(guest, f"job {self._job.id} has ended")
+            # A guest that is frozen breaks no link, from which procs could learn that it has left.
+            everyone = [proc for host in self._job.hosts.values() for proc in host.procs.values()]
+            view = View(mesh=guest.id, ended=ending_of(guest))
+            self._job.tell([each for each in everyone if each.actors], ProcCommand(view=view))
 
         def forget() -> None:
             del self._guests[guest]

@@ -62,7 +62,9 @@ def requested_stop(request: Any, reason: str, default: Patience) -> Stop:
 def ending_of(mesh: AnyMesh) -> Failure:
     """Return the failure that callers of a stopped mesh get."""
     reason = mesh.stop.reason if mesh.stop else "its proc has ended"
-    return failures.stopped(mesh.name, reason, of_procs=isinstance(mesh, ProcMeshRecord))
+    ending = failures.stopped(mesh.name, reason, of_procs=isinstance(mesh, ProcMeshRecord))
+    ending.of_guest = mesh.guest is not None
+    return ending
 
 
 def when_ended(things: Iterable[Member | AnyMesh], then: Callback) -> None:

@@ -207,6 +207,7 @@ class Failure(google.protobuf.message.Message):
     CASUALTIES_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     STOP_REASON_FIELD_NUMBER: builtins.int
+    OF_GUEST_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the job. Zero for a stop, and for a failure that only one proc has seen."""
     mesh_name: builtins.str
@@ -215,6 +216,8 @@ class Failure(google.protobuf.message.Message):
     """True for a proc mesh, false for an actor mesh."""
     stop_reason: builtins.str
     """Set when nothing went wrong: the mesh was stopped, for this reason."""
+    of_guest: builtins.bool
+    """Whether the mesh that was stopped is a guest or a guest's, so that no stop waits for its calls."""
     @property
     def casualties(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Casualty]:
         """The ranks that failed, earliest first. Empty for a stop."""
@@ -232,9 +235,10 @@ class Failure(google.protobuf.message.Message):
         casualties: collections.abc.Iterable[Global___Casualty] | None = ...,
         cause: Global___Failure | None = ...,
         stop_reason: builtins.str | None = ...,
+        of_guest: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stop_reason", b"_stop_reason", "cause", b"cause", "stop_reason", b"stop_reason"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stop_reason", b"_stop_reason", "casualties", b"casualties", "cause", b"cause", "id", b"id", "mesh_name", b"mesh_name", "of_procs", b"of_procs", "stop_reason", b"stop_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stop_reason", b"_stop_reason", "casualties", b"casualties", "cause", b"cause", "id", b"id", "mesh_name", b"mesh_name", "of_guest", b"of_guest", "of_procs", b"of_procs", "stop_reason", b"stop_reason"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stop_reason", b"_stop_reason"]) -> typing.Literal["stop_reason"] | None: ...
 
 Global___Failure: typing_extensions.TypeAlias = Failure
