@@ -13,6 +13,7 @@ from mesh_client.job.kubernetes import KubernetesJob
 from mesh_client.job.kubernetes_api import Location, Namespace
 from support import WAIT, eventually
 from support.kube_cluster import Cluster, Gateway, end, free_port, own_address, require_programs
+from support.submitting import Terminal
 
 AWKWARD = "$(HOSTNAME) $$ $HOME 'a' \"b\"\nkind: é"
 
@@ -393,3 +394,24 @@ def test_a_missing_client_names_the_extra(monkeypatch):
 def test_a_bad_argument_is_named(changes, words):
     with pytest.raises((TypeError, ValueError), match=words):
         KubernetesJob({"a": 1}, **{"image": "x", **changes})
+
+
+def test_a_submitted_jobs_pods_exit_and_are_deleted_once_they_are_read(kubelet, options, tmp_path):
+    terminal = Terminal(tmp_path / "project", dict(os.environ))
+    table = options | {"kind": "kubernetes", "hosts": 2}
+    table |= {"python": sys.executable, "port": free_port()}
+    lines = [f"{key} = {json.dumps(value)}" for key, value in table.items()]
+    terminal.write({"mesh.toml": "\n".join(["[hosts.pods]", *lines])})
+    with ThreadPoolExecutor(1) as pool:
+        submitting = pool.submit(terminal.submit, "--hosts", "pods", "train.py", "pods", AWKWARD)
+        kubelet.run(*(pods := kubelet.wait_for_pods(2)))
+        job = submitting.result()
+    names = [pod["metadata"]["name"] for pod in pods]
+    terminal.expect(job, f"arguments {json.dumps([AWKWARD])}\n")
+    assert json.loads(terminal.join(job, "HOSTNAME")) == [["synced", name] for name in names]
+    assert [kubelet.processes[name].wait(WAIT) for name in names] == [7, 0]
+    ending = {"terminated": {"exitCode": 7, "reason": "Error"}}
+    kubelet.report_container(pods[0], "Failed", state=ending)
+    assert "exited with code 7" in terminal.mesh("wait", "--job", job, status=7)
+    assert "cannot be read" not in terminal.mesh("logs", "--job", job)
+    assert kubelet.everything() == []

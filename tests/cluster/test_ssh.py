@@ -16,6 +16,7 @@ import pytest
 import mesh_client
 from mesh_client.job import SSHJob, hosts_from_config, job_load
 from support import WAIT, Runner, eventually, is_alive, values
+from support.submitting import Terminal
 
 AWKWARD = 'it\'s $(touch owned) `id`; "a\\b" %s é\nnext'
 ENV = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
@@ -231,3 +232,21 @@ def test_the_last_host_is_a_spare_and_a_host_that_is_back_becomes_one(new_job):
     eventually(lambda: saved()["record"]["agents"][0] != north)
     assert is_alive(saved()["record"]["agents"][0]["pid"])
     farm.kill()
+
+
+def test_a_submitted_jobs_agents_exit_and_its_result_is_fetched_later(home, tmp_path):
+    terminal = Terminal(tmp_path / "it's $(x)", os.environ | {"XDG_STATE_HOME": str(tmp_path)})
+    table = {"hosts": ["north", "south"], "ssh_args": ["-F", str(home / "config")]}
+    lines = [f"{key} = {json.dumps(value)}" for key, value in table.items()]
+    lines += [f"env.{key} = {json.dumps(value)}" for key, value in ENV.items()]
+    terminal.write({"mesh.toml": "\n".join(["[hosts.farm]", "kind = 'ssh'", *lines])})
+    job = terminal.submit("--hosts", "farm", "train.py", "farm", AWKWARD)
+    assert len(agents_in(terminal.project)) >= 2
+    assert json.loads(terminal.join(job, "HOME")) == [["synced", str(home)]] * 2
+    eventually(lambda: not agents_in(terminal.project))
+    [kept] = home.glob(".local/state/actormesh/submitted/*")
+    assert sorted(each.name for each in kept.iterdir()) == ["output.log", "result.json"]
+    terminal.mesh("wait", "--job", job, status=7)
+    output = terminal.mesh("logs", "--job", job)
+    assert output.startswith(f"arguments {json.dumps([AWKWARD])}\n") and "the last line\n" in output
+    assert not kept.exists()

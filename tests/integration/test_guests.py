@@ -191,10 +191,11 @@ def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_i
     """)
     frozen = run("""
         job = mesh_client.connect()
-        job.actors("idler").wait.call_one()
+        idle = job.actors("idler").wait.call_one()
         own = this_host().spawn_procs().spawn("own", Runner)
         endless = own.run.call_one(hang, "in a call")
-        for wait in endless.get, mesh_client.Channel.open()[1].recv().get, lambda: job.actors("x"):
+        port, receiver = mesh_client.Channel.open()
+        for wait in endless.get, idle.get, lambda: receiver.recv().get(), lambda: job.actors("x"):
             try:
                 wait()
             except (mesh_client.SupervisionError, ConnectionError, RuntimeError) as error:
@@ -209,7 +210,7 @@ def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_i
     assert "losing" not in owner.stderr and "in a call" not in owner.stdout
     frozen.process.send_signal(signal.SIGCONT)
     kinds = [line.split()[0] for line in frozen.succeed()[1:]]
-    assert len(kinds) == 3 and kinds[-1] == "UnreachableError"
+    assert len(kinds) == 4 and kinds[-1] == "UnreachableError"
 
 
 def test_a_forked_child_does_not_keep_a_dead_guest_in_the_job(run, runners):

@@ -164,6 +164,24 @@ def test_cells_await_at_the_top_level_and_may_block_too(kernel):
     check_that_the_meshes_work(kernel)
 
 
+def test_a_notebook_is_a_guest_of_another_job_and_outlives_it(kernel, run):
+    source = "start_runners(2).get(); say(mesh_client.this_host().info.job); input()"
+    script = run(source, env={"MESH_RUNTIME_DIR": kernel._sockets})
+    script.expect("\n")
+    job = script.stdout.strip()
+    joining = f"""
+        import mesh_client
+        theirs = mesh_client.connect({job!r}).actors("runners")
+        (await theirs.run.call(rank)).values()
+    """
+    assert [kernel.start(joining).succeed() for _ in range(2)] == ["[0, 1]"] * 2
+    script.enter()
+    assert script.succeed() == [job]
+    late = "isinstance(theirs.run.call(rank).exception(), mesh_client.SupervisionError)"
+    assert kernel.start(late).succeed() == "True"
+    check_that_the_meshes_work(kernel)
+
+
 def test_a_redefined_class_serves_new_actors_and_old_ones_keep_theirs(kernel):
     define = """
         def word():
@@ -398,21 +416,3 @@ def test_a_restart_and_a_shutdown_leave_nothing(tmp_path, now):
         processes = start_work_that_must_not_outlive(kernel)
         kernel.manager.shutdown_kernel(now)
         eventually(lambda: not any(is_alive(each.pid) for each in processes) and not kernel.sites())
-
-
-def test_a_notebook_is_a_guest_of_another_job_and_outlives_it(kernel, run):
-    source = "start_runners(2).get(); say(mesh_client.this_host().info.job); input()"
-    script = run(source, env={"MESH_RUNTIME_DIR": kernel._sockets})
-    script.expect("\n")
-    job = script.stdout.strip()
-    joining = f"""
-        import mesh_client
-        theirs = mesh_client.connect({job!r}).actors("runners")
-        (await theirs.run.call(rank)).values()
-    """
-    assert [kernel.start(joining).succeed() for _ in range(2)] == ["[0, 1]"] * 2
-    script.enter()
-    assert script.succeed() == [job]
-    late = "isinstance(theirs.run.call(rank).exception(), mesh_client.SupervisionError)"
-    assert kernel.start(late).succeed() == "True"
-    check_that_the_meshes_work(kernel)

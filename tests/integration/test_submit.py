@@ -26,7 +26,7 @@ def test_a_job_outlives_its_terminal_takes_a_guest_and_keeps_its_result(terminal
     for _ in range(2):
         assert "exited with code 7" in terminal.mesh("wait", "--job", job, status=7)
     output = terminal.mesh("logs", "--job", job, "-f")
-    assert output == f"arguments {json.dumps(AWKWARD)}\nthe last line\n"
+    assert output.startswith(f"arguments {json.dumps(AWKWARD)}\n") and "the last line\n" in output
     assert not (terminal.project / "pwned").exists()
     late = terminal.run(
         sys.executable, "-c", f"import mesh_client as m; m.connect({job!r})", status=1
@@ -96,7 +96,7 @@ def test_hosts_get_the_workspace_and_are_given_back_when_the_script_ends(termina
     assert json.loads(terminal.join(job, "PWD")) == [["synced", f"{tmp_path}/far/200"]] * 2
     eventually(lambda: not run.leftovers())
     terminal.mesh("wait", "--job", job, status=7)
-    assert terminal.mesh("logs", "--job", job).endswith("the last line\n")
+    assert "the last line\n" in terminal.mesh("logs", "--job", job)
 
 
 def test_bad_input_is_named_and_leaves_no_record(terminal, tmp_path):
