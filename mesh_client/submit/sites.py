@@ -264,6 +264,7 @@ class SlurmSite(JobSite, SlurmJob):
         saving.write(step, saving.SavedJob(self.kind, self._spec() | {"use_allocation": True}))
         self._request.script.env[ALLOCATION_VARIABLE] = str(step)
         self._request.script.run_directory = bytes(self._directory)
+        self._request.script.shares_sigterm = True
         start = json_format.MessageToDict(self._request)
         write_record(self._directory / batch.REQUEST_FILE, {"start": start})
         self._log.touch()

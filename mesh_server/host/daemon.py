@@ -148,7 +148,7 @@ class Daemon(
         A later call can only shorten that time.
         """
         if self.submission.script:
-            self.submission.script.terminate()
+            self.submission.script.on_agent_signalled()
         self._drain_until = min(self._drain_until, time.monotonic() + seconds)
         self._draining = self._draining or self._tasks.start(self._drain())
 

@@ -36,7 +36,7 @@ class ScriptProcess:
         self._job, self._link = job, self.directory / "job"
         self.code: int | None = None
         """Its exit status or minus its signal, once all that it started has gone too."""
-        self._deadline: asyncio.TimerHandle | None = None
+        self._is_terminating, self._shares_sigterm = False, script.shares_sigterm
         env = {
             name: os.environ[name] for name in os.environ.keys() - {submission.ALLOCATION_VARIABLE}
         }
@@ -94,11 +94,16 @@ class ScriptProcess:
         """Pass a signal on, unless it has ended."""
         self._child.send_signal(number)
 
-    def terminate(self) -> None:
+    def terminate(self, *, after: float = 0.0) -> None:
         """Send SIGTERM, once, and SIGKILL if it then takes too long."""
-        if self._deadline is None:
-            self._child.terminate()
-            self._deadline = asyncio.get_running_loop().call_later(_KILL_SECONDS, self._child.kill)
+        if not self._is_terminating:
+            self._is_terminating, later = True, asyncio.get_running_loop().call_later
+            later(after, self._child.terminate)
+            later(_KILL_SECONDS, self._child.kill)
+
+    def on_agent_signalled(self) -> None:
+        """End it too. If it has had the same signal, a second would cut its handler short."""
+        self.terminate(after=signals.DRAIN_SECONDS if self._shares_sigterm else 0.0)
 
     async def read(self, offset: int, *, follow: bool) -> AsyncIterator[bytes]:
         """Yield its output from `offset`: as far as it goes now, or with `follow` to the end."""

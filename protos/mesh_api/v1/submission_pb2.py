@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from mesh_api.v1 import common_pb2 as mesh__api_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmesh_api/v1/submission.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"\xbd\x01\n\x0fSubmittedScript\x12\x11\n\targuments\x18\x01 \x03(\x0c\x12\x32\n\x03\x65nv\x18\x02 \x03(\x0b\x32%.mesh_api.v1.SubmittedScript.EnvEntry\x12\x12\n\nallocation\x18\x03 \x01(\x0c\x12\x15\n\rrun_directory\x18\x04 \x01(\x0c\x12\x0c\n\x04\x65\x63ho\x18\x05 \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb5\x01\n\x0cStartRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x11\n\tdirectory\x18\x02 \x01(\x0c\x12\x11\n\tsynced_by\x18\x03 \x01(\t\x12\x13\n\x0bimport_root\x18\x04 \x01(\x0c\x12.\n\x06script\x18\x05 \x01(\x0b\x32\x1c.mesh_api.v1.SubmittedScriptH\x00\x12%\n\x06leader\x18\x06 \x01(\x0b\x32\x13.mesh_api.v1.AccessH\x00\x42\x06\n\x04part\"&\n\rStartResponse\x12\x15\n\rrun_directory\x18\x01 \x01(\x0c\"(\n\x10GetScriptRequest\x12\x14\n\x0cwait_seconds\x18\x01 \x01(\x01\"Y\n\x11GetScriptResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x17\n\x0fhas_coordinator\x18\x03 \x01(\x08\x12\x11\n\thas_ended\x18\x04 \x01(\x08\"3\n\x11ReadOutputRequest\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"7\n\x12ReadOutputResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x13\n\x0bis_complete\x18\x02 \x01(\x08\"*\n\x11StopScriptRequest\x12\x15\n\rgrace_seconds\x18\x01 \x01(\x01\"\x14\n\x12StopScriptResponse2\xb8\x02\n\nSubmission\x12>\n\x05Start\x12\x19.mesh_api.v1.StartRequest\x1a\x1a.mesh_api.v1.StartResponse\x12J\n\tGetScript\x12\x1d.mesh_api.v1.GetScriptRequest\x1a\x1e.mesh_api.v1.GetScriptResponse\x12O\n\nReadOutput\x12\x1e.mesh_api.v1.ReadOutputRequest\x1a\x1f.mesh_api.v1.ReadOutputResponse0\x01\x12M\n\nStopScript\x12\x1e.mesh_api.v1.StopScriptRequest\x1a\x1f.mesh_api.v1.StopScriptResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cmesh_api/v1/submission.proto\x12\x0bmesh_api.v1\x1a\x18mesh_api/v1/common.proto\"\xd5\x01\n\x0fSubmittedScript\x12\x11\n\targuments\x18\x01 \x03(\x0c\x12\x32\n\x03\x65nv\x18\x02 \x03(\x0b\x32%.mesh_api.v1.SubmittedScript.EnvEntry\x12\x12\n\nallocation\x18\x03 \x01(\x0c\x12\x15\n\rrun_directory\x18\x04 \x01(\x0c\x12\x0c\n\x04\x65\x63ho\x18\x05 \x01(\x08\x12\x16\n\x0eshares_sigterm\x18\x06 \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb5\x01\n\x0cStartRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x11\n\tdirectory\x18\x02 \x01(\x0c\x12\x11\n\tsynced_by\x18\x03 \x01(\t\x12\x13\n\x0bimport_root\x18\x04 \x01(\x0c\x12.\n\x06script\x18\x05 \x01(\x0b\x32\x1c.mesh_api.v1.SubmittedScriptH\x00\x12%\n\x06leader\x18\x06 \x01(\x0b\x32\x13.mesh_api.v1.AccessH\x00\x42\x06\n\x04part\"&\n\rStartResponse\x12\x15\n\rrun_directory\x18\x01 \x01(\x0c\"(\n\x10GetScriptRequest\x12\x14\n\x0cwait_seconds\x18\x01 \x01(\x01\"Y\n\x11GetScriptResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x17\n\x0fhas_coordinator\x18\x03 \x01(\x08\x12\x11\n\thas_ended\x18\x04 \x01(\x08\"3\n\x11ReadOutputRequest\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\"7\n\x12ReadOutputResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x13\n\x0bis_complete\x18\x02 \x01(\x08\"*\n\x11StopScriptRequest\x12\x15\n\rgrace_seconds\x18\x01 \x01(\x01\"\x14\n\x12StopScriptResponse2\xb8\x02\n\nSubmission\x12>\n\x05Start\x12\x19.mesh_api.v1.StartRequest\x1a\x1a.mesh_api.v1.StartResponse\x12J\n\tGetScript\x12\x1d.mesh_api.v1.GetScriptRequest\x1a\x1e.mesh_api.v1.GetScriptResponse\x12O\n\nReadOutput\x12\x1e.mesh_api.v1.ReadOutputRequest\x1a\x1f.mesh_api.v1.ReadOutputResponse0\x01\x12M\n\nStopScript\x12\x1e.mesh_api.v1.StopScriptRequest\x1a\x1f.mesh_api.v1.StopScriptResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,25 +35,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMITTEDSCRIPT_ENVENTRY']._loaded_options = None
   _globals['_SUBMITTEDSCRIPT_ENVENTRY']._serialized_options = b'8\001'
   _globals['_SUBMITTEDSCRIPT']._serialized_start=72
-  _globals['_SUBMITTEDSCRIPT']._serialized_end=261
-  _globals['_SUBMITTEDSCRIPT_ENVENTRY']._serialized_start=219
-  _globals['_SUBMITTEDSCRIPT_ENVENTRY']._serialized_end=261
-  _globals['_STARTREQUEST']._serialized_start=264
-  _globals['_STARTREQUEST']._serialized_end=445
-  _globals['_STARTRESPONSE']._serialized_start=447
-  _globals['_STARTRESPONSE']._serialized_end=485
-  _globals['_GETSCRIPTREQUEST']._serialized_start=487
-  _globals['_GETSCRIPTREQUEST']._serialized_end=527
-  _globals['_GETSCRIPTRESPONSE']._serialized_start=529
-  _globals['_GETSCRIPTRESPONSE']._serialized_end=618
-  _globals['_READOUTPUTREQUEST']._serialized_start=620
-  _globals['_READOUTPUTREQUEST']._serialized_end=671
-  _globals['_READOUTPUTRESPONSE']._serialized_start=673
-  _globals['_READOUTPUTRESPONSE']._serialized_end=728
-  _globals['_STOPSCRIPTREQUEST']._serialized_start=730
-  _globals['_STOPSCRIPTREQUEST']._serialized_end=772
-  _globals['_STOPSCRIPTRESPONSE']._serialized_start=774
-  _globals['_STOPSCRIPTRESPONSE']._serialized_end=794
-  _globals['_SUBMISSION']._serialized_start=797
-  _globals['_SUBMISSION']._serialized_end=1109
+  _globals['_SUBMITTEDSCRIPT']._serialized_end=285
+  _globals['_SUBMITTEDSCRIPT_ENVENTRY']._serialized_start=243
+  _globals['_SUBMITTEDSCRIPT_ENVENTRY']._serialized_end=285
+  _globals['_STARTREQUEST']._serialized_start=288
+  _globals['_STARTREQUEST']._serialized_end=469
+  _globals['_STARTRESPONSE']._serialized_start=471
+  _globals['_STARTRESPONSE']._serialized_end=509
+  _globals['_GETSCRIPTREQUEST']._serialized_start=511
+  _globals['_GETSCRIPTREQUEST']._serialized_end=551
+  _globals['_GETSCRIPTRESPONSE']._serialized_start=553
+  _globals['_GETSCRIPTRESPONSE']._serialized_end=642
+  _globals['_READOUTPUTREQUEST']._serialized_start=644
+  _globals['_READOUTPUTREQUEST']._serialized_end=695
+  _globals['_READOUTPUTRESPONSE']._serialized_start=697
+  _globals['_READOUTPUTRESPONSE']._serialized_end=752
+  _globals['_STOPSCRIPTREQUEST']._serialized_start=754
+  _globals['_STOPSCRIPTREQUEST']._serialized_end=796
+  _globals['_STOPSCRIPTRESPONSE']._serialized_start=798
+  _globals['_STOPSCRIPTRESPONSE']._serialized_end=818
+  _globals['_SUBMISSION']._serialized_start=821
+  _globals['_SUBMISSION']._serialized_end=1133
 # @@protoc_insertion_point(module_scope)

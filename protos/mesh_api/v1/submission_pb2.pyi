@@ -46,6 +46,7 @@ class SubmittedScript(google.protobuf.message.Message):
     ALLOCATION_FIELD_NUMBER: builtins.int
     RUN_DIRECTORY_FIELD_NUMBER: builtins.int
     ECHO_FIELD_NUMBER: builtins.int
+    SHARES_SIGTERM_FIELD_NUMBER: builtins.int
     allocation: builtins.bytes
     """The saved job from which `hosts_from_config` gives the script its hosts. Empty for none."""
     run_directory: builtins.bytes
@@ -54,6 +55,8 @@ class SubmittedScript(google.protobuf.message.Message):
     """Whether the agent copies that output to its own stdout, as for a container's log. It then
     keeps the run directory only while it lives, and among its temporary files.
     """
+    shares_sigterm: builtins.bool
+    """Whether whoever sends the agent SIGTERM sends it to the script too, as Slurm does."""
     @property
     def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The interpreter's arguments: a file, or "-m" and a module, and then the script's own."""
@@ -70,8 +73,9 @@ class SubmittedScript(google.protobuf.message.Message):
         allocation: builtins.bytes = ...,
         run_directory: builtins.bytes = ...,
         echo: builtins.bool = ...,
+        shares_sigterm: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "arguments", b"arguments", "echo", b"echo", "env", b"env", "run_directory", b"run_directory"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "arguments", b"arguments", "echo", b"echo", "env", b"env", "run_directory", b"run_directory", "shares_sigterm", b"shares_sigterm"]) -> None: ...
 
 Global___SubmittedScript: typing_extensions.TypeAlias = SubmittedScript
 
