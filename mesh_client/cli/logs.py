@@ -12,8 +12,7 @@ from mesh_client.cli import past, submitted
 from mesh_client.cli.connect import AddCommand, add_job_options, open_channel
 from mesh_client.controller.printer import Tagger, skip_notice
 from mesh_server.history.reader import History
-
-_RANK_LIMIT = 1 << 20
+from mesh_server.model.ranks import parse_ranks
 
 
 def add_commands(add_command: AddCommand) -> None:
@@ -28,13 +27,10 @@ def add_commands(add_command: AddCommand) -> None:
 
 
 def _ranks(text: str) -> list[int]:
-    ranks: set[int] = set()
-    for part in text.split(","):
-        span = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
-        if not (span and int(span[1]) <= int(span[2] or span[1]) < _RANK_LIMIT):
-            raise argparse.ArgumentTypeError(f"{part!r} is not a rank like 3 or a range like 4-7")
-        ranks.update(range(int(span[1]), int(span[2] or span[1]) + 1))
-    return sorted(ranks)
+    try:
+        return parse_ranks(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _logs(options: argparse.Namespace) -> None:

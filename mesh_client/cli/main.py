@@ -11,6 +11,7 @@ import grpc
 
 from mesh_client.cli import (
     call,
+    dashboard,
     debug,
     doctor,
     events,
@@ -41,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         execute,
         jobs,
         doctor,
+        dashboard,
         status,
         stacks,
         logs,

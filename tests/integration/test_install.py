@@ -166,13 +166,16 @@ def test_an_install_from_git_runs_the_ddp_example(installation):
     installation.check_that_it_trains(succeed("git", "show", f"{commit}:{EXAMPLE}", cwd=ROOT))
 
 
-def test_the_wheel_holds_the_packages_with_their_types_and_protos_and_nothing_else(wheel):
+def test_the_wheel_holds_the_packages_with_their_types_protos_and_page_and_nothing_else(wheel):
     expected = {
         path.relative_to(root).as_posix()
         for name, root in PACKAGES.items()
         for path in (root / name).rglob("*")
         if path.suffix in (".py", ".pyi", ".proto")
     } | {f"{name}/py.typed" for name in PACKAGES}
+    page = [*ROOT.glob("mesh_client/dashboard/static/**/*.*"), *ROOT.glob("*/dashboard/vendor/*/*")]
+    expected |= {path.relative_to(ROOT).as_posix() for path in page}
+    assert {path.name for path in page} >= {"index.html", "main.js", "base.css", "LICENSE"}
     metadata = f"actormesh-{PROJECT['version']}.dist-info/"
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if not name.startswith(metadata)} == expected
