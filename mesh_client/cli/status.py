@@ -2,6 +2,7 @@
 
 import argparse
 import bisect
+import contextlib
 import itertools
 import math
 import shutil
@@ -14,6 +15,7 @@ import grpc
 from mesh_api.v1 import inspection_pb2 as api
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
 from mesh_client.cli import connect, display, past, submitted
+from mesh_server.history.reader import History
 from mesh_server.model.limits import MIB
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -32,16 +34,20 @@ def add_commands(add_command: connect.AddCommand) -> None:
 
 
 def _status(options: argparse.Namespace) -> None:
-    submission = submitted.find(options)
-    while submission and submitted.print_state(submission, options):
+    past.resolve_last(options)
+    if (submission := submitted.find(options)) is None:
+        _show_meshes(options)
+        return
+    while (state := submitted.print_state(submission, options)).has_coordinator:
         try:
             _show_meshes(options)
             return
-        except (grpc.RpcError, connect.NotRunningError):
+        except (grpc.RpcError, LookupError):
             if submission.state().has_coordinator:  # Otherwise it has ended just now.
                 raise
-    if submission is None:
-        _show_meshes(options)
+    if state.outcome and not options.json:
+        with contextlib.suppress(LookupError):  # It had no mesh, or its history is on its host.
+            _show(History.of(submission.job).status(), options)
 
 
 def _show_meshes(options: argparse.Namespace) -> None:

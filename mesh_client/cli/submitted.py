@@ -11,7 +11,7 @@ from mesh_client.cli import display
 from mesh_server.model.submission import submissions_directory
 
 if TYPE_CHECKING:
-    from mesh_client.submit.submission import Submission
+    from mesh_client.submit.submission import State, Submission
 
 
 def find(options: argparse.Namespace) -> "Submission | None":
@@ -30,10 +30,10 @@ def print_output(submission: "Submission", *, follow: bool) -> None:
         sys.stdout.buffer.flush()
 
 
-def print_state(submission: "Submission", options: argparse.Namespace) -> bool:
-    """Say what the job is doing, and return whether it has meshes to show as well.
+def print_state(submission: "Submission", options: argparse.Namespace) -> "State":
+    """Say what the job is doing, and return that.
 
-    With `--watch`, a job that has none yet is waited for.
+    With `--watch`, a job that has no mesh yet is waited for.
     """
     if options.watch:
         submission.wait_until(lambda state: state.has_coordinator)
@@ -49,7 +49,7 @@ def print_state(submission: "Submission", options: argparse.Namespace) -> bool:
         print(f"job {submission.job} {state.summary}", flush=True)
         if state.access and state.access.token:
             print(f"--address {state.access.address} --credentials {submission.directory}")
-    return state.has_coordinator
+    return state
 
 
 def unlisted_jobs(listed: list[GetJobResponse]) -> list[tuple[GetJobResponse, str]]:

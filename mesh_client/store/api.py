@@ -61,7 +61,9 @@ class StateStore:
             TypeError: `state` is no dict, or a plain value cannot be pickled.
             ValueError: A tensor is not dense, is on the meta device, or has a `Partial` placement.
         """
-        return publishing.publish(self._session(), state, _count("version", version, 0))
+        return publishing.publish(
+            self._session().on_its_host(), state, _count("version", version, 0)
+        )
 
     def pull(
         self, into: Mapping[Any, Any], min_version: int | None = None, version: int | None = None
@@ -80,7 +82,7 @@ class StateStore:
             `VersionGoneError`, before anything is written. Its `cancel` ends the wait.
         """
         query = self._query(min_version, version)
-        return Pull(self._session(), into, _describe(query)).start(query)
+        return Pull(self._session().on_its_host(), into, _describe(query)).start(query)
 
     def restore(self, into: Mapping[Any, Any]) -> Future[int | None]:
         """Do as `pull`, on every rank of the calling mesh. They all get the same version.
@@ -92,7 +94,7 @@ class StateStore:
         Example:
             step = store.restore(state).get() or 0  # In a trainer's constructor.
         """
-        return Pull(self._session(), into, "a version").start_with_mesh()
+        return Pull(self._session().on_its_host(), into, "a version").start_with_mesh()
 
     def latest(self) -> Future[int | None]:
         """Return a future of the newest whole version, or of None. It waits for its copies."""

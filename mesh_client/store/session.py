@@ -16,6 +16,7 @@ from mesh_client.meshes.actor_mesh import actors_of
 from mesh_client.meshes.context import ActorInstance
 from mesh_client.store.catalog import Caller
 from mesh_client.store.slabs import mapped_slabs
+from mesh_server.model.ids import NO_HOST
 from mesh_server.model.recent import Recent
 from mesh_server.transport import waiting
 
@@ -48,6 +49,15 @@ class Session:
         """The entries of the last manifest that it published, with its digest and its bytes."""
         self.planner: Any = None
         self._last_message: object = None
+
+    def on_its_host(self) -> "Session":
+        """Return this session, or raise if the caller cannot map its host's shared memory."""
+        if self._ctx.router.host == NO_HOST:
+            raise RuntimeError(
+                f"a guest on another machine cannot publish to or pull from the store {self.name!r}"
+                "; spawn an actor on one of the job's hosts to do that"
+            )
+        return self
 
     def epoch(self) -> int:
         """Return the latest generation among the caller's mesh, as of the request that it serves.

@@ -27,6 +27,9 @@ def test_a_job_outlives_its_terminal_takes_a_guest_and_keeps_its_result(terminal
         assert "exited with code 7" in terminal.mesh("wait", "--job", job, status=7)
     output = terminal.mesh("logs", "--job", job, "-f")
     assert output.startswith(f"arguments {json.dumps(AWKWARD)}\n") and "the last line\n" in output
+    status = terminal.mesh("status", "--job", job)
+    assert status.startswith(f"job {job} exited with code 7\n") and "actor trainers[0]" in status
+    assert "failed (7)" in terminal.mesh("jobs", "--all")
     assert not (terminal.project / "pwned").exists()
     late = terminal.run(
         sys.executable, "-c", f"import mesh_client as m; m.connect({job!r})", status=1
