@@ -19,7 +19,9 @@ def kill_to_step(job: Job, size: str) -> float:
     If the run went back, it must repeat the loss that it had given for that step.
     """
     run = job.training(size)
-    losses = dict(run.step() for _ in range(WARM_UP_STEPS))
+    losses: dict[int, float] = {}
+    while WARM_UP_STEPS not in losses:
+        losses.update([run.step()])
     victims, start = run.last_host(), time.perf_counter()
     for pid in victims:
         with contextlib.suppress(ProcessLookupError):  # It has died with its parent.

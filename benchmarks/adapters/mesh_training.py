@@ -50,8 +50,10 @@ class Training:
         *workers, spare = (agent.address for agent in self._agents)
         hosts = attach_to_workers(workers=workers, spares=[spare], ca=credentials)
         procs = hosts.spawn_procs(preload=_PRELOAD, restart=Restart(scope="mesh"))
-        self.store = StateStore("training", copies=2)
+        self.store = StateStore("training", copies=2, keep=1)
         self._trainers = procs.spawn("trainers", Trainer, folder, self.store)
+        self.step()
+        self.store.pin().get().release()  # From now on, some version has both its copies.
 
     def step(self, *, publish: bool = True) -> tuple[int, float]:
         """Wait for the next finished step, and return its number and the last rank's loss."""

@@ -159,7 +159,9 @@ class KubernetesJob(JobTrait):
             namespace.delete("pods", fieldSelector=f"metadata.name={old}")
             namespace.create(self._manifests.pod(service, name, mesh))
             while True:
-                [pod] = namespace.find("pods", fieldSelector=f"metadata.name={name}") or [None]
+                pod = next(
+                    iter(namespace.find("pods", fieldSelector=f"metadata.name={name}")), None
+                )
                 if pod is None or pods.failure(pod) or pods.is_ready(pod):
                     replaced[str(position)] = count
                     return self._address_of(*_require_viable({name: pod}))

@@ -43,6 +43,11 @@ THREE_RUNS = f"""
         say(ending)
     train(f"--steps={{input()}}")
     train("--checkpoints=calm")
+
+    hosts = mesh_client.job.hosts_from_config("farm").select([0])
+    fresh = hosts.spawn_procs(preload=["transformers", "mesh_client.store"]).spawn("fresh", Runner)
+    lazy = ["transformers.modeling_utils", "torch._dynamo", "torch.distributed.fsdp"]
+    assert fresh.run.call_one(lambda: [name for name in lazy if name not in sys.modules]).get() == []
 """
 
 

@@ -1,5 +1,6 @@
 """Imports the modules of `spawn_procs(preload=...)` in a template, as a proc would import them."""
 
+import faulthandler
 import json
 import os
 import pkgutil
@@ -68,6 +69,7 @@ def import_requested(on_source: Callable[[str, Stamp], None]) -> None:
     with suppress(OSError):  # Each proc reports that.
         os.chdir(cwd)
     sys.path[:] = [*extra_path, *(sys.path if sys_path is None else sys_path)]
+    faulthandler.enable(all_threads=False)  # If an import crashes, the report shows which.
     with _reporting_sources(on_source):
         for name in names:
             with fork_safety.watch() as hazards:
