@@ -47,7 +47,7 @@ THREE_RUNS = f"""
     hosts = mesh_client.job.hosts_from_config("farm").select([0])
     fresh = hosts.spawn_procs(preload=["transformers", "mesh_client.store"]).spawn("fresh", Runner)
     lazy = ["transformers.modeling_utils", "torch._dynamo", "torch.distributed.fsdp"]
-    assert fresh.run.call_one(lambda: [name for name in lazy if name not in sys.modules]).get() == []
+    assert fresh.run.call_one(lambda: set(lazy) - set(sys.modules)).get() == set()
 """
 
 
