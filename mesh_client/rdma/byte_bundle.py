@@ -1,4 +1,4 @@
-"""One handle for many stretches of a block of memory, for features whose procs have no torch."""
+"""One handle for many stretches of a shared file, for features whose procs have no torch."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from mesh_client.rdma.regions import Region
 from mesh_client.rdma.registering import register
 from mesh_client.rdma.transfer import Transfer
 from mesh_server.transport.bulk import memory
-from mesh_server.transport.bulk.layout import Layout, Piece
+from mesh_server.transport.bulk.layout import Layout, Piece, SharedFile
 
 
 class Box(NamedTuple):
@@ -25,14 +25,20 @@ class Box(NamedTuple):
 
 
 class ByteBundle:
-    """Like a `TensorBundle` that can only be read, but of boxes of a memoryview."""
+    """Like a `TensorBundle` that can only be read, but of boxes of a shared file.
 
-    def __init__(self, view: memoryview, boxes: Iterable[Box]) -> None:
-        self._remote = register(_regions(view, boxes, writable=False))
+    Args:
+        view: The mapping of the whole `file`. Host agents map it too, which saves each a copy.
+    """
 
-    def read_into(self, view: memoryview, boxes: Iterable[Box], timeout: float) -> Future[None]:
+    def __init__(self, view: memoryview, file: SharedFile, boxes: Iterable[Box]) -> None:
+        self._remote = register(_regions(view, file, boxes, writable=False))
+
+    def read_into(
+        self, view: memoryview, file: SharedFile, boxes: Iterable[Box], timeout: float
+    ) -> Future[None]:
         """Copy its bytes, in order, to those of some boxes."""
-        copy = self._remote.plan_read(_regions(view, boxes, writable=True))
+        copy = self._remote.plan_read(_regions(view, file, boxes, writable=True))
         return Transfer(self._remote.job, timeout).start_copies([copy])
 
     def drop(self) -> Future[None]:
@@ -40,8 +46,12 @@ class ByteBundle:
         return Transfer(self._remote.job).start_drop(self._remote)
 
 
-class _ScatteredRegion(Region):
-    __slots__ = ()
+class _FileRegion(Region):
+    __slots__ = ("file",)
+
+    def __init__(self, piece: Piece, view: memoryview, writable: bool, file: SharedFile) -> None:
+        super().__init__(piece, view, writable)
+        self.file = file
 
     def copy(self, offset: int, view: memoryview, *, write: bool) -> None:
         layout = Layout.of([self.piece])
@@ -54,8 +64,10 @@ class _ScatteredRegion(Region):
             offset += covered
 
 
-def _regions(view: memoryview, boxes: Iterable[Box], *, writable: bool) -> list[Region]:
-    base, regions = memory.address_of(view), []
+def _regions(
+    view: memoryview, file: SharedFile, boxes: Iterable[Box], *, writable: bool
+) -> list[Region]:
+    regions: list[Region] = []
     for start, shape, strides in boxes:
         size = run = shape[-1]
         dims: list[tuple[int, int]] = []
@@ -65,8 +77,8 @@ def _regions(view: memoryview, boxes: Iterable[Box], *, writable: bool) -> list[
                 run *= count
             elif count > 1:
                 dims.insert(0, (count, stride))
-        piece = Piece(base + start, size, run, tuple(dims))
+        piece = Piece(file.address + start, size, run, tuple(dims))
         if start < 0 or start + piece.extent > len(view):
             raise ValueError(f"a box at {start:,} reaches outside its {len(view):,} bytes")
-        regions.append((_ScatteredRegion if dims else Region)(piece, view, writable))
+        regions.append(_FileRegion(piece, view, writable, file))
     return regions

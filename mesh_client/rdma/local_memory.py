@@ -13,7 +13,9 @@ class LocalMemory(Memory):
 
     def __init__(self, regions: Sequence[Region]) -> None:
         self.regions = regions
-        self.layout = Layout.of([region.piece for region in regions])
+        file = regions[0].file if regions else None
+        is_in_file = file and all(region.file == file for region in regions)
+        self.layout = Layout.of([region.piece for region in regions], file if is_in_file else None)
         special = [region for region in regions if type(region) is not Region]
         self.writable = all(region.writable for region in regions)
         self.is_on_host = all(region.piece.device == HOST for region in special)

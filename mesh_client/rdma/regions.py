@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mesh_server.transport.bulk import memory
-from mesh_server.transport.bulk.layout import HOST, Piece
+from mesh_server.transport.bulk.layout import HOST, Piece, SharedFile
 from mesh_server.transport.codec.tensors import check_storage, raw_bytes
 
 if TYPE_CHECKING:
@@ -28,6 +28,9 @@ class Region:
     """Contiguous host memory. It keeps `holder`, the view or the storage, alive."""
 
     __slots__ = ("holder", "piece", "writable")
+
+    file: SharedFile | None = None
+    """The file that it lies in, if other processes can map that."""
 
     def __init__(self, piece: Piece, holder: Any, writable: bool) -> None:
         self.piece = piece

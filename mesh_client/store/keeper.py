@@ -55,7 +55,7 @@ class _Room:
 
     def lend(self, boxes: Boxes) -> ByteBundle:
         if boxes not in self._bundles:
-            self._bundles[boxes] = ByteBundle(self.slab.mapping.bytes, boxes)
+            self._bundles[boxes] = ByteBundle(self.slab.mapping.bytes, self.slab.file, boxes)
         self._used.add(boxes)
         return self._bundles[boxes]
 
@@ -300,7 +300,9 @@ async def _fetch(
     for source in sources:
         try:
             bundle: ByteBundle = await source.lend.call_one(version, rank, boxes)
-            return await bundle.read_into(room.slab.mapping.bytes, into, _TRANSFER_SECONDS)
+            return await bundle.read_into(
+                room.slab.mapping.bytes, room.slab.file, into, _TRANSFER_SECONDS
+            )
         except (ActorError, BufferLostError, SupervisionError) as error:
             errors.append(str(error))
     raise PartUnavailableError(f"the part of rank {rank} could not be read: {'; '.join(errors)}")

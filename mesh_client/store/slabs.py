@@ -13,6 +13,7 @@ import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 from mesh_server.transport.bulk import memory
+from mesh_server.transport.bulk.layout import SharedFile
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +29,6 @@ class Slab(NamedTuple):
 
     path: str
     inode: int
-    size: int
     stamp: int
 
 
@@ -48,8 +48,8 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 class Mapping:
     """A slab in this process."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
-        self.bytes = memory.map_file(descriptor, size, shared=True)
+    def __init__(self, view: memoryview) -> None:
+        self.bytes = view
         self._stamp = self.bytes[:8].cast("Q")
         self._typed: dict[torch.dtype, torch.Tensor] = {}
 
@@ -86,10 +86,15 @@ class OwnedSlab:
         self._descriptor = memory.create_memfd()
         try:
             os.ftruncate(self._descriptor, self.size)
-            self.mapping = Mapping(self._descriptor, self.size)
+            self.mapping = Mapping(memory.map_file(self._descriptor, self.size, shared=True))
         except OSError:
             os.close(self._descriptor)
             raise
+        path, inode = (
+            f"/proc/{os.getpid()}/fd/{self._descriptor}",
+            os.fstat(self._descriptor).st_ino,
+        )
+        self.file = SharedFile(path, inode, memory.address_of(self.mapping.bytes))
 
     def fits(self, needed: int) -> bool:
         """Whether it has room for that many bytes, and not much more."""
@@ -98,8 +103,7 @@ class OwnedSlab:
     def begin_use(self) -> Slab:
         """Give it a new stamp, and return its name."""
         self.mapping.stamp = stamp = next(_stamps)
-        path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
-        return Slab(path, os.fstat(self._descriptor).st_ino, self.size, stamp)
+        return Slab(self.file.path, self.file.inode, stamp)
 
     def free(self) -> None:
         """Give its memory back now, though other procs may still have it mapped."""
@@ -119,7 +123,7 @@ class _MappedSlabs:
         """Return a slab's mapping. `OSError` if it has been freed, or its keeper has ended."""
         with self._lock:
             if (key := (slab.path, slab.inode)) not in self._mappings:
-                self._mappings[key] = _open(slab)
+                self._mappings[key] = Mapping(memory.map_open_file(*key))
             mapping = self._mappings[key]
         if mapping.stamp != slab.stamp:
             raise FileNotFoundError(f"{slab.path} has been freed")
@@ -141,18 +145,6 @@ def _exists(path: str, inode: int) -> bool:
     with contextlib.suppress(OSError):
         return os.stat(path).st_ino == inode
     return False
-
-
-def _open(slab: Slab) -> Mapping:
-    """Descriptors and pids are reused, so the path may have come to mean another file."""
-    handle = os.open(slab.path, os.O_PATH)
-    try:
-        if os.fstat(handle).st_ino != slab.inode:
-            raise FileNotFoundError(f"{slab.path} has been freed")
-        with open(f"/proc/self/fd/{handle}", "r+b", buffering=0) as file:
-            return Mapping(file.fileno(), slab.size)
-    finally:
-        os.close(handle)
 
 
 mapped_slabs = _MappedSlabs()

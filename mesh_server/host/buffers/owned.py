@@ -102,6 +102,12 @@ class OwnedBuffers:
         has_begun = False
         try:
             with Registration(self._job_dir, request.buffer) as buffer, borrowed_room() as room:
+                buffer.admit(request, MAX_BULK_STEP)
+                if views := buffer.mapped(request.offset, request.size):
+                    with buffer.held():
+                        connection.send_message(BulkOutcome(clock=time.monotonic()))
+                        connection.send(views)
+                    return
                 for offset, chunk in room.chunks(request.offset, request.size):
                     self._copy(buffer, request, offset, chunk, room.layout)
                     if not has_begun:

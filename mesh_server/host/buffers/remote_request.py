@@ -80,7 +80,7 @@ class RemoteRequest:
             raise ProtocolError(f"the status code {outcome.code} is unknown")
         if outcome.code:
             return rpc.error_of(_CODES[outcome.code], outcome.details)
-        if not self._is_write:
+        if not (self._is_write or self._receive_in_place(connection)):
             for chunk in self._incoming():
                 connection.receive_into([chunk])
         self._advance(ApplyResponse(clock=outcome.clock, took_bulk=True))
@@ -109,6 +109,16 @@ class RemoteRequest:
         if self._held is not None and self.step.operation == OPERATION_READ:
             self._response.data = registrations.deliver(self._job_dir, self._request, self._held)
         return self._response
+
+    def _receive_in_place(self, connection: BulkConnection) -> bool:
+        """Receive the step's bytes straight into the proc's memory, if that can be mapped."""
+        if self._held is not None:
+            return False
+        with Registration(self._job_dir, self._request.local) as local:
+            if views := local.mapped(self.step.offset, self.step.size):
+                with local.held():
+                    connection.receive_into(views)
+        return bool(views)
 
     def _advance(self, response: ApplyResponse) -> None:
         self._response = response

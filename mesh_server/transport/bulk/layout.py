@@ -72,18 +72,34 @@ class Piece(NamedTuple):
         return start
 
 
+class SharedFile(NamedTuple):
+    """A file that a process has mapped, and that the others of its host can map too."""
+
+    path: str
+    inode: int
+    address: int
+    """Where its first byte is in that process."""
+
+
 class Layout:
     """Pieces of memory that count as one sequence of bytes, so that an offset names any of them."""
 
-    def __init__(self, pieces: Sequence[tuple[object, ...]], starts: Sequence[int]) -> None:
+    def __init__(
+        self,
+        pieces: Sequence[tuple[object, ...]],
+        starts: Sequence[int],
+        file: tuple[str, int, int] | None = None,
+    ) -> None:
+        self.file = SharedFile(*file) if file else None
+        """The file in which all the pieces lie, if there is one."""
         self._pieces = pieces  # Plain tuples, since a step looks at only a few of many.
         self._starts = starts
         self.size = starts[-1]
 
     @classmethod
-    def of(cls, pieces: Sequence[Piece]) -> Self:
+    def of(cls, pieces: Sequence[Piece], file: SharedFile | None = None) -> Self:
         """Return the layout of these pieces, in their order."""
-        return cls(pieces, [0, *itertools.accumulate([piece.size for piece in pieces])])
+        return cls(pieces, [0, *itertools.accumulate([piece.size for piece in pieces])], file)
 
     @classmethod
     def of_view(cls, view: memoryview) -> Self:
@@ -98,7 +114,8 @@ class Layout:
 
     def pack(self) -> bytes:
         """Return it as bytes."""
-        return marshal.dumps((list(map(tuple, self._pieces)), list(self._starts)))
+        file = self.file and tuple(self.file)
+        return marshal.dumps((list(map(tuple, self._pieces)), list(self._starts), file))
 
     def piece(self, index: int) -> Piece:
         """Return one of its pieces."""

@@ -97,6 +97,21 @@ def map_file(fd: int, size: int, *, shared: bool) -> memoryview:
     return region[start - base : start - base + size]
 
 
+def map_open_file(path: str, inode: int) -> memoryview:
+    """Map all of a file that another process has open, given as `/proc/PID/fd/N`.
+
+    Descriptors and pids are reused, so this raises `FileNotFoundError` if it has another inode.
+    """
+    handle = os.open(path, os.O_PATH)
+    try:
+        if (status := os.fstat(handle)).st_ino != inode:
+            raise FileNotFoundError(f"{path} has been closed")
+        with open(f"/proc/self/fd/{handle}", "r+b", buffering=0) as file:
+            return map_file(file.fileno(), status.st_size, shared=True)
+    finally:
+        os.close(handle)
+
+
 def make_huge(view: memoryview) -> bool:
     """Ask Linux (6.1 or later) to back part of a shared mapping with huge pages; say if it did."""
     return bool(_libc.madvise(address_of(view), len(view), _MADV_COLLAPSE) == 0)

@@ -25,6 +25,7 @@ from mesh_server.model.ids import ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import MIB
 from mesh_server.transport.bulk.layout import Layout, copy_across, peeker
+from mesh_server.transport.bulk.memory import map_open_file
 
 KEY_BYTES = 16
 MAX_STEP = 4 * MIB
@@ -132,6 +133,23 @@ class Registration:
             return self.is_reachable() and copy_across(
                 self._pid, self._layout, offset, near, near_offset, size, write
             )
+
+    def mapped(self, offset: int, size: int) -> list[memoryview] | None:
+        """Return a range as views of this process, if it lies in long runs of a shared file.
+
+        A socket can then take it or fill it with no copy in between. Use them only while `held`.
+        """
+        layout, file = self._layout, self._layout.file
+        if file is None:
+            return None
+        parts = [(layout.piece(at), start, stop) for at, start, stop in layout.parts(offset, size)]
+        if any(piece.dims for piece, _, _ in parts):
+            return None
+        try:
+            view = map_open_file(file.path, file.inode)
+        except OSError:
+            return None
+        return [view[piece.address - file.address :][start:stop] for piece, start, stop in parts]
 
 
 def new_name(host: int, proc: ProcId) -> BufferId:
