@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import traceback
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from mesh_client.calls.scope import here
 from mesh_client.errors import ActorError, StoppedError, SupervisionError
+from mesh_client.meshes.context import context
 from mesh_client.store.catalog import Catalog, PackedManifest, Version
 from mesh_client.store.keeper import PartUnavailableError
 from mesh_client.store.keepers import Keepers
@@ -23,7 +25,7 @@ class Cluster:
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self.keepers = Keepers(catalog.name, self._on_keeper_lost, self.start_task)
+        self.keepers = Keepers(catalog.name, self._on_keeper_lost, self.start_service)
         self.losses = 0
         """How many keepers have ended."""
         self.manifests: weakref.WeakValueDictionary[bytes, PackedManifest]
@@ -38,6 +40,16 @@ class Cluster:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def start_service(self, work: Coroutine[Any, Any, None]) -> None:
+        """Do that for work which nobody awaits. If it raises, the store fails."""
+        actor = context().actor_instance
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                actor.abort("".join(traceback.format_exception(error)))
+
+        self.start_task(work).add_done_callback(on_done)
 
     async def close(self) -> None:
         """Cancel the tasks."""

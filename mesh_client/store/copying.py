@@ -7,6 +7,7 @@ import time
 from mesh_client.store.catalog import Version
 from mesh_client.store.cluster import Cluster
 from mesh_client.store.keeper import PartUnavailableError
+from mesh_server.model.errors import RefusedError
 
 _RELIST_SECONDS = 10.0  # How often a store that has too few hosts looks for a new one.
 _RETRY_SECONDS = 0.25
@@ -34,7 +35,10 @@ class Copier:
                     self._warn_of_too_few(hosts, version)
                     errors = await self._copy(version, copies)
                     failures = failures + 1 if errors else 0
-                    await self._after(version, errors, failures)
+                    if errors:
+                        self._on_failure(version, errors[0], failures)
+                        pause = min(_RETRY_SECONDS * failures, _RELIST_SECONDS)
+                        await self._wait(catalog.revision, 0 if failures == 1 else pause)
                     break
                 if not version.is_settled:
                     self._warn_of_too_few(hosts, version)
@@ -43,9 +47,13 @@ class Copier:
                     break
             else:
                 is_short = catalog.whole and len(hosts) < catalog.copies
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_RELIST_SECONDS if is_short else None):
-                        await self._cluster.until(lambda seen=revision: catalog.revision != seen)  # type: ignore[misc]
+                await self._wait(revision, _RELIST_SECONDS if is_short else None)
+
+    async def _wait(self, revision: int, seconds: float | None) -> None:
+        """Wait until the catalog has left a revision, or the time is up."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._cluster.until(lambda: self._catalog.revision != revision)
 
     async def _hosts(self) -> set[int]:
         """Return the hosts that have keepers or, if those are too few, the job's others too."""
@@ -55,7 +63,7 @@ class Copier:
         is_stale = time.monotonic() - self._listed_at >= _RELIST_SECONDS
         if is_stale or self._listed_losses != cluster.losses:
             self._listed_at, self._listed_losses = time.monotonic(), cluster.losses
-            with contextlib.suppress(ConnectionError):  # The job is ending.
+            with contextlib.suppress(ConnectionError, RefusedError):  # The job is ending.
                 self._other_hosts = set(await keepers.hosts_of_job())
         others = sorted(self._other_hosts - keepers.running.keys())
         return {*keepers.running, *others[: max(0, self._catalog.copies - len(keepers.running))]}
@@ -76,21 +84,13 @@ class Copier:
             host, "copy", version.id, rank, part.size, sources
         )
 
-    async def _after(self, version: Version, errors: list[BaseException], failures: int) -> None:
-        """Pause after a failure. Most are a host's loss, which the directory will soon hear of."""
-        if not errors:
-            return
-        is_lasting = failures >= _MAX_FAILURES or not isinstance(errors[0], PartUnavailableError)
+    def _on_failure(self, version: Version, error: BaseException, failures: int) -> None:
+        """A loss mends itself, once the directory hears of it. Readers wait for nothing else."""
+        is_lasting = failures >= _MAX_FAILURES or not isinstance(error, PartUnavailableError)
         if is_lasting and not (version.is_settled or version.is_dropped):
-            self._cluster.warn(f"could not copy version {version.number}: {errors[0]}")
+            self._cluster.warn(f"could not copy version {version.number}: {error}")
             self._catalog.settle(version)
             self._cluster.sync()
-        seen = self._cluster.losses, self._catalog.newest_order
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(_RETRY_SECONDS * failures, _RELIST_SECONDS)):
-                await self._cluster.until(
-                    lambda: (self._cluster.losses, self._catalog.newest_order) != seen
-                )
 
     def _warn_of_too_few(self, hosts: set[int], version: Version) -> None:
         catalog = self._catalog

@@ -57,7 +57,7 @@ class Directory(Actor):
         self._callers: set[Caller] = set()
         self._waiting_for_writes: set[Caller] = set()
         if copies > 1:
-            self._cluster.start_task(Copier(self._cluster).run())
+            self._cluster.start_service(Copier(self._cluster).run())
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         """A keeper's end is no failure of the store. `Keepers` hears of it too."""
@@ -174,7 +174,7 @@ class Directory(Actor):
         if caller not in self._callers:
             self._callers.add(caller)
             self._cluster.keepers.note_user(caller.host, caller.python)
-            self._cluster.start_task(self._watch(caller))
+            self._cluster.start_service(self._watch(caller))
 
     async def _watch(self, caller: Caller) -> None:
         await end_of(here().ctx, caller.proc, caller.actor_mesh)

@@ -21,7 +21,7 @@ from mesh_server.transport.bulk.memory import HUGE_PAGE, make_huge
 
 _TRANSFER_SECONDS = 24 * 3600.0  # A part may be of any size. The loss of a host ends a transfer.
 _SPARE_VERSIONS = 4
-"""A slab that is not reused while this many versions are dropped is freed."""
+"""A slab that is not reused while its host drops this many versions is freed."""
 
 Boxes = tuple[Box, ...]
 
@@ -135,7 +135,7 @@ class Keeper(Actor):
         """Let versions go. Each has a flag, which is set if a publisher may still write to it."""
         self._live, self._last_dropped = live, max(self._last_dropped, *versions)
         for purpose, room in list(self._spares.items()):
-            room.unused_for += len(versions)
+            room.unused_for += len(versions.keys() & self._holdings)
             if room.unused_for > _SPARE_VERSIONS:
                 self._spares.pop(purpose).free()
         for version, is_written in versions.items():
@@ -214,14 +214,16 @@ class Keeper(Actor):
     async def _bring(
         self, version: int, rank: int, boxes: Boxes, size: int, sources: Sequence[Any]
     ) -> list[Place]:
-        holding, room = self._holding(version), self._holding(version).parts.get(rank)
-        if self._demands[rank].wants_all(version, boxes, size) or (room and not _has_failed(room)):
+        holding = self._holding(version)
+        room, fetched = holding.parts.get(rank), holding.fetched
+        wants_all = self._demands[rank].wants_all(version, boxes, size)
+        new = tuple(
+            box for box in boxes if (rank, box) not in fetched or _has_failed(fetched[rank, box][0])
+        )
+        if new and (wants_all or (room and not _has_failed(room))):
             slab = await self.copy(version, rank, size, sources)
             return [Place(slab, box.start, False) for box in boxes]
-        fetched = holding.fetched
-        if new := tuple(
-            box for box in boxes if (rank, box) not in fetched or _has_failed(fetched[rank, box][0])
-        ):
+        if new:
             packed, end = [], ALIGNMENT
             for box in new:
                 packed.append(Box.of_range(end, math.prod(box.shape)))

@@ -25,7 +25,7 @@ class Keepers:
 
     Args:
         on_lost: Is given the host of a keeper that has ended, and the cause.
-        start_task: Runs a coroutine in the background.
+        start_task: Runs a coroutine that must not raise in the background.
     """
 
     def __init__(
@@ -36,6 +36,7 @@ class Keepers:
     ) -> None:
         self.running: dict[int, Any] = {}
         """By host, the keepers that are not known to have ended."""
+        self._procs: dict[int, ProcMesh] = {}
         self._started: set[Any] = set()
         self._had_keepers: set[int] = set()
         self._name = f"{store}.keeper"
@@ -71,6 +72,7 @@ class Keepers:
         if self.running.get(host) is keeper:
             del self.running[host]
             self._started.discard(keeper)
+            self._start_task(_stop(self._procs.pop(host)))
             self._on_lost(host, cause)
 
     async def hosts_of_job(self, *, busy_only: bool = False) -> list[int]:
@@ -100,15 +102,20 @@ class Keepers:
         options = SpawnOptions(None, self._name, restart=None, on_failure=None, auxiliary=True)
         procs = ProcMesh(allocate_procs(job, shape, layout, options), shape)
         keeper = self.running[host] = procs.spawn(self._name, Keeper, host)
+        self._procs[host] = procs
         self._had_keepers.add(host)
-        self._start_task(self._watch(host, procs, keeper))
+        self._start_task(self._watch(host, keeper))
         return keeper
 
-    async def _watch(self, host: int, procs: Any, keeper: Any) -> None:
-        await end_of(here().ctx, ProcId(procs.info.mesh, 0), actors_of(keeper).info.mesh)
+    async def _watch(self, host: int, keeper: Any) -> None:
+        info = actors_of(keeper).info
+        await end_of(here().ctx, ProcId(info.proc_mesh, 0), info.mesh)
         try:
             await keeper.pid.call_one()  # Only a call's error gives the cause.
         except SupervisionError as error:
             self.lose(host, keeper, error)
-        with contextlib.suppress(RuntimeError, ConnectionError):  # The job may be ending.
-            await procs.stop()
+
+
+async def _stop(procs: ProcMesh) -> None:
+    with contextlib.suppress(RuntimeError, ConnectionError):  # The job may be ending.
+        await procs.stop(timeout=0)
