@@ -114,7 +114,7 @@ class Layout:
 
     def pack(self) -> bytes:
         """Return it as bytes."""
-        file = self.file and tuple(self.file)
+        file = (self.file.path, self.file.inode, self.file.address) if self.file else None
         return marshal.dumps((list(map(tuple, self._pieces)), list(self._starts), file))
 
     def piece(self, index: int) -> Piece:
