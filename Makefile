@@ -80,6 +80,9 @@ check-api: ## Lint the .proto files, and fail if they break a client of an earli
 	buf lint protos
 	.ci/check-breaking
 
+# Their jobs record histories as any does, but not in your home.
+scaling chaos soak: export XDG_STATE_HOME = $(CURDIR)/build/state
+
 bench: .venv/ready .venv-peers/ready ## Compare speed with Monarch and Ray (takes ARGS)
 	$(BIN)/python -m benchmarks --peers-python "$(CURDIR)/.venv-peers/bin/python" $(ARGS)
 

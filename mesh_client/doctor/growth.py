@@ -100,8 +100,8 @@ def growing_memory(case: Case) -> Iterator[Finding]:
 
 def _memory_growth(proc: ProcId, seen: Sequence[Sighting]) -> Growth | None:
     warm = [*itertools.takewhile(lambda each: not _is_warming_up(each), reversed(seen))][::-1]
-    warm = [each for each in warm if each.proc.memory_bytes]
-    series = [(each.sample.time, each.proc.memory_bytes) for each in warm]
+    warm = [each for each in warm if each.proc.anonymous_bytes]
+    series = [(each.sample.time, each.proc.anonymous_bytes) for each in warm]
     if not (growth := steady_growth(series, _LEAST_BYTES)) or growth.rate <= 0:
         return None
     marks = {

@@ -38,8 +38,11 @@ def all_files(folder: Path) -> list[tuple[Path, os.stat_result]]:
 
 def pid_space() -> str:
     """Return a text that two processes share if a process id means the same to both."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:  # A sandbox hides them, so every job counts as one of another machine.
+        return os.urandom(8).hex()
 
 
 def start_of(pid: int) -> int | None:

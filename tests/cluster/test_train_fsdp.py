@@ -123,7 +123,7 @@ def kill_a_trainers_host(script):
 
 @pytest.mark.timeout(4 * PATIENCE)
 def test_a_run_that_loses_a_host_and_is_then_preempted_gives_the_losses_of_a_calm_one(
-    run, example, model, tmp_path
+    run, example, model, tmp_path, doctor
 ):
     (tmp_path / "mesh.toml").write_text('[hosts.farm]\nkind = "process"\nhosts = 2\nspares = 1\n')
     (text := tmp_path / "verse.txt").write_text("Der Bär läuft über die Brücke.\n" * 20, "utf-8")
@@ -149,6 +149,9 @@ def test_a_run_that_loses_a_host_and_is_then_preempted_gives_the_losses_of_a_cal
 
     _, disturbed, resumed, calm = script.stdout.split("=====")
     assert "its host was lost" in script.stderr
+    found = doctor()
+    assert {each.kind for each in found} == {"failure"}
+    assert any("host was lost" in each.summary for each in found)
     assert disturbed.count("with 0 steps done") == 1
     assert f"{{dp: 2, tp: 2}}, with {steps - 3} steps done" in resumed
     assert [each.name for each in checkpoints.iterdir()] == [f"step-{steps}"]

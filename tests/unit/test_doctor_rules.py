@@ -186,7 +186,7 @@ def memory(size_at, left=4096, seconds=40, **fields):
         Sample(
             time=time,
             hosts=[{"id": 0, "memory_left_bytes": left * MIB}],
-            procs=[proc(memory_bytes=int(size_at(time) * MIB))],
+            procs=[proc(anonymous_bytes=int(size_at(time) * MIB))],
             actors=[actor(0, *fields.get("stack", ()), calls=time * fields.get("rate", 1))],
         )
         for time in range(seconds)

@@ -120,7 +120,12 @@ class Recorder:
 
     def _take_batch(self, output_bytes: int) -> Batch:
         self._end_procs()
-        hosts = [_describe_host(host) for host in self._job.hosts.values()]
+        # Output alone can make every batch, and is no reason to look at a thousand hosts.
+        is_output_only = self._output.size and not (self._samples or self._events or self._failures)
+        is_last = self._record.outcome != records.JOB_OUTCOME_RUNNING
+        hosts = map(
+            _describe_host, self._job.hosts.values() if is_last or not is_output_only else ()
+        )
         self._record.updated = time.time()
         self._record.hosts = sum(host.successor is None for host in self._job.hosts.values())
         batch = Batch(

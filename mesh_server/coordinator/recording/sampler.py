@@ -195,7 +195,7 @@ class Sampler:
         for proc in host.procs.values():
             if (state := self._procs.get(proc)) and (process := processes.get(proc.pid)):
                 _note_usage(state, process, report.clock)
-                if report.gpus and (gpu := _gpu_of(proc)) < len(report.gpus):
+                if proc.mesh.owner and report.gpus and (gpu := _gpu_of(proc)) < len(report.gpus):
                     if report.gpus[gpu].HasField("percent"):
                         state.sample.gpu_percent = report.gpus[gpu].percent
                     if report.gpus[gpu].HasField("memory_bytes"):
@@ -242,6 +242,7 @@ def _note_usage(state: _ProcState, process: ProcessUsage, clock: float) -> None:
         sample.cpu_percent = 100 * (process.cpu_seconds - state.cpu[1]) / (clock - state.cpu[0])
     state.cpu = clock, process.cpu_seconds
     sample.memory_bytes, sample.runnable_threads = process.memory_bytes, process.runnable_threads
+    sample.anonymous_bytes = process.anonymous_bytes
     if process.HasField("address_space_left_bytes"):
         sample.address_space_left_bytes = process.address_space_left_bytes
     if not (process.stacks and state.unanswered > 1):

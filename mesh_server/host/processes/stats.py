@@ -62,8 +62,8 @@ def read_stacks(pid: int) -> list[ThreadStack]:
     """Return a process's stacks if py-spy can read them. Unlike a signal, that disturbs nothing."""
     try:
         return [stack for stack in _by_py_spy(psutil.Process(pid)) if stack.frames]
-    except (_NoStacksError, OSError, ValueError, psutil.Error):
-        return []
+    except (_NoStacksError, OSError, ValueError, LookupError, TypeError, psutil.Error):
+        return []  # It reads a process that runs on, so it may also print nonsense.
 
 
 def _basic_finding(process: psutil.Process) -> ProcessFinding:

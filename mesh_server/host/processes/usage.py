@@ -43,6 +43,8 @@ def _usage_of(pid: int, request: TakeSample) -> ProcessUsage:
         cpu_seconds=(int(fields[11]) + int(fields[12])) / _TICKS,
         memory_bytes=int(fields[21]) * _PAGE,
     )
+    held = re.findall(rb"Rss(?:Anon|Shmem):\s+(\d+)", _read(f"/proc/{pid}/status"))
+    usage.anonymous_bytes = sum(map(int, held)) * 1024
     with contextlib.suppress(PermissionError):  # It has changed its user.
         if (limit := resource.prlimit(pid, resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
             usage.address_space_left_bytes = max(0, limit - int(fields[20]))

@@ -397,6 +397,7 @@ class ProcSample(google.protobuf.message.Message):
     COMPUTE_THREADS_FIELD_NUMBER: builtins.int
     GPU_PERCENT_FIELD_NUMBER: builtins.int
     GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    ANONYMOUS_BYTES_FIELD_NUMBER: builtins.int
     host: builtins.int
     """The id of its host."""
     state: mesh_api.v1.inspection_pb2.Condition.ValueType
@@ -417,6 +418,8 @@ class ProcSample(google.protobuf.message.Message):
     """How busy its GPU was with the work of all processes, from 0 to 100. Unset for no GPU."""
     gpu_memory_bytes: builtins.int
     """The bytes that all processes held on its GPU. Unset for no GPU."""
+    anonymous_bytes: builtins.int
+    """The part of `memory_bytes` that is no file's, so that the kernel cannot drop it. Zero if unknown."""
     @property
     def id(self) -> mesh_api.v1.common_pb2.ProcId:
         """Which."""
@@ -434,9 +437,10 @@ class ProcSample(google.protobuf.message.Message):
         compute_threads: builtins.int = ...,
         gpu_percent: builtins.float | None = ...,
         gpu_memory_bytes: builtins.int | None = ...,
+        anonymous_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_address_space_left_bytes", b"_address_space_left_bytes", "_cpu_percent", b"_cpu_percent", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_gpu_percent", b"_gpu_percent", "_memory_bytes", b"_memory_bytes", "address_space_left_bytes", b"address_space_left_bytes", "cpu_percent", b"cpu_percent", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_percent", b"gpu_percent", "id", b"id", "memory_bytes", b"memory_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_address_space_left_bytes", b"_address_space_left_bytes", "_cpu_percent", b"_cpu_percent", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_gpu_percent", b"_gpu_percent", "_memory_bytes", b"_memory_bytes", "address_space_left_bytes", b"address_space_left_bytes", "compute_threads", b"compute_threads", "cpu_percent", b"cpu_percent", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_percent", b"gpu_percent", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "runnable_threads", b"runnable_threads", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_address_space_left_bytes", b"_address_space_left_bytes", "_cpu_percent", b"_cpu_percent", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_gpu_percent", b"_gpu_percent", "_memory_bytes", b"_memory_bytes", "address_space_left_bytes", b"address_space_left_bytes", "anonymous_bytes", b"anonymous_bytes", "compute_threads", b"compute_threads", "cpu_percent", b"cpu_percent", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_percent", b"gpu_percent", "host", b"host", "id", b"id", "memory_bytes", b"memory_bytes", "runnable_threads", b"runnable_threads", "state", b"state"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_address_space_left_bytes", b"_address_space_left_bytes"]) -> typing.Literal["address_space_left_bytes"] | None: ...
     @typing.overload
@@ -763,6 +767,7 @@ class ProcessUsage(google.protobuf.message.Message):
     ADDRESS_SPACE_LEFT_BYTES_FIELD_NUMBER: builtins.int
     RUNNABLE_THREADS_FIELD_NUMBER: builtins.int
     STACKS_FIELD_NUMBER: builtins.int
+    ANONYMOUS_BYTES_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """Its id."""
     frozen: builtins.bool
@@ -774,6 +779,8 @@ class ProcessUsage(google.protobuf.message.Message):
     address_space_left_bytes: builtins.int
     """As in `ProcSample`."""
     runnable_threads: builtins.int
+    """As in `ProcSample`."""
+    anonymous_bytes: builtins.int
     """As in `ProcSample`."""
     @property
     def stacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[mesh_api.v1.inspection_pb2.ThreadStack]:
@@ -789,9 +796,10 @@ class ProcessUsage(google.protobuf.message.Message):
         address_space_left_bytes: builtins.int | None = ...,
         runnable_threads: builtins.int = ...,
         stacks: collections.abc.Iterable[mesh_api.v1.inspection_pb2.ThreadStack] | None = ...,
+        anonymous_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_address_space_left_bytes", b"_address_space_left_bytes", "address_space_left_bytes", b"address_space_left_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_address_space_left_bytes", b"_address_space_left_bytes", "address_space_left_bytes", b"address_space_left_bytes", "cpu_seconds", b"cpu_seconds", "frozen", b"frozen", "memory_bytes", b"memory_bytes", "pid", b"pid", "runnable_threads", b"runnable_threads", "stacks", b"stacks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_address_space_left_bytes", b"_address_space_left_bytes", "address_space_left_bytes", b"address_space_left_bytes", "anonymous_bytes", b"anonymous_bytes", "cpu_seconds", b"cpu_seconds", "frozen", b"frozen", "memory_bytes", b"memory_bytes", "pid", b"pid", "runnable_threads", b"runnable_threads", "stacks", b"stacks"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_address_space_left_bytes", b"_address_space_left_bytes"]) -> typing.Literal["address_space_left_bytes"] | None: ...
 
 Global___ProcessUsage: typing_extensions.TypeAlias = ProcessUsage
