@@ -103,7 +103,9 @@ class JobTrait(JobHosts):
     @property
     def active(self) -> bool:
         """Whether the job has been applied, and has not ended since. A queued job is active."""
-        return self._applied and self._is_running()
+        return self._applied and (
+            self._is_running() or (self._has_new_agents() and self._is_running())
+        )
 
     def apply(self, cached_path: CachedPath = DEFAULT) -> None:
         """Ask for the machines, or take over the same job from `cached_path` if it still runs.
@@ -174,6 +176,8 @@ class JobTrait(JobHosts):
             self._renewals.close()
             with saving.ending(self._path):
                 self._kill()
+                if self._has_new_agents():
+                    self._kill()
                 self._clear()
 
     def dump(self, path: str | os.PathLike[str]) -> None:

@@ -91,17 +91,22 @@ class JobHosts(ABC):
 
     def _attach(self) -> Mapping[str, HostMesh]:
         is_own, renewals = not self._is_copy, self._renewals
+        dialled: dict[int, str] = {}
         attacher = Attacher(
             Dialler(self._credentials, self._lease),
             self._explain if is_own and self._has_scheduler else None,
-            (lambda position: self._renew_host(position, renewals)) if is_own else None,
+            (lambda position: self._renew_host(position, dialled, renewals)) if is_own else None,
         )
         groups = groups_of(self._sizes, self._spare_groups(), self._spares)
         groups = [group for group in groups if not attacher.keeps(group, self._attached)]
         if groups and is_own:
-            self._replace_lost_hosts(groups)
+            with contextlib.ExitStack() as stack:
+                if self._path:
+                    self._catch_up(self._path, stack)
+                self._replace_lost_hosts(groups)
+        dialled |= enumerate(addresses := self._known_addresses)
         for group in groups:
-            self._attached |= attacher.attach(group, self._known_addresses, self._gaps)
+            self._attached |= attacher.attach(group, addresses, self._gaps)
         return {name: self._attached[name] for name in self._sizes}
 
     def _replace_lost_hosts(self, groups: Sequence[Group]) -> None:
@@ -115,21 +120,26 @@ class JobHosts(ABC):
         finally:
             self._save()
 
-    def _renew_host(self, position: int, renewals: Renewals) -> str | None:
-        """Return the address of a host agent that can be a spare. It runs in the background."""
+    def _renew_host(self, position: int, dialled: dict[int, str], renewals: Renewals) -> str | None:
+        """Return the address of a host agent that can be a spare. It runs in the background.
+
+        `dialled` has the address that this script last used at each position. Any other host agent
+        there was started by another script, whose ranks it may have.
+        """
         with renewals.running(), contextlib.ExitStack() as stack:
             if renewals.is_closed:
                 return None
-            lost = self._known_addresses[position]
             if self._path and not self._catch_up(self._path, stack):
                 return None
             present = self._known_addresses[position]
-            may_stay = self._has_fixed_machines or present != lost
+            may_stay = self._has_fixed_machines or present != dialled[position]
             if may_stay and repair.is_alive(present, self._credentials):
+                dialled[position] = present
                 return present
             address = self._replace_host(position)
             if address and not renewals.is_closed:
                 self._keep_addresses({position: address})
+                dialled[position] = address
             return address
 
     def _catch_up(self, path: Path, stack: contextlib.ExitStack) -> bool:
@@ -143,10 +153,23 @@ class JobHosts(ABC):
         saved = saving.read_unless_ending(path)
         if not (saved and saved.record and saved.credentials == self._credentials):
             return False
-        if not self._has_scheduler:
+        self._learn_from(saved)
+        return True
+
+    def _has_new_agents(self) -> bool:
+        """Read the saved job again, and return whether another script has replaced some hosts."""
+        known = self._record
+        if self._path:
+            with contextlib.suppress(OSError, ValueError):
+                self._learn_from(saving.read(self._path))
+        return self._record != known
+
+    def _learn_from(self, saved: saving.SavedJob) -> None:
+        """Take note of the host agents that other scripts have started, unless a scheduler does."""
+        is_same = saved.credentials == vars(self).get("_credentials")
+        if saved.record and saved.addresses and is_same and not self._has_scheduler:
             self._record, self._mesh_addresses = saved.record, saved.addresses
             self._spare_addresses = saved.spares
-        return True
 
     def _keep_addresses(self, changed: Mapping[int, str]) -> None:
         """Note and save the addresses at some positions."""

@@ -1,6 +1,7 @@
 """The job whose hosts are simulated by host agents on this machine."""
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Mapping
 from typing import Any
@@ -63,13 +64,17 @@ class ProcessJob(JobTrait):
 
     def _start_agents(self, count: int) -> list[HostAgent]:
         """Start host agents. The credentials are on disk only until they have been read."""
-        with tempfile.TemporaryDirectory(prefix=saving.PRIVATE_PREFIX) as directory:
+        # A `TemporaryDirectory` would be removed at exit, while a new spare is still starting.
+        directory = tempfile.mkdtemp(prefix=saving.PRIVATE_PREFIX)
+        try:
             self._credentials.save(directory)
             if self._path is None:
                 return self._start_children(count, directory)
             return detached.start_all(
                 range(count), lambda _: self._start_detached(directory), lambda _, one: _end(one)
             )
+        finally:
+            shutil.rmtree(directory, ignore_errors=True)
 
     def _start_children(self, count: int, directory: str) -> list[HostAgent]:
         children: list[HostAgentProcess] = []

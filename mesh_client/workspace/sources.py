@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mesh_server.model.limits import PYTHON_VERSION
+from mesh_server.model.workspace import ENVIRONMENTS
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Relocation:
 def conda_sources(prefix: Path, dirs: Mapping[Path, str]) -> list[Source]:
     """Return the environment, and then those of its editable projects that `dirs` lack."""
     prefixed = frozenset(_files_with_prefix(prefix))
-    sources = [Source(prefix, f".conda/envs/{prefix.name}", True, prefixed)]
+    sources = [Source(prefix, ENVIRONMENTS + prefix.name, True, prefixed)]
     for project, name in sorted(set(_editable_projects(prefix))):
         covered = [*dirs, *(each.local for each in sources)]
         if project.is_dir() and not any(map(project.is_relative_to, covered)):

@@ -28,7 +28,7 @@ from mesh_server.model.address import Address
 from mesh_server.model.errors import NotFoundError, ProtocolError, RefusedError, UnreachableError
 from mesh_server.model.ids import LOCAL_HOST
 from mesh_server.model.limits import PROTOCOL_VERSION, PYTHON_VERSION
-from mesh_server.transport.grpc import rpc, tcp
+from mesh_server.transport.grpc import rpc, tcp, traffic
 from mesh_server.transport.grpc.duplex import Pipe
 from mesh_server.transport.grpc.resumable import Resumable
 from mesh_server.transport.tasks import ErrorHandler, Tasks
@@ -85,8 +85,8 @@ class RemoteHost(Host):
         self._metadata = tcp.session_metadata(access, parts.job.id, self.id)
         self._workspace_setup: dict[tuple[str, bytes], Any] = {}
         """The calls that have set up the job's workspace there, oldest first."""
-        self._is_direct = False
-        """Whether its address is the host agent's own port, and not that of a proxy."""
+        self._own_port: Address | None = None
+        """The host agent's IP address and port, if it has joined with no proxy in between."""
         self._death_watch: asyncio.Task[None] | None = None
         self._has_no_procs = asyncio.Event()
         """Set once it is lost, and the job's procs there are known to have ended."""
@@ -176,8 +176,8 @@ class RemoteHost(Host):
 
     async def _watch_for_death(self) -> None:
         await self.joined()
-        if self._is_direct:
-            await wait_for_death(Address.parse(self.access.address))
+        if self._own_port:
+            await wait_for_death(self._own_port)
             self._has_no_procs.set()
             self._lose("was lost: its agent has died, and its port has refused connections")
 
@@ -236,15 +236,17 @@ class RemoteHost(Host):
     async def _try_to_join(
         self, request: JoinRequest, timeout: float
     ) -> grpc.aio.AioRpcError | None:
-        async with tcp.channel(self.access) as channel:
+        tag, options = traffic.new_tag()
+        async with tcp.channel(self.access, options) as channel:
             try:
                 response = await host_pb2_grpc.HostStub(channel).Join(
                     request, metadata=tcp.metadata(self.access), timeout=min(timeout, _JOIN_SECONDS)
                 )
             except grpc.aio.AioRpcError as error:
                 return error
+            seen_as = Address(response.controller_ip, response.controller_port)
+            self._own_port = traffic.direct_peer(tag, seen_as)
         self.bulk_port = response.bulk_port
-        self._is_direct = response.port == Address.parse(self.access.address).port
         self.name = f"{response.host_name} at {self.access.address}"
         self.capacity, self.controller_ip = response.capacity, response.controller_ip
         return None

@@ -219,7 +219,7 @@ class Daemon(
         _check(request)
         await self._end((request.job, request.replaces))
         key = request.job, request.host
-        caller = tcp.peer(context).host
+        caller = tcp.peer(context)
         if self.finished.is_set() or self._draining:
             raise RefusedError("its agent is shutting down")
         bulk_port = self._bulk.port if self._bulk and request.bulk else 0
@@ -228,7 +228,7 @@ class Daemon(
             self._failed.pop(key, None)
             self._sessions[key] = JobSession(
                 request,
-                caller,
+                caller.host,
                 self._entry,
                 lambda why: self._expire(key, why),
                 lambda error: self._fail([key], error),
@@ -237,9 +237,9 @@ class Daemon(
         return JoinResponse(
             host_name=socket.gethostname(),
             capacity=measure_capacity(),
-            controller_ip=caller,
+            controller_ip=caller.host,
+            controller_port=caller.port,
             bulk_port=bulk_port,
-            port=0 if self.address.path else self.address.port,
         )
 
     @stream_handler

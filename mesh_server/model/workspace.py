@@ -7,6 +7,8 @@ OWN_DIRECTORY = ".actormesh-sync"
 """The directory at the top of a host's workspace that holds its records and unfinished files."""
 WORKSPACE_LINK = "workspace"
 """A symlink in the job directory to the job's workspace. It is made when that first changes."""
+ENVIRONMENTS = ".conda/envs/"
+"""How the tree of a conda environment begins. Its files name the workspace that they are in."""
 
 
 def parts_of(path: str) -> list[str]:

@@ -292,8 +292,9 @@ def test_the_next_run_replaces_only_the_agent_that_has_ended(job, project):
     (second := Kept({"fields": 1, "barn": 1})).state().barn.get(WAIT)
     assert pids_in(path)[0] == kept
     assert is_alive(new := pids_in(path)[1])
-    second.kill()
+    first.kill()  # It has not heard of the new agent.
     assert not any(map(is_alive, (kept, new)))
+    second.kill()
 
 
 def test_different_jobs_have_different_files_that_git_ignores(project, capsys):

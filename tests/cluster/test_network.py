@@ -71,6 +71,12 @@ class Cluster(Network):
         source, addresses = "\n".join(map(textwrap.dedent, sources)), self._all_addresses[:hosts]
         return self.launcher.script(source, self.credentials, addresses, self.controller)
 
+    def mesh(self, *words):
+        """Return what a command prints about the running script's job."""
+        command = [*self.controller.enter, *MESH, *words]
+        env = {**os.environ, "MESH_RUNTIME_DIR": str(self.launcher.sites()[0].parent)}
+        return subprocess.run(command, env=env, capture_output=True, text=True).stdout
+
 
 @contextlib.contextmanager
 def slowed(machine, rate):
@@ -196,14 +202,31 @@ def test_a_live_host_that_refuses_ends_its_procs_before_a_spare_starts_them(clus
     script.expect("ready")
     cluster.a.filter(f"tcp dport {PORT} counter reject with tcp reset")
     script.enter()
-    status = [*cluster.controller.enter, *MESH, "status"]
-    env = {**os.environ, "MESH_RUNTIME_DIR": str(cluster.launcher.sites()[0].parent)}
-    eventually(
-        lambda: "refused" in subprocess.run(status, env=env, capture_output=True, text=True).stdout
-    )
+    eventually(lambda: "refused" in cluster.mesh("status"))
     assert script.stdout.split() == ["ready"]
     cluster.heal()
     assert (script.wait(), script.stdout.split()) == (0, ["ready", "False"])
+
+
+def test_ranks_leave_a_silent_host_which_is_a_spare_once_it_is_back(cluster):
+    script = cluster.run("""
+        procs = attach(spares=1, lease=4).spawn_procs(restart=mesh_client.Restart())
+        runner = procs.spawn("runner", Runner)
+        pause(runner.run.call_one(os.getpid).get(), "ready")
+        runner.run.call_one(int).exception()  # It waits until the host is given up.
+        pause(runner.run.call_one(os.readlink, "/proc/self/ns/net").get(), "moved")
+    """)
+    script.expect("ready")
+    cluster.cut(cluster.a, cluster.controller, cluster.b)
+    script.enter()
+    script.expect("moved")
+    old, _, network, _ = script.stdout.split()
+    assert network == str(Path(f"/proc/{cluster.b.pid}/ns/net").readlink())
+    eventually(lambda: not is_alive(int(old)))
+    cluster.heal()
+    eventually(lambda: f"{cluster.addresses[0]} is a spare" in cluster.mesh("events"))
+    script.enter()
+    assert script.wait() == 0
 
 
 def test_calls_wait_out_a_partition_shorter_than_the_lease(cluster):

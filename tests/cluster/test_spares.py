@@ -8,6 +8,7 @@ import queue
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -15,14 +16,24 @@ import pytest
 import mesh_client
 from mesh_api.v1.inspection_pb2 import CONDITION_RUNNING, GetStatusRequest
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
-from mesh_client import Actor, Restart, Workspace, attach_to_workers, endpoint, this_host
+from mesh_client import (
+    Actor,
+    CondaEnvironment,
+    Restart,
+    Workspace,
+    attach_to_workers,
+    endpoint,
+    this_host,
+)
 from mesh_client.calls.future import finished
 from mesh_client.calls.scope import here
 from mesh_client.job import LocalJob, ProcessJob, SSHJob, job_load
 from mesh_client.job.config import read_job
+from mesh_client.meshes import launch_options
 from mesh_client.meshes.hosts_and_procs import start_procs
 from mesh_client.meshes.placement import Layout, SpawnOptions
 from mesh_client.spmd import setup_torch_elastic_env
+from mesh_server.model.address import Address
 from mesh_server.transport.grpc import rpc
 from support import MESH, WAIT, Runner, ask, die, eventually, generation, is_alive, values
 from support.loopback_agents import Agent, reserved_address
@@ -66,6 +77,12 @@ def kill_host(pid):
     for process in [*reversed(agent.children(recursive=True)), agent]:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+@pytest.fixture(autouse=True)
+def without_torch(monkeypatch):
+    """Once another test file has imported torch, every template here would do so too."""
+    monkeypatch.setattr(launch_options, "uses_torch", lambda: False)
 
 
 @pytest.fixture
@@ -167,6 +184,64 @@ def test_with_no_spare_left_the_owner_is_told_and_a_host_that_returns_is_one(far
     procs.respawn().get(WAIT)
     seen = runners.run.call(lambda: (agent_name(), importlib.import_module("recipe").VALUE))
     assert values(seen) == [("a", "synced"), ("t", "synced")]
+
+
+@contextlib.contextmanager
+def tunnel(listen, target):
+    """Forwards a port, as `ssh -L` does, and closes its connections in the orderly way."""
+    ends = []
+
+    def copy(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                ends.extend(pair := (server.accept()[0], socket.create_connection(target)))
+                for source, sink in pair, pair[::-1]:
+                    threads.submit(copy, source, sink)
+
+    with ThreadPoolExecutor(1000) as threads, socket.create_server(listen) as server:
+        accepting = threads.submit(accept)
+        try:
+            yield
+        finally:
+            server.shutdown(socket.SHUT_RDWR)
+            accepting.result()
+            for end in ends:
+                with contextlib.suppress(OSError):
+                    end.shutdown(socket.SHUT_RDWR)
+    for end in ends:
+        end.close()
+
+
+def test_the_end_of_a_tunnel_with_the_agents_own_port_proves_no_death(farm):
+    spare, port = farm.start("s"), Address.parse(farm.start("a", "127.0.0.3:0").address).port
+    ends = ("127.0.0.4", port), ("127.0.0.3", port)
+    with tunnel(*ends):
+        hosts = attach_to_workers(workers=[f"127.0.0.4:{port}"], spares=[spare.address], lease=3600)
+        procs = hosts.spawn_procs(restart=Restart())
+        runner, monitor = procs.spawn("runner", Runner).get(WAIT), procs.monitor().get(WAIT)
+        old = ask(runner, os.getpid)
+    eventually(lambda: "refused" in mesh("status"))
+    assert "has died" not in mesh("status")
+    with tunnel(*ends):
+        until(monitor, "moved")
+        assert not is_alive(old)
+        assert recovered(monitor, runner.run, agent_name) == ["s"]
+
+
+def test_a_spare_with_another_workspace_is_refused_a_conda_environment(farm, tmp_path):
+    hosts = farm("a", "s")
+    (tmp_path / "env" / "conda-meta").mkdir(parents=True)
+    hosts.sync_workspace(Workspace(env=CondaEnvironment(tmp_path / "env"))).get(WAIT)
+    assert f"works only in {tmp_path / 'a'}, and its workspace is {tmp_path / 's'}" in mesh(
+        "events"
+    )
+    assert not (tmp_path / "s" / ".conda" / "envs" / "env" / "conda-meta").exists()
 
 
 class Fragile(Actor):
@@ -278,6 +353,17 @@ def test_a_process_job_gets_new_spares_and_keeps_its_host_meshes(job, tmp_path):
     assert not any(map(is_alive, agents))
     eventually(lambda: not any(map(is_marked, psutil.process_iter(["environ"]))))
     mesh_client.shutdown_context().get(WAIT)
+
+
+def test_two_scripts_that_renew_one_saved_job_keep_each_others_new_agents(tmp_path):
+    with contextlib.ExitStack() as stack:
+        stack.callback((one := ProcessJob({"farm": 1}, spares=1)).kill)
+        one.apply(path := tmp_path / "job.json")
+        one._keep_addresses(dialled := dict(enumerate(one._addresses())))
+        other, stale, seen = job_load(path), job_load(path), dict(dialled)
+        new = [one._renew_host(at, dialled, one._renewals) for at in range(2)]
+        assert stale.active
+        assert [other._renew_host(at, seen, other._renewals) for at in range(2)] == new
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,18 @@
 """Which spare is taken, when a host is faulty, what a spare lacks, and how ranks move."""
 
+import asyncio
+import socket
+
 import pytest
 
 from mesh_api.v1.allocation_pb2 import RestartPolicy
 from mesh_api.v1.common_pb2 import Casualty
 from mesh_api.v1.workspace_pb2 import ReserveRequest, TreeSource
 from mesh_client.job.attaching import Group, groups_of
+from mesh_server.coordinator import death_watch
 from mesh_server.coordinator.state.spares import FAULTY_SECONDS, Candidate, DeathCounter, choose
 from mesh_server.coordinator.state.synced_code import SyncedCode, merged
+from mesh_server.model.address import Address
 from mesh_server.transport.grpc.host_lease import HostLease
 from support.fake_world import FakeClock, World
 
@@ -25,6 +30,20 @@ def test_a_silent_host_has_given_up_before_its_ranks_start_elsewhere(seconds):
     ours = HostLease(seconds, now=0)
     theirs = HostLease(seconds, now=2 * ours.beat_seconds)  # It heard us for a little longer.
     assert theirs.has_expired(ours.peer_expiry() - theirs.beat_seconds)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_close_proves_a_death_only_before_the_agent_would_hang_up_itself(is_early):
+    async def watch(server):
+        address, seconds = Address(*server.getsockname()), 3600 if is_early else 0.01
+        closed = asyncio.create_task(death_watch._is_closed_within(address, seconds))
+        with (await asyncio.get_running_loop().sock_accept(server))[0]:
+            await asyncio.sleep(0.02)
+        return await closed
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        assert asyncio.run(watch(server)) == is_early
 
 
 def counter_after(*deaths):

@@ -245,7 +245,9 @@ class SparePools:
         try:
             await bring_up_to_date(spare, wanted, self._hosts.hosts.values())
         except HOST_ERRORS as error:  # It is tried again when the spare is needed.
-            self._hosts.note(f"spare {spare.name} lacks the synced code: {error}")
+            self._hosts.note(text := f"spare {spare.name} lacks the synced code: {error}")
+            if isinstance(error, RefusedError):  # Waiting will not mend that.
+                self._ownership.alerts.say(text)
         for mesh in self._placed_meshes():
             self._hosts.warm(spare, mesh)
 

@@ -10,6 +10,7 @@ from mesh_api.v1 import workspace_pb2 as wire
 from mesh_server.coordinator.hosts import Host
 from mesh_server.coordinator.state.synced_code import SyncedCode, SyncedTree
 from mesh_server.model.errors import NotFoundError, RefusedError, UnreachableError
+from mesh_server.model.workspace import ENVIRONMENTS
 
 HOST_ERRORS = (RefusedError, UnreachableError, NotFoundError)
 """What a call to a host raises if the host refuses it, or has gone."""
@@ -44,6 +45,8 @@ async def _fetch(spare: Host, name: bytes, tree: SyncedTree, hosts: list[Host]) 
             await spare.ask_workspace(
                 "Reserve", wire.ReserveRequest(machine=tree.machine, trees=[origin])
             )
+            if os.fsdecode(name).startswith(ENVIRONMENTS):
+                await _require_same_directory(source, spare, name)
             await _copy(source, spare, name)
         except HOST_ERRORS as error:
             problem = error
@@ -52,6 +55,18 @@ async def _fetch(spare: Host, name: bytes, tree: SyncedTree, hosts: list[Host]) 
             spare.synced.trees[name] = state
             return
     raise problem
+
+
+async def _require_same_directory(source: Host, spare: Host, tree: bytes) -> None:
+    """Refuse an environment whose files would name a directory that the spare does not have."""
+    request = wire.SurveyRequest(tree=tree)
+    theirs = os.fsdecode((await source.ask_workspace("Survey", request)).directory)
+    ours = os.fsdecode((await spare.ask_workspace("Survey", request)).directory)
+    if ours != theirs:
+        raise RefusedError(
+            f"the synced conda environment works only in {theirs}, and its workspace is {ours}; "
+            "give the hosts and their spares the same WORKSPACE_DIR"
+        )
 
 
 async def _copy(source: Host, spare: Host, tree: bytes) -> None:

@@ -56,6 +56,9 @@ _CHANNEL_OPTIONS = [
 # On a slow link, a ping waits behind the data.
 TCP_CHANNEL_OPTIONS = [*_CHANNEL_OPTIONS, ("grpc.http2.ping_timeout_ms", 600_000)]
 # A process on this machine may be frozen for any time, so nothing that waits for it times out.
+HANDSHAKE_SECONDS = 20
+"""How long a server on a TCP port waits for a new connection to speak."""
+
 _FOREVER_MS = 2**31 - 1
 _LOCAL_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
@@ -81,7 +84,7 @@ TCP_SERVER_OPTIONS = [
     # A caller that left while the network was cut never closes its connection. A ping finds out.
     ("grpc.keepalive_time_ms", 5_000),
     # No ping goes before the handshake is done. A caller gives that up after 20 s itself.
-    ("grpc.server_handshake_timeout_ms", 20_000),
+    ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
     ("grpc.keepalive_timeout_ms", 600_000),
     ("grpc.http2.ping_timeout_ms", 600_000),
     ("grpc.keepalive_permit_without_calls", 1),

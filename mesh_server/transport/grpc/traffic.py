@@ -102,6 +102,30 @@ def _read_sockets(period: float) -> dict[SocketKey, _Counters]:
     return found
 
 
+def direct_peer(tag: int, seen_as: Address) -> Address | None:
+    """Return the far end of the dialled socket with this tag, if that is the server itself.
+
+    `seen_as` is where the server saw the connection come from. Behind a proxy, that is not here.
+    """
+    if tag not in _ends_by_tag():  # One search serves all the hosts that are dialled together.
+        _ends_by_tag.cache_clear()
+    near, far = _ends_by_tag().get(tag, (None, None))
+    return far if near == peer_key(seen_as) else None
+
+
+@functools.cache
+def _ends_by_tag() -> dict[int, tuple[Address, Address]]:
+    found = {}
+
+    def read(each: socket.socket) -> None:
+        tag = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+        near, far = each.getsockname(), each.getpeername()
+        found[tag] = peer_key(Address(*near[:2])), peer_key(Address(*far[:2]))
+
+    _visit_sockets(read)
+    return found
+
+
 def close_unanswered(port: int) -> None:
     """End the connections to our `port` whose peers acknowledge nothing.
 

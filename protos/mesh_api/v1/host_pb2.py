@@ -31,47 +31,49 @@ from mesh_api.v1 import logs_pb2 as mesh__api_dot_v1_dot_logs__pb2
 from mesh_api.v1 import memory_pb2 as mesh__api_dot_v1_dot_memory__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/host.proto\x12\x0bmesh_api.v1\x1a\x17mesh_api/v1/agent.proto\x1a\x1cmesh_api/v1/allocation.proto\x1a\x18mesh_api/v1/common.proto\x1a\x19mesh_api/v1/history.proto\x1a\x1cmesh_api/v1/inspection.proto\x1a\x16mesh_api/v1/logs.proto\x1a\x18mesh_api/v1/memory.proto\"\x81\x01\n\x0bJoinRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x10\n\x08protocol\x18\x03 \x01(\r\x12\x0e\n\x06python\x18\x04 \x01(\t\x12\x15\n\rlease_seconds\x18\x05 \x01(\x01\x12\x10\n\x08replaces\x18\x06 \x01(\r\x12\x0c\n\x04\x62ulk\x18\x07 \x01(\x08\"\x82\x01\n\x0cJoinResponse\x12\x11\n\thost_name\x18\x01 \x01(\t\x12\'\n\x08\x63\x61pacity\x18\n \x01(\x0b\x32\x15.mesh_api.v1.Capacity\x12\x15\n\rcontroller_ip\x18\x0b \x01(\t\x12\x11\n\tbulk_port\x18\x02 \x01(\r\x12\x0c\n\x04port\x18\x0c \x01(\r\"c\n\x0e\x43ontrolRequest\x12*\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x18.mesh_api.v1.HostCommand\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\"`\n\x0f\x43ontrolResponse\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.mesh_api.v1.HostEvent\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\";\n\x0cLeaveRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x10\n\x08shutdown\x18\x03 \x01(\x08\"\x0f\n\rLeaveResponse\"s\n\tNeighbour\x12\x0c\n\x04host\x18\x01 \x01(\r\x12#\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.Access\x12\r\n\x05probe\x18\x03 \x01(\x08\x12\x11\n\tbulk_port\x18\x04 \x01(\r\x12\x11\n\tbulk_only\x18\x05 \x01(\x08\"+\n\x0bUnreachable\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"(\n\x07Outcome\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\"\xeb\x01\n\tTunnelled\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x0e\n\x04open\x18\x02 \x01(\tH\x00\x12\x11\n\x07message\x18\x03 \x01(\x0cH\x00\x12\x14\n\nhalf_close\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05taken\x18\x05 \x01(\x08H\x00\x12#\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x14.mesh_api.v1.OutcomeH\x00\x12*\n\x05\x61pply\x18\x07 \x01(\x0b\x32\x19.mesh_api.v1.ApplyRequestH\x00\x12-\n\x07\x61pplied\x18\x08 \x01(\x0b\x32\x1a.mesh_api.v1.ApplyResponseH\x00\x42\x06\n\x04kind\"G\n\x06\x45xpect\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x0c\n\x04name\x18\x04 \x01(\t\"\xbf\x01\n\x06Launch\x12\"\n\x05procs\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.ProcId\x12&\n\x08programs\x18\x02 \x03(\x0b\x32\x14.mesh_api.v1.Program\x12/\n\x0csurroundings\x18\x03 \x01(\x0b\x32\x19.mesh_api.v1.Surroundings\x12\x15\n\rpreload_torch\x18\x04 \x01(\x08\x12\x10\n\x08per_host\x18\x05 \x01(\r\x12\x0f\n\x07\x64\x65vices\x18\n \x03(\r\"U\n\x04Tell\x12\"\n\x05procs\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.ProcId\x12)\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x18.mesh_api.v1.ProcCommand\"C\n\x08HoldPort\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05world\x18\x03 \x01(\r\x12\x0c\n\x04port\x18\x04 \x01(\r\"S\n\x08HeldPort\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\r\n\x05world\x18\x02 \x01(\r\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\r\n\x05spare\x18\x04 \x01(\r\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"\x86\x04\n\x0bHostCommand\x12%\n\x06\x65xpect\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ExpectH\x00\x12%\n\x06launch\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.LaunchH\x00\x12!\n\x04tell\x18\x03 \x01(\x0b\x32\x11.mesh_api.v1.TellH\x00\x12#\n\x04kill\x18\x04 \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12\x10\n\x06\x66orget\x18\x05 \x01(\x04H\x00\x12+\n\tneighbour\x18\x06 \x01(\x0b\x32\x16.mesh_api.v1.NeighbourH\x00\x12+\n\ttunnelled\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.TunnelledH\x00\x12#\n\x05probe\x18\x08 \x01(\x0b\x32\x12.mesh_api.v1.ProbeH\x00\x12.\n\x0btake_sample\x18\x32 \x01(\x0b\x32\x17.mesh_api.v1.TakeSampleH\x00\x12\x17\n\routput_credit\x18\t \x01(\x04H\x00\x12\x16\n\x0c\x66lush_output\x18\n \x01(\x08H\x00\x12*\n\thold_port\x18\x19 \x01(\x0b\x32\x15.mesh_api.v1.HoldPortH\x00\x12\x16\n\x0c\x62ulk_dialled\x18\x14 \x01(\x08H\x00\x12#\n\x04warm\x18\x1e \x01(\x0b\x32\x13.mesh_api.v1.LaunchH\x00\x42\x06\n\x04kind\"\xbe\x05\n\tHostEvent\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12&\n\x04said\x18\x02 \x01(\x0b\x32\x16.mesh_api.v1.ProcEventH\x00\x12%\n\x06output\x18\x03 \x01(\x0b\x32\x13.mesh_api.v1.OutputH\x00\x12\'\n\x06\x65xited\x18\x04 \x01(\x0b\x32\x15.mesh_api.v1.CasualtyH\x00\x12\x13\n\tfind_host\x18\x05 \x01(\rH\x00\x12/\n\x0bunreachable\x18\x06 \x01(\x0b\x32\x18.mesh_api.v1.UnreachableH\x00\x12*\n\x06silent\x18\x0b \x01(\x0b\x32\x18.mesh_api.v1.UnreachableH\x00\x12\x0f\n\x05heard\x18\x0c \x01(\rH\x00\x12\x16\n\x0cprobe_failed\x18\r \x01(\rH\x00\x12\x16\n\x0c\x62roadcast_to\x18\x0e \x01(\rH\x00\x12\x15\n\x0b\x62ulk_wanted\x18\x14 \x01(\x08H\x00\x12\x30\n\x0c\x62ulk_blocked\x18\x15 \x01(\x0b\x32\x18.mesh_api.v1.UnreachableH\x00\x12\x18\n\x0e\x66ind_bulk_port\x18\x16 \x01(\rH\x00\x12\x1d\n\x13unused_rdma_devices\x18\x1e \x01(\tH\x00\x12\'\n\x07\x66inding\x18\x08 \x01(\x0b\x32\x14.mesh_api.v1.FindingH\x00\x12)\n\x06report\x18\x32 \x01(\x0b\x32\x17.mesh_api.v1.HostReportH\x00\x12\x18\n\x0eoutput_flushed\x18\t \x01(\x08H\x00\x12\x12\n\x08\x64raining\x18\n \x01(\x08H\x00\x12*\n\theld_port\x18\x19 \x01(\x0b\x32\x15.mesh_api.v1.HeldPortH\x00\x12+\n\ttunnelled\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.TunnelledH\x00\x42\x06\n\x04kind2\x8b\x02\n\x04Host\x12;\n\x04Join\x12\x18.mesh_api.v1.JoinRequest\x1a\x19.mesh_api.v1.JoinResponse\x12H\n\x07\x43ontrol\x12\x1b.mesh_api.v1.ControlRequest\x1a\x1c.mesh_api.v1.ControlResponse(\x01\x30\x01\x12<\n\x06Tunnel\x12\x16.mesh_api.v1.Tunnelled\x1a\x16.mesh_api.v1.Tunnelled(\x01\x30\x01\x12>\n\x05Leave\x12\x19.mesh_api.v1.LeaveRequest\x1a\x1a.mesh_api.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16mesh_api/v1/host.proto\x12\x0bmesh_api.v1\x1a\x17mesh_api/v1/agent.proto\x1a\x1cmesh_api/v1/allocation.proto\x1a\x18mesh_api/v1/common.proto\x1a\x19mesh_api/v1/history.proto\x1a\x1cmesh_api/v1/inspection.proto\x1a\x16mesh_api/v1/logs.proto\x1a\x18mesh_api/v1/memory.proto\"\x81\x01\n\x0bJoinRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x10\n\x08protocol\x18\x03 \x01(\r\x12\x0e\n\x06python\x18\x04 \x01(\t\x12\x15\n\rlease_seconds\x18\x05 \x01(\x01\x12\x10\n\x08replaces\x18\x06 \x01(\r\x12\x0c\n\x04\x62ulk\x18\x07 \x01(\x08\"\x9f\x01\n\x0cJoinResponse\x12\x11\n\thost_name\x18\x01 \x01(\t\x12\'\n\x08\x63\x61pacity\x18\n \x01(\x0b\x32\x15.mesh_api.v1.Capacity\x12\x15\n\rcontroller_ip\x18\x0b \x01(\t\x12\x11\n\tbulk_port\x18\x02 \x01(\r\x12\x10\n\x04port\x18\x0c \x01(\rB\x02\x18\x01\x12\x17\n\x0f\x63ontroller_port\x18\r \x01(\r\"c\n\x0e\x43ontrolRequest\x12*\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x18.mesh_api.v1.HostCommand\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\"`\n\x0f\x43ontrolResponse\x12&\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x16.mesh_api.v1.HostEvent\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.mesh_api.v1.Receipt\";\n\x0cLeaveRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\r\x12\x10\n\x08shutdown\x18\x03 \x01(\x08\"\x0f\n\rLeaveResponse\"s\n\tNeighbour\x12\x0c\n\x04host\x18\x01 \x01(\r\x12#\n\x06\x61\x63\x63\x65ss\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.Access\x12\r\n\x05probe\x18\x03 \x01(\x08\x12\x11\n\tbulk_port\x18\x04 \x01(\r\x12\x11\n\tbulk_only\x18\x05 \x01(\x08\"+\n\x0bUnreachable\x12\x0c\n\x04host\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"(\n\x07Outcome\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t\"\xeb\x01\n\tTunnelled\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12\x0e\n\x04open\x18\x02 \x01(\tH\x00\x12\x11\n\x07message\x18\x03 \x01(\x0cH\x00\x12\x14\n\nhalf_close\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05taken\x18\x05 \x01(\x08H\x00\x12#\n\x03\x65nd\x18\x06 \x01(\x0b\x32\x14.mesh_api.v1.OutcomeH\x00\x12*\n\x05\x61pply\x18\x07 \x01(\x0b\x32\x19.mesh_api.v1.ApplyRequestH\x00\x12-\n\x07\x61pplied\x18\x08 \x01(\x0b\x32\x1a.mesh_api.v1.ApplyResponseH\x00\x42\x06\n\x04kind\"G\n\x06\x45xpect\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x0c\n\x04name\x18\x04 \x01(\t\"\xbf\x01\n\x06Launch\x12\"\n\x05procs\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.ProcId\x12&\n\x08programs\x18\x02 \x03(\x0b\x32\x14.mesh_api.v1.Program\x12/\n\x0csurroundings\x18\x03 \x01(\x0b\x32\x19.mesh_api.v1.Surroundings\x12\x15\n\rpreload_torch\x18\x04 \x01(\x08\x12\x10\n\x08per_host\x18\x05 \x01(\r\x12\x0f\n\x07\x64\x65vices\x18\n \x03(\r\"U\n\x04Tell\x12\"\n\x05procs\x18\x01 \x03(\x0b\x32\x13.mesh_api.v1.ProcId\x12)\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x18.mesh_api.v1.ProcCommand\"C\n\x08HoldPort\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05world\x18\x03 \x01(\r\x12\x0c\n\x04port\x18\x04 \x01(\r\"S\n\x08HeldPort\x12\x0c\n\x04mesh\x18\x01 \x01(\x04\x12\r\n\x05world\x18\x02 \x01(\r\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\r\n\x05spare\x18\x04 \x01(\r\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"\x86\x04\n\x0bHostCommand\x12%\n\x06\x65xpect\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ExpectH\x00\x12%\n\x06launch\x18\x02 \x01(\x0b\x32\x13.mesh_api.v1.LaunchH\x00\x12!\n\x04tell\x18\x03 \x01(\x0b\x32\x11.mesh_api.v1.TellH\x00\x12#\n\x04kill\x18\x04 \x01(\x0b\x32\x13.mesh_api.v1.ProcIdH\x00\x12\x10\n\x06\x66orget\x18\x05 \x01(\x04H\x00\x12+\n\tneighbour\x18\x06 \x01(\x0b\x32\x16.mesh_api.v1.NeighbourH\x00\x12+\n\ttunnelled\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.TunnelledH\x00\x12#\n\x05probe\x18\x08 \x01(\x0b\x32\x12.mesh_api.v1.ProbeH\x00\x12.\n\x0btake_sample\x18\x32 \x01(\x0b\x32\x17.mesh_api.v1.TakeSampleH\x00\x12\x17\n\routput_credit\x18\t \x01(\x04H\x00\x12\x16\n\x0c\x66lush_output\x18\n \x01(\x08H\x00\x12*\n\thold_port\x18\x19 \x01(\x0b\x32\x15.mesh_api.v1.HoldPortH\x00\x12\x16\n\x0c\x62ulk_dialled\x18\x14 \x01(\x08H\x00\x12#\n\x04warm\x18\x1e \x01(\x0b\x32\x13.mesh_api.v1.LaunchH\x00\x42\x06\n\x04kind\"\xbe\x05\n\tHostEvent\x12!\n\x04proc\x18\x01 \x01(\x0b\x32\x13.mesh_api.v1.ProcId\x12&\n\x04said\x18\x02 \x01(\x0b\x32\x16.mesh_api.v1.ProcEventH\x00\x12%\n\x06output\x18\x03 \x01(\x0b\x32\x13.mesh_api.v1.OutputH\x00\x12\'\n\x06\x65xited\x18\x04 \x01(\x0b\x32\x15.mesh_api.v1.CasualtyH\x00\x12\x13\n\tfind_host\x18\x05 \x01(\rH\x00\x12/\n\x0bunreachable\x18\x06 \x01(\x0b\x32\x18.mesh_api.v1.UnreachableH\x00\x12*\n\x06silent\x18\x0b \x01(\x0b\x32\x18.mesh_api.v1.UnreachableH\x00\x12\x0f\n\x05heard\x18\x0c \x01(\rH\x00\x12\x16\n\x0cprobe_failed\x18\r \x01(\rH\x00\x12\x16\n\x0c\x62roadcast_to\x18\x0e \x01(\rH\x00\x12\x15\n\x0b\x62ulk_wanted\x18\x14 \x01(\x08H\x00\x12\x30\n\x0c\x62ulk_blocked\x18\x15 \x01(\x0b\x32\x18.mesh_api.v1.UnreachableH\x00\x12\x18\n\x0e\x66ind_bulk_port\x18\x16 \x01(\rH\x00\x12\x1d\n\x13unused_rdma_devices\x18\x1e \x01(\tH\x00\x12\'\n\x07\x66inding\x18\x08 \x01(\x0b\x32\x14.mesh_api.v1.FindingH\x00\x12)\n\x06report\x18\x32 \x01(\x0b\x32\x17.mesh_api.v1.HostReportH\x00\x12\x18\n\x0eoutput_flushed\x18\t \x01(\x08H\x00\x12\x12\n\x08\x64raining\x18\n \x01(\x08H\x00\x12*\n\theld_port\x18\x19 \x01(\x0b\x32\x15.mesh_api.v1.HeldPortH\x00\x12+\n\ttunnelled\x18\x07 \x01(\x0b\x32\x16.mesh_api.v1.TunnelledH\x00\x42\x06\n\x04kind2\x8b\x02\n\x04Host\x12;\n\x04Join\x12\x18.mesh_api.v1.JoinRequest\x1a\x19.mesh_api.v1.JoinResponse\x12H\n\x07\x43ontrol\x12\x1b.mesh_api.v1.ControlRequest\x1a\x1c.mesh_api.v1.ControlResponse(\x01\x30\x01\x12<\n\x06Tunnel\x12\x16.mesh_api.v1.Tunnelled\x1a\x16.mesh_api.v1.Tunnelled(\x01\x30\x01\x12>\n\x05Leave\x12\x19.mesh_api.v1.LeaveRequest\x1a\x1a.mesh_api.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mesh_api.v1.host_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_JOINRESPONSE'].fields_by_name['port']._loaded_options = None
+  _globals['_JOINRESPONSE'].fields_by_name['port']._serialized_options = b'\030\001'
   _globals['_JOINREQUEST']._serialized_start=228
   _globals['_JOINREQUEST']._serialized_end=357
   _globals['_JOINRESPONSE']._serialized_start=360
-  _globals['_JOINRESPONSE']._serialized_end=490
-  _globals['_CONTROLREQUEST']._serialized_start=492
-  _globals['_CONTROLREQUEST']._serialized_end=591
-  _globals['_CONTROLRESPONSE']._serialized_start=593
-  _globals['_CONTROLRESPONSE']._serialized_end=689
-  _globals['_LEAVEREQUEST']._serialized_start=691
-  _globals['_LEAVEREQUEST']._serialized_end=750
-  _globals['_LEAVERESPONSE']._serialized_start=752
-  _globals['_LEAVERESPONSE']._serialized_end=767
-  _globals['_NEIGHBOUR']._serialized_start=769
-  _globals['_NEIGHBOUR']._serialized_end=884
-  _globals['_UNREACHABLE']._serialized_start=886
-  _globals['_UNREACHABLE']._serialized_end=929
-  _globals['_OUTCOME']._serialized_start=931
-  _globals['_OUTCOME']._serialized_end=971
-  _globals['_TUNNELLED']._serialized_start=974
-  _globals['_TUNNELLED']._serialized_end=1209
-  _globals['_EXPECT']._serialized_start=1211
-  _globals['_EXPECT']._serialized_end=1282
-  _globals['_LAUNCH']._serialized_start=1285
-  _globals['_LAUNCH']._serialized_end=1476
-  _globals['_TELL']._serialized_start=1478
-  _globals['_TELL']._serialized_end=1563
-  _globals['_HOLDPORT']._serialized_start=1565
-  _globals['_HOLDPORT']._serialized_end=1632
-  _globals['_HELDPORT']._serialized_start=1634
-  _globals['_HELDPORT']._serialized_end=1717
-  _globals['_HOSTCOMMAND']._serialized_start=1720
-  _globals['_HOSTCOMMAND']._serialized_end=2238
-  _globals['_HOSTEVENT']._serialized_start=2241
-  _globals['_HOSTEVENT']._serialized_end=2943
-  _globals['_HOST']._serialized_start=2946
-  _globals['_HOST']._serialized_end=3213
+  _globals['_JOINRESPONSE']._serialized_end=519
+  _globals['_CONTROLREQUEST']._serialized_start=521
+  _globals['_CONTROLREQUEST']._serialized_end=620
+  _globals['_CONTROLRESPONSE']._serialized_start=622
+  _globals['_CONTROLRESPONSE']._serialized_end=718
+  _globals['_LEAVEREQUEST']._serialized_start=720
+  _globals['_LEAVEREQUEST']._serialized_end=779
+  _globals['_LEAVERESPONSE']._serialized_start=781
+  _globals['_LEAVERESPONSE']._serialized_end=796
+  _globals['_NEIGHBOUR']._serialized_start=798
+  _globals['_NEIGHBOUR']._serialized_end=913
+  _globals['_UNREACHABLE']._serialized_start=915
+  _globals['_UNREACHABLE']._serialized_end=958
+  _globals['_OUTCOME']._serialized_start=960
+  _globals['_OUTCOME']._serialized_end=1000
+  _globals['_TUNNELLED']._serialized_start=1003
+  _globals['_TUNNELLED']._serialized_end=1238
+  _globals['_EXPECT']._serialized_start=1240
+  _globals['_EXPECT']._serialized_end=1311
+  _globals['_LAUNCH']._serialized_start=1314
+  _globals['_LAUNCH']._serialized_end=1505
+  _globals['_TELL']._serialized_start=1507
+  _globals['_TELL']._serialized_end=1592
+  _globals['_HOLDPORT']._serialized_start=1594
+  _globals['_HOLDPORT']._serialized_end=1661
+  _globals['_HELDPORT']._serialized_start=1663
+  _globals['_HELDPORT']._serialized_end=1746
+  _globals['_HOSTCOMMAND']._serialized_start=1749
+  _globals['_HOSTCOMMAND']._serialized_end=2267
+  _globals['_HOSTEVENT']._serialized_start=2270
+  _globals['_HOSTEVENT']._serialized_end=2972
+  _globals['_HOST']._serialized_start=2975
+  _globals['_HOST']._serialized_end=3242
 # @@protoc_insertion_point(module_scope)

@@ -78,6 +78,7 @@ class JoinResponse(google.protobuf.message.Message):
     CONTROLLER_IP_FIELD_NUMBER: builtins.int
     BULK_PORT_FIELD_NUMBER: builtins.int
     PORT_FIELD_NUMBER: builtins.int
+    CONTROLLER_PORT_FIELD_NUMBER: builtins.int
     host_name: builtins.str
     """The machine's own name."""
     controller_ip: builtins.str
@@ -85,8 +86,10 @@ class JoinResponse(google.protobuf.message.Message):
     bulk_port: builtins.int
     """The port of its bulk connections, which bulk.proto describes. Zero if the job is to use none."""
     port: builtins.int
-    """The port that the host agent itself listens on, which a proxy's may differ from. Zero for a
-    Unix socket.
+    """Not set."""
+    controller_port: builtins.int
+    """The port that this call came from. If it and `controller_ip` are not the caller's own, a proxy
+    or NAT lies between the two. Zero for a Unix socket.
     """
     @property
     def capacity(self) -> mesh_api.v1.allocation_pb2.Capacity:
@@ -100,9 +103,10 @@ class JoinResponse(google.protobuf.message.Message):
         controller_ip: builtins.str = ...,
         bulk_port: builtins.int = ...,
         port: builtins.int = ...,
+        controller_port: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capacity", b"capacity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bulk_port", b"bulk_port", "capacity", b"capacity", "controller_ip", b"controller_ip", "host_name", b"host_name", "port", b"port"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bulk_port", b"bulk_port", "capacity", b"capacity", "controller_ip", b"controller_ip", "controller_port", b"controller_port", "host_name", b"host_name", "port", b"port"]) -> None: ...
 
 Global___JoinResponse: typing_extensions.TypeAlias = JoinResponse
 
