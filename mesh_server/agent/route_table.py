@@ -63,6 +63,8 @@ class RouteTable:
     def on_view(self, update: View) -> None:
         """Take in the coordinator's latest view of a mesh."""
         route = self._routes.get(update.mesh)
+        if update.ended.of_guest:  # A guest's link does not end by itself.
+            self._later(_LATE_REPLY_SECONDS, self._peers.forget, ProcId(update.mesh, 0))
         if route is None:
             return
         if update.HasField("ended"):

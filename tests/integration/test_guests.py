@@ -166,7 +166,8 @@ def test_a_guests_own_classes_leave_a_procs_main_to_the_jobs_script(run):
     assert owner.succeed() == ["ready", "job"]
 
 
-def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_it(run):
+def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_it(run, monkeypatch):
+    monkeypatch.setenv("MESH_TRANSPORT", "grpc")  # Where a proc's exit waits for its peers to read.
     owner = run("""
         import asyncio
         class Idler(Actor):

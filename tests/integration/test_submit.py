@@ -2,14 +2,18 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from support import eventually
 from support.submitting import AWKWARD, Terminal
+
+_PAIR = '[hosts.pair]\nkind = "process"\nhosts = 2\n'
 
 
 @pytest.fixture
@@ -37,11 +41,12 @@ def test_a_job_outlives_its_terminal_takes_a_guest_and_keeps_its_result(terminal
     assert "is not running: it exited with code 7" in late
 
 
-def test_a_script_without_a_mesh_gives_its_status_however_it_ends(terminal):
+def test_a_script_without_a_mesh_gives_its_status_however_it_ends(terminal, run):
     idle = "import os, signal; print(os.getpid()); signal.pause()"
-    terminal.write({"broken.py": "import absent_module", "idle.py": idle})
+    terminal.write({"broken.py": "import absent_module", "idle.py": idle, "mesh.toml": _PAIR})
     broken = terminal.submit("broken.py")
-    stopped, killed, lost = (terminal.submit("-m", "idle") for _ in range(3))
+    stopped, killed = (terminal.submit("-m", "idle") for _ in range(2))
+    lost = terminal.submit("--hosts", "pair", "idle.py")
     terminal.mesh("wait", "--job", broken, status=1)
     assert "No module named 'absent_module'" in terminal.mesh("logs", "--job", broken)
 
@@ -54,6 +59,7 @@ def test_a_script_without_a_mesh_gives_its_status_however_it_ends(terminal):
     assert "SIGKILL" in terminal.mesh("wait", "--job", killed, status=128 + signal.SIGKILL)
 
     psutil.Process(int(terminal.expect(lost, "\n"))).parent().kill()
+    eventually(lambda: not run.leftovers())  # The script and the other host end by themselves.
     assert "was lost" in terminal.mesh("wait", "--job", lost, status=1)
 
 
@@ -83,7 +89,7 @@ def test_debug_waits_for_the_scripts_mesh_and_stop_cleans_it_up(terminal):
 
 
 def test_hosts_get_the_workspace_and_are_given_back_when_the_script_ends(terminal, run, tmp_path):
-    (tmp_path / "mesh.toml").write_text('[hosts.pair]\nkind = "process"\nhosts = 2\nspares = 1')
+    (tmp_path / "mesh.toml").write_text(_PAIR + "spares = 1")
     terminal.env["WORKSPACE_DIR"] = str(tmp_path / "far")
     submit = """if True:
         import os, sys
@@ -103,7 +109,7 @@ def test_hosts_get_the_workspace_and_are_given_back_when_the_script_ends(termina
 
 
 def test_bad_input_is_named_and_leaves_no_record(terminal, tmp_path):
-    terminal.write({"mesh.toml": '[hosts.pair]\nkind = "process"\nhosts = 2\n'})
+    terminal.write({"mesh.toml": _PAIR})
     assert "no script 'absent.py'" in terminal.mesh("submit", "absent.py", status=1)
     assert "'pair'?" in terminal.mesh("submit", "--hosts", "par", "train.py", status=1)
     records = tmp_path / "state" / "actormesh" / "submitted"
@@ -112,3 +118,9 @@ def test_bad_input_is_named_and_leaves_no_record(terminal, tmp_path):
     (records / "0123abcd").mkdir()
     (records / "0123abcd" / "submission.json").write_text('{"version": 2}')
     assert "its format is 2" in terminal.mesh("wait", "--job", "0123abcd", status=1)
+
+
+def test_the_first_format_of_a_record_is_still_read(terminal, tmp_path):
+    stored = Path(__file__).parents[1] / "unit" / "stored" / "submitted"
+    shutil.copytree(stored, tmp_path / "state" / "actormesh" / "submitted")
+    assert "exited with code 3" in terminal.mesh("wait", "--job", "4f1c09a7", status=3)

@@ -114,13 +114,10 @@ class GuestsService(guests_pb2_grpc.GuestsServicer):
 
         def on_job_end() -> None:
             self._dismiss(guest, f"job {self._job.id} has ended")
-            # A guest that is frozen breaks no link, from which procs could learn that it has left.
-            everyone = [proc for host in self._job.hosts.values() for proc in host.procs.values()]
-            view = View(mesh=guest.id, ended=ending_of(guest))
-            self._job.tell([each for each in everyone if each.actors], ProcCommand(view=view))
 
         def forget() -> None:
             del self._guests[guest]
+            self._announce_end(guest)
             with contextlib.suppress(ValueError):
                 root.on_stop.remove(on_job_end)
 
@@ -145,6 +142,12 @@ class GuestsService(guests_pb2_grpc.GuestsServicer):
     ) -> None:
         if not guest.stop:
             self._ownership.teardown.stop_mesh(guest, Stop(self._guests[guest], HURRIED))
+
+    def _announce_end(self, guest: ProcMeshRecord) -> None:
+        """Tell every proc. A guest's process lives on, and if it is frozen no link will break."""
+        procs = [proc for host in self._job.hosts.values() for proc in host.procs.values()]
+        view = View(mesh=guest.id, ended=ending_of(guest))
+        self._job.tell([proc for proc in procs if proc.pid], ProcCommand(view=view))
 
     def _find(self, request: api.FindMeshesRequest) -> api.FindMeshesResponse:
         kind = ProcMeshRecord if request.of_procs else ActorMeshRecord

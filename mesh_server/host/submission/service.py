@@ -25,6 +25,7 @@ from mesh_server.transport.grpc import rpc, tcp
 from mesh_server.transport.tasks import ErrorHandler, Tasks
 
 _LONGEST_WAIT_SECONDS = 60.0
+_DIAL_SECONDS = 30.0
 _RETRY_SECONDS = 0.5
 
 
@@ -123,6 +124,8 @@ class SubmissionService(submission_pb2_grpc.SubmissionServicer):
     @rpc.handler
     async def Start(self, request: api.StartRequest, context: rpc.Context) -> api.StartResponse:
         self._admit(context)
+        if request.HasField("leader") and not await tcp.answers(request.leader, _DIAL_SECONDS):
+            raise RefusedError(f"it cannot reach the script's host at {request.leader.address}")
         self.start(request)
         return api.StartResponse(run_directory=bytes(self.script.directory) if self.script else b"")
 
@@ -179,24 +182,22 @@ class SubmissionService(submission_pb2_grpc.SubmissionServicer):
     async def _follow(self, leader: Access) -> None:
         """Finish when the script has ended, or when both its agent and its job are gone."""
         request = api.GetScriptRequest(wait_seconds=_LONGEST_WAIT_SECONDS / 2)
-        heard, has_answered = time.monotonic(), False
+        heard = time.monotonic()
         async with tcp.channel(leader) as channel:
             ask = submission_pb2_grpc.SubmissionStub(channel).GetScript
             while True:
                 try:
                     answer = await ask(
-                        request if has_answered else api.GetScriptRequest(),
-                        metadata=tcp.metadata(leader),
-                        timeout=_LONGEST_WAIT_SECONDS,
+                        request, metadata=tcp.metadata(leader), timeout=_LONGEST_WAIT_SECONDS
                     )
                 except grpc.aio.AioRpcError as error:
-                    is_closed = has_answered and tcp.is_refusal(error.details())
+                    is_closed = tcp.is_refusal(error.details())
                     is_silent = time.monotonic() - heard > LEADER_SILENCE_SECONDS
                     if (is_closed or is_silent) and not self._sessions:
                         break
                     await asyncio.sleep(_RETRY_SECONDS)
                 else:
-                    heard, has_answered = time.monotonic(), True
+                    heard = time.monotonic()
                     if answer.has_ended:
                         break
         self._finished.set()
