@@ -7,7 +7,7 @@ from pathlib import Path
 import grpc
 
 from mesh_client.cli import connect, past
-from mesh_server.history.reader import History
+from mesh_server.history.reader import History, list_jobs
 
 
 def add_commands(add_command: connect.AddCommand) -> None:
@@ -33,8 +33,8 @@ def _dashboard(options: argparse.Namespace) -> None:
 
     chosen = past.history_of(options).job().id if options.job or options.last else None
     if options.export:
-        job = chosen or questions.default_job()
-        history = History.of(job) if job else History.last()
+        job = chosen or questions.default_job(list_jobs())
+        history = History.of(job) if job else History.last()  # That raises, and says why.
         options.export.write_text(export.exported_page(history), encoding="utf-8")
         print(f"Saved job {job} as {options.export}")
     else:

@@ -8,6 +8,7 @@ from mesh_server.history.reader import History
 
 _LONGEST_LINE = 10_000
 _FIRST_WRITINGS = 32
+_MOST_WRITINGS_A_LINE = 16  # A progress bar is one line, however often it is written.
 
 
 def latest_lines(
@@ -24,8 +25,9 @@ def latest_lines(
         # Writings that a search has picked are not each other's continuations.
         lines = _lines(writings, join=not search)
         found = [line for line in lines if search.lower() in line["text"].lower()]
-        if len(found) > limit or len(writings) < wanted:
-            return {"lines": found[-limit:], "more": len(found) > limit}
+        is_all = len(writings) < wanted
+        if is_all or len(found) > limit or wanted >= _MOST_WRITINGS_A_LINE * limit:
+            return {"lines": found[-limit:], "more": len(found) > limit or not is_all}
         wanted *= 4
 
 

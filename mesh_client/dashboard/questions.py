@@ -3,12 +3,12 @@
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
 
-from mesh_api.v1.history_pb2 import JOB_OUTCOME_RUNNING
+from mesh_api.v1.history_pb2 import JOB_OUTCOME_RUNNING, RecordedJob
 from mesh_api.v1.inspection_pb2 import GetStacksRequest
 from mesh_api.v1.inspection_pb2_grpc import InspectionStub
 from mesh_client.dashboard import output, overview, ranks, timeline
@@ -22,10 +22,9 @@ _JOBS_IN_MEMORY = 4
 _STACK_SECONDS = 10.0
 
 
-def default_job() -> str | None:
-    """Return the id of the latest job that is running, or else of the latest that has run."""
-    jobs = sorted(list_jobs(), key=lambda job: job.outcome != JOB_OUTCOME_RUNNING)
-    return jobs[0].id if jobs else None
+def default_job(jobs: Sequence[RecordedJob]) -> str | None:
+    """Return the id of the first job that is running, or else of the first of all."""
+    return min(jobs, key=lambda job: job.outcome != JOB_OUTCOME_RUNNING).id if jobs else None
 
 
 class Questions:
@@ -39,8 +38,9 @@ class Questions:
 
     def jobs(self) -> dict[str, Any]:
         """Return the user's jobs, and the one to show at first."""
-        chosen = self._chosen or default_job()
-        return {"chosen": chosen, "jobs": list(map(overview.summary, list_jobs()))}
+        jobs = list_jobs()
+        chosen = self._chosen or default_job(jobs)
+        return {"chosen": chosen, "jobs": list(map(overview.summary, jobs))}
 
     def overview(self, job: str) -> dict[str, Any]:
         """Return a job as it is now. The next two answers are as of this one."""

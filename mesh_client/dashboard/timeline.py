@@ -14,7 +14,7 @@ SPANS = {"all": math.inf, "hour": 3600.0, "minutes": 300.0}
 
 _FEWEST_BINS, _MOST_BINS = 32, 200
 _MOST_ENDPOINTS = 100
-_SHORTEST_SECONDS = 0.001
+_SHORTEST_SECONDS = 0.1
 
 
 def timeline(recording: Recording, span: str) -> dict[str, Any]:

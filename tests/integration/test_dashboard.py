@@ -91,6 +91,11 @@ print("lost", flush=True)
 input()
 """
 
+HAS_FAILURE_MARK = """canvas => {
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    return new Uint32Array(data.buffer).includes(0xff352acf);  // The color --failed, as ABGR.
+}"""
+
 
 class Machine:
     """A user with a history of their own, who runs scripts and dashboards."""
@@ -297,17 +302,17 @@ def test_a_running_job_gives_a_stack_on_request(live, page):
 def test_ranks_are_colored_by_what_is_chosen(shown):
     shown.get_by_role("button", name="Step time").click()
     expect(shown.locator(".legend code")).to_contain_text(".step")
-    expect(cell(shown, 3)).to_have_attribute("data-value", re.compile(r"^[\d.]+ m?s$"))
+    expect(cell(shown, 3)).to_have_attribute("data-value", re.compile(r"^(\d{3,} ms|[\d.]+ s)$"))
     shown.get_by_role("button", name="Memory").click()
     expect(cell(shown, 0)).to_have_attribute("data-value", re.compile(r"^[\d.]+ MiB$"))
     expect(shown.locator('.cell[data-level="7"]').first).to_be_visible()
 
 
-def test_endpoints_are_counted_and_owners_nest(shown):
+def test_calls_are_counted_failures_are_marked_and_owners_nest(shown):
     row = shown.locator("#endpoints tr", has_text=".shout")
     expect(row.locator("td").nth(0)).to_have_text("1")
     expect(row.locator("td.bad")).to_have_text("1")
-    expect(shown.locator("#rate-chart canvas")).to_be_visible()
+    eventually(lambda: shown.locator("#rate-chart canvas").evaluate(HAS_FAILURE_MARK))
     trainers = shown.locator("#owners > ul > li", has_text="trainers")
     expect(trainers.locator("li strong")).to_have_text("helper")
 

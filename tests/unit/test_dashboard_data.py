@@ -90,6 +90,11 @@ def test_parts_of_a_line_are_joined_and_a_progress_bar_shows_its_last_state():
     assert texts(latest_lines(history, 10)) == ["a", "", "bc", "100%", "d"]
 
 
+def test_only_the_end_of_an_endless_progress_bar_is_read():
+    found = latest_lines(Written((0, "start\n"), *((0, f"\r{n}") for n in range(1000))), 10)
+    assert found["more"] and texts(found) == ["999"]
+
+
 def test_a_search_finds_the_latest_matching_lines_however_many_writings_that_takes():
     history = Written(*((0, f"loss {n}\nother\n") for n in range(300)))
     found = latest_lines(history, 200, "loss")

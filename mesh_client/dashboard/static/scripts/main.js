@@ -14,14 +14,18 @@ import { change, onChange, view } from "dashboard/view.js";
 
 const SHORTEST_PAUSE_MS = 1000;
 const LONGEST_PAUSE_MS = 10_000;
+const LISTING_MS = 15_000; // To list the jobs, the server opens the file of each.
 const RANK_LINES = 100;
 
 let overview = null;
+let listing = { expires: 0 };
 
 async function loadOverview() {
-  const { jobs, chosen } = await source.jobs();
-  if (!view.job && chosen) change({ job: chosen }, { remember: false });
-  showJobs(jobs, view.job);
+  if (!overview || performance.now() > listing.expires) {
+    listing = { ...(await source.jobs()), expires: performance.now() + LISTING_MS };
+  }
+  if (!view.job && listing.chosen) change({ job: listing.chosen }, { remember: false });
+  showJobs(listing.jobs, view.job);
   if (!view.job) {
     return showNoJob("No jobs yet", "Run a script that uses actormesh. Its job will appear here.");
   }

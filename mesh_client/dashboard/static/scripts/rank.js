@@ -8,7 +8,10 @@ import { source } from "dashboard/source.js";
 import { resetStacks, showSampledStacks } from "dashboard/stacks.js";
 import { change, view } from "dashboard/view.js";
 
-const PERCENT = { format: format.percent };
+const PERCENT = {
+  format: format.percent,
+  steps: [1, 5, 10, 25, 50, 100, 200, 400, 1000, 5000, 25000],
+};
 const BYTES = { format: format.bytes, steps: Array.from({ length: 24 }, (_, n) => 2 ** (20 + n)) };
 const USAGE = [
   ["cpu", "CPU", PERCENT],
