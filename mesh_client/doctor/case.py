@@ -18,7 +18,7 @@ from mesh_api.v1.history_pb2 import (
     RecordedProc,
     Sample,
 )
-from mesh_api.v1.inspection_pb2 import StackFrame
+from mesh_api.v1.inspection_pb2 import CONDITION_STARTING, StackFrame
 from mesh_api.v1.supervision_pb2 import Event
 from mesh_server.history.reader import History
 from mesh_server.model.failures import name_ranks
@@ -61,6 +61,13 @@ class Sighting(NamedTuple):
     sample: Sample
     proc: ProcSample
     actors: Sequence[ActorSample]
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether it is in its bootstrap, a constructor or an import."""
+        if CONDITION_STARTING in (self.proc.state, *(actor.state for actor in self.actors)):
+            return True
+        return any(f.file.startswith("<frozen importlib") for a in self.actors for f in a.frames)
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def growing_memory(case: Case) -> Iterator[Finding]:
 
 
 def _memory_growth(proc: ProcId, seen: Sequence[Sighting]) -> Growth | None:
-    warm = [*itertools.takewhile(lambda each: not _is_warming_up(each), reversed(seen))][::-1]
+    warm = [*itertools.takewhile(lambda each: not each.is_warming_up, reversed(seen))][::-1]
     warm = [each for each in warm if each.proc.anonymous_bytes]
     series = [(each.sample.time, each.proc.anonymous_bytes) for each in warm]
     if not (growth := steady_growth(series, _LEAST_BYTES)) or growth.rate <= 0:
@@ -110,13 +110,6 @@ def _memory_growth(proc: ProcId, seen: Sequence[Sighting]) -> Growth | None:
     }
     least = _SECONDS_OF_THE_SCRIPT if proc == CONTROLLER else _SECONDS_WITHOUT_STEPS
     return growth if len(marks) >= _PARTS or growth.seconds >= least else None
-
-
-def _is_warming_up(seen: Sighting) -> bool:
-    """Whether a proc is in its bootstrap, a constructor or an import."""
-    if CONDITION_STARTING in (seen.proc.state, *(actor.state for actor in seen.actors)):
-        return True
-    return any(f.file.startswith("<frozen importlib") for a in seen.actors for f in a.frames)
 
 
 def growing_mailboxes(case: Case) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """Rules about hosts: one that does not answer, and one with too few cores for its procs."""
 
 import collections
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -50,17 +51,13 @@ def crowding(case: Case) -> Iterator[Finding]:
 
     Only threads that compute in a call count, so other programs cannot bring this about.
     """
-    busy: dict[int, list[tuple[float, list[ProcSample]]]] = collections.defaultdict(list)
-    for sample in case.samples:
-        by_host = collections.defaultdict(list)
-        for proc in sample.procs:
-            if proc.runnable_threads:
-                by_host[proc.host].append(proc)
-        for host_id, procs in by_host.items():
-            busy[host_id].append((sample.time, procs))
+    busy: dict[int, dict[float, list[ProcSample]]] = collections.defaultdict(dict)
+    for seen in itertools.chain.from_iterable(case.sightings.values()):
+        if seen.proc.runnable_threads and not seen.is_warming_up:
+            busy[seen.proc.host].setdefault(seen.sample.time, []).append(seen.proc)
     crowded = []
     for host in case.hosts:
-        recent = busy[host.id][-_RECENT_SAMPLES:]
+        recent = sorted(busy[host.id].items())[-_RECENT_SAMPLES:]
         limit = max(2 * host.cores, host.cores + _SPARE_THREADS - 1)
         over = [each for each in recent if host.cores and _demand(each[1]) > limit]
         if len(over) >= max(_CROWDED_SAMPLES, len(recent) / 2):

@@ -280,7 +280,8 @@ def test_the_command_says_the_same_once_the_whole_job_is_killed(patients, capsys
     assert main([*command, "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert report["outcome"] == "killed"
-    assert {(each["kind"], each["mesh_name"]) for each in report["findings"]} == expected
+    found = {(each["kind"], each["mesh_name"]) for each in report["findings"]}
+    assert found - {("oversubscribed", "")} == expected  # It may have fewer cores than procs.
     assert main(command) == 1
     text = capsys.readouterr().out
     for finding in report["findings"]:

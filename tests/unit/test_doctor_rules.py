@@ -249,7 +249,10 @@ def test_a_silent_host(silences, is_found):
 )
 def test_oversubscription(count, runnable, threads, is_found):
     procs = [proc(r, runnable_threads=runnable, compute_threads=threads) for r in range(count)]
-    assert found([Sample(procs=procs)] * 10) == [("oversubscribed", ())] * is_found
+    samples = [Sample(time=time, procs=procs) for time in range(10)]
+    assert found(samples) == [("oversubscribed", ())] * is_found
+    importing = [actor(r, frame("f", file="<frozen importlib._bootstrap>")) for r in range(count)]
+    assert found([Sample(time=t, procs=procs, actors=importing) for t in range(10)]) == []
 
 
 def test_a_paused_rank_is_not_also_blamed_for_the_hang():
