@@ -40,7 +40,7 @@ _RUN_ONCE = re.compile(
     r"|dashboard|doctor|history"
     r"|install|job_config|jobs|kubernetes|launcher|launching|logs|nixl|notebook|rdma_tensors|reload"
     r"|editor|grpo|run|scale|sim|sites|slurm|ssh|telemetry|tensor_eager|tensor_operators|testing"
-    r"|spares|workspace|preload|store_dtensors|store_hosts|guests|submit)"
+    r"|spares|workspace|preload|store|store_dtensors|store_hosts|guests|submit)"
 )
 
 # `make test` leaves these files, and the folders `cluster` and `chaos`, to `make test-all`.

@@ -42,6 +42,11 @@ def on_all(mesh, function, *args):
     return values(mesh.run.call(function, *args))
 
 
+def is_gone(store, version):
+    """A reader's hold ends by a message of its own, so wait for this with `eventually`."""
+    return isinstance(store.pull({"step": 0}, version=version).exception(WAIT), VersionGoneError)
+
+
 def test_a_version_appears_when_every_rank_has_published_it(store, trainers, readers):
     waiting = readers.run.call(pull, store)
     ask(trainers.slice(gpus=0), publish, store, 1)
@@ -54,6 +59,7 @@ def test_a_version_appears_when_every_rank_has_published_it(store, trainers, rea
         on_all(trainers, publish, store, version)
     assert later.get(WAIT) == 4
     assert pull(store, {"version": 2}) == 2
+    eventually(lambda: is_gone(store, 1))
     for gone in (1, 3):
         with pytest.raises(VersionGoneError, match=f"version {gone} of the store 'weights'.*2, 4"):
             pull(store, {"version": gone})
@@ -189,11 +195,7 @@ def test_a_pin_holds_its_version_through_evictions_and_rollbacks(store, trainers
         assert on_all(readers, pull, store, {"version": pin}) == [5, 5, 5]
         store.pull(state := {}, version=5).get(WAIT)
         assert state == {"step": "again"}
-    assert isinstance(store.pull({}, version=pin).exception(WAIT), VersionGoneError)
-
-
-def is_gone(store, version):
-    return isinstance(store.pull({"step": 0}, version=version).exception(WAIT), VersionGoneError)
+    eventually(lambda: is_gone(store, pin))
 
 
 def test_memory_is_bounded_and_ended_readers_let_go(store, procs, new_procs, trainers):
