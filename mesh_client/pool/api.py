@@ -121,6 +121,8 @@ class Pool:
         self._info = info
         self._job = info.first.info.job
         self._membership = membership
+        if membership:
+            membership.users.add(self)
         for name in _METHODS & info.first.info.interface.endpoints:
             self.__getattr__(name)
 
@@ -129,7 +131,7 @@ class Pool:
         if known is None or known.ctx is not ctx:
             if known:  # Another proc of this process has the very same handle.
                 known.share()
-            known = self._membership = Membership.of(ctx, self._info)
+            known = self._membership = Membership.of(ctx, self._info, self)
         return known
 
     def _ask(self, method: str, *args: object) -> Future[None]:

@@ -139,6 +139,18 @@ class Balancer:
         with self.lock:
             return [each.actors for each in self._members.values()]
 
+    def live(self) -> set[int]:
+        """Return the ids of the replicas that are running or on their way."""
+        with self.lock:
+            return {each.id for each in self._members.values() if each.is_live}
+
+    def is_idle(self) -> bool:
+        """Return whether this proc has no request, stream or change under way."""
+        with self.lock:
+            used = self._in_use.values()
+            is_busy = any(each.requests or (each.turn and each.turn.is_in_use) for each in used)
+            return not (is_busy or self._tickets or self._changes)
+
     def start_reporting(self) -> None:
         """Report this proc's requests now and as they change, since there are other holders."""
         with self.lock:

@@ -6,7 +6,7 @@ the directory only to join, to change the pool, to place a new key and to get a 
 
 import collections
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -101,7 +101,7 @@ class Directory:
         self._share_loads()
 
     def leave(self, holder: Holder) -> None:
-        """Forget a holder that has ended, so that nothing waits for it."""
+        """Forget a holder that has ended or left, so that nothing waits for it."""
         del self._loads[holder]
         for replica, queue in list(self._turns.items()):
             had_turn = bool(queue) and queue[0] is holder
@@ -152,6 +152,10 @@ class Directory:
         placement = new if present is None or present == lost else present
         self._sessions.use(key, placement)
         holder.on_session(key, placement)
+
+    def has_sessions_on(self, replicas: Collection[int]) -> bool:
+        """Return whether any session is on one of these replicas."""
+        return bool(replicas) and any(each.replica in replicas for each in self._sessions.values())
 
     def report(self, holder: Holder, loads: Loads, used: Mapping[bytes, Placement]) -> None:
         """Take a holder's unfinished requests, and the sessions that it has used lately."""

@@ -123,6 +123,11 @@ class Turn:
         """The requests that will be sent before the turn goes back."""
         self._waiting: list[object] = []
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a request or a step has yet to be sent."""
+        return bool(self._admitted or self._waiting)
+
     def is_for(self, request: object) -> bool:
         """Whether this request may be sent now."""
         return bool(self._admitted) and self._admitted[0] is request
