@@ -60,8 +60,8 @@ def test_generators_sample_with_the_trainers_weights_through_a_kill(run, tmp_pat
     assert steps == ("1", "2", "3", "4") and set(lags) == {"0"}
     # Every step changes the weights, so a generator that missed one would drift.
     assert all(float(each) > 0 for each in gradients) and set(drifts) == {"0.0000"}
-    [killed] = doctor()
-    assert killed.summary == "rank 0 of 'generators' was killed by SIGKILL"
+    # A slow machine can add findings of its own, such as a straggler.
+    assert "rank 0 of 'generators' was killed by SIGKILL" in [each.summary for each in doctor()]
 
 
 def test_the_loss_favours_better_completions_until_their_ratio_is_clipped(example):
