@@ -88,7 +88,7 @@ class EndpointSender:
         router, timeout = here.ctx.router, self.timeout
         if target.account.maybe_full:
             began = time.monotonic()
-            if not self._wait_for_credit(here, target):
+            if not self.wait_for_credit(here, target):
                 self._time_out_unsent(call)
                 return
             timeout = timeout and timeout - (time.monotonic() - began)
@@ -135,7 +135,8 @@ class EndpointSender:
             class_name = self.actors.info.interface.class_name
             raise TypeError(f"{class_name}.{self.name}(): {error}") from None
 
-    def _wait_for_credit(self, here: Scope, target: Target) -> bool:
+    def wait_for_credit(self, here: Scope, target: Target) -> bool:
+        """Block until the mailboxes of `target` have room. False if the timeout passes first."""
         actor = here.actor if here.actor and here.actor.is_on_its_thread() else None
         outer, limit = (
             actor and actor.blocked_on,

@@ -76,12 +76,39 @@ def route(
     here, deadline = scope_in(pool.ctx.job), options.deadline()
     retry = _Retry(pool, options, deadline, args, kwargs) if options.retries else None
     try:
-        reservation = pool.balancer.reserve(options.key, deadline, None)
+        reservation = reserve(pool, options, deadline, None)
     except (SupervisionError, TimeoutError) as error:
         refused: Promise[Any] = Promise()
         refused.settle(here.ctx.unread.watch(raising(error), is_lost_work=False))
         return refused
     return _send(here, reservation, options, deadline, retry, args, kwargs).future
+
+
+def reserve(
+    pool: Membership, options: Options, deadline: float, avoid: Replica | None
+) -> Reservation:
+    """Do as `Balancer.reserve`, but never keep a replica's turn while its mailboxes are full.
+
+    They may get room only through a stream's step or another holder's request, which need the turn.
+    """
+    while True:
+        reservation = pool.balancer.reserve(options.key, deadline, avoid)
+        replica = reservation.replica
+        if not (replica.turn and replica.target.account.maybe_full):
+            return reservation
+        here, target = scope_in(pool.ctx.job), replica.target
+        name = replica.actors.info.name
+        try:
+            if here.ctx.router.wait_for_credit(target, here.sender, name, timeout=0):
+                return reservation
+            reservation.end_turn()
+            if not options.sender(replica, deadline).wait_for_credit(here, target):
+                raise TimeoutError(f"{name!r} had no room for the request before the deadline")
+        except BaseException:
+            reservation.end_turn()
+            reservation.release()
+            raise
+        reservation.release()
 
 
 def _send(
@@ -133,6 +160,7 @@ class _Retry:
         self.future = _SharedPromise()
         self._left = options.retries
         self._pool = pool
+        pool.users.add(self)
         self._options = options
         self._deadline = deadline
         self._arguments = SavedArguments(args, kwargs)
@@ -154,7 +182,7 @@ class _Retry:
         options, deadline = self._options, self._deadline
         try:
             here, arguments = scope_in(self._pool.ctx.job), self._arguments.load()
-            reservation = self._pool.balancer.reserve(options.key, deadline, dead)
+            reservation = reserve(self._pool, options, deadline, dead)
             if self.future.done():
                 reservation.end_turn()
                 reservation.release()

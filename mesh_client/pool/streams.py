@@ -9,7 +9,7 @@ from mesh_client.calls.stream import Stream, StreamSender, open_stream
 from mesh_client.errors import SupervisionError
 from mesh_client.pool.membership import Membership
 from mesh_client.pool.replica import Replica
-from mesh_client.pool.requests import Options, SavedArguments
+from mesh_client.pool.requests import Options, SavedArguments, reserve
 
 
 def route_stream(
@@ -29,7 +29,7 @@ def _open(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[Replica, Stream[Any]]:
-    reservation = pool.balancer.reserve(options.key, deadline, avoid)
+    reservation = reserve(pool, options, deadline, avoid)
     try:
         replica = reservation.replica
         sender, here = StreamSender(options.sender(replica, deadline)), scope_in(pool.ctx.job)
@@ -53,6 +53,7 @@ class _RetriedStream(Stream[Any]):
         self, pool: Membership, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._pool = pool
+        pool.users.add(self)
         self._options = options
         self._deadline = options.deadline()
         self._left = options.retries

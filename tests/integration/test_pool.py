@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import gc
 import os
+import pickle
 import signal
 import time
 import weakref
@@ -26,7 +27,9 @@ from mesh_client import (
     per_rank,
     this_host,
 )
-from mesh_client.pool import Pool, balancer
+from mesh_client.pool import Pool, balancer, membership
+from mesh_server.agent import router
+from mesh_server.model.limits import CREDIT_WINDOW
 from support import WAIT, AsyncRunner, Runner, ask, die, eventually, failure_of, generation, values
 
 
@@ -59,6 +62,11 @@ class Model(Actor):
         for value in values:
             self.seen.append(value)
             yield
+
+    @concurrent_endpoint
+    async def chew(self, data):
+        for item in range(5):
+            yield item
 
     @endpoint
     async def history(self):
@@ -278,6 +286,57 @@ def test_a_pool_that_was_never_sent_ends_with_its_handle(models):
     state = weakref.ref(pool._membership.balancer)
     del pool
     eventually(lambda: gc.collect() is not None and state() is None)
+
+
+def test_procs_let_go_of_an_unused_pool_and_a_late_handle_finds_it_as_it_was(
+    models, new_procs, monkeypatch, gate
+):
+    def use(pickled, function, *args):
+        membership._IDLE_SECONDS = 0.01
+        pool = pickle.loads(pickled)
+        result = function(pool, *args)
+        os.state = weakref.ref(pool._membership.balancer)
+        return result
+
+    def has_let_go():
+        return gc.collect() is not None and os.state() is None
+
+    def is_dormant():
+        return gc.collect() is not None and key in membership._dormant
+
+    monkeypatch.setattr(membership, "_IDLE_SECONDS", 0.01)
+    client, pool = new_procs().spawn("client", Runner), Pool(models.slice(dp=0))
+    key, state = (pool._membership.ctx, pool._info.directory), weakref.ref(pool._membership)
+    pickled = pickle.dumps(pool)
+    del pool
+    ask(client, use, pickled, lambda pool: pool.add(models.slice(dp=1)).get(WAIT))
+    eventually(lambda: ask(client, has_let_go) and is_dormant() and state() is None)
+    assert answers(pickle.loads(pickled)) == {0, 1}
+    eventually(is_dormant)
+
+    # A request keeps its holder in the pool, and a session keeps the directory.
+    busy = ask(client, use, pickled, hold, gate)
+    assert not ask(client, has_let_go)
+    gate.touch()
+    eventually(lambda: ask(client, has_let_go) and not membership._shared[key]._holders)
+    assert ask(client, use, pickled, answers_to, ["held"] * 2) == [busy] * 2
+    pickle.loads(pickled).remove(models.slice(dp=busy)).get(WAIT)
+    eventually(lambda: ask(client, has_let_go) and is_dormant())
+    assert ask(client, use, pickled, answers) == {1 - busy}
+
+
+def test_a_request_that_waits_for_room_holds_up_no_stream_of_its_replica(spawn, monkeypatch):
+    monkeypatch.setattr(router, "PROBE_SECONDS", 2 * WAIT)  # A probe would widen the window.
+    _, models = spawn(1, tp=2)
+    pool = Pool(models, by="dp")
+    stream = pool.chew.iter(bytearray(CREDIT_WINDOW))  # It fills the mailboxes until it ends.
+    assert isinstance(pool.who.options(timeout=0.01).route().exception(WAIT), TimeoutError)
+    [replica] = pool._membership.balancer._members.values()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(pool.who.options(timeout=WAIT).route)
+        eventually(lambda: len(replica.requests) == 2)
+        assert len(list(stream)) == 5
+        assert values(waiting.result()) == [0, 0]
 
 
 def test_dead_replicas_are_avoided_until_they_are_replaced(spawn, clients, faults, tmp_path):
