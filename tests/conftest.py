@@ -54,7 +54,7 @@ _SLOW = re.compile(
 
 # Workers take files in order. These go first, so that none is left running alone at the end.
 _LONGEST = re.compile(
-    r"test_(chaos|docs|draining|endings|exit|fault_tolerant_ddp|hosts|install|interrupts|kubernetes"
+    r"test_(chaos|docs|doctor|draining|endings|exit|fault_tolerant_ddp|hosts|install|interrupts|kubernetes"
     r"|logs|network|payloads|rdma|signals|sim|slurm|supervision|surroundings|tensor"
     r"|spares|tensor_operators|train_fsdp)"
 )

@@ -162,9 +162,9 @@ class Patient:
         return f"main.py:{next(n for n, line in enumerate(lines, 1) if text in line)}"
 
     def kill(self):
-        """Kill all its processes at once."""
+        """Kill all its processes. The coordinator is the first, so it records no deaths."""
         history = self.history
-        for process in [*self.script.children(recursive=True), self.script.process][::-1]:
+        for process in [*self.script.children(recursive=True), self.script.process]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         eventually(lambda: not is_running(history))
