@@ -14,6 +14,7 @@ from mesh_client.actors import background_tasks, hooks, interrupts
 from mesh_client.actors.actor import options_of
 from mesh_client.actors.runner import ActorRunner
 from mesh_client.actors.stream_writer import StreamWriter
+from mesh_client.actors.torch_modes import WithOwnModes
 from mesh_server.agent.executor import Executor
 from mesh_server.agent.mailbox import Message, SenderState, StreamCall, StreamStep
 from mesh_server.model.limits import CLEANUP_SECONDS
@@ -236,7 +237,7 @@ class AsyncActorRunner(ActorRunner):
                 if type(value) is types.CoroutineType:
                     value = await value
                 if not message.is_plain:
-                    await self._send_items(self._streams[message], value)
+                    await WithOwnModes(self._send_items(self._streams[message], value))
                     value = None
                 if is_reply:
                     self._reply(message, value)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from mesh_client.actors.torch_modes import WithOwnModes
 from mesh_client.calls.future import Future, Source, source_of
 from mesh_client.calls.gathered import Gathered
 from mesh_client.calls.scope import RunningActor
@@ -81,6 +82,8 @@ def _parts_of(awaited: asyncio.Future[Any]) -> list[object]:
 
 def look_into(awaitable: object) -> tuple[FrameType | None, object]:
     """Return the frame of a suspended coroutine or generator, and what that is awaiting."""
+    if isinstance(awaitable, WithOwnModes):
+        awaitable = awaitable.coroutine
     if type(awaitable).__name__ in ("async_generator_asend", "async_generator_athrow"):
         awaitable = gc.get_referents(awaitable)[0]  # No attribute leads to its generator.
     for frame, inner in _SUSPENDED:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from mesh_client.actors import hooks, interrupts
 from mesh_client.actors.runner import ActorRunner, resolve
 from mesh_client.actors.stream_writer import StreamWriter
+from mesh_client.actors.torch_modes import OwnModes
 from mesh_client.calls import scope
 from mesh_server.agent.executor import Executor, SerialExecutor
 from mesh_server.agent.mailbox import Message, SenderState, StreamCall, StreamStep
@@ -21,6 +22,7 @@ class _RunningStream(NamedTuple):
     steps: Iterator[bool]
     context: contextvars.Context
     """Its own, so that a span or a variable that it sets is not seen by the messages between."""
+    modes: OwnModes
 
 
 class SyncActorRunner(ActorRunner):
@@ -131,7 +133,9 @@ class SyncActorRunner(ActorRunner):
         if isinstance(message, StreamCall):
             self.mailbox.return_credit(message)
             writer, context = StreamWriter(self, message), contextvars.copy_context()
-            self._streams[message] = _RunningStream(writer, self._steps(writer), context)
+            self._streams[message] = _RunningStream(
+                writer, self._steps(writer), context, OwnModes()
+            )
             self._step(message)
         elif isinstance(message, StreamStep):
             self.mailbox.finish(message)
@@ -142,7 +146,9 @@ class SyncActorRunner(ActorRunner):
         """Run a generator to its next `yield` or its end, unless it has ended."""
         if stream := self._streams.get(call):
             self._scope.message = call
-            if not stream.context.run(next, stream.steps, False):
+            with stream.modes:
+                is_paused = stream.context.run(next, stream.steps, False)
+            if not is_paused:
                 del self._streams[call]
                 self.mailbox.finish(call)
             self._scope.message = None
