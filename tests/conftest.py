@@ -37,7 +37,7 @@ _PROCESS_THREADS = ("mesh-io",)
 # What these files check does not depend on the links, so one transport is enough for them.
 _RUN_ONCE = re.compile(
     r"test_(chaos|command|debugger|distributed_tensors|docs|dtensors|fault_tolerant_ddp|grpcurl_docs"
-    r"|dashboard|doctor|history"
+    r"|stream_torch_modes|dashboard|doctor|history"
     r"|install|job_config|jobs|kubernetes|launcher|launching|logs|nixl|notebook|rdma_tensors|reload"
     r"|editor|grpo|run|scale|sim|sites|slurm|ssh|telemetry|tensor_eager|tensor_operators|testing"
     r"|spares|workspace|preload|store|store_dtensors|store_hosts|guests|submit)"
