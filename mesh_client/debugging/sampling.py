@@ -27,7 +27,7 @@ from mesh_server.agent.stacks import StackEntry
 from mesh_server.model.failures import printable
 
 _LONG_CALL_SECONDS = 0.001  # Shorter calls are not worth a stack, and would feel its cost.
-_TICKS_A_SAMPLE = 8
+_TICKS_A_SAMPLE = 4  # Each wakes a thread and takes the GIL, for a few tenths of a millisecond.
 _MOST_CALLS = 8
 _MOST_ENDPOINTS = 256
 _MOST_FRAMES = 40

@@ -53,7 +53,7 @@ def crowding(case: Case) -> Iterator[Finding]:
     """
     busy: dict[int, dict[float, list[ProcSample]]] = collections.defaultdict(dict)
     for seen in itertools.chain.from_iterable(case.sightings.values()):
-        if seen.proc.runnable_threads and not seen.is_warming_up:
+        if (seen.proc.runnable_threads or seen.proc.compute_threads) and not seen.is_warming_up:
             busy[seen.proc.host].setdefault(seen.sample.time, []).append(seen.proc)
     crowded = []
     for host in case.hosts:
@@ -78,6 +78,7 @@ def _crowded(
     case: Case, host: RecordedHost, over: Sequence[tuple[float, list[ProcSample]]], others: int
 ) -> Finding:
     demand, procs = statistics.median_low(_demand(each) for _, each in over), over[-1][1]
+    procs = [proc for proc in procs if proc.runnable_threads]
     evidence = [
         f"That was so in {len(over)} samples, from {' and '.join(_name_procs(case, procs))}."
     ]

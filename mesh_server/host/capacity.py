@@ -1,6 +1,7 @@
 """What this process's machine can give to procs: cores, memory and GPUs, within its cgroup."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -46,13 +47,20 @@ class Cgroup:
     def memory_left(self) -> list[int]:
         """Return how many bytes each limit has left, with the cache of files counted as free."""
         left = []
-        for controller, limit_file, usage_file, cache in _MEMORY_FILES:
-            for folder in self._folders(controller):
-                if (limit := _read(folder / limit_file)).isdigit() and int(limit) < _NO_LIMIT:
-                    cached = re.findall(cache, _read(folder / "memory.stat"), re.MULTILINE)
-                    used = int(_read(folder / usage_file) or 0) - sum(map(int, cached))
-                    left.append(max(0, int(limit) - used))
+        for limit, usage, stat, cache in self._limited:
+            cached = re.findall(cache, _read(stat), re.MULTILINE)
+            left.append(max(0, limit - int(_read(usage) or 0) + sum(map(int, cached))))
         return left
+
+    @functools.cached_property
+    def _limited(self) -> list[tuple[int, Path, Path, bytes]]:
+        """Each limit, the files that say how much of it is used, and the pattern of the cache."""
+        return [
+            (int(limit), folder / usage_file, folder / "memory.stat", cache)
+            for controller, limit_file, usage_file, cache in _MEMORY_FILES
+            for folder in self._folders(controller)
+            if (limit := _read(folder / limit_file)).isdigit() and int(limit) < _NO_LIMIT
+        ]
 
     def _folders(self, controller: str) -> Iterator[Path]:
         """Yield the group's folder and its parents. A container may see only the topmost."""

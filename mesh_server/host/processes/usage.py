@@ -10,12 +10,12 @@ from collections.abc import Collection
 
 from mesh_api.v1.history_pb2 import HostReport, ProcessUsage, TakeSample
 from mesh_server.devices.usage import measure_gpus
-from mesh_server.host.capacity import Cgroup
+from mesh_server.host.capacity import Cgroup, usable_cores
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
-_cgroup = functools.cache(Cgroup)
+_cgroup, _cores = functools.cache(Cgroup), functools.cache(usable_cores)
 
 
 def measure(request: TakeSample, own_pids: Collection[int]) -> HostReport:
@@ -23,6 +23,8 @@ def measure(request: TakeSample, own_pids: Collection[int]) -> HostReport:
     report = HostReport(clock=time.monotonic(), gpus=measure_gpus())
     with contextlib.suppress(OSError):
         report.memory_left_bytes = _memory_left()
+    if request.busy_pids and not _may_be_crowded():  # Counting threads is the dearest part.
+        del request.busy_pids[:]
     for pid in request.pids:
         if pid in own_pids:
             with contextlib.suppress(OSError, IndexError):  # It has just ended.
@@ -61,6 +63,14 @@ def _stat(directory: str) -> tuple[bytes, list[bytes]]:
     """Return the name in a `stat` file, and its fields from the state on. See proc_pid_stat(5)."""
     head, _, rest = _read(f"{directory}/stat").rpartition(b")")
     return head.partition(b"(")[2], rest.split()
+
+
+def _may_be_crowded() -> bool:
+    """Whether the whole machine has more runnable threads than the job has cores, but for this."""
+    try:
+        return int(_read("/proc/loadavg").split()[3].partition(b"/")[0]) - 1 > _cores()
+    except OSError:
+        return True
 
 
 def _memory_left() -> int:

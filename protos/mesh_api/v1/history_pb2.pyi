@@ -410,7 +410,7 @@ class ProcSample(google.protobuf.message.Message):
     """The bytes that `ulimit -v` still allows its process. Unset without that limit."""
     runnable_threads: builtins.int
     """How many of its threads ran or waited for a core, but for those that a library has named.
-    Zero unless it was in calls of over 1 ms.
+    Zero unless it was in calls of over 1 ms, and its machine had more such threads than cores.
     """
     compute_threads: builtins.int
     """Its `OMP_NUM_THREADS`. Zero if that is not set, or unless it was in calls of over 1 ms."""
