@@ -33,6 +33,7 @@ _STEPS = ("continue", "next", "stepIn", "stepOut")
 _FOR_DEBUGPY = ("scopes", "variables", "evaluate", "setVariable", "setExpression", "completions")
 _CAPABILITIES = [
     "supportSuspendDebuggee",
+    "supportTerminateDebuggee",  # Without it, VS Code never sends `suspendDebuggee`.
     "supportsClipboardContext",
     "supportsCompletionsRequest",
     "supportsConditionalBreakpoints",
@@ -160,7 +161,7 @@ class Editor:
                     (os.path.abspath(each["remoteRoot"]), each["localRoot"])
                     for each in arguments.get("pathMappings", ())
                 )
-                # VS Code maps its folder to itself, which must not hide a synced directory in it.
+                # A folder that is mapped to itself must not hide a synced directory in it.
                 self.files.add_roots({ours: theirs for ours, theirs in pairs if ours != theirs})
                 self._respond(request)
                 self._event("initialized")
@@ -185,7 +186,7 @@ class Editor:
                 self.wants_pause = self._is_running
                 self._trace_running_frames()
             case "disconnect":
-                self.leaves_running = not arguments.get("suspendDebuggee")
+                self.leaves_running = not any(map(arguments.get, ("suspendDebuggee", "restart")))
                 self._respond(request)
                 self.close("runs on" if self.leaves_running or self._is_running else "stays paused")
             case _:

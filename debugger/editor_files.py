@@ -5,7 +5,7 @@ import linecache
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from debugger.pdb_stream import printable
@@ -17,6 +17,17 @@ def checksums(text: str) -> list[Json]:
     """Return the `checksums` of a source, by which `mesh debug` knows a local file to be equal."""
     digest = hashlib.sha256(printable(text.removesuffix("\n")).encode()).hexdigest()
     return [{"algorithm": "SHA256", "checksum": digest}]
+
+
+def lines_with_code(text: str) -> list[int] | None:
+    """Return the lines of a source at which Python can pause, or None if it does not compile."""
+    try:
+        codes = [compile(text, "<source>", "exec", dont_inherit=True)]
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    for code in codes:
+        codes.extend(each for each in code.co_consts if isinstance(each, CodeType))
+    return sorted({line for code in codes for _, _, line in code.co_lines() if line})
 
 
 class Breakpoint(NamedTuple):
@@ -72,14 +83,27 @@ class EditorFiles:
         return self._look_up(reference)[1]
 
     def set_breakpoints(self, source: Json, wanted: Iterable[Json]) -> list[Json]:
-        """Replace the breakpoints of one source, and return them as DAP describes them."""
+        """Replace the breakpoints of one source, and return them as DAP describes them.
+
+        One on a line without code moves down to the next line that has some. For a file on the
+        editor's machine, `mesh debug` lists those lines in `codeLines`.
+        """
         path = source.get("path") or self._look_up(source["sourceReference"])[0]
-        points = [
-            (int(each["line"]), Breakpoint(each.get("condition", ""), each.get("logMessage", "")))
-            for each in wanted
-        ]
-        self._breakpoints[os.path.normpath(path)] = dict(points)
-        return [{"verified": True, "line": line} for line, _ in points]
+        lines = source.get("codeLines")
+        if lines is None and (text := dict(self._shown).get(path)):
+            lines = lines_with_code(text)
+        points, described = {}, []
+        for each in wanted:
+            line = int(each["line"])
+            if lines is not None:
+                line = min((later for later in lines if later >= line), default=0)
+            if line:
+                points[line] = Breakpoint(each.get("condition", ""), each.get("logMessage", ""))
+                described.append({"verified": True, "line": line})
+            else:
+                described.append({"verified": False, "message": "No code follows this line."})
+        self._breakpoints[os.path.normpath(path)] = points
+        return described
 
     def breakpoints_in(self, frame: FrameType) -> Mapping[int, Breakpoint]:
         """Return the breakpoints in a frame's file, by line."""

@@ -14,7 +14,7 @@ import grpc
 
 from debugger import display
 from debugger.editor import MAX_MESSAGE, failure
-from debugger.editor_files import Json, checksums
+from debugger.editor_files import Json, checksums, lines_with_code
 from debugger.interruptible import read_stream
 from mesh_api.v1 import debugger_pb2 as api
 from mesh_api.v1.debugger_pb2_grpc import DebuggerStub
@@ -133,7 +133,7 @@ class _Connection:
         yield api.EditRequest(actor=name, rank=self._pause.rank, message=json.dumps(first))
         try:
             while request := _read_request(file):
-                yield api.EditRequest(message=json.dumps(request))
+                yield api.EditRequest(message=json.dumps(_with_code_lines(request)))
         except OSError:
             pass
         except ValueError as error:
@@ -169,13 +169,28 @@ def _with_local_files(message: Json) -> Json:
     """Have the editor open this machine's own files, where they equal the rank's."""
     if message.get("command") == "stackTrace":
         for source in (frame["source"] for frame in message["body"].get("stackFrames", ())):
-            with contextlib.suppress(OSError, SyntaxError, ValueError):
-                if os.path.isfile(source["path"]):
-                    with tokenize.open(source["path"]) as file:
-                        if checksums(file.read()) == source.get("checksums"):
-                            source["sourceReference"] = 0
+            text = _local_text(source["path"])
+            if text is not None and checksums(text) == source.get("checksums"):
+                source["sourceReference"] = 0
             source.pop("checksums", None)  # They are of the text, and editors check the bytes.
     return message
+
+
+def _with_code_lines(request: Json) -> Json:
+    """Say which lines of a local file can have a breakpoint. The rank may not have it yet."""
+    match request:
+        case {"command": "setBreakpoints", "arguments": {"source": {"path": str(path)} as source}}:
+            if not source.get("sourceReference") and (text := _local_text(path)) is not None:
+                request["arguments"]["source"]["codeLines"] = lines_with_code(text)
+    return request
+
+
+def _local_text(path: str) -> str | None:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        if os.path.isfile(path):
+            with tokenize.open(path) as file:
+                return file.read()
+    return None
 
 
 def _say(text: str) -> None:

@@ -28,6 +28,7 @@ from support.loopback_agents import Agent
 SYNCED = """\
 def scale(number):
     factor = 3
+    # No code is here.
     return factor * number
 """
 
@@ -128,7 +129,8 @@ class Editor:
         return self.stopped()
 
     def attach(self, entry):
-        assert self.ask("initialize", adapterID="debugpy")["supportsConfigurationDoneRequest"]
+        self.capabilities = self.ask("initialize", adapterID="debugpy")
+        assert self.capabilities["supportsConfigurationDoneRequest"]
         self.ask("attach", **entry)
         self.event("initialized")
         self.ask("setExceptionBreakpoints", filters=[])
@@ -141,8 +143,9 @@ class Editor:
             self.step("next")
 
     def break_at(self, path, *points):
+        """Return the line on which each breakpoint is put, or False if it is refused."""
         found = self.ask("setBreakpoints", source={"path": path}, breakpoints=points)
-        assert [each["verified"] for each in found["breakpoints"]] == [True] * len(points)
+        return [each["verified"] and each["line"] for each in found["breakpoints"]]
 
     def local_scope(self, depth=0):
         return self.ask("scopes", frameId=self.frames[depth]["id"])["scopes"][0][
@@ -257,10 +260,12 @@ def test_an_editor_steps_breaks_and_changes_variables(worker, debug, agent, proj
     assert (frame["source"]["path"], frame["line"]) == (SCRIPT_FILE, line_of("first ="))
     assert editor.ask("source", **frame["source"])["content"] == SCRIPT
 
+    (project / "unseen.py").write_text("\nx = 1\n")
+    assert editor.break_at(str(project / "unseen.py"), {"line": 1}) == [2]
     assert editor.step("stepIn") == ("step", "scale", 2)
     synced = editor.frames[0]["source"]
     assert (synced["path"], synced["sourceReference"]) == (str(project / "scaling.py"), 0)
-    assert editor.step("next") == ("step", "scale", 3)
+    assert editor.step("next") == ("step", "scale", 4)
     assert editor.variables() == {"factor": "3", "number": "2"}
     assert "self" in editor.variables(depth=1)
     editor.ask("setVariable", variablesReference=editor.local_scope(), name="factor", value="10")
@@ -271,8 +276,9 @@ def test_an_editor_steps_breaks_and_changes_variables(worker, debug, agent, proj
     assert not editor.send("evaluate", expression="exit()", frameId=0)["success"]
     assert "not supported" in editor.send("stepBack", threadId=1)["message"]
 
-    editor.break_at(synced["path"], {"line": 3})
-    assert editor.step("continue") == ("breakpoint", "scale", 3)
+    assert editor.break_at(synced["path"], {"line": 3}, {"line": 5}) == [4, False]
+    assert editor.break_at(SCRIPT_FILE, {"line": 2}) == [line_of("class Worker")]
+    assert editor.step("continue") == ("breakpoint", "scale", 4)
     assert editor.step("stepOut") == ("step", "work", line_of("for index"))
     loop = {"line": line_of("for index"), "logMessage": "at {second}"}
     editor.break_at(SCRIPT_FILE, loop, {"line": line_of("+= index"), "condition": "index == 3"})
@@ -303,7 +309,10 @@ def test_a_rank_stays_paused_when_its_editor_or_the_command_goes(worker, debug):
     second = command.attach()
     editor.event("terminated")
     assert second.first_stop[1:] == stop[1:]
-    second.ask("disconnect", suspendDebuggee=True)
+    # VS Code sends `suspendDebuggee` only to an adapter that has both.
+    assert {"supportSuspendDebuggee", "supportTerminateDebuggee"} <= set(second.capabilities)
+    second.ask("disconnect", terminateDebuggee=False, suspendDebuggee=True)
+    command.attach().ask("disconnect", restart=True)
     command.attach().close()
     third = command.attach()
     assert third.variables()["first"] == "3"
