@@ -8,6 +8,7 @@ import queue
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -308,6 +309,24 @@ def test_a_host_whose_ranks_keep_dying_is_set_aside(farm):
     auxiliary.stop().get(WAIT)
     assert eventually(idle_spares) == [f"{socket.gethostname()} at {farm.agents['b'].address}"]
     assert "was set aside" in mesh("status")
+
+
+_GUEST = """
+import mesh_client, sys
+from support import Runner, die
+hosts = mesh_client.connect(sys.argv[1]).hosts()
+runner = hosts.spawn_procs(restart=mesh_client.Restart(9)).spawn("crashing", Runner)
+for _ in range(4):
+    print(runner.run.call_one(lambda: __import__("os").environ["AGENT"]).get(), end="")
+    assert runner.run.call_one(die).exception()
+"""
+
+
+def test_a_guests_crashes_do_not_count_against_a_host(farm):
+    hosts = farm("a", "s")
+    command = [sys.executable, "-c", _GUEST, hosts.info.job]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    assert subprocess.check_output(command, env=env, text=True, timeout=2 * WAIT) == "aaaa"
 
 
 def test_a_process_job_gets_new_spares_and_keeps_its_host_meshes(job, tmp_path):

@@ -49,7 +49,8 @@ class FaultyHosts:
         elif host.pool and proc.can_fail and _is_death(proc, event):
             self._held[proc] = [event]
             counter = self._counters.setdefault(proc.mesh, DeathCounter(self._clock))
-            counter.on_death(host.id, proc.restarts)
+            if not proc.mesh.guest:  # A guest's bugs must not move the job's ranks.
+                counter.on_death(host.id, proc.restarts)
             self._tasks.start(self._examine(host, proc, deliver))
         else:
             deliver(host, proc, event)
@@ -92,7 +93,9 @@ class FaultyHosts:
         if host.successor or host.lost or not (counter and counter.is_faulty(host.id)):
             return False
         others = {proc.mesh for proc in host.procs.values() if proc.can_fail} - {mesh}
-        can_go_on = all(each.restart_decider.max_restarts or each.is_auxiliary for each in others)
+        can_go_on = all(
+            each.restart_decider.max_restarts or each.is_auxiliary or each.guest for each in others
+        )
         if mesh.is_ending or not can_go_on:
             return False
         await self._pools.replace(host, is_faulty=True)
