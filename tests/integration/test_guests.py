@@ -187,7 +187,10 @@ def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_i
     losing = run("""
         import time
         mesh_client.connect().actors("idler").wait.call_one()
-        this_host().spawn_procs().spawn("losing", Runner).run.broadcast(time.sleep, 1000)
+        port, receiver = mesh_client.Channel.open()
+        losing = this_host().spawn_procs().spawn("losing", Runner)
+        losing.run.broadcast(lambda port: (port.send(None), time.sleep(1000)), port)
+        receiver.recv().get()
         os.environ["MESH_STOP_TIMEOUT"] = "0.1"
     """)
     frozen = run("""
