@@ -15,11 +15,14 @@ _AT_ONCE = 8
 
 _ANNOUNCEMENT = re.compile(r"listening on \S+:(\d+)\ndetached as process (\d+), born at (\d+)\n")
 
-_KILL_SCRIPT = """\
+_ALIVE_FUNCTION = """\
 alive() {{
     set -- $(sed 's/.*) //' /proc/{pid}/stat 2>/dev/null)
     [ "$1" != Z ] && [ "${{20}}" = {birth} ]
 }}
+"""
+
+_KILL_SCRIPT = """\
 for signal in TERM KILL; do
     alive && kill -s $signal {pid}
     tries={tries}
@@ -61,10 +64,15 @@ def failure(what: str, result: subprocess.CompletedProcess[str]) -> RuntimeError
     return RuntimeError(f"{what}: {output or f'it exited with code {result.returncode}'}")
 
 
+def alive_function(agent: HostAgent) -> str:
+    """Return the shell function `alive`, which succeeds on the agent's machine while it runs."""
+    return _ALIVE_FUNCTION.format(pid=int(agent["pid"]), birth=int(agent["birth"]))
+
+
 def end(agent: HostAgent, what: str, shell: Sequence[str] = ("sh",)) -> None:
     """Send SIGTERM, and later SIGKILL, from `shell`. Raises if the process lives on."""
-    pid, birth, tries = int(agent["pid"]), int(agent["birth"]), int(GONE_SECONDS * 20)
-    if (result := run(shell, _KILL_SCRIPT.format(pid=pid, birth=birth, tries=tries))).returncode:
+    kill = _KILL_SCRIPT.format(pid=int(agent["pid"]), tries=int(GONE_SECONDS * 20))
+    if (result := run(shell, alive_function(agent) + kill)).returncode:
         raise failure(f"cannot end {what}", result)
 
 

@@ -1,6 +1,7 @@
 """Slurm's commands, read through the text formats that all its versions share."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -149,6 +150,14 @@ def node_types() -> list[NodeType]:
         rows = re.findall(r"^(.+)\|(\d+)\|(\d+)\|(.*)$", table, re.MULTILINE)
         return [NodeType(name, int(cpus), int(memory), gres) for name, cpus, memory, gres in rows]
     return []
+
+
+@functools.cache
+def cluster_name() -> str:
+    """Return the name of the cluster that this machine's commands ask."""
+    config = run(["scontrol", "show", "config"], _unfiltered())
+    match = re.search(r"^ClusterName\s*=\s*(\S+)", config, re.MULTILINE)
+    return match[1] if match else ""
 
 
 def _unfiltered() -> dict[str, str]:

@@ -20,7 +20,7 @@ from google.protobuf import json_format
 
 from mesh_api.v1.common_pb2 import Access
 from mesh_api.v1.submission_pb2 import StartRequest
-from mesh_client.job import detached, kubernetes_pods, repair, saving
+from mesh_client.job import detached, kubernetes_pods, repair, saving, slurm_commands
 from mesh_client.job.base import JobTrait
 from mesh_client.job.kubernetes import KubernetesJob
 from mesh_client.job.kubernetes_api import Refused
@@ -45,6 +45,7 @@ from mesh_server.model.submission import (
 from mesh_server.transport.grpc.credentials import Credentials, access_to
 
 _ORDINARY_ENDS = ("COMPLETED", "COMPLETING", "FAILED", "GONE")
+_STILL_RUNS = 75  # The status of a login that has found the script's host agent alive.
 
 
 class Outcome(NamedTuple):
@@ -79,6 +80,10 @@ class Site(ABC):
 
         Otherwise, return what is known of it, worded to follow the job's name, or "".
         """
+
+    def viewpoint(self) -> str:
+        """Name this machine or cluster, if a job that runs on another looks lost from it."""
+        return ""
 
     @abstractmethod
     def release(self, run_directory: Path) -> None:
@@ -156,6 +161,9 @@ class JobSite(Site, JobTrait):
 class ProcessSite(JobSite, ProcessJob):
     """Host agents on the submitting machine."""
 
+    def viewpoint(self) -> str:
+        return socket.gethostname()
+
     def collect(self, run_directory: Path, output: Path) -> Outcome | str:
         return _collect_files(run_directory, output) if 0 in self._lost_positions() else ""
 
@@ -173,16 +181,24 @@ class SSHSite(JobSite, SSHJob):
         host, shell = self._record["hosts"][0], self._shell(self._record["hosts"][0])
         # A login script may print, so what is wanted follows a mark.
         mark = os.urandom(8).hex()
-        script = f"echo {mark}; cd {shlex.quote(str(run_directory))} || exit 0\n"
+        script = detached.alive_function(agent := self._record["agents"][0])
+        # A firewall between the two machines may refuse the port of an agent that runs.
+        script += f"alive && [ ! -e {shlex.quote(str(run_directory / RESULT_FILE))} ]"
+        script += f" && exit {_STILL_RUNS}\n"
+        script += f"echo {mark}; cd {shlex.quote(str(run_directory))} || exit 0\n"
         script += f"cat {RESULT_FILE} 2>/dev/null; echo {mark}; cat {OUTPUT_FILE}\n"
         with output.with_suffix(".fetched").open("w+b") as fetched:
             os.unlink(fetched.name)
             done = subprocess.run(
                 shell, input=os.fsencode(script), stdout=fetched, stderr=subprocess.PIPE
             )
+            if done.returncode == _STILL_RUNS:
+                raise ConnectionError(
+                    f"its agent runs on {host}, but {agent['address']} refuses this machine"
+                )
             if done.returncode:
                 problem = done.stderr.decode(errors="replace").strip()
-                raise RuntimeError(f"the script has ended, but its result is on {host}: {problem}")
+                raise RuntimeError(f"cannot fetch the script's result from {host}: {problem}")
             fetched.seek(0)
             _, result = (_read_through(fetched, mark) for _ in range(2))
             with output.open("wb") as file:
@@ -255,6 +271,13 @@ class SlurmSite(JobSite, SlurmJob):
             with contextlib.suppress(FileNotFoundError), output.open("ab") as file:
                 file.write(self._log.read_bytes())
         return outcome
+
+    def viewpoint(self) -> str:
+        if self._submission.cluster:  # Every command names it.
+            return ""
+        with contextlib.suppress(slurm_commands.SlurmError):
+            return f"the Slurm cluster {slurm_commands.cluster_name()}"
+        return ""
 
     def _allocation(self) -> str:
         return ""  # That of the terminal would end with the terminal.

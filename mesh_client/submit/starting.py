@@ -69,7 +69,7 @@ def submit(launch: Launch, hosts: str | None, send: Callable[[HostMesh], Launch]
             else:
                 run_directory = _start_on_agents(job, site, path, send)
             site.credentials.save(directory)
-            place = {"kind": site.kind, "path": str(path)}
+            place = {"kind": site.kind, "path": str(path), "viewpoint": site.viewpoint()}
         arguments = list(launch.arguments)
         made = Submission(job, arguments, hosts or "", time.time(), str(run_directory), place)
         made.save()

@@ -67,7 +67,7 @@ class Submission:
     run_directory: str
     """Where the script's host keeps its output and result."""
     site: dict[str, Any]
-    """The `kind` of its job and the `path` of the saved file, or else a `LocalSite`'s fields."""
+    """Its job's `kind`, saved file's `path` and `viewpoint`, or else a `LocalSite`'s fields."""
 
     @classmethod
     def find(cls, job: str | None) -> Self | None:
@@ -120,6 +120,7 @@ class Submission:
                 except grpc.RpcError as error:
                     if not tcp.is_refusal(error.details()):
                         problem = f"cannot be reached at {access.address}: {error.details()}"
+            self._require_viewpoint(site)
             try:
                 found = site.collect(Path(self.run_directory), self.directory / files.OUTPUT_FILE)
             except ConnectionError as error:
@@ -214,6 +215,13 @@ class Submission:
                 yield SITES[self.site["kind"]].load(Path(self.site["path"]))
             else:
                 yield LocalSite(**self.site)
+
+    def _require_viewpoint(self, site: Site) -> None:
+        """Keep a machine or cluster that only shares the home from taking the job for lost."""
+        there = self.site.get("viewpoint")
+        is_elsewhere = there and site.viewpoint() not in (there, "")
+        if is_elsewhere and not Path(self.run_directory, files.RESULT_FILE).exists():
+            raise LookupError(f"job {self.job} runs on {there}, and can only be reached there")
 
     def _conclude(self, site: Site, outcome: Outcome) -> State:
         files.write_record(self.directory / _OUTCOME_FILE, outcome._asdict())

@@ -242,6 +242,13 @@ def test_a_submitted_jobs_agents_exit_and_its_result_is_fetched_later(home, tmp_
     terminal.write({"mesh.toml": "\n".join(["[hosts.farm]", "kind = 'ssh'", *lines])})
     job = terminal.submit("--hosts", "farm", "train.py", "farm", AWKWARD)
     assert len(agents_in(terminal.project)) >= 2
+    record = tmp_path / "actormesh" / "submitted" / job / "hosts.json"
+    address = json.loads(original := record.read_text())["record"]["agents"][0]["address"]
+    with socket.socket() as closed:  # As behind a firewall that lets only ssh through.
+        closed.bind(("127.0.0.1", 0))
+        record.write_text(original.replace(address, f"127.0.0.1:{closed.getsockname()[1]}"))
+        assert "its agent runs on north" in terminal.mesh("status", "--job", job, status=1)
+    record.write_text(original)
     assert json.loads(terminal.join(job, "HOME")) == [["synced", str(home)]] * 2
     eventually(lambda: not agents_in(terminal.project))
     [kept] = home.glob(".local/state/actormesh/submitted/*")

@@ -42,10 +42,15 @@ def test_a_job_loses_its_terminal_is_joined_by_a_guest_and_frees_its_nodes(clust
     assert [each.name for each in (terminal.project / ".mesh").iterdir()] == [".gitignore"]
 
 
-def test_a_queued_job_says_so_and_can_be_stopped(cluster, terminal):  # noqa: F811
+def test_a_queued_job_says_so_and_can_be_stopped(cluster, terminal, tmp_path):  # noqa: F811
     job = terminal.submit("--hosts", "never", "train.py", "never")
     assert "is queued: Slurm job" in terminal.mesh("status", "--job", job)
     assert terminal.mesh("logs", "--job", job) == ""
+    record = tmp_path / "state" / "actormesh" / "submitted" / job / "submission.json"
+    original = record.read_text()
+    record.write_text(original.replace("Slurm cluster mesh", "Slurm cluster other"))
+    assert "runs on the Slurm cluster other" in terminal.mesh("wait", "--job", job, status=1)
+    record.write_text(original)
     terminal.mesh("stop", "--job", job)
     assert cluster.queue() == []
     assert "before it had started" in terminal.mesh("wait", "--job", job, status=1)
