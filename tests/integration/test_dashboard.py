@@ -10,12 +10,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.parse
 
 import psutil
 import pytest
 from playwright.sync_api import expect
 
+from mesh_client.dashboard.page import build_page
 from support import MESH, WAIT, eventually
 from support.browser import as_new, chromium_tab
 from support.scripts import Script
@@ -83,10 +85,10 @@ SIMULATION = """
 from mesh_client import AllocSpec, ProcMesh, SimAllocator
 
 sim = SimAllocator()
-alloc = sim.allocate(AllocSpec(hosts=1024, gpus=8))
+alloc = sim.allocate(AllocSpec(hosts=64, gpus=8))
 procs = ProcMesh.from_alloc(alloc, on_failure=lambda failure: True)
 procs.initialized.get()
-sim.lose_host(512)
+sim.lose_host(32)
 print("lost", flush=True)
 input()
 """
@@ -179,6 +181,7 @@ def live(tmp_path_factory):
 
 def has_been_recorded(live):
     """Whether the history has all that the training job does before it waits."""
+    time.sleep(0.1)  # To ask without a pause would take a core from the job.
     meshes = ask(live.url, "overview", job=live.job)["meshes"]
     if not meshes or meshes[0]["ranks"]["state"] != ["idle", "idle", "running", "idle"]:
         return False
@@ -218,6 +221,19 @@ def ask(url, question, **parameters):
     status, _, text = fetch(url, f"/api/{question}?{query}")
     assert status == 200, text
     return json.loads(text)
+
+
+def page_with_more_hosts(url, times):
+    """Return a job's page with its mesh's hosts repeated, which is far quicker than to run them."""
+    job = ask(url, "jobs")["chosen"]
+    overview = ask(url, "overview", job=job)
+    [mesh] = overview["meshes"]
+    mesh["hosts"] *= times
+    mesh["ranks"] = {name: values * times for name, values in mesh["ranks"].items()}
+    mesh["ranks"]["host"] = [host for host in range(len(mesh["hosts"])) for _ in range(8)]
+    timelines = {"all": ask(url, "timeline", job=job, span="all")}
+    output = ask(url, "output", job=job, limit=1)
+    return build_page({"overview": overview, "timelines": timelines, "output": output}).html
 
 
 def cell(page, rank):
@@ -289,6 +305,7 @@ def test_a_click_on_a_rank_gives_its_calls_stack_and_output(shown):
 def test_a_running_job_gives_a_stack_on_request(live, page):
     page.goto(live.url)
     cell(page, 2).click()
+    expect(page.locator("#rank-details")).to_contain_text("load()")  # It moves the button down.
 
     def has_answered():  # On a busy machine, a proc may be too late.
         page.get_by_role("button", name="Take it").click()
@@ -373,7 +390,7 @@ def test_it_works_by_keyboard_in_a_narrow_dark_window(live, page):
     expect(cell(page, 2)).to_be_focused()
     page.keyboard.press("/")
     expect(page.get_by_label("Search the output")).to_be_focused()
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    expect(page.locator("html")).to_have_js_property("scrollWidth", 320)
     expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 23)")
     page.get_by_label("Switch between light and dark").press("Enter")
     expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
@@ -383,6 +400,8 @@ def test_it_works_by_keyboard_in_a_narrow_dark_window(live, page):
 def test_the_page_follows_a_job_to_its_end(live, page):
     page.goto(live.url)
     expect(page.locator("#job-state")).to_have_text("running")
+    expect(page.locator("#output .text")).to_have_count(14)
+    page.set_viewport_size({"width": 400, "height": 900})  # Lines wrap, and their box overflows.
     cell(page, 2).focus()
     (live.script.directory / "go").write_text("")
     live.script.enter()
@@ -394,31 +413,39 @@ def test_the_page_follows_a_job_to_its_end(live, page):
     expect(page.locator("#endpoints tr", has_text=".load").locator("td").first).to_have_text("1")
 
 
-@pytest.mark.timeout(6 * WAIT)
-def test_empty_then_8192_ranks_then_disconnected(machine, page):
+def test_empty_then_a_simulated_job_then_disconnected(machine, page):
     server = machine.dashboard()
     page.goto(server.url)
     expect(page.locator("#notice")).to_contain_text("No jobs yet")
     simulation = machine.python(SIMULATION)
-    eventually(lambda: simulation.stdout, 2 * WAIT)
+    simulation.expect("lost")
     expect(page.locator(".legend")).to_contain_text("8 failed")
     simulation.process.kill()
     expect(page.locator("#job-state")).to_have_text("killed")
-    expect(page.locator(".cell")).to_have_count(8192)
-    assert page.locator(".grid").bounding_box()["height"] < 700
-    page.get_by_label("Go to rank").fill("4099")
+    expect(page.locator(".cell")).to_have_count(512)
+    page.get_by_label("Go to rank").fill("259")
     page.keyboard.press("Enter")
-    expect(page.locator("#rank-details")).to_contain_text(re.compile("failed.*hosts=512, gpus=3"))
+    expect(page.locator("#rank-details")).to_contain_text(re.compile("failed.*hosts=32, gpus=3"))
+    large = machine.directory / "large.html"
+    large.write_text(page_with_more_hosts(server.url, times=16), encoding="utf-8")
 
     page.evaluate("location.hash = 'job=gone'")
     expect(page.locator("#notice")).to_contain_text("no job gone has a history")
     page.go_back()
-    expect(cell(page, 4099)).to_be_visible()
+    expect(cell(page, 259)).to_be_visible()
 
     server.process.send_signal(signal.SIGINT)
     assert (server.wait(), server.stderr) == (130, "")
     expect(page.get_by_role("alert")).to_contain_text("Disconnected")
-    expect(cell(page, 4099)).to_be_visible()
+    expect(cell(page, 259)).to_be_visible()
+
+    page.goto(large.as_uri())
+    expect(page.locator(".cell")).to_have_count(8192)
+    expect(page.locator(".legend")).to_contain_text("128 failed")
+    assert page.locator(".grid").bounding_box()["height"] < 700
+    cell(page, 0).press("End")
+    expect(cell(page, 8191)).to_be_focused()
+    expect(cell(page, 8191)).to_be_in_viewport()
 
 
 def test_the_command_says_why_it_cannot_go_on(machine, live):

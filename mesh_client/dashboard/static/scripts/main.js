@@ -35,7 +35,7 @@ async function loadOverview() {
     if (job === view.job) overview = { ...loaded, asked: job };
   } catch (error) {
     if (error.status !== 404) throw error;
-    showNoJob("This job cannot be shown", error.message);
+    if (job === view.job) showNoJob("This job cannot be shown", error.message);
   }
 }
 

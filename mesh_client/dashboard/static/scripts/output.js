@@ -53,8 +53,10 @@ export function showOutput(output, filter) {
 /** Fills a box with lines. It stands still while the user scrolls back or selects, in one `subject`. */
 export function showLines(box, { lines, more }, { subject, empty, tag, search = "" }) {
   const isAtEnd = box.scrollTop + box.clientHeight >= box.scrollHeight - 4;
+  // A box also leaves its end when it narrows and its lines wrap, as when a rank's panel opens.
+  const isScrolledBack = !isAtEnd && box.scrollTop < Number(box.dataset.scrolledTo);
   const isSelected = !getSelection().isCollapsed && box.contains(getSelection().anchorNode);
-  if ((isSelected || !isAtEnd) && box.dataset.subject === subject) return;
+  if ((isSelected || isScrolledBack) && box.dataset.subject === subject) return;
   box.dataset.subject = subject;
   const row = (line) =>
     el(
@@ -69,6 +71,7 @@ export function showLines(box, { lines, more }, { subject, empty, tag, search = 
     lines.length ? lines.map(row) : el("p.empty", {}, empty),
   ]);
   box.scrollTop = box.scrollHeight;
+  box.dataset.scrolledTo = box.scrollTop;
 }
 
 function highlighted(text, search) {
