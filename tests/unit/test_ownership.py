@@ -319,6 +319,19 @@ def test_slow_exits_are_named_only_once_they_stand_still():
     ]
 
 
+@pytest.mark.parametrize("is_builtin", [False, True])
+def test_only_the_user_s_own_endpoint_is_advised_to_be_a_daemon(is_builtin):
+    world = World()
+    actors = world.spawn(world.root, world.allocate(world.root))
+    world.allocate(actors.members[0]).is_auxiliary = is_builtin
+    world.answer_all()
+    actors.members[0].waiting_for = "save"
+    world.ownership.teardown.stop_mesh(actors, STOP)
+    world.clock.advance(60)
+    [notice] = world.alerts
+    assert "waiting for save()" in notice and ("daemon=True" in notice) != is_builtin
+
+
 def test_the_owner_of_actors_hears_that_their_procs_were_never_placed():
     world = World()
     guest = world.spawn(world.root, world.allocate(world.root)).members[0]

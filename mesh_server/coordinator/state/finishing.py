@@ -196,11 +196,9 @@ class Finishing:
         if (silent := self._silent_members()) != self._silent:
             self._silent, self._silent_since = silent, now
         if busy := self._busy():
-            self._alerts.say(
-                f"waiting for {busy}. Ctrl-C gives up. "
-                "Mark a loop that never ends with @endpoint(daemon=True).",
-                self.mesh,
-            )
+            advice = " Mark a loop that never ends with @endpoint(daemon=True)."
+            advice = advice if self._waits_for_users_code() else ""
+            self._alerts.say(f"waiting for {busy}. Ctrl-C gives up.{advice}", self.mesh)
         elif now - self._silent_since >= _STUCK_SECONDS:
             self._alerts.say(f"waiting for {silent}. Ctrl-C gives up.", self.mesh)
         else:
@@ -214,6 +212,16 @@ class Finishing:
                 if isinstance(member, ActorRecord) and member.waiting_for
                 else ""
             )
+        )
+
+    def _waits_for_users_code(self) -> bool:
+        """Whether some busy actor neither runs on a feature's auxiliary procs, nor owns them."""
+        return any(
+            not any(each.procs.is_auxiliary for each in (mesh, *actor.owned.values()))
+            for mesh in meshes_under(self.mesh)
+            if isinstance(mesh, ActorMeshRecord)
+            for actor in mesh.members.values()
+            if actor.waiting_for and actor.phase < Phase.GONE
         )
 
     def _silent_members(self) -> str:
