@@ -119,6 +119,8 @@ class Catalog:
         self._epochs: Recent[int, int] = Recent(_REMEMBERED)
         self._agreements: list[_Agreement] = []
         self._ended: Recent[Caller, None] = Recent(64 * _REMEMBERED)
+        self._ended_ranks: Recent[tuple[int, int], None] = Recent(64 * _REMEMBERED)
+        """The mesh and rank of each of those, until its replacement publishes."""
         self._gone: Recent[int, str] = Recent(_REMEMBERED)
         """Why each of these numbers will not appear, unless it is published again."""
         self._newest_number = -1
@@ -129,6 +131,7 @@ class Catalog:
         """Record that a rank begins to publish. None if that version can no longer appear."""
         if not self._enter_epoch(caller.mesh, epoch):
             return None
+        self._ended_ranks.pop((caller.mesh, caller.rank), None)
         found = None
         for each in [each for each in self._pending if each.mesh == caller.mesh]:
             has_joined = caller.rank in each.members
@@ -192,6 +195,7 @@ class Catalog:
     def on_caller_ended(self, caller: Caller) -> None:
         """Give up the versions that a rank was writing."""
         self._ended[caller] = None
+        self._ended_ranks[caller.mesh, caller.rank] = None
         for version in self.written_by(caller):
             self.abandon(
                 version, f"never appeared, as rank {caller.rank} ended while publishing it"
@@ -215,12 +219,20 @@ class Catalog:
         self.revision += 1
         return lost
 
+    def joined_by(self, caller: Caller) -> list[Version]:
+        """Return the versions whose parts a caller has begun."""
+        return [each for each in self.live.values() if each.members.get(caller.rank) == caller]
+
     def written_by(self, caller: Caller) -> list[Version]:
-        """Return the versions whose parts a caller has begun, and not finished."""
-        rank = caller.rank
-        return [
-            v for v in self.live.values() if rank in v.writing and v.members.get(rank) == caller
-        ]
+        """Return those whose parts it has not finished."""
+        return [each for each in self.joined_by(caller) if caller.rank in each.writing]
+
+    def is_on_its_way(self, version: Version) -> bool:
+        """Whether a version is pending, and no rank that it lacks is known to have ended."""
+        if version.order or version.is_dropped:
+            return False
+        lacking = set(range(version.ranks)) - version.members.keys()
+        return not any((version.mesh, rank) in self._ended_ranks for rank in lacking)
 
     def is_settled_through(self, order: int) -> bool:
         """Whether the version that was newest at `order` has its copies, or a later one has."""

@@ -153,6 +153,7 @@ class Share:
 
     def __init__(self, path: str, rank: int, ranks: int) -> None:
         self.manifest = Manifest()
+        self.manifest.omits_empty_dicts = True
         self._path = path
         self._metadata, extras = _read_metadata(path)
         loads, values = [0] * ranks, {}

@@ -65,7 +65,8 @@ class Cluster:
             catalog.dropped.clear()
             for keeper in self.keepers.running.values():
                 with contextlib.suppress(SupervisionError):
-                    keeper.drop.broadcast(versions, catalog.in_memory)
+                    # A keeper that is stopping would warn of a broadcast.
+                    keeper.drop.call_one(versions, catalog.in_memory)
         if wake or catalog.revision != self._revision:
             self._revision = catalog.revision
             self._changed.set()

@@ -5,8 +5,9 @@ It sees manifests and the names of slabs, and never a tensor or a value.
 
 import concurrent.futures
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mesh_client.actors.actor import Actor, concurrent_endpoint, endpoint
 from mesh_client.calls.scope import here
@@ -18,6 +19,7 @@ from mesh_client.store.copying import Copier
 from mesh_client.store.files import Files
 from mesh_client.store.keeper import PartUnavailableError
 from mesh_client.store.slabs import Slab
+from mesh_server.agent.mailbox import Message, Standing
 
 
 class Snapshot(NamedTuple):
@@ -56,6 +58,7 @@ class Directory(Actor):
         self._leases: dict[bytes, _Lease] = {}
         self._callers: set[Caller] = set()
         self._waiting_for_writes: set[Caller] = set()
+        self._waiting_saves = 0
         if copies > 1:
             self._cluster.start_service(Copier(self._cluster).run())
 
@@ -73,7 +76,7 @@ class Directory(Actor):
         """Return a version's id and the slab for the caller's part, or None if it has no use."""
         self._meet(caller)
         version = self._catalog.join(caller, number, epoch, size)
-        self._cluster.sync()
+        self._cluster.sync(wake=bool(self._waiting_saves))
         slab = version and await self._slab_for(caller, version)
         return (version.id, slab) if version and slab else None
 
@@ -91,7 +94,7 @@ class Directory(Actor):
         if (packed := packed or self._cluster.manifests.get(digest)) is None:
             return False
         self._catalog.commit(version, caller.rank, packed)
-        self._cluster.sync(wake=caller in self._waiting_for_writes)
+        self._cluster.sync(wake=bool(self._waiting_saves) or caller in self._waiting_for_writes)
         return True
 
     @concurrent_endpoint
@@ -155,9 +158,15 @@ class Directory(Actor):
     @concurrent_endpoint
     async def save(self, caller: Caller, lease: bytes, query: Query, path: str) -> int:
         """Write a version to `path`, and return its number."""
-        await self._catch_up(caller)
-        if query.version is None and self._catalog.find(query) is None:
-            raise LookupError(f"the store {self._catalog.name!r} has no version to save")
+        catalog = self._catalog
+        if query.version is None:
+            begun = catalog.joined_by(caller)  # Its peers may be a moment behind.
+            await self._await_publishers(lambda: not any(map(catalog.is_on_its_way, begun)))
+        else:
+            await self._await_publishers(lambda: catalog.find(query))
+        await self._catch_up(caller, copies=query.version is None)
+        if catalog.find(query) is None:
+            raise LookupError(f"the store {catalog.name!r} has no version to save")
         version = await self._lease(caller, lease, query)
         with self._cluster.holding(version):  # The save goes on if the caller ends.
             self._release(lease)
@@ -182,7 +191,7 @@ class Directory(Actor):
         self._catalog.on_caller_ended(caller)
         for lease in [key for key, each in self._leases.items() if each.holder == caller]:
             self._release(lease)
-        self._cluster.sync()
+        self._cluster.sync(wake=bool(self._waiting_saves))
 
     async def _slab_for(self, caller: Caller, version: Version) -> Slab | None:
         part = version.parts[caller.rank]
@@ -205,6 +214,24 @@ class Directory(Actor):
             version, f"never appeared, as rank {caller.rank} failed to publish it"
         )
         self._cluster.sync()
+
+    async def _await_publishers(self, condition: Callable[[], object]) -> None:
+        """Wait, in a save. A stop that finds no other work, and no part being written, ends it."""
+        message, live = cast(Message, here().message), self._catalog.live
+        standing = message.standing
+
+        def is_over() -> object:
+            result = condition()
+            is_coming = result or any(each.writing for each in live.values())
+            if message.standing != Standing.CUT_OFF:
+                message.standing = standing if is_coming else Standing.EXCUSED
+            return result
+
+        self._waiting_saves += 1
+        try:
+            await self._cluster.until(is_over)
+        finally:
+            self._waiting_saves -= 1
 
     async def _catch_up(self, caller: Caller, *, copies: bool = True) -> None:
         """Wait for the caller's own earlier publishes, and for the newest version's `copies`."""

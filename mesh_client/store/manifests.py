@@ -38,6 +38,8 @@ class Manifest:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.values_start = ALIGNMENT
+        self.omits_empty_dicts = False
+        """True for a checkpoint, since torch saves none."""
 
     def reserve(self, dtype: torch.dtype, shape: Ints) -> int:
         """Make room for a chunk, and return where it starts."""

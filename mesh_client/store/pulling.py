@@ -84,7 +84,8 @@ class Pull:
             while True:
                 snapshot = answer(opened)
                 try:
-                    self._read(snapshot)
+                    with self._session.reading:
+                        self._read(snapshot)
                 except PartUnavailableError:
                     if paused > _RETRY_SECONDS:
                         raise

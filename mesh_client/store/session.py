@@ -48,6 +48,8 @@ class Session:
         self.packed: tuple[object, bytes, bytes] | None = None
         """The entries of the last manifest that it published, with its digest and its bytes."""
         self.planner: Any = None
+        self.reading = threading.Lock()
+        """Held while a pull reads its version, since another may be filling the same tensors."""
         self._last_message: object = None
 
     def on_its_host(self) -> "Session":
@@ -130,7 +132,10 @@ class Lease:
 
     def timeout_message(self, timeout: float | None) -> str:
         """Say what has not happened."""
-        return f"the store {self._session.name!r} did not give {self._what} within {timeout} s"
+        return (
+            f"the store {self._session.name!r} did not give {self._what} within {timeout} s; "
+            "a version appears once every rank of its mesh, as that was spawned, has published it"
+        )
 
     def before_wait(self, *, blocking: bool) -> None:
         """Do nothing: any mesh may yet publish the version."""
@@ -146,9 +151,9 @@ class Lease:
 
 
 def release(directory: Any, lease: bytes) -> None:
-    """End a lease, unless the store or its job has ended."""
+    """End a lease, unless the store or its job has ended. A stop would warn of a broadcast."""
     with contextlib.suppress(RuntimeError):
-        directory.release.broadcast(lease)
+        directory.release.call_one(lease)
 
 
 def unreachable(session: Session, error: OSError) -> OSError:

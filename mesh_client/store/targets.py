@@ -77,7 +77,8 @@ class Plan:
     def _add_placeholder(self, index: int, name: str | None, is_dict: bool) -> None:
         contents = self._contents
         names = contents.names_under("" if name is None else f"{name}.")
-        if not names and name is not None and (name in contents.entries or not is_dict):
+        may_lack_it = is_dict and contents.manifests[0].omits_empty_dicts
+        if not names and name is not None and (name in contents.entries or not may_lack_it):
             names = [name]
         for each in names:
             rank, entry = contents.first(each)

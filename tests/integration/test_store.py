@@ -3,12 +3,13 @@
 import asyncio
 import concurrent.futures
 import pickle
+import threading
 
 import pytest
 import torch
 
 from mesh_client import Actor, Restart, StoppedError, context, current_rank, endpoint, this_host
-from mesh_client.store import StateStore, TensorSlice, VersionGoneError, publishing
+from mesh_client.store import StateStore, TensorSlice, VersionGoneError, publishing, pulling
 from support import WAIT, AsyncRunner, Runner, ask, die, eventually, failure_of, is_alive, values
 from support.sharded import check, keepers, publish, pull, slab_bytes, state_of
 
@@ -120,6 +121,7 @@ def test_a_wrong_name_or_shape_raises_before_anything_is_written(store):
         ({"half": torch.zeros(4)}, r"no rank published the \(2,\) elements of 'half' at \(2,\)"),
         ({"step": torch.zeros(())}, "'step' is a plain value there"),
         ({"epoch": 0}, "'epoch' is not in it"),
+        ({"model": {}}, "'model' is not in it"),
     ]:
         into = {"good": torch.zeros(2), "step": 0, **wrong}
         with pytest.raises(ValueError, match=f"version 1 of the store 'weights': {message}"):
@@ -156,6 +158,37 @@ def test_a_cancelled_pull_writes_nothing_and_holds_nothing(store):
     assert isinstance(waiting.exception(WAIT), concurrent.futures.CancelledError)
     assert not into["w"].any()
     assert isinstance(store.pull(into, version=0).exception(WAIT), VersionGoneError)
+
+
+def test_two_pulls_into_one_state_do_not_mix(store, monkeypatch):
+    pairs, is_halfway, may_go_on = pulling._pairs, threading.Event(), threading.Event()
+
+    def with_a_pause(*args):
+        monkeypatch.undo()
+        first, second = pairs(*args)
+        yield first
+        is_halfway.set()
+        may_go_on.wait(WAIT)
+        yield second
+
+    for version in (1, 2):
+        store.publish(dict.fromkeys("ab", torch.tensor(version)), version).get(WAIT)
+    monkeypatch.setattr(pulling, "_pairs", with_a_pause)
+    earlier = store.pull(into := {name: torch.tensor(0) for name in "ab"}, version=1)
+    assert is_halfway.wait(WAIT)
+    later = store.pull(into, version=2)
+    later.exception(0.2)  # Its chance to overtake.
+    may_go_on.set()
+    assert (earlier.get(WAIT), later.get(WAIT)) == (1, 2) and into == {"a": 2, "b": 2}
+
+
+def test_a_stop_ends_the_waits_for_a_version_that_has_not_come(job, trainers, tmp_path, caplog):
+    store = StateStore("unfinished")
+    ask(trainers.slice(gpus=0), publish, store, 1)
+    waits = [store.save(tmp_path, version=1), store.save(tmp_path, version=2), store.pull({})]
+    store.stop().get(WAIT)
+    assert all(isinstance(each.exception(WAIT), StoppedError) for each in waits)
+    assert "release" not in caplog.text and not list(tmp_path.iterdir())
 
 
 def own_values(store):

@@ -138,6 +138,7 @@ def test_fsdp_resumes_from_memory_and_from_either_kind_of_checkpoint(store, rank
     assert resume(from_ours, False) == pytest.approx(losses, rel=1e-4)
     for path, version in [("theirs", 0), ("ours", 7)]:
         assert store.load(tmp_path / path).get(WAIT) == version == store.latest().get(WAIT)
+        assert store.pull({"scaler": {}}).get(WAIT) == version  # torch saves no empty dict.
         assert values(ranks.run.call(resume, from_store, True)) == [losses] * 4
         assert resume(from_store, False) == pytest.approx(losses, rel=1e-4)
 
@@ -191,6 +192,20 @@ def test_a_save_replaces_a_checkpoint_whole_or_not_at_all(store, ranks, tmp_path
     ranks.run.call(publish, store, 3).get(WAIT)
     assert saving.get(WAIT) == 3 == store.load(path).get(WAIT) == pull(store)
     assert os.listdir(tmp_path) == ["latest"] and len(os.listdir(path)) == 2
+
+
+def publish_and_begin_to_save(store, path):
+    publish(store, 8)
+    Rank.saving = store.save(path)
+    store.latest().get(WAIT)  # The save has arrived.
+
+
+def test_a_rank_that_is_ahead_saves_what_it_has_published(store, ranks, tmp_path):
+    first = ranks.slice(dp=0, tp=0)
+    ask(first, publish_and_begin_to_save, store, tmp_path)
+    for others in (ranks.slice(dp=0, tp=1), ranks.slice(dp=1)):
+        others.run.call(publish, store, 8).get(WAIT)
+    assert ask(first, lambda: Rank.saving.get(WAIT)) == 8
 
 
 def test_a_bad_path_is_named_and_nothing_is_lost(store, tmp_path):

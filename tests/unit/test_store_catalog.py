@@ -73,6 +73,16 @@ def test_a_rank_that_publishes_a_number_again_starts_it_afresh():
     assert {part.manifest.digest for part in catalog.find(Query()).parts.values()} == {b"new"}
 
 
+def test_a_version_is_on_its_way_unless_a_rank_that_it_lacks_has_ended():
+    catalog = Catalog("s", 1, 2)
+    assert catalog.is_on_its_way(version := publish(catalog, caller(0), 1))
+    catalog.on_caller_ended(caller(1))
+    assert not catalog.is_on_its_way(version)
+    publish(catalog, caller(1, generation=1), 1, epoch=1)
+    assert not catalog.is_on_its_way(publish(catalog, caller(0), 1, epoch=1))
+    assert catalog.is_on_its_way(publish(catalog, caller(0), 2, epoch=1))
+
+
 def test_after_a_rollback_a_later_number_is_waited_for():
     catalog = Catalog("s", 1, 3)
     for number in (4, 5, 6, 5):
