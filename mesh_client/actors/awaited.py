@@ -6,6 +6,7 @@ any one of several things would do, as with `FIRST_COMPLETED`, it finds none.
 
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
 import sys
 import traceback
@@ -20,6 +21,24 @@ from mesh_client.calls.scope import RunningActor
 from mesh_server.agent.mailbox import Message
 
 _SUSPENDED = ("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await")
+
+
+@contextlib.contextmanager
+def reading_frames() -> Iterator[None]:
+    """Hold off the garbage collector, so that the frames of running threads can be read.
+
+    Python 3.11 may collect while it makes a frame's object. A finalizer can then give up the GIL,
+    the frame returns, and the process crashes or deadlocks. This leaves `gc.enable` and
+    `gc.disable` alone, since user code may be calling them.
+    """
+    if sys.version_info >= (3, 12) or not (threshold := gc.get_threshold()[0]):
+        yield
+        return
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(gc.get_threshold()[0] or threshold)
 
 
 def waits_of(actor: RunningActor, message: Message | None) -> list[object]:
@@ -80,6 +99,7 @@ def _parts_of(awaited: asyncio.Future[Any]) -> list[object]:
     return [step] if waiter else []
 
 
+@reading_frames()
 def look_into(awaitable: object) -> tuple[FrameType | None, object]:
     """Return the frame of a suspended coroutine or generator, and what that is awaiting."""
     if isinstance(awaitable, WithOwnModes):
@@ -100,6 +120,7 @@ def _wrapped_by(awaited: asyncio.Future[Any]) -> list[object]:
     return [each for each in held if isinstance(each, concurrent.futures.Future)]
 
 
+@reading_frames()
 def _thread_that_runs(future: concurrent.futures.Future[Any]) -> list[object]:
     return [
         thread
@@ -110,6 +131,7 @@ def _thread_that_runs(future: concurrent.futures.Future[Any]) -> list[object]:
     ]
 
 
+@reading_frames()
 def _blocker_of_thread(thread: int) -> list[object]:
     """Return the future or the thread that a thread waits for. A timeout may be a way to poll."""
     top = sys._current_frames().get(thread)

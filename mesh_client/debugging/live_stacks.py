@@ -1,25 +1,19 @@
 """Reads the stacks of this process's threads and coroutines while they run."""
 
-import gc
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from mesh_client.actors.awaited import look_into
+from mesh_client.actors.awaited import look_into, reading_frames
 from mesh_client.calls.scope import RunningActor
 from mesh_server.agent.stacks import StackEntry
 
 
+@reading_frames()
 def current_frames() -> dict[int, FrameType]:
     """Return `sys._current_frames()`."""
-    if sys.version_info >= (3, 11, 9) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()  # A collection inside that call can deadlock the process (CPython's gh-106883).
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
+    return sys._current_frames()
 
 
 def stack_of(actor: RunningActor) -> list[StackEntry]:
@@ -42,6 +36,7 @@ def awaited_by(awaitable: object) -> Iterator[StackEntry]:
         frame, inner = look_into(inner)
 
 
+@reading_frames()
 def entries_to(frame: FrameType | None) -> list[StackEntry]:
     """Return the stack that ends in `frame`, outermost first."""
     entries = []
