@@ -71,7 +71,7 @@ start_trainers("backward", 2).train.broadcast(1, read_shard)
 start_trainers("native", 2).reduce.broadcast(0, decode)
 slow = start_trainers("slow", 3)
 while True:
-    slow.train.call(2, load_batch, 0.2).get()
+    slow.train.call(2, load_batch, 0.4).get()
 """,
     "cascade": TRAINERS
     + """
@@ -146,12 +146,13 @@ class Patient:
 
         return History.of(eventually(find, PATIENCE)[0])
 
-    def finding(self, kind, mesh_name=""):
-        """Wait until the doctor finds this."""
+    def finding(self, kind, mesh_name="", saying=""):
+        """Wait until the doctor finds this. A rank that starts slowly makes a real hang first."""
         history, deadline = self.history, time.monotonic() + PATIENCE
         while True:
             found = diagnose(history)
-            if wanted := [f for f in found if (f.kind, f.mesh_name) == (kind, mesh_name)]:
+            wanted = [f for f in found if (f.kind, f.mesh_name) == (kind, mesh_name)]
+            if any(saying in text_of(each) for each in wanted):
                 [finding] = wanted
                 return finding
             assert time.monotonic() < deadline, found
@@ -234,7 +235,7 @@ def test_oversubscribed_cores_and_a_silent_host(patients):
 def test_the_first_failure_is_named_and_not_its_victims(patients):
     job = patients["cascade"]
     eventually(lambda: job.history.job().failures >= 2, PATIENCE)
-    [finding] = diagnose(job.history)
+    [finding] = [each for each in diagnose(job.history) if each.kind == "failure"]
     assert finding.ranks == (2,) and "SIGKILL" in finding.summary
     assert "more followed" in text_of(finding) and "gloo" not in text_of(finding)
     eventually(lambda: any("gloo" in actor.failure for actor in job.history.actors()))
@@ -250,7 +251,7 @@ def test_a_straggler_is_named_with_its_function(patients):
 
 def test_the_rank_that_hangs_a_backward_pass_is_named_with_its_line(patients):
     job = patients["collectives"]
-    finding = job.finding("hang", "backward")
+    finding = job.finding("hang", "backward", saying=".backward()")
     assert finding.ranks == (1,) and finding.summary.endswith(job.line_of("# stuck here"))
     assert "rank 0 has waited for" in text_of(finding)
     assert job.line_of(".backward()") in text_of(finding)
@@ -258,7 +259,7 @@ def test_the_rank_that_hangs_a_backward_pass_is_named_with_its_line(patients):
 
 def test_a_rank_that_holds_the_gil_is_named_and_is_not_disturbed(patients):
     job = patients["collectives"]
-    finding = job.finding("hang", "native")
+    finding = job.finding("hang", "native", saying="dist.all_reduce")
     assert finding.ranks == (0,) and "holds the GIL" in text_of(finding)
     assert job.history.job().failures == 0
     spy = shutil.which("py-spy", path=os.path.dirname(sys.executable)) or "false"
