@@ -106,9 +106,7 @@ class Simulation(root.RootProc):
             self._job_dir, CallbackQueue(self._on_error), rpc.local_channel(path), SharedExecutor()
         )
         self.cluster = cluster = Cluster(job, shared, seed, latency, lease, spares)
-        self._recorder = (
-            Recorder(job, self._on_error, is_simulated=True) if history_is_enabled() else None
-        )
+        self._recorder = Recorder(job, is_simulated=True) if history_is_enabled() else None
         job.begin(cluster.local_host)
         await self._server.start()
         self._tasks.start(self._serve_until_dismissed(job))

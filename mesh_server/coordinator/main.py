@@ -104,7 +104,7 @@ async def serve(job_dir: JobDirectory, processes: ProcessLauncher) -> None:
     registration.add_services(job, server, functools.partial(remote_host.attach, parts))
     route = functools.partial(workspace.route, job, local.services.mirror)
     workspace_pb2_grpc.add_WorkspaceServicer_to_server(WorkspaceService(route), server)
-    recorder = Recorder(job, fail) if history_is_enabled() else None
+    recorder = Recorder(job) if history_is_enabled() else None
     job.begin(local)
     await server.start()
     try:

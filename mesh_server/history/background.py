@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import queue
 import threading
 import time
@@ -10,7 +11,8 @@ from pathlib import Path
 
 from mesh_server.history import files
 from mesh_server.history.batch import Batch
-from mesh_server.transport.tasks import ErrorHandler
+
+_log = logging.getLogger("actormesh")
 
 _RETRY_SECONDS = 2.0
 _PRUNE_SECONDS = 3600.0
@@ -20,14 +22,10 @@ _POLL_SECONDS = 0.1
 
 
 class BackgroundWriter:
-    """Takes one batch at a time, and tries it again until it is written. Use it on one loop.
+    """Takes one batch at a time, and tries it again until it is written. Use it on one loop."""
 
-    An exception that is a bug of ours goes to `on_error`.
-    """
-
-    def __init__(self, job: str, on_error: ErrorHandler) -> None:
+    def __init__(self, job: str) -> None:
         self._job = job
-        self._on_error = on_error
         self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._loop = asyncio.get_running_loop()
         self._closing, self._ended = threading.Event(), asyncio.Event()
@@ -81,8 +79,10 @@ class BackgroundWriter:
         try:
             self._write_all()
         except Exception as error:
-            self._loop.call_soon_threadsafe(self._on_error, error)
-        self._loop.call_soon_threadsafe(self._ended.set)
+            self.problem = repr(error)
+            log_bug(error)
+        with contextlib.suppress(RuntimeError):  # A simulation has ended while the disk hung.
+            self._loop.call_soon_threadsafe(self._ended.set)
 
     def _write_all(self) -> None:
         try:
@@ -109,6 +109,11 @@ class BackgroundWriter:
                     self._closing.wait(_RETRY_SECONDS)
                 self._written += 1
                 batch = self._batches.get()
+
+
+def log_bug(error: BaseException) -> None:
+    """Report an exception of the code that records. A job is worth more than its history."""
+    _log.warning("the job goes on, but its history will be incomplete", exc_info=error)
 
 
 def _attempt(work: Callable[..., object], *arguments: object) -> str:

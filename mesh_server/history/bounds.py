@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from google.protobuf.message import DecodeError
-
 from mesh_api.v1.history_pb2 import RecordedJob
 from mesh_server.history import database, files
 from mesh_server.model.limits import MIB
@@ -121,7 +119,7 @@ def prune(folder: Path) -> None:
 
 
 def _has_ended(path: Path, age: float) -> bool:
-    with contextlib.suppress(database.HistoryError, DecodeError), database.opened(path) as db:
+    with contextlib.suppress(database.HistoryError), database.opened(path) as db:
         for (data,) in db.execute("SELECT data FROM job"):
             return not files.may_be_running(RecordedJob.FromString(data), _DAY)
     return age > _DAY

@@ -6,8 +6,11 @@ share, which two clients of NFS do not have. So a reader holds up the writer, an
 
 import contextlib
 import sqlite3
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from google.protobuf.message import DecodeError
 
 VERSION = 1
 """Stored as SQLite's `user_version`. It rises when an older release could not read the file."""
@@ -33,10 +36,19 @@ COMMIT;
 
 _LOCK_SECONDS = 20.0
 _MOST_PARAMETERS = 999  # What every build of SQLite allows in a statement.
+# SQLite has no checksums, so a damaged file can give any value of any type.
+_DAMAGE = (DecodeError, zlib.error, TypeError, ValueError, OverflowError, MemoryError)
 
 
 class HistoryError(RuntimeError):
     """A history's file cannot be read."""
+
+
+class EmptyHistoryError(HistoryError):
+    """A history's file has no job in it, as before its first write."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} holds no history")
 
 
 @contextlib.contextmanager
@@ -51,7 +63,7 @@ def opened(path: Path) -> Iterator[sqlite3.Connection]:
             db.execute("BEGIN")
             version = db.execute("PRAGMA user_version").fetchone()[0]
             if not version:
-                raise HistoryError(f"{path} holds no history")
+                raise EmptyHistoryError(path)
             if version > VERSION:
                 raise HistoryError(
                     f"{path} has format version {version}, and this release reads up to {VERSION}; "
@@ -60,6 +72,8 @@ def opened(path: Path) -> Iterator[sqlite3.Connection]:
             yield db
     except sqlite3.Error as error:
         raise HistoryError(f"cannot read {path}: {error}") from error
+    except _DAMAGE as error:
+        raise HistoryError(f"{path} is damaged: {error}") from error
 
 
 def put(db: sqlite3.Connection, table: str, rows: Sequence[Sequence[object]]) -> None:

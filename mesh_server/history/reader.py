@@ -5,9 +5,9 @@ import sqlite3
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from mesh_api.v1 import history_pb2 as records
 from mesh_api.v1.history_pb2 import (
@@ -60,7 +60,13 @@ class History:
 
     @classmethod
     def last(cls) -> Self:
-        """Return the history of the job that started last, or raise `LookupError`."""
+        """Return the history of the job that started last, or raise `LookupError`.
+
+        Raises `HistoryError` if the latest file is damaged, as an older job would pass for its own.
+        """
+        for path, _ in files.all_files(files.directory())[:1]:
+            with contextlib.suppress(database.EmptyHistoryError):
+                cls(path).job()
         if not (jobs := list_jobs()):
             raise LookupError(f"no job has a history in {files.directory()}")
         return cls.of(jobs[0].id)
@@ -76,17 +82,17 @@ class History:
 
     def hosts(self) -> list[RecordedHost]:
         """Return every host that the job has had, by id."""
-        with self._opened() as db:
+        with database.opened(self.path) as db:
             return _all(db, "hosts", RecordedHost)
 
     def meshes(self) -> list[RecordedMesh]:
         """Return every mesh that the job has had, by id."""
-        with self._opened() as db:
+        with database.opened(self.path) as db:
             return _all(db, "meshes", RecordedMesh)
 
     def procs(self) -> list[RecordedProc]:
         """Return every generation of every proc in order, each with its latest sample."""
-        with self._opened() as db:
+        with database.opened(self.path) as db:
             procs, latest = _all(db, "procs", RecordedProc), _samples(db, 0.0, 1)
         sampled = {ProcId.from_proto(p.id): p for sample in latest for p in sample.procs}
         for proc in procs:
@@ -96,7 +102,7 @@ class History:
 
     def actors(self) -> list[ActorSample]:
         """Return the latest sample of every generation of every actor, in order."""
-        with self._opened() as db:
+        with database.opened(self.path) as db:
             ended, latest = _all(db, "actors", ActorSample), _samples(db, 0.0, 1)
         actors = [*(actor for sample in latest for actor in sample.actors), *ended]
         by_key = {(each.mesh, each.rank, each.proc.generation): each for each in actors}
@@ -108,13 +114,13 @@ class History:
 
     def events(self, after: int = 0) -> list[tuple[int, Event]]:
         """Return the events whose numbers are above `after`, each with its number."""
-        with self._opened() as db:
+        with database.opened(self.path) as db:
             rows = db.execute("SELECT id, data FROM events WHERE id > ? ORDER BY id", [after])
             return [(number, Event.FromString(data)) for number, data in rows]
 
     def samples(self, after: float = 0.0, newest: int | None = None) -> list[Sample]:
         """Return the samples since the time `after`, or the `newest` of them, oldest first."""
-        with self._opened() as db:
+        with database.opened(self.path) as db:
             return _samples(db, after, newest)
 
     def output(
@@ -140,7 +146,7 @@ class History:
             if numbers:
                 chosen += f" AND {column} IN ({','.join(str(int(each)) for each in numbers)})"
         values = {"after": after, "text": containing, "newest": newest}
-        with self._opened() as db:
+        with database.opened(self.path) as db:
             values["end"] = db.execute("SELECT max(id) FROM output").fetchone()[0]
             if newest is not None:
                 query = f"SELECT id {chosen} ORDER BY id DESC LIMIT 1 OFFSET :newest"
@@ -148,36 +154,31 @@ class History:
         columns = "id, time, mesh, mesh_name, rank, descriptor, skipped, data"
         query = f"SELECT {columns} {chosen} AND id <= :end ORDER BY id LIMIT {_PAGE}"
         while True:  # In pages, as a reader that pauses must not hold the file's lock.
-            with self._opened() as db:
-                rows = db.execute(query, values).fetchall()
-            for number, time, mesh, name, rank, descriptor, skipped, data in rows:
-                writing = Writing(mesh=mesh, mesh_name=name, ranks=[rank], descriptor=descriptor)
-                writing.time, writing.skipped = time, skipped
-                writing.text = data.decode(errors="replace")
-                yield number, writing
+            with database.opened(self.path) as db:
+                rows = [(row[0], _writing(row[1:])) for row in db.execute(query, values).fetchall()]
+            yield from rows
             if len(rows) < _PAGE:
                 return
             values["after"] = rows[-1][0]
 
     def _stored_job(self) -> RecordedJob:
-        with self._opened() as db:
+        with database.opened(self.path) as db:
             jobs = _all(db, "job", RecordedJob)
-        if not jobs:
-            raise HistoryError(f"{self.path} holds no history")
+        if not (jobs and jobs[0].id):
+            raise database.EmptyHistoryError(self.path)
         return jobs[0]
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with database.opened(self.path) as db:
-                yield db
-        except (DecodeError, zlib.error) as error:
-            raise HistoryError(f"{self.path} is damaged: {error}") from error
 
 
 def _all(db: sqlite3.Connection, table: str, kind: type[M]) -> list[M]:
     rows = db.execute(f"SELECT data FROM {table} ORDER BY rowid")
     return [kind.FromString(data) for (data,) in rows]
+
+
+def _writing(row: tuple[Any, ...]) -> Writing:
+    time, mesh, name, rank, descriptor, skipped, data = row
+    writing = Writing(mesh=mesh, mesh_name=name, ranks=[rank], descriptor=descriptor)
+    writing.time, writing.skipped, writing.text = time, skipped, str(data, errors="replace")
+    return writing
 
 
 def _samples(db: sqlite3.Connection, after: float, newest: int | None) -> list[Sample]:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -185,6 +186,35 @@ def test_a_damaged_or_newer_file_is_refused_and_hides_no_other(write, state_home
         with pytest.raises(HistoryError, match=message):
             History.of(name).job()
     assert [job.id for job in list_jobs()] == ["job"]
+
+
+def test_damage_anywhere_gives_a_clear_error_and_stops_no_pruning(state_home):
+    state_home.mkdir()
+    whole, chance, refused = STORED.read_bytes(), random.Random(0), 0
+    # The schema is at the start, and each table's rows are at the end of its page.
+    for end in [*range(3100, 4096, 20), *range(4096, len(whole) + 1, 4096)] * 2:
+        start, data = end - chance.randrange(1, 400), bytearray(whole)
+        data[start : start + 8] = chance.randbytes(8)[: len(whole) - start]
+        (path := files.path_of("damaged")).write_bytes(data)
+        list_jobs()
+        history = History(path)
+        try:
+            history.job(), history.procs(), history.actors(), list(history.output())
+        except HistoryError:
+            refused += 1
+        os.utime(path, (0, 0))
+        bounds.prune(state_home)
+        assert not path.exists()
+    assert refused > 50
+
+
+def test_an_older_job_does_not_pass_for_the_last_if_that_is_damaged(state_home):
+    add_job(ended("old"), DAY)
+    (path := files.path_of("new")).touch()
+    assert History.last().job().id == "old"
+    path.write_bytes(STORED.read_bytes()[:5000])
+    with pytest.raises(HistoryError, match=r"new\.sqlite"):
+        History.last()
 
 
 def test_format_version_1_still_opens(tmp_path):

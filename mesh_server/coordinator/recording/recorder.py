@@ -21,14 +21,14 @@ from mesh_server.coordinator.logs.journal import Source
 from mesh_server.coordinator.recording.sampler import Sampler, why_failed
 from mesh_server.coordinator.state.records import ActorRecord, AnyMesh, ProcMeshRecord, ProcRecord
 from mesh_server.history import files
-from mesh_server.history.background import BackgroundWriter
+from mesh_server.history.background import BackgroundWriter, log_bug
 from mesh_server.history.batch import Batch
 from mesh_server.host.logs.backlog import Backlog
 from mesh_server.model.ids import CONTROLLER, GATEWAY, ProcId
 from mesh_server.model.limits import MIB
 from mesh_server.model.recent import Recent
 from mesh_server.model.wire import shape_to_proto
-from mesh_server.transport.tasks import ErrorHandler, Tasks
+from mesh_server.transport.tasks import Tasks
 
 _WRITE_SECONDS = 0.25
 _HEARTBEAT_SECONDS = 5.0
@@ -47,7 +47,7 @@ class Recorder:
     It touches no file itself, so the disk cannot delay the coordinator.
     """
 
-    def __init__(self, job: Job, on_error: ErrorHandler, *, is_simulated: bool = False) -> None:
+    def __init__(self, job: Job, *, is_simulated: bool = False) -> None:
         self._job = job
         self._record = records.RecordedJob(
             id=job.id,
@@ -72,7 +72,7 @@ class Recorder:
         self._failures = collections.deque[tuple[int, Event]](maxlen=_HELD_FAILURES)
         self._samples = collections.deque[records.Sample](maxlen=_HELD_SAMPLES)
         self._output: Backlog[Source] = Backlog(_HELD_OUTPUT)
-        self._writer = BackgroundWriter(job.id, on_error)
+        self._writer = BackgroundWriter(job.id)
         self._sampler = Sampler(job, self._actors.append, is_simulated=is_simulated)
         job.is_recorded = True
         job.history_problem = lambda: self._writer.problem
@@ -82,7 +82,7 @@ class Recorder:
         job.observers["output"].append(self._on_output)
         job.observers["debug"].append(self._on_debug)
         job.observers["script"].append(self._on_script)
-        self._tasks = Tasks(on_error)
+        self._tasks = Tasks(log_bug)
         self._tasks.start(self._sampler.run(self._samples.append))
         self._tasks.start(self._keep_writing())
 
