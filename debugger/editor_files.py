@@ -92,7 +92,8 @@ class EditorFiles:
         lines = source.get("codeLines")
         if lines is None and (text := dict(self._shown).get(path)):
             lines = lines_with_code(text)
-        points, described = {}, []
+        points: dict[int, Breakpoint] = {}
+        described: list[Json] = []
         for each in wanted:
             line = int(each["line"])
             if lines is not None:
