@@ -5,6 +5,7 @@ So the rule also compares how many collectives each rank has begun.
 """
 
 import collections
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -38,11 +39,23 @@ def hangs(case: Case) -> Iterator[Finding]:
     for mesh, rounds in case.rounds.items():
         size = max(len(each.actors) for each in rounds)  # A rank that is gone has failed.
         whole = (each for each in reversed(rounds) if len(each.actors) == size)
-        hang = next(filter(None, map(_hang_in, whole)), None)
+        seen = filter(None, map(_hang_in, whole))
+        hang = next(seen, None)
         explained = (states.CONDITION_PAUSED, states.CONDITION_FAILED)
         is_new = hang and not any(actor.state in explained for actor in hang.culprits)
         if hang and is_new and not _has_ended_well(case, hang):
-            yield _describe(case, mesh, hang)
+            yield _describe(case, mesh, hang if case.is_live else _before_the_stop(hang, seen))
+
+
+def _before_the_stop(last: _Hang, earlier: Iterator[_Hang]) -> _Hang:
+    """Go back to when the culprits were still at their lines, if the job's end interrupted them."""
+
+    def marks(hang: _Hang) -> list[tuple[int, int, int]]:
+        return [(a.rank, a.proc.generation, _successes(a)) for a in hang.culprits]
+
+    same = itertools.takewhile(lambda hang: marks(hang) == marks(last), earlier)
+    placed = (h for h in itertools.chain([last], same) if all(a.frames for a in h.culprits))
+    return next(placed, last)
 
 
 def _hang_in(round: Round) -> _Hang | None:

@@ -145,6 +145,18 @@ def test_a_hang_is_forgotten_if_it_ended_well_and_explains_the_timeouts_if_not()
     assert found(happened=[timeout]) == [("failure", (0,))]
 
 
+def test_a_rank_whose_hang_the_jobs_end_interrupted_is_named_with_its_line():
+    def evidence(ended):
+        rounds = [[waiting(0, ALL_REDUCE), each] for each in (waiting(1, STUCK, 7), ended)]
+        samples = [Sample(time=time, actors=actors) for time, actors in enumerate(rounds)]
+        job = records.RecordedJob(outcome=records.JOB_OUTCOME_FAILED)
+        [finding] = examine(Case(job, samples=samples))
+        return finding.evidence[0]
+
+    assert "train.py:41" in evidence(actor(1, calls=1, errors=1, begun=7))
+    assert "is idle" in evidence(actor(1, calls=1, begun=7))
+
+
 def profiled(shares, rounds=30, seed=0, steps=lambda time: 5 * time, own=lambda rank: 1):
     """Samples of ranks that are in `load` for `shares(rank, time)` of the time, and else wait."""
     chance = random.Random(seed).random
