@@ -31,6 +31,7 @@ __all__ = ["History", "HistoryError", "list_jobs"]
 M = TypeVar("M", bound=Message)
 
 _PAGE = 2000
+_LATEST_TIME = 1e11  # In the year 5138, for which a date can still be shown.
 
 
 def list_jobs() -> list[RecordedJob]:
@@ -166,7 +167,11 @@ class History:
             jobs = _all(db, "job", RecordedJob)
         if not (jobs and jobs[0].id):
             raise database.EmptyHistoryError(self.path)
-        return jobs[0]
+        job = jobs[0]
+        has_times = all(0 <= each < _LATEST_TIME for each in (job.started, job.updated))
+        if not has_times or job.outcome not in records.JobOutcome.values():
+            raise HistoryError(f"{self.path} is damaged: its job has no valid times and outcome")
+        return job
 
 
 def _all(db: sqlite3.Connection, table: str, kind: type[M]) -> list[M]:

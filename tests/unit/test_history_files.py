@@ -174,6 +174,8 @@ def test_a_damaged_or_newer_file_is_refused_and_hides_no_other(write, state_home
     history = write()
     (state_home / "junk.sqlite").write_text("not a database" * 100)
     (state_home / "empty.sqlite").touch()
+    add_job(ended("undated", started=1e300), 0)
+    add_job(ended("odd", outcome=99), 0)
     with contextlib.closing(
         sqlite3.connect(shutil.copy(history.path, state_home / "new.sqlite"))
     ) as db:
@@ -182,6 +184,8 @@ def test_a_damaged_or_newer_file_is_refused_and_hides_no_other(write, state_home
         "junk": "not a database",
         "empty": "no history",
         "new": "upgrade",
+        "undated": "damaged",
+        "odd": "damaged",
     }.items():
         with pytest.raises(HistoryError, match=message):
             History.of(name).job()
