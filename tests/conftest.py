@@ -40,7 +40,8 @@ _RUN_ONCE = re.compile(
     r"|stream_torch_modes|dashboard|doctor|history"
     r"|install|job_config|jobs|kubernetes|launcher|launching|logs|nixl|notebook|rdma_tensors|reload"
     r"|editor|grpo|run|scale|sim|sites|slurm|ssh|telemetry|tensor_eager|tensor_operators|testing"
-    r"|spares|workspace|preload|store|store_dtensors|store_hosts|guests|submit)"
+    r"|spares|workspace|preload|store|store_dtensors|store_hosts|guests|submit"
+    r"|allocators|devices|monarch|script_code|surroundings|worlds)"
 )
 
 # `make test` leaves these files, and the folders `cluster` and `chaos`, to `make test-all`.
@@ -56,7 +57,7 @@ _SLOW = re.compile(
 _LONGEST = re.compile(
     r"test_(chaos|docs|doctor|draining|endings|exit|fault_tolerant_ddp|hosts|install|interrupts|kubernetes"
     r"|logs|network|payloads|rdma|signals|sim|slurm|supervision|surroundings|tensor"
-    r"|spares|tensor_operators|train_fsdp)"
+    r"|dashboard|spares|submit|tensor_operators|train_fsdp)"
 )
 
 

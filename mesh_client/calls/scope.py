@@ -213,7 +213,7 @@ def scope_in(job: str) -> Scope:
         if own := current.get() or outermost:
             raise RuntimeError(
                 f"this handle belongs to job {job}, and is used in job {own.ctx.job}; "
-                f"if job {job} has not ended, connect({job!r}) joins it"
+                f"job {job} has ended, or must first be joined with connect({job!r})"
             )
         raise RuntimeError(f"this handle belongs to job {job}, which has ended or was not joined")
     return scope

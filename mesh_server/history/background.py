@@ -94,21 +94,20 @@ class BackgroundWriter:
             self.problem = str(error)
             return
         prune_at = 0.0
-        with contextlib.closing(writer):
-            while batch:
-                while True:
-                    self._began = time.monotonic()
-                    self.problem = _attempt(writer.write, batch)
-                    if self._began >= prune_at:  # After a failure too, as it may free the disk.
-                        prune_at = self._began + _PRUNE_SECONDS
-                        _attempt(writer.prune)
-                    if not self.problem:
-                        break
-                    if self._closing.is_set():
-                        return
-                    self._closing.wait(_RETRY_SECONDS)
-                self._written += 1
-                batch = self._batches.get()
+        while batch:
+            while True:
+                self._began = time.monotonic()
+                self.problem = _attempt(writer.write, batch)
+                if self._began >= prune_at:  # After a failure too, as it may free the disk.
+                    prune_at = self._began + _PRUNE_SECONDS
+                    _attempt(writer.prune)
+                if not self.problem:
+                    break
+                if self._closing.is_set():
+                    return
+                self._closing.wait(_RETRY_SECONDS)
+            self._written += 1
+            batch = self._batches.get()
 
 
 def log_bug(error: BaseException) -> None:

@@ -51,6 +51,12 @@ class EmptyHistoryError(HistoryError):
         super().__init__(f"{path} holds no history")
 
 
+def connect(path: Path, lock_seconds: float) -> contextlib.closing[sqlite3.Connection]:
+    """Open a file that exists. Each statement waits up to `lock_seconds` for its other users."""
+    uri = f"{path.absolute().as_uri()}?mode=rw"
+    return contextlib.closing(sqlite3.connect(uri, lock_seconds, uri=True))
+
+
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[sqlite3.Connection]:
     """Open a history for one transaction, which is committed unless the block raises.
@@ -58,8 +64,7 @@ def opened(path: Path) -> Iterator[sqlite3.Connection]:
     Even a reader opens it for writing if it may, to roll back what a killed job has half written.
     """
     try:
-        uri = f"{path.absolute().as_uri()}?mode=rw"
-        with contextlib.closing(sqlite3.connect(uri, _LOCK_SECONDS, uri=True)) as db, db:
+        with connect(path, _LOCK_SECONDS) as db, db:
             db.execute("BEGIN")
             version = db.execute("PRAGMA user_version").fetchone()[0]
             if not version:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import sqlite3
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from mesh_api.v1.history_pb2 import (
@@ -28,20 +29,20 @@ _MARK_LAST_SAMPLE = """
 class Writer:
     """The only writer of a running job's history. It makes the file, which only its user can read.
 
+    Each write has a connection of its own, so that an idle job keeps nothing of SQLite's.
     Its methods raise `OSError` if the disk refuses. The file is then as it was before.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._db: sqlite3.Connection | None = None
+        self._has_tables = False
         self._used: collections.Counter[str] = collections.Counter()
         """For each part of the history, no less than the bytes that it takes."""
 
     def write(self, batch: Batch) -> None:
         """Add records, and drop older ones where that takes the history past its bounds."""
         try:
-            db = self._db = self._db or self._create()
-            with db:
+            with self._connect() as db, db:
                 db.execute("BEGIN IMMEDIATE")
                 used = self._used + _insert(db, batch)
                 for part in [part for part in used if used[part] > bounds.BUDGETS[part]]:
@@ -54,23 +55,18 @@ class Writer:
         """Delete the histories of old jobs."""
         bounds.prune(self._path.parent)
 
-    def close(self) -> None:
-        """Close the file."""
-        if self._db:
-            self._db.close()
-
-    def _create(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
-        with contextlib.ExitStack() as on_error:
-            db = sqlite3.connect(self._path, _LOCK_SECONDS)
-            on_error.callback(db.close)
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        if not self._has_tables:
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
+        with database.connect(self._path, _LOCK_SECONDS) as db:
             # What the kernel has taken survives a kill. A sync would queue behind checkpoints.
             db.execute("PRAGMA synchronous = OFF")
-            db.execute("PRAGMA cache_size = -512")
-            db.executescript(database.SCHEMA)
-            on_error.pop_all()
-        return db
+            if not self._has_tables:
+                db.executescript(database.SCHEMA)
+                self._has_tables = True
+            yield db
 
 
 def record_exit(job_id: str, status: int) -> None:

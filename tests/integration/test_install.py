@@ -125,9 +125,9 @@ class Installation:
     def run(self, program, *args):
         return succeed(self._prefix / "bin" / program, *args, cwd=self.directory)
 
-    def install(self, url):
+    def install(self, url, extras):
         pip = [sys.executable, "-m", "pip", "--python", self._prefix / "bin" / "python"]
-        install = ["install", "--no-compile", f"actormesh[examples] @ {url}"]
+        install = ["install", "--no-compile", f"actormesh[{extras}] @ {url}"]
         log = succeed(*pip, *install, cwd=self.directory, PIP_CONSTRAINT=PINS.as_uri())
         assert "Requirement already satisfied: torch" in log, "the extra does not ask for torch"
 
@@ -151,7 +151,7 @@ def installation(tmp_path, torch_alone):
 
 
 def test_a_wheel_runs_the_ddp_example(installation, wheel, sdist):
-    installation.install(wheel.as_uri())
+    installation.install(wheel.as_uri(), "examples,editor")
     installation.check_that_it_stands_alone()
     installation.run("python", "-c", IMPORT_EVERYTHING, *PACKAGES)
     installation.check_that_it_trains((sdist / EXAMPLE).read_text())
@@ -161,7 +161,7 @@ def test_an_install_from_git_runs_the_ddp_example(installation):
     """It takes the last commit, and not the working tree."""
     commit = succeed("git", "rev-parse", "HEAD", cwd=ROOT).strip()
     url = ROOT.as_uri().replace("//", "//localhost", 1)  # With an extra, pip 23 wants a host.
-    installation.install(f"git+{url}@{commit}")
+    installation.install(f"git+{url}@{commit}", "examples")
     installation.check_that_it_stands_alone()
     installation.check_that_it_trains(succeed("git", "show", f"{commit}:{EXAMPLE}", cwd=ROOT))
 

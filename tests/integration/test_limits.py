@@ -56,6 +56,12 @@ DOCUMENTED = {
     "Events that wait for a monitor": "mesh_server.model.limits:EVENT_BYTES",
     "Output that waits for a reader": "mesh_server.host.logs.output:BACKLOG_BYTES",
     "A notebook cell's wait for output": "mesh_client.controller.printer:_CELL_SECONDS",
+    "Guests of a job at once": "mesh_server.model.limits:MAX_GUESTS",
+    "Submitted jobs that are remembered": "mesh_server.model.limits:KEPT_SUBMISSIONS",
+    "A job's silence, for a guest on another machine": (
+        "mesh_server.model.limits:GUEST_SILENCE_SECONDS"
+    ),
+    "The silence of a submitted script's host": "mesh_server.model.limits:LEADER_SILENCE_SECONDS",
     "A proc's log file": "mesh_server.host.logs.log_files:FILE_BYTES",
     "A host's log files without `MESH_LOG_DIR`": "mesh_server.host.logs.log_files:_DIRECTORY_BYTES",
     "Lines folded in a second": "mesh_server.coordinator.logs.folding:LINES_PER_SECOND",

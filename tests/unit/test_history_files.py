@@ -40,13 +40,13 @@ def write(state_home, monkeypatch):
     """`write(**records)` adds to a history whose every part may take 64 KiB, and returns it."""
     monkeypatch.setattr(bounds, "BUDGETS", dict.fromkeys(bounds.BUDGETS, 64 << 10))
     monkeypatch.setattr(bounds, "MOST_SAMPLES", 120)
-    with contextlib.closing(Writer(files.path_of("job"))) as writer:
+    writer = Writer(files.path_of("job"))
 
-        def write(**parts):
-            writer.write(Batch(ended(), **parts))
-            return History.of("job")
+    def write(**parts):
+        writer.write(Batch(ended(), **parts))
+        return History.of("job")
 
-        yield write
+    return write
 
 
 def line(rank, text):
@@ -116,8 +116,7 @@ def test_output_is_selected_and_a_reader_that_pauses_holds_no_lock(write, monkey
 
 
 def add_job(job, age):
-    with contextlib.closing(Writer(files.path_of(job.id))) as writer:
-        writer.write(Batch(job))
+    Writer(files.path_of(job.id)).write(Batch(job))
     os.utime(files.path_of(job.id), (time.time() - age,) * 2)
 
 
