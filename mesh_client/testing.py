@@ -14,6 +14,7 @@ class patch_actor:
     """Make spawns of the actor class `real` create a `fake` instead, in any proc of the job.
 
     It is a context manager, and a decorator of sync or async functions. Patches nest.
+    In a guest, which must not change the job that it has joined, it raises `RuntimeError`.
 
     Example:
         with patch_actor(Trainer, FakeTrainer):

@@ -1,5 +1,6 @@
 """`ProcRunner`: runs the user's code in a proc, first its bootstrap and then its actors."""
 
+import asyncio
 import atexit
 from abc import ABC, abstractmethod
 
@@ -13,15 +14,21 @@ from mesh_client.actors.finishing import Finisher
 from mesh_client.actors.runner import ActorRunner, resolve
 from mesh_client.actors.sync_runner import SyncActorRunner
 from mesh_client.actors.world import WorldMember
-from mesh_client.calls import features, receiver, scope
+from mesh_client.calls import features, receiver, scope, watching
 from mesh_client.calls.port_holders import HolderWatches
 from mesh_client.calls.remote_exceptions import RemoteException
 from mesh_server.agent.executor import Executor, SerialExecutor, Work
 from mesh_server.agent.mailbox import Mailbox
 from mesh_server.agent.proc import Pickles, Proc
 from mesh_server.host.processes.proc_setup import follow_thread_setting
+from mesh_server.model.ids import ProcId
 from mesh_server.transport import codec
 from mesh_server.transport.codec import script
+from mesh_server.transport.codec.script import guests
+from mesh_server.transport.codec.script.records import Visit
+
+_COLLECTION_DELAYS = (0, 1, 10, 100)
+"""The seconds between tries to free a guest's code. Its actors and calls may outlast it a while."""
 
 
 class ProcRunner(ABC):
@@ -58,6 +65,7 @@ class ProcRunner(ABC):
         scope.process_scopes.setdefault(proc.job, self.scope)
         if self.owns_process:
             scope.outermost = self.scope
+            guests.watchers[proc.job] = self._watch_guest
         for serve in (Finisher, DeadlockDetector, HolderWatches, receiver.serve_room_requests):
             serve(ctx)
         self._world = WorldMember(ctx)
@@ -92,8 +100,27 @@ class ProcRunner(ABC):
     def _run_end_hooks(self) -> None:
         if hasattr(self, "scope") and not self._has_ended:
             self._has_ended = True
+            if self.owns_process:
+                guests.watchers.pop(self.scope.ctx.job, None)
             self.scope.ctx.unread.show_all()
             hooks.on_proc_end.notify(self.scope.ctx)
+
+    def _watch_guest(self, visit: Visit) -> None:
+        """Free a guest's code once it has left. That may run finalizers, so not on the I/O loop."""
+        ctx = self.scope.ctx
+
+        def submit(work: Work) -> None:
+            if not (ctx.proc.closed or self._has_ended):
+                self._on_supervisor(work)
+
+        async def watch() -> None:
+            await watching.end_of(ctx, ProcId(visit[1], 0))
+            submit(lambda: guests.on_left(visit))
+            for delay in _COLLECTION_DELAYS:
+                await asyncio.sleep(delay)
+                submit(guests.collect)
+
+        ctx.proc.loop.call_soon_threadsafe(lambda: ctx.proc.tasks.start(watch()))
 
     def _on_supervisor(self, work: Work) -> None:
         self._supervisor = self._supervisor or self.executor.serial_executor("mesh-supervisor")

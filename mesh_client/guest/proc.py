@@ -29,6 +29,7 @@ from mesh_server.model.errors import UnreachableError
 from mesh_server.model.ids import NO_HOST, ProcId
 from mesh_server.model.job_directory import JobDirectory
 from mesh_server.model.limits import GUEST_SILENCE_SECONDS, PROTOCOL_VERSION, PYTHON_VERSION
+from mesh_server.transport.codec.script import guests
 from mesh_server.transport.grpc import rpc
 from mesh_server.transport.loop import io_loop
 
@@ -103,6 +104,8 @@ class GuestProc(root.RootProc):
                 ) from None
             details = f"cannot join job {place.job}: {error.details()}"
             raise rpc.error_of(error.code(), details) from None
+        guests.join(visit := (host.job, me.mesh))
+        self._resources.callback(guests.leave, visit)
         job_dir = dataclasses.replace(place, unix_links=host.unix_links and not is_remote)
         self._server = server = ProcServer(job_dir, me, self, is_remote=is_remote)
         self._resources.push_async_callback(server.stop, _ending(host.job, "was left"))

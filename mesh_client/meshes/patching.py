@@ -13,6 +13,7 @@ from mesh_api.v1.spawn_pb2 import Patch, Patches, SetPatchRequest
 from mesh_client.calls import scope
 from mesh_server.model.errors import RefusedError
 from mesh_server.transport.codec import script, unpickling
+from mesh_server.transport.codec.script import owners
 
 
 @dataclass
@@ -50,6 +51,11 @@ def publish(ctx: scope.ProcContext) -> None:
     """Tell a job of this process's patches, if it has not heard of them."""
     for own in list(_own.values()):
         if ctx.job not in own.told and not ctx.proc.closed:
+            if (ctx.job, ctx.proc.id.mesh) in owners.own_visits():
+                raise RuntimeError(
+                    f"a guest cannot use patch_actor: it would replace {own.patch.real} in all of "
+                    f"job {ctx.job}; spawn the fake itself, or leave the job first"
+                )
             _set(ctx, own.patch)
             own.told[ctx.job] = ctx
 

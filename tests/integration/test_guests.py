@@ -1,8 +1,10 @@
 """Guests: other scripts that join a job with `connect`, on its machine or through a host agent."""
 
+import gc
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -164,6 +166,88 @@ def test_a_guests_own_classes_leave_a_procs_main_to_the_jobs_script(run):
     assert visitor.succeed() == ["guest", "guest"]
     owner.enter()
     assert owner.succeed() == ["ready", "job"]
+
+
+def test_a_guests_globals_last_while_it_is_in_the_job_or_its_objects_are_in_use(guest, runners):
+    source = """
+        import gc, weakref
+
+        class Weights:
+            pass
+
+        class Probe:
+            @property
+            def calls(self):
+                return len(CALLS)
+
+        WEIGHTS, CALLS = Weights(), []
+
+        def visit(name, probe):
+            class Local(Probe):
+                pass
+
+            CALLS.append(Local)
+            setattr(sys, name, weakref.ref(WEIGHTS))
+            sys.probe = probe
+            return len(CALLS)
+
+        def local():
+            class Local(Probe):
+                def more(self):
+                    return self.calls + 1
+            return Local()
+
+        class Lodger(Actor):
+            def __init__(self):
+                self.weights = WEIGHTS
+
+        job = join()
+        job.procs("near").spawn("lodger", Lodger).get()
+        near = job.actors("near")
+        assert near.run.call_one(visit, NAME, None).get() == 1
+        near.run.call_one(gc.collect).get()
+        assert near.run.call_one(visit, NAME, local() if NAME == "kept" else None).get() == 2
+    """
+    near = runners[1]
+
+    def is_freed(name):
+        return ask(near, lambda: getattr(sys, name)() is None)
+
+    killed = guest(source.replace("NAME", "'dropped'") + "    die()")
+    assert killed.wait() == -signal.SIGKILL, killed.stderr
+    eventually(lambda: is_freed("dropped"))
+
+    guest(source.replace("NAME", '"kept"')).succeed()
+    eventually(lambda: ask(near, lambda: "__mesh_owners__" in vars(type(sys.probe))))
+    ask(near, gc.collect)
+    assert ask(near, lambda: sys.probe.more()) == 3 and not is_freed("kept")
+    assert ask(near, lambda: sys.probe).more() == 1  # Another process gets the guest's own values.
+    ask(near, lambda: delattr(sys, "probe"))
+    eventually(lambda: ask(near, gc.collect) is not None and is_freed("kept"))
+
+
+def test_a_guest_cannot_patch_the_jobs_actors(run, runners):
+    script = run(
+        """
+        from mesh_client.testing import patch_actor
+
+        def refused(attempt):
+            try:
+                attempt()
+            except RuntimeError as error:
+                say(str(error).partition(":")[0])
+
+        patch = patch_actor(Runner, Runner)
+        with patch:
+            mesh_client.connect(sys.argv[1])
+            refused(start_runners)
+        refused(patch.__enter__)
+        say(start_runners().run.call_one(int, "3").get())
+        """,
+        here().ctx.job,
+        env={"MESH_RUNTIME_DIR": os.getenv("MESH_RUNTIME_DIR")},
+    )
+    assert script.succeed() == ["a guest cannot use patch_actor"] * 2 + ["3"]
 
 
 def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_it(run, monkeypatch):

@@ -12,7 +12,7 @@ import weakref
 import pytest
 
 from mesh_server.transport import codec
-from mesh_server.transport.codec.script import owners, records
+from mesh_server.transport.codec.script import guests, owners, records
 from mesh_server.transport.codec.script.records import Record
 
 
@@ -24,6 +24,7 @@ class Process:
         self._tables = {"by_id": {}, "holders": {}, "_by_target": {}}
         self._tables |= {
             "_recent": collections.deque(),
+            "_released": weakref.WeakValueDictionary(),
             "_unclaimed": [] if source else [self.main],
         }
         self.run(source or "")
@@ -380,6 +381,34 @@ def test_local_classes_are_not_kept_for_ever(proc, monkeypatch):
     gc.collect()
     assert [bool(each()) for each in copies] == [False, False, False, True, True]
     assert not any(each() for each in originals)
+
+
+def test_a_guest_that_comes_back_finds_what_was_kept_and_resends_the_rest(proc, monkeypatch):
+    watched = []
+    monkeypatch.setattr(guests, "watchers", {"job": watched.append})
+    monkeypatch.setattr(guests, "_watched", set())
+    monkeypatch.setattr(owners._Script, "visits", (("job", 1),))
+    script = Process(
+        COUNTING
+        + """
+    def make():
+        class Local: pass
+        return Local
+    LOCAL = make()
+    """
+    )
+    note = script.send("note", proc)
+    local = weakref.ref(script.send("LOCAL", proc))
+    assert note("a") == (1, ["a"])
+    with proc.entered():
+        guests.on_left(("job", 1))
+        guests.collect()
+    assert local() is None
+
+    monkeypatch.setattr(owners._Script, "visits", (("job", 2),))
+    assert script.send("LOCAL", proc).__name__ == "Local"
+    assert script.send("note", proc) is note and note("b") == (1, ["a", "b"])
+    assert watched == [("job", 1), ("job", 2)]
 
 
 def test_a_global_that_cannot_be_pickled_is_named_and_can_be_mended(proc):

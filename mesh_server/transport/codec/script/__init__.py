@@ -7,6 +7,7 @@ each class. Their names are sent as numbered *records*, and a record is installe
 | --- | --- |
 | `records` | what a record is, which ones go together, and in what order they are loaded |
 | `owners` | the namespaces and classes that this process knows |
+| `guests` | frees those of a guest that has left |
 | `recording` | notices that a value has changed, and makes its next record |
 | `sending`, `receiving` | put records into a message, and install them |
 | `classes`, `functions`, `wrappers` | take each kind of object apart, and rebuild it |

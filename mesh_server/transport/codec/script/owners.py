@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from mesh_server.transport.codec.script import classes
 from mesh_server.transport.codec.script.classes import MAIN, MP_MAIN
-from mesh_server.transport.codec.script.records import HEADER, Key, Record
+from mesh_server.transport.codec.script.records import HEADER, VISITS, Key, Record, Visit
 
 KEPT_LOCAL_CLASSES = 1024
 """How many received classes that have no global name are kept after their last use."""
@@ -58,6 +58,9 @@ holders: dict[int, Key] = {}
 """For the id of an object in a value that was sent, that value's key. It may be out of date."""
 
 _by_target: dict[int, "Owner"] = {}
+_released: weakref.WeakValueDictionary[str | int, "Owner"] = weakref.WeakValueDictionary()
+"""Stands in for both `by_id` and `_by_target`, for the owners that `release` has taken out."""
+_ANCHOR = "__mesh_owners__"
 _recent: collections.deque[tuple["Definition", type]] = collections.deque()
 _unclaimed: list[types.ModuleType] = []
 
@@ -71,6 +74,21 @@ class _Script:
     id = os.urandom(8).hex()
     is_inherited = False
     """Whether `__main__` is kept for that script's namespace."""
+    visits: tuple[Visit, ...] = ()
+    """Where this process is a guest now."""
+
+
+def own_visits() -> tuple[Visit, ...]:
+    """Return the value of `VISITS` for the owners that this process is the origin of."""
+    return _Script.visits
+
+
+def set_own_visits(visits: tuple[Visit, ...]) -> None:
+    """Change that value, for all later messages."""
+    _Script.visits = visits
+    for owner in by_id.copy().values():
+        if type(owner) is Definition:
+            owner.snapshot = None
 
 
 def script_id() -> str:
@@ -85,6 +103,8 @@ class Owner(ABC):
         self.is_own = owner_id is None
         self.id = owner_id or os.urandom(8).hex()
         self.received: dict[str, Received] = {}
+        self.visits: set[Visit] | None = None
+        """If it came from a guest, the visits for which this process still keeps it."""
         self._sent: dict[str, dict[int, Sent]] = {}
 
     @property
@@ -107,11 +127,13 @@ class Owner(ABC):
 
     def value_of(self, name: str) -> object:
         """Return what the record of `name` would hold now."""
+        if name == VISITS:
+            return _Script.visits
         return self.header() if name == HEADER else self.names.get(name, ABSENT)
 
     def contents(self) -> list[Key]:
         """Return the keys that must go wherever its header does."""
-        return []
+        return [(self.id, VISITS)] if _Script.visits else []
 
     def sent(self, name: str) -> Sent | None:
         """Return the latest record that this process has made of a name."""
@@ -126,7 +148,7 @@ class Owner(ABC):
             return False
         latest = max(versions.copy())
         for older in versions.copy().keys() - {latest}:
-            _release(versions.pop(older, None))
+            _drop_holders(versions.pop(older, None))
         holders.update(dict.fromkeys(sent.parts, key))
         return version == latest
 
@@ -197,25 +219,71 @@ class Definition(Owner):
         names = dict.fromkeys([*classes.attribute_names(self.target), *self._sent.copy()])
         home = home_of(self.target)
         outermost = [(home.id, self.target.__qualname__.partition(".")[0])] if home else []
-        return [(self.id, name) for name in names if name != HEADER] + outermost
+        attributes = [(self.id, name) for name in names if name not in (HEADER, VISITS)]
+        return super().contents() + attributes + outermost
 
     def _forget(self, address: int) -> None:
         if by_id.get(self.id) is self:
             del by_id[self.id]
         if _by_target.get(address) is self:
             del _by_target[address]
+        for key in self.id, address:
+            if _released.get(key) is self:
+                del _released[key]
         for name in self._sent:
-            _release(self.sent(name))
+            _drop_holders(self.sent(name))
+
+
+class _Anchor(list[Owner]):
+    """Released owners. Each one's namespace or class holds this, so they are collected together."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # Another library may pickle a class with all its attributes.
+
+
+def find(owner_id: str) -> Owner | None:
+    """Return the owner that has this id, if this process knows it."""
+    return by_id.get(owner_id) or _released.get(owner_id)
+
+
+def known(owner_id: str) -> Owner:
+    """Return an owner that this process must know."""
+    return by_id.get(owner_id) or _released[owner_id]
+
+
+def release(group: Sequence[Owner]) -> None:
+    """Keep received owners only while something refers to a function or class of one of them."""
+    anchor = _Anchor(group)
+    for owner in group:
+        if (target := owner.target) is not None:
+            owner.bind(_ANCHOR, anchor)
+            _released[owner.id] = _released[id(target)] = owner
+            del by_id[owner.id], _by_target[id(target)]
+    others = [each for each in _recent if each[0].id in by_id]
+    _recent.clear()
+    _recent.extend(others)
+
+
+def any_released() -> bool:
+    """Whether an owner has been released, and not yet collected."""
+    return bool(_released)
+
+
+def keep(owner: Owner) -> None:
+    """Undo `release`, if the owner was released."""
+    by_id[owner.id] = _by_target[id(owner.target)] = owner
+    _released.pop(owner.id, None)
+    _released.pop(id(owner.target), None)
 
 
 def namespace_of(names: dict[str, Any]) -> Owner:
     """Return the owner of a function's globals."""
-    return _by_target.get(id(names)) or _register(Namespace(names))
+    return _owner_of(names) or _register(Namespace(names))
 
 
 def definition_of(cls: type) -> Definition:
     """Return the owner of a class's attributes."""
-    found = _by_target.get(id(cls)) or _register(Definition(cls))
+    found = _owner_of(cls) or _register(Definition(cls))
     assert isinstance(found, Definition)
     return found
 
@@ -225,8 +293,9 @@ def home_of(value: Any) -> Owner | None:
     first, *rest = getattr(value, "__qualname__", "").split(".")
     if "<locals>" in rest:
         return None
-    known = [each.names for each in by_id.copy().values() if type(each) is Namespace]
-    for names in (_main_globals(), *known):
+    everyone: list[Owner | None] = [*by_id.copy().values()]
+    everyone += (each() for each in _released.valuerefs())
+    for names in (_main_globals(), *(each.names for each in everyone if type(each) is Namespace)):
         found = names.get(first)
         for part in rest:
             found = getattr(found, part, None)
@@ -288,6 +357,10 @@ def _main_globals() -> dict[str, Any]:
     return names
 
 
+def _owner_of(target: object) -> Owner | None:
+    return _by_target.get(id(target)) or _released.get(id(target))
+
+
 def _register(owner: Owner) -> Owner:
     by_id[owner.id] = owner
     winner = _by_target.setdefault(id(owner.target), owner)
@@ -296,7 +369,7 @@ def _register(owner: Owner) -> Owner:
     return winner
 
 
-def _release(sent: Sent | None) -> None:
+def _drop_holders(sent: Sent | None) -> None:
     if sent is None:
         return
     for address in sent.parts:

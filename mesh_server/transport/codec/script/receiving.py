@@ -14,9 +14,9 @@ from typing import Any
 
 from mesh_server.transport.codec import unpickling
 from mesh_server.transport.codec.pickling import Piece
-from mesh_server.transport.codec.script import owners, records
+from mesh_server.transport.codec.script import guests, owners, records
 from mesh_server.transport.codec.script.owners import Definition, Owner, Received
-from mesh_server.transport.codec.script.records import HEADER, Key, Record
+from mesh_server.transport.codec.script.records import HEADER, VISITS, Key, Record
 
 
 class _Installs:
@@ -39,7 +39,7 @@ def installed_count() -> int:
 
 def class_of_instance(owner_id: str, packed: bytes, *large: Piece) -> Any:
     """Return a class. If this process has it, nothing is changed or even looked at."""
-    known = owners.by_id.get(owner_id)
+    known = owners.find(owner_id)
     if type(known) is Definition and known.is_whole and (cls := known.target):
         return cls
     return updated_owner(owner_id, packed, *large)
@@ -47,7 +47,7 @@ def class_of_instance(owner_id: str, packed: bytes, *large: Piece) -> Any:
 
 def class_by_id(owner_id: str) -> Any:
     """Return a class that an earlier message has installed."""
-    return owners.by_id[owner_id].target
+    return owners.known(owner_id).target
 
 
 def updated_owner(owner_id: str, packed: bytes, *large: Piece) -> Any:
@@ -83,17 +83,17 @@ class _Installer:
         for record in records.load_order(list(self.records.values())):
             self._install(record)
         for owner_id in self._targets:
-            if type(owner := owners.by_id[owner_id]) is Definition:
+            if type(owner := owners.known(owner_id)) is Definition:
                 owner.is_whole = True
         return self
 
     def target_of(self, owner_id: str) -> Any:
         """Return the class or the dict of an owner, which is made if this process lacks it."""
         if owner_id not in self._targets:
-            owner = owners.by_id.get(owner_id)
+            owner = owners.find(owner_id)
             if owner is None or (target := owner.target) is None:
                 make, *arguments = self._load(self.records[owner_id, HEADER])[0]
-                target = (owners.by_id.get(owner_id) or make(owner_id, *arguments)).target
+                target = (owners.find(owner_id) or make(owner_id, *arguments)).target
             self._targets[owner_id] = target
         return self._targets[owner_id]
 
@@ -102,7 +102,7 @@ class _Installer:
         owner_id, name = record.key
         if (owner_id, HEADER) in self.records:
             self._install(record)
-            owner = owners.by_id[owner_id]
+            owner = owners.known(owner_id)
             if (part := _part_in_use(owner, name, record.version, position)) is not None:
                 return part
         return self._load(record)[position]
@@ -110,12 +110,14 @@ class _Installer:
     def _install(self, record: Record) -> None:
         owner_id, name = record.key
         self.target_of(owner_id)
-        owner = owners.by_id[owner_id]
+        owner = owners.known(owner_id)
         if not _is_new(owner, record):
             return
         parts = [] if name == HEADER else self._load(record)
         if _is_new(owner, record):  # A signal handler may have installed it meanwhile.
-            if parts and not _is_assigned_here(owner, record):
+            if name == VISITS:
+                guests.on_received(owner, parts[0])
+            elif parts and not _is_assigned_here(owner, record):
                 owner.bind(name, parts[0])
             owner.received[name] = Received(record, list(map(_reference, parts)))
             _Installs.count += 1
@@ -149,14 +151,15 @@ class _Unpickler(pickle.Unpickler):
 
 def _announced(arrived: list[Record]) -> list[Record]:
     if hook := before_update.get():
-        changed = [each for each in arrived if each.version > 1 and each.key[1] != HEADER]
+        values = (each for each in arrived if each.key[1] not in (HEADER, VISITS))
+        changed = [each for each in values if each.version > 1]
         if changed := [each for each in changed if _would_install(each)]:
             hook(lambda: any(_would_install(each, over_another=True) for each in changed))
     return arrived
 
 
 def _would_install(record: Record, *, over_another: bool = False) -> bool:
-    owner = owners.by_id.get(record.key[0])
+    owner = owners.find(record.key[0])
     if owner is None:
         return not over_another
     return _is_new(owner, record) and (not over_another or record.key[1] in owner.received)

@@ -19,7 +19,7 @@ from mesh_server.transport.codec.pickling import Pickled
 from mesh_server.transport.codec.script import classes, functions, owners, records, wrappers
 from mesh_server.transport.codec.script.classes import MP_MAIN, SCRIPT_NAMES
 from mesh_server.transport.codec.script.owners import ABSENT, Namespace, Owner, Sent
-from mesh_server.transport.codec.script.records import HEADER, Key, Record
+from mesh_server.transport.codec.script.records import HEADER, VISITS, Key, Record
 
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, object, types.CellType)
 _CONSTANTS = frozenset({type(None), bool, int, float, str, bytes, types.ModuleType})
@@ -62,7 +62,7 @@ class Recorder:
 
     def record(self, key: Key) -> Record | None:
         """Return a key's record, or None if it is another process's and has never come here."""
-        owner = owners.by_id.get(key[0])
+        owner = owners.find(key[0])
         if owner is None or not owner.is_own:
             held = owner and owner.received.get(key[1])
             return held.record if held else None
@@ -90,7 +90,7 @@ class Recorder:
             record = key and not self._leads_back(key) and self.record(key)
             return (record, 0) if record else None
         key = owners.holders.get(id(part))
-        owner = key and owners.by_id.get(key[0])
+        owner = key and owners.find(key[0])
         if not (key and owner) or key in self._underway:
             return None
         try:
@@ -104,7 +104,7 @@ class Recorder:
 
     def _leads_back(self, key: Key) -> bool:
         """Whether a value holds a part of one whose record is being made, so cannot lend yet."""
-        owner = owners.by_id[key[0]]
+        owner = owners.known(key[0])
         if key in self._underway or not owner.is_own or key in self._found:
             return key in self._underway
         inside = self._digest(owner, key).objects().keys()
@@ -174,7 +174,7 @@ class _Digest(CodePickler):
         return (
             (self.identity, self.digest) == (sent.identity, sent.digest)
             and _are_equal(sent.buffers, self.buffers)
-            and all(key[0] in owners.by_id for key in sent.record.needs)  # A lender's too.
+            and all(owners.find(key[0]) for key in sent.record.needs)  # A lender's too.
         )
 
     def objects(self) -> dict[int, object]:
@@ -258,7 +258,8 @@ class _Payload(CodePickler):
 def _is_surely_unchanged(owner: Owner, name: str, sent: Sent) -> bool:
     """Whether a record is current, where that can be told without pickling."""
     if name == HEADER:
-        return type(owner) is Namespace
+        lacks_visits = owners.own_visits() and (owner.id, VISITS) not in sent.record.needs
+        return type(owner) is Namespace and not lacks_visits
     return sent.constant is not ABSENT and owner.names.get(name, ABSENT) is sent.constant
 
 

@@ -13,6 +13,12 @@ Key = tuple[str, str]
 HEADER = ""
 """The name of the record from which a receiver makes the namespace or class itself, empty."""
 
+VISITS = "<visits>"
+"""The name of the record that says in which jobs the origin is a guest. Only a guest sends it."""
+
+Visit = tuple[str, int]
+"""A guest's time in a job: the id of the job, and that of the guest's mesh there."""
+
 _LARGE = 64 << 10
 _ALIGNMENT = 64
 

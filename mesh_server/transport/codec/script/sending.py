@@ -17,7 +17,7 @@ from mesh_server.transport.codec.script import (
 )
 from mesh_server.transport.codec.script.owners import ABSENT, Definition, Owner, Sent
 from mesh_server.transport.codec.script.recording import CodePickler, Recorder
-from mesh_server.transport.codec.script.records import HEADER, Key, Record
+from mesh_server.transport.codec.script.records import HEADER, VISITS, Key, Record
 
 _OUR_FUNCTIONS = {
     receiving.class_by_id,
@@ -98,7 +98,7 @@ class Pickler(CodePickler):
         snapshot = definition.snapshot
         if not (snapshot and snapshot.is_current()):
             snapshot = definition.snapshot = _Snapshot(roots, self._recorded())
-        if snapshot.is_costly and owners.home_of(definition.target):  # Receivers keep it, then.
+        if snapshot.is_costly and _is_kept_by_receivers(definition):
             self.costly_classes.append(definition.id)
         large = map(self._shared, snapshot.large)
         return receiving.class_of_instance, (definition.id, snapshot.packed, *large)
@@ -163,8 +163,8 @@ class _Snapshot:
         return all(recording.is_unchanged(*each) for each in self._mutable)
 
     def _watch(self, record: Record) -> None:
-        owner, name = owners.by_id[record.key[0]], record.key[1]
-        if not (sent := owner.sent(name)) or name == classes.EXTRAS:
+        owner, name = owners.known(record.key[0]), record.key[1]
+        if not (sent := owner.sent(name)) or name in (classes.EXTRAS, VISITS):
             return
         if name == HEADER:
             self._sizes.append((owner, len(owner.names)))
@@ -177,6 +177,11 @@ class _Snapshot:
             self._fixed.setdefault(owner, []).append((name, sent.identity, sent.constant))
         else:
             self._mutable.append((owner, name, sent))
+
+
+def _is_kept_by_receivers(definition: Definition) -> bool:
+    is_of_guest = owners.own_visits() if definition.is_own else VISITS in definition.received
+    return not is_of_guest and owners.home_of(definition.target) is not None
 
 
 def _are_bound(names: Mapping[str, Any], fixed: Iterable[tuple[str, int, object]]) -> bool:
