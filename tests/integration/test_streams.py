@@ -398,12 +398,12 @@ def test_a_script_ends_quietly_with_half_read_streams_but_finishes_accepted_read
                     if count == 1:
                         await asyncio.Event().wait()
                 finally:
-                    print("closed", count)
+                    say("closed", count)
 
         class Reader(Actor):
             @endpoint
             def read(self, source):
-                print("read", len(list(source.items.iter(2000))))
+                say("read", len(list(source.items.iter(2000))))
 
         procs = this_host().spawn_procs()
         paused = procs.spawn("paused", Source).items.iter(10**9)

@@ -52,7 +52,7 @@ def start_runners(count=1):
     return this_host().spawn_procs({"gpus": count}).spawn("runners", Runner)
 
 def say(*words):
-    print(*words, flush=True)
+    print(" ".join(map(str, words)) + "\\n", end="", flush=True)  # Threads cannot split one write.
 
 def hang(*words):
     say(*words)
