@@ -235,6 +235,8 @@ def test_oversubscribed_cores_and_a_silent_host(patients):
 def test_the_first_failure_is_named_and_not_its_victims(patients):
     job = patients["cascade"]
     eventually(lambda: job.history.job().failures >= 2, PATIENCE)
+    # Both victims may be reported before the death is.
+    eventually(lambda: any("SIGKILL" in str(event) for _, event in job.history.events()))
     [finding] = [each for each in diagnose(job.history) if each.kind == "failure"]
     assert finding.ranks == (2,) and "SIGKILL" in finding.summary
     assert "more followed" in text_of(finding) and "gloo" not in text_of(finding)
@@ -244,7 +246,7 @@ def test_the_first_failure_is_named_and_not_its_victims(patients):
 
 def test_a_straggler_is_named_with_its_function(patients):
     job = patients["collectives"]
-    finding = job.finding("straggler", "slow")
+    finding = job.finding("straggler", "slow", saying="load_batch()")
     assert finding.summary.startswith("rank 2 of 'slow'") and "load_batch()" in finding.summary
     assert job.line_of("# slow here") in text_of(finding)
 

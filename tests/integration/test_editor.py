@@ -1,6 +1,7 @@
 """`mesh debug --editor`, driven by a DAP client as an editor would, on a rank of another host."""
 
 import contextlib
+import ctypes
 import itertools
 import json
 import linecache
@@ -24,6 +25,8 @@ from mesh_client import (
 from mesh_client.calls.scope import here
 from support import MESH, WAIT, eventually
 from support.loopback_agents import Agent
+
+SET_DUMPABLE = 4
 
 SYNCED = """\
 def scale(number):
@@ -389,6 +392,8 @@ def test_the_port_is_only_for_the_users_own_editor(worker, debug):
             stranger = socket.socket()
         finally:
             os.seteuid(0)
+            # A change of user closes this process's /proc entries to others, even in later tests.
+            ctypes.CDLL(None).prctl(SET_DUMPABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         with stranger:
             stranger.connect(("127.0.0.1", command.port))
             assert "not from one of your own processes" in command.process.stderr.readline()

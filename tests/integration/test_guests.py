@@ -281,8 +281,8 @@ def test_what_a_guest_loses_fails_the_guest_and_the_jobs_end_does_not_wait_for_i
         job = mesh_client.connect()
         idle = job.actors("idler").wait.call_one()
         own = this_host().spawn_procs().spawn("own", Runner)
-        endless = own.run.call_one(hang, "in a call")
         port, receiver = mesh_client.Channel.open()
+        endless = own.run.call_one(hang, "in a call")
         for wait in endless.get, idle.get, lambda: receiver.recv().get(), lambda: job.actors("x"):
             try:
                 wait()

@@ -32,6 +32,7 @@ from mesh_client import (
 from mesh_client.actors.runner import ABANDON_SECONDS
 from mesh_client.actors.stream_writer import BATCH_BYTES, BATCH_ITEMS
 from mesh_client.calls.scope import here
+from mesh_server.transport import waiting
 from mesh_server.transport.grpc import rpc
 from support import WAIT, AsyncRunner, Runner, ask, die, eventually, values
 from support.loopback_agents import Agent
@@ -315,7 +316,9 @@ def test_ctrl_c_in_a_wait_closes_the_stream(spawn):
 
     def interrupt():
         eventually(lambda: stream._replies.listeners)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        # Python sleeps through a signal that comes just before a wait's system call.
+        waiting.notify(stream._replies.listeners)
 
     (thread := threading.Thread(target=interrupt)).start()
     with pytest.raises(KeyboardInterrupt):
