@@ -107,6 +107,9 @@ def gauge():
     libc.mallopt(_M_ARENA_MAX, 1)  # A trim leaves the free end of every arena but the first.
 
     def count(*_):
+        # A host imports this when a proc first stalls for two seconds, which is no growth.
+        if "mesh_server.host.processes.usage" in sys.modules:
+            importlib.import_module("mesh_server.host.processes.stats")
         gc.collect()
         counts = collections.Counter(type(each).__name__ for each in gc.get_objects())
         libc.malloc_trim(0)  # What malloc keeps for reuse is no growth.

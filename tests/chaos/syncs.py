@@ -82,6 +82,12 @@ class Run:
         killer()
         self.counts["syncs"] += 1
 
+    def stop(self):
+        """Stop everything, once the last victim has been replaced."""
+        eventually(lambda: all(map(self._processes, VICTIMS)))
+        for each in (*self.procs, self.store):
+            each.stop().get(WAIT)
+
     def _pull(self):
         try:
             pin = self.store.pin().get(WAIT)
@@ -129,8 +135,7 @@ def run(hosts, seed, syncs, *, kill_every=10, copies=2, scope="mesh", plant=Fals
     for version in range(syncs):
         turn, rest = divmod(version + 1, kill_every)
         job.sync(version, None if rest else VICTIMS[turn % len(VICTIMS)])
-    for each in (*job.procs, job.store):
-        each.stop().get(WAIT)
+    job.stop()
     return job.counts, job.violations
 
 

@@ -58,6 +58,7 @@ def failure_of(job, meanwhile):
     return str(raised.value)
 
 
+@pytest.mark.timeout(6 * WAIT)  # As the first test, it also waits for the API server.
 def test_a_script_waits_for_its_pods_and_its_next_run_reuses_them(kubelet, options, run, tmp_path):
     options |= {"python": sys.executable, "port": free_port(), "env": {"TEXT": AWKWARD}}
     source = """

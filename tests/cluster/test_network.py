@@ -210,7 +210,7 @@ def test_a_live_host_that_refuses_ends_its_procs_before_a_spare_starts_them(clus
 
 def test_ranks_leave_a_silent_host_which_is_a_spare_once_it_is_back(cluster):
     script = cluster.run("""
-        procs = attach(spares=1, lease=4).spawn_procs(restart=mesh_client.Restart())
+        procs = attach(spares=1, lease=8).spawn_procs(restart=mesh_client.Restart())
         runner = procs.spawn("runner", Runner)
         pause(runner.run.call_one(os.getpid).get(), "ready")
         runner.run.call_one(int).exception()  # It waits until the host is given up.

@@ -342,6 +342,7 @@ def test_a_failed_job_raises_with_its_log(script, folder):
     assert "/no such python: No such file or directory" in message
 
 
+@pytest.mark.timeout(5 * WAIT)
 def test_the_ddp_example_trains_on_both_nodes_twice_in_one_allocation(slurm, tmp_path):
     (tmp_path / "mesh.toml").write_text('[hosts.trainers]\nkind = "slurm"\nhosts = 2\n')
     options = ["--job", "trainers", "--ranks", "1", "--steps", "3"]

@@ -179,6 +179,7 @@ def test_two_copies_outlive_a_host_and_are_made_again_on_its_spare(agents, hosts
     events = ranks.monitor().get(WAIT)
     kill_host(agents[1])
     next(event for event in events if event.kind == "ready" and not event.of_procs)
+    eventually(lambda: trainers.restored.call().exception(WAIT) is None)  # Routes may come later.
     assert values(trainers.restored.call()) == [(3, "a"), (3, "spare")]
     eventually(lambda: copies_of(store, 3) == [2, 2])
     keepers(store)[hosts.info.ids[0]].kill()

@@ -9,6 +9,8 @@ from support import eventually
 from support.slurm_cluster import NODES, cluster  # noqa: F401 (a fixture)
 from support.submitting import AWKWARD, Terminal
 
+KILL_WAIT = 30  # A cancelled job must have the time to store its script's status.
+
 _HOSTS = """
     [hosts.nodes]
     kind = "slurm"

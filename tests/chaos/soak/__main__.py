@@ -12,6 +12,7 @@ from chaos import command
 from chaos.cluster import Cluster
 from chaos.usage import least
 from mesh_server.model.limits import MIB
+from support import eventually
 
 _WARM_UP_CYCLES = 12
 _SETTLE_SECONDS = 1.5  # A link to a proc is kept for a second after its end.
@@ -55,9 +56,13 @@ def _work(script, calls, cycles):
 
 
 def _family(script, roles):
-    """Name a process, its only child, and so on."""
-    family = [psutil.Process(script.process.pid), *script.children(recursive=True)]
-    return zip(roles, family, strict=True)
+    """Name a process, its only child, and so on. After a stall, py-spy is briefly a child too."""
+
+    def family():
+        found = [psutil.Process(script.process.pid), *script.children(recursive=True)]
+        return len(found) == len(roles) and found
+
+    return zip(roles, eventually(family), strict=True)
 
 
 def _growth(before, cycles, after):
