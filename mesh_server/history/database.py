@@ -54,7 +54,7 @@ class EmptyHistoryError(HistoryError):
 def connect(path: Path, lock_seconds: float) -> contextlib.closing[sqlite3.Connection]:
     """Open a file that exists. Each statement waits up to `lock_seconds` for its other users."""
     uri = f"{path.absolute().as_uri()}?mode=rw"
-    return contextlib.closing(sqlite3.connect(uri, lock_seconds, uri=True))
+    return contextlib.closing(sqlite3.connect(uri, timeout=lock_seconds, uri=True))
 
 
 @contextlib.contextmanager
