@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from support import WAIT, eventually
+from support.llamas import save_llama
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_fsdp.py"
 PATIENCE = 5 * WAIT  # Each host's template imports transformers.
@@ -54,27 +55,14 @@ THREE_RUNS = f"""
 def save_tiny_llama(folder):
     """Write a model with random weights, and a tokenizer with a token for each byte."""
     import tokenizers
-    import torch
-    import transformers
 
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({each: token for token, each in enumerate(alphabet)}, [])
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    config = transformers.LlamaConfig(
-        vocab_size=len(alphabet),
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    save_llama(folder, tokenizer, num_attention_heads=4, num_key_value_heads=2, **sizes)
 
 
 def losses_in(output):

@@ -11,6 +11,7 @@ import pytest
 
 from mesh_client.calls.future import finished
 from support import WAIT
+from support.llamas import save_llama
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo.py"
 STEP = re.compile(r"^step (\d+): reward .*, gradient (.*), lag (\d+), drift (.*),", re.MULTILINE)
@@ -19,25 +20,12 @@ STEP = re.compile(r"^step (\d+): reward .*, gradient (.*), lag (\d+), drift (.*)
 def save_tiny_llama(folder):
     """Write a model with random weights and so few words that it often guesses the answer."""
     import tokenizers
-    import torch
-    import transformers
 
     words = {word: token for token, word in enumerate([*"0123456789", "?", "<end>"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
-    wrapped.save_pretrained(folder)
-    config = transformers.LlamaConfig(
-        vocab_size=len(words),
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        tie_word_embeddings=True,
-    )
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    save_llama(folder, tokenizer, "<end>", num_attention_heads=2, **sizes)
 
 
 @pytest.fixture(scope="module")
